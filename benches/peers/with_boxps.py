@@ -1,0 +1,90 @@
+"""The jobs in boxps, through its Python API."""
+
+from collections.abc import Iterator
+from time import perf_counter
+
+import numpy as np
+from worker import Figures, resident_bytes, serve
+from workload import BATCH, DENSE, DIM, SLOTS, THREADS, Workload, splitmix64
+
+import boxps
+from boxps.trainer import Trainer
+
+
+def dataset(box: boxps.BoxWrapper, workload: Workload) -> boxps.BoxPSDataset:
+    data = boxps.BoxPSDataset(box)
+    dense = [boxps.Slot("label", "float32", dense=1), boxps.Slot("dense", "float32", dense=DENSE)]
+    data.set_use_var(dense + [boxps.Slot(f"s{slot}") for slot in range(SLOTS)])
+    data.set_filelist(workload.multislot_files)
+    data.set_batch_size(BATCH)
+    return data
+
+
+def insert(table: boxps.Table, keys: np.ndarray, zeros: np.ndarray) -> None:
+    for start in range(0, len(keys), len(zeros)):
+        part = keys[start : start + len(zeros)]
+        table.push(part, zeros[: len(part)])
+
+
+def step(workload: Workload) -> Iterator[Figures]:
+    """A whole pass on a warm table, from raw keys. The steps inside it are also timed alone."""
+    box = boxps.BoxWrapper(DIM, 0, threads=THREADS)
+    insert(box.table, workload.array("distinct"), np.zeros((1 << 16, 1 + DIM), np.float32))
+    data = dataset(box, workload)
+    data.load_into_memory()
+    data.begin_pass()
+    data.end_pass()
+    grad = np.random.default_rng(0).normal(0, 1e-5, (BATCH, SLOTS, 3 + DIM)).astype(np.float32)
+    while True:
+        start = perf_counter()
+        data.begin_pass()
+        fed = perf_counter()
+        for batch in data:
+            pooled = box.pull(batch)
+            box.push(batch, grad, clicks=batch["label"])
+        trained = perf_counter()
+        data.end_pass()
+        ended = perf_counter()
+        assert pooled[..., 0].all(), "every key should have been shown before"
+        keys = data.load_report.keys
+        yield {"step": keys / (trained - fed) / 1e6, "pass": keys / (ended - start) / 1e6}
+
+
+def load(workload: Workload) -> Iterator[Figures]:
+    """Into an empty table, so the feed pass inserts every key. Its memory is counted too."""
+    data = dataset(boxps.BoxWrapper(DIM, 0, threads=THREADS), workload)
+    before, start = resident_bytes(), perf_counter()
+    data.load_into_memory()
+    seconds = perf_counter() - start
+    assert data.get_memory_data_size() == workload.records
+    yield {
+        "speed": workload.multislot_bytes / seconds / 1e6,
+        "bytes": (resident_bytes() - before) / workload.records,
+    }
+
+
+def logistic_regression(workload: Workload) -> Iterator[Figures]:
+    start = perf_counter()
+    trainer = Trainer("lr", threads=THREADS)
+    result = trainer.fit(dataset(trainer.box, workload))
+    seconds = perf_counter() - start
+    assert result.records == workload.records
+    yield {"speed": workload.records / seconds / 1e3, "log_loss": result.log_loss}
+
+
+def table_memory(_: Workload) -> Iterator[Figures]:
+    """The growth of the whole process while a table fills, at three sizes."""
+    keys = splitmix64(np.arange(13_000_000, dtype=np.uint64))
+    zeros = np.full((1 << 16, 1 + DIM), 0.0, np.float32)
+    before = resident_bytes()
+    table = boxps.BoxWrapper(DIM, 0, threads=THREADS).table
+    figures = {}
+    for millions in (7, 10, 13):
+        insert(table, keys[len(table) : millions * 1_000_000], zeros)
+        assert table.stats()["vectors"] == len(table) == millions * 1_000_000
+        figures[f"{millions} million"] = (resident_bytes() - before) / len(table)
+    yield figures
+
+
+if __name__ == "__main__":
+    serve(step, load, logistic_regression, table_memory)

@@ -1,0 +1,47 @@
+"""The step in FBGEMM, TorchRec's engine. Its keys are mapped to indices before the clock starts."""
+
+import os
+from collections.abc import Iterator
+from time import perf_counter
+
+import numpy as np
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from worker import Figures, serve
+from workload import BATCH, DIM, SLOTS, THREADS, Workload
+
+FEATURES = int(os.environ.get("F", 1))
+
+
+def step(workload: Workload) -> Iterator[Figures]:
+    torch.set_num_threads(THREADS)
+    rows = len(workload.array("distinct"))
+    table = SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, DIM, EmbeddingLocation.HOST, ComputeDevice.CPU)],
+        feature_table_map=[0] * FEATURES,
+        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.05,
+    )
+    indices, lengths = workload.array("indices"), workload.array("lengths")
+    batches, start = [], 0
+    for sizes in lengths.reshape(-1, BATCH * SLOTS):
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        chosen = indices[start : start + offsets[-1]].astype(np.int64)
+        if FEATURES > 1: chosen = chosen.reshape(BATCH, SLOTS).T.ravel()
+        batches.append((torch.from_numpy(chosen), torch.from_numpy(offsets)))
+        start += offsets[-1]
+    grad = torch.randn(BATCH * SLOTS // FEATURES, DIM * FEATURES) * 1e-5
+    while True:
+        began = perf_counter()
+        for batch in batches:
+            table(*batch).backward(grad)
+        yield {"step": len(indices) / (perf_counter() - began) / 1e6}
+
+
+if __name__ == "__main__":
+    serve(step)

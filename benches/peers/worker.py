@@ -1,0 +1,28 @@
+"""What every contestant's process shares: it sets up one job, then runs it each time it is asked."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from workload import Workload
+
+Figures = dict[str, float]
+Job = Callable[[Workload], Iterator[Figures]]
+
+
+def resident_bytes() -> int:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def serve(*jobs: Job) -> None:
+    """Answers each line on stdin with one run's figures. The arguments name job and workload."""
+    # Some peers log to stdout from C++, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    job = next(job for job in jobs if job.__name__ == sys.argv[1])
+    runs = job(Workload(Path(sys.argv[2])))
+    for _ in sys.stdin:
+        print(json.dumps(next(runs)), file=answers, flush=True)

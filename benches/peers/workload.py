@@ -1,0 +1,132 @@
+"""The benchmark's records, generated once and kept on disk. `docs/performance.md` describes them.
+
+Reading a workload needs only NumPy, so that every peer's environment can import this.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+RECORDS = 1 << 21
+BATCH = 4096
+DIM = 16
+DENSE = 13
+THREADS = 2
+VOCABULARIES = [10**7] * 8 + [10**6] * 4 + [10**5] * 4 + [10**4] * 4 + [10**3] * 3 + [10**2] * 3
+SLOTS = len(VOCABULARIES)
+ZIPF_EXPONENT = 1.05
+UNIFORM_KEYS = 10**7
+LARGEST_BAG = 20
+
+
+def splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    mixed = values + np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A folder named `zipf`, `uniform` or `bags`."""
+
+    folder: Path
+
+    @property
+    def records(self) -> int:
+        # Bags have ten times the keys per record.
+        return RECORDS // 8 if self.folder.name == "bags" else RECORDS
+
+    def array(self, name: str) -> NDArray[Any]:
+        """One of:
+
+        - `distinct`: every key once, in shuffled order;
+        - `indices`: each occurrence's position in `distinct`, record after record;
+        - `lengths`: the size of each bag, [records, slots].
+        """
+        return np.load(self.folder / f"{name}.npy")
+
+    @property
+    def multislot_files(self) -> list[str]:
+        """One file per thread, since Paddle does not split a file."""
+        return [str(self.folder / f"multislot-{part}.txt") for part in range(THREADS)]
+
+    @property
+    def multislot_bytes(self) -> int:
+        return sum(Path(path).stat().st_size for path in self.multislot_files)
+
+    @property
+    def vw_file(self) -> Path:
+        return self.folder / "vw.txt"
+
+    def generate(self) -> None:
+        done = self.folder / "done"
+        if done.exists():
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        random = np.random.default_rng(0)
+        most = LARGEST_BAG if self.folder.name == "bags" else 1
+        lengths = random.integers(1, most + 1, (self.records, SLOTS), np.int32)
+        keys = self._draw_keys(random, lengths)
+        distinct, indices = np.unique(keys, return_inverse=True)
+        order = random.permutation(len(distinct))
+        np.save(self.folder / "distinct.npy", distinct[order])
+        np.save(self.folder / "indices.npy", np.argsort(order).astype(np.int32)[indices])
+        np.save(self.folder / "lengths.npy", lengths)
+        self._write_text(random, keys, lengths)
+        done.touch()
+
+    def _draw_keys(self, random: np.random.Generator, lengths: NDArray[Any]) -> NDArray[np.uint64]:
+        slots = np.repeat(np.tile(np.arange(SLOTS, dtype=np.uint8), self.records), lengths.ravel())
+        if self.folder.name == "uniform":
+            return splitmix64(random.integers(0, UNIFORM_KEYS, len(slots), np.uint64))
+        keys = np.empty(len(slots), np.uint64)
+        for slot, size in enumerate(VOCABULARIES):
+            cumulative = np.cumsum(np.arange(1, size + 1) ** -ZIPF_EXPONENT)
+            where = np.flatnonzero(slots == slot)
+            ranks = np.searchsorted(cumulative, random.random(len(where)) * cumulative[-1])
+            keys[where] = splitmix64(ranks.astype(np.uint64) + np.uint64(slot << 32))
+        return keys
+
+    def _write_text(
+        self, random: np.random.Generator, keys: NDArray[np.uint64], lengths: NDArray[Any]
+    ) -> None:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        def join(*parts: Any, by: str = " ") -> Any:
+            return pc.binary_join_element_wise(*parts, by)
+
+        def join_runs(texts: Any, sizes: NDArray[Any]) -> Any:
+            offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int32)
+            return pc.binary_join(pa.ListArray.from_arrays(offsets, texts), " ")
+
+        def append(path: Path | str, lines: Any) -> None:
+            with Path(path).open("a") as file:
+                file.writelines(f"{line}\n" for line in lines.to_pylist())
+
+        for path in self.folder.glob("*.txt"):
+            path.unlink()
+        starts = np.concatenate([[0], np.cumsum(lengths.sum(axis=1))])
+        fractions = pa.array([f"{value / 10_000:.4f}" for value in range(10_000)])
+        step = 1 << 15
+        for first in range(0, self.records, step):
+            sizes = lengths[first : first + step]
+            part = keys[starts[first] : starts[first + step]]
+            # Each key moves the click rate a little, so that there is something to learn.
+            effects = (splitmix64(part) >> np.uint64(40)) / 2**24 - 0.5
+            logits = np.add.reduceat(effects, starts[first : first + step] - starts[first]) - 1.5
+            clicks = random.random(step) < 1 / (1 + np.exp(-logits))
+            dense = [fractions.take(random.integers(0, 10_000, step)) for _ in range(DENSE)]
+            key_texts = pa.array(part).cast(pa.string())
+            counts = pa.array(sizes.ravel()).cast(pa.string())
+            bags = join_runs(join(counts, join_runs(key_texts, sizes.ravel())), np.full(step, SLOTS))
+            lines = join(pc.if_else(clicks, "1 1", "1 0"), str(DENSE), *dense, bags)
+            append(self.multislot_files[first * THREADS // self.records], lines)
+            if self.folder.name == "zipf":
+                named = [join(f"d{number}", texts, by=":") for number, texts in enumerate(dense)]
+                features = join_runs(key_texts, sizes.sum(axis=1))
+                append(self.vw_file, join(pc.if_else(clicks, "1 |", "-1 |"), *named, features))

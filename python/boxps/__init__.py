@@ -1,0 +1,38 @@
+"""Train click-through-rate models on billions of sparse 64-bit ids."""
+
+import warnings as _warnings
+
+from boxps import _core, optim
+from boxps.batch import Batch, Ragged
+from boxps.config import Config
+from boxps.dataset import BoxPS, BoxPSDataset, DatasetFactory, LoadReport
+from boxps.errors import BoxPSError, CheckpointError, DataError, DeviceError, StateError
+from boxps.keys import hash_keys
+from boxps.slot import Slot
+from boxps.table import Table
+from boxps.wrapper import BoxWrapper
+
+__version__: str = _core.VERSION
+
+__all__ = [
+    "Batch",
+    "BoxPS",
+    "BoxPSDataset",
+    "BoxPSError",
+    "BoxWrapper",
+    "CheckpointError",
+    "Config",
+    "DataError",
+    "DatasetFactory",
+    "DeviceError",
+    "LoadReport",
+    "Ragged",
+    "Slot",
+    "StateError",
+    "Table",
+    "hash_keys",
+    "optim",
+]
+
+if _core.IS_DEBUG_BUILD:
+    _warnings.warn("boxps was built without --release and will be slow", RuntimeWarning, 2)

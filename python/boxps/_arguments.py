@@ -1,0 +1,89 @@
+"""Checks users' arguments, and converts them to the exact types that the core takes."""
+
+import datetime
+import operator
+import re
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+T = TypeVar("T")
+Float = TypeVar("Float", np.float32, np.float64)
+
+MAX_UINT64 = 2**64 - 1
+EPOCH = datetime.date(1970, 1, 1)
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
+    return bool(value)
+
+
+def number(name: str, value: object) -> None:
+    if not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+
+
+def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    exact = operator.index(value)
+    if not least <= exact <= most:
+        limit = f"at least {least}" if exact < least else f"at most {most}"
+        raise ValueError(f"{name} must be {limit}, not {exact}")
+    return exact
+
+
+def items(name: str, values: Iterable[T]) -> list[T]:
+    """A list of the values. A lone string would otherwise pass as a list of letters."""
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(values).__name__}")
+    return list(values)
+
+
+def date(text: str) -> datetime.date:
+    if not re.fullmatch("[0-9]{8}", instance("date", text, str)):
+        raise ValueError(f"date must be written YYYYMMDD, not {text!r}")
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not a date: {error}") from None
+
+
+def floats(name: str, values: ArrayLike, dtype: type[Float], ndim: int) -> NDArray[Float]:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}")
+    if ndim == 1 and array.shape[1:] == (1,):
+        array = array[:, 0]
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} dimension(s), but has shape {array.shape}")
+    if array.dtype == dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    # What overflows becomes infinite, and the core then refuses it by name.
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, order="C")
+
+
+def bits(name: str, values: ArrayLike) -> NDArray[np.uint64]:
+    """Integers as uint64. A negative one gives the same bits as an int64."""
+    array = np.asarray(values)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have 1 dimension, but has shape {array.shape}")
+    if array.dtype.kind in "fO" and isinstance(values, list | tuple | range):
+        # NumPy has no integer type for a list that reaches both below 0 and above 2**63.
+        exact = [integer(f"each of {name}", value, -(2**63), MAX_UINT64) for value in values]
+        return np.array([value & MAX_UINT64 for value in exact], np.uint64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, not {array.dtype}")
+    wide = np.int64 if array.dtype.kind == "i" else np.uint64
+    return np.require(array, wide, ["C", "A"]).view(np.uint64)

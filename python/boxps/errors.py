@@ -1,0 +1,36 @@
+"""The exceptions that boxps raises besides Python's own."""
+
+
+class BoxPSError(Exception):
+    """The root of all boxps exceptions."""
+
+
+class DataError(BoxPSError, ValueError):
+    """A line of input, a label or a gradient is bad. The table has not changed.
+
+    For a line of input, `file`, `line` (from 1) and, where one is to blame, `slot` say where.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        file: str | None = None,
+        line: int | None = None,
+        slot: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.file = file
+        self.line = line
+        self.slot = slot
+
+
+class StateError(BoxPSError):
+    """A call came out of order, such as `begin_pass` before a load."""
+
+
+class CheckpointError(BoxPSError):
+    """A saved model cannot be written or read."""
+
+
+class DeviceError(BoxPSError):
+    """The device that was asked for cannot be used."""

@@ -1,0 +1,70 @@
+"""The rule that turns a value into a key."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _arguments, _core
+from boxps.errors import DataError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def hash_keys(key_space: str, values: Any) -> NDArray[np.uint64]:
+    """The keys that a reader gives these values in a slot with this key space.
+
+    `values` is a list, or a NumPy or Arrow array, of text, bytes, integers, whole floats,
+    booleans or nulls. `7`, `7.0` and `" 7"` are one key; `None`, NaN and `""` are another.
+    """
+    # pyarrow takes longer to import than the rest of boxps, and training does not need it.
+    import pyarrow as pa
+
+    _arguments.instance("key_space", key_space, str)
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    if not isinstance(values, pa.Array | np.ndarray):
+        values = _arguments.items("values", values)
+    try:
+        texts = _as_text(values if isinstance(values, pa.Array) else pa.array(values))
+    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+        # A list of mixed types, or of integers beyond int64, has no one Arrow type.
+        alone = (str(value) if type(value) is int else value for value in values)
+        texts = pa.concat_arrays([_as_text(pa.array([value])) for value in alone])
+    _, offsets, data = texts.buffers()
+    return _core.hash_texts(
+        key_space,
+        np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1],
+        np.frombuffer(data or b"", np.uint8),
+    )
+
+
+def _as_text(array: pa.Array) -> pa.Array:
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    kind = array.type
+    if pa.types.is_floating(kind):
+        floats = array.to_numpy(zero_copy_only=False)
+        is_null = np.isnan(floats)
+        array = pa.array(_whole_numbers(np.where(is_null, 0, floats)), mask=is_null)
+    elif pa.types.is_temporal(kind) or pa.types.is_decimal(kind) or pa.types.is_nested(kind):
+        raise DataError(f"values of type {kind} are not ids")
+    if pa.types.is_integer(array.type) or pa.types.is_boolean(array.type):
+        array = array.cast(pa.large_string())
+    return array.cast(pa.large_binary()).fill_null(b"")
+
+
+def _whole_numbers(floats: NDArray[Any]) -> NDArray[np.int64]:
+    exact_below = 2.0 ** (np.finfo(floats.dtype).nmant + 1)
+    inexact = floats[(floats != np.floor(floats)) | (np.abs(floats) >= exact_below)]
+    if len(inexact):
+        raise DataError(
+            f"{inexact[0]} is not an id: it has a fraction, or is too large for {floats.dtype} to "
+            "hold exactly; use such values as a dense feature, or leave them out"
+        )
+    return floats.astype(np.int64)

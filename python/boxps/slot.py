@@ -1,0 +1,38 @@
+"""The description of one input column."""
+
+from dataclasses import dataclass
+
+from boxps import _arguments
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A named column of a record.
+
+    The used, non-dense uint64 slots are the *embedded* ones: their values are keys of the table.
+
+    Attributes:
+        name: How a batch refers to it.
+        dtype: `"uint64"` or `"float32"`.
+        dense: The exact number of values in every record. `None` allows any number.
+        used: An unused slot is in the file, but is skipped.
+        key_space: In formats whose values are hashed, slots with one key space share their ids.
+            The default is the slot's name.
+    """
+
+    name: str
+    dtype: str = "uint64"
+    dense: int | None = None
+    used: bool = True
+    key_space: str | None = None
+
+    def __post_init__(self) -> None:
+        if not _arguments.instance("name", self.name, str).strip():
+            raise ValueError("a slot needs a name")
+        if self.dtype not in ("uint64", "float32"):
+            raise ValueError(f"dtype must be 'uint64' or 'float32', not {self.dtype!r}")
+        if self.dense is not None:
+            _arguments.integer("dense", self.dense, 1)
+        _arguments.instance("used", self.used, bool)
+        if self.key_space is not None:
+            _arguments.instance("key_space", self.key_space, str)

@@ -1,0 +1,118 @@
+//! Large arrays mapped straight from the system.
+//!
+//! Unlike a `Vec`, a [`Buffer`] uses huge pages, costs nothing until it is touched, and always
+//! returns its memory to the system when dropped.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+
+use crate::error::{Error, Result};
+
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// A growable, page-aligned array whose new elements are zero.
+pub struct Buffer<T> {
+    map: Option<MmapMut>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T> Default for Buffer<T> {
+    fn default() -> Self {
+        Self { map: None, len: 0, element: PhantomData }
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let mut buffer = Self::default();
+        buffer.grow(len)?;
+        Ok(buffer)
+    }
+
+    /// Appends `extra` zeros and returns them.
+    pub fn grow(&mut self, extra: usize) -> Result<&mut [T]> {
+        let start = self.len;
+        let bytes = start.saturating_add(extra).saturating_mul(size_of::<T>());
+        let capacity = self.map.as_ref().map_or(0, |map| map.len());
+        if bytes > capacity {
+            self.reserve(bytes.max(2 * capacity)).map_err(|error| {
+                Error::Exhausted(format!("cannot allocate {bytes} bytes: {error}"))
+            })?;
+        }
+        self.len += extra;
+        Ok(&mut self[start..])
+    }
+
+    pub fn extend_from_slice(&mut self, values: &[T]) -> Result<()> {
+        self.grow(values.len())?.copy_from_slice(values);
+        Ok(())
+    }
+
+    fn reserve(&mut self, bytes: usize) -> std::io::Result<()> {
+        // Linux aligns a mapping to huge pages only if its length is a multiple of one.
+        let unit = if bytes < HUGE_PAGE { 4096 } else { HUGE_PAGE };
+        let bytes = bytes.checked_next_multiple_of(unit).ok_or(std::io::ErrorKind::OutOfMemory)?;
+        match &mut self.map {
+            #[cfg(target_os = "linux")]
+            // SAFETY: the map is anonymous, so every byte of the new length is backed, and
+            // `&mut self` shows that nothing points into it.
+            Some(map) => unsafe { map.remap(bytes, memmap2::RemapOptions::new().may_move(true))? },
+            _ => {
+                let mut map = MmapMut::map_anon(bytes)?;
+                let old: &[u8] = bytemuck::cast_slice(self);
+                map[..old.len()].copy_from_slice(old);
+                self.map = Some(map);
+            }
+        }
+        #[cfg(target_os = "linux")]
+        if let Some(map) = self.map.as_ref().filter(|_| bytes >= HUGE_PAGE) {
+            // Only a hint: a kernel without huge pages refuses it.
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
+        Ok(())
+    }
+}
+
+impl<T: Pod> Deref for Buffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        let bytes = self.len * size_of::<T>();
+        self.map.as_ref().map_or(&[], |map| bytemuck::cast_slice(&map[..bytes]))
+    }
+}
+
+impl<T: Pod> DerefMut for Buffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        let bytes = self.len * size_of::<T>();
+        self.map.as_mut().map_or(&mut [], |map| bytemuck::cast_slice_mut(&mut map[..bytes]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn growth_keeps_old_values_and_adds_zeros() {
+        let values: Vec<u64> = (1..=700_000).collect();
+        let mut buffer = Buffer::default();
+        for part in values.chunks(999) {
+            buffer.extend_from_slice(part).unwrap();
+        }
+        assert_eq!(buffer.grow(3).unwrap(), [0, 0, 0]);
+        assert_eq!(buffer[..values.len()], values);
+    }
+
+    #[test]
+    fn an_absurd_size_is_an_error() {
+        assert!(matches!(Buffer::<u64>::zeroed(usize::MAX / 4), Err(Error::Exhausted(_))));
+    }
+}

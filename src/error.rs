@@ -1,0 +1,67 @@
+//! The crate's one error type.
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// An argument that no state of the program would make right.
+    #[error("{0}")]
+    Argument(String),
+    /// Bad values that did not come from a file, such as a NaN gradient.
+    #[error("{0}")]
+    Data(String),
+    #[error("{0}")]
+    Line(Box<BadLine>),
+    /// A call out of order.
+    #[error("{0}")]
+    State(String),
+    #[error("{0}")]
+    Device(String),
+    #[error("{}: {source}", path.display())]
+    File { path: PathBuf, source: std::io::Error },
+    /// The system refused memory or a thread, or a fixed capacity is used up.
+    #[error("{0}")]
+    Exhausted(String),
+    #[error("the call was cancelled")]
+    Cancelled,
+}
+
+impl Error {
+    pub fn state(message: &str) -> Self {
+        Self::State(message.to_owned())
+    }
+}
+
+/// An input line that is not a record.
+#[derive(Clone, Debug)]
+pub struct BadLine {
+    pub path: PathBuf,
+    /// Counted from 1, blank lines included.
+    pub line: u64,
+    pub slot: Option<String>,
+    pub cause: String,
+}
+
+impl fmt::Display for BadLine {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}, line {}", self.path.display(), self.line)?;
+        if let Some(slot) = &self.slot {
+            write!(out, ", slot '{slot}'")?;
+        }
+        write!(out, ": {}", self.cause)
+    }
+}
+
+/// Returns [`Error::Argument`] with a formatted message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::Error::Argument(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use require;

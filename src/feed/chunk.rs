@@ -1,0 +1,167 @@
+//! The records of one run of lines, as one thread parses them.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::schema::Widths;
+use crate::error::Error;
+
+/// A parser may load this many bytes past the newline that ends its text.
+pub const PADDING: usize = 32;
+
+pub const MAX_LINE_BYTES: usize = 64 << 20;
+
+/// Only this many skipped lines are described; the rest are just counted.
+pub const EXAMPLES: usize = 5;
+
+/// One column of a chunk, record after record.
+#[derive(Default)]
+pub struct Cells<T> {
+    pub values: Vec<T>,
+    /// Where each cell ends in `values`. Empty if every cell has exactly one value.
+    pub ends: Vec<u32>,
+}
+
+impl<T> Cells<T> {
+    #[inline(always)]
+    pub fn end_cell(&mut self) {
+        self.ends.push(self.values.len() as u32);
+    }
+
+    /// Where the cell's values begin.
+    pub fn start(&self, cell: usize) -> usize {
+        if cell == 0 || self.ends.is_empty() { cell } else { self.ends[cell - 1] as usize }
+    }
+
+    fn truncate(&mut self, cells: usize) {
+        self.values.truncate(self.start(cells));
+        self.ends.truncate(cells);
+    }
+
+    fn drop_needless_ends(&mut self) {
+        let ends = self.ends.iter().zip(1..);
+        if ends.fold(0, |differences, (end, single)| differences | (end ^ single)) == 0 {
+            self.ends.clear();
+        }
+    }
+}
+
+/// Why a line is not a record.
+#[derive(Debug)]
+pub struct Fault {
+    /// An index into the schema's slots.
+    pub slot: Option<usize>,
+    pub cause: String,
+}
+
+impl Fault {
+    #[cold]
+    pub fn new(slot: impl Into<Option<usize>>, cause: String) -> Box<Self> {
+        Box::new(Self { slot: slot.into(), cause })
+    }
+}
+
+/// A token as it can safely appear in a message.
+pub fn quoted(token: &[u8]) -> String {
+    let shown = &token[..token.len().min(40)];
+    let rest = if shown.len() < token.len() { "..." } else { "" };
+    format!("'{}{rest}'", shown.escape_ascii())
+}
+
+pub struct Rejected {
+    /// How many of the chunk's records come before it.
+    pub record: u32,
+    /// Counted from 0 within the chunk.
+    pub line: u32,
+    pub fault: Option<Box<Fault>>,
+}
+
+/// One text format.
+pub trait LineParser: Send + Sync {
+    /// Appends the record on the line that begins at `start`, and returns where the next line
+    /// begins. The line is not blank. After a fault, the caller undoes what was appended.
+    fn parse_line(&self, text: &[u8], start: usize, chunk: &mut Chunk)
+    -> Result<usize, Box<Fault>>;
+}
+
+#[derive(Default)]
+pub struct Chunk {
+    pub keys: Cells<u64>,
+    pub floats: Cells<f32>,
+    pub dense_ints: Cells<u64>,
+    pub dense_floats: Cells<f32>,
+    pub records: usize,
+    pub lines: u32,
+    pub rejected: Vec<Rejected>,
+    pub origin: Origin,
+    /// The read error that came in place of this chunk's text.
+    pub failure: Option<Error>,
+}
+
+/// Where a chunk's text came from.
+#[derive(Clone)]
+pub struct Origin {
+    pub path: Arc<Path>,
+    pub starts_file: bool,
+    pub bytes: usize,
+    /// A line over [`MAX_LINE_BYTES`] came just before the text, and was left out.
+    pub is_overlong: bool,
+}
+
+impl Default for Origin {
+    fn default() -> Self {
+        Self { path: Path::new("").into(), starts_file: false, bytes: 0, is_overlong: false }
+    }
+}
+
+impl Chunk {
+    /// Replaces the contents with the records in `text`: whole lines, then [`PADDING`] bytes.
+    pub fn parse(&mut self, text: &[u8], parser: &dyn LineParser, widths: Widths, skip: bool) {
+        (self.records, self.lines) = (0, 0);
+        self.rejected.clear();
+        self.drop_partial_record(widths);
+        if self.origin.is_overlong {
+            let limit = MAX_LINE_BYTES >> 20;
+            self.reject(Fault::new(
+                None,
+                format!("the line is longer than the limit of {limit} MiB"),
+            ));
+            self.lines += 1;
+        }
+        let mut start = 0;
+        while start + PADDING < text.len() {
+            let line = &text[start..];
+            let indent = line.iter().take_while(|byte| b" \t\r".contains(byte)).count();
+            if line[indent] == b'\n' {
+                start += indent + 1;
+            } else {
+                match parser.parse_line(text, start, self) {
+                    Ok(next) => (start, self.records) = (next, self.records + 1),
+                    Err(fault) => {
+                        self.drop_partial_record(widths);
+                        self.reject(fault);
+                        if !skip {
+                            break;
+                        }
+                        start += memchr::memchr(b'\n', line).map_or(line.len(), |end| end + 1);
+                    }
+                }
+            }
+            self.lines += 1;
+        }
+        self.keys.drop_needless_ends();
+        self.floats.drop_needless_ends();
+    }
+
+    fn reject(&mut self, fault: Box<Fault>) {
+        let fault = (self.rejected.len() < EXAMPLES).then_some(fault);
+        self.rejected.push(Rejected { record: self.records as u32, line: self.lines, fault });
+    }
+
+    fn drop_partial_record(&mut self, widths: Widths) {
+        self.keys.truncate(self.records * widths.keys);
+        self.floats.truncate(self.records * widths.floats);
+        self.dense_ints.truncate(self.records * widths.dense_ints);
+        self.dense_floats.truncate(self.records * widths.dense_floats);
+    }
+}

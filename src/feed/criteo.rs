@@ -1,0 +1,166 @@
+//! Criteo's click logs: a label, 13 integers and 26 categories, separated by tabs.
+
+use super::chunk::{Chunk, Fault, LineParser, quoted};
+use super::keys::canonical;
+use super::number::{integer_bits, leading_digits};
+use super::{KeySpace, Place, Schema, Slot};
+use crate::error::{Error, Result};
+
+const INTEGERS: usize = 13;
+const CATEGORIES: usize = 26;
+const FIELDS: usize = 1 + INTEGERS + CATEGORIES;
+
+/// The keys of one integer field, worked out once.
+struct Buckets {
+    space: KeySpace,
+    /// Of 0, 1, 2, and then of each power of two, from 2^1.
+    keys: [u64; 66],
+}
+
+impl Buckets {
+    fn new(space: KeySpace) -> Self {
+        let keys = std::array::from_fn(|index| match index as u32 {
+            small @ 0..=2 => space.integer_key(small),
+            index => space.bucket_key(index - 2),
+        });
+        Self { space, keys }
+    }
+
+    #[inline(always)]
+    fn of(&self, value: u64) -> u64 {
+        let bucket = 2 + (value | 1).ilog2() as usize;
+        self.keys[if value <= 2 { value as usize } else { bucket }]
+    }
+
+    /// `rest` is the text from the start of the cell on.
+    #[inline(always)]
+    fn key(&self, cell: &[u8], rest: &[u8]) -> Result<u64, &'static str> {
+        match leading_digits(rest) {
+            Some((value, len)) if len == cell.len() && len > 0 && (value > 2 || len == 1) => {
+                Ok(self.of(value))
+            }
+            _ => match canonical(cell) {
+                [] => Ok(self.space.key(b"")),
+                text => match integer_bits(text)? {
+                    value if value > 2 && text[0] != b'-' => Ok(self.of(value)),
+                    _ => Ok(self.space.key(text)),
+                },
+            },
+        }
+    }
+}
+
+enum Reading {
+    LabelAsFloat,
+    LabelAsInteger,
+    Integer(Box<Buckets>),
+    Category(KeySpace),
+}
+
+struct Wanted {
+    slot: usize,
+    field: usize,
+    reading: Reading,
+}
+
+pub struct Criteo {
+    wanted: Vec<Wanted>,
+}
+
+impl Criteo {
+    /// `label`, `i1` to `i13` and `c1` to `c26`.
+    pub fn slots() -> Vec<Slot> {
+        let integers = (1..=INTEGERS).map(|number| format!("i{number}"));
+        let categories = (1..=CATEGORIES).map(|number| format!("c{number}"));
+        let embedded = integers.chain(categories).map(|name| Slot::keys(&name));
+        std::iter::once(Slot::dense_floats("label", 1)).chain(embedded).collect()
+    }
+
+    /// The schema may name any of the fields, in any order.
+    pub fn new(schema: &Schema) -> Result<Self> {
+        let fields = Self::slots();
+        let mut wanted = Vec::new();
+        for (index, (slot, place)) in schema.slots().iter().zip(schema.places()).enumerate() {
+            let name = slot.name.trim_ascii();
+            let field = fields.iter().position(|field| field.name.eq_ignore_ascii_case(name));
+            let space = KeySpace::new(slot.key_space.as_deref().unwrap_or(name));
+            let (field, reading) = match (field, place) {
+                (Some(_), Place::Unused) => continue,
+                (Some(0), Place::DenseFloats(cells)) if cells.len() == 1 => {
+                    (0, Reading::LabelAsFloat)
+                }
+                (Some(0), Place::DenseInts(cells)) if cells.len() == 1 => {
+                    (0, Reading::LabelAsInteger)
+                }
+                (Some(field @ 1..=INTEGERS), Place::Keys(_)) => {
+                    (field, Reading::Integer(Box::new(Buckets::new(space))))
+                }
+                (Some(field @ 1..), Place::Keys(_)) => (field, Reading::Category(space)),
+                _ => {
+                    return Err(Error::Argument(format!(
+                        "slot '{}' does not fit the Criteo format, which has 'label' with \
+                         dense=1, and the uint64 slots i1 to i13 and c1 to c26",
+                        slot.name
+                    )));
+                }
+            };
+            wanted.push(Wanted { slot: index, field, reading });
+        }
+        Ok(Self { wanted })
+    }
+}
+
+impl LineParser for Criteo {
+    fn parse_line(
+        &self,
+        text: &[u8],
+        start: usize,
+        chunk: &mut Chunk,
+    ) -> Result<usize, Box<Fault>> {
+        let text = &text[start..];
+        let line = &text[..memchr::memchr(b'\n', text).unwrap_or(text.len())];
+        // Fields that were stripped from the end of the line stay empty.
+        let mut cells = [(0, 0); FIELDS];
+        let mut next = 0;
+        for (cell, end) in
+            cells.iter_mut().zip(memchr::memchr_iter(b'\t', line).chain([line.len()]))
+        {
+            (*cell, next) = ((next, end), end + 1);
+        }
+        let extra = line.get(next..).unwrap_or_default().trim_ascii_end();
+        if !extra.is_empty() {
+            let fields = FIELDS + 1 + memchr::memchr_iter(b'\t', extra).count();
+            let cause = format!("the line has {fields} fields, but Criteo's have {FIELDS}");
+            return Err(Fault::new(None, cause));
+        }
+        for Wanted { slot, field, reading } in &self.wanted {
+            let (from, to) = cells[*field];
+            let cell = &line[from..to];
+            let fault = |problem| Fault::new(*slot, format!("{} {problem}", quoted(cell)));
+            match reading {
+                Reading::LabelAsFloat => {
+                    chunk.dense_floats.values.push(label(cell).map_err(fault)?.into());
+                }
+                Reading::LabelAsInteger => {
+                    chunk.dense_ints.values.push(label(cell).map_err(fault)?.into());
+                }
+                Reading::Integer(buckets) => {
+                    chunk.keys.values.push(buckets.key(cell, &text[from..]).map_err(fault)?);
+                }
+                Reading::Category(space) => chunk.keys.values.push(space.key(cell)),
+            }
+        }
+        Ok(start + line.len() + 1)
+    }
+}
+
+fn label(cell: &[u8]) -> Result<bool, &'static str> {
+    match canonical(cell) {
+        b"0" => Ok(false),
+        b"1" => Ok(true),
+        _ => {
+            Err("is not a label; a Criteo file is plain UTF-8 text with no header, and each line \
+                  starts with 0 or 1 and a tab")
+        }
+    }
+}

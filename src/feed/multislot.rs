@@ -1,0 +1,190 @@
+//! Paddle's MultiSlot text: for each slot in order, a count and then that many values.
+
+use super::chunk::{Chunk, Fault, LineParser, quoted};
+use super::number::{integer_bits, leading_digits};
+use super::{Place, Schema};
+
+/// Paddle treats a sparse float as padding up to this size.
+const PADDING_FLOAT: f32 = 1e-6;
+
+pub struct MultiSlot {
+    places: Vec<Place>,
+    drop_padding: bool,
+}
+
+impl MultiSlot {
+    pub fn new(schema: &Schema, drop_padding: bool) -> Self {
+        Self { places: schema.places().to_vec(), drop_padding }
+    }
+
+    #[inline(always)]
+    fn parse_slot(&self, place: &Place, line: &mut Line<'_>, chunk: &mut Chunk) -> Option<()> {
+        let count = line.count()?;
+        match place {
+            Place::Keys(_) => {
+                for _ in 0..count {
+                    let key = line.integer()?;
+                    if key != 0 || !self.drop_padding {
+                        chunk.keys.values.push(key);
+                    }
+                }
+                chunk.keys.end_cell();
+            }
+            Place::Floats(_) => {
+                for _ in 0..count {
+                    let value = line.float()?;
+                    if value.abs() > PADDING_FLOAT || !self.drop_padding {
+                        chunk.floats.values.push(value);
+                    }
+                }
+                chunk.floats.end_cell();
+            }
+            Place::DenseInts(cells) | Place::DenseFloats(cells) if count != cells.len() as u64 => {
+                return None;
+            }
+            Place::DenseInts(_) => {
+                for _ in 0..count {
+                    chunk.dense_ints.values.push(line.integer()?);
+                }
+            }
+            Place::DenseFloats(_) => {
+                for _ in 0..count {
+                    chunk.dense_floats.values.push(line.float()?);
+                }
+            }
+            Place::Unused => {
+                for _ in 0..count {
+                    line.token()?;
+                }
+            }
+        }
+        Some(())
+    }
+}
+
+impl LineParser for MultiSlot {
+    fn parse_line(
+        &self,
+        text: &[u8],
+        start: usize,
+        chunk: &mut Chunk,
+    ) -> Result<usize, Box<Fault>> {
+        let mut line = Line(&text[start..]);
+        for (slot, place) in self.places.iter().enumerate() {
+            let slot_text = line;
+            if self.parse_slot(place, &mut line, chunk).is_none() {
+                return Err(Fault::new(slot, explain(slot_text, place)));
+            }
+        }
+        // Paddle ignores the rest of the line, which hides a wrong count or a second record.
+        if let Some(token) = line.token() {
+            let cause = format!(
+                "{} follows the last slot; if the file has more slots, declare them with \
+                 used=False",
+                quoted(token)
+            );
+            return Err(Fault::new(self.places.len() - 1, cause));
+        }
+        Ok(text.len() - line.0.len() + 1)
+    }
+}
+
+/// Reads a slot that failed a second time, to say why.
+#[cold]
+fn explain(mut line: Line<'_>, place: &Place) -> String {
+    let Some(token) = line.token() else { return "the line ends before this slot".into() };
+    let Some(count) = count_of(token) else {
+        return format!("expected a count of values, found {}", quoted(token));
+    };
+    if let Place::DenseInts(cells) | Place::DenseFloats(cells) = place
+        && count != cells.len() as u64
+    {
+        return format!("the count is {count}, but the slot is declared dense={}", cells.len());
+    }
+    let mut rest = line;
+    let left = std::iter::from_fn(|| rest.token()).count();
+    if (left as u64) < count {
+        return format!("the count is {count}, but the line has only {left} more");
+    }
+    let problem = |token| match place {
+        Place::Floats(_) | Place::DenseFloats(_) => {
+            float_of(token).is_none().then_some("is not a finite float32")
+        }
+        _ => integer_bits(token).err(),
+    };
+    std::iter::from_fn(|| line.token())
+        .find_map(|token| Some(format!("{} {}", quoted(token), problem(token)?)))
+        .unwrap_or_default()
+}
+
+fn count_of(token: &[u8]) -> Option<u64> {
+    integer_bits(token).ok().filter(|_| !token.starts_with(b"-"))
+}
+
+fn float_of(token: &[u8]) -> Option<f32> {
+    fast_float2::parse(token).ok().filter(|value: &f32| value.is_finite())
+}
+
+/// The unread text. It never moves past the line's newline.
+///
+/// Each reader has a fast path for a plain number that starts at once, and falls back on
+/// [`Line::token`] for everything else.
+#[derive(Clone, Copy)]
+struct Line<'a>(&'a [u8]);
+
+impl<'a> Line<'a> {
+    #[inline(always)]
+    fn token(&mut self) -> Option<&'a [u8]> {
+        let (token, rest) = split_token(self.0);
+        self.0 = rest;
+        (!token.is_empty()).then_some(token)
+    }
+
+    /// Moves past a number of `len` bytes and one space, unless the token goes on.
+    #[inline(always)]
+    fn accept(&mut self, len: usize) -> bool {
+        self.0 = match self.0.get(len..) {
+            _ if len == 0 => return false,
+            Some([b' ' | b'\t', rest @ ..]) => rest,
+            Some(rest @ [b'\n' | b'\r', ..]) => rest,
+            _ => return false,
+        };
+        true
+    }
+
+    #[inline(always)]
+    fn count(&mut self) -> Option<u64> {
+        if let [digit @ b'0'..=b'9', b' ', rest @ ..] = self.0 {
+            self.0 = rest;
+            return Some(u64::from(digit - b'0'));
+        }
+        match leading_digits(self.0) {
+            Some((count, len)) if self.accept(len) => Some(count),
+            _ => count_of(self.token()?),
+        }
+    }
+
+    #[inline(always)]
+    fn integer(&mut self) -> Option<u64> {
+        match leading_digits(self.0) {
+            Some((value, len)) if self.accept(len) => Some(value),
+            _ => integer_bits(self.token()?).ok(),
+        }
+    }
+
+    #[inline(always)]
+    fn float(&mut self) -> Option<f32> {
+        match fast_float2::parse_partial::<f32, _>(self.0) {
+            Ok((value, len)) if value.is_finite() && self.accept(len) => Some(value),
+            _ => float_of(self.token()?),
+        }
+    }
+}
+
+/// The next token, which is empty at the end of the line, and the text after it.
+#[inline(never)]
+fn split_token(text: &[u8]) -> (&[u8], &[u8]) {
+    let is_space = |byte: &u8| matches!(byte, b' ' | b'\t' | b'\r');
+    let text = &text[text.iter().take_while(|byte| is_space(byte)).count()..];
+    text.split_at(text.iter().take_while(|&byte| !is_space(byte) && *byte != b'\n').count())
+}

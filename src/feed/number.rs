@@ -1,0 +1,68 @@
+//! Decimal integers, read eight digits at a time.
+
+const POWERS_OF_TEN: [u64; 8] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000];
+
+/// Eight bytes, with each ASCII digit turned into its value.
+#[derive(Clone, Copy)]
+struct Word(u64);
+
+impl Word {
+    #[inline(always)]
+    fn new(bytes: &[u8; 8]) -> Self {
+        Self(u64::from_le_bytes(*bytes) ^ 0x3030_3030_3030_3030)
+    }
+
+    /// Nonzero in the first byte that is not a digit, and zero in all before it.
+    #[inline(always)]
+    fn non_digits(self) -> u64 {
+        (self.0 | self.0.wrapping_add(0x0606_0606_0606_0606)) & 0xf0f0_f0f0_f0f0_f0f0
+    }
+
+    /// The value of all eight digits: neighbours merge into pairs, fours, then the whole.
+    #[inline(always)]
+    fn value(self) -> u64 {
+        let pairs = (self.0.wrapping_mul(1 + (10 << 8)) >> 8) & 0x00ff_00ff_00ff_00ff;
+        let fours = (pairs.wrapping_mul(1 + (100 << 16)) >> 16) & 0x0000_ffff_0000_ffff;
+        fours.wrapping_mul(1 + (10_000 << 32)) >> 32
+    }
+
+    /// The value and number of the leading digits, of which there are fewer than eight.
+    #[inline(always)]
+    fn leading(self) -> (u64, usize) {
+        let count = (self.non_digits().trailing_zeros() as usize / 8) & 7;
+        // Two shifts, since one by all 64 bits is not defined.
+        (Self(self.0 << 8 << (56 - 8 * count)).value(), count)
+    }
+}
+
+/// The value and number of the digits at the start of `text`; `None` if they overflow, or if the
+/// text is too short to be read in whole words.
+#[inline(always)]
+pub fn leading_digits(text: &[u8]) -> Option<(u64, usize)> {
+    let ([first, second, third], []) = text.get(..24)?.as_chunks::<8>() else { return None };
+    let (first, second, third) = (Word::new(first), Word::new(second), Word::new(third));
+    if first.non_digits() != 0 {
+        return Some(first.leading());
+    }
+    if second.non_digits() != 0 {
+        let (tail, count) = second.leading();
+        return Some((first.value() * POWERS_OF_TEN[count] + tail, 8 + count));
+    }
+    if third.non_digits() == 0 {
+        return None;
+    }
+    let (tail, count) = third.leading();
+    let head = first.value() * 100_000_000 + second.value();
+    Some((head.checked_mul(POWERS_OF_TEN[count])?.checked_add(tail)?, 16 + count))
+}
+
+/// Any integer that fits 64 bits, signed or not. A negative one gives the same bits as an int64.
+pub fn integer_bits(token: &[u8]) -> Result<u64, &'static str> {
+    let digits = token.strip_prefix(b"-").or(token.strip_prefix(b"+")).unwrap_or(token);
+    if digits.is_empty() || !digits.iter().all(u8::is_ascii_digit) {
+        return Err("is not an integer");
+    }
+    let text = String::from_utf8_lossy(token);
+    let bits = text.parse::<u64>().or_else(|_| text.parse::<i64>().map(i64::cast_unsigned));
+    bits.map_err(|_| "does not fit in 64 bits")
+}

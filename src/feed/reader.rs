@@ -1,0 +1,242 @@
+//! Turns a list of files into a series of passes, on all threads and in file order.
+//!
+//! A task takes the next run of lines from the source, parses it, and parks the result. Whichever
+//! task finds the output free then moves the parked chunks into it, in order. So reading, parsing
+//! and copying overlap, and the file is read once from front to back, which also suits a pipe.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::chunk::{Chunk, EXAMPLES, LineParser, Rejected};
+use super::criteo::Criteo;
+use super::multislot::MultiSlot;
+use super::source::Source;
+use super::{Records, Schema, Slot};
+use crate::error::{BadLine, Error, Result, require};
+use crate::threads::{Cancel, Pool, lock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    MultiSlot,
+    Criteo,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReadOptions {
+    pub format: Format,
+    /// Criteo's columns are known, so there an empty list means all of them.
+    pub slots: Vec<Slot>,
+    pub drop_padding: bool,
+    pub skip_bad_lines: bool,
+    /// The text that a thread parses at once. With its records it should fit the L2 cache.
+    pub chunk_bytes: usize,
+}
+
+impl ReadOptions {
+    pub fn new(format: Format, slots: Vec<Slot>) -> Self {
+        Self { format, slots, drop_padding: true, skip_bad_lines: false, chunk_bytes: 256 << 10 }
+    }
+}
+
+struct Input {
+    source: Source,
+    chunks_read: u64,
+}
+
+#[derive(Default)]
+struct Chunks {
+    parked: BTreeMap<u64, Chunk>,
+    spare: Vec<Chunk>,
+    spare_text: Vec<Vec<u8>>,
+}
+
+/// How far the output has got.
+#[derive(Default)]
+struct Position {
+    chunk: u64,
+    /// Records and bad lines of that chunk that went into earlier passes.
+    record: usize,
+    rejected: usize,
+    /// Lines of its file that come before it.
+    line: u64,
+}
+
+pub struct Reader {
+    parsing: Parsing,
+    position: Position,
+    has_started: bool,
+}
+
+/// What the tasks share.
+struct Parsing {
+    schema: Arc<Schema>,
+    parser: Box<dyn LineParser>,
+    skip_bad_lines: bool,
+    input: Mutex<Input>,
+    chunks: Mutex<Chunks>,
+}
+
+impl Reader {
+    /// Checks the options. No file is touched before the first [`Self::read`].
+    pub fn new(paths: Vec<PathBuf>, options: ReadOptions) -> Result<Self> {
+        require!(options.chunk_bytes > 0, "chunk_bytes must be positive");
+        let schema = Arc::new(match options.format {
+            Format::Criteo if options.slots.is_empty() => Schema::new(Criteo::slots())?,
+            _ => Schema::new(options.slots)?,
+        });
+        let parser: Box<dyn LineParser> = match options.format {
+            Format::MultiSlot => Box::new(MultiSlot::new(&schema, options.drop_padding)),
+            Format::Criteo => Box::new(Criteo::new(&schema)?),
+        };
+        let input = Input { source: Source::new(paths, options.chunk_bytes), chunks_read: 0 };
+        let parsing = Parsing {
+            schema,
+            parser,
+            skip_bad_lines: options.skip_bad_lines,
+            input: Mutex::new(input),
+            chunks: Mutex::default(),
+        };
+        Ok(Self { parsing, position: Position::default(), has_started: false })
+    }
+
+    /// The next `limit` records, or all that are left. After an error, discard the reader.
+    pub fn read(&mut self, limit: Option<usize>, pool: &Pool, cancel: &Cancel) -> Result<Records> {
+        let parsing = &self.parsing;
+        if !std::mem::replace(&mut self.has_started, true) {
+            lock(&parsing.input).source.check_files(cancel)?;
+        }
+        let output = Mutex::new(Output {
+            parsing,
+            position: &mut self.position,
+            records: Records::new(Arc::clone(&parsing.schema)),
+            limit: limit.unwrap_or(usize::MAX),
+            error: None,
+        });
+        while lock(&output).drain() && !lock(&parsing.input).source.is_finished() {
+            cancel.check()?;
+            let wants_more = AtomicBool::new(true);
+            // The size of a round bounds how many chunks can pile up behind a slow one.
+            pool.run(32 * pool.threads(), |_| {
+                if wants_more.load(Ordering::Relaxed) && cancel.check().is_ok() {
+                    parsing.parse_next();
+                    if output.try_lock().is_ok_and(|mut output| !output.drain()) {
+                        wants_more.store(false, Ordering::Relaxed);
+                    }
+                }
+            });
+        }
+        let output = output.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner());
+        output.error.map_or(Ok(output.records), Err)
+    }
+}
+
+impl Parsing {
+    fn parse_next(&self) {
+        let (mut chunk, mut text) = {
+            let mut chunks = lock(&self.chunks);
+            (chunks.spare.pop().unwrap_or_default(), chunks.spare_text.pop().unwrap_or_default())
+        };
+        let (number, origin) = {
+            let mut input = lock(&self.input);
+            let Some(origin) = input.source.read(&mut text).transpose() else { return };
+            input.chunks_read += 1;
+            (input.chunks_read - 1, origin)
+        };
+        match origin {
+            Ok(origin) => {
+                chunk.origin = origin;
+                chunk.parse(&text, &*self.parser, self.schema.widths(), self.skip_bad_lines);
+            }
+            Err(error) => chunk.failure = Some(error),
+        }
+        let mut chunks = lock(&self.chunks);
+        chunks.parked.insert(number, chunk);
+        chunks.spare_text.push(text);
+    }
+}
+
+struct Output<'a> {
+    parsing: &'a Parsing,
+    position: &'a mut Position,
+    records: Records,
+    limit: usize,
+    error: Option<Error>,
+}
+
+impl Output<'_> {
+    /// Takes in the chunks that are next in order, and returns whether it wants more.
+    fn drain(&mut self) -> bool {
+        while self.error.is_none() && self.records.len() < self.limit {
+            let number = self.position.chunk;
+            let Some(mut chunk) = lock(&self.parsing.chunks).parked.remove(&number) else {
+                return true;
+            };
+            self.error = self.take_from(&mut chunk).err();
+            let mut chunks = lock(&self.parsing.chunks);
+            if self.position.chunk == number {
+                chunks.parked.insert(number, chunk);
+            } else {
+                chunks.spare.push(chunk);
+            }
+        }
+        false
+    }
+
+    fn take_from(&mut self, chunk: &mut Chunk) -> Result<()> {
+        if let Some(error) = chunk.failure.take() {
+            return Err(error);
+        }
+        if chunk.origin.starts_file {
+            self.position.line = 0;
+        }
+        let start = self.position.record;
+        let room = self.limit - self.records.len();
+        let end = start + room.min(chunk.records - start);
+        let fills_pass = end - start == room;
+        // A bad line belongs to the pass of the record that follows it.
+        for rejected in &chunk.rejected[self.position.rejected..] {
+            if fills_pass && rejected.record as usize >= end {
+                break;
+            }
+            self.position.rejected += 1;
+            self.reject(chunk, rejected)?;
+        }
+        if self.records.len() + (end - start) > Records::MAX_LEN {
+            return Err(Error::Exhausted(format!(
+                "a pass holds at most {} records; read the files as several passes",
+                Records::MAX_LEN
+            )));
+        }
+        self.records.append(chunk, start..end)?;
+        self.records.text_bytes += std::mem::take(&mut chunk.origin.bytes) as u64;
+        self.position.record = end;
+        if !fills_pass {
+            let line = self.position.line + u64::from(chunk.lines);
+            *self.position =
+                Position { chunk: self.position.chunk + 1, line, ..Default::default() };
+        }
+        Ok(())
+    }
+
+    fn reject(&mut self, chunk: &Chunk, rejected: &Rejected) -> Result<()> {
+        let skipped = &mut self.records.skipped;
+        skipped.count += 1;
+        let Some(fault) = rejected.fault.as_ref().filter(|_| skipped.examples.len() < EXAMPLES)
+        else {
+            return Ok(());
+        };
+        let line = BadLine {
+            path: chunk.origin.path.to_path_buf(),
+            line: self.position.line + u64::from(rejected.line) + 1,
+            slot: fault.slot.map(|slot| self.parsing.schema.slots()[slot].name.clone()),
+            cause: fault.cause.clone(),
+        };
+        if !self.parsing.skip_bad_lines {
+            return Err(Error::Line(Box::new(line)));
+        }
+        skipped.examples.push(line);
+        Ok(())
+    }
+}

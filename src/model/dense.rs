@@ -1,0 +1,104 @@
+//! The bias, and a linear weight for each dense float.
+
+use crate::error::{Result, require};
+
+/// Standardized features are cut off here, so that one outlier cannot swamp a logit.
+const MOST_DEVIATIONS: f64 = 5.0;
+const LEARNING_RATE: f64 = 0.05;
+
+/// The curvature that the bias starts with, and the most that it remembers. The first damps its
+/// earliest steps; the second keeps it following a click rate that drifts.
+const BIAS_PRIOR: f64 = 1.0;
+const BIAS_MEMORY: f64 = 2000.0;
+
+#[derive(Clone, Copy, Default)]
+struct Feature {
+    mean: f64,
+    squared_deviations: f64,
+    weight: f64,
+    g2sum: f64,
+}
+
+#[derive(Default)]
+pub struct DensePart {
+    bias: f64,
+    bias_curvature: f64,
+    features: Vec<Feature>,
+    /// Records behind the features' means.
+    seen: f64,
+}
+
+impl DensePart {
+    /// Standardizes `values` in place, so that their units do not matter, and returns the logits.
+    pub fn logits(&mut self, values: &mut [f32], records: usize, learn: bool) -> Result<Vec<f32>> {
+        let width = values.len() / records;
+        if self.seen == 0.0 {
+            self.features = vec![Feature::default(); width];
+        }
+        require!(
+            width == self.features.len(),
+            "the model was trained on {} dense values a record, but this batch has {width}",
+            self.features.len()
+        );
+        if learn {
+            self.observe(values, records as f64);
+        }
+        let mut logits = vec![self.bias as f32; records];
+        let scales = self.features.iter().map(|feature| match feature.squared_deviations {
+            0.0 => 0.0,
+            squares => (self.seen / squares).sqrt(),
+        });
+        let scales: Vec<_> = scales.collect();
+        for (logit, values) in logits.iter_mut().zip(values.chunks_exact_mut(width.max(1))) {
+            for ((value, feature), scale) in values.iter_mut().zip(&self.features).zip(&scales) {
+                let deviations = (f64::from(*value) - feature.mean) * scale;
+                *value = deviations.clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS) as f32;
+                *logit += feature.weight as f32 * *value;
+            }
+        }
+        Ok(logits)
+    }
+
+    /// Takes one step, given the standardized values.
+    pub fn learn(&mut self, values: &[f32], predictions: &[f32], labels: &[f32]) {
+        let width = self.features.len();
+        let mut gradients = vec![0.0; width];
+        let (mut slope, mut curvature) = (0.0, 0.0);
+        for (record, (&prediction, &label)) in predictions.iter().zip(labels).enumerate() {
+            let error = prediction - label;
+            slope += f64::from(error);
+            curvature += f64::from(prediction * (1.0 - prediction));
+            for (gradient, value) in gradients.iter_mut().zip(&values[record * width..]) {
+                *gradient += f64::from(error * value);
+            }
+        }
+        // A Newton step finds the base rate within a few batches, be it 30% or 0.01%.
+        self.bias_curvature = self.bias_curvature.min(BIAS_MEMORY) + curvature;
+        self.bias -= (slope / (BIAS_PRIOR + self.bias_curvature)).clamp(-1.0, 1.0);
+        for (feature, gradient) in self.features.iter_mut().zip(gradients) {
+            feature.g2sum += gradient * gradient;
+            feature.weight -= LEARNING_RATE * gradient / (1.0 + feature.g2sum.sqrt());
+        }
+    }
+
+    /// Folds a batch into the running means and variances.
+    fn observe(&mut self, values: &[f32], records: f64) {
+        let mut sums = vec![(0.0, 0.0); self.features.len()];
+        let mut rows = values.chunks_exact(sums.len().max(1)).peekable();
+        if let Some(first) = rows.peek().filter(|_| self.seen == 0.0) {
+            // Deviations from a real value lose no precision to a large offset.
+            self.features.iter_mut().zip(*first).for_each(|(to, &from)| to.mean = from.into());
+        }
+        for row in rows {
+            for ((sum, &value), feature) in sums.iter_mut().zip(row).zip(&self.features) {
+                let deviation = f64::from(value) - feature.mean;
+                *sum = (sum.0 + deviation, sum.1 + deviation * deviation);
+            }
+        }
+        self.seen += records;
+        for (feature, (sum, squares)) in self.features.iter_mut().zip(sums) {
+            feature.mean += sum / self.seen;
+            feature.squared_deviations += (squares - sum * sum / self.seen).max(0.0);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The built-in model: a factorization machine, which on a table without vectors is logistic
+//! regression.
+//!
+//! The logit is a bias, plus a weight for each dense float, plus each key's embed_w, plus the dot
+//! product of the pooled vectors of every pair of slots.
+
+mod dense;
+mod interactions;
+
+use dense::DensePart;
+use interactions::Score;
+
+use crate::error::{Error, Result};
+use crate::feed::{Place, Records, Selection};
+use crate::metrics::check_labels;
+use crate::pass::{Batch, PushOptions, Wrapper};
+
+/// The least number of pulled values that is worth a task.
+const GRAIN: usize = 32 << 10;
+
+pub struct FactorizationMachine {
+    label: String,
+    dense: DensePart,
+    /// The pull, which then turns into its own gradient.
+    pooled: Vec<f32>,
+}
+
+pub struct Scored {
+    pub predictions: Vec<f32>,
+    pub labels: Vec<f32>,
+}
+
+impl FactorizationMachine {
+    /// `label` names a slot with `dense=1`.
+    pub fn new(label: String) -> Self {
+        Self { label, dense: DensePart::default(), pooled: Vec::new() }
+    }
+
+    /// Predicts the batch and then, if asked to and not in test mode, learns from it.
+    pub fn step(&mut self, wrapper: &Wrapper, batch: &Batch, learn: bool) -> Result<Scored> {
+        let learn = learn && !wrapper.is_testing();
+        let (pass, table) = (batch.pass()?, wrapper.table());
+        let (labels, mut features) = self.read_dense(&pass.records, &batch.records())?;
+        let mut predictions = self.dense.logits(&mut features, batch.len(), learn)?;
+
+        let width = table.layout().pulled_width();
+        let record_len = pass.records.schema.widths().keys * width;
+        self.pooled.resize(batch.len() * record_len, 0.0);
+        wrapper.pull(batch, None, &mut self.pooled)?;
+        let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN));
+        let mut pooled = self.pooled.chunks_mut((size * record_len).max(1));
+        let parts = predictions.chunks_mut(size).zip(labels.chunks(size));
+        let parts = parts.map(|(logits, labels)| Score {
+            pooled: pooled.next().unwrap_or_default(),
+            width,
+            logits,
+            labels,
+            gradient_scale: learn.then_some(1.0 / batch.len() as f32),
+        });
+        table.pool().for_each(parts, |part| table.simd().run(part));
+
+        if learn {
+            let options = PushOptions { clicks: Some(&labels), slots: None, count: true };
+            wrapper.push(batch, &self.pooled, options)?;
+            self.dense.learn(&features, &predictions, &labels);
+        }
+        Ok(Scored { predictions, labels })
+    }
+
+    /// The labels, and all other dense floats record by record.
+    fn read_dense(
+        &self,
+        records: &Records,
+        chosen: &Selection<'_>,
+    ) -> Result<(Vec<f32>, Vec<f32>)> {
+        let width = records.schema.widths().dense_floats;
+        let mut floats = records.dense_floats.gather(chosen, 0..width);
+        let labels = match records.schema.place(&self.label) {
+            Place::DenseInts(cell) if cell.len() == 1 => {
+                let labels = records.dense_ints.gather(chosen, cell.clone());
+                labels.into_iter().map(|label| label.cast_signed() as f32).collect()
+            }
+            Place::DenseFloats(cell) if cell.len() == 1 => {
+                let mut columns = (0..width).cycle();
+                floats.retain(|_| columns.next() != Some(cell.start));
+                records.dense_floats.gather(chosen, cell.clone())
+            }
+            _ => {
+                let message = format!("the label needs a slot '{}' with dense=1", self.label);
+                return Err(Error::Argument(message));
+            }
+        };
+        check_labels(&labels)?;
+        Ok((labels, floats))
+    }
+}

@@ -1,0 +1,149 @@
+//! Where each field of a row lives.
+//!
+//! A row has two pieces. Every key has a *head*: a [`Head`], then a few floats of optimizer
+//! state. A key that has passed the embedx threshold also has a *vector*: embedx, expand, then
+//! their per-weight state. State that a whole vector shares sits in the head, so that with the
+//! default optimizer a 16-wide vector is exactly one cache line.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+pub const MAX_WIDTH: usize = 1024;
+
+/// Show, click and embed_w come before the vector in a pulled row.
+pub const PULLED_SCALARS: usize = 3;
+
+/// The fixed fields of a row. What a pull reads comes first.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Head {
+    pub show: f64,
+    pub click: f64,
+    /// The vector's number or, until there is one, the seed of its initial values. That spares
+    /// the row a copy of its key.
+    pub vector: u32,
+    pub flags: u16,
+    /// The table's count of days at the last push.
+    pub day: u16,
+    /// The table's count of shrinks at the last push.
+    pub shrinks: u32,
+    pub embed_w: f32,
+    pub delta_score: f32,
+    pub slot: u32,
+}
+
+impl Head {
+    /// The key has been pushed. Without this the row is only reserved, and reads as zeros.
+    pub const EXISTS: u16 = 1;
+    pub const HAS_VECTOR: u16 = 2;
+
+    #[inline(always)]
+    pub fn exists(&self) -> bool {
+        self.flags & Self::EXISTS != 0
+    }
+
+    #[inline(always)]
+    pub fn has_vector(&self) -> bool {
+        self.flags & Self::HAS_VECTOR != 0
+    }
+}
+
+/// How many floats of state a rule keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateShape {
+    pub shared: usize,
+    pub per_weight: usize,
+}
+
+/// Where embedx or expand lives, in floats.
+#[derive(Clone, Debug)]
+pub struct Part {
+    /// In the vector.
+    pub weights: Range<usize>,
+    /// In the head's state.
+    pub shared: Range<usize>,
+    /// In the vector, counted from the end of all its weights.
+    pub per_weight: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub embedx_dim: usize,
+    pub expand_dim: usize,
+    pub embed_state: StateShape,
+    pub vector_state: StateShape,
+}
+
+impl Layout {
+    /// Weights in a vector: D + E.
+    #[inline(always)]
+    pub fn width(self) -> usize {
+        self.embedx_dim + self.expand_dim
+    }
+
+    #[inline(always)]
+    pub fn pulled_width(self) -> usize {
+        PULLED_SCALARS + self.width()
+    }
+
+    /// embed_w's state, which comes first in the head's state.
+    #[inline(always)]
+    pub fn embed_state_len(self) -> usize {
+        self.embed_state.shared + self.embed_state.per_weight
+    }
+
+    /// Embedx and expand. One of width 0 takes no room.
+    #[inline(always)]
+    pub fn parts(self) -> [Part; 2] {
+        let StateShape { shared, per_weight } = self.vector_state;
+        let first = self.embed_state_len();
+        let second = first + shared * self.embedx_dim.min(1);
+        [
+            Part {
+                weights: 0..self.embedx_dim,
+                shared: first..second,
+                per_weight: 0..per_weight * self.embedx_dim,
+            },
+            Part {
+                weights: self.embedx_dim..self.width(),
+                shared: second..second + shared * self.expand_dim.min(1),
+                per_weight: per_weight * self.embedx_dim..per_weight * self.width(),
+            },
+        ]
+    }
+
+    #[inline(always)]
+    pub fn head_state_len(self) -> usize {
+        self.parts()[1].shared.end
+    }
+
+    #[inline(always)]
+    pub fn head_bytes(self) -> usize {
+        (size_of::<Head>() + 4 * self.head_state_len()).next_multiple_of(align_of::<Head>())
+    }
+
+    #[inline(always)]
+    pub fn vector_len(self) -> usize {
+        self.width() * (1 + self.vector_state.per_weight)
+    }
+
+    /// Calls `body` with this layout, as a constant if it is a common one. The compiler then
+    /// makes a copy of the loop inside with no width arithmetic and no bounds checks.
+    #[inline(always)]
+    pub fn specialize<R>(self, body: impl FnOnce(Layout) -> R) -> R {
+        const fn with_adagrad(embedx_dim: usize) -> Layout {
+            let state = StateShape { shared: 1, per_weight: 0 };
+            Layout { embedx_dim, expand_dim: 0, embed_state: state, vector_state: state }
+        }
+        if self == with_adagrad(16) {
+            body(with_adagrad(16))
+        } else if self == with_adagrad(8) {
+            body(with_adagrad(8))
+        } else if self == with_adagrad(0) {
+            body(with_adagrad(0))
+        } else {
+            body(self)
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! What a row holds, and how a gradient changes it.
+
+mod layout;
+mod rules;
+
+pub use layout::{Head, Layout, MAX_WIDTH, PULLED_SCALARS, Part, StateShape};
+pub use rules::{Moments, Optimizer, Rule, Scale, Weights};

@@ -1,0 +1,191 @@
+//! One dataset's way through a pass: loading, loaded, open, ended.
+
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
+
+use super::load::{FedPass, Load};
+use super::{Batches, LoadReport, Pass, SharedReader, Wrapper};
+use crate::error::{Error, Result, require};
+use crate::feed::{Records, shuffled_order};
+use crate::random;
+use crate::table::Hold;
+use crate::threads::{Cancel, Process, lock};
+
+struct Loaded {
+    wrapper: Arc<Wrapper>,
+    records: Arc<Records>,
+    /// Present while the records are fed and their pass has not begun.
+    hold: Option<Hold>,
+    pass: Weak<Pass>,
+    order: Option<Arc<Vec<u32>>>,
+    shuffles: u64,
+    report: LoadReport,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Empty,
+    Loading(Arc<Wrapper>, Arc<Load>),
+    Loaded(Box<Loaded>),
+}
+
+pub struct Dataset {
+    stage: Mutex<Stage>,
+    process: Process,
+}
+
+impl Default for Dataset {
+    fn default() -> Self {
+        Self { stage: Mutex::default(), process: Process::current() }
+    }
+}
+
+pub(super) fn no_open_pass() -> Error {
+    Error::state("this dataset has no open pass; call begin_pass() first")
+}
+
+impl Dataset {
+    /// Drops the records, and starts to load the reader's next `limit` in the background.
+    pub fn preload(
+        &self,
+        wrapper: &Arc<Wrapper>,
+        reader: SharedReader,
+        limit: Option<usize>,
+    ) -> Result<()> {
+        let mut stage = self.stage()?;
+        wrapper.check_usable()?;
+        if let Stage::Loading(..) = *stage {
+            return Err(still_loading());
+        }
+        stage.release()?;
+        let load = Load::start(Arc::clone(wrapper.table()), reader, limit)?;
+        *stage = Stage::Loading(Arc::clone(wrapper), load);
+        Ok(())
+    }
+
+    /// Whether the preload finished within `timeout`. If it failed, the dataset is left empty.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        let not_loading =
+            || Error::state("no preload is running; call preload_into_memory() first");
+        let (wrapper, load) = match &*self.stage()? {
+            Stage::Loading(wrapper, load) => (Arc::clone(wrapper), Arc::clone(load)),
+            _ => return Err(not_loading()),
+        };
+        if !load.wait(timeout) {
+            return Ok(false);
+        }
+        let mut stage = self.stage()?;
+        if !matches!(&*stage, Stage::Loading(_, current) if Arc::ptr_eq(current, &load)) {
+            return Err(not_loading());
+        }
+        *stage = Stage::Empty;
+        let FedPass { records, hold, report } = load.take()?;
+        let (hold, pass) = (Some(hold), Weak::new());
+        let loaded = Loaded { wrapper, records, hold, pass, order: None, shuffles: 0, report };
+        *stage = Stage::Loaded(Box::new(loaded));
+        Ok(true)
+    }
+
+    /// Feeds the records again if an earlier pass over them has ended.
+    pub fn begin_pass(&self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
+        let mut stage = self.stage()?;
+        let Loaded { wrapper, records, hold, pass, .. } = stage.loaded()?;
+        wrapper.check_usable()?;
+        wrapper.check_no_pass_is_open()?;
+        if hold.is_none() {
+            *hold = Some(wrapper.table().feed(&records.keys.values, cancel)?);
+        }
+        cancel.check()?;
+        *pass = wrapper.begin_pass(records, hold, date)?;
+        Ok(())
+    }
+
+    pub fn end_pass(&self) -> Result<()> {
+        match &*self.stage()? {
+            Stage::Loaded(loaded) => loaded.wrapper.end_pass(&loaded.pass),
+            _ => Err(no_open_pass()),
+        }
+    }
+
+    pub fn has_open_pass(&self) -> Result<bool> {
+        Ok(self.stage()?.has_open_pass())
+    }
+
+    /// Without a seed, each shuffle since the load takes its own from the table's.
+    pub fn shuffle(&self, seed: Option<u64>, cancel: &Cancel) -> Result<()> {
+        let mut stage = self.stage()?;
+        let loaded = stage.loaded()?;
+        let derived = random::draw(loaded.wrapper.table().config().seed, loaded.shuffles);
+        let order = shuffled_order(loaded.records.len(), seed.unwrap_or(derived), cancel)?;
+        loaded.order = Some(Arc::new(order));
+        loaded.shuffles += 1;
+        Ok(())
+    }
+
+    /// Drops the records and their rows, or cancels the preload.
+    pub fn release(&self) -> Result<()> {
+        self.stage()?.release()
+    }
+
+    /// About the records now held; all zeros if there are none.
+    pub fn report(&self) -> Result<LoadReport> {
+        Ok(self.stage()?.loaded().map(|loaded| loaded.report.clone()).unwrap_or_default())
+    }
+
+    pub fn batches(&self, size: usize) -> Result<Batches> {
+        require!(size > 0, "the batch size must be positive");
+        match &*self.stage()? {
+            stage @ Stage::Loaded(loaded) if stage.has_open_pass() => Ok(Batches {
+                pass: loaded.pass.clone(),
+                order: loaded.order.clone(),
+                left: 0..loaded.records.len(),
+                size,
+            }),
+            _ => Err(no_open_pass()),
+        }
+    }
+
+    fn stage(&self) -> Result<MutexGuard<'_, Stage>> {
+        self.process.check()?;
+        Ok(lock(&self.stage))
+    }
+}
+
+impl Stage {
+    fn loaded(&mut self) -> Result<&mut Loaded> {
+        match self {
+            Self::Loaded(loaded) => Ok(loaded),
+            Self::Loading(..) => Err(still_loading()),
+            Self::Empty => {
+                Err(Error::state("no records are loaded; call load_into_memory() first"))
+            }
+        }
+    }
+
+    fn has_open_pass(&self) -> bool {
+        matches!(self, Self::Loaded(loaded) if loaded.wrapper.is_open(&loaded.pass))
+    }
+
+    fn release(&mut self) -> Result<()> {
+        if self.has_open_pass() {
+            return Err(Error::state("this dataset's pass is open; call end_pass() first"));
+        }
+        if let Self::Loading(_, load) = std::mem::take(self) {
+            load.cancel.cancel();
+        }
+        Ok(())
+    }
+}
+
+fn still_loading() -> Error {
+    Error::state("this dataset is preloading; call wait_preload_done() first")
+}
+
+impl Drop for Dataset {
+    fn drop(&mut self) {
+        // Both fail harmlessly if there is nothing to do, or in a forked child.
+        let _ = self.end_pass();
+        let _ = self.release();
+    }
+}

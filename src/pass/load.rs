@@ -1,0 +1,104 @@
+//! Parses and feeds one pass on a thread of its own.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::feed::{Reader, Records, Skipped};
+use crate::table::{Hold, Table};
+use crate::threads::{Cancel, lock};
+
+/// A reader that several datasets take passes from in turn.
+pub type SharedReader = Arc<Mutex<Reader>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct LoadReport {
+    pub records: usize,
+    /// Key occurrences in embedded slots.
+    pub keys: usize,
+    pub text_bytes: u64,
+    pub skipped: Skipped,
+    pub parse_time: Duration,
+    pub feed_time: Duration,
+}
+
+pub(super) struct FedPass {
+    pub records: Arc<Records>,
+    pub hold: Hold,
+    pub report: LoadReport,
+}
+
+#[derive(Default)]
+enum Progress {
+    #[default]
+    Running,
+    Finished(thread::Result<Result<FedPass>>),
+    Taken,
+}
+
+#[derive(Default)]
+pub(super) struct Load {
+    pub cancel: Cancel,
+    progress: Mutex<Progress>,
+    finished: Condvar,
+}
+
+impl Load {
+    /// The thread is never joined: one that is stuck on a pipe must not hold up its caller.
+    pub fn start(
+        table: Arc<Table>,
+        reader: SharedReader,
+        limit: Option<usize>,
+    ) -> Result<Arc<Self>> {
+        let load = Arc::<Self>::default();
+        let shared = Arc::clone(&load);
+        let work = move || {
+            let run = || parse_and_feed(&table, &reader, limit, &shared.cancel);
+            let outcome = catch_unwind(AssertUnwindSafe(run));
+            *lock(&shared.progress) = Progress::Finished(outcome);
+            shared.finished.notify_all();
+        };
+        match thread::Builder::new().name("boxps-load".into()).spawn(work) {
+            Ok(_) => Ok(load),
+            Err(error) => Err(Error::Exhausted(format!("cannot start a thread: {error}"))),
+        }
+    }
+
+    /// Whether it finished within `timeout`.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let is_running = |progress: &mut Progress| matches!(progress, Progress::Running);
+        let waited = self.finished.wait_timeout_while(lock(&self.progress), timeout, is_running);
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
+    }
+
+    /// The outcome of a load that has finished, once.
+    pub fn take(&self) -> Result<FedPass> {
+        match std::mem::replace(&mut *lock(&self.progress), Progress::Taken) {
+            Progress::Finished(outcome) => outcome.unwrap_or_else(|panic| resume_unwind(panic)),
+            Progress::Running | Progress::Taken => Err(Error::Cancelled),
+        }
+    }
+}
+
+fn parse_and_feed(
+    table: &Arc<Table>,
+    reader: &SharedReader,
+    limit: Option<usize>,
+    cancel: &Cancel,
+) -> Result<FedPass> {
+    let start = Instant::now();
+    let records = lock(reader).read(limit, table.pool(), cancel)?;
+    let parse_time = start.elapsed();
+    let hold = table.feed(&records.keys.values, cancel)?;
+    let report = LoadReport {
+        records: records.len(),
+        keys: records.keys.values.len(),
+        text_bytes: records.text_bytes,
+        skipped: records.skipped.clone(),
+        parse_time,
+        feed_time: start.elapsed() - parse_time,
+    };
+    Ok(FedPass { records: Arc::new(records), hold, report })
+}

@@ -1,0 +1,67 @@
+//! Reads `boxps.Config` and the classes of `boxps.optim`.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::optimizer::{Moments, Optimizer, Rule};
+use crate::table::Config;
+
+fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
+    let number = |name: &str| settings.getattr(name)?.extract::<f32>();
+    let show_scale = || settings.getattr("show_scale")?.extract::<bool>();
+    let moments = || -> PyResult<_> {
+        Ok(Moments {
+            beta1: number("beta1")?,
+            beta2: number("beta2")?,
+            epsilon: number("epsilon")?,
+        })
+    };
+    let rule = match &*settings.getattr("_rule")?.extract::<String>()? {
+        "adagrad" => {
+            Rule::AdaGrad { initial_g2sum: number("initial_g2sum")?, show_scale: show_scale()? }
+        }
+        "std_adagrad" => {
+            Rule::StdAdaGrad { initial_g2sum: number("initial_g2sum")?, show_scale: show_scale()? }
+        }
+        "adam" => Rule::Adam(moments()?),
+        "shared_adam" => Rule::SharedAdam(moments()?),
+        "sgd" => Rule::Sgd,
+        "ftrl" => Rule::Ftrl { beta: number("beta")?, l1: number("l1")?, l2: number("l2")? },
+        other => return Err(PyTypeError::new_err(format!("unknown optimizer '{other}'"))),
+    };
+    let weight_bounds = settings.getattr("weight_bounds")?.extract()?;
+    Ok(Optimizer { rule, learning_rate: number("learning_rate")?, weight_bounds })
+}
+
+pub fn table_config(
+    embedx_dim: usize,
+    expand_dim: usize,
+    settings: &Bound<'_, PyAny>,
+) -> PyResult<Config> {
+    let embed = settings.getattr("optimizer")?;
+    let embedx = settings.getattr("embedx_optimizer")?;
+    Ok(Config {
+        embedx_dim,
+        expand_dim,
+        optimizer: optimizer(&embed)?,
+        embedx_optimizer: optimizer(if embedx.is_none() { &embed } else { &embedx })?,
+        embedx_threshold: settings.getattr("embedx_threshold")?.extract()?,
+        initial_range: settings.getattr("initial_range")?.extract()?,
+        seed: settings.getattr("seed")?.extract()?,
+        nonclk_coeff: settings.getattr("nonclk_coeff")?.extract()?,
+        clk_coeff: settings.getattr("clk_coeff")?.extract()?,
+        skip_bad_gradients: settings.getattr("skip_bad_gradients")?.extract()?,
+    })
+}
+
+/// Lets a `Config` fail where it is written, and not where it is first used.
+#[pyfunction]
+pub fn check_config(config: &Bound<'_, PyAny>) -> PyResult<()> {
+    table_config(0, 0, config)?.layout()?;
+    Ok(())
+}
+
+#[pyfunction]
+pub fn check_optimizer(settings: &Bound<'_, PyAny>) -> PyResult<()> {
+    Ok(optimizer(settings)?.validate()?)
+}

@@ -1,0 +1,31 @@
+//! The key rule, on whole arrays.
+
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
+use pyo3::prelude::*;
+
+use super::arrays::values;
+use super::gil::interruptible;
+use crate::error::Error;
+use crate::feed::KeySpace;
+
+/// Hashes the cells of an Arrow large-binary array, given its two buffers.
+#[pyfunction]
+pub fn hash_texts<'py>(
+    py: Python<'py>,
+    key_space: &str,
+    offsets: PyReadonlyArray1<'_, i64>,
+    data: PyReadonlyArray1<'_, u8>,
+) -> PyResult<Bound<'py, PyArray1<u64>>> {
+    let (space, offsets, data) = (KeySpace::new(key_space), values(&offsets)?, values(&data)?);
+    let keys = interruptible(py, offsets.len(), |cancel| {
+        let mut keys = Vec::with_capacity(offsets.len());
+        for bounds in offsets.windows(2) {
+            cancel.check()?;
+            let cell = data.get(bounds[0] as usize..bounds[1] as usize);
+            let cell = cell.ok_or_else(|| Error::Argument("an offset is out of range".into()))?;
+            keys.push(space.key(cell));
+        }
+        Ok(keys)
+    })?;
+    Ok(keys.into_pyarray(py))
+}

@@ -1,0 +1,156 @@
+//! One kernel source, compiled for each instruction set and chosen at run time.
+//!
+//! Every path has sixteen lanes, adds them in the same order and never fuses a multiply with an
+//! add, so all give the same bits.
+
+mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::ops::{Add, Div, Mul, Range, Sub};
+
+use crate::error::{Error, Result};
+
+pub const CACHE_LINE: usize = 64;
+
+/// A few floats that are computed on together. `f32` is the case of one lane.
+pub trait Lanes:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    const COUNT: usize;
+
+    fn splat(value: f32) -> Self;
+    /// Loads at most `COUNT` values; the remaining lanes are zero.
+    fn load(from: &[f32]) -> Self;
+    /// Stores at most `COUNT` values.
+    fn store(self, to: &mut [f32]);
+    fn sqrt(self) -> Self;
+    /// `self` where it is less, else `other`.
+    fn min(self, other: Self) -> Self;
+    /// `self` where it is greater, else `other`.
+    fn max(self, other: Self) -> Self;
+    /// Adds the upper half of the lanes onto the lower half until one lane is left.
+    fn sum(self) -> f32;
+
+    /// Sets bit `i` where `keys[i] == key`.
+    #[inline(always)]
+    fn match_keys(keys: &[u64; 5], key: u64) -> u32 {
+        (0..5).fold(0, |mask, i| mask | u32::from(keys[i] == key) << i)
+    }
+
+    /// Calls `body` on `0..len`, at most `COUNT` at a time.
+    #[inline(always)]
+    fn for_spans(len: usize, mut body: impl FnMut(Range<usize>)) {
+        let mut start = 0;
+        while start + Self::COUNT <= len {
+            body(start..start + Self::COUNT);
+            start += Self::COUNT;
+        }
+        if start < len {
+            body(start..len);
+        }
+    }
+}
+
+/// A loop to compile once per instruction set.
+///
+/// `run`, and every function or closure that it calls with lanes, must be `#[inline(always)]`:
+/// code that is not inlined is compiled without the instruction set, and is many times slower.
+pub trait Kernel {
+    type Output;
+
+    fn run<V: Lanes>(self) -> Self::Output;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Level {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Simd(Level);
+
+impl Simd {
+    /// All that this processor has, the fastest last.
+    pub fn available() -> Vec<Self> {
+        let levels = [
+            Some(Level::Portable),
+            #[cfg(target_arch = "x86_64")]
+            x86::has_avx2().then_some(Level::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            x86::has_avx512().then_some(Level::Avx512),
+        ];
+        levels.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The one that `BOXPS_SIMD` names, or else the fastest.
+    pub fn from_env() -> Result<Self> {
+        let available = Self::available();
+        let wanted = std::env::var("BOXPS_SIMD").unwrap_or_default();
+        let chosen = available.iter().rfind(|simd| wanted.is_empty() || simd.name() == wanted);
+        chosen.copied().ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(|simd| simd.name()).collect();
+            Error::Device(format!(
+                "BOXPS_SIMD is '{wanted}', but this processor offers only {}",
+                names.join(", ")
+            ))
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Level::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => "avx512",
+        }
+    }
+
+    #[allow(unsafe_code)]
+    pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match self.0 {
+            Level::Portable => kernel.run::<portable::Portable>(),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: only `available` makes this value, after detecting the features.
+            Level::Avx2 => unsafe { x86::run_avx2(kernel) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            Level::Avx512 => unsafe { x86::run_avx512(kernel) },
+        }
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes no register.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Asks for every cache line that the `bytes` bytes at `address` touch.
+#[inline(always)]
+pub fn prefetch_span<T>(address: *const T, bytes: usize) {
+    let start = address.cast::<u8>();
+    let mut offset = 0;
+    while offset < bytes {
+        prefetch(start.wrapping_add(offset));
+        offset += CACHE_LINE;
+    }
+    prefetch(start.wrapping_add(bytes.saturating_sub(1)));
+}

@@ -1,0 +1,68 @@
+//! A table's settings.
+
+use crate::error::{Result, require};
+use crate::optimizer::{Layout, MAX_WIDTH, Optimizer};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub embedx_dim: usize,
+    pub expand_dim: usize,
+    /// The rule for embed_w.
+    pub optimizer: Optimizer,
+    /// The rule for embedx and expand.
+    pub embedx_optimizer: Optimizer,
+    /// The score at which a key gets its vector.
+    pub embedx_threshold: f32,
+    pub initial_range: f32,
+    pub seed: u64,
+    pub nonclk_coeff: f64,
+    pub clk_coeff: f64,
+    pub skip_bad_gradients: bool,
+}
+
+impl Config {
+    pub fn new(embedx_dim: usize, expand_dim: usize) -> Self {
+        Self {
+            embedx_dim,
+            expand_dim,
+            optimizer: Optimizer::default(),
+            embedx_optimizer: Optimizer::default(),
+            embedx_threshold: 0.0,
+            initial_range: 1e-4,
+            seed: 0,
+            nonclk_coeff: 0.1,
+            clk_coeff: 1.0,
+            skip_bad_gradients: false,
+        }
+    }
+
+    /// Checks every setting, and lays out the rows.
+    pub fn layout(&self) -> Result<Layout> {
+        for (name, dim) in [("embedx_dim", self.embedx_dim), ("expand_embed_dim", self.expand_dim)]
+        {
+            require!(dim <= MAX_WIDTH, "{name} must be from 0 to {MAX_WIDTH}, not {dim}");
+        }
+        require!(self.embedx_threshold >= 0.0, "embedx_threshold must be 0 or more");
+        for (name, value) in [
+            ("initial_range", self.initial_range.into()),
+            ("nonclk_coeff", self.nonclk_coeff),
+            ("clk_coeff", self.clk_coeff),
+        ] {
+            require!((0.0..=1e12).contains(&value), "{name} must be from 0 to 1e12, not {value}");
+        }
+        self.optimizer.validate()?;
+        self.embedx_optimizer.validate()?;
+        Ok(Layout {
+            embedx_dim: self.embedx_dim,
+            expand_dim: self.expand_dim,
+            embed_state: self.optimizer.state_shape(),
+            vector_state: self.embedx_optimizer.state_shape(),
+        })
+    }
+
+    /// Rounded to `f32`, like the thresholds, so that 100 shows at 0.1 reach 10 exactly.
+    #[inline(always)]
+    pub fn score(&self, show: f64, click: f64) -> f32 {
+        (self.nonclk_coeff * (show - click) + self.clk_coeff * click) as f32
+    }
+}

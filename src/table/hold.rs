@@ -1,0 +1,263 @@
+//! What a pass has of the table: row numbers from its feed on, and the rows while it is open.
+//!
+//! A feed marks nothing as held. Which rows a pass holds is worked out from its row numbers, and
+//! only if a row could otherwise be freed: at a removal, or when a pass leaves reserved rows that
+//! it never pushed. Ordinary training does neither.
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::gather::Gather;
+use super::shard::Placed;
+use super::update::Update;
+use super::{Bags, Bins, Gradients, RowGroups, Step, Table};
+use crate::buffer::Buffer;
+use crate::error::Result;
+use crate::threads::{Cancel, lock, write};
+
+/// Keys in one lookup task, and tasks per thread between two rounds of inserts.
+const GRAIN: usize = 32 << 10;
+const ROUND: usize = 8;
+
+/// A key and its reserved row.
+type Reservation = (u64, u32);
+
+/// The row of each key of a pass, in the keys' order.
+pub struct RowNumbers {
+    rows: Buffer<u32>,
+    /// One bit per row of the table.
+    bitmap: OnceLock<Vec<u64>>,
+}
+
+impl Deref for RowNumbers {
+    type Target = [u32];
+
+    fn deref(&self) -> &[u32] {
+        &self.rows
+    }
+}
+
+impl RowNumbers {
+    fn bitmap(&self, table: &Table) -> &[u64] {
+        self.bitmap.get_or_init(|| {
+            let mut bitmap = vec![0; (table.store.row_limit() as usize).div_ceil(64)];
+            self.rows.iter().for_each(|&row| bitmap[row as usize / 64] |= 1 << (row % 64));
+            bitmap
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Holds {
+    fed: Vec<Arc<RowNumbers>>,
+    /// Feeds under way. Their row numbers are not known yet, so they count as holding every row.
+    feeding: usize,
+    /// Rows to free once no pass holds them, unless they have been pushed by then.
+    leftovers: Vec<Reservation>,
+}
+
+pub(super) struct HeldRows<'a> {
+    holds: &'a Holds,
+    table: &'a Table,
+}
+
+impl HeldRows<'_> {
+    pub fn contains(&self, row: u32) -> bool {
+        self.holds.feeding > 0
+            || self.holds.fed.iter().any(|pass| {
+                let word = pass.bitmap(self.table).get(row as usize / 64);
+                word.is_some_and(|word| word >> (row % 64) & 1 == 1)
+            })
+    }
+}
+
+impl Holds {
+    pub fn held_rows<'a>(&'a self, table: &'a Table) -> HeldRows<'a> {
+        HeldRows { holds: self, table }
+    }
+
+    pub fn add_leftovers(&mut self, mut rows: Vec<Reservation>) {
+        if rows.len() > self.leftovers.len() {
+            std::mem::swap(&mut rows, &mut self.leftovers);
+        }
+        self.leftovers.append(&mut rows);
+    }
+}
+
+/// Keeps a fed pass's rows from being freed or reused, until it is dropped.
+pub struct Hold {
+    table: Arc<Table>,
+    numbers: Arc<RowNumbers>,
+    reserved: Vec<Vec<Reservation>>,
+}
+
+impl Hold {
+    pub fn row_numbers(&self) -> &Arc<RowNumbers> {
+        &self.numbers
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if self.table.process.is_current() {
+            let mut holds = lock(&self.table.holds);
+            holds.fed.retain(|pass| !Arc::ptr_eq(pass, &self.numbers));
+            self.reserved.drain(..).for_each(|rows| holds.add_leftovers(rows));
+            drop(holds);
+            self.table.free_leftovers();
+        }
+    }
+}
+
+impl Table {
+    /// Gives every key a row number, reserving rows for new keys. No user can see a change.
+    pub fn feed(self: &Arc<Self>, keys: &[u64], cancel: &Cancel) -> Result<Hold> {
+        let mut rows = Buffer::zeroed(keys.len())?;
+        let mut reserved = vec![Vec::new(); self.shards.len()];
+        lock(&self.holds).feeding += 1;
+        let outcome = self.number_rows(keys, &mut rows, &mut reserved, cancel);
+        let rows = if outcome.is_ok() { rows } else { Buffer::default() };
+        let numbers = Arc::new(RowNumbers { rows, bitmap: OnceLock::new() });
+        {
+            let mut holds = lock(&self.holds);
+            holds.feeding -= 1;
+            holds.fed.push(Arc::clone(&numbers));
+        }
+        self.free_leftovers();
+        // After an error, dropping the hold gives back what it had reserved.
+        let hold = Hold { table: Arc::clone(self), numbers, reserved };
+        outcome.map(|()| hold)
+    }
+
+    /// All threads look keys up read-only; then each shard takes the keys that it was missing.
+    fn number_rows(
+        &self,
+        keys: &[u64],
+        rows: &mut [u32],
+        reserved: &mut [Vec<Reservation>],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let tasks = ROUND * self.pool.threads().min(64);
+        let mut missing = Bins::default();
+        for (keys, rows) in keys.chunks(tasks * GRAIN).zip(rows.chunks_mut(tasks * GRAIN)) {
+            cancel.check()?;
+            let parts = keys.chunks(GRAIN).zip(rows.chunks_mut(GRAIN));
+            let parts = parts.zip(missing.reset(tasks, self.shards.len())).enumerate();
+            self.pool.for_each(parts, |(task, ((keys, rows), lists))| {
+                let note_missing = |position: usize| {
+                    let (key, position) = (keys[position], (task * GRAIN + position) as u32);
+                    lists[self.shards.number_of(key)].push(Placed { key, position });
+                };
+                self.look_up(keys, rows, note_missing, |_| ());
+            });
+            let rows = as_atomics(rows);
+            let shards = reserved.iter_mut().enumerate();
+            let shards = shards.filter(|(shard, _)| missing.bin(*shard).flatten().next().is_some());
+            self.pool.try_for_each(shards, |(number, reserved)| {
+                let mut shard = write(&self.shards[number]);
+                missing.bin(number).try_for_each(|keys| {
+                    shard.find_or_reserve(self, keys, |entry, row, is_new| {
+                        rows[entry.position as usize].store(row, Ordering::Relaxed);
+                        if is_new {
+                            reserved.push((entry.key, row));
+                        }
+                    })
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Frees the leftovers that no pass holds. An open pass or a feed puts it off until its end.
+    #[allow(unsafe_code)]
+    fn free_leftovers(&self) {
+        if lock(&self.holds).leftovers.is_empty() {
+            return;
+        }
+        let Ok(_gate) = self.monopolize() else { return };
+        let mut holds = lock(&self.holds);
+        if holds.feeding > 0 {
+            return;
+        }
+        let mut leftovers = std::mem::take(&mut holds.leftovers);
+        if self.stats().reserved_rows == 0 {
+            return;
+        }
+        // SAFETY: with the gate taken and no feed running, nothing else touches a row.
+        let rows = unsafe { self.store.access(self.layout) };
+        let mut shards: Vec<_> = self.shards.iter().map(write).collect();
+        let held = holds.held_rows(self);
+        leftovers.retain(|&(key, row)| {
+            if rows.head(row).exists() {
+                return false;
+            }
+            let shard = &mut shards[self.shards.number_of(key)];
+            // The key may have been pushed and removed since, and the row given to another.
+            if shard.index.find(key) != Some(row) {
+                return false;
+            }
+            let is_held = held.contains(row);
+            if !is_held {
+                shard.free(key, row);
+            }
+            is_held
+        });
+        leftovers.shrink_to_fit();
+        holds.leftovers = leftovers;
+    }
+
+    /// Shuts out raw-key calls, once those under way have finished.
+    pub fn open_pass(self: &Arc<Self>) -> Result<PassRows> {
+        *self.monopolize()? = true;
+        Ok(PassRows { table: Arc::clone(self) })
+    }
+}
+
+#[allow(unsafe_code)]
+fn as_atomics(values: &mut [u32]) -> &[AtomicU32] {
+    // SAFETY: the two types have the same size and alignment, and the borrow is exclusive.
+    unsafe { &*(std::ptr::from_mut(values) as *const [AtomicU32]) }
+}
+
+/// The right to use rows by number, which the one open pass has.
+///
+/// Its methods trust that the numbers come from a live [`Hold`] on the same table, which is why
+/// they are private to the crate.
+pub struct PassRows {
+    table: Arc<Table>,
+}
+
+impl PassRows {
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// Writes one pulled row per bag, on this thread.
+    pub(crate) fn gather(&self, bags: Bags<'_>, out: &mut [f32]) {
+        self.table.simd.run(Gather { table: &self.table, bags, out });
+    }
+
+    /// Updates every row in the groups once, on all threads.
+    pub(crate) fn update(
+        &mut self,
+        RowGroups(groups): &RowGroups,
+        gradients: &impl Gradients,
+        step: Step,
+    ) -> Result<()> {
+        let table = &*self.table;
+        // No row is in two groups, so no two threads write the same one.
+        table.pool.try_for_each(0..groups.bin_count(), |group| {
+            table.simd.run(Update { table, lists: groups.bin(group), gradients, step })
+        })
+    }
+}
+
+impl Drop for PassRows {
+    fn drop(&mut self) {
+        if self.table.process.is_current() {
+            *write(&self.table.gate) = false;
+            self.table.free_leftovers();
+        }
+    }
+}

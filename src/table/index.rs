@@ -1,0 +1,218 @@
+//! One shard's map from key to row number: open addressing over cache-line buckets.
+//!
+//! No key is reserved as a marker. A bucket counts its entries, and also the keys that had to
+//! pass it by, so a search stops early and a removal leaves no tombstone.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::buffer::{Buffer, HUGE_PAGE};
+use crate::error::Result;
+use crate::random;
+use crate::simd::{Lanes, prefetch};
+
+const ENTRIES: usize = 5;
+
+/// At most four entries of five are in use, and growth is by 40%: 16 to 23 bytes a key.
+const KEYS_PER_BUCKET: usize = 4;
+const GROWTH_PERCENT: usize = 140;
+
+/// The row number of a key that is not there.
+pub const NO_ROW: u32 = u32::MAX;
+
+/// Spreads keys over shards by its low bits and over buckets by its high bits.
+#[derive(Clone, Copy)]
+pub struct Hasher {
+    /// Differs between tables, so that copying one in its own order does not pile up keys in
+    /// the other. No result depends on where a key lives.
+    pub salt: u64,
+}
+
+impl Hasher {
+    #[inline(always)]
+    pub fn hash(self, key: u64) -> u64 {
+        random::mix(key ^ self.salt)
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Bucket {
+    keys: [u64; ENTRIES],
+    rows: [u32; ENTRIES],
+    len: u16,
+    /// Keys that are stored further on because this bucket was full. Sticks at its maximum.
+    passed: u16,
+}
+
+impl Bucket {
+    /// The key's entry, or a number past the last one.
+    #[inline(always)]
+    fn position<V: Lanes>(&self, key: u64) -> usize {
+        let in_use = (1u32 << (self.len & 7)) - 1;
+        (V::match_keys(&self.keys, key) & in_use).trailing_zeros() as usize
+    }
+
+    /// The key's row or [`NO_ROW`], without a branch.
+    #[inline(always)]
+    pub fn row<V: Lanes>(&self, key: u64) -> u32 {
+        let position = self.position::<V>(key);
+        let row = self.rows[position.min(ENTRIES - 1)];
+        std::hint::select_unpredictable(position < ENTRIES, row, NO_ROW)
+    }
+
+    #[inline(always)]
+    pub fn has_overflowed(&self) -> bool {
+        self.passed != 0
+    }
+}
+
+/// The buckets of an index, for searching.
+#[derive(Clone, Copy)]
+pub struct Buckets<'a>(&'a [Bucket]);
+
+impl<'a> Buckets<'a> {
+    #[inline(always)]
+    pub fn home(self, hash: u64) -> &'a Bucket {
+        &self.0[random::below(hash, self.0.len())]
+    }
+
+    /// The bucket and entry of the key.
+    #[inline(always)]
+    fn locate<V: Lanes>(self, key: u64, hash: u64) -> Option<(usize, usize)> {
+        let mut number = random::below(hash, self.0.len());
+        for _ in 0..self.0.len() {
+            let bucket = &self.0[number];
+            let position = bucket.position::<V>(key);
+            if position < ENTRIES {
+                return Some((number, position));
+            }
+            if !bucket.has_overflowed() {
+                break;
+            }
+            number = after(number, self.0.len());
+        }
+        None
+    }
+
+    #[inline(always)]
+    pub fn find<V: Lanes>(self, key: u64, hash: u64) -> Option<u32> {
+        self.locate::<V>(key, hash).map(|(number, position)| self.0[number].rows[position])
+    }
+}
+
+#[inline(always)]
+fn after(number: usize, count: usize) -> usize {
+    if number + 1 == count { 0 } else { number + 1 }
+}
+
+pub struct Index {
+    buckets: Buffer<Bucket>,
+    len: usize,
+    hasher: Hasher,
+}
+
+impl Index {
+    pub fn new(hasher: Hasher) -> Result<Self> {
+        Ok(Self { buckets: Buffer::zeroed(64)?, len: 0, hasher })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val::<[Bucket]>(&self.buckets)
+    }
+
+    #[inline(always)]
+    pub fn buckets(&self) -> Buckets<'_> {
+        Buckets(&self.buckets)
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, key: u64) {
+        let home: *const Bucket = self.buckets().home(self.hasher.hash(key));
+        prefetch(home);
+        prefetch(home.wrapping_add(1));
+    }
+
+    #[inline(always)]
+    pub fn find(&self, key: u64) -> Option<u32> {
+        self.buckets().find::<f32>(key, self.hasher.hash(key))
+    }
+
+    /// The key's row, which `allocate` supplies if the key is new.
+    #[inline(always)]
+    pub fn find_or_insert<V: Lanes>(
+        &mut self,
+        key: u64,
+        allocate: impl FnOnce() -> Result<u32>,
+    ) -> Result<u32> {
+        let hash = self.hasher.hash(key);
+        if let Some(row) = self.buckets().find::<V>(key, hash) {
+            return Ok(row);
+        }
+        if self.len >= self.buckets.len() * KEYS_PER_BUCKET {
+            self.grow()?;
+        }
+        let row = allocate()?;
+        place(&mut self.buckets, key, hash, row);
+        self.len += 1;
+        Ok(row)
+    }
+
+    pub fn remove(&mut self, key: u64) {
+        let hash = self.hasher.hash(key);
+        let Some((found, position)) = self.buckets().locate::<f32>(key, hash) else { return };
+        let buckets = &mut *self.buckets;
+        let mut number = random::below(hash, buckets.len());
+        while number != found {
+            let passed = &mut buckets[number].passed;
+            *passed -= u16::from(*passed != u16::MAX);
+            number = after(number, buckets.len());
+        }
+        let bucket = &mut buckets[found];
+        bucket.len -= 1;
+        bucket.keys[position] = bucket.keys[usize::from(bucket.len)];
+        bucket.rows[position] = bucket.rows[usize::from(bucket.len)];
+        self.len -= 1;
+    }
+
+    /// Every key with its row, in no useful order.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.buckets
+            .iter()
+            .flat_map(|bucket| bucket.keys.into_iter().zip(bucket.rows).take(bucket.len.into()))
+    }
+
+    /// Buckets keep the order of the hashes, so this reads and writes nearly in sequence.
+    #[cold]
+    fn grow(&mut self) -> Result<()> {
+        const PER_PAGE: usize = HUGE_PAGE / size_of::<Bucket>();
+        let mut count = self.buckets.len() * GROWTH_PERCENT / 100;
+        if count > PER_PAGE {
+            // A huge page is resident as a whole, so use all of it.
+            let pages = (count + PER_PAGE / 2) / PER_PAGE;
+            count = pages.max(self.buckets.len() / PER_PAGE + 1) * PER_PAGE;
+        }
+        let mut grown = Buffer::zeroed(count)?;
+        let buckets = &mut *grown;
+        self.entries().for_each(|(key, row)| place(buckets, key, self.hasher.hash(key), row));
+        self.buckets = grown;
+        Ok(())
+    }
+}
+
+/// Stores a key that is not there yet. Some bucket has room.
+#[inline(always)]
+fn place(buckets: &mut [Bucket], key: u64, hash: u64, row: u32) {
+    let mut number = random::below(hash, buckets.len());
+    while usize::from(buckets[number].len) >= ENTRIES {
+        buckets[number].passed = buckets[number].passed.saturating_add(1);
+        number = after(number, buckets.len());
+    }
+    let bucket = &mut buckets[number];
+    bucket.keys[usize::from(bucket.len)] = key;
+    bucket.rows[usize::from(bucket.len)] = row;
+    bucket.len += 1;
+}

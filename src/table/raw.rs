@@ -1,0 +1,189 @@
+//! Pull, push and remove by raw key, from any number of threads.
+
+use std::sync::atomic::Ordering;
+
+use super::gather::Gather;
+use super::index::NO_ROW;
+use super::rows::{VectorSupply, ZERO_ROW};
+use super::shard::Placed;
+use super::update::{GROUP_SIZE, MAX_GROUPS, NO_SLOT, Update};
+use super::{Bags, Bins, FindOutOfBounds, Gradients, Occurrence, Step, Table};
+use crate::error::{Error, Result, require};
+use crate::threads::{Cancel, lock, write};
+
+/// Keys in one task.
+const GRAIN: usize = 8192;
+
+/// One gradient row per key, with its counts.
+#[derive(Clone, Copy, Default)]
+pub struct KeyGradients<'a> {
+    /// Embed_w's gradient and then the vector's, for each key.
+    pub values: &'a [f32],
+    /// One each, if absent.
+    pub shows: Option<&'a [f64]>,
+    pub clicks: Option<&'a [f64]>,
+    pub slots: Option<&'a [u32]>,
+}
+
+impl Gradients for KeyGradients<'_> {
+    #[inline(always)]
+    fn values(&self, source: u32, width: usize) -> &[f32] {
+        &self.values[source as usize * (1 + width)..][..1 + width]
+    }
+
+    #[inline(always)]
+    fn counts(&self, source: u32) -> (f64, f64, u32) {
+        let source = source as usize;
+        (
+            self.shows.map_or(1.0, |shows| shows[source]),
+            self.clicks.map_or(0.0, |clicks| clicks[source]),
+            self.slots.map_or(NO_SLOT, |slots| slots[source]),
+        )
+    }
+}
+
+impl KeyGradients<'_> {
+    fn validate(&self, keys: &[u64], width: usize) -> Result<()> {
+        require!(
+            self.values.len() == keys.len() * width,
+            "grads must have shape ({}, {width})",
+            keys.len()
+        );
+        for (name, len) in [
+            ("shows", self.shows.map(<[_]>::len)),
+            ("clicks", self.clicks.map(<[_]>::len)),
+            ("slots", self.slots.map(<[_]>::len)),
+        ] {
+            let len = len.unwrap_or(keys.len());
+            require!(len == keys.len(), "{name} has {len} values for {} keys", keys.len());
+        }
+        for (name, counts) in [("shows", self.shows), ("clicks", self.clicks)] {
+            let mut counts = counts.unwrap_or_default().iter().zip(keys);
+            if let Some((count, key)) = counts.find(|(count, _)| !(0.0..=1e18).contains(*count)) {
+                return Err(Error::Data(format!(
+                    "{name} must be from 0 to 1e18, but key {key} has {count}; nothing was updated"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Table {
+    /// Writes one pulled row per key; zeros for a key that does not exist.
+    pub fn pull(&self, keys: &[u64], out: &mut [f32], cancel: &Cancel) -> Result<()> {
+        let width = self.layout.pulled_width();
+        require!(out.len() == keys.len() * width, "out must have shape ({}, {width})", keys.len());
+        let _gate = self.share()?;
+        self.pool.try_for_each(keys.chunks(GRAIN).zip(out.chunks_mut(GRAIN * width)), |part| {
+            cancel.check()?;
+            let (keys, out) = part;
+            self.look_up(keys, &mut vec![0; keys.len()], drop, |rows| {
+                for row in rows.iter_mut() {
+                    *row = if *row == NO_ROW { ZERO_ROW } else { *row };
+                }
+                // With no pass open, the shards' read locks cover their rows.
+                self.simd.run(Gather { table: self, bags: Bags { rows, offsets: None }, out });
+            });
+            Ok(())
+        })
+    }
+
+    /// Sums each key's gradients and updates it once. Once it has begun to write, it finishes.
+    pub fn push(&self, keys: &[u64], gradients: KeyGradients<'_>, cancel: &Cancel) -> Result<()> {
+        let width = 1 + self.layout.width();
+        gradients.validate(keys, width)?;
+        let _gate = self.share()?;
+        let faults = self.pool.map(gradients.values.chunks(GRAIN * width).zip(0..), |part| {
+            let (values, task): (_, usize) = part;
+            Some(task * GRAIN * width + self.simd.run(FindOutOfBounds { values, scale: 1.0 })?)
+        });
+        if let Some(position) = faults.flatten().next() {
+            let slot = gradients.slots.map(|slots| format!(" in slot {}", slots[position / width]));
+            let place = format!("key {}{}", keys[position / width], slot.unwrap_or_default());
+            return self.refuse_gradient(gradients.values[position], &place);
+        }
+        let groups = self.group_by_shard(keys, cancel)?;
+        let step = Step { scale: 1.0, count: true };
+        self.for_each_shard(keys.len(), |number| {
+            let mut shard = write(&self.shards[number]);
+            let mut occurrences = Vec::new();
+            for group in (number..groups.bin_count()).step_by(self.shards.len()) {
+                occurrences.clear();
+                let keys = groups.bin(group).collect::<Vec<_>>().concat();
+                shard.find_or_reserve(self, &keys, |entry, row, _| {
+                    occurrences.push(Occurrence { row, source: entry.position });
+                })?;
+                let lists = std::iter::once(&*occurrences);
+                // With no pass open, the shard's write lock covers its rows.
+                self.simd.run(Update { table: self, lists, gradients: &gradients, step })?;
+            }
+            Ok(0)
+        })?;
+        Ok(())
+    }
+
+    /// Removes the keys and returns how many existed. A row that a fed pass holds is reset.
+    pub fn remove(&self, keys: &[u64], cancel: &Cancel) -> Result<u64> {
+        let _gate = self.share()?;
+        let groups = self.group_by_shard(keys, cancel)?;
+        // Kept to the end, so that no feed starts and picks up a row that is being freed.
+        let mut holds = lock(&self.holds);
+        let held = holds.held_rows(self);
+        let kept = std::sync::Mutex::new(Vec::new());
+        let removed = self.for_each_shard(keys.len(), |number| {
+            let mut shard = write(&self.shards[number]);
+            let mut supply = VectorSupply::new(&self.store);
+            let mut removed = 0;
+            let bins = (number..groups.bin_count()).step_by(self.shards.len());
+            for &Placed { key, .. } in bins.flat_map(|bin| groups.bin(bin)).flatten() {
+                let Some(row) = shard.index.find(key) else { continue };
+                if shard.erase(self, key, row, &mut supply) {
+                    removed += 1;
+                    if held.contains(row) {
+                        lock(&kept).push((key, row));
+                    } else {
+                        shard.free(key, row);
+                    }
+                }
+            }
+            self.len.fetch_sub(removed, Ordering::Relaxed);
+            Ok(removed)
+        })?;
+        holds.add_leftovers(std::mem::take(&mut *lock(&kept)));
+        Ok(removed)
+    }
+
+    /// Groups the keys so that group `g` has only keys of shard `g % shards`.
+    fn group_by_shard(&self, keys: &[u64], cancel: &Cancel) -> Result<Bins<Placed>> {
+        require!(keys.len() < u32::MAX as usize, "one call takes fewer than {} keys", u32::MAX);
+        let wanted = (keys.len() / GROUP_SIZE).next_power_of_two();
+        let groups = wanted.clamp(self.shards.len(), MAX_GROUPS);
+        let tasks = self.pool.task_count(keys.len(), GRAIN);
+        let size = keys.len().div_ceil(tasks).max(1);
+        let mut bins = Bins::default();
+        let parts = keys.chunks(size).zip(bins.reset(tasks, groups)).enumerate();
+        self.pool.try_for_each(parts, |(task, (keys, lists))| {
+            lists.iter_mut().for_each(|list| list.reserve(keys.len() / groups * 5 / 4 + 4));
+            for (position, &key) in (task * size..).zip(keys) {
+                if position % (1 << 20) == 0 {
+                    cancel.check()?;
+                }
+                let group = self.shards.hasher.hash(key) as usize & (groups - 1);
+                lists[group].push(Placed { key, position: position as u32 });
+            }
+            Ok(())
+        })?;
+        cancel.check().map(|()| bins)
+    }
+
+    /// Adds up `task` over the shards, in parallel if that many keys are worth it.
+    fn for_each_shard(
+        &self,
+        keys: usize,
+        task: impl Fn(usize) -> Result<u64> + Sync,
+    ) -> Result<u64> {
+        let numbers = 0..self.shards.len();
+        if keys < GRAIN { numbers.map(task).sum() } else { self.pool.map(numbers, task).sum() }
+    }
+}

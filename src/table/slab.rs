@@ -1,0 +1,87 @@
+//! Numbered items of one size, in memory that grows without moving them.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use crate::buffer::Buffer;
+use crate::error::{Error, Result};
+use crate::threads::lock;
+
+/// Address space only: a page of a segment costs memory once it is touched.
+const SEGMENT_BYTES: usize = 64 << 20;
+
+#[derive(Default)]
+struct Mapped {
+    segments: Vec<Buffer<u8>>,
+    /// Items handed out so far.
+    len: u32,
+}
+
+pub struct Slab {
+    /// The start of each segment, for every possible item number; null until it is mapped.
+    directory: Box<[AtomicPtr<u8>]>,
+    /// A segment holds 2^`shift` items.
+    shift: u32,
+    item_bytes: usize,
+    mapped: Mutex<Mapped>,
+}
+
+impl Slab {
+    pub fn new(item_bytes: usize) -> Self {
+        let shift = (SEGMENT_BYTES / item_bytes.max(4)).ilog2();
+        let directory = bytemuck::zeroed_slice_box(1 << (32 - shift));
+        Self { directory, shift, item_bytes, mapped: Mutex::default() }
+    }
+
+    pub fn len(&self) -> u32 {
+        lock(&self.mapped).len
+    }
+
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.len()) * self.item_bytes as u64
+    }
+
+    /// Adds `count` items, all zeros. `u32::MAX` is never among them.
+    pub fn extend(&self, count: u32) -> Result<Range<u32>> {
+        let mut mapped = lock(&self.mapped);
+        let start = mapped.len;
+        let end = start.checked_add(count).ok_or_else(|| {
+            Error::Exhausted(format!("a table holds at most {} rows in memory", u32::MAX))
+        })?;
+        while mapped.segments.len() << self.shift < end as usize {
+            let mut segment = Buffer::zeroed((self.item_bytes << self.shift).max(1))?;
+            self.directory[mapped.segments.len()].store(segment.as_mut_ptr(), Ordering::Release);
+            mapped.segments.push(segment);
+        }
+        mapped.len = end;
+        Ok(start..end)
+    }
+
+    /// A copy of what addressing needs, which a loop can keep in registers.
+    #[inline(always)]
+    pub fn view(&self) -> SlabView<'_> {
+        SlabView { directory: &self.directory, shift: self.shift }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct SlabView<'a> {
+    directory: &'a [AtomicPtr<u8>],
+    shift: u32,
+}
+
+impl SlabView<'_> {
+    /// Where an item lives. The address is valid if [`Slab::extend`] gave out its number, and
+    /// `item_bytes` is the slab's; the caller passes that because it often has it as a constant.
+    #[inline(always)]
+    pub fn address(self, item: u32, item_bytes: usize) -> *mut u8 {
+        let segment = item as usize >> self.shift;
+        // SAFETY: the directory has an entry for every 32-bit number.
+        let start = unsafe { self.directory.get_unchecked(segment) };
+        let within = item as usize & ((1 << self.shift) - 1);
+        // Whoever was given the item's number has already synchronized with `extend`.
+        start.load(Ordering::Relaxed).wrapping_add(within * item_bytes)
+    }
+}

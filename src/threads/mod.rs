@@ -1,0 +1,65 @@
+//! The thread pool, cancellation, and the guard against forked children.
+
+mod pool;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+pub use pool::Pool;
+
+use crate::error::{Error, Result};
+
+/// A flag that long work reads between its pieces.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+    }
+}
+
+/// The process that made an object.
+///
+/// A forked child inherits locks without the threads that hold them, so it must neither use
+/// nor clean up what its parent made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process(u32);
+
+impl Process {
+    pub fn current() -> Self {
+        Self(std::process::id())
+    }
+
+    pub fn is_current(self) -> bool {
+        self == Self::current()
+    }
+
+    pub fn check(self) -> Result<()> {
+        if self.is_current() {
+            return Ok(());
+        }
+        Err(Error::state(
+            "this object was made before a fork and cannot be used in the child process; \
+             make a new BoxWrapper there, or start the child with 'spawn'",
+        ))
+    }
+}
+
+// A panic is a bug that its caller already sees. Poisoning would repeat it in every destructor.
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn read<T>(lock: &RwLock<T>) -> RwLockReadGuard<'_, T> {
+    lock.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn write<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
+    lock.write().unwrap_or_else(PoisonError::into_inner)
+}

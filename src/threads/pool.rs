@@ -1,0 +1,271 @@
+//! A fork-join pool for steps that last well under a millisecond.
+//!
+//! The caller works too, and waits only for tasks that a worker has already begun. So a step
+//! never waits for a thread to wake up, nor behind a preload that is using the same workers.
+//! A work-stealing pool such as rayon's gives neither guarantee to a caller outside it.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::{Process, lock};
+use crate::error::{Error, Result, require};
+
+const MAX_THREADS: usize = 1024;
+
+/// Long enough to bridge the gap between a pull and its push, short enough to leave the cores
+/// to a dense model.
+const SPIN: Duration = Duration::from_micros(100);
+
+type Task<'a> = dyn Fn(usize) + Sync + 'a;
+
+struct Job {
+    /// Dangles once all tasks have finished; read only after claiming one.
+    task: *const Task<'static>,
+    count: usize,
+    claimed: AtomicUsize,
+    finished: AtomicUsize,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    caller: Thread,
+}
+
+// SAFETY: the pointer is to a `Sync` closure, and every other field is `Send` and `Sync`.
+unsafe impl Send for Job {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Job {}
+
+impl Job {
+    /// Runs one task; false if none was left.
+    fn run_next(&self) -> bool {
+        let index = self.claimed.fetch_add(1, Ordering::Relaxed);
+        if index >= self.count {
+            return false;
+        }
+        // SAFETY: `Pool::run` keeps the closure alive until this task is counted as finished.
+        let task = unsafe { &*self.task };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| task(index))) {
+            *lock(&self.panic) = Some(panic);
+        }
+        if self.finished.fetch_add(1, Ordering::Release) + 1 == self.count {
+            self.caller.unpark();
+        }
+        true
+    }
+
+    fn has_tasks(&self) -> bool {
+        self.claimed.load(Ordering::Relaxed) < self.count
+    }
+
+    fn is_finished(&self) -> bool {
+        self.finished.load(Ordering::Acquire) == self.count
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: Vec<Arc<Job>>,
+    sleepers: usize,
+    closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    wake: Condvar,
+    /// Counts jobs posted, so that a worker can watch for one without the lock.
+    posted: AtomicUsize,
+}
+
+impl Shared {
+    fn work(&self) {
+        let mut has_spun = false;
+        let mut queue = lock(&self.queue);
+        while !queue.closed {
+            let posted = self.posted.load(Ordering::Relaxed);
+            let is_news = || self.posted.load(Ordering::Relaxed) != posted;
+            // Newest first: a training step overtakes the long jobs of a preload.
+            if let Some(job) = queue.jobs.iter().rfind(|job| job.has_tasks()).cloned() {
+                drop(queue);
+                while job.run_next() && !is_news() {}
+                has_spun = false;
+                queue = lock(&self.queue);
+            } else if !has_spun {
+                drop(queue);
+                has_spun = !spin_until(is_news);
+                queue = lock(&self.queue);
+            } else {
+                queue.sleepers += 1;
+                queue = self.wake.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                queue.sleepers -= 1;
+                has_spun = false;
+            }
+        }
+    }
+}
+
+/// Waits up to [`SPIN`] for the condition, giving way to any thread that wants this core.
+fn spin_until(condition: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while start.elapsed() < SPIN {
+        for _ in 0..32 {
+            if condition() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        thread::yield_now();
+    }
+    false
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    threads: usize,
+    process: Process,
+}
+
+impl Pool {
+    /// A pool of `threads` threads, the calling one included.
+    pub fn new(threads: usize) -> Result<Self> {
+        require!(
+            (1..=MAX_THREADS).contains(&threads),
+            "threads must be from 1 to {MAX_THREADS}, not {threads}"
+        );
+        let pool = Self { shared: Arc::default(), threads, process: Process::current() };
+        for _ in 1..threads {
+            let shared = Arc::clone(&pool.shared);
+            thread::Builder::new()
+                .name("boxps-worker".into())
+                .spawn(move || shared.work())
+                .map_err(|error| Error::Exhausted(format!("cannot start a thread: {error}")))?;
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// How many tasks to cut `work` into: a few per thread, none smaller than `grain`.
+    pub fn task_count(&self, work: usize, grain: usize) -> usize {
+        let most = if self.threads == 1 { 1 } else { 4 * self.threads };
+        (work / grain).clamp(1, most)
+    }
+
+    /// Calls `task(0)` to `task(count - 1)`, in parallel, and returns when all have.
+    pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
+        if count <= 1 || self.threads == 1 {
+            return (0..count).for_each(task);
+        }
+        let task: *const Task<'_> = &task;
+        let job = Arc::new(Job {
+            // SAFETY: only the lifetime changes. Tasks cannot unwind through this function, and
+            // it returns only after the last one has finished.
+            task: unsafe { std::mem::transmute::<*const Task<'_>, *const Task<'static>>(task) },
+            count,
+            claimed: AtomicUsize::new(0),
+            finished: AtomicUsize::new(0),
+            panic: Mutex::new(None),
+            caller: thread::current(),
+        });
+        let sleepers = {
+            let mut queue = lock(&self.shared.queue);
+            queue.jobs.push(Arc::clone(&job));
+            queue.sleepers
+        };
+        self.shared.posted.fetch_add(1, Ordering::Relaxed);
+        for _ in 0..sleepers.min(count - 1) {
+            self.shared.wake.notify_one();
+        }
+        while job.run_next() {}
+        lock(&self.shared.queue).jobs.retain(|other| !Arc::ptr_eq(other, &job));
+        if !spin_until(|| job.is_finished()) {
+            while !job.is_finished() {
+                thread::park();
+            }
+        }
+        if let Some(panic) = lock(&job.panic).take() {
+            resume_unwind(panic);
+        }
+    }
+
+    /// Maps the items in parallel. The results keep the items' order.
+    pub fn map<T: Send, R: Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        task: impl Fn(T) -> R + Sync,
+    ) -> impl Iterator<Item = R> {
+        let cells: Vec<_> = items.into_iter().map(|item| Mutex::new((Some(item), None))).collect();
+        self.run(cells.len(), |index| {
+            let mut cell = lock(&cells[index]);
+            cell.1 = cell.0.take().map(&task);
+        });
+        cells.into_iter().filter_map(|cell| lock(&cell).1.take())
+    }
+
+    pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, task: impl Fn(T) + Sync) {
+        self.map(items, task).for_each(drop);
+    }
+
+    /// Runs every task, and returns the error of the earliest item that had one.
+    pub fn try_for_each<T: Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        task: impl Fn(T) -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.map(items, task).collect()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            lock(&self.shared.queue).closed = true;
+            self.shared.wake.notify_all();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn concurrent_callers_each_get_their_own_results_in_order() {
+        let pool = Pool::new(3).unwrap();
+        thread::scope(|scope| {
+            for caller in 0..4 {
+                let pool = &pool;
+                scope.spawn(move || {
+                    for count in 0..200 {
+                        let results = pool.map(0..count, |item| item * 4 + caller);
+                        assert!(results.eq((0..count).map(|item| item * 4 + caller)));
+                    }
+                });
+            }
+        });
+    }
+
+    #[test]
+    fn sleeping_workers_wake_up_and_run_side_by_side() {
+        let pool = Pool::new(3).unwrap();
+        thread::sleep(SPIN * 100);
+        let barrier = Barrier::new(3);
+        let leaders = pool.map(0..3, |_| barrier.wait().is_leader());
+        assert_eq!(leaders.filter(|&is_leader| is_leader).count(), 1);
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
+        let pool = Pool::new(2).unwrap();
+        let outcome = catch_unwind(AssertUnwindSafe(|| pool.run(8, |index| assert_ne!(index, 5))));
+        assert!(outcome.is_err());
+        assert_eq!(pool.map(0..8, |item| item).sum::<i32>(), 28);
+    }
+}
