@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
@@ -28,9 +28,13 @@ impl<T> Default for Buffer<T> {
 }
 
 impl<T: Pod> Buffer<T> {
+    /// Takes no more memory than asked for, where growth rounds up to whole huge pages.
     pub fn zeroed(len: usize) -> Result<Self> {
         let mut buffer = Self::default();
-        buffer.grow(len)?;
+        if len > 0 {
+            buffer.reserve(len.saturating_mul(size_of::<T>()))?;
+        }
+        buffer.len = len;
         Ok(buffer)
     }
 
@@ -40,9 +44,10 @@ impl<T: Pod> Buffer<T> {
         let bytes = start.saturating_add(extra).saturating_mul(size_of::<T>());
         let capacity = self.map.as_ref().map_or(0, |map| map.len());
         if bytes > capacity {
-            self.reserve(bytes.max(2 * capacity)).map_err(|error| {
-                Error::Exhausted(format!("cannot allocate {bytes} bytes: {error}"))
-            })?;
+            let wanted = bytes.max(2 * capacity);
+            // Linux aligns a mapping to huge pages only if its length is a multiple of one.
+            let unit = if wanted < HUGE_PAGE { 4096 } else { HUGE_PAGE };
+            self.reserve(wanted.checked_next_multiple_of(unit).unwrap_or(wanted))?;
         }
         self.len += extra;
         Ok(&mut self[start..])
@@ -53,10 +58,22 @@ impl<T: Pod> Buffer<T> {
         Ok(())
     }
 
-    fn reserve(&mut self, bytes: usize) -> std::io::Result<()> {
-        // Linux aligns a mapping to huge pages only if its length is a multiple of one.
-        let unit = if bytes < HUGE_PAGE { 4096 } else { HUGE_PAGE };
-        let bytes = bytes.checked_next_multiple_of(unit).ok_or(std::io::ErrorKind::OutOfMemory)?;
+    /// Makes these elements resident now, where the system can, without changing them.
+    pub fn populate(&self, elements: Range<usize>) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = &self.map {
+            let (start, len) = (elements.start * size_of::<T>(), elements.len() * size_of::<T>());
+            let _ = map.advise_range(memmap2::Advice::PopulateWrite, start, len);
+        }
+        let _ = elements;
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<()> {
+        self.remap(bytes)
+            .map_err(|error| Error::Exhausted(format!("cannot allocate {bytes} bytes: {error}")))
+    }
+
+    fn remap(&mut self, bytes: usize) -> std::io::Result<()> {
         match &mut self.map {
             #[cfg(target_os = "linux")]
             // SAFETY: the map is anonymous, so every byte of the new length is backed, and

@@ -3,7 +3,7 @@
 use super::{BadGradient, Device, Push};
 use crate::error::Result;
 use crate::optimizer::PULLED_SCALARS;
-use crate::table::{Bags, FindOutOfBounds, Gradients, Occurrence, PassRows, RowGroups, Table};
+use crate::table::{Bags, Gradients, Occurrence, PassRows, RowGroups, Table};
 
 /// The least number of key occurrences that is worth a task.
 const GRAIN: usize = 2048;
@@ -57,7 +57,7 @@ impl Device for Cpu {
         if let Some(position) = faults.flatten().next() {
             return Ok(Some(BadGradient(position)));
         }
-        rows.update(&self.groups, &Pooled::new(push), push.step)?;
+        rows.update(&self.groups, Pooled::new(push), push.step)?;
         Ok(None)
     }
 
@@ -73,7 +73,7 @@ fn cut(table: &Table, bags: Bags<'_>) -> (usize, usize) {
 }
 
 fn find_bad(table: &Table, gradient: &[f32], scale: f32) -> Option<usize> {
-    let find = |values| table.simd().run(FindOutOfBounds { values, scale });
+    let find = |values| table.find_bad_gradient(values, scale);
     // One sweep over all columns is fastest, and nearly always finds nothing.
     find(gradient)?;
     let width = table.layout().pulled_width();

@@ -1,7 +1,9 @@
 //! Paddle's MultiSlot text: for each slot in order, a count and then that many values.
 
-use super::chunk::{Chunk, Fault, LineParser, quoted};
-use super::number::{integer_bits, leading_digits};
+use std::ops::Range;
+
+use super::chunk::{Cells, Chunk, Fault, LineParser, quoted};
+use super::number::{integer_bits, leading_digits, leading_short_float};
 use super::{Place, Schema};
 
 /// Paddle treats a sparse float as padding up to this size.
@@ -9,27 +11,52 @@ const PADDING_FLOAT: f32 = 1e-6;
 
 pub struct MultiSlot {
     places: Vec<Place>,
+    /// Neighbouring key slots together, and every other slot alone.
+    runs: Vec<Range<usize>>,
     drop_padding: bool,
 }
 
 impl MultiSlot {
     pub fn new(schema: &Schema, drop_padding: bool) -> Self {
-        Self { places: schema.places().to_vec(), drop_padding }
+        let places = schema.places().to_vec();
+        let runs = places.chunk_by(|a, b| matches!((a, b), (Place::Keys(_), Place::Keys(_))));
+        let runs = runs.scan(0, |end, run| {
+            *end += run.len();
+            Some(*end - run.len()..*end)
+        });
+        Self { runs: runs.collect(), places, drop_padding }
     }
 
-    #[inline(always)]
-    fn parse_slot(&self, place: &Place, line: &mut Line<'_>, chunk: &mut Chunk) -> Option<()> {
+    /// Reads a run of key slots, where nearly all the time goes. Fails with the number of the bad
+    /// slot within the run, and the text where it begins.
+    #[inline(never)]
+    fn parse_keys<'a>(
+        &self,
+        slots: usize,
+        mut line: Line<'a>,
+        keys: &mut Cells<u64>,
+    ) -> Result<Line<'a>, (usize, Line<'a>)> {
+        for slot in 0..slots {
+            let failure = (slot, line);
+            for _ in 0..line.count().ok_or(failure)? {
+                let key = line.integer().ok_or(failure)?;
+                if key != 0 || !self.drop_padding {
+                    keys.values.push(key);
+                }
+            }
+            keys.end_cell();
+        }
+        Ok(line)
+    }
+
+    fn parse_other<'a>(
+        &self,
+        place: &Place,
+        mut line: Line<'a>,
+        chunk: &mut Chunk,
+    ) -> Option<Line<'a>> {
         let count = line.count()?;
         match place {
-            Place::Keys(_) => {
-                for _ in 0..count {
-                    let key = line.integer()?;
-                    if key != 0 || !self.drop_padding {
-                        chunk.keys.values.push(key);
-                    }
-                }
-                chunk.keys.end_cell();
-            }
             Place::Floats(_) => {
                 for _ in 0..count {
                     let value = line.float()?;
@@ -52,13 +79,13 @@ impl MultiSlot {
                     chunk.dense_floats.values.push(line.float()?);
                 }
             }
-            Place::Unused => {
+            Place::Keys(_) | Place::Unused => {
                 for _ in 0..count {
                     line.token()?;
                 }
             }
         }
-        Some(())
+        Some(line)
     }
 }
 
@@ -70,11 +97,14 @@ impl LineParser for MultiSlot {
         chunk: &mut Chunk,
     ) -> Result<usize, Box<Fault>> {
         let mut line = Line(&text[start..]);
-        for (slot, place) in self.places.iter().enumerate() {
-            let slot_text = line;
-            if self.parse_slot(place, &mut line, chunk).is_none() {
-                return Err(Fault::new(slot, explain(slot_text, place)));
-            }
+        for run in &self.runs {
+            let place = &self.places[run.start];
+            let outcome = match place {
+                Place::Keys(_) => self.parse_keys(run.len(), line, &mut chunk.keys),
+                _ => self.parse_other(place, line, chunk).ok_or((0, line)),
+            };
+            line =
+                outcome.map_err(|(slot, at)| Fault::new(run.start + slot, explain(at, place)))?;
         }
         // Paddle ignores the rest of the line, which hides a wrong count or a second record.
         if let Some(token) = line.token() {
@@ -143,12 +173,16 @@ impl<'a> Line<'a> {
     /// Moves past a number of `len` bytes and one space, unless the token goes on.
     #[inline(always)]
     fn accept(&mut self, len: usize) -> bool {
-        self.0 = match self.0.get(len..) {
-            _ if len == 0 => return false,
-            Some([b' ' | b'\t', rest @ ..]) => rest,
-            Some(rest @ [b'\n' | b'\r', ..]) => rest,
-            _ => return false,
-        };
+        let Some(&next) = self.0.get(len).filter(|_| len > 0) else { return false };
+        // A mask, because a `match` here becomes an indirect jump.
+        let is_one_of = |set: u64| next <= b' ' && set >> next & 1 == 1;
+        if next == b' ' {
+            self.0 = &self.0[len + 1..];
+        } else if is_one_of(1 << b'\t' | 1 << b'\n' | 1 << b'\r') {
+            self.0 = &self.0[len + usize::from(next == b'\t')..];
+        } else {
+            return false;
+        }
         true
     }
 
@@ -174,6 +208,11 @@ impl<'a> Line<'a> {
 
     #[inline(always)]
     fn float(&mut self) -> Option<f32> {
+        if let Some((value, len)) = leading_short_float(self.0)
+            && self.accept(len)
+        {
+            return Some(value);
+        }
         match fast_float2::parse_partial::<f32, _>(self.0) {
             Ok((value, len)) if value.is_finite() && self.accept(len) => Some(value),
             _ => float_of(self.token()?),

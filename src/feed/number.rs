@@ -1,4 +1,4 @@
-//! Decimal integers, read eight digits at a time.
+//! Decimal numbers, read eight digits at a time.
 
 const POWERS_OF_TEN: [u64; 8] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000];
 
@@ -40,6 +40,15 @@ impl Word {
 #[inline(always)]
 pub fn leading_digits(text: &[u8]) -> Option<(u64, usize)> {
     let ([first, second, third], []) = text.get(..24)?.as_chunks::<8>() else { return None };
+    let finish = |head: u64, third: Word| {
+        let (tail, count) = (third.non_digits() != 0).then(|| third.leading())?;
+        Some((head.checked_mul(POWERS_OF_TEN[count])?.checked_add(tail)?, 16 + count))
+    };
+    // Hashed ids nearly always have 19 or 20 digits.
+    #[cfg(target_arch = "x86_64")]
+    if let Some(head) = crate::simd::sixteen_digits(text.first_chunk()?) {
+        return finish(head, Word::new(third));
+    }
     let (first, second, third) = (Word::new(first), Word::new(second), Word::new(third));
     if first.non_digits() != 0 {
         return Some(first.leading());
@@ -48,12 +57,32 @@ pub fn leading_digits(text: &[u8]) -> Option<(u64, usize)> {
         let (tail, count) = second.leading();
         return Some((first.value() * POWERS_OF_TEN[count] + tail, 8 + count));
     }
-    if third.non_digits() == 0 {
+    finish(first.value() * 100_000_000 + second.value(), third)
+}
+
+/// The value and length of a number such as `-12.345` at the start of `text`, as far as its
+/// seventh digit. The caller must check that the number really ends there.
+#[inline(always)]
+pub fn leading_short_float(text: &[u8]) -> Option<(f32, usize)> {
+    let sign = usize::from(*text.first()? == b'-');
+    let bytes = text.get(sign..)?.first_chunk::<8>()?;
+    let word = Word::new(bytes);
+    let whole = word.non_digits().trailing_zeros() as usize / 8;
+    if whole == 0 || whole == 8 {
         return None;
     }
-    let (tail, count) = third.leading();
-    let head = first.value() * 100_000_000 + second.value();
-    Some((head.checked_mul(POWERS_OF_TEN[count])?.checked_add(tail)?, 16 + count))
+    let (digits, count, len) = if bytes[whole] == b'.' {
+        let before = (1 << (8 * whole)) - 1;
+        let (digits, count) =
+            Word(word.0 & before | (word.0 >> 8) & !before | 0xff << 56).leading();
+        (digits, count, count + 1)
+    } else {
+        (word.leading().0, whole, whole)
+    };
+    // Both numbers are exact in an `f32`, so their quotient is correctly rounded.
+    let value =
+        digits as i32 as f32 / [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7][(count - whole) & 7];
+    Some((f32::from_bits(value.to_bits() | (sign as u32) << 31), sign + len))
 }
 
 /// Any integer that fits 64 bits, signed or not. A negative one gives the same bits as an int64.

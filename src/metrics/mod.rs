@@ -2,6 +2,7 @@
 
 use crate::buffer::Buffer;
 use crate::error::{Error, Result, require};
+use crate::simd::{BURST, prefetch};
 
 const MAX_BUCKETS: usize = 1 << 28;
 
@@ -74,14 +75,19 @@ impl ClickMetrics {
             return Err(Error::Data(format!("a prediction must be from 0 to 1, not {bad}")));
         }
         let buckets = &mut *self.buckets;
-        for (&prediction, &label) in predictions.iter().zip(labels) {
-            let bucket = (f64::from(prediction) * buckets.len() as f64) as usize;
-            buckets[bucket.min(buckets.len() - 1)][label as usize] += 1;
-        }
-        // One logarithm serves many records: a product of 32 likelihoods cannot underflow.
-        for (predictions, labels) in predictions.chunks(32).zip(labels.chunks(32)) {
+        let count = buckets.len();
+        let bucket =
+            |prediction: f32| ((f64::from(prediction) * count as f64) as usize).min(count - 1);
+        // One logarithm serves many records: a product of this few likelihoods cannot underflow.
+        const { assert!(BURST <= 40) };
+        let mut ahead = predictions.chunks(BURST).skip(1);
+        for (predictions, labels) in predictions.chunks(BURST).zip(labels.chunks(BURST)) {
+            for &prediction in ahead.next().unwrap_or_default() {
+                prefetch(&buckets[bucket(prediction)]);
+            }
             let mut likelihood = 1.0;
             for (&prediction, &label) in predictions.iter().zip(labels) {
+                buckets[bucket(prediction)][usize::from(label == 1.0)] += 1;
                 let error = (f64::from(prediction) - f64::from(label)).abs();
                 self.predicted += f64::from(prediction);
                 self.absolute_error += error;

@@ -5,9 +5,39 @@ use crate::simd::{Kernel, Lanes};
 
 const EMBED_W: usize = PULLED_SCALARS - 1;
 
+/// The records of a batch that update the means, and the most that the means remember.
+const SAMPLE: usize = 256;
+const MEMORY: usize = 256;
+
+/// The recent mean of each slot's pooled row.
+///
+/// Pairs are taken between deviations from it. That can express the same models, since what it
+/// removes is linear, but a slot that is nearly always the same, or empty, no longer drowns the
+/// gradients of all the others.
+#[derive(Default)]
+pub struct SlotMeans {
+    pub values: Vec<f32>,
+    seen: usize,
+}
+
+impl SlotMeans {
+    pub fn observe(&mut self, pooled: &[f32]) {
+        let records = pooled.chunks_exact(self.values.len().max(1)).take(SAMPLE);
+        for record in records {
+            self.seen = MEMORY.min(self.seen + 1);
+            let weight = 1.0 / self.seen as f32;
+            for (mean, value) in self.values.iter_mut().zip(record) {
+                *mean += (value - *mean) * weight;
+            }
+        }
+    }
+}
+
 /// Scores some records and, with a `gradient_scale`, overwrites their rows with the gradient.
 pub struct Score<'a> {
     pub pooled: &'a mut [f32],
+    /// As long as one record of `pooled`.
+    pub means: &'a [f32],
     /// Of one pulled row.
     pub width: usize,
     /// The dense part's logits on entry, and the predictions on return.
@@ -21,13 +51,13 @@ impl Kernel for Score<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let Self { pooled, width, logits, labels, gradient_scale } = self;
-        let record_len = pooled.len() / logits.len();
+        let Self { pooled, means, width, logits, labels, gradient_scale } = self;
+        let record_len = means.len();
         let mut totals = vec![0.0; width - PULLED_SCALARS];
         for (record, (logit, label)) in logits.iter_mut().zip(labels).enumerate() {
             let rows = &mut pooled[record * record_len..][..record_len];
             let linear: f32 = rows.chunks_exact(width).map(|row| row[EMBED_W]).sum();
-            let sum = *logit + linear + pairs::<V>(rows, width, &mut totals);
+            let sum = *logit + linear + pairs::<V>(rows, means, width, &mut totals);
             *logit = 1.0 / (1.0 + libm::expf(-sum));
             let Some(scale) = gradient_scale else { continue };
             let slope = (*logit - label) * scale;
@@ -48,17 +78,20 @@ impl Kernel for Score<'_> {
     }
 }
 
-/// The sum of the dot products of all pairs of vectors. Leaves the vectors' sum in `totals`.
+/// Centres the vectors, and returns the sum of the dot products of all their pairs. Leaves their
+/// sum in `totals`.
 #[inline(always)]
-fn pairs<V: Lanes>(rows: &[f32], width: usize, totals: &mut [f32]) -> f32 {
+fn pairs<V: Lanes>(rows: &mut [f32], means: &[f32], width: usize, totals: &mut [f32]) -> f32 {
     let mut products = V::splat(0.0);
     V::for_spans(
         totals.len(),
         #[inline(always)]
         |span| {
             let mut total = V::splat(0.0);
-            for row in rows.chunks_exact(width) {
-                let vector = V::load(&row[PULLED_SCALARS..][span.clone()]);
+            for (row, mean) in rows.chunks_exact_mut(width).zip(means.chunks_exact(width)) {
+                let values = &mut row[PULLED_SCALARS..][span.clone()];
+                let vector = V::load(values) - V::load(&mean[PULLED_SCALARS..][span.clone()]);
+                vector.store(values);
                 products = products + total * vector;
                 total = total + vector;
             }

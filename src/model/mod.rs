@@ -8,7 +8,7 @@ mod dense;
 mod interactions;
 
 use dense::DensePart;
-use interactions::Score;
+use interactions::{Score, SlotMeans};
 
 use crate::error::{Error, Result};
 use crate::feed::{Place, Records, Selection};
@@ -21,6 +21,7 @@ const GRAIN: usize = 32 << 10;
 pub struct FactorizationMachine {
     label: String,
     dense: DensePart,
+    means: SlotMeans,
     /// The pull, which then turns into its own gradient.
     pooled: Vec<f32>,
 }
@@ -33,7 +34,7 @@ pub struct Scored {
 impl FactorizationMachine {
     /// `label` names a slot with `dense=1`.
     pub fn new(label: String) -> Self {
-        Self { label, dense: DensePart::default(), pooled: Vec::new() }
+        Self { label, dense: DensePart::default(), means: SlotMeans::default(), pooled: Vec::new() }
     }
 
     /// Predicts the batch and then, if asked to and not in test mode, learns from it.
@@ -47,11 +48,16 @@ impl FactorizationMachine {
         let record_len = pass.records.schema.widths().keys * width;
         self.pooled.resize(batch.len() * record_len, 0.0);
         wrapper.pull(batch, None, &mut self.pooled)?;
+        self.means.values.resize(record_len, 0.0);
+        if learn && table.layout().width() > 0 {
+            self.means.observe(&self.pooled);
+        }
         let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN));
         let mut pooled = self.pooled.chunks_mut((size * record_len).max(1));
         let parts = predictions.chunks_mut(size).zip(labels.chunks(size));
         let parts = parts.map(|(logits, labels)| Score {
             pooled: pooled.next().unwrap_or_default(),
+            means: &self.means.values,
             width,
             logits,
             labels,

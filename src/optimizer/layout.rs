@@ -4,6 +4,9 @@
 //! state. A key that has passed the embedx threshold also has a *vector*: embedx, expand, then
 //! their per-weight state. State that a whole vector shares sits in the head, so that with the
 //! default optimizer a 16-wide vector is exactly one cache line.
+//!
+//! Vectors live apart from heads, so that rare keys need none. With a threshold of 0 every key
+//! has one, and it then follows its head directly: that halves the page-table walks of a step.
 
 use std::ops::Range;
 
@@ -20,8 +23,7 @@ pub const PULLED_SCALARS: usize = 3;
 pub struct Head {
     pub show: f64,
     pub click: f64,
-    /// The vector's number or, until there is one, the seed of its initial values. That spares
-    /// the row a copy of its key.
+    /// The vector's number, if it has one and it lives apart.
     pub vector: u32,
     pub flags: u16,
     /// The table's count of days at the last push.
@@ -56,6 +58,11 @@ pub struct StateShape {
     pub per_weight: usize,
 }
 
+impl StateShape {
+    pub const ADAGRAD: Self = Self { shared: 1, per_weight: 0 };
+    pub const FTRL: Self = Self { shared: 0, per_weight: 2 };
+}
+
 /// Where embedx or expand lives, in floats.
 #[derive(Clone, Debug)]
 pub struct Part {
@@ -73,6 +80,8 @@ pub struct Layout {
     pub expand_dim: usize,
     pub embed_state: StateShape,
     pub vector_state: StateShape,
+    /// Whether each vector follows its head.
+    pub is_joined: bool,
 }
 
 impl Layout {
@@ -113,6 +122,18 @@ impl Layout {
         ]
     }
 
+    /// Calls `body` on each part that has weights. Unlike a loop, this is sure to be unrolled.
+    #[inline(always)]
+    pub fn for_parts(self, mut body: impl FnMut(Part)) {
+        let [embedx, expand] = self.parts();
+        if self.embedx_dim > 0 {
+            body(embedx);
+        }
+        if self.expand_dim > 0 {
+            body(expand);
+        }
+    }
+
     #[inline(always)]
     pub fn head_state_len(self) -> usize {
         self.parts()[1].shared.end
@@ -128,22 +149,34 @@ impl Layout {
         self.width() * (1 + self.vector_state.per_weight)
     }
 
+    /// The head, and the vector if it is joined to it.
+    #[inline(always)]
+    pub fn row_bytes(self) -> usize {
+        let vector = if self.is_joined { 4 * self.vector_len() } else { 0 };
+        (self.head_bytes() + vector).next_multiple_of(align_of::<Head>())
+    }
+
     /// Calls `body` with this layout, as a constant if it is a common one. The compiler then
     /// makes a copy of the loop inside with no width arithmetic and no bounds checks.
     #[inline(always)]
     pub fn specialize<R>(self, body: impl FnOnce(Layout) -> R) -> R {
-        const fn with_adagrad(embedx_dim: usize) -> Layout {
-            let state = StateShape { shared: 1, per_weight: 0 };
-            Layout { embedx_dim, expand_dim: 0, embed_state: state, vector_state: state }
+        macro_rules! try_layouts {
+            ($($shape:ident $embedx_dim:literal $is_joined:literal),+) => {$({
+                const COMMON: Layout = Layout {
+                    embedx_dim: $embedx_dim,
+                    expand_dim: 0,
+                    embed_state: StateShape::$shape,
+                    vector_state: StateShape::$shape,
+                    is_joined: $is_joined,
+                };
+                if self == COMMON {
+                    return body(COMMON);
+                }
+            })+};
         }
-        if self == with_adagrad(16) {
-            body(with_adagrad(16))
-        } else if self == with_adagrad(8) {
-            body(with_adagrad(8))
-        } else if self == with_adagrad(0) {
-            body(with_adagrad(0))
-        } else {
-            body(self)
-        }
+        try_layouts!(ADAGRAD 16 true, ADAGRAD 16 false, ADAGRAD 8 true, ADAGRAD 8 false);
+        // The built-in models.
+        try_layouts!(FTRL 0 true, FTRL 8 true);
+        body(self)
     }
 }

@@ -107,6 +107,15 @@ impl Optimizer {
         StateShape { shared, per_weight }
     }
 
+    /// A copy for a loop whose state has this shape. Where the shape is a constant, the compiler
+    /// learns the rule from it and leaves the other five out.
+    #[inline(always)]
+    pub fn for_shape(self, shape: StateShape) -> Self {
+        assert!(shape != StateShape::ADAGRAD || matches!(self.rule, Rule::AdaGrad { .. }));
+        assert!(shape != StateShape::FTRL || matches!(self.rule, Rule::Ftrl { .. }));
+        self
+    }
+
     /// Prepares shared state that is all zeros. Per-weight state starts at zero in every rule.
     #[inline(always)]
     pub fn initialize(&self, shared: &mut [f32]) {

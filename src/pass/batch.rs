@@ -124,7 +124,7 @@ fn gather_records(pass: &Pass, records: &[u32]) -> OwnedBags {
         if let Some(&ahead) = records.get(position + PREFETCH_DISTANCE) {
             let Bags { rows, offsets } = record_bags(ahead);
             for values in [rows, offsets.unwrap_or_default()] {
-                prefetch_span(values.as_ptr(), size_of_val(values).min(512));
+                prefetch_span(values.as_ptr(), size_of_val(values));
             }
         }
         bags.append(record_bags(record));

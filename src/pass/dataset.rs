@@ -8,7 +8,7 @@ use super::{Batches, LoadReport, Pass, SharedReader, Wrapper};
 use crate::error::{Error, Result, require};
 use crate::feed::{Records, shuffled_order};
 use crate::random;
-use crate::table::Hold;
+use crate::table::{Hold, RowNumbers};
 use crate::threads::{Cancel, Process, lock};
 
 struct Loaded {
@@ -16,6 +16,8 @@ struct Loaded {
     records: Arc<Records>,
     /// Present while the records are fed and their pass has not begun.
     hold: Option<Hold>,
+    /// The row numbers of the latest pass, kept only for their memory.
+    numbers: Option<Arc<RowNumbers>>,
     pass: Weak<Pass>,
     order: Option<Arc<Vec<u32>>>,
     shuffles: u64,
@@ -82,7 +84,16 @@ impl Dataset {
         *stage = Stage::Empty;
         let FedPass { records, hold, report } = load.take()?;
         let (hold, pass) = (Some(hold), Weak::new());
-        let loaded = Loaded { wrapper, records, hold, pass, order: None, shuffles: 0, report };
+        let loaded = Loaded {
+            wrapper,
+            records,
+            hold,
+            numbers: None,
+            pass,
+            order: None,
+            shuffles: 0,
+            report,
+        };
         *stage = Stage::Loaded(Box::new(loaded));
         Ok(true)
     }
@@ -90,12 +101,13 @@ impl Dataset {
     /// Feeds the records again if an earlier pass over them has ended.
     pub fn begin_pass(&self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
         let mut stage = self.stage()?;
-        let Loaded { wrapper, records, hold, pass, .. } = stage.loaded()?;
+        let Loaded { wrapper, records, hold, numbers, pass, .. } = stage.loaded()?;
         wrapper.check_usable()?;
         wrapper.check_no_pass_is_open()?;
         if hold.is_none() {
-            *hold = Some(wrapper.table().feed(&records.keys.values, cancel)?);
+            *hold = Some(wrapper.table().feed(&records.keys.values, numbers.take(), cancel)?);
         }
+        *numbers = hold.as_ref().map(|hold| Arc::clone(hold.row_numbers()));
         cancel.check()?;
         *pass = wrapper.begin_pass(records, hold, date)?;
         Ok(())

@@ -91,7 +91,7 @@ fn parse_and_feed(
     let start = Instant::now();
     let records = lock(reader).read(limit, table.pool(), cancel)?;
     let parse_time = start.elapsed();
-    let hold = table.feed(&records.keys.values, cancel)?;
+    let hold = table.feed(&records.keys.values, None, cancel)?;
     let report = LoadReport {
         records: records.len(),
         keys: records.keys.values.len(),

@@ -9,9 +9,18 @@ mod x86;
 
 use std::ops::{Add, Div, Mul, Range, Sub};
 
+#[cfg(target_arch = "x86_64")]
+pub use x86::sixteen_digits;
+
 use crate::error::{Error, Result};
 
 pub const CACHE_LINE: usize = 64;
+
+/// Scattered memory is prefetched this many items at a time, in a loop that does nothing else.
+///
+/// A prefetch that misses the TLB holds its place in the processor's window until the page walk
+/// is done. Spread through a long loop body, only two or three such walks would overlap.
+pub const BURST: usize = 32;
 
 /// A few floats that are computed on together. `f32` is the case of one lane.
 pub trait Lanes:
@@ -143,14 +152,22 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// Asks for every cache line that the `bytes` bytes at `address` touch.
+/// Asks for every cache line that the `bytes` bytes at `address` touch, up to eight or nine. The
+/// processor's own prefetcher takes over on a longer run.
 #[inline(always)]
 pub fn prefetch_span<T>(address: *const T, bytes: usize) {
-    let start = address.cast::<u8>();
+    let (start, bytes) = (address.cast::<u8>(), bytes.min(8 * CACHE_LINE));
     let mut offset = 0;
     while offset < bytes {
         prefetch(start.wrapping_add(offset));
         offset += CACHE_LINE;
     }
     prefetch(start.wrapping_add(bytes.saturating_sub(1)));
+}
+
+/// The positions to prefetch as the burst at `start` begins, to stay `ahead` bursts in front.
+#[inline(always)]
+pub fn burst_ahead(start: usize, ahead: usize, len: usize) -> Range<usize> {
+    let first = if start == 0 { 0 } else { start + ahead * BURST };
+    first.min(len)..(start + (ahead + 1) * BURST).min(len)
 }

@@ -234,3 +234,21 @@ impl Lanes for Avx512 {
         }
     }
 }
+
+/// The value of sixteen ASCII digits, or `None` if any byte is something else.
+#[inline(always)]
+pub fn sixteen_digits(text: &[u8; 16]) -> Option<u64> {
+    // SAFETY: SSE2 is part of x86-64, and exactly the sixteen bytes are read.
+    let halves = unsafe {
+        let digits = _mm_sub_epi8(_mm_loadu_si128(text.as_ptr().cast()), _mm_set1_epi8(b'0' as i8));
+        if _mm_movemask_epi8(_mm_adds_epu8(digits, _mm_set1_epi8(127 - 9))) != 0 {
+            return None;
+        }
+        let pairs = _mm_srli_epi16::<8>(_mm_mullo_epi16(digits, _mm_set1_epi16(1 + (10 << 8))));
+        let fours = _mm_madd_epi16(pairs, _mm_set1_epi32(100 + (1 << 16)));
+        let eights =
+            _mm_madd_epi16(_mm_packs_epi32(fours, fours), _mm_set1_epi32(10_000 + (1 << 16)));
+        _mm_cvtsi128_si64(eights) as u64
+    };
+    Some((halves & 0xffff_ffff) * 100_000_000 + (halves >> 32))
+}

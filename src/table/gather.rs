@@ -5,11 +5,7 @@ use std::ops::Range;
 use super::Table;
 use super::rows::Rows;
 use crate::optimizer::{Layout, PULLED_SCALARS};
-use crate::simd::{Kernel, Lanes};
-
-/// Occurrences between the request for a head, the request for its vector, and their use.
-const HEAD_DISTANCE: usize = 64;
-const VECTOR_DISTANCE: usize = 32;
+use crate::simd::{BURST, Kernel, Lanes};
 
 /// Row numbers in bags. A bag is one slot of one record.
 #[derive(Clone, Copy)]
@@ -46,31 +42,36 @@ impl Bags<'_> {
 #[inline(always)]
 fn gather<V: Lanes>(rows: &Rows<'_>, layout: Layout, bags: Bags<'_>, out: &mut [f32]) {
     let (numbers, width) = (bags.rows, layout.width());
-    numbers.iter().take(HEAD_DISTANCE).for_each(|&row| rows.prefetch_head(row));
-    numbers.iter().take(VECTOR_DISTANCE).for_each(|&row| rows.prefetch_vector(row, width));
-    let pulled = out.chunks_exact_mut(layout.pulled_width());
     if bags.offsets.is_none() {
-        for (position, (pulled, &row)) in pulled.zip(numbers).enumerate() {
-            look_ahead(rows, numbers, position, width);
-            let (scalars, weights) = pulled.split_at_mut(PULLED_SCALARS);
-            let (head, vector) = (rows.head(row), rows.vector(row));
-            scalars.copy_from_slice(&[head.show as f32, head.click as f32, head.embed_w]);
-            V::for_spans(
-                width,
-                #[inline(always)]
-                |span| V::load(&vector[span.clone()]).store(&mut weights[span]),
-            );
+        let bursts = numbers.chunks(BURST).zip(out.chunks_mut(BURST * layout.pulled_width()));
+        for (start, (chosen, out)) in (0..).step_by(BURST).zip(bursts) {
+            rows.look_ahead(start, numbers.len(), |position| numbers[position], width);
+            for (pulled, &row) in out.chunks_exact_mut(layout.pulled_width()).zip(chosen) {
+                let (scalars, weights) = pulled.split_at_mut(PULLED_SCALARS);
+                let (head, vector) = (rows.head(row), rows.vector(row));
+                scalars.copy_from_slice(&[head.show as f32, head.click as f32, head.embed_w]);
+                V::for_spans(
+                    width,
+                    #[inline(always)]
+                    |span| V::load(&vector[span.clone()]).store(&mut weights[span]),
+                );
+            }
         }
         return;
     }
+    let mut next_burst = 0;
+    let pulled = out.chunks_exact_mut(layout.pulled_width());
     for (bag, pulled) in pulled.enumerate() {
         let positions = bags.start(bag)..bags.start(bag + 1);
+        while next_burst < positions.end {
+            rows.look_ahead(next_burst, numbers.len(), |position| numbers[position], width);
+            next_burst += BURST;
+        }
         let (scalars, weights) = pulled.split_at_mut(PULLED_SCALARS);
         // The first lanes are summed along with the scalars; for most tables that is all.
         let (first, rest) = weights.split_at_mut(width.min(V::COUNT));
         let (mut sums, mut sum) = ([0.0; PULLED_SCALARS], V::splat(0.0));
         for position in positions.clone() {
-            look_ahead(rows, numbers, position, width);
             let (head, vector) = (rows.head(numbers[position]), rows.vector(numbers[position]));
             sums =
                 [sums[0] + head.show as f32, sums[1] + head.click as f32, sums[2] + head.embed_w];
@@ -89,16 +90,6 @@ fn gather<V: Lanes>(rows: &Rows<'_>, layout: Layout, bags: Bags<'_>, out: &mut [
                 sum.store(&mut rest[span]);
             },
         );
-    }
-}
-
-#[inline(always)]
-fn look_ahead(rows: &Rows<'_>, numbers: &[u32], position: usize, width: usize) {
-    if let Some(&row) = numbers.get(position + HEAD_DISTANCE) {
-        rows.prefetch_head(row);
-    }
-    if let Some(&row) = numbers.get(position + VECTOR_DISTANCE) {
-        rows.prefetch_vector(row, width);
     }
 }
 

@@ -14,6 +14,7 @@ use super::update::Update;
 use super::{Bags, Bins, Gradients, RowGroups, Step, Table};
 use crate::buffer::Buffer;
 use crate::error::Result;
+use crate::simd::BURST;
 use crate::threads::{Cancel, lock, write};
 
 /// Keys in one lookup task, and tasks per thread between two rounds of inserts.
@@ -21,7 +22,12 @@ const GRAIN: usize = 32 << 10;
 const ROUND: usize = 8;
 
 /// A key and its reserved row.
-type Reservation = (u64, u32);
+#[derive(Clone, Copy)]
+#[repr(C, packed(4))]
+pub(super) struct Reservation {
+    pub key: u64,
+    pub row: u32,
+}
 
 /// The row of each key of a pass, in the keys' order.
 pub struct RowNumbers {
@@ -53,8 +59,9 @@ pub(super) struct Holds {
     fed: Vec<Arc<RowNumbers>>,
     /// Feeds under way. Their row numbers are not known yet, so they count as holding every row.
     feeding: usize,
-    /// Rows to free once no pass holds them, unless they have been pushed by then.
-    leftovers: Vec<Reservation>,
+    /// Rows to free once no pass holds them, unless they have been pushed by then. By shard;
+    /// empty if there are none.
+    leftovers: Vec<Vec<Reservation>>,
 }
 
 pub(super) struct HeldRows<'a> {
@@ -77,11 +84,12 @@ impl Holds {
         HeldRows { holds: self, table }
     }
 
-    pub fn add_leftovers(&mut self, mut rows: Vec<Reservation>) {
-        if rows.len() > self.leftovers.len() {
-            std::mem::swap(&mut rows, &mut self.leftovers);
+    pub fn add_leftovers(&mut self, by_shard: Vec<Vec<Reservation>>) {
+        if !self.leftovers.is_empty() {
+            self.leftovers.iter_mut().zip(by_shard).for_each(|(old, new)| old.extend(new));
+        } else if by_shard.iter().any(|rows| !rows.is_empty()) {
+            self.leftovers = by_shard;
         }
-        self.leftovers.append(&mut rows);
     }
 }
 
@@ -103,7 +111,7 @@ impl Drop for Hold {
         if self.table.process.is_current() {
             let mut holds = lock(&self.table.holds);
             holds.fed.retain(|pass| !Arc::ptr_eq(pass, &self.numbers));
-            self.reserved.drain(..).for_each(|rows| holds.add_leftovers(rows));
+            holds.add_leftovers(std::mem::take(&mut self.reserved));
             drop(holds);
             self.table.free_leftovers();
         }
@@ -112,8 +120,16 @@ impl Drop for Hold {
 
 impl Table {
     /// Gives every key a row number, reserving rows for new keys. No user can see a change.
-    pub fn feed(self: &Arc<Self>, keys: &[u64], cancel: &Cancel) -> Result<Hold> {
-        let mut rows = Buffer::zeroed(keys.len())?;
+    ///
+    /// `recycled` may be the numbers of an ended pass, whose memory is then used again.
+    pub fn feed(
+        self: &Arc<Self>,
+        keys: &[u64],
+        recycled: Option<Arc<RowNumbers>>,
+        cancel: &Cancel,
+    ) -> Result<Hold> {
+        let recycled = recycled.and_then(Arc::into_inner).filter(|old| old.len() == keys.len());
+        let mut rows = recycled.map_or_else(|| Buffer::zeroed(keys.len()), |old| Ok(old.rows))?;
         let mut reserved = vec![Vec::new(); self.shards.len()];
         lock(&self.holds).feeding += 1;
         let outcome = self.number_rows(keys, &mut rows, &mut reserved, cancel);
@@ -160,7 +176,7 @@ impl Table {
                     shard.find_or_reserve(self, keys, |entry, row, is_new| {
                         rows[entry.position as usize].store(row, Ordering::Relaxed);
                         if is_new {
-                            reserved.push((entry.key, row));
+                            reserved.push(Reservation { key: entry.key, row });
                         }
                     })
                 })
@@ -180,36 +196,40 @@ impl Table {
         if holds.feeding > 0 {
             return;
         }
-        let mut leftovers = std::mem::take(&mut holds.leftovers);
+        let leftovers = std::mem::take(&mut holds.leftovers);
         if self.stats().reserved_rows == 0 {
             return;
         }
-        // SAFETY: with the gate taken and no feed running, nothing else touches a row.
-        let rows = unsafe { self.store.access(self.layout) };
-        let mut shards: Vec<_> = self.shards.iter().map(write).collect();
         let held = holds.held_rows(self);
-        leftovers.retain(|&(key, row)| {
-            if rows.head(row).exists() {
-                return false;
+        let still_held = self.map_shards(leftovers.iter().map(Vec::len).sum(), |number| {
+            // SAFETY: with the gate taken and no feed running, nothing else touches a row.
+            let rows = unsafe { self.store.access(self.layout) };
+            let mut shard = write(&self.shards[number]);
+            let mut still_held = Vec::new();
+            for burst in leftovers[number].chunks(BURST) {
+                let unpushed = burst.iter().filter(|entry| !rows.head(entry.row).exists());
+                unpushed.clone().for_each(|entry| shard.index.prefetch(entry.key));
+                for &Reservation { key, row } in unpushed {
+                    // The key may have been pushed and removed since, and its row freed.
+                    if shard.index.find(key) != Some(row) {
+                        continue;
+                    }
+                    if held.contains(row) {
+                        still_held.push(Reservation { key, row });
+                    } else {
+                        shard.free(key, row);
+                    }
+                }
             }
-            let shard = &mut shards[self.shards.number_of(key)];
-            // The key may have been pushed and removed since, and the row given to another.
-            if shard.index.find(key) != Some(row) {
-                return false;
-            }
-            let is_held = held.contains(row);
-            if !is_held {
-                shard.free(key, row);
-            }
-            is_held
+            still_held
         });
-        leftovers.shrink_to_fit();
-        holds.leftovers = leftovers;
+        holds.add_leftovers(still_held);
     }
 
     /// Shuts out raw-key calls, once those under way have finished.
     pub fn open_pass(self: &Arc<Self>) -> Result<PassRows> {
         *self.monopolize()? = true;
+        self.store.populate(&self.pool);
         Ok(PassRows { table: Arc::clone(self) })
     }
 }
@@ -242,7 +262,7 @@ impl PassRows {
     pub(crate) fn update(
         &mut self,
         RowGroups(groups): &RowGroups,
-        gradients: &impl Gradients,
+        gradients: impl Gradients,
         step: Step,
     ) -> Result<()> {
         let table = &*self.table;

@@ -5,16 +5,16 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::buffer::{Buffer, HUGE_PAGE};
+use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::random;
 use crate::simd::{Lanes, prefetch};
 
 const ENTRIES: usize = 5;
 
-/// At most four entries of five are in use, and growth is by 40%: 16 to 23 bytes a key.
+/// At most four entries of five are in use, and growth is by 35%: 16 to 22 bytes a key.
 const KEYS_PER_BUCKET: usize = 4;
-const GROWTH_PERCENT: usize = 140;
+const GROWTH_PERCENT: usize = 135;
 
 /// The row number of a key that is not there.
 pub const NO_ROW: u32 = u32::MAX;
@@ -56,8 +56,14 @@ impl Bucket {
     #[inline(always)]
     pub fn row<V: Lanes>(&self, key: u64) -> u32 {
         let position = self.position::<V>(key);
-        let row = self.rows[position.min(ENTRIES - 1)];
-        std::hint::select_unpredictable(position < ENTRIES, row, NO_ROW)
+        // Without a match the position is 32, and the second term is all ones.
+        self.rows[position.min(ENTRIES - 1)] | (position as u32 / 32).wrapping_neg()
+    }
+
+    /// Asks for the buckets where nearly all keys that passed this one are.
+    #[inline(always)]
+    pub fn prefetch_following(&self) {
+        (1..=3).for_each(|step| prefetch(std::ptr::from_ref(self).wrapping_add(step)));
     }
 
     #[inline(always)]
@@ -79,7 +85,11 @@ impl<'a> Buckets<'a> {
     /// The bucket and entry of the key.
     #[inline(always)]
     fn locate<V: Lanes>(self, key: u64, hash: u64) -> Option<(usize, usize)> {
-        let mut number = random::below(hash, self.0.len());
+        self.locate_from::<V>(key, random::below(hash, self.0.len()))
+    }
+
+    #[inline(always)]
+    fn locate_from<V: Lanes>(self, key: u64, mut number: usize) -> Option<(usize, usize)> {
         for _ in 0..self.0.len() {
             let bucket = &self.0[number];
             let position = bucket.position::<V>(key);
@@ -97,6 +107,13 @@ impl<'a> Buckets<'a> {
     #[inline(always)]
     pub fn find<V: Lanes>(self, key: u64, hash: u64) -> Option<u32> {
         self.locate::<V>(key, hash).map(|(number, position)| self.0[number].rows[position])
+    }
+
+    /// For a key that is not in its home bucket.
+    #[inline(always)]
+    pub fn find_beyond_home<V: Lanes>(self, key: u64, hash: u64) -> Option<u32> {
+        let next = after(random::below(hash, self.0.len()), self.0.len());
+        self.locate_from::<V>(key, next).map(|(number, position)| self.0[number].rows[position])
     }
 }
 
@@ -131,9 +148,9 @@ impl Index {
 
     #[inline(always)]
     pub fn prefetch(&self, key: u64) {
-        let home: *const Bucket = self.buckets().home(self.hasher.hash(key));
+        let home = self.buckets().home(self.hasher.hash(key));
         prefetch(home);
-        prefetch(home.wrapping_add(1));
+        home.prefetch_following();
     }
 
     #[inline(always)]
@@ -188,14 +205,9 @@ impl Index {
     /// Buckets keep the order of the hashes, so this reads and writes nearly in sequence.
     #[cold]
     fn grow(&mut self) -> Result<()> {
-        const PER_PAGE: usize = HUGE_PAGE / size_of::<Bucket>();
-        let mut count = self.buckets.len() * GROWTH_PERCENT / 100;
-        if count > PER_PAGE {
-            // A huge page is resident as a whole, so use all of it.
-            let pages = (count + PER_PAGE / 2) / PER_PAGE;
-            count = pages.max(self.buckets.len() / PER_PAGE + 1) * PER_PAGE;
-        }
-        let mut grown = Buffer::zeroed(count)?;
+        let mut grown = Buffer::zeroed(self.buckets.len() * GROWTH_PERCENT / 100)?;
+        // `place` reads before it writes, which would cost each page two faults.
+        grown.populate(0..grown.len());
         let buckets = &mut *grown;
         self.entries().for_each(|(key, row)| place(buckets, key, self.hasher.hash(key), row));
         self.buckets = grown;

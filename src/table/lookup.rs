@@ -1,12 +1,10 @@
 //! Looks up many keys at once, with their buckets prefetched.
 
 use super::Table;
-use super::index::{Bucket, Buckets, Hasher, NO_ROW};
-use crate::simd::{Kernel, Lanes, prefetch};
+use super::index::{Buckets, Hasher, NO_ROW};
+use crate::simd::{BURST, Kernel, Lanes, burst_ahead, prefetch, prefetch_span};
 use crate::threads::read;
 
-/// Keys between the request for a bucket and its use.
-const DISTANCE: usize = 64;
 /// Keys between two rounds of second looks.
 const BLOCK: usize = 2048;
 
@@ -44,31 +42,51 @@ impl<F: FnMut(usize)> Kernel for Lookup<'_, F> {
     fn run<V: Lanes>(mut self) {
         let Self { shards, hasher, .. } = self;
         let shard_mask = shards.len() - 1;
-        let mut homes = [shards[0].home(0); BLOCK + DISTANCE];
-        let mut unfound = [0u16; BLOCK];
+        let mut hashes = [0; 2 * BURST];
+        let mut homes = [shards[0].home(0); BLOCK];
+        let (mut unfound, mut absent) = ([0u16; BLOCK], [0u16; BLOCK]);
         let blocks = self.keys.chunks(BLOCK).zip(self.rows.chunks_mut(BLOCK));
         for (block, (keys, rows)) in blocks.enumerate() {
-            for (home, &key) in homes.iter_mut().zip(keys) {
-                let hash = hasher.hash(key);
-                *home = shards[hash as usize & shard_mask].home(hash);
-            }
-            homes[..DISTANCE].iter().for_each(|&home| prefetch(home));
             let mut count = 0;
-            for (position, (row, &key)) in rows.iter_mut().zip(keys).enumerate() {
-                prefetch(homes[position + DISTANCE]);
-                let home = homes[position];
-                *row = home.row::<V>(key);
-                unfound[count % BLOCK] = position as u16;
-                count += usize::from(*row == NO_ROW);
+            for start in (0..keys.len()).step_by(BURST) {
+                let ahead = burst_ahead(start, 1, keys.len());
+                // The keys come from memory too, and each new page of them would stall the loop.
+                prefetch_span(keys.as_ptr().wrapping_add(start + 8 * BURST), 8 * BURST);
+                for (hash, &key) in hashes.iter_mut().zip(&keys[ahead.clone()]) {
+                    *hash = hasher.hash(key);
+                }
+                for (home, &hash) in homes[ahead].iter_mut().zip(&hashes) {
+                    *home = shards[hash as usize & shard_mask].home(hash);
+                    prefetch(*home);
+                }
+                for position in start..keys.len().min(start + BURST) {
+                    let row = homes[position % BLOCK].row::<V>(keys[position]);
+                    rows[position] = row;
+                    unfound[count % BLOCK] = position as u16;
+                    count += usize::from(row == NO_ROW);
+                }
             }
-            for &position in &unfound[..count] {
-                let home = homes[usize::from(position)];
-                let step = usize::from(home.has_overflowed());
-                prefetch(std::ptr::from_ref::<Bucket>(home).wrapping_add(step));
+            // Nothing lies beyond a bucket that never overflowed. These keys are set apart first,
+            // again without a branch, since in a cold table they are many.
+            let (mut absent_count, mut further_count) = (0, 0);
+            for index in 0..count {
+                let position = unfound[index];
+                let goes_on = homes[usize::from(position)].has_overflowed();
+                absent[absent_count % BLOCK] = position;
+                unfound[further_count % BLOCK] = position;
+                absent_count += usize::from(!goes_on);
+                further_count += usize::from(goes_on);
             }
-            for position in unfound[..count].iter().map(|&position| usize::from(position)) {
+            for &position in &unfound[..further_count] {
+                homes[usize::from(position)].prefetch_following();
+            }
+            for &position in &absent[..absent_count] {
+                (self.missing)(block * BLOCK + usize::from(position));
+            }
+            for position in unfound[..further_count].iter().map(|&position| usize::from(position)) {
                 let hash = hasher.hash(keys[position]);
-                match shards[hash as usize & shard_mask].find::<V>(keys[position], hash) {
+                match shards[hash as usize & shard_mask].find_beyond_home::<V>(keys[position], hash)
+                {
                     Some(row) => rows[position] = row,
                     None => (self.missing)(block * BLOCK + position),
                 }

@@ -13,6 +13,8 @@
 mod bins;
 mod config;
 mod gather;
+mod groups;
+mod guard;
 mod hold;
 mod index;
 mod lookup;
@@ -21,6 +23,7 @@ mod rows;
 mod shard;
 mod slab;
 mod snapshot;
+mod sums;
 mod update;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -29,10 +32,12 @@ use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 pub use bins::Bins;
 pub use config::Config;
 pub use gather::Bags;
+pub use groups::{Occurrence, RowGroups};
 pub use hold::{Hold, PassRows, RowNumbers};
 pub use raw::KeyGradients;
 pub use snapshot::Snapshot;
-pub use update::{FindOutOfBounds, GRADIENT_BOUND, Gradients, Occurrence, RowGroups, Step};
+pub use sums::Gradients;
+pub use update::Step;
 
 use crate::error::{Error, Result};
 use crate::optimizer::Layout;
@@ -123,22 +128,14 @@ impl Table {
         Stats {
             keys: self.len(),
             reserved_rows: indexed.saturating_sub(self.len()),
-            vectors: self.store.vectors_in_use(),
+            vectors: if self.layout.is_joined && self.layout.width() > 0 {
+                self.len()
+            } else {
+                self.store.separate_vectors()
+            },
             bytes: index_bytes + self.store.bytes(),
             skipped_pushes: self.skipped_pushes.load(Ordering::Relaxed),
         }
-    }
-
-    /// What to do about a gradient that failed the guard: raise, or count it and go on.
-    pub fn refuse_gradient(&self, value: f32, place: &str) -> Result<()> {
-        if self.config.skip_bad_gradients {
-            self.skipped_pushes.fetch_add(1, Ordering::Relaxed);
-            return Ok(());
-        }
-        Err(Error::Data(format!(
-            "the gradient of {place} is {value:e}, but must be finite and within \
-             ±{GRADIENT_BOUND:e}; nothing was updated"
-        )))
     }
 
     fn share(&self) -> Result<RwLockReadGuard<'_, bool>> {

@@ -3,11 +3,14 @@
 use std::sync::atomic::Ordering;
 
 use super::gather::Gather;
+use super::groups::{GROUP_SIZE, MAX_GROUPS};
+use super::hold::Reservation;
 use super::index::NO_ROW;
 use super::rows::{VectorSupply, ZERO_ROW};
 use super::shard::Placed;
-use super::update::{GROUP_SIZE, MAX_GROUPS, NO_SLOT, Update};
-use super::{Bags, Bins, FindOutOfBounds, Gradients, Occurrence, Step, Table};
+use super::sums::NO_SLOT;
+use super::update::Update;
+use super::{Bags, Bins, Gradients, Occurrence, Step, Table};
 use crate::error::{Error, Result, require};
 use crate::threads::{Cancel, lock, write};
 
@@ -96,7 +99,7 @@ impl Table {
         let _gate = self.share()?;
         let faults = self.pool.map(gradients.values.chunks(GRAIN * width).zip(0..), |part| {
             let (values, task): (_, usize) = part;
-            Some(task * GRAIN * width + self.simd.run(FindOutOfBounds { values, scale: 1.0 })?)
+            Some(task * GRAIN * width + self.find_bad_gradient(values, 1.0)?)
         });
         if let Some(position) = faults.flatten().next() {
             let slot = gradients.slots.map(|slots| format!(" in slot {}", slots[position / width]));
@@ -105,7 +108,7 @@ impl Table {
         }
         let groups = self.group_by_shard(keys, cancel)?;
         let step = Step { scale: 1.0, count: true };
-        self.for_each_shard(keys.len(), |number| {
+        let outcomes = self.map_shards(keys.len(), |number| {
             let mut shard = write(&self.shards[number]);
             let mut occurrences = Vec::new();
             for group in (number..groups.bin_count()).step_by(self.shards.len()) {
@@ -114,13 +117,14 @@ impl Table {
                 shard.find_or_reserve(self, &keys, |entry, row, _| {
                     occurrences.push(Occurrence { row, source: entry.position });
                 })?;
+                self.store.populate(&self.pool);
                 let lists = std::iter::once(&*occurrences);
                 // With no pass open, the shard's write lock covers its rows.
-                self.simd.run(Update { table: self, lists, gradients: &gradients, step })?;
+                self.simd.run(Update { table: self, lists, gradients, step })?;
             }
-            Ok(0)
-        })?;
-        Ok(())
+            Ok(())
+        });
+        outcomes.into_iter().collect()
     }
 
     /// Removes the keys and returns how many existed. A row that a fed pass holds is reset.
@@ -130,28 +134,28 @@ impl Table {
         // Kept to the end, so that no feed starts and picks up a row that is being freed.
         let mut holds = lock(&self.holds);
         let held = holds.held_rows(self);
-        let kept = std::sync::Mutex::new(Vec::new());
-        let removed = self.for_each_shard(keys.len(), |number| {
+        let outcomes = self.map_shards(keys.len(), |number| {
             let mut shard = write(&self.shards[number]);
             let mut supply = VectorSupply::new(&self.store);
-            let mut removed = 0;
+            let (mut removed, mut kept) = (0, Vec::new());
             let bins = (number..groups.bin_count()).step_by(self.shards.len());
             for &Placed { key, .. } in bins.flat_map(|bin| groups.bin(bin)).flatten() {
                 let Some(row) = shard.index.find(key) else { continue };
-                if shard.erase(self, key, row, &mut supply) {
+                if shard.erase(self, row, &mut supply) {
                     removed += 1;
                     if held.contains(row) {
-                        lock(&kept).push((key, row));
+                        kept.push(Reservation { key, row });
                     } else {
                         shard.free(key, row);
                     }
                 }
             }
             self.len.fetch_sub(removed, Ordering::Relaxed);
-            Ok(removed)
-        })?;
-        holds.add_leftovers(std::mem::take(&mut *lock(&kept)));
-        Ok(removed)
+            (removed, kept)
+        });
+        let (removed, kept): (Vec<_>, Vec<_>) = outcomes.into_iter().unzip();
+        holds.add_leftovers(kept);
+        Ok(removed.into_iter().sum())
     }
 
     /// Groups the keys so that group `g` has only keys of shard `g % shards`.
@@ -177,13 +181,17 @@ impl Table {
         cancel.check().map(|()| bins)
     }
 
-    /// Adds up `task` over the shards, in parallel if that many keys are worth it.
-    fn for_each_shard(
+    /// Runs `task` on each shard's number, in parallel if that many keys are worth it.
+    pub(super) fn map_shards<R: Send>(
         &self,
         keys: usize,
-        task: impl Fn(usize) -> Result<u64> + Sync,
-    ) -> Result<u64> {
+        task: impl Fn(usize) -> R + Sync,
+    ) -> Vec<R> {
         let numbers = 0..self.shards.len();
-        if keys < GRAIN { numbers.map(task).sum() } else { self.pool.map(numbers, task).sum() }
+        if keys < GRAIN {
+            numbers.map(task).collect()
+        } else {
+            self.pool.map(numbers, task).collect()
+        }
     }
 }

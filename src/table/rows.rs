@@ -9,30 +9,38 @@ use super::slab::{Slab, SlabView};
 use crate::error::Result;
 use crate::optimizer::{Head, Layout};
 use crate::random;
-use crate::simd::{CACHE_LINE, prefetch, prefetch_span};
-use crate::threads::lock;
+use crate::simd::{CACHE_LINE, burst_ahead, prefetch, prefetch_span};
+use crate::threads::{Pool, lock};
 
-/// A row that always reads as zeros, for keys that are not there.
+/// A row that always reads as zeros, for keys that are not there. Vector 0, which a head of
+/// zeros names, does the same for keys that have no vector.
 pub const ZERO_ROW: u32 = 0;
-/// Likewise for keys that have no vector.
-const ZERO_VECTOR: u32 = 0;
 
 /// Numbers are handed out this many at a time, to keep threads off the locks.
 const BLOCK: u32 = 64;
 
 pub struct RowStore {
     heads: Slab,
+    /// For each row, the seed of its initial vector. It spares the row a copy of its key, and lets
+    /// a feed reserve a row without touching it.
+    seeds: Slab,
+    /// Unused if vectors are joined to heads.
     vectors: Slab,
     free_vectors: Mutex<Vec<u32>>,
 }
 
 impl RowStore {
     pub fn new(layout: Layout) -> Result<Self> {
-        let (heads, vectors) = (Slab::new(layout.head_bytes()), Slab::new(4 * layout.vector_len()));
+        let store = Self {
+            heads: Slab::new(layout.row_bytes()),
+            seeds: Slab::new(size_of::<u32>()),
+            vectors: Slab::new(if layout.is_joined { 0 } else { 4 * layout.vector_len() }),
+            free_vectors: Mutex::default(),
+        };
         // The zero row and the zero vector, each in a block of its own.
-        heads.extend(BLOCK)?;
-        vectors.extend(BLOCK)?;
-        Ok(Self { heads, vectors, free_vectors: Mutex::default() })
+        store.new_rows()?;
+        store.vectors.extend(BLOCK)?;
+        Ok(store)
     }
 
     /// One more than the highest row number.
@@ -40,17 +48,26 @@ impl RowStore {
         self.heads.len()
     }
 
-    pub fn vectors_in_use(&self) -> u64 {
+    /// Vectors in use that live apart from their heads.
+    pub fn separate_vectors(&self) -> u64 {
         let free = lock(&self.free_vectors);
         u64::from(self.vectors.len() - BLOCK) - free.len() as u64
     }
 
     pub fn bytes(&self) -> u64 {
-        self.heads.bytes() + self.vectors.bytes()
+        self.heads.bytes() + self.seeds.bytes() + self.vectors.bytes()
     }
 
+    /// Rows that are all zeros, as every row without a pushed key is.
     pub fn new_rows(&self) -> Result<Range<u32>> {
+        // In this order there are always at least as many seeds as heads.
+        self.seeds.extend(BLOCK)?;
         self.heads.extend(BLOCK)
+    }
+
+    /// Call this before training on new rows.
+    pub fn populate(&self, pool: &Pool) {
+        self.heads.populate(pool);
     }
 
     /// # Safety
@@ -59,7 +76,7 @@ impl RowStore {
     /// only those that the table's locking rules let this thread read, or write, while it does so.
     #[inline(always)]
     pub unsafe fn access(&self, layout: Layout) -> Rows<'_> {
-        Rows { heads: self.heads.view(), vectors: self.vectors.view(), layout }
+        Rows { heads: self.heads.view(), vectors: self.vectors.view(), seeds: &self.seeds, layout }
     }
 }
 
@@ -74,8 +91,8 @@ impl<'a> VectorSupply<'a> {
         Self { store, at_hand: Vec::new() }
     }
 
-    /// A vector with arbitrary contents.
-    pub fn take(&mut self) -> Result<u32> {
+    /// A vector of zeros.
+    fn take(&mut self) -> Result<u32> {
         loop {
             if let Some(vector) = self.at_hand.pop() {
                 return Ok(vector);
@@ -86,10 +103,6 @@ impl<'a> VectorSupply<'a> {
                 len => self.at_hand.extend(free.drain(len.saturating_sub(BLOCK as usize)..)),
             }
         }
-    }
-
-    pub fn give_back(&mut self, vector: u32) {
-        self.at_hand.push(vector);
     }
 }
 
@@ -105,6 +118,7 @@ impl Drop for VectorSupply<'_> {
 pub struct Rows<'a> {
     heads: SlabView<'a>,
     vectors: SlabView<'a>,
+    seeds: &'a Slab,
     layout: Layout,
 }
 
@@ -118,13 +132,20 @@ pub struct RowMut<'a> {
 impl Rows<'_> {
     #[inline(always)]
     fn head_address(&self, row: u32) -> *mut Head {
-        self.heads.address(row, self.layout.head_bytes()).cast()
+        self.heads.address(row, self.layout.row_bytes()).cast()
     }
 
     #[inline(always)]
-    fn vector_address(&self, head: &Head) -> *mut f32 {
-        let vector = std::hint::select_unpredictable(head.has_vector(), head.vector, ZERO_VECTOR);
-        self.vectors.address(vector, 4 * self.layout.vector_len()).cast()
+    fn vector_address(&self, row: u32) -> *mut f32 {
+        if self.layout.is_joined {
+            return self.head_address(row).wrapping_byte_add(self.layout.head_bytes()).cast();
+        }
+        self.vectors.address(self.head(row).vector, 4 * self.layout.vector_len()).cast()
+    }
+
+    #[inline(always)]
+    fn seed_address(&self, row: u32) -> *mut u32 {
+        self.seeds.view().address(row, size_of::<u32>()).cast()
     }
 
     #[inline(always)]
@@ -142,51 +163,100 @@ impl Rows<'_> {
     /// Weights, then their state; all zeros if the row has no vector.
     #[inline(always)]
     pub fn vector(&self, row: u32) -> &[f32] {
-        let address = self.vector_address(self.head(row));
+        let address = self.vector_address(row);
         // SAFETY: a vector belongs to one row, and the zero vector is never written.
         unsafe { slice::from_raw_parts(address, self.layout.vector_len()) }
     }
 
     #[inline(always)]
     pub fn row_mut(&mut self, row: u32) -> RowMut<'_> {
-        let head = self.head_address(row);
+        let (head, vector) = (self.head_address(row), self.vector_address(row));
         // SAFETY: the row may be written, and the three pieces do not overlap. The zero vector is
         // reached only with a length of 0.
         unsafe {
             let state = slice::from_raw_parts_mut(head.add(1).cast(), self.layout.head_state_len());
             let head = &mut *head;
             let len = if head.has_vector() { self.layout.vector_len() } else { 0 };
-            let vector = slice::from_raw_parts_mut(self.vector_address(head), len);
+            let vector = slice::from_raw_parts_mut(vector, len);
             RowMut { head, state, vector }
         }
     }
 
-    /// Makes the row a reserved one for `key`. Its vector, if any, is the caller's to give back.
+    /// Gives a row of zeros to `key`.
     #[inline(always)]
-    pub fn reset(&mut self, row: u32, key: u64, seed: u64) {
-        let row = self.row_mut(row);
-        let vector_seed = (random::draw(random::mix(seed) ^ key, 0) >> 32) as u32;
-        *row.head = Head { vector: vector_seed, ..Head::default() };
-        row.state.fill(0.0);
+    pub fn assign(&mut self, row: u32, key: u64, seed: u64) {
+        let seed = (random::draw(random::mix(seed) ^ key, 0) >> 32) as u32;
+        // SAFETY: the row may be written, and its seed goes with it.
+        unsafe { self.seed_address(row).write(seed) };
     }
 
-    #[inline(always)]
-    pub fn prefetch_head(&self, row: u32) {
-        prefetch_span(self.head_address(row), self.layout.head_bytes());
-    }
-
-    /// Asks for the first `len` floats of the vector. This reads the head, so ask for that earlier.
-    #[inline(always)]
-    pub fn prefetch_vector(&self, row: u32, len: usize) {
-        if len == 0 {
-            return;
+    /// Makes the row all zeros again. It stays assigned to its key.
+    pub fn clear(&mut self, row: u32, supply: &mut VectorSupply<'_>) {
+        let is_joined = self.layout.is_joined;
+        let RowMut { head, state, vector } = self.row_mut(row);
+        if head.has_vector() && !is_joined {
+            supply.at_hand.push(head.vector);
         }
-        let address = self.vector_address(self.head(row));
+        *head = Head::default();
+        state.fill(0.0);
+        vector.fill(0.0);
+    }
+
+    /// Gives the row a vector, with weights uniform within `±range` and a state of zeros.
+    #[inline(always)]
+    pub fn add_vector(
+        &mut self,
+        row: u32,
+        range: f32,
+        supply: &mut VectorSupply<'_>,
+    ) -> Result<()> {
+        let (width, is_joined) = (self.layout.width(), self.layout.is_joined);
+        // SAFETY: the row may be read, and its seed goes with it.
+        let seed = random::mix(unsafe { self.seed_address(row).read() }.into());
+        let head = self.row_mut(row).head;
+        head.vector = if is_joined { 0 } else { supply.take()? };
+        head.flags |= Head::HAS_VECTOR;
+        for (index, weight) in self.row_mut(row).vector[..width].iter_mut().enumerate() {
+            let uniform = (random::draw(seed, index as u64) >> 40) as i32 as f32 / (1 << 23) as f32;
+            *weight = uniform * range - range;
+        }
+        Ok(())
+    }
+
+    /// Keeps a sweep over `len` rows supplied: call it as each burst of them begins. It asks for
+    /// heads and `vector_len` floats of vectors; a vector that lives apart needs its head first.
+    #[inline(always)]
+    pub fn look_ahead(
+        &self,
+        start: usize,
+        len: usize,
+        row_at: impl Fn(usize) -> u32,
+        vector_len: usize,
+    ) {
+        let has_second_stage = vector_len > 0 && !self.layout.is_joined;
+        for position in burst_ahead(start, 1 + usize::from(has_second_stage), len) {
+            self.prefetch_head(row_at(position), vector_len);
+        }
+        if has_second_stage {
+            for position in burst_ahead(start, 1, len) {
+                self.prefetch_vector(row_at(position), vector_len);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_head(&self, row: u32, vector_len: usize) {
+        let joined = if self.layout.is_joined { 4 * vector_len } else { 0 };
+        prefetch_span(self.head_address(row), self.layout.head_bytes() + joined);
+    }
+
+    /// This reads the head.
+    #[inline(always)]
+    fn prefetch_vector(&self, row: u32, len: usize) {
         if CACHE_LINE.is_multiple_of(4 * self.layout.vector_len()) {
-            prefetch(address);
+            prefetch(self.vector_address(row));
         } else {
-            // The processor's own prefetcher takes over on a longer vector.
-            prefetch_span(address, (4 * len).min(8 * CACHE_LINE));
+            prefetch_span(self.vector_address(row), 4 * len);
         }
     }
 }

@@ -9,9 +9,7 @@ use super::Table;
 use super::index::{Hasher, Index};
 use super::rows::VectorSupply;
 use crate::error::Result;
-use crate::simd::{Kernel, Lanes};
-
-const PREFETCH_DISTANCE: usize = 16;
+use crate::simd::{BURST, Kernel, Lanes, burst_ahead};
 
 /// A key, and the position in the caller's input that it came from.
 #[derive(Clone, Copy)]
@@ -68,15 +66,12 @@ impl Shard {
     }
 
     /// Makes the row a reserved one, and returns whether its key existed. No pass may be open.
-    pub fn erase(&mut self, table: &Table, key: u64, row: u32, supply: &mut VectorSupply) -> bool {
+    pub fn erase(&mut self, table: &Table, row: u32, supply: &mut VectorSupply) -> bool {
         // SAFETY: with no pass open, the shard's write lock covers its rows.
         let mut rows = unsafe { table.store.access(table.layout) };
-        let head = *rows.head(row);
-        rows.reset(row, key, table.config.seed);
-        if head.has_vector() {
-            supply.give_back(head.vector);
-        }
-        head.exists()
+        let existed = rows.head(row).exists();
+        rows.clear(row, supply);
+        existed
     }
 
     /// Forgets a key whose row is reserved and held by no pass.
@@ -101,10 +96,10 @@ impl<F: FnMut(Placed, u32, bool)> Kernel for Reserve<'_, F> {
         let Self { shard: Shard { index, free_rows }, table, keys, .. } = self;
         // SAFETY: only rows from the shard's free list are touched, and nothing else names those.
         let mut rows = unsafe { table.store.access(table.layout) };
-        keys.iter().take(PREFETCH_DISTANCE).for_each(|entry| index.prefetch(entry.key));
         for (number, &entry) in keys.iter().enumerate() {
-            if let Some(ahead) = keys.get(number + PREFETCH_DISTANCE) {
-                index.prefetch(ahead.key);
+            if number % BURST == 0 {
+                let ahead = &keys[burst_ahead(number, 1, keys.len())];
+                ahead.iter().for_each(|entry| index.prefetch(entry.key));
             }
             let mut is_new = false;
             let row = index.find_or_insert::<V>(entry.key, || {
@@ -114,7 +109,7 @@ impl<F: FnMut(Placed, u32, bool)> Kernel for Reserve<'_, F> {
                         None => free_rows.extend(table.store.new_rows()?.rev()),
                     }
                 };
-                rows.reset(row, entry.key, table.config.seed);
+                rows.assign(row, entry.key, table.config.seed);
                 is_new = true;
                 Ok(row)
             })?;

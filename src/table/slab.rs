@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, HUGE_PAGE};
 use crate::error::{Error, Result};
-use crate::threads::lock;
+use crate::threads::{Pool, lock};
 
 /// Address space only: a page of a segment costs memory once it is touched.
 const SEGMENT_BYTES: usize = 64 << 20;
@@ -17,6 +17,8 @@ struct Mapped {
     segments: Vec<Buffer<u8>>,
     /// Items handed out so far.
     len: u32,
+    /// Items that `populate` has covered.
+    resident: usize,
 }
 
 pub struct Slab {
@@ -51,12 +53,31 @@ impl Slab {
             Error::Exhausted(format!("a table holds at most {} rows in memory", u32::MAX))
         })?;
         while mapped.segments.len() << self.shift < end as usize {
-            let mut segment = Buffer::zeroed((self.item_bytes << self.shift).max(1))?;
+            let mut segment = Buffer::default();
+            segment.grow((self.item_bytes << self.shift).max(1))?;
             self.directory[mapped.segments.len()].store(segment.as_mut_ptr(), Ordering::Release);
             mapped.segments.push(segment);
         }
         mapped.len = end;
         Ok(start..end)
+    }
+
+    /// Makes every item resident. Reading untouched memory before writing it costs a second
+    /// fault and, on many kernels, the huge page.
+    pub fn populate(&self, pool: &Pool) {
+        let mut mapped = lock(&self.mapped);
+        let step = (HUGE_PAGE / self.item_bytes.max(4)).next_power_of_two();
+        let items = mapped.resident..(mapped.len as usize).next_multiple_of(step);
+        // A small table is not worth a whole step.
+        if (mapped.len as usize) < step / 8 {
+            return;
+        }
+        mapped.resident = items.end;
+        let segments = &mapped.segments;
+        pool.for_each(items.step_by(step), |first| {
+            let start = (first & ((1 << self.shift) - 1)) * self.item_bytes;
+            segments[first >> self.shift].populate(start..start + step * self.item_bytes);
+        });
     }
 
     /// A copy of what addressing needs, which a loop can keep in registers.

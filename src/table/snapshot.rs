@@ -6,6 +6,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::Table;
 use super::rows::Rows;
 use crate::error::Result;
+use crate::simd::BURST;
 use crate::threads::{Cancel, read};
 
 /// Rows between two looks at the cancel flag.
@@ -99,9 +100,9 @@ impl Table {
         for entries in entries.chunks(GRAIN) {
             cancel.check()?;
             for (position, &(key, row)) in entries.iter().enumerate() {
-                if let Some(&(_, far)) = entries.get(position + 16) {
-                    rows.prefetch_head(far);
-                    rows.prefetch_vector(entries[position + 8].1, self.layout.vector_len());
+                if position % BURST == 0 {
+                    let row_at = |position: usize| entries[position].1;
+                    rows.look_ahead(position, entries.len(), row_at, self.layout.vector_len());
                 }
                 if rows.head(row).exists() {
                     visitor(&rows, key, row);
