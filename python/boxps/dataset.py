@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -146,7 +146,7 @@ class BoxPSDataset:
     def __iter__(self) -> Iterator[Batch]:
         return map(Batch, self._native.batches(self._batch_size))
 
-    def passes(self, pass_rows: int) -> Iterator[Self]:
+    def passes(self, pass_rows: int) -> Generator[Self, None, None]:
         """Streams the files as passes of `pass_rows` records, however large they are.
 
         Each time this yields the dataset, a pass is open on it and the next is preloading. So two
@@ -158,7 +158,7 @@ class BoxPSDataset:
         """
         return self._stream(_arguments.integer("pass_rows", pass_rows, 1))
 
-    def _stream(self, pass_rows: int) -> Iterator[Self]:
+    def _stream(self, pass_rows: int) -> Generator[Self, None, None]:
         reader = self._reader()
         box = self._bind()._native
         self._native.preload(box, reader, pass_rows)

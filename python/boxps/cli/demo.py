@@ -1,0 +1,64 @@
+"""`boxps demo`."""
+
+import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+from boxps.cli import display
+from boxps.cli.options import add_common
+from boxps.dataset import BoxPSDataset
+from boxps.trainer import Result, Trainer, synthetic
+
+HELP = "train both built-in models on a few days of synthetic clicks"
+
+_MODELS = {"lr": "logistic regression", "fm": "factorization machine"}
+_TRAINING_DAYS = 4
+_RECORDS_PER_DAY = 250_000
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_common(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    start = perf_counter()
+    trainers = {
+        model: Trainer(model, device=options.device, threads=options.threads, seed=options.seed)
+        for model in _MODELS
+    }
+    display.note(
+        f"Generating {_TRAINING_DAYS + 1} days of synthetic clicks, {_RECORDS_PER_DAY:,} records "
+        "each. They are made up:\nevery id has a planted effect, and so do three pairs of slots. "
+        "The last day is the test."
+    )
+    with TemporaryDirectory(prefix="boxps-demo-") as folder:
+        days = synthetic.write_days(
+            Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed
+        )
+        tested = {model: _train_and_test(model, trainers[model], days) for model in _MODELS}
+
+    gain = tested["fm"].auc - tested["lr"].auc
+    if options.json:
+        fields: dict[str, float] = {"synthetic": True, "rows": _TRAINING_DAYS * _RECORDS_PER_DAY}
+        for model, result in tested.items():
+            fields |= {f"{model}_test_auc": result.auc, f"{model}_test_logloss": result.log_loss}
+        display.print_json({**fields, "seconds": perf_counter() - start})
+        return
+    print("\nOn the synthetic test day:")
+    for model, result in tested.items():
+        print(f"  {_MODELS[model] + ':':23} {display.scores(result)}")
+    print(f"The FM's vectors, which can learn the pairs, change the AUC by {gain:+.4f}.")
+    print("For real logs: boxps train TRAIN --test TEST --format criteo")
+
+
+def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
+    display.note(f"\nTraining the {_MODELS[model]}; each batch is scored before it is learned.")
+    data = BoxPSDataset(trainer.box)
+    data.set_use_var(synthetic.SLOTS)
+    data.set_filelist(days[:-1])
+    with display.progress_bar("training", days[:-1]) as advance:
+        on_pass = display.pass_printer("day")
+        trainer.fit(data, pass_rows=_RECORDS_PER_DAY, on_pass=on_pass, on_progress=advance)
+    data.set_filelist(days[-1:])
+    return trainer.evaluate(data)

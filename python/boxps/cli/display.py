@@ -1,0 +1,68 @@
+"""What the commands print: progress on stderr, and results on stdout."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from boxps.trainer import Result
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def figure(value: float) -> str:
+    return "n/a" if math.isnan(value) else f"{value:.4f}"
+
+
+def scores(result: Result) -> str:
+    return (
+        f"AUC {figure(result.auc)}, log loss {figure(result.log_loss)}, "
+        f"clicks/predicted {figure(result.copc)}"
+    )
+
+
+def pass_printer(word: str = "pass") -> Callable[[Result], None]:
+    numbers = count(1)
+
+    def print_pass(result: Result) -> None:
+        note(
+            f"{word} {next(numbers)}: {result.records:,} records, {result.new_keys:,} new keys, "
+            f"{scores(result)}; parse {result.parse_seconds:.2f}s, "
+            f"feed {result.feed_seconds:.2f}s, wait {result.wait_seconds:.2f}s, "
+            f"train {result.compute_seconds:.2f}s"
+        )
+
+    return print_pass
+
+
+@contextmanager
+def progress_bar(
+    title: str, files: Iterable[str | Path]
+) -> Iterator[Callable[[float], None] | None]:
+    """Yields the function that advances it by some bytes, or `None` if stderr is no terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    # A pipe has no size, and then the bar only shows that something is happening.
+    total = sum(Path(file).stat().st_size for file in files) or None
+    with Progress(console=Console(stderr=True, soft_wrap=True), transient=True) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda size: progress.advance(task, size)
+
+
+def print_json(fields: dict[str, Any]) -> None:
+    """JSON has no NaN, so an undefined figure is null."""
+    known = {
+        name: None if isinstance(value, float) and math.isnan(value) else value
+        for name, value in fields.items()
+    }
+    print(json.dumps(known))

@@ -1,0 +1,166 @@
+"""The training loop."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, fields
+from time import perf_counter
+
+from boxps import _arguments, _core
+from boxps.dataset import BoxPSDataset
+from boxps.trainer import defaults
+from boxps.wrapper import BoxWrapper
+
+_BUCKETS = 1_000_000
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Result:
+    """The figures of one pass, or of several together. Each batch is scored before it is learned.
+
+    A figure that is undefined, such as the AUC of records with only one label, is NaN.
+
+    Attributes:
+        auc: From a histogram of a million equal steps.
+        copc: Clicks over predicted clicks; 1 if the model is calibrated on the whole.
+        bucket_error: The mean relative gap between the two, over narrow windows of predictions.
+        skipped_examples: The messages of the first few skipped lines.
+        parse_seconds: With `feed_seconds`, spent in the background.
+        wait_seconds: How long the loop stood waiting for those two.
+    """
+
+    auc: float
+    log_loss: float
+    copc: float
+    bucket_error: float
+    records: int
+    new_keys: int
+    skipped_lines: int
+    skipped_examples: list[str]
+    parse_seconds: float
+    feed_seconds: float
+    wait_seconds: float
+    compute_seconds: float
+
+
+@dataclass
+class _Tally:
+    records: int = 0
+    new_keys: int = 0
+    skipped_lines: int = 0
+    parse_seconds: float = 0.0
+    feed_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    compute_seconds: float = 0.0
+
+    def add(self, other: "_Tally") -> None:
+        for field in fields(self):
+            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
+
+    def result(self, metrics: _core.Metrics, skipped_examples: list[str]) -> Result:
+        summary = metrics.summary()
+        scores = {name: summary[name] for name in ("auc", "log_loss", "copc", "bucket_error")}
+        return Result(**scores, **vars(self), skipped_examples=skipped_examples[:_EXAMPLES])
+
+
+class Trainer:
+    """A built-in model, with a wrapper of its own in `box`. Make its datasets on that wrapper.
+
+    The model uses every embedded slot and every dense float slot.
+
+    Args:
+        model: `"lr"` for logistic regression, or `"fm"` for a factorization machine.
+        label: The name of a slot with `dense=1` that holds 0 or 1.
+        device: As for `BoxWrapper`.
+        threads: As for `BoxWrapper`.
+        seed: As for `Config`.
+    """
+
+    def __init__(
+        self,
+        model: str = "lr",
+        *,
+        label: str = "label",
+        device: str = "cpu",
+        threads: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if model not in defaults.EMBEDX_DIMS:
+            raise ValueError(f"model must be {' or '.join(defaults.EMBEDX_DIMS)}, not {model!r}")
+        dim, config = defaults.EMBEDX_DIMS[model], defaults.config(seed)
+        self.box = BoxWrapper(dim, 0, config=config, device=device, threads=threads)
+        self._model = _core.Model(_arguments.instance("label", label, str))
+        self._records_learned = 0
+
+    def fit(
+        self,
+        dataset: BoxPSDataset,
+        *,
+        pass_rows: int = defaults.PASS_ROWS,
+        batch_size: int | None = None,
+        on_pass: Callable[[Result], None] | None = None,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> Result:
+        """Streams the dataset's files once, and learns from them.
+
+        Args:
+            dataset: Its files, format and slots are used; it is left empty.
+            pass_rows: Records in a pass.
+            batch_size: By default it grows from 16 to 4096 with the number of records.
+            on_pass: Called with the figures of each pass.
+            on_progress: Called after each batch with the bytes of text that it stands for.
+        """
+        return self._run(dataset, True, pass_rows, batch_size, on_pass, on_progress)
+
+    def evaluate(
+        self,
+        dataset: BoxPSDataset,
+        *,
+        pass_rows: int = defaults.PASS_ROWS,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> Result:
+        """As `fit`, but only scores. Neither the model nor its table changes."""
+        return self._run(dataset, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
+
+    def _run(
+        self,
+        dataset: BoxPSDataset,
+        learn: bool,
+        pass_rows: int,
+        batch_size: int | None,
+        on_pass: Callable[[Result], None] | None,
+        on_progress: Callable[[float], None] | None,
+    ) -> Result:
+        if _arguments.instance("dataset", dataset, BoxPSDataset).box is not self.box:
+            raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
+        total, overall, examples = _Tally(), _core.Metrics(_BUCKETS), []
+        waiting_since = perf_counter()
+        with closing(dataset.passes(pass_rows)) as passes:
+            for _ in passes:
+                began, keys, load = perf_counter(), len(self.box.table), dataset.load_report
+                self._records_learned += load.records if learn else 0
+                size = defaults.batch_size(self._records_learned)
+                dataset.set_batch_size(size if batch_size is None else batch_size)
+                metrics = _core.Metrics(_BUCKETS) if on_pass else None
+                for batch in dataset:
+                    scored = self._model.step(self.box._native, batch._native, learn)
+                    overall.add(*scored)
+                    if metrics:
+                        metrics.add(*scored)
+                    if on_progress:
+                        on_progress(load.text_bytes * len(batch) / load.records)
+                tally = _Tally(
+                    records=load.records,
+                    new_keys=len(self.box.table) - keys,
+                    skipped_lines=load.skipped_lines,
+                    parse_seconds=load.parse_seconds,
+                    feed_seconds=load.feed_seconds,
+                    wait_seconds=began - waiting_since,
+                    compute_seconds=perf_counter() - began,
+                )
+                total.add(tally)
+                examples += load.skipped_examples
+                if on_pass and metrics:
+                    on_pass(tally.result(metrics, load.skipped_examples))
+                waiting_since = perf_counter()
+        return total.result(overall, examples)
