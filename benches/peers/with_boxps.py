@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from time import perf_counter
 
 import numpy as np
-from worker import Figures, resident_bytes, serve
+from worker import Figures, resident_bytes, serve, warm_up_memory
 from workload import BATCH, DENSE, DIM, SLOTS, THREADS, Workload, splitmix64
 
 import boxps
@@ -51,19 +51,24 @@ def step(workload: Workload) -> Iterator[Figures]:
 
 
 def load(workload: Workload) -> Iterator[Figures]:
-    """Into an empty table, so the feed pass inserts every key. Its memory is counted too."""
+    """Into an empty table, so the feed pass inserts every key. The index counts as memory."""
     data = dataset(boxps.BoxWrapper(DIM, 0, threads=THREADS), workload)
+    warm_up_memory()
     before, start = resident_bytes(), perf_counter()
     data.load_into_memory()
     seconds = perf_counter() - start
     assert data.get_memory_data_size() == workload.records
+    loaded = resident_bytes()
+    data.begin_pass()
     yield {
         "speed": workload.multislot_bytes / seconds / 1e6,
-        "bytes": (resident_bytes() - before) / workload.records,
+        "bytes": (loaded - before) / workload.records,
+        "bytes with rows": (resident_bytes() - before) / workload.records,
     }
 
 
 def logistic_regression(workload: Workload) -> Iterator[Figures]:
+    warm_up_memory()
     start = perf_counter()
     trainer = Trainer("lr", threads=THREADS)
     result = trainer.fit(dataset(trainer.box, workload))

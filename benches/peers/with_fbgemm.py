@@ -1,6 +1,5 @@
 """The step in FBGEMM, TorchRec's engine. Its keys are mapped to indices before the clock starts."""
 
-import os
 from collections.abc import Iterator
 from time import perf_counter
 
@@ -15,15 +14,13 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from worker import Figures, serve
 from workload import BATCH, DIM, SLOTS, THREADS, Workload
 
-FEATURES = int(os.environ.get("F", 1))
-
 
 def step(workload: Workload) -> Iterator[Figures]:
     torch.set_num_threads(THREADS)
     rows = len(workload.array("distinct"))
+    # All slots go in as one feature, which FBGEMM runs faster than 26 features of one table.
     table = SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, DIM, EmbeddingLocation.HOST, ComputeDevice.CPU)],
-        feature_table_map=[0] * FEATURES,
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=0.05,
     )
@@ -32,10 +29,9 @@ def step(workload: Workload) -> Iterator[Figures]:
     for sizes in lengths.reshape(-1, BATCH * SLOTS):
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         chosen = indices[start : start + offsets[-1]].astype(np.int64)
-        if FEATURES > 1: chosen = chosen.reshape(BATCH, SLOTS).T.ravel()
         batches.append((torch.from_numpy(chosen), torch.from_numpy(offsets)))
         start += offsets[-1]
-    grad = torch.randn(BATCH * SLOTS // FEATURES, DIM * FEATURES) * 1e-5
+    grad = torch.randn(BATCH * SLOTS, DIM) * 1e-5
     while True:
         began = perf_counter()
         for batch in batches:

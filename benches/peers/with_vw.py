@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from time import perf_counter
 
 import vowpalwabbit
-from worker import Figures, serve
+from worker import Figures, serve, warm_up_memory
 from workload import Workload
 
 
 def logistic_regression(workload: Workload) -> Iterator[Figures]:
     options = ["--data", str(workload.vw_file), "--loss_function", "logistic", "-b", "24"]
+    warm_up_memory()
     start = perf_counter()
     # Given a file, the constructor trains on it.
     model = vowpalwabbit.Workspace(arg_list=options, quiet=True)

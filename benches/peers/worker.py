@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 from workload import Workload
 
 Figures = dict[str, float]
@@ -15,6 +16,15 @@ Job = Callable[[Workload], Iterator[Figures]]
 def resident_bytes() -> int:
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE")
+
+
+def warm_up_memory() -> None:
+    """Touches and frees more memory than a job will use.
+
+    A virtual machine may hand idle memory back to its host, after which the first touch is up to
+    fifty times slower. Without this, whoever runs second would inherit warm memory from the first.
+    """
+    np.ones(3 << 30, np.uint8)
 
 
 def serve(*jobs: Job) -> None:

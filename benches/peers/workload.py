@@ -123,7 +123,9 @@ class Workload:
             dense = [fractions.take(random.integers(0, 10_000, step)) for _ in range(DENSE)]
             key_texts = pa.array(part).cast(pa.string())
             counts = pa.array(sizes.ravel()).cast(pa.string())
-            bags = join_runs(join(counts, join_runs(key_texts, sizes.ravel())), np.full(step, SLOTS))
+            bags = join_runs(
+                join(counts, join_runs(key_texts, sizes.ravel())), np.full(step, SLOTS)
+            )
             lines = join(pc.if_else(clicks, "1 1", "1 0"), str(DENSE), *dense, bags)
             append(self.multislot_files[first * THREADS // self.records], lines)
             if self.folder.name == "zipf":
