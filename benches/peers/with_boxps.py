@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from time import perf_counter
 
 import numpy as np
-from worker import Figures, resident_bytes, serve, warm_up_memory
-from workload import BATCH, DENSE, DIM, SLOTS, THREADS, Workload, splitmix64
 
 import boxps
 from boxps.trainer import Trainer
+from worker import Figures, resident_bytes, serve, warm_up_memory
+from workload import BATCH, DENSE, DIM, SLOTS, THREADS, Workload, splitmix64
 
 
 def dataset(box: boxps.BoxWrapper, workload: Workload) -> boxps.BoxPSDataset:

@@ -11,6 +11,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
+
 from worker import Figures, serve
 from workload import BATCH, DIM, SLOTS, THREADS, Workload
 

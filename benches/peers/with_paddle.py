@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from time import perf_counter
 
 import paddle
+
 from worker import Figures, resident_bytes, serve, warm_up_memory
 from workload import BATCH, DENSE, SLOTS, THREADS, Workload
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from time import perf_counter
 
 import vowpalwabbit
+
 from worker import Figures, serve, warm_up_memory
 from workload import Workload
 

@@ -1,4 +1,4 @@
-"""What every contestant's process shares: it sets up one job, then runs it each time it is asked."""
+"""A contestant's process: it sets up one job, then runs it each time it is asked."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+
 from workload import Workload
 
 Figures = dict[str, float]

@@ -26,20 +26,28 @@ def hash_keys(key_space: str, values: Any) -> NDArray[np.uint64]:
     _arguments.instance("key_space", key_space, str)
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
-    if not isinstance(values, pa.Array | np.ndarray):
-        values = _arguments.items("values", values)
-    try:
-        texts = _as_text(values if isinstance(values, pa.Array) else pa.array(values))
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        # A list of mixed types, or of integers beyond int64, has no one Arrow type.
-        alone = (str(value) if type(value) is int else value for value in values)
-        texts = pa.concat_arrays([_as_text(pa.array([value])) for value in alone])
+    if isinstance(values, pa.Array):
+        texts = _as_text(values)
+    elif isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype != object:
+        texts = _as_text(pa.array(values))
+    else:
+        texts = _objects_as_text(_arguments.items("values", values))
     _, offsets, data = texts.buffers()
     return _core.hash_texts(
         key_space,
         np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1],
         np.frombuffer(data or b"", np.uint8),
     )
+
+
+def _objects_as_text(values: list[Any]) -> pa.Array:
+    import pyarrow as pa
+
+    # Arrow has no type for the largest integers, and would turn True among floats into 1.0.
+    values = [str(value) if type(value) is int else value for value in values]
+    is_mixed = len(set(map(type, values)) - {type(None)}) > 1
+    parts = [[value] for value in values] if is_mixed else [values]
+    return pa.concat_arrays([_as_text(pa.array(part)) for part in parts])
 
 
 def _as_text(array: pa.Array) -> pa.Array:

@@ -6,10 +6,11 @@ use crate::error::{Result, require};
 const MOST_DEVIATIONS: f64 = 5.0;
 const LEARNING_RATE: f64 = 0.05;
 
-/// The curvature that the bias starts with, and the most that it remembers. The first damps its
-/// earliest steps; the second keeps it following a click rate that drifts.
-const BIAS_PRIOR: f64 = 1.0;
-const BIAS_MEMORY: f64 = 2000.0;
+/// The bias takes Newton steps, with the curvature of this share of all records so far at the current
+/// predictions. That finds the base rate within a few batches, be it 30% or 0.01%.
+const BIAS_SHARE: f64 = 0.125;
+/// The least curvature damps the earliest steps; the most keeps up with a click rate that drifts.
+const BIAS_CURVATURE: (f64, f64) = (1.0, 2000.0);
 
 #[derive(Clone, Copy, Default)]
 struct Feature {
@@ -22,7 +23,6 @@ struct Feature {
 #[derive(Default)]
 pub struct DensePart {
     bias: f64,
-    bias_curvature: f64,
     features: Vec<Feature>,
     /// Records behind the features' means.
     seen: f64,
@@ -72,9 +72,9 @@ impl DensePart {
                 *gradient += f64::from(error * value);
             }
         }
-        // A Newton step finds the base rate within a few batches, be it 30% or 0.01%.
-        self.bias_curvature = self.bias_curvature.min(BIAS_MEMORY) + curvature;
-        self.bias -= (slope / (BIAS_PRIOR + self.bias_curvature)).clamp(-1.0, 1.0);
+        let earlier = curvature * BIAS_SHARE * self.seen / predictions.len() as f64;
+        let curvature = curvature + earlier.clamp(BIAS_CURVATURE.0, BIAS_CURVATURE.1);
+        self.bias -= (slope / curvature).clamp(-1.0, 1.0);
         for (feature, gradient) in self.features.iter_mut().zip(gradients) {
             feature.g2sum += gradient * gradient;
             feature.weight -= LEARNING_RATE * gradient / (1.0 + feature.g2sum.sqrt());

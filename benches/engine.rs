@@ -1,0 +1,134 @@
+//! The table, the parsers, pull and push, on two threads and a Zipf-like stream of keys.
+//!
+//! These show whether a change helps. `make bench-peers` gives the figures to quote.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use boxps::feed::{Format, ReadOptions, Reader, Slot};
+use boxps::pass::{Batch, Dataset, PushOptions, Wrapper};
+use boxps::random::{draw, mix};
+use boxps::simd::Simd;
+use boxps::table::{Config, KeyGradients, Table};
+use boxps::threads::{Cancel, Pool};
+use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
+use tempfile::TempDir;
+
+const THREADS: usize = 2;
+const RECORDS: usize = 1 << 18;
+const SLOTS: usize = 26;
+const BATCH: usize = 4096;
+const DIM: usize = 16;
+
+/// Ranks are log-uniform, in vocabularies of 10^2 to 10^7.
+fn keys() -> Vec<u64> {
+    let key = |position: usize| {
+        let slot = position % SLOTS;
+        let uniform = draw(0, position as u64) as f64 / u64::MAX as f64;
+        let rank = 10f64.powf(uniform * (2 + slot % 6) as f64) as u64;
+        mix((slot as u64) << 32 | rank)
+    };
+    (0..RECORDS * SLOTS).map(key).collect()
+}
+
+fn new_table() -> Arc<Table> {
+    Table::new(Config::new(DIM, 0), THREADS, Simd::from_env().unwrap()).unwrap()
+}
+
+fn write_text(folder: &TempDir, format: Format) -> (PathBuf, ReadOptions) {
+    let (mut text, mut slots) = (String::new(), Vec::new());
+    for record in keys().chunks(SLOTS) {
+        let numbers = record[..13].iter().map(|key| key % 10_000);
+        if format == Format::MultiSlot {
+            text.push_str("1 0 13");
+            numbers.for_each(|number| write!(text, " 0.{number:04}").unwrap());
+            record.iter().for_each(|key| write!(text, " 1 {key}").unwrap());
+        } else {
+            text.push('0');
+            numbers.for_each(|number| write!(text, "\t{number}").unwrap());
+            record.iter().for_each(|&key| write!(text, "\t{:08x}", key as u32).unwrap());
+        }
+        text.push('\n');
+    }
+    if format == Format::MultiSlot {
+        slots.extend([Slot::dense_floats("label", 1), Slot::dense_floats("dense", 13)]);
+        slots.extend((0..SLOTS).map(|slot| Slot::keys(&slot.to_string())));
+    }
+    let path = folder.path().join(format!("{format:?}"));
+    std::fs::write(&path, text).unwrap();
+    (path, ReadOptions::new(format, slots))
+}
+
+fn table(criterion: &mut Criterion) {
+    let (keys, table, cancel) = (keys(), new_table(), &Cancel::default());
+    let values = vec![1e-3; BATCH * SLOTS * (1 + DIM)];
+    let gradients = KeyGradients { values: &values, ..Default::default() };
+    let batches = keys.chunks(BATCH * SLOTS);
+    let push_all = || batches.clone().try_for_each(|keys| table.push(keys, gradients, cancel));
+    push_all().unwrap();
+
+    let mut group = criterion.benchmark_group("table");
+    group.throughput(Throughput::Elements(keys.len() as u64));
+    group.bench_function("push by key", |bencher| bencher.iter(|| push_all().unwrap()));
+    let mut out = vec![0.0; BATCH * SLOTS * (3 + DIM)];
+    group.bench_function("pull by key", |bencher| {
+        bencher
+            .iter(|| batches.clone().for_each(|keys| table.pull(keys, &mut out, cancel).unwrap()));
+    });
+    group.bench_function("warm feed", |bencher| {
+        bencher.iter(|| table.feed(&keys, None, cancel).unwrap());
+    });
+    group.bench_function("cold feed", |bencher| {
+        let feed = |table: Arc<Table>| table.feed(&keys, None, cancel).unwrap();
+        bencher.iter_batched(new_table, feed, BatchSize::PerIteration);
+    });
+}
+
+fn parser(criterion: &mut Criterion) {
+    let (folder, pool) = (TempDir::new().unwrap(), Pool::new(THREADS).unwrap());
+    let mut group = criterion.benchmark_group("parser");
+    for format in [Format::MultiSlot, Format::Criteo] {
+        let (path, options) = write_text(&folder, format);
+        group.throughput(Throughput::BytesDecimal(path.metadata().unwrap().len()));
+        group.bench_function(format!("{format:?}"), |bencher| {
+            bencher.iter(|| {
+                let mut reader = Reader::new(vec![path.clone()], options.clone()).unwrap();
+                reader.read(None, &pool, &Cancel::default()).unwrap()
+            });
+        });
+    }
+}
+
+fn pass(criterion: &mut Criterion) {
+    let folder = TempDir::new().unwrap();
+    let (path, options) = write_text(&folder, Format::MultiSlot);
+    let (wrapper, dataset) = (Wrapper::new(new_table(), "cpu").unwrap(), Dataset::default());
+    let reader = Arc::new(Mutex::new(Reader::new(vec![path], options).unwrap()));
+    dataset.preload(&wrapper, reader, None).unwrap();
+    while !dataset.wait(Duration::from_secs(1)).unwrap() {}
+    dataset.begin_pass(None, &Cancel::default()).unwrap();
+    let batches: Vec<Batch> = dataset.batches(BATCH).unwrap().map(Result::unwrap).collect();
+
+    let mut group = criterion.benchmark_group("pass");
+    group.throughput(Throughput::Elements((RECORDS * SLOTS) as u64));
+    let mut values = vec![1e-6; BATCH * SLOTS * (3 + DIM)];
+    let options = PushOptions { clicks: None, slots: None, count: true };
+    let push_all =
+        || batches.iter().for_each(|batch| wrapper.push(batch, &values, options).unwrap());
+    push_all();
+    group.bench_function("push", |bencher| bencher.iter(push_all));
+    group.bench_function("pull", |bencher| {
+        bencher.iter(|| {
+            batches.iter().for_each(|batch| wrapper.pull(batch, None, &mut values).unwrap());
+        });
+    });
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().sample_size(10).warm_up_time(Duration::from_secs(1));
+    targets = table, parser, pass
+}
+criterion_main!(benches);

@@ -1,0 +1,70 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import boxps
+from helpers import multislot_text
+
+_COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("short", max_examples=100, **_COMMON)
+settings.register_profile("long", max_examples=3000, **_COMMON)
+
+
+def pytest_configure(config):
+    settings.load_profile(config.getoption("--hypothesis-profile") or "short")
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes text or bytes to a new file, and returns its path."""
+    numbers = itertools.count()
+
+    def write_file(content):
+        path = tmp_path / f"part-{next(numbers)}"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write_file
+
+
+@pytest.fixture
+def dataset(write):
+    """Makes a dataset of MultiSlot text, or of records given as a list of keys for each slot."""
+
+    def make(box, content, slots=("a", "b"), batch_size=1000, load=True):
+        data = boxps.BoxPSDataset(box)
+        data.set_use_var([boxps.Slot(slot) if isinstance(slot, str) else slot for slot in slots])
+        if not isinstance(content, Path):
+            content = write(multislot_text(content) if isinstance(content, list) else content)
+        data.set_filelist([content])
+        data.set_batch_size(batch_size)
+        if load:
+            data.load_into_memory()
+        return data
+
+    return make
+
+
+@pytest.fixture
+def box():
+    wrapper = boxps.BoxWrapper(4, 0, threads=2)
+    yield wrapper
+    wrapper.finalize()
+
+
+@pytest.fixture
+def pipe(tmp_path):
+    """A named pipe. A load that reads it lasts for as long as the test wants."""
+    path = tmp_path / "pipe"
+    os.mkfifo(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "BOXPS_DATA" not in os.environ:
+        pytest.skip("BOXPS_DATA does not name a folder of public click logs")
+    return Path(os.environ["BOXPS_DATA"])

@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+import boxps
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def multislot_text(records):
+    lines = (" ".join(str(n) for bag in record for n in (len(bag), *bag)) for record in records)
+    return "".join(f"{line}\n" for line in lines)
+
+
+def random_records(seed, count, slots=2, keys=3000, most=3):
+    """Skewed keys, shared between slots, in bags that may be empty."""
+    random = np.random.default_rng(seed)
+    sizes = random.integers(0, most + 1, (count, slots))
+    drawn = iter((keys ** random.random(sizes.sum())).astype(int).tolist())
+    return [[[next(drawn) for _ in range(size)] for size in record] for record in sizes]
+
+
+def bags(ragged):
+    return [ragged.values[start:end].tolist() for start, end in pairwise(ragged.offsets)]
+
+
+def column(data, name):
+    """One slot of every record, as lists."""
+    data.begin_pass()
+    values = [batch[name] for batch in data]
+    data.end_pass()
+    return [
+        cell
+        for part in values
+        for cell in (bags(part) if isinstance(part, boxps.Ragged) else part.tolist())
+    ]
+
+
+def train(box, data):
+    """One pass whose gradients depend on what is pulled, so that any stale or lost row shows."""
+    data.begin_pass()
+    sweep(box, data)
+    data.end_pass()
+
+
+def sweep(box, data):
+    for batch in data:
+        pooled = box.pull(batch)
+        offsets = np.arange(pooled.size, dtype=np.float32).reshape(pooled.shape) % 7 / 3 - 0.9
+        box.push(batch, (pooled + offsets) / len(batch), clicks=np.arange(len(batch)) % 3 == 0)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def run_python(code, *arguments):
+    """Runs a script in a process of its own, which must end by itself and cleanly."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
