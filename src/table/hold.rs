@@ -197,7 +197,7 @@ impl Table {
             return;
         }
         let leftovers = std::mem::take(&mut holds.leftovers);
-        if self.stats().reserved_rows == 0 {
+        if leftovers.is_empty() || self.stats().reserved_rows == 0 {
             return;
         }
         let held = holds.held_rows(self);
