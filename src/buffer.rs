@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// A growable, page-aligned array whose new elements are zero.
+/// A growable, page-aligned array.
 pub struct Buffer<T> {
     map: Option<MmapMut>,
     len: usize,
@@ -38,7 +38,12 @@ impl<T: Pod> Buffer<T> {
         Ok(buffer)
     }
 
-    /// Appends `extra` zeros and returns them.
+    /// Empties the buffer but keeps its memory, and what is in it.
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    /// Appends `extra` elements and returns them. They are zero unless the buffer has been cleared.
     pub fn grow(&mut self, extra: usize) -> Result<&mut [T]> {
         let start = self.len;
         let bytes = start.saturating_add(extra).saturating_mul(size_of::<T>());

@@ -41,12 +41,13 @@ def keys_by_record(data):
 
 
 def test_the_rule_is_pinned():
-    assert boxps.hash_keys("item", ["", "7", "log2:5", "naïve"]).tolist() == [
-        15129626078884700324,
-        8098538636854032550,
-        6441291109480981094,
-        4866109672052067985,
-    ]
+    pinned = {
+        "": 15129626078884700324,
+        "7": 8098538636854032550,
+        "log2:5": 6441291109480981094,
+        "naïve": 4866109672052067985,
+    }
+    assert boxps.hash_keys("item", list(pinned)).tolist() == list(pinned.values())
 
 
 @given(st.text("aZ _É", max_size=5), st.lists(st.text(" \t-.001e7aé", max_size=6) | st.text()))

@@ -30,20 +30,20 @@ def test_the_fm_predicts_by_its_formula_and_steps_along_its_gradient(dataset):
     before = np.float64(box.table.pull(keys)[:, 2:])
     means = (counts @ before[:, 1:]).mean(axis=0)
 
-    def predict(weights):
+    def predict(weights, means):
         vectors = counts @ weights[:, 1:] - means
         pairs = itertools.combinations(range(3), 2)
         products = sum((vectors[:, i] * vectors[:, j]).sum(axis=1) for i, j in pairs)
         return sigmoid((counts @ weights[:, 0]).sum(axis=1) + products)
 
     def loss(weights):
-        return log_loss(labels, predict(weights), normalize=False)
+        return log_loss(labels, predict(weights, means), normalize=False)
 
     data = dataset(box, lines, [LABEL, "a", "b", "c"])
     data.begin_pass()
     predictions, _ = model.step(box._native, next(iter(data))._native, True)
     data.end_pass()
-    np.testing.assert_allclose(predictions, predict(before), atol=1e-5)
+    np.testing.assert_allclose(predictions, predict(before, 0), atol=1e-5)
     nudges = 1e-5 * np.eye(before.size).reshape(-1, *before.shape)
     slopes = [(loss(before + nudge) - loss(before - nudge)) / 2e-5 for nudge in nudges]
     np.testing.assert_allclose((before - box.table.pull(keys)[:, 2:]).ravel(), slopes, atol=1e-4)

@@ -170,17 +170,18 @@ class BoxPSDataset:
                 self.begin_pass()
                 spare.preload(box, reader, pass_rows)
                 yield self
-                self._close()
+                # Its records stay, so that the next preload can use their memory.
+                self._end_any_pass()
                 self._native, spare = spare, self._native
                 self._native.wait()
         finally:
             spare.release()
-            self._close()
+            self._end_any_pass()
+            self.release_memory()
 
-    def _close(self) -> None:
+    def _end_any_pass(self) -> None:
         if self._native.has_open_pass():
             self.end_pass()
-        self.release_memory()
 
     def _reader(self) -> _core.Reader:
         if self._files is None:

@@ -23,7 +23,9 @@ impl Device for Cpu {
 
     fn pull(&self, rows: &PassRows, bags: Bags<'_>, out: &mut [f32]) -> Result<()> {
         let width = rows.table().layout().pulled_width();
-        let (_, size) = cut(rows.table(), bags);
+        // Finer than a push's tasks, since these cost nothing each, and the last one is waited for.
+        let (tasks, size) = cut(rows.table(), bags);
+        let size = if tasks >= 8 { size.div_ceil(4) } else { size };
         rows.table().pool().for_each(out.chunks_mut(size * width).enumerate(), |(task, out)| {
             rows.gather(bags.slice(task * size..task * size + out.len() / width), out);
         });

@@ -101,8 +101,11 @@ pub struct Column<T> {
 }
 
 impl<T: Pod> Column<T> {
-    pub(super) fn new(width: usize) -> Self {
-        Self { values: Buffer::default(), shape: Shape { width, bounds: None } }
+    /// An empty column, in the memory of `old` if there is one.
+    pub(super) fn new(width: usize, old: Option<Self>) -> Self {
+        let mut values = old.map(|old| old.values).unwrap_or_default();
+        values.clear();
+        Self { values, shape: Shape { width, bounds: None } }
     }
 
     pub(super) fn append(&mut self, source: &Cells<T>, records: Range<usize>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Decimal numbers, read eight digits at a time.
 
 const POWERS_OF_TEN: [u64; 8] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000];
+const FLOAT_POWERS_OF_TEN: &[f32; 8] = &[1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7];
 
 /// Eight bytes, with each ASCII digit turned into its value.
 #[derive(Clone, Copy)]
@@ -80,8 +81,7 @@ pub fn leading_short_float(text: &[u8]) -> Option<(f32, usize)> {
         (word.leading().0, whole, whole)
     };
     // Both numbers are exact in an `f32`, so their quotient is correctly rounded.
-    let value =
-        digits as i32 as f32 / [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7][(count - whole) & 7];
+    let value = digits as i32 as f32 / FLOAT_POWERS_OF_TEN[(count - whole) & 7];
     Some((f32::from_bits(value.to_bits() | (sign as u32) << 31), sign + len))
 }
 

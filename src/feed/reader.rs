@@ -67,6 +67,7 @@ pub struct Reader {
     parsing: Parsing,
     position: Position,
     has_started: bool,
+    recycled: Option<Records>,
 }
 
 /// What the tasks share.
@@ -98,7 +99,12 @@ impl Reader {
             input: Mutex::new(input),
             chunks: Mutex::default(),
         };
-        Ok(Self { parsing, position: Position::default(), has_started: false })
+        Ok(Self { parsing, position: Position::default(), has_started: false, recycled: None })
+    }
+
+    /// Lets the next read use the memory of these records, which saves clearing fresh pages.
+    pub fn recycle(&mut self, records: Option<Records>) {
+        self.recycled = records;
     }
 
     /// The next `limit` records, or all that are left. After an error, discard the reader.
@@ -110,7 +116,7 @@ impl Reader {
         let output = Mutex::new(Output {
             parsing,
             position: &mut self.position,
-            records: Records::new(Arc::clone(&parsing.schema)),
+            records: Records::new(Arc::clone(&parsing.schema), self.recycled.take()),
             limit: limit.unwrap_or(usize::MAX),
             error: None,
         });

@@ -33,14 +33,18 @@ impl Records {
     /// Shuffles number records with 32 bits.
     pub const MAX_LEN: usize = u32::MAX as usize;
 
-    pub(super) fn new(schema: Arc<Schema>) -> Self {
+    /// No records yet, in the memory of `old` if there is one.
+    pub(super) fn new(schema: Arc<Schema>, old: Option<Self>) -> Self {
         let widths = schema.widths();
+        let (sparse, dense) =
+            old.map(|old| ((old.keys, old.floats), (old.dense_ints, old.dense_floats))).unzip();
+        let ((keys, floats), (dense_ints, dense_floats)) = (sparse.unzip(), dense.unzip());
         Self {
             schema,
-            keys: Column::new(widths.keys),
-            floats: Column::new(widths.floats),
-            dense_ints: Column::new(widths.dense_ints),
-            dense_floats: Column::new(widths.dense_floats),
+            keys: Column::new(widths.keys, keys),
+            floats: Column::new(widths.floats, floats),
+            dense_ints: Column::new(widths.dense_ints, dense_ints),
+            dense_floats: Column::new(widths.dense_floats, dense_floats),
             skipped: Skipped::default(),
             text_bytes: 0,
             len: 0,

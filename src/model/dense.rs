@@ -1,10 +1,14 @@
 //! The bias, and a linear weight for each dense float.
 
 use crate::error::{Result, require};
+use crate::simd::Lanes;
 
 /// Standardized features are cut off here, so that one outlier cannot swamp a logit.
-const MOST_DEVIATIONS: f64 = 5.0;
+const MOST_DEVIATIONS: f32 = 5.0;
 const LEARNING_RATE: f64 = 0.05;
+
+/// The records of a batch that update the features' means and variances.
+const SAMPLE: usize = 256;
 
 /// The bias takes Newton steps, with the curvature of this share of all records so far at the current
 /// predictions. That finds the base rate within a few batches, be it 30% or 0.01%.
@@ -24,15 +28,26 @@ struct Feature {
 pub struct DensePart {
     bias: f64,
     features: Vec<Feature>,
-    /// Records behind the features' means.
+    /// Records learned from, and those of them that were sampled.
     seen: f64,
+    sampled: f64,
 }
 
 impl DensePart {
+    pub fn is_new(&self) -> bool {
+        self.seen == 0.0
+    }
+
+    /// Sets the bias to the base rate of these labels.
+    pub fn start_from(&mut self, labels: &[f32]) {
+        let clicks: f64 = labels.iter().copied().map(f64::from).sum();
+        self.bias = libm::log((clicks + 0.5) / (labels.len() as f64 - clicks + 0.5));
+    }
+
     /// Standardizes `values` in place, so that their units do not matter, and returns the logits.
     pub fn logits(&mut self, values: &mut [f32], records: usize, learn: bool) -> Result<Vec<f32>> {
         let width = values.len() / records;
-        if self.seen == 0.0 {
+        if self.is_new() {
             self.features = vec![Feature::default(); width];
         }
         require!(
@@ -41,20 +56,27 @@ impl DensePart {
             self.features.len()
         );
         if learn {
-            self.observe(values, records as f64);
+            let sample = records.min(SAMPLE);
+            self.observe(&values[..sample * width], sample as f64);
+            self.seen += records as f64;
         }
-        let mut logits = vec![self.bias as f32; records];
-        let scales = self.features.iter().map(|feature| match feature.squared_deviations {
+        let each = |value: &dyn Fn(&Feature) -> f64| -> Vec<f32> {
+            self.features.iter().map(|feature| value(feature) as f32).collect()
+        };
+        let (means, weights) = (each(&|feature| feature.mean), each(&|feature| feature.weight));
+        let scales = each(&|feature| match feature.squared_deviations {
             0.0 => 0.0,
-            squares => (self.seen / squares).sqrt(),
+            squares => (self.sampled / squares).sqrt().min(f32::MAX.into()),
         });
-        let scales: Vec<_> = scales.collect();
+        let mut logits = vec![self.bias as f32; records];
         for (logit, values) in logits.iter_mut().zip(values.chunks_exact_mut(width.max(1))) {
-            for ((value, feature), scale) in values.iter_mut().zip(&self.features).zip(&scales) {
-                let deviations = (f64::from(*value) - feature.mean) * scale;
-                *value = deviations.clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS) as f32;
-                *logit += feature.weight as f32 * *value;
+            for ((value, mean), scale) in values.iter_mut().zip(&means).zip(&scales) {
+                // Unlike `clamp`, this also bounds the NaN of an infinite difference times 0.
+                let deviations = Lanes::max((*value - mean) * scale, -MOST_DEVIATIONS);
+                *value = Lanes::min(deviations, MOST_DEVIATIONS);
             }
+            *logit +=
+                values.iter().zip(&weights).map(|(value, weight)| value * weight).sum::<f32>();
         }
         Ok(logits)
     }
@@ -62,20 +84,22 @@ impl DensePart {
     /// Takes one step, given the standardized values.
     pub fn learn(&mut self, values: &[f32], predictions: &[f32], labels: &[f32]) {
         let width = self.features.len();
-        let mut gradients = vec![0.0; width];
+        let mut gradients = vec![0f32; width];
         let (mut slope, mut curvature) = (0.0, 0.0);
         for (record, (&prediction, &label)) in predictions.iter().zip(labels).enumerate() {
             let error = prediction - label;
             slope += f64::from(error);
             curvature += f64::from(prediction * (1.0 - prediction));
             for (gradient, value) in gradients.iter_mut().zip(&values[record * width..]) {
-                *gradient += f64::from(error * value);
+                *gradient += error * value;
             }
         }
         let earlier = curvature * BIAS_SHARE * self.seen / predictions.len() as f64;
         let curvature = curvature + earlier.clamp(BIAS_CURVATURE.0, BIAS_CURVATURE.1);
         self.bias -= (slope / curvature).clamp(-1.0, 1.0);
-        for (feature, gradient) in self.features.iter_mut().zip(gradients) {
+        for (feature, gradient) in
+            self.features.iter_mut().zip(gradients.into_iter().map(f64::from))
+        {
             feature.g2sum += gradient * gradient;
             feature.weight -= LEARNING_RATE * gradient / (1.0 + feature.g2sum.sqrt());
         }
@@ -85,7 +109,7 @@ impl DensePart {
     fn observe(&mut self, values: &[f32], records: f64) {
         let mut sums = vec![(0.0, 0.0); self.features.len()];
         let mut rows = values.chunks_exact(sums.len().max(1)).peekable();
-        if let Some(first) = rows.peek().filter(|_| self.seen == 0.0) {
+        if let Some(first) = rows.peek().filter(|_| self.sampled == 0.0) {
             // Deviations from a real value lose no precision to a large offset.
             self.features.iter_mut().zip(*first).for_each(|(to, &from)| to.mean = from.into());
         }
@@ -95,10 +119,10 @@ impl DensePart {
                 *sum = (sum.0 + deviation, sum.1 + deviation * deviation);
             }
         }
-        self.seen += records;
+        self.sampled += records;
         for (feature, (sum, squares)) in self.features.iter_mut().zip(sums) {
-            feature.mean += sum / self.seen;
-            feature.squared_deviations += (squares - sum * sum / self.seen).max(0.0);
+            feature.mean += sum / self.sampled;
+            feature.squared_deviations += (squares - sum * sum / self.sampled).max(0.0);
         }
     }
 }

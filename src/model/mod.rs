@@ -40,6 +40,18 @@ impl FactorizationMachine {
     /// Predicts the batch and then, if asked to and not in test mode, learns from it.
     pub fn step(&mut self, wrapper: &Wrapper, batch: &Batch, learn: bool) -> Result<Scored> {
         let learn = learn && !wrapper.is_testing();
+        if !(learn && self.dense.is_new()) {
+            return self.run(wrapper, batch, learn);
+        }
+        // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
+        // sum of squares, and slow its learning for good.
+        let scored = self.run(wrapper, batch, false)?;
+        self.dense.start_from(&scored.labels);
+        self.run(wrapper, batch, true)?;
+        Ok(scored)
+    }
+
+    fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learn: bool) -> Result<Scored> {
         let (pass, table) = (batch.pass()?, wrapper.table());
         let (labels, mut features) = self.read_dense(&pass.records, &batch.records())?;
         let mut predictions = self.dense.logits(&mut features, batch.len(), learn)?;
@@ -80,16 +92,19 @@ impl FactorizationMachine {
         chosen: &Selection<'_>,
     ) -> Result<(Vec<f32>, Vec<f32>)> {
         let width = records.schema.widths().dense_floats;
-        let mut floats = records.dense_floats.gather(chosen, 0..width);
-        let labels = match records.schema.place(&self.label) {
+        let floats = |cells| records.dense_floats.gather(chosen, cells);
+        let (labels, features) = match records.schema.place(&self.label) {
             Place::DenseInts(cell) if cell.len() == 1 => {
                 let labels = records.dense_ints.gather(chosen, cell.clone());
-                labels.into_iter().map(|label| label.cast_signed() as f32).collect()
+                (labels.iter().map(|label| label.cast_signed() as f32).collect(), floats(0..width))
             }
             Place::DenseFloats(cell) if cell.len() == 1 => {
-                let mut columns = (0..width).cycle();
-                floats.retain(|_| columns.next() != Some(cell.start));
-                records.dense_floats.gather(chosen, cell.clone())
+                let mut features = Vec::with_capacity(chosen.len() * (width - 1));
+                let values = &*records.dense_floats.values;
+                for record in chosen.iter().map(|record| &values[record * width..][..width]) {
+                    features.extend(record[..cell.start].iter().chain(&record[cell.end..]));
+                }
+                (floats(cell.clone()), features)
             }
             _ => {
                 let message = format!("the label needs a slot '{}' with dense=1", self.label);
@@ -97,6 +112,6 @@ impl FactorizationMachine {
             }
         };
         check_labels(&labels)?;
-        Ok((labels, floats))
+        Ok((labels, features))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use super::Pass;
 use crate::error::{Error, Result, require};
 use crate::feed::Selection;
-use crate::simd::prefetch_span;
+use crate::simd::{Intent, prefetch_span};
 use crate::table::Bags;
 
 /// Records between the request for a shuffled record's row numbers and their use.
@@ -124,7 +124,7 @@ fn gather_records(pass: &Pass, records: &[u32]) -> OwnedBags {
         if let Some(&ahead) = records.get(position + PREFETCH_DISTANCE) {
             let Bags { rows, offsets } = record_bags(ahead);
             for values in [rows, offsets.unwrap_or_default()] {
-                prefetch_span(values.as_ptr(), size_of_val(values));
+                prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
             }
         }
         bags.append(record_bags(record));

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-use super::load::{FedPass, Load};
+use super::load::{FedPass, Load, Recycled};
 use super::{Batches, LoadReport, Pass, SharedReader, Wrapper};
 use crate::error::{Error, Result, require};
 use crate::feed::{Records, shuffled_order};
@@ -60,8 +60,12 @@ impl Dataset {
         if let Stage::Loading(..) = *stage {
             return Err(still_loading());
         }
-        stage.release()?;
-        let load = Load::start(Arc::clone(wrapper.table()), reader, limit)?;
+        // The passes of a stream are alike in size. Any other load may need far less memory.
+        let recycled = match stage.release()?.filter(|_| limit.is_some()) {
+            Some(old) => Recycled { records: Arc::into_inner(old.records), numbers: old.numbers },
+            None => Recycled::default(),
+        };
+        let load = Load::start(Arc::clone(wrapper.table()), reader, limit, recycled)?;
         *stage = Stage::Loading(Arc::clone(wrapper), load);
         Ok(())
     }
@@ -137,7 +141,7 @@ impl Dataset {
 
     /// Drops the records and their rows, or cancels the preload.
     pub fn release(&self) -> Result<()> {
-        self.stage()?.release()
+        self.stage()?.release().map(drop)
     }
 
     /// About the records now held; all zeros if there are none.
@@ -179,14 +183,17 @@ impl Stage {
         matches!(self, Self::Loaded(loaded) if loaded.wrapper.is_open(&loaded.pass))
     }
 
-    fn release(&mut self) -> Result<()> {
+    /// Leaves the stage empty, and returns what was loaded.
+    fn release(&mut self) -> Result<Option<Box<Loaded>>> {
         if self.has_open_pass() {
             return Err(Error::state("this dataset's pass is open; call end_pass() first"));
         }
-        if let Self::Loading(_, load) = std::mem::take(self) {
-            load.cancel.cancel();
+        match std::mem::take(self) {
+            Self::Loaded(loaded) => return Ok(Some(loaded)),
+            Self::Loading(_, load) => load.cancel.cancel(),
+            Self::Empty => {}
         }
-        Ok(())
+        Ok(None)
     }
 }
 

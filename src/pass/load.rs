@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::feed::{Reader, Records, Skipped};
-use crate::table::{Hold, Table};
+use crate::table::{Hold, RowNumbers, Table};
 use crate::threads::{Cancel, lock};
 
 /// A reader that several datasets take passes from in turn.
@@ -28,6 +28,13 @@ pub(super) struct FedPass {
     pub records: Arc<Records>,
     pub hold: Hold,
     pub report: LoadReport,
+}
+
+/// The memory of an ended pass, for the next to use.
+#[derive(Default)]
+pub(super) struct Recycled {
+    pub records: Option<Records>,
+    pub numbers: Option<Arc<RowNumbers>>,
 }
 
 #[derive(Default)]
@@ -51,11 +58,12 @@ impl Load {
         table: Arc<Table>,
         reader: SharedReader,
         limit: Option<usize>,
+        recycled: Recycled,
     ) -> Result<Arc<Self>> {
         let load = Arc::<Self>::default();
         let shared = Arc::clone(&load);
         let work = move || {
-            let run = || parse_and_feed(&table, &reader, limit, &shared.cancel);
+            let run = || parse_and_feed(&table, &reader, limit, recycled, &shared.cancel);
             let outcome = catch_unwind(AssertUnwindSafe(run));
             *lock(&shared.progress) = Progress::Finished(outcome);
             shared.finished.notify_all();
@@ -86,12 +94,17 @@ fn parse_and_feed(
     table: &Arc<Table>,
     reader: &SharedReader,
     limit: Option<usize>,
+    recycled: Recycled,
     cancel: &Cancel,
 ) -> Result<FedPass> {
     let start = Instant::now();
-    let records = lock(reader).read(limit, table.pool(), cancel)?;
+    let records = {
+        let mut reader = lock(reader);
+        reader.recycle(recycled.records);
+        reader.read(limit, table.pool(), cancel)?
+    };
     let parse_time = start.elapsed();
-    let hold = table.feed(&records.keys.values, None, cancel)?;
+    let hold = table.feed(&records.keys.values, recycled.numbers, cancel)?;
     let report = LoadReport {
         records: records.len(),
         keys: records.keys.values.len(),

@@ -4,23 +4,17 @@
 //! add, so all give the same bits.
 
 mod portable;
+mod prefetch;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::ops::{Add, Div, Mul, Range, Sub};
 
+pub use prefetch::{BURST, CACHE_LINE, Intent, burst_ahead, prefetch, prefetch_for, prefetch_span};
 #[cfg(target_arch = "x86_64")]
 pub use x86::sixteen_digits;
 
 use crate::error::{Error, Result};
-
-pub const CACHE_LINE: usize = 64;
-
-/// Scattered memory is prefetched this many items at a time, in a loop that does nothing else.
-///
-/// A prefetch that misses the TLB holds its place in the processor's window until the page walk
-/// is done. Spread through a long loop body, only two or three such walks would overlap.
-pub const BURST: usize = 32;
 
 /// A few floats that are computed on together. `f32` is the case of one lane.
 pub trait Lanes:
@@ -133,41 +127,4 @@ impl Simd {
             Level::Avx512 => unsafe { x86::run_avx512(kernel) },
         }
     }
-}
-
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-#[allow(unsafe_code)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults and changes no register.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
-}
-
-/// Asks for every cache line that the `bytes` bytes at `address` touch, up to eight or nine. The
-/// processor's own prefetcher takes over on a longer run.
-#[inline(always)]
-pub fn prefetch_span<T>(address: *const T, bytes: usize) {
-    let (start, bytes) = (address.cast::<u8>(), bytes.min(8 * CACHE_LINE));
-    let mut offset = 0;
-    while offset < bytes {
-        prefetch(start.wrapping_add(offset));
-        offset += CACHE_LINE;
-    }
-    prefetch(start.wrapping_add(bytes.saturating_sub(1)));
-}
-
-/// The positions to prefetch as the burst at `start` begins, to stay `ahead` bursts in front.
-#[inline(always)]
-pub fn burst_ahead(start: usize, ahead: usize, len: usize) -> Range<usize> {
-    let first = if start == 0 { 0 } else { start + ahead * BURST };
-    first.min(len)..(start + (ahead + 1) * BURST).min(len)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Table;
 use super::rows::Rows;
 use crate::optimizer::{Layout, PULLED_SCALARS};
-use crate::simd::{BURST, Kernel, Lanes};
+use crate::simd::{BURST, Intent, Kernel, Lanes};
 
 /// Row numbers in bags. A bag is one slot of one record.
 #[derive(Clone, Copy)]
@@ -45,7 +45,13 @@ fn gather<V: Lanes>(rows: &Rows<'_>, layout: Layout, bags: Bags<'_>, out: &mut [
     if bags.offsets.is_none() {
         let bursts = numbers.chunks(BURST).zip(out.chunks_mut(BURST * layout.pulled_width()));
         for (start, (chosen, out)) in (0..).step_by(BURST).zip(bursts) {
-            rows.look_ahead(start, numbers.len(), |position| numbers[position], width);
+            rows.look_ahead(
+                Intent::Read,
+                start,
+                numbers.len(),
+                |position| numbers[position],
+                width,
+            );
             for (pulled, &row) in out.chunks_exact_mut(layout.pulled_width()).zip(chosen) {
                 let (scalars, weights) = pulled.split_at_mut(PULLED_SCALARS);
                 let (head, vector) = (rows.head(row), rows.vector(row));
@@ -64,7 +70,13 @@ fn gather<V: Lanes>(rows: &Rows<'_>, layout: Layout, bags: Bags<'_>, out: &mut [
     for (bag, pulled) in pulled.enumerate() {
         let positions = bags.start(bag)..bags.start(bag + 1);
         while next_burst < positions.end {
-            rows.look_ahead(next_burst, numbers.len(), |position| numbers[position], width);
+            rows.look_ahead(
+                Intent::Read,
+                next_burst,
+                numbers.len(),
+                |position| numbers[position],
+                width,
+            );
             next_burst += BURST;
         }
         let (scalars, weights) = pulled.split_at_mut(PULLED_SCALARS);

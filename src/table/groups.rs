@@ -4,7 +4,7 @@
 //! no result depends on the number of threads.
 
 use super::Bins;
-use crate::simd::{CACHE_LINE, prefetch};
+use crate::simd::{CACHE_LINE, Intent, prefetch_for};
 
 /// Occurrences to aim for in a group.
 pub(super) const GROUP_SIZE: usize = 2048;
@@ -43,7 +43,7 @@ impl GroupWriter<'_> {
         let hash = (occurrence.row / 4).wrapping_mul(0x9e37_79b1);
         let list = &mut self.0[((u64::from(hash) * self.0.len() as u64) >> 32) as usize];
         // There are more lists than the processor can follow by itself.
-        prefetch(list.as_ptr_range().end.wrapping_byte_add(2 * CACHE_LINE));
+        prefetch_for(Intent::Write, list.as_ptr_range().end.wrapping_byte_add(2 * CACHE_LINE));
         list.push(occurrence);
     }
 }

@@ -128,8 +128,9 @@ impl Table {
         recycled: Option<Arc<RowNumbers>>,
         cancel: &Cancel,
     ) -> Result<Hold> {
-        let recycled = recycled.and_then(Arc::into_inner).filter(|old| old.len() == keys.len());
-        let mut rows = recycled.map_or_else(|| Buffer::zeroed(keys.len()), |old| Ok(old.rows))?;
+        let mut rows = recycled.and_then(Arc::into_inner).map(|old| old.rows).unwrap_or_default();
+        rows.clear();
+        rows.grow(keys.len())?;
         let mut reserved = vec![Vec::new(); self.shards.len()];
         lock(&self.holds).feeding += 1;
         let outcome = self.number_rows(keys, &mut rows, &mut reserved, cancel);

@@ -2,7 +2,7 @@
 
 use super::Table;
 use super::index::{Buckets, Hasher, NO_ROW};
-use crate::simd::{BURST, Kernel, Lanes, burst_ahead, prefetch, prefetch_span};
+use crate::simd::{BURST, Intent, Kernel, Lanes, burst_ahead, prefetch, prefetch_span};
 use crate::threads::read;
 
 /// Keys between two rounds of second looks.
@@ -51,7 +51,11 @@ impl<F: FnMut(usize)> Kernel for Lookup<'_, F> {
             for start in (0..keys.len()).step_by(BURST) {
                 let ahead = burst_ahead(start, 1, keys.len());
                 // The keys come from memory too, and each new page of them would stall the loop.
-                prefetch_span(keys.as_ptr().wrapping_add(start + 8 * BURST), 8 * BURST);
+                prefetch_span(
+                    Intent::Read,
+                    keys.as_ptr().wrapping_add(start + 8 * BURST),
+                    8 * BURST,
+                );
                 for (hash, &key) in hashes.iter_mut().zip(&keys[ahead.clone()]) {
                     *hash = hasher.hash(key);
                 }

@@ -9,7 +9,7 @@ use super::slab::{Slab, SlabView};
 use crate::error::Result;
 use crate::optimizer::{Head, Layout};
 use crate::random;
-use crate::simd::{CACHE_LINE, burst_ahead, prefetch, prefetch_span};
+use crate::simd::{CACHE_LINE, Intent, burst_ahead, prefetch_for, prefetch_span};
 use crate::threads::{Pool, lock};
 
 /// A row that always reads as zeros, for keys that are not there. Vector 0, which a head of
@@ -228,35 +228,38 @@ impl Rows<'_> {
     #[inline(always)]
     pub fn look_ahead(
         &self,
+        intent: Intent,
         start: usize,
         len: usize,
         row_at: impl Fn(usize) -> u32,
         vector_len: usize,
     ) {
         let has_second_stage = vector_len > 0 && !self.layout.is_joined;
-        for position in burst_ahead(start, 1 + usize::from(has_second_stage), len) {
-            self.prefetch_head(row_at(position), vector_len);
+        // Bare heads are used up faster than memory answers.
+        let ahead = if vector_len == 0 { 3 } else { 1 + usize::from(has_second_stage) };
+        for position in burst_ahead(start, ahead, len) {
+            self.prefetch_head(intent, row_at(position), vector_len);
         }
         if has_second_stage {
             for position in burst_ahead(start, 1, len) {
-                self.prefetch_vector(row_at(position), vector_len);
+                self.prefetch_vector(intent, row_at(position), vector_len);
             }
         }
     }
 
     #[inline(always)]
-    fn prefetch_head(&self, row: u32, vector_len: usize) {
+    fn prefetch_head(&self, intent: Intent, row: u32, vector_len: usize) {
         let joined = if self.layout.is_joined { 4 * vector_len } else { 0 };
-        prefetch_span(self.head_address(row), self.layout.head_bytes() + joined);
+        prefetch_span(intent, self.head_address(row), self.layout.head_bytes() + joined);
     }
 
     /// This reads the head.
     #[inline(always)]
-    fn prefetch_vector(&self, row: u32, len: usize) {
+    fn prefetch_vector(&self, intent: Intent, row: u32, len: usize) {
         if CACHE_LINE.is_multiple_of(4 * self.layout.vector_len()) {
-            prefetch(self.vector_address(row));
+            prefetch_for(intent, self.vector_address(row));
         } else {
-            prefetch_span(self.vector_address(row), 4 * len);
+            prefetch_span(intent, self.vector_address(row), 4 * len);
         }
     }
 }

@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::Table;
 use super::rows::Rows;
 use crate::error::Result;
-use crate::simd::BURST;
+use crate::simd::{BURST, Intent};
 use crate::threads::{Cancel, read};
 
 /// Rows between two looks at the cancel flag.
@@ -102,7 +102,13 @@ impl Table {
             for (position, &(key, row)) in entries.iter().enumerate() {
                 if position % BURST == 0 {
                     let row_at = |position: usize| entries[position].1;
-                    rows.look_ahead(position, entries.len(), row_at, self.layout.vector_len());
+                    rows.look_ahead(
+                        Intent::Read,
+                        position,
+                        entries.len(),
+                        row_at,
+                        self.layout.vector_len(),
+                    );
                 }
                 if rows.head(row).exists() {
                     visitor(&rows, key, row);

@@ -5,7 +5,7 @@ use std::hint::select_unpredictable;
 use bytemuck::{Pod, Zeroable};
 
 use super::Occurrence;
-use crate::simd::{BURST, CACHE_LINE, Lanes, burst_ahead, prefetch, prefetch_span};
+use crate::simd::{BURST, CACHE_LINE, Intent, Lanes, burst_ahead, prefetch, prefetch_span};
 
 /// As an occurrence's slot, leaves the row's as it is.
 pub(super) const NO_SLOT: u32 = u32::MAX;
@@ -113,7 +113,7 @@ impl Adder {
         for (start, chosen) in (0..).step_by(BURST).zip(terms.chunks(BURST)) {
             for &(_, source) in &terms[burst_ahead(start, 1, terms.len())] {
                 let values = gradients.values(source, width);
-                prefetch_span(values.as_ptr(), size_of_val(values));
+                prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
             }
             for &(number, source) in chosen {
                 let values = gradients.values(source, width);

@@ -10,7 +10,7 @@ use super::sums::{Adder, Sum, Totals};
 use super::{Config, Gradients, Occurrence, Table};
 use crate::error::Result;
 use crate::optimizer::{Head, Layout, Scale, Weights};
-use crate::simd::{BURST, Kernel, Lanes};
+use crate::simd::{BURST, Intent, Kernel, Lanes};
 
 #[derive(Clone, Copy)]
 pub struct Step {
@@ -75,7 +75,13 @@ fn update_rows<V: Lanes>(
     let (mut new_keys, mut due) = (0, Vec::new());
     for (place, (&number, sum)) in numbers.iter().zip(totals.sums).enumerate() {
         if place % BURST == 0 {
-            rows.look_ahead(place, numbers.len(), |place| numbers[place], layout.vector_len());
+            rows.look_ahead(
+                Intent::Write,
+                place,
+                numbers.len(),
+                |place| numbers[place],
+                layout.vector_len(),
+            );
         }
         let row = rows.row_mut(number);
         new_keys += u64::from(!row.head.exists());

@@ -3,13 +3,16 @@
 //! The caller works too, and waits only for tasks that a worker has already begun. So a step
 //! never waits for a thread to wake up, nor behind a preload that is using the same workers.
 //! A work-stealing pool such as rayon's gives neither guarantee to a caller outside it.
+//!
+//! Callers count towards the number of threads, so a worker stands down while a preload runs beside
+//! training. Were it to lose its core in the middle of a task, the step would wait a time slice.
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread::{self, Thread};
+use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::{Process, lock};
@@ -20,6 +23,9 @@ const MAX_THREADS: usize = 1024;
 /// Long enough to bridge the gap between a pull and its push, short enough to leave the cores
 /// to a dense model.
 const SPIN: Duration = Duration::from_micros(100);
+
+/// A caller still counts for this long after a job: it is probably preparing the next.
+const LINGER: Duration = Duration::from_millis(2);
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
@@ -68,8 +74,20 @@ impl Job {
 #[derive(Default)]
 struct Queue {
     jobs: Vec<Arc<Job>>,
-    sleepers: usize,
+    /// Callers between jobs, and when their last one ended.
+    lingering: Vec<(ThreadId, Instant)>,
+    threads: usize,
+    /// Workers that are not asleep.
+    awake: usize,
     closed: bool,
+}
+
+impl Queue {
+    /// How many workers the callers leave room for.
+    fn room(&mut self) -> usize {
+        self.lingering.retain(|(_, since)| since.elapsed() < LINGER);
+        self.threads.saturating_sub(self.jobs.len() + self.lingering.len())
+    }
 }
 
 #[derive(Default)]
@@ -87,21 +105,33 @@ impl Shared {
         while !queue.closed {
             let posted = self.posted.load(Ordering::Relaxed);
             let is_news = || self.posted.load(Ordering::Relaxed) != posted;
+            let has_room = queue.awake <= queue.room();
             // Newest first: a training step overtakes the long jobs of a preload.
-            if let Some(job) = queue.jobs.iter().rfind(|job| job.has_tasks()).cloned() {
-                drop(queue);
-                while job.run_next() && !is_news() {}
-                has_spun = false;
-                queue = lock(&self.queue);
-            } else if !has_spun {
-                drop(queue);
-                has_spun = !spin_until(is_news);
-                queue = lock(&self.queue);
-            } else {
-                queue.sleepers += 1;
-                queue = self.wake.wait(queue).unwrap_or_else(PoisonError::into_inner);
-                queue.sleepers -= 1;
-                has_spun = false;
+            let job = queue.jobs.iter().rfind(|job| job.has_tasks()).cloned();
+            match job {
+                Some(job) if has_room => {
+                    drop(queue);
+                    while job.run_next() && !is_news() {}
+                    has_spun = false;
+                    queue = lock(&self.queue);
+                }
+                None if has_room && !has_spun => {
+                    drop(queue);
+                    has_spun = !spin_until(is_news);
+                    queue = lock(&self.queue);
+                }
+                _ => {
+                    queue.awake -= 1;
+                    // Nobody announces that a caller has stopped lingering.
+                    queue = if queue.jobs.is_empty() {
+                        self.wake.wait(queue).unwrap_or_else(PoisonError::into_inner)
+                    } else {
+                        let waited = self.wake.wait_timeout(queue, 2 * LINGER);
+                        waited.unwrap_or_else(PoisonError::into_inner).0
+                    };
+                    queue.awake += 1;
+                    has_spun = false;
+                }
             }
         }
     }
@@ -136,6 +166,7 @@ impl Pool {
             "threads must be from 1 to {MAX_THREADS}, not {threads}"
         );
         let pool = Self { shared: Arc::default(), threads, process: Process::current() };
+        *lock(&pool.shared.queue) = Queue { threads, awake: threads - 1, ..Queue::default() };
         for _ in 1..threads {
             let shared = Arc::clone(&pool.shared);
             thread::Builder::new()
@@ -172,17 +203,22 @@ impl Pool {
             panic: Mutex::new(None),
             caller: thread::current(),
         });
-        let sleepers = {
+        let wanted = {
             let mut queue = lock(&self.shared.queue);
+            queue.lingering.retain(|(caller, _)| *caller != job.caller.id());
             queue.jobs.push(Arc::clone(&job));
-            queue.sleepers
+            queue.room().min(count - 1).saturating_sub(queue.awake)
         };
         self.shared.posted.fetch_add(1, Ordering::Relaxed);
-        for _ in 0..sleepers.min(count - 1) {
+        for _ in 0..wanted {
             self.shared.wake.notify_one();
         }
         while job.run_next() {}
-        lock(&self.shared.queue).jobs.retain(|other| !Arc::ptr_eq(other, &job));
+        {
+            let mut queue = lock(&self.shared.queue);
+            queue.jobs.retain(|other| !Arc::ptr_eq(other, &job));
+            queue.lingering.push((job.caller.id(), Instant::now()));
+        }
         if !spin_until(|| job.is_finished()) {
             while !job.is_finished() {
                 thread::park();
