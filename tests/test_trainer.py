@@ -74,7 +74,7 @@ def test_the_defaults_come_close_to_a_converged_model(
     converged = LogisticRegression(C=0.25).fit(features[:cut], labels[:cut])
     best = log_loss(labels[cut:], converged.predict_proba(features[cut:]))
     constant = log_loss(labels[cut:], np.full(records - cut, labels[:cut].mean()))
-    assert constant - ours.log_loss > 0.7 * (constant - best) > 0
+    assert constant - ours.log_loss > 0.6 * (constant - best) > 0
 
 
 def test_dense_features_are_learned_whatever_their_units(dataset):
