@@ -126,6 +126,8 @@ def test_criteo_columns_can_be_picked_and_share_a_key_space(box, write):
         ("1,5,6", "label", "and a tab"),
         ("1\t5\t1.5", "i2", "'1.5' is not an integer"),
         ("1\t5\t\t68fd1e64", "i3", "not an integer"),
+        ("1" + "\t" * 14 + '"ab"', "c1", "is quoted"),
+        ("1\t5\r0\t6", "i1", "carriage return"),
         ("1" + "\t1" * 41, None, "42 fields"),
     ],
 )

@@ -137,13 +137,18 @@ impl Chunk {
             } else {
                 match parser.parse_line(text, start, self) {
                     Ok(next) => (start, self.records) = (next, self.records + 1),
-                    Err(fault) => {
+                    Err(mut fault) => {
+                        let line = &line[..memchr::memchr(b'\n', line).unwrap_or(line.len())];
+                        if line.trim_ascii().contains(&b'\r') {
+                            fault.cause += " (the line has a carriage return inside; lines must end \
+                                            with LF or CRLF)";
+                        }
                         self.drop_partial_record(widths);
                         self.reject(fault);
                         if !skip {
                             break;
                         }
-                        start += memchr::memchr(b'\n', line).map_or(line.len(), |end| end + 1);
+                        start += line.len() + 1;
                     }
                 }
             }

@@ -147,6 +147,10 @@ impl LineParser for Criteo {
                 Reading::Integer(buckets) => {
                     chunk.keys.values.push(buckets.key(cell, &text[from..]).map_err(fault)?);
                 }
+                // Taking the quotes as part of the id would give other keys than a clean file.
+                Reading::Category(_) if cell.starts_with(b"\"") => {
+                    return Err(fault("is quoted; write the file without quoting"));
+                }
                 Reading::Category(space) => chunk.keys.values.push(space.key(cell)),
             }
         }
