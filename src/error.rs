@@ -1,5 +1,6 @@
 //! The crate's one error type.
 
+use std::collections::TryReserveError;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -32,6 +33,12 @@ pub enum Error {
 impl Error {
     pub fn state(message: &str) -> Self {
         Self::State(message.to_owned())
+    }
+}
+
+impl From<TryReserveError> for Error {
+    fn from(error: TryReserveError) -> Self {
+        Self::Exhausted(error.to_string())
     }
 }
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,3 +114,12 @@ def test_extreme_but_allowed_gradients_keep_every_row_finite(rule):
 def test_a_bad_setting_is_refused_by_name(make, error, word):
     with pytest.raises(error, match=word):
         make()
+
+
+def test_a_config_is_read_from_toml(write):
+    text = "\ufeffembedx_threshold = 10\r\n[embedx_optimizer]\nname = 'SGD'\nweight_bounds = [0, 1]"
+    expected = replace(boxps.Config.production(), embedx_optimizer=optim.SGD(weight_bounds=(0, 1)))
+    assert boxps.Config.from_toml(write(text)) == expected
+    for bad, word in [("sead = 1", "sead"), ("[optimizer]\nname = 'x'", "Ftrl"), ("=", "line 1")]:
+        with pytest.raises(ValueError, match=f"part-.*{word}"):
+            boxps.Config.from_toml(write(bad))

@@ -1,5 +1,6 @@
 import datetime
 import sys
+import time
 from collections import Counter
 
 import numpy as np
@@ -281,3 +282,38 @@ def test_released_records_and_repeated_passes_leave_no_memory_behind(box, datase
         after_release.append(resident_bytes())
         assert loaded - after_release[-1] > 300_000 * 20 * 8
     assert after_release[-1] - after_release[1] < 300_000 * 20 * 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_scoring_unseen_keys_commits_no_rows(dataset):
+    box = boxps.BoxWrapper(1024, 0)
+    box.set_test_mode(True)
+    data = dataset(box, [[[key], []] for key in range(1, 100_001)], batch_size=100)
+    before = resident_bytes()
+    train(box, data)
+    assert resident_bytes() - before < 100_000 * 4096 / 10
+
+
+def test_an_abandoned_stream_leaves_later_work_alone(box, dataset):
+    data = dataset(box, RECORDS, load=False)
+    stream = data.passes(2)
+    next(stream)
+    data.end_pass()
+    data.load_into_memory()
+    data.begin_pass()
+    with pytest.raises(StateError, match="loaded anew"):
+        next(stream)
+    assert [len(batch) for batch in data] == [10]
+
+
+def test_a_cancelled_load_of_a_pipe_takes_nothing_from_the_next(box, dataset, pipe):
+    data = dataset(box, pipe, load=False)
+    data.preload_into_memory()
+    # Opening for both keeps the pipe alive while it has no other reader.
+    with pipe.open("r+b", buffering=0), pipe.open("w") as writer:
+        time.sleep(0.05)
+        data.release_memory()
+        data.preload_into_memory()
+        writer.write("1 5 1 66\n" * 200_000)
+    data.wait_preload_done()
+    assert data.get_memory_data_size() == 200_000

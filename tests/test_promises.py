@@ -1,6 +1,7 @@
 """One section for each promise in `docs/guarantees.md`."""
 
 import itertools
+import sys
 import threading
 
 import numpy as np
@@ -282,6 +283,23 @@ def test_a_signal_handler_may_use_the_table_that_it_interrupts():
             print(len(box.table))
     """
     assert run_python(PRELUDE + script) == "1.0\n3000000\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_copy_that_does_not_fit_is_an_error():
+    script = """
+        import resource, pyarrow
+        table = boxps.BoxWrapper(1000, 0).table
+        for start in range(0, 60_000, 1000):
+            table.push(range(start, start + 1000), np.ones((1000, 1001), np.float32))
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + 100_000_000, resource.RLIM_INFINITY))
+        try:
+            table.to_arrow()
+        except MemoryError:
+            print(len(table))
+    """
+    assert run_python(PRELUDE + script) == "60000\n"
 
 
 def test_the_interpreter_can_exit_during_a_preload(pipe):

@@ -77,6 +77,21 @@ def test_the_defaults_come_close_to_a_converged_model(
     assert constant - ours.log_loss > 0.6 * (constant - best) > 0
 
 
+@pytest.mark.parametrize("model", ["lr", "fm"])
+def test_records_with_very_many_keys_do_not_diverge(dataset, model):
+    random = np.random.default_rng(0)
+    keys = random.zipf(1.2, (6000, 3, 400)) % 5000 + 1
+    logits = random.normal(0, 0.03, 5001)[keys].sum(axis=(1, 2))
+    labels = (random.random(len(keys)) < sigmoid(logits - logits.mean() - 1)).astype(int)
+    lines = [[[label], *record] for label, record in zip(labels, keys.tolist(), strict=True)]
+    trainer, slots = Trainer(model), [LABEL, "a", "b", "c"]
+    trainer.fit(dataset(trainer.box, lines[:5000], slots, load=False))
+    tested = trainer.evaluate(dataset(trainer.box, lines[5000:], slots, load=False))
+    assert tested.log_loss < log_loss(labels[5000:], np.full(1000, labels.mean()))
+    with pytest.raises(ValueError, match="trained on 3 embedded slots"):
+        trainer.evaluate(dataset(trainer.box, "1 1 0\n", slots[:2], load=False))
+
+
 def test_dense_features_are_learned_whatever_their_units(dataset):
     random = np.random.default_rng(0)
     values = random.normal(size=(30_000, 2))

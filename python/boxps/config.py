@@ -1,9 +1,15 @@
 """The settings of a table."""
 
+import os
+import tomllib
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
 
 from boxps import _arguments, _core
-from boxps.optim import AdaGrad, Optimizer
+from boxps.optim import SGD, AdaGrad, Adam, Ftrl, Optimizer, SharedAdam, StdAdaGrad
+
+_RULES = {rule.__name__: rule for rule in (AdaGrad, StdAdaGrad, Adam, SharedAdam, SGD, Ftrl)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,4 +44,24 @@ class Config:
         for name in ("embedx_threshold", "initial_range", "nonclk_coeff", "clk_coeff"):
             _arguments.number(name, getattr(self, name))
         _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
+        _arguments.instance("skip_bad_gradients", self.skip_bad_gradients, bool)
         _core.check_config(self)
+
+    @classmethod
+    def production(cls) -> Self:
+        """BoxPS's own values, with which a key gets its vectors after 100 shows or 10 clicks."""
+        return cls(embedx_threshold=10.0)
+
+    @classmethod
+    def from_toml(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads the keywords from a file. An optimizer is a table, with its class as `name`."""
+        try:
+            settings = tomllib.loads(Path(path).read_text("utf-8-sig"))
+            for key in settings.keys() & {"optimizer", "embedx_optimizer"}:
+                options = _arguments.instance(key, settings[key], dict)
+                if (name := options.pop("name", "AdaGrad")) not in _RULES:
+                    raise ValueError(f"{key} must be one of {', '.join(_RULES)}, not {name!r}")
+                settings[key] = _RULES[name](**options)
+            return cls(**settings)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from None

@@ -3,6 +3,7 @@
 import datetime
 import os
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -59,6 +60,8 @@ class BoxPSDataset:
         self._date: datetime.date | None = None
         self._drop_padding = True
         self._skip_bad_lines = False
+        # Names the latest load or stream, so that an older stream leaves the dataset alone.
+        self._turn = object()
 
     @property
     def box(self) -> BoxWrapper | None:
@@ -160,24 +163,33 @@ class BoxPSDataset:
 
     def _stream(self, pass_rows: int) -> Generator[Self, None, None]:
         reader = self._reader()
-        box = self._bind()._native
-        self._native.preload(box, reader, pass_rows)
+        turn = self._preload(reader, pass_rows)
         spare = _core.BoxPS()
         try:
             self._native.wait()
             # A last pass may hold nothing but skipped lines, which must still be reported.
             while (report := self.load_report).records or report.skipped_lines:
                 self.begin_pass()
-                spare.preload(box, reader, pass_rows)
+                spare.preload(self._bind()._native, reader, pass_rows)
                 yield self
+                if self._turn is not turn:
+                    raise StateError("the dataset was loaded anew in the middle of passes()")
                 # Its records stay, so that the next preload can use their memory.
                 self._end_any_pass()
                 self._native, spare = spare, self._native
                 self._native.wait()
         finally:
-            spare.release()
-            self._end_any_pass()
-            self.release_memory()
+            # Only a forked child fails here, and it has nothing to clean up.
+            with suppress(StateError):
+                spare.release()
+                if self._turn is turn:
+                    self._end_any_pass()
+                    self.release_memory()
+
+    def _preload(self, reader: _core.Reader, limit: int | None) -> object:
+        self._native.preload(self._bind()._native, reader, limit)
+        self._turn = object()
+        return self._turn
 
     def _end_any_pass(self) -> None:
         if self._native.has_open_pass():
@@ -223,9 +235,7 @@ class BoxPS:
 
     def preload_into_memory(self) -> None:
         """Starts `load_into_memory` in the background."""
-        dataset = self._dataset
-        reader = dataset._reader()
-        dataset._native.preload(dataset._bind()._native, reader, None)
+        self._dataset._preload(self._dataset._reader(), None)
 
     def wait_feed_pass_done(self) -> None:
         """Waits for the preload, and raises its error if it had one."""

@@ -29,7 +29,7 @@ def hash_keys(key_space: str, values: Any) -> NDArray[np.uint64]:
     if isinstance(values, pa.Array):
         texts = _as_text(values)
     elif isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype != object:
-        texts = _as_text(pa.array(values))
+        texts = _as_text(pa.array(values.astype(values.dtype.newbyteorder("="), copy=False)))
     else:
         texts = _objects_as_text(_arguments.items("values", values))
     _, offsets, data = texts.buffers()

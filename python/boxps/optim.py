@@ -27,6 +27,8 @@ class Optimizer:
         for field in fields(self):
             if field.type is float:
                 _arguments.number(field.name, getattr(self, field.name))
+            elif field.type is bool:
+                _arguments.instance(field.name, getattr(self, field.name), bool)
         _core.check_optimizer(self)
 
 

@@ -65,6 +65,7 @@ struct Wanted {
 
 pub struct Criteo {
     wanted: Vec<Wanted>,
+    wants_label: bool,
 }
 
 impl Criteo {
@@ -106,7 +107,7 @@ impl Criteo {
             };
             wanted.push(Wanted { slot: index, field, reading });
         }
-        Ok(Self { wanted })
+        Ok(Self { wants_label: wanted.iter().any(|wanted| wanted.field == 0), wanted })
     }
 }
 
@@ -132,6 +133,12 @@ impl LineParser for Criteo {
             let fields = FIELDS + 1 + memchr::memchr_iter(b'\t', extra).count();
             let cause = format!("the line has {fields} fields, but Criteo's have {FIELDS}");
             return Err(Fault::new(None, cause));
+        }
+        if !self.wants_label {
+            // Without a label every field would be taken for the one before it.
+            let cell = &line[..cells[0].1];
+            label(cell)
+                .map_err(|problem| Fault::new(None, format!("{} {problem}", quoted(cell))))?;
         }
         for Wanted { slot, field, reading } in &self.wanted {
             let (from, to) = cells[*field];

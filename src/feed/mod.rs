@@ -3,6 +3,7 @@
 mod chunk;
 mod column;
 mod criteo;
+mod file;
 mod keys;
 mod multislot;
 mod number;

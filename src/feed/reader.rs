@@ -126,7 +126,7 @@ impl Reader {
             // The size of a round bounds how many chunks can pile up behind a slow one.
             pool.run(32 * pool.threads(), |_| {
                 if wants_more.load(Ordering::Relaxed) && cancel.check().is_ok() {
-                    parsing.parse_next();
+                    parsing.parse_next(cancel);
                     if output.try_lock().is_ok_and(|mut output| !output.drain()) {
                         wants_more.store(false, Ordering::Relaxed);
                     }
@@ -139,14 +139,14 @@ impl Reader {
 }
 
 impl Parsing {
-    fn parse_next(&self) {
+    fn parse_next(&self, cancel: &Cancel) {
         let (mut chunk, mut text) = {
             let mut chunks = lock(&self.chunks);
             (chunks.spare.pop().unwrap_or_default(), chunks.spare_text.pop().unwrap_or_default())
         };
         let (number, origin) = {
             let mut input = lock(&self.input);
-            let Some(origin) = input.source.read(&mut text).transpose() else { return };
+            let Some(origin) = input.source.read(&mut text, cancel).transpose() else { return };
             input.chunks_read += 1;
             (input.chunks_read - 1, origin)
         };

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::chunk::{MAX_LINE_BYTES, Origin, PADDING};
+use super::file::InputFile;
 use crate::error::{Error, Result};
 use crate::threads::Cancel;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 struct OpenFile {
-    file: File,
+    file: InputFile,
     path: Arc<Path>,
     is_at_start: bool,
     /// The rest of a line that was over the limit is still to be thrown away.
@@ -50,12 +51,12 @@ impl Source {
     }
 
     /// Fills `text` with whole lines of one file and the padding, or returns `None` at the end.
-    pub fn read(&mut self, text: &mut Vec<u8>) -> Result<Option<Origin>> {
+    pub fn read(&mut self, text: &mut Vec<u8>, cancel: &Cancel) -> Result<Option<Origin>> {
         let mut open = match self.open.take() {
             Some(open) => open,
             None => {
                 let Some(path) = self.paths.next() else { return Ok(None) };
-                let file = File::open(&path).map_err(failure(&path))?;
+                let file = InputFile::open(&path).map_err(failure(&path))?;
                 OpenFile { file, path: path.into(), is_at_start: true, is_in_overlong_line: false }
             }
         };
@@ -66,7 +67,7 @@ impl Source {
             is_overlong: false,
         };
         let has_more =
-            self.read_lines(&mut open, text, &mut origin).map_err(failure(&origin.path))?;
+            self.read_lines(&mut open, text, &mut origin, cancel).map_err(failure(&origin.path))?;
         self.open = has_more.then_some(open);
         if origin.starts_file && text.starts_with(BYTE_ORDER_MARK) {
             text.drain(..BYTE_ORDER_MARK.len());
@@ -81,13 +82,14 @@ impl Source {
         open: &mut OpenFile,
         text: &mut Vec<u8>,
         origin: &mut Origin,
+        cancel: &Cancel,
     ) -> io::Result<bool> {
         text.clear();
         text.append(&mut self.carried);
         loop {
             let old_len = text.len();
             text.reserve(self.chunk_bytes + 1 + PADDING);
-            let count = (&open.file).take(self.chunk_bytes as u64).read_to_end(text)?;
+            let count = open.file.read(self.chunk_bytes, text, cancel)?;
             origin.bytes += count;
             let has_more = count == self.chunk_bytes;
             let line_end = memchr::memchr(b'\n', &text[old_len..]).map(|end| old_len + end);

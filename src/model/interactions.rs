@@ -43,6 +43,8 @@ pub struct Score<'a> {
     /// The dense part's logits on entry, and the predictions on return.
     pub logits: &'a mut [f32],
     pub labels: &'a [f32],
+    /// Multiplies every pooled row.
+    pub damping: f32,
     pub gradient_scale: Option<f32>,
 }
 
@@ -51,16 +53,17 @@ impl Kernel for Score<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let Self { pooled, means, width, logits, labels, gradient_scale } = self;
+        let Self { pooled, means, width, logits, labels, damping, gradient_scale } = self;
         let record_len = means.len();
         let mut totals = vec![0.0; width - PULLED_SCALARS];
         for (record, (logit, label)) in logits.iter_mut().zip(labels).enumerate() {
             let rows = &mut pooled[record * record_len..][..record_len];
             let linear: f32 = rows.chunks_exact(width).map(|row| row[EMBED_W]).sum();
-            let sum = *logit + linear + pairs::<V>(rows, means, width, &mut totals);
+            let sum =
+                *logit + damping * (linear + damping * pairs::<V>(rows, means, width, &mut totals));
             *logit = 1.0 / (1.0 + libm::expf(-sum));
             let Some(scale) = gradient_scale else { continue };
-            let slope = (*logit - label) * scale;
+            let slope = (*logit - label) * scale * damping;
             for row in rows.chunks_exact_mut(width) {
                 row[EMBED_W] = slope;
                 let vector = &mut row[PULLED_SCALARS..];
@@ -70,7 +73,7 @@ impl Kernel for Score<'_> {
                     |span| {
                         let others =
                             V::load(&totals[span.clone()]) - V::load(&vector[span.clone()]);
-                        (V::splat(slope) * others).store(&mut vector[span]);
+                        (V::splat(slope * damping) * others).store(&mut vector[span]);
                     },
                 );
             }

@@ -10,7 +10,7 @@ mod interactions;
 use dense::DensePart;
 use interactions::{Score, SlotMeans};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 use crate::feed::{Place, Records, Selection};
 use crate::metrics::check_labels;
 use crate::pass::{Batch, PushOptions, Wrapper};
@@ -18,8 +18,13 @@ use crate::pass::{Batch, PushOptions, Wrapper};
 /// The least number of pulled values that is worth a task.
 const GRAIN: usize = 32 << 10;
 
+/// The default rates suit records of up to this many keys, as Criteo's are. All of a record's keys
+/// take a step at once, so with more than that the rows are scaled down, or the logit overshoots.
+const USUAL_KEYS: f32 = 40.0;
+
 pub struct FactorizationMachine {
     label: String,
+    damping: f32,
     dense: DensePart,
     means: SlotMeans,
     /// The pull, which then turns into its own gradient.
@@ -34,7 +39,13 @@ pub struct Scored {
 impl FactorizationMachine {
     /// `label` names a slot with `dense=1`.
     pub fn new(label: String) -> Self {
-        Self { label, dense: DensePart::default(), means: SlotMeans::default(), pooled: Vec::new() }
+        Self {
+            label,
+            damping: 1.0,
+            dense: DensePart::default(),
+            means: SlotMeans::default(),
+            pooled: Vec::new(),
+        }
     }
 
     /// Predicts the batch and then, if asked to and not in test mode, learns from it.
@@ -43,6 +54,9 @@ impl FactorizationMachine {
         if !(learn && self.dense.is_new()) {
             return self.run(wrapper, batch, learn);
         }
+        let records = &batch.pass()?.records;
+        let keys = records.keys.values.len() as f32 / records.len() as f32;
+        self.damping = libm::powf(USUAL_KEYS / keys, 0.75).min(1.0);
         // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
         // sum of squares, and slow its learning for good.
         let scored = self.run(wrapper, batch, false)?;
@@ -54,13 +68,21 @@ impl FactorizationMachine {
     fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learn: bool) -> Result<Scored> {
         let (pass, table) = (batch.pass()?, wrapper.table());
         let (labels, mut features) = self.read_dense(&pass.records, &batch.records())?;
-        let mut predictions = self.dense.logits(&mut features, batch.len(), learn)?;
 
         let width = table.layout().pulled_width();
         let record_len = pass.records.schema.widths().keys * width;
+        if self.dense.is_new() {
+            self.means.values.resize(record_len, 0.0);
+        }
+        require!(
+            record_len == self.means.values.len(),
+            "the model was trained on {} embedded slots, but this batch has {}",
+            self.means.values.len() / width,
+            record_len / width
+        );
+        let mut predictions = self.dense.logits(&mut features, batch.len(), learn)?;
         self.pooled.resize(batch.len() * record_len, 0.0);
         wrapper.pull(batch, None, &mut self.pooled)?;
-        self.means.values.resize(record_len, 0.0);
         if learn && table.layout().width() > 0 {
             self.means.observe(&self.pooled);
         }
@@ -73,6 +95,7 @@ impl FactorizationMachine {
             width,
             logits,
             labels,
+            damping: self.damping,
             gradient_scale: learn.then_some(1.0 / batch.len() as f32),
         });
         table.pool().for_each(parts, |part| table.simd().run(part));

@@ -62,7 +62,7 @@ impl Optimizer {
         let in_range = |name: &str, value: f32, least: f32| {
             require!(
                 (least..=1e12).contains(&value),
-                "{name} must be from {least:e} to 1e12, not {value}"
+                "{name} must be from {least:?} to 1e12, not {value:?}"
             );
             Ok(())
         };

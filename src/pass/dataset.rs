@@ -112,6 +112,10 @@ impl Dataset {
             *hold = Some(wrapper.table().feed(&records.keys.values, numbers.take(), cancel)?);
         }
         *numbers = hold.as_ref().map(|hold| Arc::clone(hold.row_numbers()));
+        // Rows that are only read share the system's page of zeros.
+        if !wrapper.is_testing() {
+            wrapper.table().prepare_to_write(cancel)?;
+        }
         cancel.check()?;
         *pass = wrapper.begin_pass(records, hold, date)?;
         Ok(())

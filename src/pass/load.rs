@@ -53,7 +53,7 @@ pub(super) struct Load {
 }
 
 impl Load {
-    /// The thread is never joined: one that is stuck on a pipe must not hold up its caller.
+    /// The thread is never joined: one that is stuck on a dead disk must not hold up its caller.
     pub fn start(
         table: Arc<Table>,
         reader: SharedReader,

@@ -11,6 +11,7 @@ use super::batch::Batches;
 use super::gil::{SLICE, interruptible};
 use super::wrapper::BoxWrapper;
 use crate::feed::{self, DataType, Format, ReadOptions};
+use crate::optimizer::MAX_WIDTH;
 use crate::pass::{Dataset, SharedReader};
 
 /// The fields of `boxps.Slot`.
@@ -58,6 +59,13 @@ impl Reader {
 #[derive(Default)]
 pub struct BoxPs(Dataset);
 
+impl Drop for BoxPs {
+    fn drop(&mut self) {
+        // Giving back rows is real work, and may wait for other calls on the table.
+        Python::try_attach(|py| py.detach(|| drop(std::mem::take(&mut self.0))));
+    }
+}
+
 #[pymethods]
 impl BoxPs {
     #[new]
@@ -86,7 +94,9 @@ impl BoxPs {
 
     fn begin_pass(&self, py: Python<'_>, date: Option<i32>) -> PyResult<()> {
         let keys = py.detach(|| self.0.report())?.keys;
-        interruptible(py, keys, |cancel| self.0.begin_pass(date, cancel))
+        // Each key may bring a new row of up to this size, which is then touched.
+        let values = keys.saturating_mul(MAX_WIDTH);
+        interruptible(py, values, |cancel| self.0.begin_pass(date, cancel))
     }
 
     fn end_pass(&self, py: Python<'_>) -> PyResult<()> {

@@ -98,6 +98,11 @@ impl BoxWrapper {
         Ok(self.core.check_usable()?)
     }
 
+    #[getter]
+    fn is_testing(&self) -> bool {
+        self.core.is_testing()
+    }
+
     fn set_test_mode(&self, is_test: bool) -> PyResult<()> {
         self.core()?.set_test_mode(is_test);
         Ok(())

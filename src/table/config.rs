@@ -48,7 +48,7 @@ impl Config {
             ("nonclk_coeff", self.nonclk_coeff),
             ("clk_coeff", self.clk_coeff),
         ] {
-            require!((0.0..=1e12).contains(&value), "{name} must be from 0 to 1e12, not {value}");
+            require!((0.0..=1e12).contains(&value), "{name} must be from 0 to 1e12, not {value:?}");
         }
         self.optimizer.validate()?;
         self.embedx_optimizer.validate()?;

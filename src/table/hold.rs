@@ -227,10 +227,14 @@ impl Table {
         holds.add_leftovers(still_held);
     }
 
+    /// Makes reserved rows resident, which is faster than letting the first steps fault them in.
+    pub fn prepare_to_write(&self, cancel: &Cancel) -> Result<()> {
+        self.store.populate(&self.pool, cancel)
+    }
+
     /// Shuts out raw-key calls, once those under way have finished.
     pub fn open_pass(self: &Arc<Self>) -> Result<PassRows> {
         *self.monopolize()? = true;
-        self.store.populate(&self.pool);
         Ok(PassRows { table: Arc::clone(self) })
     }
 }

@@ -117,7 +117,7 @@ impl Table {
                 shard.find_or_reserve(self, &keys, |entry, row, _| {
                     occurrences.push(Occurrence { row, source: entry.position });
                 })?;
-                self.store.populate(&self.pool);
+                self.prepare_to_write(&Cancel::default())?;
                 let lists = std::iter::once(&*occurrences);
                 // With no pass open, the shard's write lock covers its rows.
                 self.simd.run(Update { table: self, lists, gradients, step })?;

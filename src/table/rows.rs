@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::optimizer::{Head, Layout};
 use crate::random;
 use crate::simd::{CACHE_LINE, Intent, burst_ahead, prefetch_for, prefetch_span};
-use crate::threads::{Pool, lock};
+use crate::threads::{Cancel, Pool, lock};
 
 /// A row that always reads as zeros, for keys that are not there. Vector 0, which a head of
 /// zeros names, does the same for keys that have no vector.
@@ -65,9 +65,8 @@ impl RowStore {
         self.heads.extend(BLOCK)
     }
 
-    /// Call this before training on new rows.
-    pub fn populate(&self, pool: &Pool) {
-        self.heads.populate(pool);
+    pub fn populate(&self, pool: &Pool, cancel: &Cancel) -> Result<()> {
+        self.heads.populate(pool, cancel)
     }
 
     /// # Safety

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::buffer::{Buffer, HUGE_PAGE};
 use crate::error::{Error, Result};
-use crate::threads::{Pool, lock};
+use crate::threads::{Cancel, Pool, lock};
 
 /// Address space only: a page of a segment costs memory once it is touched.
 const SEGMENT_BYTES: usize = 64 << 20;
@@ -64,20 +64,23 @@ impl Slab {
 
     /// Makes every item resident. Reading untouched memory before writing it costs a second
     /// fault and, on many kernels, the huge page.
-    pub fn populate(&self, pool: &Pool) {
+    pub fn populate(&self, pool: &Pool, cancel: &Cancel) -> Result<()> {
         let mut mapped = lock(&self.mapped);
         let step = (HUGE_PAGE / self.item_bytes.max(4)).next_power_of_two();
         let items = mapped.resident..(mapped.len as usize).next_multiple_of(step);
         // A small table is not worth a whole step.
         if (mapped.len as usize) < step / 8 {
-            return;
+            return Ok(());
         }
-        mapped.resident = items.end;
         let segments = &mapped.segments;
-        pool.for_each(items.step_by(step), |first| {
+        pool.try_for_each(items.clone().step_by(step), |first| {
+            cancel.check()?;
             let start = (first & ((1 << self.shift) - 1)) * self.item_bytes;
             segments[first >> self.shift].populate(start..start + step * self.item_bytes);
-        });
+            Ok(())
+        })?;
+        mapped.resident = items.end;
+        Ok(())
     }
 
     /// A copy of what addressing needs, which a loop can keep in registers.

@@ -4,8 +4,10 @@
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::Table;
+use super::index::Index;
 use super::rows::Rows;
 use crate::error::Result;
+use crate::optimizer::{Layout, Part};
 use crate::simd::{BURST, Intent};
 use crate::threads::{Cancel, read};
 
@@ -13,7 +15,6 @@ use crate::threads::{Cancel, read};
 const GRAIN: usize = 16 << 10;
 
 /// Every key that exists, in rising order. A missing vector reads as zeros.
-#[derive(Default)]
 pub struct Snapshot {
     pub keys: Vec<u64>,
     pub slots: Vec<u32>,
@@ -29,6 +30,25 @@ pub struct Snapshot {
     pub states: [Vec<f32>; 2],
 }
 
+impl Snapshot {
+    fn with_room(rows: usize, layout: Layout) -> Result<Self> {
+        let [embedx, expand] = layout.parts();
+        let states = |part: &Part| room_for(rows * (part.per_weight.len() + part.shared.len()));
+        Ok(Self {
+            keys: room_for(rows)?,
+            slots: room_for(rows)?,
+            shows: room_for(rows)?,
+            clicks: room_for(rows)?,
+            delta_scores: room_for(rows)?,
+            embed_w: room_for(rows)?,
+            embed_state: room_for(rows * layout.embed_state_len())?,
+            has_vector: room_for(rows)?,
+            weights: [room_for(rows * layout.embedx_dim)?, room_for(rows * layout.expand_dim)?],
+            states: [states(&embedx)?, states(&expand)?],
+        })
+    }
+}
+
 impl Table {
     /// A digest of all keys, counts, weights and optimizer state.
     ///
@@ -37,7 +57,8 @@ impl Table {
     pub fn fingerprint(&self, cancel: &Cancel) -> Result<u128> {
         let _gate = self.monopolize()?;
         let mut digests = self.pool.map(self.shards.iter(), |shard| {
-            let entries: Vec<_> = read(shard).index.entries().collect();
+            let mut entries = Vec::new();
+            append_entries(&read(shard).index, &mut entries)?;
             let (mut total, mut bytes) = (0u128, Vec::new());
             self.visit(&entries, cancel, |rows, key, row| {
                 let head = rows.head(row);
@@ -59,13 +80,13 @@ impl Table {
 
     pub fn snapshot(&self, cancel: &Cancel) -> Result<Snapshot> {
         let _gate = self.monopolize()?;
-        let mut entries = Vec::with_capacity(self.len() as usize);
+        let mut entries = room_for(self.len() as usize)?;
         for shard in self.shards.iter() {
             cancel.check()?;
-            entries.extend(read(shard).index.entries());
+            append_entries(&read(shard).index, &mut entries)?;
         }
         sort(&mut entries, cancel)?;
-        let mut copy = Snapshot::default();
+        let mut copy = Snapshot::with_room(self.len() as usize, self.layout)?;
         self.visit(&entries, cancel, |rows, key, row| {
             let (head, state) = (rows.head(row), rows.state(row));
             copy.keys.push(key);
@@ -117,6 +138,19 @@ impl Table {
         }
         Ok(())
     }
+}
+
+/// A copy may well not fit, and aborting would lose the table with it.
+fn room_for<T>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len)?;
+    Ok(values)
+}
+
+fn append_entries(index: &Index, entries: &mut Vec<(u64, u32)>) -> Result<()> {
+    entries.try_reserve_exact(index.len())?;
+    entries.extend(index.entries());
+    Ok(())
 }
 
 /// Sorts in pieces, so that a large table can be cancelled on the way.

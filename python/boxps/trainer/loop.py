@@ -110,6 +110,8 @@ class Trainer:
             on_pass: Called with the figures of each pass.
             on_progress: Called after each batch with the bytes of text that it stands for.
         """
+        if batch_size is not None:
+            batch_size = _arguments.integer("batch_size", batch_size, 1)
         return self._run(dataset, True, pass_rows, batch_size, on_pass, on_progress)
 
     def evaluate(
@@ -120,7 +122,12 @@ class Trainer:
         on_progress: Callable[[float], None] | None = None,
     ) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
-        return self._run(dataset, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
+        was_testing = self.box._native.is_testing
+        self.box.set_test_mode(True)
+        try:
+            return self._run(dataset, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
+        finally:
+            self.box.set_test_mode(was_testing)
 
     def _run(
         self,
@@ -139,11 +146,10 @@ class Trainer:
             for _ in passes:
                 began, keys, load = perf_counter(), len(self.box.table), dataset.load_report
                 self._records_learned += load.records if learn else 0
-                size = defaults.batch_size(self._records_learned)
-                dataset.set_batch_size(size if batch_size is None else batch_size)
+                size = batch_size or defaults.batch_size(self._records_learned)
                 metrics = _core.Metrics(_BUCKETS) if on_pass else None
-                for batch in dataset:
-                    scored = self._model.step(self.box._native, batch._native, learn)
+                for batch in dataset._native.batches(size):
+                    scored = self._model.step(self.box._native, batch, learn)
                     overall.add(*scored)
                     if metrics:
                         metrics.add(*scored)
