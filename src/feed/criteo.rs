@@ -120,15 +120,8 @@ impl LineParser for Criteo {
     ) -> Result<usize, Box<Fault>> {
         let text = &text[start..];
         let line = &text[..memchr::memchr(b'\n', text).unwrap_or(text.len())];
-        // Fields that were stripped from the end of the line stay empty.
-        let mut cells = [(0, 0); FIELDS];
-        let mut next = 0;
-        for (cell, end) in
-            cells.iter_mut().zip(memchr::memchr_iter(b'\t', line).chain([line.len()]))
-        {
-            (*cell, next) = ((next, end), end + 1);
-        }
-        let extra = line.get(next..).unwrap_or_default().trim_ascii_end();
+        let ends = field_ends(line);
+        let extra = line.get(ends[FIELDS - 1] + 1..).unwrap_or_default().trim_ascii_end();
         if !extra.is_empty() {
             let fields = FIELDS + 1 + memchr::memchr_iter(b'\t', extra).count();
             let cause = format!("the line has {fields} fields, but Criteo's have {FIELDS}");
@@ -136,12 +129,13 @@ impl LineParser for Criteo {
         }
         if !self.wants_label {
             // Without a label every field would be taken for the one before it.
-            let cell = &line[..cells[0].1];
+            let cell = &line[..ends[0]];
             label(cell)
                 .map_err(|problem| Fault::new(None, format!("{} {problem}", quoted(cell))))?;
         }
         for Wanted { slot, field, reading } in &self.wanted {
-            let (from, to) = cells[*field];
+            let to = ends[*field];
+            let from = field.checked_sub(1).map_or(0, |before| to.min(ends[before] + 1));
             let cell = &line[from..to];
             let fault = |problem| Fault::new(*slot, format!("{} {problem}", quoted(cell)));
             match reading {
@@ -163,6 +157,29 @@ impl LineParser for Criteo {
         }
         Ok(start + line.len() + 1)
     }
+}
+
+/// Where each field ends. Those that were stripped from the end of the line are empty.
+#[inline(always)]
+fn field_ends(line: &[u8]) -> [usize; FIELDS] {
+    const LOW_BITS: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+    let mut ends = [line.len(); FIELDS];
+    let mut fields = ends.iter_mut();
+    let (words, rest) = line.as_chunks::<8>();
+    let mut last = [0; 8];
+    last[..rest.len()].copy_from_slice(rest);
+    // Fields are too short to pay for a call to `memchr` each, so this tests eight bytes at once.
+    for (number, word) in words.iter().chain([&last]).enumerate() {
+        let word = u64::from_le_bytes(*word) ^ u64::from_le_bytes([b'\t'; 8]);
+        let mut tabs = !(((word & LOW_BITS) + LOW_BITS) | word | LOW_BITS);
+        while tabs != 0
+            && let Some(end) = fields.next()
+        {
+            *end = 8 * number + tabs.trailing_zeros() as usize / 8;
+            tabs &= tabs - 1;
+        }
+    }
+    ends
 }
 
 fn label(cell: &[u8]) -> Result<bool, &'static str> {

@@ -6,11 +6,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use super::Pass;
 use crate::error::{Error, Result, require};
 use crate::feed::Selection;
-use crate::simd::{Intent, prefetch_span};
+use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
 use crate::table::Bags;
-
-/// Records between the request for a shuffled record's row numbers and their use.
-const PREFETCH_DISTANCE: usize = 16;
 
 pub(super) fn pass_has_ended() -> Error {
     Error::state("the pass that this batch belongs to has ended")
@@ -121,10 +118,12 @@ fn gather_records(pass: &Pass, records: &[u32]) -> OwnedBags {
     let record_bags = |record: u32| run_of_bags(pass, record as usize..record as usize + 1);
     let mut bags = OwnedBags::new(!shape.is_one_per_cell(), records.len() * shape.width());
     for (position, &record) in records.iter().enumerate() {
-        if let Some(&ahead) = records.get(position + PREFETCH_DISTANCE) {
-            let Bags { rows, offsets } = record_bags(ahead);
-            for values in [rows, offsets.unwrap_or_default()] {
-                prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
+        if position % BURST == 0 {
+            for &ahead in &records[burst_ahead(position, 1, records.len())] {
+                let Bags { rows, offsets } = record_bags(ahead);
+                for values in std::iter::once(rows).chain(offsets) {
+                    prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
+                }
             }
         }
         bags.append(record_bags(record));
