@@ -34,6 +34,10 @@ impl Error {
     pub fn state(message: &str) -> Self {
         Self::State(message.to_owned())
     }
+
+    pub fn no_thread(cause: std::io::Error) -> Self {
+        Self::Exhausted(format!("cannot start a thread: {cause}"))
+    }
 }
 
 impl From<TryReserveError> for Error {

@@ -74,6 +74,12 @@ pub struct Part {
     pub per_weight: Range<usize>,
 }
 
+impl Part {
+    pub fn state_len(&self) -> usize {
+        self.per_weight.len() + self.shared.len()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub embedx_dim: usize,

@@ -68,10 +68,8 @@ impl Load {
             *lock(&shared.progress) = Progress::Finished(outcome);
             shared.finished.notify_all();
         };
-        match thread::Builder::new().name("boxps-load".into()).spawn(work) {
-            Ok(_) => Ok(load),
-            Err(error) => Err(Error::Exhausted(format!("cannot start a thread: {error}"))),
-        }
+        thread::Builder::new().name("boxps-load".into()).spawn(work).map_err(Error::no_thread)?;
+        Ok(load)
     }
 
     /// Whether it finished within `timeout`.

@@ -36,9 +36,8 @@ pub fn interruptible<T: Send>(
                 let _running = running;
                 work(cancel)
             };
-            let worker = thread::Builder::new()
-                .spawn_scoped(scope, run)
-                .map_err(|error| Error::Exhausted(format!("cannot start a thread: {error}")))?;
+            let worker =
+                thread::Builder::new().spawn_scoped(scope, run).map_err(Error::no_thread)?;
             let mut signal = Ok(());
             while signal.is_ok() && has_ended.recv_timeout(SLICE) == Err(RecvTimeoutError::Timeout)
             {

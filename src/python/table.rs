@@ -95,15 +95,13 @@ impl Table {
         columns.set_item("embed_w", copy.embed_w.into_pyarray(py))?;
         columns.set_item("has_embedx", copy.has_vector.into_pyarray(py))?;
         let layout = table.layout();
-        let state_len = |dim: usize| {
-            dim * layout.vector_state.per_weight + dim.min(1) * layout.vector_state.shared
-        };
+        let [embedx_part, expand_part] = layout.parts();
         for (name, values, width) in [
             ("embedx", embedx, layout.embedx_dim),
             ("expand", expand, layout.expand_dim),
             ("embed_state", copy.embed_state, layout.embed_state_len()),
-            ("embedx_state", embedx_state, state_len(layout.embedx_dim)),
-            ("expand_state", expand_state, state_len(layout.expand_dim)),
+            ("embedx_state", embedx_state, embedx_part.state_len()),
+            ("expand_state", expand_state, expand_part.state_len()),
         ] {
             if let Some(rows) = values.len().checked_div(width) {
                 columns.set_item(name, values.into_pyarray(py).reshape([rows, width])?)?;

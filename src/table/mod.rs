@@ -6,7 +6,7 @@
 //! - With no pass open, a row belongs to its key's shard and is guarded by that shard's lock.
 //!   Raw-key calls share the gate; calls that need the whole table at one moment take it alone.
 //! - With a pass open, every row belongs to the one [`PassRows`], and raw-key calls are refused.
-//! - A feed ignores the gate. It writes only rows that it has just allocated.
+//! - A feed ignores the gate. It writes only the seeds of rows that it has just allocated.
 //!
 //! Locks are taken in the order gate, holds, shards by rising number, vector numbers.
 

@@ -53,6 +53,7 @@ impl Slab {
             Error::Exhausted(format!("a table holds at most {} rows in memory", u32::MAX))
         })?;
         while mapped.segments.len() << self.shift < end as usize {
+            // Unlike `zeroed`, growth gives a length that is aligned to huge pages.
             let mut segment = Buffer::default();
             segment.grow((self.item_bytes << self.shift).max(1))?;
             self.directory[mapped.segments.len()].store(segment.as_mut_ptr(), Ordering::Release);

@@ -7,7 +7,7 @@ use super::Table;
 use super::index::Index;
 use super::rows::Rows;
 use crate::error::Result;
-use crate::optimizer::{Layout, Part};
+use crate::optimizer::Layout;
 use crate::simd::{BURST, Intent};
 use crate::threads::{Cancel, read};
 
@@ -33,7 +33,6 @@ pub struct Snapshot {
 impl Snapshot {
     fn with_room(rows: usize, layout: Layout) -> Result<Self> {
         let [embedx, expand] = layout.parts();
-        let states = |part: &Part| room_for(rows * (part.per_weight.len() + part.shared.len()));
         Ok(Self {
             keys: room_for(rows)?,
             slots: room_for(rows)?,
@@ -44,7 +43,7 @@ impl Snapshot {
             embed_state: room_for(rows * layout.embed_state_len())?,
             has_vector: room_for(rows)?,
             weights: [room_for(rows * layout.embedx_dim)?, room_for(rows * layout.expand_dim)?],
-            states: [states(&embedx)?, states(&expand)?],
+            states: [room_for(rows * embedx.state_len())?, room_for(rows * expand.state_len())?],
         })
     }
 }

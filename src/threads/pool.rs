@@ -172,7 +172,7 @@ impl Pool {
             thread::Builder::new()
                 .name("boxps-worker".into())
                 .spawn(move || shared.work())
-                .map_err(|error| Error::Exhausted(format!("cannot start a thread: {error}")))?;
+                .map_err(Error::no_thread)?;
         }
         Ok(pool)
     }
