@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use boxps::feed::{Format, ReadOptions, Reader, Slot};
-use boxps::pass::{Batch, Dataset, PushOptions, Wrapper};
+use boxps::pass::{Batch, BatchSizes, Dataset, Gradient, Pick, StepOptions, Wrapper};
 use boxps::random::{draw, mix};
 use boxps::simd::Simd;
 use boxps::table::{Config, KeyGradients, Table};
@@ -95,7 +95,7 @@ fn parser(criterion: &mut Criterion) {
         group.bench_function(format!("{format:?}"), |bencher| {
             bencher.iter(|| {
                 let mut reader = Reader::new(vec![path.clone()], options.clone()).unwrap();
-                reader.read(None, &pool, &Cancel::default()).unwrap()
+                reader.read(None, None, &pool, &Cancel::default()).unwrap()
             });
         });
     }
@@ -109,19 +109,24 @@ fn pass(criterion: &mut Criterion) {
     dataset.preload(&wrapper, reader, None).unwrap();
     while !dataset.wait(Duration::from_secs(1)).unwrap() {}
     dataset.begin_pass(None, &Cancel::default()).unwrap();
-    let batches: Vec<Batch> = dataset.batches(BATCH).unwrap().map(Result::unwrap).collect();
+    let sizes = BatchSizes { records: BATCH, page_views: None };
+    let batches: Vec<Batch> = dataset.sweep(sizes, false).unwrap().map(Result::unwrap).collect();
 
     let mut group = criterion.benchmark_group("pass");
     group.throughput(Throughput::Elements((RECORDS * SLOTS) as u64));
     let mut values = vec![1e-6; BATCH * SLOTS * (3 + DIM)];
-    let options = PushOptions { clicks: None, slots: None, count: true };
-    let push_all =
-        || batches.iter().for_each(|batch| wrapper.push(batch, &values, options).unwrap());
+    let push_all = || {
+        for batch in &batches {
+            let gradient =
+                Gradient { batch, pick: Pick::ALL, values: &values, shows: None, clicks: None };
+            wrapper.push(&[gradient], StepOptions::default()).unwrap();
+        }
+    };
     push_all();
     group.bench_function("push", |bencher| bencher.iter(push_all));
     group.bench_function("pull", |bencher| {
         bencher.iter(|| {
-            batches.iter().for_each(|batch| wrapper.pull(batch, None, &mut values).unwrap());
+            batches.iter().for_each(|batch| wrapper.pull(batch, Pick::ALL, &mut values).unwrap());
         });
     });
 }

@@ -58,6 +58,12 @@ impl<T: Pod> Buffer<T> {
         Ok(&mut self[start..])
     }
 
+    /// Makes it `len` elements long, with whatever its memory holds.
+    pub fn reset(&mut self, len: usize) -> Result<&mut [T]> {
+        self.clear();
+        self.grow(len)
+    }
+
     pub fn extend_from_slice(&mut self, values: &[T]) -> Result<()> {
         self.grow(values.len())?.copy_from_slice(values);
         Ok(())

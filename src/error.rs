@@ -2,7 +2,7 @@
 
 use std::collections::TryReserveError;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -26,6 +26,9 @@ pub enum Error {
     /// The system refused memory or a thread, or a fixed capacity is used up.
     #[error("{0}")]
     Exhausted(String),
+    /// What a user's function raised, on its way back to that user.
+    #[error("a hook failed")]
+    Hook(Box<dyn std::error::Error + Send + Sync>),
     #[error("the call was cancelled")]
     Cancelled,
 }
@@ -33,6 +36,10 @@ pub enum Error {
 impl Error {
     pub fn state(message: &str) -> Self {
         Self::State(message.to_owned())
+    }
+
+    pub fn file(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |source| Self::File { path: path.to_owned(), source }
     }
 
     pub fn no_thread(cause: std::io::Error) -> Self {

@@ -26,5 +26,7 @@ pub mod metrics;
 
 pub mod model;
 
+pub mod dump;
+
 #[cfg(feature = "python")]
 mod python;

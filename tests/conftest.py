@@ -34,13 +34,14 @@ def write(tmp_path):
 def dataset(write):
     """Makes a dataset of MultiSlot text, or of records given as a list of keys for each slot."""
 
-    def make(box, content, slots=("a", "b"), batch_size=1000, load=True):
+    def make(box, content, slots=("a", "b"), batch_size=1000, load=True, **settings):
         data = boxps.BoxPSDataset(box)
         data.set_use_var([boxps.Slot(slot) if isinstance(slot, str) else slot for slot in slots])
         if not isinstance(content, Path):
             content = write(multislot_text(content) if isinstance(content, list) else content)
         data.set_filelist([content])
         data.set_batch_size(batch_size)
+        data.update_settings(**settings)
         if load:
             data.load_into_memory()
         return data
@@ -53,6 +54,21 @@ def box():
     wrapper = boxps.BoxWrapper(4, 0, threads=2)
     yield wrapper
     wrapper.finalize()
+
+
+@pytest.fixture
+def hook():
+    """Registers a function for the length of a test, and returns its id."""
+    ids = []
+
+    def register(function):
+        ids.append(f"hook {len(ids)}")
+        boxps.hooks.register(ids[-1], function)
+        return ids[-1]
+
+    yield register
+    for unique_id in ids:
+        boxps.hooks.unregister(unique_id)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ fn parse_naively(line: &str) -> Option<Record> {
                     let value = token.parse::<i128>().ok().filter(|value| range.contains(value))?;
                     (value as u64, value == 0)
                 }
-                DataType::Float32 => {
+                _ => {
                     let value = token.parse::<f32>().ok().filter(|value| value.is_finite())?;
                     (value.to_bits().into(), value.abs() <= 1e-6)
                 }
@@ -139,7 +139,7 @@ fn write(folder: &TempDir, files: &[impl AsRef<[u8]>]) -> Vec<PathBuf> {
 }
 
 fn read_all(paths: Vec<PathBuf>, options: ReadOptions) -> Result<Records> {
-    Reader::new(paths, options)?.read(None, &Pool::new(2)?, &Cancel::default())
+    Reader::new(paths, options)?.read(None, None, &Pool::new(2)?, &Cancel::default())
 }
 
 proptest! {
@@ -172,7 +172,7 @@ proptest! {
             while good.len() < limit && let Some(line) = lines.next() {
                 line.map_or_else(|place| bad.push(place), |record| good.push(record));
             }
-            match reader.read(Some(limit), &pool, &Cancel::default()) {
+            match reader.read(Some(limit), None, &pool, &Cancel::default()) {
                 Err(Error::Line(line)) if !skip_bad_lines => {
                     prop_assert!(!line.cause.is_empty() && line.slot.is_some());
                     prop_assert_eq!(Some(&(line.path, line.line)), bad.first());

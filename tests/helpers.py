@@ -11,6 +11,7 @@ import numpy as np
 import boxps
 
 GOLDEN = Path(__file__).parent / "golden"
+LABEL = boxps.Slot("label", "float32", dense=1)
 
 
 def multislot_text(records):
@@ -73,3 +74,19 @@ def run_python(code, *arguments):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
+
+
+def sgd_box(embedx_dim=4, expand_dim=0, keys=(), **settings):
+    """A wrapper on which a step subtracts the summed gradient. The keys have rows already."""
+    rule = boxps.optim.SGD(learning_rate=1, weight_bounds=(-1e6, 1e6))
+    config = boxps.Config(optimizer=rule, initial_range=0.5, **settings)
+    box, random = boxps.BoxWrapper(embedx_dim, expand_dim, config=config), np.random.default_rng(0)
+    shows = random.integers(0, 9, len(keys))
+    grads = random.normal(0, 0.3, (len(keys), 1 + embedx_dim + expand_dim))
+    box.table.push(list(keys), grads, shows=shows, clicks=shows // 3)
+    return box
+
+
+def labelled(records):
+    """The records with a label in front: every third is a click."""
+    return [[[int(number % 3 == 0)], *record] for number, record in enumerate(records)]

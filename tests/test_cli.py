@@ -35,22 +35,32 @@ def train(run):
     return train_to_json
 
 
-@pytest.mark.parametrize("model", ["lr", "fm"])
-def test_real_clicks_are_learned_alike_on_any_number_of_threads(train, write, real_data, model):
+@pytest.fixture
+def criteo(write, real_data):
     lines = (real_data / "criteo" / "criteo_merged.tsv").read_text().splitlines(keepends=True)
-    files = write("".join(lines[:30_157])), "--test", write("".join(lines[-7540:]))
-    reports = [train(*files, "--model", model, "--threads", threads) for threads in (1, 2, 7)]
+    return write("".join(lines[:30_157])), "--test", write("".join(lines[-7540:]))
+
+
+@pytest.mark.parametrize("model", ["dnn", "deepfm", "dcn"])
+def test_the_networks_learn_real_clicks(train, criteo, model):
+    assert train(*criteo, "--model", model)["test_auc"] >= 0.745
+
+
+@pytest.mark.parametrize("model", ["lr", "fm"])
+def test_real_clicks_are_learned_alike_on_any_number_of_threads(train, criteo, model):
+    reports = [train(*criteo, "--model", model, "--threads", threads) for threads in (1, 2, 7)]
     assert len({(report["fingerprint"], report["test_auc"]) for report in reports}) == 1
     assert reports[0]["rows"] == 30_157
     assert reports[0]["test_auc"] >= 0.750
     assert reports[0]["test_logloss"] <= 0.500
 
 
-def test_the_demo_says_that_it_is_synthetic_and_its_fm_learns_the_pairs(run):
-    status, out, err = run("demo", "--json")
+@pytest.mark.parametrize("model", ["fm", "dnn", "deepfm", "dcn"])
+def test_the_demo_says_that_it_is_synthetic_and_its_model_learns_the_pairs(run, model):
+    status, out, err = run("demo", "--json", *([] if model == "fm" else ["--model", model]))
     report = json.loads(out)
     assert (status, "synthetic" in err) == (0, True)
-    assert report["fm_test_auc"] >= report["lr_test_auc"] + 0.01 > 0.6
+    assert report[f"{model}_test_auc"] >= report["lr_test_auc"] + 0.01 > 0.6
 
 
 def test_each_pass_gets_a_line_and_no_bar_is_drawn_off_a_terminal(run, write):

@@ -233,7 +233,7 @@ def test_every_call_that_does_real_work_lets_other_threads_run(write):
             return result
         keys, grads = np.arange(2_000_000), np.ones((2_000_000, 5), np.float32)
         grad = np.zeros((2_000_000, 1, 7), np.float32)
-        data.set_batch_size(2_000_000)
+        data.update_settings(batch_size=2_000_000, filelist=sys.argv[1:2])
         check("load", data.load_into_memory)
         check("shuffle", data.local_shuffle)
         data.begin_pass()
@@ -242,15 +242,32 @@ def test_every_call_that_does_real_work_lets_other_threads_run(write):
         (batch,) = data
         check("pull", lambda: box.pull(batch))
         check("push", lambda: box.push(batch, grad))
+        check("read a slot", lambda: batch["a"])
+        data.set_fea_eval(1000)
+        check("slots_shuffle", lambda: data.slots_shuffle(["a"]))
         data.end_pass()
+        fields = {"pred": np.float32(keys % 9 / 9), "label": np.float32(keys % 2), "user": keys // 9}
+        box.init_metric("WuAucCalculator", "by user", uid_varname="user")
+        check("update_metrics", lambda: box.update_metrics(fields))
+        check("get_metric_msg", lambda: box.get_metric_msg("by user"))
         check("table.push", lambda: box.table.push(keys, grads))
         check("table.pull", lambda: box.table.pull(keys))
         check("fingerprint", box.table.fingerprint)
         check("remove", lambda: box.table.remove(keys))
+        data.init(filelist=sys.argv[2:3], parse_logkey=True, enable_pv_merge=True, merge_by_sid=True)
+        data.update_settings(pv_batch_size=2_000_000, rank_offset="ranks")
+        data.load_into_memory()
+        check("preprocess_instance", data.preprocess_instance)
+        data.begin_pass()
+        (batch,) = data
+        check("rank_offset", lambda: batch["ranks"])
+        dump = boxps._core.Dump(sys.argv[3], None, None)
+        check("dump", lambda: dump.write_parameter(box._native, 0, "name", keys))
         check("control", lambda: sum(range(3_000_000)))
     """
     text = "".join(f"1 {key}\n" for key in range(2_000_000))
-    assert run_python(PRELUDE + script, write(text)) == "control\n"
+    logged = "".join(f"1 {key // 3:032x} 0\n" for key in range(1_000_000))
+    assert run_python(PRELUDE + script, write(text), write(logged), write("")) == "control\n"
 
 
 def test_ctrl_c_ends_a_load_that_would_never_finish(pipe, write):

@@ -7,11 +7,9 @@ from sklearn.metrics import log_loss
 from sklearn.preprocessing import OneHotEncoder
 
 import boxps
-from boxps import Slot, _core, optim
-from boxps.trainer import Trainer
-from helpers import random_records
-
-LABEL = Slot("label", "float32", dense=1)
+from boxps import Slot, optim
+from boxps.trainer import FactorizationMachine, Trainer
+from helpers import LABEL, random_records
 
 
 def sigmoid(logits):
@@ -20,7 +18,7 @@ def sigmoid(logits):
 
 def test_the_fm_predicts_by_its_formula_and_steps_along_its_gradient(dataset):
     config = boxps.Config(optimizer=optim.SGD(learning_rate=1), initial_range=0.4)
-    box, model = boxps.BoxWrapper(19, 0, config=config), _core.Model("label")
+    box, model = boxps.BoxWrapper(19, 0, config=config), FactorizationMachine()
     keys = np.arange(1, 9)
     box.table.push(keys, np.random.default_rng(0).normal(0, 0.3, (8, 20)))
     records = random_records(0, 6, slots=3, keys=9)
@@ -41,7 +39,8 @@ def test_the_fm_predicts_by_its_formula_and_steps_along_its_gradient(dataset):
 
     data = dataset(box, lines, [LABEL, "a", "b", "c"])
     data.begin_pass()
-    predictions, _ = model.step(box._native, next(iter(data))._native, True)
+    predictions = []
+    boxps.train_from_dataset(model, data, on_batch=lambda _, out: predictions.extend(out["pred"]))
     data.end_pass()
     np.testing.assert_allclose(predictions, predict(before, 0), atol=1e-5)
     nudges = 1e-5 * np.eye(before.size).reshape(-1, *before.shape)

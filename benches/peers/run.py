@@ -76,6 +76,16 @@ CONTESTS = {
             Row("Its progressive log loss", "log_loss", "log_loss"),
         ],
     ),
+    "dnn": Contest(
+        "dnn",
+        "zipf",
+        "dense_part",
+        [
+            Row("DNN from raw keys (k records/s)", "speed", "speed"),
+            Row("Its time outside torch (%)", "sparse"),
+        ],
+        is_warm=True,
+    ),
     "memory": Contest(
         "table_memory",
         "zipf",
@@ -86,7 +96,7 @@ CONTESTS = {
 
 
 def python_of(contestant: str, cache: Path) -> Path:
-    if contestant == "boxps":
+    if contestant not in REQUIREMENTS:
         return Path(sys.executable)
     folder, wanted = cache / contestant, REQUIREMENTS[contestant]
     python, stamp = folder / "bin" / "python", folder / "installed.txt"

@@ -8,7 +8,7 @@ import numpy as np
 import boxps
 from boxps.trainer import Trainer
 from worker import Figures, resident_bytes, serve, warm_up_memory
-from workload import BATCH, DENSE, DIM, SLOTS, THREADS, Workload, splitmix64
+from workload import BATCH, DENSE, DIM, HIDDEN, SLOTS, THREADS, Workload, splitmix64
 
 
 def dataset(box: boxps.BoxWrapper, workload: Workload) -> boxps.BoxPSDataset:
@@ -26,14 +26,42 @@ def insert(table: boxps.Table, keys: np.ndarray, zeros: np.ndarray) -> None:
         table.push(part, zeros[: len(part)])
 
 
-def step(workload: Workload) -> Iterator[Figures]:
-    """A whole pass on a warm table, from raw keys. The steps inside it are also timed alone."""
+def warm(workload: Workload) -> tuple[boxps.BoxWrapper, boxps.BoxPSDataset]:
+    """A table that has every key, and records in memory whose next pass must look them up."""
     box = boxps.BoxWrapper(DIM, 0, threads=THREADS)
     insert(box.table, workload.array("distinct"), np.zeros((1 << 16, 1 + DIM), np.float32))
     data = dataset(box, workload)
     data.load_into_memory()
     data.begin_pass()
     data.end_pass()
+    return box, data
+
+
+def dnn(workload: Workload) -> Iterator[Figures]:
+    """A whole pass of the ready-made network, from raw keys."""
+    import torch
+
+    from boxps.torch import DNN
+
+    torch.set_num_threads(THREADS)
+    _, data = warm(workload)
+    model = DNN(data, hidden=HIDDEN)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    while True:
+        start = perf_counter()
+        data.begin_pass()
+        report = boxps.train_from_dataset(model, data, optimizer)
+        data.end_pass()
+        seconds = perf_counter() - start
+        sparse = seconds - sum(
+            report.seconds[stage] for stage in ("forward", "backward", "optimizer")
+        )
+        yield {"speed": report.records / seconds / 1e3, "sparse": 100 * sparse / seconds}
+
+
+def step(workload: Workload) -> Iterator[Figures]:
+    """A whole pass on a warm table, from raw keys. The steps inside it are also timed alone."""
+    box, data = warm(workload)
     grad = np.random.default_rng(0).normal(0, 1e-5, (BATCH, SLOTS, 3 + DIM)).astype(np.float32)
     while True:
         start = perf_counter()
@@ -92,4 +120,4 @@ def table_memory(_: Workload) -> Iterator[Figures]:
 
 
 if __name__ == "__main__":
-    serve(step, load, logistic_regression, table_memory)
+    serve(step, dnn, load, logistic_regression, table_memory)

@@ -14,6 +14,7 @@ RECORDS = 1 << 21
 BATCH = 4096
 DIM = 16
 DENSE = 13
+HIDDEN = (256, 128)
 THREADS = 2
 VOCABULARIES = [10**7] * 8 + [10**6] * 4 + [10**5] * 4 + [10**4] * 4 + [10**3] * 3 + [10**2] * 3
 SLOTS = len(VOCABULARIES)

@@ -2,7 +2,7 @@
 
 import warnings as _warnings
 
-from boxps import _core, optim
+from boxps import _core, hooks, metrics, optim
 from boxps.batch import Batch, Ragged
 from boxps.config import Config
 from boxps.dataset import BoxPS, BoxPSDataset, DatasetFactory, LoadReport
@@ -10,6 +10,7 @@ from boxps.errors import BoxPSError, CheckpointError, DataError, DeviceError, St
 from boxps.keys import hash_keys
 from boxps.slot import Slot
 from boxps.table import Table
+from boxps.trainer import infer_from_dataset, slot_importance, train_from_dataset
 from boxps.wrapper import BoxWrapper
 
 __version__: str = _core.VERSION
@@ -31,7 +32,12 @@ __all__ = [
     "StateError",
     "Table",
     "hash_keys",
+    "hooks",
+    "infer_from_dataset",
+    "metrics",
     "optim",
+    "slot_importance",
+    "train_from_dataset",
 ]
 
 if _core.IS_DEBUG_BUILD:

@@ -50,6 +50,22 @@ def items(name: str, values: Iterable[T]) -> list[T]:
     return list(values)
 
 
+def names(name: str, values: Iterable[str]) -> list[str]:
+    return [instance(f"each of {name}", value, str) for value in items(name, values)]
+
+
+def seed(value: int | None, default: int) -> int:
+    return default if value is None else integer("seed", value, 0, MAX_UINT64)
+
+
+def hook_id(value: int | str) -> int | str:
+    if isinstance(value, str):
+        return value
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"a hook's id must be a uint64 or a str, not {type(value).__name__}")
+    return integer("a hook's id", value, 0, MAX_UINT64)
+
+
 def date(text: str) -> datetime.date:
     if not re.fullmatch("[0-9]{8}", instance("date", text, str)):
         raise ValueError(f"date must be written YYYYMMDD, not {text!r}")
@@ -57,6 +73,40 @@ def date(text: str) -> datetime.date:
         return datetime.date.fromisoformat(text)
     except ValueError as error:
         raise ValueError(f"{text!r} is not a date: {error}") from None
+
+
+def array(values: Any) -> NDArray[Any]:
+    """Also takes a torch tensor, on any device and with any gradient, without importing torch."""
+    if hasattr(values, "detach"):
+        # NumPy has no bfloat16.
+        is_narrow = values.is_floating_point() and values.element_size() < 4
+        values = (values.detach().float() if is_narrow else values.detach()).cpu()
+    return np.asarray(values)
+
+
+def ragged(values: Any) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """A variable's array, and the offsets that divide its rows into records if it has any."""
+    offsets = getattr(values, "offsets", None)
+    if offsets is None:
+        return array(values), None
+    # A pulled tensor carries its offsets itself.
+    return array(values if hasattr(values, "detach") else values.values), array(offsets)
+
+
+def per_record(name: str, values: Any) -> NDArray[Any]:
+    """One value for each record, from an array [B] or [B, 1], or from a slot that is not dense."""
+    column, offsets = ragged(values)
+    if column.ndim == 0 or column.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must have one value a record, but has shape {column.shape}")
+    if offsets is None:
+        return column.reshape(-1)
+    lengths = np.diff(offsets)
+    if lengths.max(initial=0) > 1:
+        raise ValueError(f"{name} must have one value a record, but has up to {lengths.max()}")
+    # Such a slot's 0 has been dropped as padding.
+    filled = np.zeros(len(lengths), column.dtype)
+    filled[lengths == 1] = column.reshape(-1)
+    return filled
 
 
 def floats(name: str, values: ArrayLike, dtype: type[Float], ndim: int) -> NDArray[Float]:

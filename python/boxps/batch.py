@@ -1,12 +1,20 @@
 """What iterating over a dataset yields."""
 
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _core
+
+if TYPE_CHECKING:
+    import torch
+
+    from boxps.wrapper import BoxWrapper
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,30 +23,89 @@ class Ragged:
 
     values: NDArray[Any]
     offsets: NDArray[np.int64]
+    # The batch and the slot that it was read from, so that it can be pulled.
+    _origin: tuple[Batch, str] | None = field(default=None, repr=False)
+
+
+class RankOffset(NamedTuple):
+    """The name of the rank_offset matrix, and which records are ranked in it."""
+
+    name: str = ""
+    cmatches: tuple[int, ...] = (222, 223)
+    max_rank: int = 3
+
+
+class Pull(NamedTuple):
+    """What one pull takes. `keys` is the number of its rows if it is not pooled."""
+
+    batch: _core.Batch
+    slots: list[str] | None
+    keys: int | None = None
+    has_counts: bool = True
 
 
 class Batch:
     """Some records of the open pass. It raises `StateError` once that pass has ended."""
 
-    __slots__ = ("_native",)
+    __slots__ = ("_box", "_cvm", "_native", "_rank_offset")
 
-    def __init__(self, native: _core.Batch) -> None:
+    def __init__(self, native: _core.Batch, box: BoxWrapper, rank_offset: RankOffset) -> None:
         self._native = native
+        self._box = box
+        self._rank_offset = rank_offset
+        # The shows and clicks that a CVM layer was given for these records.
+        self._cvm: NDArray[np.float32] | None = None
 
     def __len__(self) -> int:
         return len(self._native)
 
     def __getitem__(self, name: str) -> Any:
-        """A copy of one slot: an array [B, n] if it has `dense=n`, and otherwise a `Ragged`."""
-        column = self._native.column(name)
-        return Ragged(*column) if isinstance(column, tuple) else column
+        """A copy of one variable.
+
+        A slot is an array [B, n] if it has `dense=n`, and otherwise a `Ragged`. `ins_id` and
+        `content` are lists of strings. The rank_offset matrix is int32 [B, 1 + 2 * max_rank].
+        """
+        if name and name == self._rank_offset.name:
+            return self._read_rank_offset()
+        values, offsets = self._native.slot_data(name)
+        if offsets is None:
+            return values.reshape(len(self), -1)
+        if values.dtype == np.uint8:
+            text = values.tobytes()
+            return [text[start:end].decode() for start, end in pairwise(offsets.tolist())]
+        return Ragged(values, offsets, (self, name))
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A dense slot, or the rank_offset matrix, as a torch tensor. uint64 becomes int64."""
+        import torch
+
+        values = self[name]
+        if not isinstance(values, np.ndarray):
+            raise TypeError(f"slot {name!r} is not dense, so it is not one tensor; use batch[name]")
+        return torch.from_numpy(values.view(np.int64) if values.dtype == np.uint64 else values)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.keys()
+        return isinstance(name, str) and (self._native.has_slot(name) or name in self._derived())
 
     def keys(self) -> list[str]:
-        """The names of the used slots."""
-        return self._native.names()
+        """The names of the variables."""
+        return self._native.names() + self._derived()
 
     def __repr__(self) -> str:
         return f"<boxps.Batch of {len(self)} records>"
+
+    def _derived(self) -> list[str]:
+        name = self._rank_offset.name
+        return [name] if name and self._native.is_of_page_views else []
+
+    def _read_rank_offset(self) -> NDArray[np.int32]:
+        name, cmatches, max_rank = self._rank_offset
+        if self._native.has_slot(name):
+            raise ValueError(f"{name!r} names both a slot and the rank_offset matrix")
+        matrix = self._native.rank_offset(cmatches, max_rank)
+        if matrix is None:
+            raise KeyError(
+                f"only a batch of page views has {name!r}; those need set_enable_pv_merge(True), "
+                "preprocess_instance() and the join phase, 1"
+            )
+        return matrix

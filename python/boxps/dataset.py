@@ -1,19 +1,17 @@
 """Datasets, and the calls that take one through a pass."""
 
 import datetime
-import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Self
 
-from boxps import _arguments, _core
+from boxps import _arguments, _core, _events, _records_hook
+from boxps._dataset_settings import DatasetSettings, ReadSettings, UsedSlot
 from boxps.batch import Batch
 from boxps.errors import StateError
-from boxps.slot import Slot
-from boxps.wrapper import BoxWrapper, _registry
-
-FORMATS = ("multislot", "criteo")
+from boxps.wrapper import JOIN_PHASE, BoxWrapper, _registry
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class LoadReport:
     feed_seconds: float
 
 
-class BoxPSDataset:
+class BoxPSDataset(DatasetSettings):
     """The records of one pass. Load it, begin the pass, iterate over its batches, end the pass.
 
     To load one pass while another trains, use two datasets, or `passes`. A setting takes effect at
@@ -51,15 +49,12 @@ class BoxPSDataset:
     """
 
     def __init__(self, box: BoxWrapper | None = None) -> None:
+        super().__init__()
         self._box = None if box is None else _arguments.instance("box", box, BoxWrapper)
         self._native = _core.BoxPS()
-        self._slots: list[Slot] = []
-        self._files: list[str] | None = None
-        self._format = "multislot"
-        self._batch_size = 32
-        self._date: datetime.date | None = None
-        self._drop_padding = True
-        self._skip_bad_lines = False
+        # A phase that was set before there was a wrapper to have it.
+        self._early_phase: int | None = None
+        self._load_has_hook = False
         # Names the latest load or stream, so that an older stream leaves the dataset alone.
         self._turn = object()
 
@@ -72,41 +67,12 @@ class BoxPSDataset:
     def load_report(self) -> LoadReport:
         return LoadReport(**self._native.report())
 
-    def set_use_var(self, var_list: Iterable[Slot]) -> None:
-        """Declares every slot of a MultiSlot line, in order, or picks columns of a Criteo file."""
-        slots = _arguments.items("var_list", var_list)
-        names = set()
-        for slot in slots:
-            if _arguments.instance("each item of var_list", slot, Slot).name in names:
-                raise ValueError(f"two slots are named {slot.name!r}")
-            names.add(slot.name)
-        self._slots = slots
-
-    def set_filelist(self, filelist: Iterable[str | os.PathLike[str]]) -> None:
-        """The files to read. Records keep the order of this list and of each file."""
-        self._files = [os.fsdecode(path) for path in _arguments.items("filelist", filelist)]
-
-    def set_format(self, format: str) -> None:
-        """`"multislot"`, the default, or `"criteo"`."""
-        if format not in FORMATS:
-            raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
-        self._format = format
-
-    def set_batch_size(self, batch_size: int) -> None:
-        """Records in a batch, 32 by default. The last batch of a pass may be short."""
-        self._batch_size = _arguments.integer("batch_size", batch_size, 1)
-
-    def set_date(self, date: str) -> None:
-        """The date of the next pass to begin, as `"YYYYMMDD"`."""
-        self._date = _arguments.date(date)
-
-    def set_drop_padding(self, drop_padding: bool) -> None:
-        """Whether MultiSlot's key 0, and sparse floats within 1e-6 of 0, are dropped. They are."""
-        self._drop_padding = _arguments.flag("drop_padding", drop_padding)
-
-    def set_skip_bad_lines(self, skip_bad_lines: bool) -> None:
-        """Whether a bad line is counted in `load_report` instead of raising `DataError`."""
-        self._skip_bad_lines = _arguments.flag("skip_bad_lines", skip_bad_lines)
+    def set_current_phase(self, current_phase: int) -> None:
+        """Sets the wrapper's phase: 1 for join, 0 for update."""
+        if self._box is None:
+            self._early_phase = _arguments.integer("current_phase", current_phase, 0, JOIN_PHASE)
+        else:
+            self._box.set_phase(current_phase)
 
     def load_into_memory(self) -> None:
         """Replaces the records with those of the files, and gives their keys rows."""
@@ -129,25 +95,56 @@ class BoxPSDataset:
         BoxPS(self).end_pass(need_save_delta)
 
     def local_shuffle(self, seed: int | None = None) -> None:
-        """Puts the records in a random order, for iterations that start from now on.
+        """Puts the records, or whole page views, in a random order for later iterations.
 
-        The order depends only on the number of records and on `seed`. Without one, it depends on
-        the wrapper's seed and on how often these records have been shuffled.
+        The order depends only on the records and on `seed`. Without one, it depends on the
+        wrapper's seed and on how often these records have been shuffled.
         """
-        if seed is not None:
-            seed = _arguments.integer("seed", seed, 0, _arguments.MAX_UINT64)
-        self._native.shuffle(seed)
+        self._arrange(self._native.page_views() is not None, True, seed)
+
+    def global_shuffle(self, fleet: None = None, thread_num: int = 12) -> None:
+        """All records are in this process, so this is `local_shuffle`."""
+        _refuse_fleet(fleet)
+        self.local_shuffle()
+
+    def preprocess_instance(self, *, shuffle: bool = True, seed: int | None = None) -> None:
+        """After `set_enable_pv_merge(True)`, groups the records into page views. Then shuffles.
+
+        Within a page view, records keep file order. Without `shuffle`, so do the page views.
+        """
+        self._arrange(self._enable_pv_merge, shuffle, seed)
+
+    def postprocess_instance(self, *, shuffle: bool = True, seed: int | None = None) -> None:
+        """Goes back to plain records: shuffled, or without `shuffle`, in file order."""
+        self._arrange(False, shuffle, seed)
+
+    def slots_shuffle(self, slots: Iterable[str]) -> None:
+        """Gives each record another record's integers in these slots, until the pass ends.
+
+        Each call starts from the records as they were loaded, so an empty list brings those back.
+        It needs `box.initialize_auc_runner`, and then first flips the phase, or `set_fea_eval`.
+        """
+        BoxPS(self).slots_shuffle(slots)
 
     def release_memory(self) -> None:
         """Drops the records, or cancels the preload."""
         self._native.release()
 
-    def get_memory_data_size(self) -> int:
+    def get_memory_data_size(self, fleet: None = None) -> int:
         """The number of records in memory."""
+        _refuse_fleet(fleet)
         return self.load_report.records
 
+    def get_shuffle_data_size(self, fleet: None = None) -> int:
+        """The same number, since a shuffle moves no record anywhere."""
+        return self.get_memory_data_size(fleet)
+
+    def get_pv_data_size(self) -> int:
+        """The number of page views; 0 unless `preprocess_instance` has made them."""
+        return self._native.page_views() or 0
+
     def __iter__(self) -> Iterator[Batch]:
-        return map(Batch, self._native.batches(self._batch_size))
+        return _announced(self._sweep(), self._hook_owners())
 
     def passes(self, pass_rows: int) -> Generator[Self, None, None]:
         """Streams the files as passes of `pass_rows` records, however large they are.
@@ -166,7 +163,7 @@ class BoxPSDataset:
         turn = self._preload(reader, pass_rows)
         spare = _core.BoxPS()
         try:
-            self._native.wait()
+            self._wait()
             # A last pass may hold nothing but skipped lines, which must still be reported.
             while (report := self.load_report).records or report.skipped_lines:
                 self.begin_pass()
@@ -177,7 +174,7 @@ class BoxPSDataset:
                 # Its records stay, so that the next preload can use their memory.
                 self._end_any_pass()
                 self._native, spare = spare, self._native
-                self._native.wait()
+                self._wait()
         finally:
             # Only a forked child fails here, and it has nothing to clean up.
             with suppress(StateError):
@@ -187,27 +184,73 @@ class BoxPSDataset:
                     self.release_memory()
 
     def _preload(self, reader: _core.Reader, limit: int | None) -> object:
-        self._native.preload(self._bind()._native, reader, limit)
-        self._turn = object()
+        box = self._bind()
+        self._native.preload(box._native, reader, limit)
+        box._has_loaded, self._turn = True, object()
+        self._load_has_hook = bool(_events.ids(self._hook_owners(), "records_loaded"))
         return self._turn
+
+    def _wait(self) -> None:
+        if self._load_has_hook:
+            _records_hook.check_not_inside()
+        self._native.wait()
 
     def _end_any_pass(self) -> None:
         if self._native.has_open_pass():
             self.end_pass()
 
+    def _arrange(self, as_page_views: bool, shuffle: bool, seed: int | None) -> None:
+        self._native.arrange(
+            self._merge_by_sid if as_page_views else None,
+            _arguments.flag("shuffle", shuffle),
+            None if seed is None else _arguments.seed(seed, 0),
+        )
+
+    def _sweep(self, batch_size: int | None = None, looks_ahead: bool = False) -> Iterator[Batch]:
+        box = self._box
+        is_join = box is not None and (box.phase == JOIN_PHASE or box._auc_runner is not None)
+        page_views = self._pv_batch_size if is_join and self._enable_pv_merge else None
+        batches = self._native.sweep(batch_size or self._batch_size, page_views, looks_ahead)
+        return map(Batch, batches, repeat(self._bind()), repeat(self._rank_offset))
+
+    def _hook_owners(self) -> list[_events.Attached]:
+        return [self._hooks] if self._box is None else [self._box._hooks, self._hooks]
+
+    def _read_settings(self) -> ReadSettings:
+        if not self._reading.slots and self._reading.format == "multislot":
+            raise StateError("the dataset has no slots; call set_use_var() first")
+        box = self._bind()
+        return replace(self._reading, omitted=box._omitted, slot_ids=box._slot_ids)
+
+    def _used_slots(self) -> list[UsedSlot]:
+        return [UsedSlot(*slot) for slot in _core.used_slots(self._read_settings())]
+
     def _reader(self) -> _core.Reader:
         if self._files is None:
             raise StateError("the dataset has no files; call set_filelist() first")
-        if not self._slots and self._format == "multislot":
-            raise StateError("the dataset has no slots; call set_use_var() first")
-        return _core.Reader(
-            self._files, self._format, self._slots, self._drop_padding, self._skip_bad_lines
-        )
+        settings, hook = self._read_settings(), None
+        if ids := _events.ids(self._hook_owners(), "records_loaded"):
+            _records_hook.check_not_inside()
+            hook = _records_hook.RecordsHook(ids, self._used_slots())
+        return _core.Reader(self._files, settings, hook)
 
     def _bind(self) -> BoxWrapper:
         if self._box is None:
             self._box = _registry.only_wrapper()
+            if self._early_phase is not None:
+                self._box.set_phase(self._early_phase)
         return self._box
+
+
+def _announced(batches: Iterator[Batch], hooks: list[_events.Attached]) -> Iterator[Batch]:
+    for batch in batches:
+        yield batch
+        _events.fire(hooks, "after_batch", batch, {})
+
+
+def _refuse_fleet(fleet: object) -> None:
+    if fleet is not None:
+        raise ValueError("fleet must be None: all records are in this process")
 
 
 class BoxPS:
@@ -239,17 +282,42 @@ class BoxPS:
 
     def wait_feed_pass_done(self) -> None:
         """Waits for the preload, and raises its error if it had one."""
-        self._dataset._native.wait()
+        self._dataset._wait()
 
     def begin_pass(self) -> None:
         """Opens the pass. A wrapper has one open pass at most."""
-        date = self._dataset._date
-        self._dataset._native.begin_pass(None if date is None else (date - _arguments.EPOCH).days)
+        data = self._dataset
+        data._native.begin_pass(
+            None if data._date is None else (data._date - _arguments.EPOCH).days
+        )
+        try:
+            _events.fire(data._hook_owners(), "pass_begin", data)
+        except BaseException:
+            if data._native.has_open_pass():
+                data._native.end_pass()
+            raise
 
     def end_pass(self, need_save_delta: bool = True) -> None:
         """Closes the pass. `need_save_delta` concerns only delta exports, and changes no row."""
         _arguments.flag("need_save_delta", need_save_delta)
-        self._dataset._native.end_pass()
+        data = self._dataset
+        data._native.end_pass()
+        data._bind()._tape.end_pass()
+        _events.fire(data._hook_owners(), "pass_end", data)
+
+    def slots_shuffle(self, slots: Iterable[str]) -> None:
+        """As the dataset's `slots_shuffle`."""
+        data, names = self._dataset, _arguments.names("slots", slots)
+        box = data._bind()
+        if box._auc_runner is not None:
+            data._native.replace_slots(names, box._auc_runner.reservoirs, None, 0)
+            box.flip_phase()
+        elif data._candidate_size is not None:
+            data._native.replace_slots(names, None, data._candidate_size, box.config.seed)
+        else:
+            raise StateError(
+                "slots_shuffle needs box.initialize_auc_runner() or set_fea_eval() first"
+            )
 
 
 class DatasetFactory:

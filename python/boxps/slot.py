@@ -1,6 +1,6 @@
 """The description of one input column."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from boxps import _arguments
 
@@ -18,6 +18,8 @@ class Slot:
         used: An unused slot is in the file, but is skipped.
         key_space: In formats whose values are hashed, slots with one key space share their ids.
             The default is the slot's name.
+        weight: For an embedded slot, the name of a float32 slot that has one value for each of its
+            keys. A pooled pull multiplies each key's row by that value.
     """
 
     name: str
@@ -25,6 +27,8 @@ class Slot:
     dense: int | None = None
     used: bool = True
     key_space: str | None = None
+    _: KW_ONLY
+    weight: str | None = None
 
     def __post_init__(self) -> None:
         if not _arguments.instance("name", self.name, str).strip():
@@ -34,5 +38,6 @@ class Slot:
         if self.dense is not None:
             _arguments.integer("dense", self.dense, 1)
         _arguments.instance("used", self.used, bool)
-        if self.key_space is not None:
-            _arguments.instance("key_space", self.key_space, str)
+        for name in ("key_space", "weight"):
+            if getattr(self, name) is not None:
+                _arguments.instance(name, getattr(self, name), str)

@@ -12,7 +12,7 @@ from boxps import _arguments, _core
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_MAX_SLOT = 2**31 - 1
+MAX_SLOT = 2**31 - 1
 
 
 class Table:
@@ -66,8 +66,8 @@ class Table:
             raise ValueError(f"grads must have shape {shape} (keys, 1 + D + E), not {grads.shape}")
         if slots is not None:
             slots = _arguments.bits("slots", slots)
-            if slots.max(initial=0) > _MAX_SLOT:
-                raise ValueError(f"slots must be from 0 to {_MAX_SLOT}")
+            if slots.max(initial=0) > MAX_SLOT:
+                raise ValueError(f"slots must be from 0 to {MAX_SLOT}")
         self._native.push(
             keys,
             grads,

@@ -1,9 +1,10 @@
 //! The records of one run of lines, as one thread parses them.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::schema::Widths;
+use super::schema::{Weighted, Widths};
 use crate::error::Error;
 
 /// A parser may load this many bytes past the newline that ends its text.
@@ -22,10 +23,19 @@ pub struct Cells<T> {
     pub ends: Vec<u32>,
 }
 
-impl<T> Cells<T> {
+impl<T: Copy> Cells<T> {
     #[inline(always)]
     pub fn end_cell(&mut self) {
         self.ends.push(self.values.len() as u32);
+    }
+
+    #[inline]
+    pub fn push_cell(&mut self, values: &[T]) {
+        match values {
+            [value] => self.values.push(*value),
+            several => self.values.extend_from_slice(several),
+        }
+        self.end_cell();
     }
 
     /// Where the cell's values begin.
@@ -33,12 +43,26 @@ impl<T> Cells<T> {
         if cell == 0 || self.ends.is_empty() { cell } else { self.ends[cell - 1] as usize }
     }
 
-    fn truncate(&mut self, cells: usize) {
+    pub fn span(&self, cell: usize) -> Range<usize> {
+        self.start(cell)..self.start(cell + 1)
+    }
+
+    /// Keeps only the values of one cell whose flag is set.
+    fn retain(&mut self, cell: usize, flags: &[bool]) {
+        let span = self.span(cell);
+        let flagged = self.values[span.clone()].iter().zip(flags).filter(|(_, flag)| **flag);
+        let kept: Vec<_> = flagged.map(|(value, _)| *value).collect();
+        let dropped = (span.len() - kept.len()) as u32;
+        self.values.splice(span, kept);
+        self.ends[cell..].iter_mut().for_each(|end| *end -= dropped);
+    }
+
+    pub fn truncate(&mut self, cells: usize) {
         self.values.truncate(self.start(cells));
         self.ends.truncate(cells);
     }
 
-    fn drop_needless_ends(&mut self) {
+    pub fn drop_needless_ends(&mut self) {
         let ends = self.ends.iter().zip(1..);
         if ends.fold(0, |differences, (end, single)| differences | (end ^ single)) == 0 {
             self.ends.clear();
@@ -87,13 +111,17 @@ pub trait LineParser: Send + Sync {
 #[derive(Default)]
 pub struct Chunk {
     pub keys: Cells<u64>,
+    pub ints: Cells<u64>,
     pub floats: Cells<f32>,
+    pub texts: Cells<u8>,
     pub dense_ints: Cells<u64>,
     pub dense_floats: Cells<f32>,
     pub records: usize,
     pub lines: u32,
     pub rejected: Vec<Rejected>,
     pub origin: Origin,
+    /// The reader's transform has replaced the records.
+    pub is_transformed: bool,
     /// The read error that came in place of this chunk's text.
     pub failure: Option<Error>,
 }
@@ -117,7 +145,7 @@ impl Default for Origin {
 impl Chunk {
     /// Replaces the contents with the records in `text`: whole lines, then [`PADDING`] bytes.
     pub fn parse(&mut self, text: &[u8], parser: &dyn LineParser, widths: Widths, skip: bool) {
-        (self.records, self.lines) = (0, 0);
+        (self.records, self.lines, self.is_transformed) = (0, 0, false);
         self.rejected.clear();
         self.drop_partial_record(widths);
         if self.origin.is_overlong {
@@ -154,8 +182,37 @@ impl Chunk {
             }
             self.lines += 1;
         }
+        self.drop_needless_ends();
+    }
+
+    /// Checks that the record being added has a weight for each key. If asked to, drops each key 0
+    /// together with its weight.
+    pub fn pair_weights(
+        &mut self,
+        pair: Weighted,
+        widths: Widths,
+        drop_padding: bool,
+    ) -> Result<(), String> {
+        let key_cell = self.records * widths.keys + pair.keys;
+        let weight_cell = self.records * widths.floats + pair.floats;
+        let keys = &self.keys.values[self.keys.span(key_cell)];
+        let weights = self.floats.span(weight_cell).len();
+        if keys.len() != weights {
+            return Err(format!("it has {} key(s), but {weights} weight(s)", keys.len()));
+        }
+        if drop_padding && keys.contains(&0) {
+            let is_real: Vec<_> = keys.iter().map(|&key| key != 0).collect();
+            self.keys.retain(key_cell, &is_real);
+            self.floats.retain(weight_cell, &is_real);
+        }
+        Ok(())
+    }
+
+    pub fn drop_needless_ends(&mut self) {
         self.keys.drop_needless_ends();
+        self.ints.drop_needless_ends();
         self.floats.drop_needless_ends();
+        self.texts.drop_needless_ends();
     }
 
     fn reject(&mut self, fault: Box<Fault>) {
@@ -163,9 +220,11 @@ impl Chunk {
         self.rejected.push(Rejected { record: self.records as u32, line: self.lines, fault });
     }
 
-    fn drop_partial_record(&mut self, widths: Widths) {
+    pub fn drop_partial_record(&mut self, widths: Widths) {
         self.keys.truncate(self.records * widths.keys);
+        self.ints.truncate(self.records * widths.ints);
         self.floats.truncate(self.records * widths.floats);
+        self.texts.truncate(self.records * widths.texts);
         self.dense_ints.truncate(self.records * widths.dense_ints);
         self.dense_floats.truncate(self.records * widths.dense_floats);
     }

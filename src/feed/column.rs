@@ -7,6 +7,10 @@ use bytemuck::Pod;
 use super::chunk::Cells;
 use crate::buffer::Buffer;
 use crate::error::Result;
+use crate::threads::Cancel;
+
+/// Values and cells that [`Column::assemble`] collects before it appends them.
+const STAGED: usize = 1 << 15;
 
 /// Some records, in the order wanted.
 #[derive(Clone, Debug)]
@@ -102,10 +106,37 @@ pub struct Column<T> {
 
 impl<T: Pod> Column<T> {
     /// An empty column, in the memory of `old` if there is one.
-    pub(super) fn new(width: usize, old: Option<Self>) -> Self {
-        let mut values = old.map(|old| old.values).unwrap_or_default();
+    pub(super) fn new(width: usize, old: Option<&mut Self>) -> Self {
+        let mut values = old.map(|old| std::mem::take(&mut old.values)).unwrap_or_default();
         values.clear();
         Self { values, shape: Shape { width, bounds: None } }
+    }
+
+    #[inline]
+    pub fn cell(&self, record: usize, cell: usize) -> &[T] {
+        &self.values[self.shape.cells(record, cell..cell + 1)]
+    }
+
+    /// Adds `records` records, each cell copied from wherever `cell_at(record, cell)` finds it.
+    pub(super) fn assemble<'a>(
+        &mut self,
+        records: usize,
+        cell_at: impl Fn(usize, usize) -> &'a [T],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let (mut staged, mut first) = (Cells { values: Vec::new(), ends: Vec::new() }, 0);
+        let records = if self.shape.width == 0 { 0 } else { records };
+        for record in 0..records {
+            (0..self.shape.width).for_each(|cell| staged.push_cell(cell_at(record, cell)));
+            if record + 1 == records || staged.values.len() + staged.ends.len() > STAGED {
+                cancel.check()?;
+                staged.drop_needless_ends();
+                self.append(&staged, 0..record + 1 - first)?;
+                staged.truncate(0);
+                first = record + 1;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn append(&mut self, source: &Cells<T>, records: Range<usize>) -> Result<()> {

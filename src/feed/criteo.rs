@@ -3,8 +3,8 @@
 use super::chunk::{Chunk, Fault, LineParser, quoted};
 use super::keys::canonical;
 use super::number::{integer_bits, leading_digits};
-use super::{KeySpace, Place, Schema, Slot};
-use crate::error::{Error, Result};
+use super::{KeySpace, Place, Prefix, Schema, Slot};
+use crate::error::{Error, Result, require};
 
 const INTEGERS: usize = 13;
 const CATEGORIES: usize = 26;
@@ -61,6 +61,7 @@ struct Wanted {
     slot: usize,
     field: usize,
     reading: Reading,
+    is_embedded: bool,
 }
 
 pub struct Criteo {
@@ -79,6 +80,10 @@ impl Criteo {
 
     /// The schema may name any of the fields, in any order.
     pub fn new(schema: &Schema) -> Result<Self> {
+        require!(
+            schema.prefix() == Prefix::default(),
+            "the Criteo format has no ins_id, content or logkey"
+        );
         let fields = Self::slots();
         let mut wanted = Vec::new();
         for (index, (slot, place)) in schema.slots().iter().zip(schema.places()).enumerate() {
@@ -93,10 +98,12 @@ impl Criteo {
                 (Some(0), Place::DenseInts(cells)) if cells.len() == 1 => {
                     (0, Reading::LabelAsInteger)
                 }
-                (Some(field @ 1..=INTEGERS), Place::Keys(_)) => {
+                (Some(field @ 1..=INTEGERS), Place::Keys(_) | Place::Ints(_)) => {
                     (field, Reading::Integer(Box::new(Buckets::new(space))))
                 }
-                (Some(field @ 1..), Place::Keys(_)) => (field, Reading::Category(space)),
+                (Some(field @ 1..), Place::Keys(_) | Place::Ints(_)) => {
+                    (field, Reading::Category(space))
+                }
                 _ => {
                     return Err(Error::Argument(format!(
                         "slot '{}' does not fit the Criteo format, which has 'label' with \
@@ -105,7 +112,8 @@ impl Criteo {
                     )));
                 }
             };
-            wanted.push(Wanted { slot: index, field, reading });
+            let is_embedded = matches!(place, Place::Keys(_));
+            wanted.push(Wanted { slot: index, field, reading, is_embedded });
         }
         Ok(Self { wants_label: wanted.iter().any(|wanted| wanted.field == 0), wanted })
     }
@@ -133,7 +141,8 @@ impl LineParser for Criteo {
             label(cell)
                 .map_err(|problem| Fault::new(None, format!("{} {problem}", quoted(cell))))?;
         }
-        for Wanted { slot, field, reading } in &self.wanted {
+        for Wanted { slot, field, reading, is_embedded } in &self.wanted {
+            let keys = if *is_embedded { &mut chunk.keys } else { &mut chunk.ints };
             let to = ends[*field];
             let from = field.checked_sub(1).map_or(0, |before| to.min(ends[before] + 1));
             let cell = &line[from..to];
@@ -146,13 +155,13 @@ impl LineParser for Criteo {
                     chunk.dense_ints.values.push(label(cell).map_err(fault)?.into());
                 }
                 Reading::Integer(buckets) => {
-                    chunk.keys.values.push(buckets.key(cell, &text[from..]).map_err(fault)?);
+                    keys.values.push(buckets.key(cell, &text[from..]).map_err(fault)?);
                 }
                 // Taking the quotes as part of the id would give other keys than a clean file.
                 Reading::Category(_) if cell.starts_with(b"\"") => {
                     return Err(fault("is quoted; write the file without quoting"));
                 }
-                Reading::Category(space) => chunk.keys.values.push(space.key(cell)),
+                Reading::Category(space) => keys.values.push(space.key(cell)),
             }
         }
         Ok(start + line.len() + 1)

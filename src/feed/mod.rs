@@ -2,20 +2,28 @@
 
 mod chunk;
 mod column;
+mod command;
 mod criteo;
+mod donors;
 mod file;
 mod keys;
 mod multislot;
 mod number;
+mod order;
+mod prefix;
+mod rank_offset;
 mod reader;
 mod records;
 mod schema;
-mod shuffle;
+mod slot_data;
 mod source;
 
 pub use column::{Column, Selection, Shape};
+pub use donors::{Donors, Reservoirs};
 pub use keys::KeySpace;
+pub use order::{Grouping, Order};
+pub use rank_offset::RankRule;
 pub use reader::{Format, ReadOptions, Reader};
 pub use records::{Records, Skipped};
-pub use schema::{DataType, Place, Schema, Slot};
-pub use shuffle::shuffled_order;
+pub use schema::{DataType, Place, Prefix, Schema, SchemaOptions, Slot};
+pub use slot_data::{SlotData, Transform, Values};

@@ -1,46 +1,62 @@
 //! Paddle's MultiSlot text: for each slot in order, a count and then that many values.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::chunk::{Cells, Chunk, Fault, LineParser, quoted};
 use super::number::{integer_bits, leading_digits, leading_short_float};
-use super::{Place, Schema};
+use super::{Place, Prefix, Schema};
 
 /// Paddle treats a sparse float as padding up to this size.
 const PADDING_FLOAT: f32 = 1e-6;
 
+/// Neighbouring key slots that are read alike, or any other slot alone.
+struct Run {
+    slots: Range<usize>,
+    drops_padding: bool,
+}
+
 pub struct MultiSlot {
-    places: Vec<Place>,
-    /// Neighbouring key slots together, and every other slot alone.
-    runs: Vec<Range<usize>>,
+    schema: Arc<Schema>,
+    runs: Vec<Run>,
     drop_padding: bool,
 }
 
 impl MultiSlot {
-    pub fn new(schema: &Schema, drop_padding: bool) -> Self {
-        let places = schema.places().to_vec();
-        let runs = places.chunk_by(|a, b| matches!((a, b), (Place::Keys(_), Place::Keys(_))));
-        let runs = runs.scan(0, |end, run| {
-            *end += run.len();
-            Some(*end - run.len()..*end)
-        });
-        Self { runs: runs.collect(), places, drop_padding }
+    pub fn new(schema: &Arc<Schema>, drop_padding: bool) -> Self {
+        let places = schema.places();
+        let mut runs = Vec::<Run>::new();
+        for slot in schema.first_declared()..places.len() {
+            // Keys and their weights lose their padding together, once both have been read.
+            let mut paired =
+                schema.weighted().iter().flat_map(|pair| [pair.slot, pair.weight_slot]);
+            let drops_padding = drop_padding && !paired.any(|other| other == slot);
+            let is_keys = |slot: usize| matches!(places[slot], Place::Keys(_));
+            match runs.last_mut() {
+                Some(run)
+                    if is_keys(slot) && is_keys(slot - 1) && run.drops_padding == drops_padding =>
+                {
+                    run.slots.end += 1;
+                }
+                _ => runs.push(Run { slots: slot..slot + 1, drops_padding }),
+            }
+        }
+        Self { schema: Arc::clone(schema), runs, drop_padding }
     }
 
     /// Reads a run of key slots, where nearly all the time goes. Fails with the number of the bad
     /// slot within the run, and the text where it begins.
     #[inline(never)]
     fn parse_keys<'a>(
-        &self,
-        slots: usize,
+        run: &Run,
         mut line: Line<'a>,
         keys: &mut Cells<u64>,
     ) -> Result<Line<'a>, (usize, Line<'a>)> {
-        for slot in 0..slots {
+        for slot in 0..run.slots.len() {
             let failure = (slot, line);
             for _ in 0..line.count().ok_or(failure)? {
                 let key = line.integer().ok_or(failure)?;
-                if key != 0 || !self.drop_padding {
+                if key != 0 || !run.drops_padding {
                     keys.values.push(key);
                 }
             }
@@ -50,7 +66,7 @@ impl MultiSlot {
     }
 
     fn parse_other<'a>(
-        &self,
+        run: &Run,
         place: &Place,
         mut line: Line<'a>,
         chunk: &mut Chunk,
@@ -60,7 +76,7 @@ impl MultiSlot {
             Place::Floats(_) => {
                 for _ in 0..count {
                     let value = line.float()?;
-                    if value.abs() > PADDING_FLOAT || !self.drop_padding {
+                    if value.abs() > PADDING_FLOAT || !run.drops_padding {
                         chunk.floats.values.push(value);
                     }
                 }
@@ -79,7 +95,7 @@ impl MultiSlot {
                     chunk.dense_floats.values.push(line.float()?);
                 }
             }
-            Place::Keys(_) | Place::Unused => {
+            _ => {
                 for _ in 0..count {
                     line.token()?;
                 }
@@ -97,14 +113,23 @@ impl LineParser for MultiSlot {
         chunk: &mut Chunk,
     ) -> Result<usize, Box<Fault>> {
         let mut line = Line(&text[start..]);
+        let (schema, places) = (&self.schema, self.schema.places());
+        if schema.prefix() != Prefix::default() {
+            let outcome = schema.prefix().parse(|| line.token(), chunk);
+            outcome.map_err(|cause| Fault::new(None, cause))?;
+        }
         for run in &self.runs {
-            let place = &self.places[run.start];
+            let (first, place) = (run.slots.start, &places[run.slots.start]);
             let outcome = match place {
-                Place::Keys(_) => self.parse_keys(run.len(), line, &mut chunk.keys),
-                _ => self.parse_other(place, line, chunk).ok_or((0, line)),
+                Place::Keys(_) => Self::parse_keys(run, line, &mut chunk.keys),
+                Place::Ints(_) => Self::parse_keys(run, line, &mut chunk.ints),
+                _ => Self::parse_other(run, place, line, chunk).ok_or((0, line)),
             };
-            line =
-                outcome.map_err(|(slot, at)| Fault::new(run.start + slot, explain(at, place)))?;
+            line = outcome.map_err(|(slot, at)| Fault::new(first + slot, explain(at, place)))?;
+        }
+        for &pair in schema.weighted() {
+            let outcome = chunk.pair_weights(pair, schema.widths(), self.drop_padding);
+            outcome.map_err(|cause| Fault::new(pair.slot, cause))?;
         }
         // Paddle ignores the rest of the line, which hides a wrong count or a second record.
         if let Some(token) = line.token() {
@@ -113,7 +138,7 @@ impl LineParser for MultiSlot {
                  used=False",
                 quoted(token)
             );
-            return Err(Fault::new(self.places.len() - 1, cause));
+            return Err(Fault::new(places.len() - 1, cause));
         }
         Ok(text.len() - line.0.len() + 1)
     }

@@ -3,6 +3,8 @@
 //! A task takes the next run of lines from the source, parses it, and parks the result. Whichever
 //! task finds the output free then moves the parked chunks into it, in order. So reading, parsing
 //! and copying overlap, and the file is read once from front to back, which also suits a pipe.
+//!
+//! A transform is a user's code, so it sees the chunks in order and only on the calling thread.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,7 +15,7 @@ use super::chunk::{Chunk, EXAMPLES, LineParser, Rejected};
 use super::criteo::Criteo;
 use super::multislot::MultiSlot;
 use super::source::Source;
-use super::{Records, Schema, Slot};
+use super::{Records, Schema, SchemaOptions, Slot, Transform};
 use crate::error::{BadLine, Error, Result, require};
 use crate::threads::{Cancel, Pool, lock};
 
@@ -23,20 +25,48 @@ pub enum Format {
     Criteo,
 }
 
-#[derive(Clone, Debug)]
+/// The text that a thread parses in one round, which bounds what can pile up behind a slow chunk.
+const ROUND_BYTES: usize = 8 << 20;
+const ROUND_CHUNKS: usize = 32;
+
+#[derive(Clone)]
 pub struct ReadOptions {
     pub format: Format,
     /// Criteo's columns are known, so there an empty list means all of them.
     pub slots: Vec<Slot>,
+    pub schema: SchemaOptions,
     pub drop_padding: bool,
     pub skip_bad_lines: bool,
     /// The text that a thread parses at once. With its records it should fit the L2 cache.
     pub chunk_bytes: usize,
+    /// The most threads that parse at once.
+    pub threads: usize,
+    /// A shell command that each file goes through.
+    pub command: Option<String>,
+    pub transform: Option<Transform>,
 }
 
 impl ReadOptions {
     pub fn new(format: Format, slots: Vec<Slot>) -> Self {
-        Self { format, slots, drop_padding: true, skip_bad_lines: false, chunk_bytes: 256 << 10 }
+        Self {
+            format,
+            slots,
+            schema: SchemaOptions::default(),
+            drop_padding: true,
+            skip_bad_lines: false,
+            chunk_bytes: 256 << 10,
+            threads: usize::MAX,
+            command: None,
+            transform: None,
+        }
+    }
+
+    pub fn schema(&self) -> Result<Schema> {
+        let slots = match self.format {
+            Format::Criteo if self.slots.is_empty() => Criteo::slots(),
+            _ => self.slots.clone(),
+        };
+        Schema::new(slots, self.schema.clone())
     }
 }
 
@@ -67,7 +97,8 @@ pub struct Reader {
     parsing: Parsing,
     position: Position,
     has_started: bool,
-    recycled: Option<Records>,
+    threads: usize,
+    chunks_per_round: usize,
 }
 
 /// What the tasks share.
@@ -75,6 +106,7 @@ struct Parsing {
     schema: Arc<Schema>,
     parser: Box<dyn LineParser>,
     skip_bad_lines: bool,
+    transform: Option<Transform>,
     input: Mutex<Input>,
     chunks: Mutex<Chunks>,
 }
@@ -83,32 +115,40 @@ impl Reader {
     /// Checks the options. No file is touched before the first [`Self::read`].
     pub fn new(paths: Vec<PathBuf>, options: ReadOptions) -> Result<Self> {
         require!(options.chunk_bytes > 0, "chunk_bytes must be positive");
-        let schema = Arc::new(match options.format {
-            Format::Criteo if options.slots.is_empty() => Schema::new(Criteo::slots())?,
-            _ => Schema::new(options.slots)?,
-        });
+        require!(options.threads > 0, "threads must be positive");
+        let schema = Arc::new(options.schema()?);
         let parser: Box<dyn LineParser> = match options.format {
             Format::MultiSlot => Box::new(MultiSlot::new(&schema, options.drop_padding)),
             Format::Criteo => Box::new(Criteo::new(&schema)?),
         };
-        let input = Input { source: Source::new(paths, options.chunk_bytes), chunks_read: 0 };
+        let source = Source::new(paths, options.chunk_bytes, options.command);
         let parsing = Parsing {
             schema,
             parser,
             skip_bad_lines: options.skip_bad_lines,
-            input: Mutex::new(input),
+            transform: options.transform,
+            input: Mutex::new(Input { source, chunks_read: 0 }),
             chunks: Mutex::default(),
         };
-        Ok(Self { parsing, position: Position::default(), has_started: false, recycled: None })
-    }
-
-    /// Lets the next read use the memory of these records, which saves clearing fresh pages.
-    pub fn recycle(&mut self, records: Option<Records>) {
-        self.recycled = records;
+        Ok(Self {
+            parsing,
+            position: Position::default(),
+            has_started: false,
+            threads: options.threads,
+            chunks_per_round: (ROUND_BYTES / options.chunk_bytes).clamp(1, ROUND_CHUNKS),
+        })
     }
 
     /// The next `limit` records, or all that are left. After an error, discard the reader.
-    pub fn read(&mut self, limit: Option<usize>, pool: &Pool, cancel: &Cancel) -> Result<Records> {
+    ///
+    /// They go into the memory of `recycled`, which saves clearing fresh pages.
+    pub fn read(
+        &mut self,
+        limit: Option<usize>,
+        recycled: Option<Records>,
+        pool: &Pool,
+        cancel: &Cancel,
+    ) -> Result<Records> {
         let parsing = &self.parsing;
         if !std::mem::replace(&mut self.has_started, true) {
             lock(&parsing.input).source.check_files(cancel)?;
@@ -116,18 +156,27 @@ impl Reader {
         let output = Mutex::new(Output {
             parsing,
             position: &mut self.position,
-            records: Records::new(Arc::clone(&parsing.schema), self.recycled.take()),
+            records: Records::new(Arc::clone(&parsing.schema), recycled),
             limit: limit.unwrap_or(usize::MAX),
+            cancel,
             error: None,
         });
+        let threads = self.threads.min(pool.threads());
+        // A worker can stand down between tasks, so there are as many as the limit allows.
+        let tasks =
+            if threads < pool.threads() { threads } else { threads * self.chunks_per_round };
         while lock(&output).drain() && !lock(&parsing.input).source.is_finished() {
             cancel.check()?;
             let wants_more = AtomicBool::new(true);
-            // The size of a round bounds how many chunks can pile up behind a slow one.
-            pool.run(32 * pool.threads(), |_| {
-                if wants_more.load(Ordering::Relaxed) && cancel.check().is_ok() {
+            pool.run(tasks, |_| {
+                for _ in 0..threads * self.chunks_per_round / tasks {
+                    if !wants_more.load(Ordering::Relaxed) || cancel.check().is_err() {
+                        return;
+                    }
                     parsing.parse_next(cancel);
-                    if output.try_lock().is_ok_and(|mut output| !output.drain()) {
+                    if parsing.transform.is_none()
+                        && output.try_lock().is_ok_and(|mut output| !output.drain())
+                    {
                         wants_more.store(false, Ordering::Relaxed);
                     }
                 }
@@ -168,6 +217,7 @@ struct Output<'a> {
     position: &'a mut Position,
     records: Records,
     limit: usize,
+    cancel: &'a Cancel,
     error: Option<Error>,
 }
 
@@ -193,6 +243,13 @@ impl Output<'_> {
     fn take_from(&mut self, chunk: &mut Chunk) -> Result<()> {
         if let Some(error) = chunk.failure.take() {
             return Err(error);
+        }
+        if let Some(transform) = &self.parsing.transform
+            && chunk.records > 0
+            && !std::mem::replace(&mut chunk.is_transformed, true)
+        {
+            self.cancel.check()?;
+            chunk.transform(&self.parsing.schema, transform)?;
         }
         if chunk.origin.starts_file {
             self.position.line = 0;

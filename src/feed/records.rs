@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::chunk::Chunk;
-use super::{Column, Schema};
+use super::{Column, Place, Schema};
 use crate::error::{BadLine, Result};
+use crate::threads::Cancel;
 
 /// The bad lines that were passed over on request.
 #[derive(Clone, Debug, Default)]
@@ -20,7 +21,10 @@ pub struct Skipped {
 pub struct Records {
     pub schema: Arc<Schema>,
     pub keys: Column<u64>,
+    /// Slots of any number of integers that are not embedded.
+    pub ints: Column<u64>,
     pub floats: Column<f32>,
+    pub texts: Column<u8>,
     pub dense_ints: Column<u64>,
     pub dense_floats: Column<f32>,
     pub skipped: Skipped,
@@ -34,21 +38,57 @@ impl Records {
     pub const MAX_LEN: usize = u32::MAX as usize;
 
     /// No records yet, in the memory of `old` if there is one.
-    pub(super) fn new(schema: Arc<Schema>, old: Option<Self>) -> Self {
+    pub(super) fn new(schema: Arc<Schema>, mut old: Option<Self>) -> Self {
         let widths = schema.widths();
-        let (sparse, dense) =
-            old.map(|old| ((old.keys, old.floats), (old.dense_ints, old.dense_floats))).unzip();
-        let ((keys, floats), (dense_ints, dense_floats)) = (sparse.unzip(), dense.unzip());
+        macro_rules! column {
+            ($name:ident) => {
+                Column::new(widths.$name, old.as_mut().map(|old| &mut old.$name))
+            };
+        }
         Self {
             schema,
-            keys: Column::new(widths.keys, keys),
-            floats: Column::new(widths.floats, floats),
-            dense_ints: Column::new(widths.dense_ints, dense_ints),
-            dense_floats: Column::new(widths.dense_floats, dense_floats),
+            keys: column!(keys),
+            ints: column!(ints),
+            floats: column!(floats),
+            texts: column!(texts),
+            dense_ints: column!(dense_ints),
+            dense_floats: column!(dense_floats),
             skipped: Skipped::default(),
             text_bytes: 0,
             len: 0,
         }
+    }
+
+    /// `len` new records. `sources(n)` names two old ones: record `n` has the `replaced` slots of
+    /// the second, and the other slots of the first.
+    pub(super) fn assemble<'a>(
+        schema: &Arc<Schema>,
+        len: usize,
+        sources: impl Fn(usize) -> [(&'a Self, usize); 2],
+        replaced: &[Place],
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let mut new = Self { len, ..Self::new(Arc::clone(schema), None) };
+        macro_rules! assemble {
+            ($name:ident, $is_at:expr) => {
+                let is_replaced = |cell| replaced.iter().any(|place| $is_at(place, cell));
+                let choices: Vec<_> = (0..schema.widths().$name).map(is_replaced).collect();
+                let cell_at = |record, cell: usize| {
+                    let (records, record) = sources(record)[usize::from(choices[cell])];
+                    records.$name.cell(record, cell)
+                };
+                new.$name.assemble(len, cell_at, cancel)?;
+            };
+        }
+        assemble!(keys, |place, cell| place == &Place::Keys(cell));
+        assemble!(ints, |place, cell| place == &Place::Ints(cell));
+        assemble!(floats, |place, cell| place == &Place::Floats(cell));
+        assemble!(texts, |_, _| false);
+        assemble!(dense_ints, |place: &Place, cell| {
+            matches!(place, Place::DenseInts(cells) if cells.contains(&cell))
+        });
+        assemble!(dense_floats, |_, _| false);
+        Ok(new)
     }
 
     pub fn len(&self) -> usize {
@@ -61,7 +101,9 @@ impl Records {
 
     pub(super) fn append(&mut self, chunk: &Chunk, records: Range<usize>) -> Result<()> {
         self.keys.append(&chunk.keys, records.clone())?;
+        self.ints.append(&chunk.ints, records.clone())?;
         self.floats.append(&chunk.floats, records.clone())?;
+        self.texts.append(&chunk.texts, records.clone())?;
         self.dense_ints.append(&chunk.dense_ints, records.clone())?;
         self.dense_floats.append(&chunk.dense_floats, records.clone())?;
         self.len += records.len();

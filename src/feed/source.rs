@@ -26,11 +26,13 @@ pub struct Source {
     /// The start of a line whose end has not been read yet.
     carried: Vec<u8>,
     chunk_bytes: usize,
+    /// A shell command that each file goes through.
+    command: Option<String>,
 }
 
 impl Source {
-    pub fn new(paths: Vec<PathBuf>, chunk_bytes: usize) -> Self {
-        Self { paths: paths.into_iter(), open: None, carried: Vec::new(), chunk_bytes }
+    pub fn new(paths: Vec<PathBuf>, chunk_bytes: usize, command: Option<String>) -> Self {
+        Self { paths: paths.into_iter(), open: None, carried: Vec::new(), chunk_bytes, command }
     }
 
     /// Finds a missing file at once, and not after hours of training on those before it.
@@ -39,8 +41,10 @@ impl Source {
             cancel.check()?;
             // Opening a named pipe would wait for its writer, and closing it would end that.
             let is_ordinary = |info: std::fs::Metadata| info.is_file() || info.is_dir();
-            if path.metadata().map(is_ordinary).map_err(failure(path))? {
-                File::open(path).and_then(|mut file| file.read(&mut [])).map_err(failure(path))?;
+            if path.metadata().map(is_ordinary).map_err(Error::file(path))? {
+                File::open(path)
+                    .and_then(|mut file| file.read(&mut []))
+                    .map_err(Error::file(path))?;
             }
             Ok(())
         })
@@ -56,7 +60,8 @@ impl Source {
             Some(open) => open,
             None => {
                 let Some(path) = self.paths.next() else { return Ok(None) };
-                let file = InputFile::open(&path).map_err(failure(&path))?;
+                let file = InputFile::open(&path, self.command.as_deref(), cancel)
+                    .map_err(Error::file(&path))?;
                 OpenFile { file, path: path.into(), is_at_start: true, is_in_overlong_line: false }
             }
         };
@@ -66,8 +71,9 @@ impl Source {
             bytes: 0,
             is_overlong: false,
         };
-        let has_more =
-            self.read_lines(&mut open, text, &mut origin, cancel).map_err(failure(&origin.path))?;
+        let has_more = self
+            .read_lines(&mut open, text, &mut origin, cancel)
+            .map_err(Error::file(&origin.path))?;
         self.open = has_more.then_some(open);
         if origin.starts_file && text.starts_with(BYTE_ORDER_MARK) {
             text.drain(..BYTE_ORDER_MARK.len());
@@ -110,8 +116,4 @@ impl Source {
             return Ok(has_more);
         }
     }
-}
-
-fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |source| Error::File { path: path.to_owned(), source }
 }

@@ -38,6 +38,10 @@ impl DensePart {
         self.seen == 0.0
     }
 
+    pub fn parameters(&self) -> (f64, Vec<f64>) {
+        (self.bias, self.features.iter().map(|feature| feature.weight).collect())
+    }
+
     /// Sets the bias to the base rate of these labels.
     pub fn start_from(&mut self, labels: &[f32]) {
         let clicks: f64 = labels.iter().copied().map(f64::from).sum();

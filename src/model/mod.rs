@@ -13,7 +13,7 @@ use interactions::{Score, SlotMeans};
 use crate::error::{Error, Result, require};
 use crate::feed::{Place, Records, Selection};
 use crate::metrics::check_labels;
-use crate::pass::{Batch, PushOptions, Wrapper};
+use crate::pass::{Batch, Gradient, Pick, StepOptions, Wrapper};
 
 /// The least number of pulled values that is worth a task.
 const GRAIN: usize = 32 << 10;
@@ -29,6 +29,13 @@ pub struct FactorizationMachine {
     means: SlotMeans,
     /// The pull, which then turns into its own gradient.
     pooled: Vec<f32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Learning {
+    Nothing,
+    DensePart,
+    Everything,
 }
 
 pub struct Scored {
@@ -48,26 +55,31 @@ impl FactorizationMachine {
         }
     }
 
-    /// Predicts the batch and then, if asked to and not in test mode, learns from it.
-    pub fn step(&mut self, wrapper: &Wrapper, batch: &Batch, learn: bool) -> Result<Scored> {
-        let learn = learn && !wrapper.is_testing();
-        if !(learn && self.dense.is_new()) {
-            return self.run(wrapper, batch, learn);
+    /// Predicts the batch and then, if asked to, learns from it.
+    pub fn step(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
+        if learning == Learning::Nothing || !self.dense.is_new() {
+            return self.run(wrapper, batch, learning);
         }
         let records = &batch.pass()?.records;
         let keys = records.keys.values.len() as f32 / records.len() as f32;
         self.damping = libm::powf(USUAL_KEYS / keys, 0.75).min(1.0);
         // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
         // sum of squares, and slow its learning for good.
-        let scored = self.run(wrapper, batch, false)?;
+        let scored = self.run(wrapper, batch, Learning::Nothing)?;
         self.dense.start_from(&scored.labels);
-        self.run(wrapper, batch, true)?;
+        self.run(wrapper, batch, learning)?;
         Ok(scored)
     }
 
-    fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learn: bool) -> Result<Scored> {
+    /// The bias, and the weight of each standardized dense float.
+    pub fn dense_parameters(&self) -> (f64, Vec<f64>) {
+        self.dense.parameters()
+    }
+
+    fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
+        let learn = learning != Learning::Nothing;
         let (pass, table) = (batch.pass()?, wrapper.table());
-        let (labels, mut features) = self.read_dense(&pass.records, &batch.records())?;
+        let (labels, mut features) = self.read_dense(&pass.records, &batch.records(), learn)?;
 
         let width = table.layout().pulled_width();
         let record_len = pass.records.schema.widths().keys * width;
@@ -82,7 +94,7 @@ impl FactorizationMachine {
         );
         let mut predictions = self.dense.logits(&mut features, batch.len(), learn)?;
         self.pooled.resize(batch.len() * record_len, 0.0);
-        wrapper.pull(batch, None, &mut self.pooled)?;
+        wrapper.pull(batch, Pick::ALL, &mut self.pooled)?;
         if learn && table.layout().width() > 0 {
             self.means.observe(&self.pooled);
         }
@@ -100,19 +112,23 @@ impl FactorizationMachine {
         });
         table.pool().for_each(parts, |part| table.simd().run(part));
 
-        if learn {
-            let options = PushOptions { clicks: Some(&labels), slots: None, count: true };
-            wrapper.push(batch, &self.pooled, options)?;
+        let (values, clicks) = (&*self.pooled, Some(&*labels));
+        let gradient = Gradient { batch, pick: Pick::ALL, values, shows: None, clicks };
+        let options = StepOptions { count: batch.is_uncounted(), ..StepOptions::default() };
+        let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
+        if learn && !is_skipped {
             self.dense.learn(&features, &predictions, &labels);
         }
         Ok(Scored { predictions, labels })
     }
 
-    /// The labels, and all other dense floats record by record.
+    /// The labels, and all other dense floats record by record. Without a label slot, records that
+    /// are only scored count as not clicked.
     fn read_dense(
         &self,
         records: &Records,
         chosen: &Selection<'_>,
+        learn: bool,
     ) -> Result<(Vec<f32>, Vec<f32>)> {
         let width = records.schema.widths().dense_floats;
         let floats = |cells| records.dense_floats.gather(chosen, cells);
@@ -129,6 +145,7 @@ impl FactorizationMachine {
                 }
                 (floats(cell.clone()), features)
             }
+            Place::Unused if !learn => (vec![0.0; chosen.len()], floats(0..width)),
             _ => {
                 let message = format!("the label needs a slot '{}' with dense=1", self.label);
                 return Err(Error::Argument(message));

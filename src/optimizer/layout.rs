@@ -17,6 +17,9 @@ pub const MAX_WIDTH: usize = 1024;
 /// Show, click and embed_w come before the vector in a pulled row.
 pub const PULLED_SCALARS: usize = 3;
 
+/// Show's and click's columns, which have no gradient.
+pub const COUNTS: usize = 2;
+
 /// The fixed fields of a row. What a pull reads comes first.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -100,6 +103,12 @@ impl Layout {
     #[inline(always)]
     pub fn pulled_width(self) -> usize {
         PULLED_SCALARS + self.width()
+    }
+
+    /// A pulled row may leave out show and click.
+    #[inline(always)]
+    pub fn columns(self, has_counts: bool) -> usize {
+        self.pulled_width() - if has_counts { 0 } else { COUNTS }
     }
 
     /// embed_w's state, which comes first in the head's state.

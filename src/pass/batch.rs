@@ -1,58 +1,59 @@
-//! Batches: views of some records of the open pass.
+//! A batch: a view of some records of the open pass.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::Pass;
+use super::bags::{OwnedBags, PickedBags};
+use super::{Pass, Pick};
 use crate::error::{Error, Result, require};
-use crate::feed::Selection;
-use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
+use crate::feed::{Order, Place, RankRule, Selection, SlotData};
 use crate::table::Bags;
+use crate::threads::lock;
 
 pub(super) fn pass_has_ended() -> Error {
     Error::state("the pass that this batch belongs to has ended")
 }
 
-/// The batches of one sweep over a pass. The last may be short.
-pub struct Batches {
-    pub(super) pass: Weak<Pass>,
-    pub(super) order: Option<Arc<Vec<u32>>>,
-    pub(super) left: Range<usize>,
-    pub(super) size: usize,
-}
-
-impl Iterator for Batches {
-    type Item = Result<Batch>;
-
-    fn next(&mut self) -> Option<Result<Batch>> {
-        if self.left.is_empty() {
-            return None;
-        }
-        if self.pass.strong_count() == 0 {
-            return Some(Err(pass_has_ended()));
-        }
-        let positions = self.left.start..self.left.start + self.size.min(self.left.len());
-        self.left.start = positions.end;
-        let (pass, order) = (self.pass.clone(), self.order.clone());
-        Some(Ok(Batch { pass, order, positions, shuffled: OnceLock::new() }))
-    }
-}
-
 pub struct Batch {
     pub(super) pass: Weak<Pass>,
-    order: Option<Arc<Vec<u32>>>,
+    order: Option<Arc<Order>>,
     positions: Range<usize>,
-    /// A shuffled batch's bags, gathered once for both its pull and its push.
-    shuffled: OnceLock<OwnedBags>,
+    /// The same records, as whole page views of the order.
+    page_views: Option<Range<usize>>,
+    is_uncounted: bool,
+    /// Bags that do not lie together in the pass, gathered once for both the pull and the push.
+    gathered: OnceLock<OwnedBags>,
+    /// Dense slots that [`Self::prepare`] has gathered, and nobody has asked for yet.
+    prepared: Mutex<Vec<(Place, SlotData)>>,
 }
 
 impl Batch {
+    pub(super) fn new(
+        pass: Weak<Pass>,
+        order: Option<Arc<Order>>,
+        positions: Range<usize>,
+        page_views: Option<Range<usize>>,
+        is_uncounted: bool,
+    ) -> Self {
+        let (gathered, prepared) = Default::default();
+        Self { pass, order, positions, page_views, is_uncounted, gathered, prepared }
+    }
+
     pub fn len(&self) -> usize {
         self.positions.len()
     }
 
     pub fn is_empty(&self) -> bool {
         self.positions.is_empty()
+    }
+
+    /// Whether its sweep began before any push of the pass had counted shows.
+    pub fn is_uncounted(&self) -> bool {
+        self.is_uncounted
+    }
+
+    pub fn is_of_page_views(&self) -> bool {
+        self.page_views.is_some()
     }
 
     pub fn pass(&self) -> Result<Arc<Pass>> {
@@ -62,98 +63,99 @@ impl Batch {
     pub fn records(&self) -> Selection<'_> {
         match &self.order {
             None => Selection::Run(self.positions.clone()),
-            Some(order) => Selection::Listed(&order[self.positions.clone()]),
+            Some(order) => Selection::Listed(&order.records[self.positions.clone()]),
         }
     }
 
-    /// Calls `body` with the bags of the given embedded slots, or of all.
-    pub(super) fn with_bags<R>(
-        &self,
-        pass: &Pass,
-        slots: Option<&[u32]>,
-        body: impl FnOnce(Bags<'_>) -> Result<R>,
-    ) -> Result<R> {
-        let shape = &pass.records.keys.shape;
-        let width = shape.width();
-        let most = u32::MAX as usize;
-        let keys = match self.records() {
-            Selection::Listed(records) if pass.numbers.len() >= most => {
-                records.iter().map(|&record| shape.cells(record as usize, 0..width).len()).sum()
-            }
-            Selection::Listed(_) => 0,
-            Selection::Run(run) => shape.span(run).len(),
+    /// A copy of one slot.
+    pub fn slot_data(&self, pass: &Pass, place: &Place) -> SlotData {
+        // Never waits, since in a forked child the lock may be held for ever.
+        if let Ok(mut prepared) = self.prepared.try_lock()
+            && let Some(position) = prepared.iter().position(|(other, _)| other == place)
+        {
+            return prepared.swap_remove(position).1;
+        }
+        pass.records.slot_data(place, &self.records())
+    }
+
+    /// `None` unless the batch is made of page views.
+    pub fn rank_offset(&self, rule: &RankRule) -> Result<Option<Vec<i32>>> {
+        let (pass, order) = (self.pass()?, self.order.as_deref());
+        let (Some(Order { records, page_views: Some(bounds) }), Some(views)) =
+            (order, self.page_views.clone())
+        else {
+            return Ok(None);
         };
-        require!(
-            keys.max(self.len() * width) < most,
-            "a batch must have fewer than {most} keys and bags; use a smaller batch size"
-        );
-        let all = match self.records() {
-            Selection::Run(run) => run_of_bags(pass, run),
-            Selection::Listed(records) => {
-                self.shuffled.get_or_init(|| gather_records(pass, records)).view()
-            }
-        };
-        let Some(slots) = slots else { return body(all) };
+        let views = views.map(|view| &records[bounds[view] as usize..bounds[view + 1] as usize]);
+        Ok(Some(rule.rank_offset(&pass.records, views)))
+    }
+
+    /// The number of keys in each of these slots, record by record.
+    pub fn lengths(&self, slots: Option<&[u32]>) -> Result<Vec<i64>> {
+        let pass = self.pass()?;
+        let picked = self.pick(&pass, Pick { slots, ..Pick::ALL })?;
+        let bags = picked.view();
+        Ok((0..bags.len()).map(|bag| (bags.start(bag + 1) - bags.start(bag)) as i64).collect())
+    }
+
+    /// Does now the gathering that a step would otherwise wait for.
+    pub(super) fn prepare(&self) -> Result<()> {
+        let pass = self.pass()?;
+        self.all_bags(&pass)?;
+        let places = pass.records.schema.places().iter();
+        let dense =
+            places.filter(|place| matches!(place, Place::DenseInts(_) | Place::DenseFloats(_)));
+        let gather =
+            |place: &Place| (place.clone(), pass.records.slot_data(place, &self.records()));
+        *lock(&self.prepared) = dense.map(gather).collect();
+        Ok(())
+    }
+
+    pub(super) fn pick<'a>(&'a self, pass: &'a Pass, pick: Pick<'_>) -> Result<PickedBags<'a>> {
+        let (schema, mut all) = (&pass.records.schema, self.all_bags(pass)?);
+        let width = schema.widths().keys;
+        let every_slot: Vec<_> = (0..width as u32).collect();
+        let slots = pick.slots.unwrap_or(&every_slot);
         require!(
             slots.iter().all(|&slot| (slot as usize) < width),
             "the batch has only {width} embedded slots"
         );
-        let mut chosen = OwnedBags::new(all.offsets.is_some(), self.len() * slots.len());
-        for first in (0..self.len()).map(|record| record * width) {
-            for bag in slots.iter().map(|&slot| first + slot as usize) {
-                chosen.append(all.slice(bag..bag + 1));
+        // A slot may be named more than once.
+        let copies = slots.len().div_ceil(width.max(1));
+        check_size(all.rows.len().max(all.len()).saturating_mul(copies))?;
+        if !schema.weighted().iter().any(|pair| slots.contains(&(pair.keys as u32))) {
+            all.weights = None;
+        }
+        Ok(match pick.is_pooled {
+            true if slots == every_slot => PickedBags::All(all),
+            true => PickedBags::Some(OwnedBags::of_slots(all, width, slots)),
+            false => PickedBags::Some(OwnedBags::of_keys(all, width, slots)),
+        })
+    }
+
+    fn all_bags<'a>(&'a self, pass: &'a Pass) -> Result<Bags<'a>> {
+        let (shape, records) = (&pass.records.keys.shape, self.records());
+        check_size(self.len() * shape.width())?;
+        if pass.numbers.len() >= u32::MAX as usize {
+            check_size(records.iter().map(|record| shape.span(record..record + 1).len()).sum())?;
+        }
+        Ok(match &records {
+            Selection::Run(run) if pass.records.schema.weighted().is_empty() => {
+                pass.run_of_bags(run.clone())
             }
-        }
-        body(chosen.view())
-    }
-}
-
-fn run_of_bags(pass: &Pass, records: Range<usize>) -> Bags<'_> {
-    let shape = &pass.records.keys.shape;
-    Bags { rows: &pass.numbers[shape.span(records.clone())], offsets: shape.offsets(records) }
-}
-
-fn gather_records(pass: &Pass, records: &[u32]) -> OwnedBags {
-    let shape = &pass.records.keys.shape;
-    let record_bags = |record: u32| run_of_bags(pass, record as usize..record as usize + 1);
-    let mut bags = OwnedBags::new(!shape.is_one_per_cell(), records.len() * shape.width());
-    for (position, &record) in records.iter().enumerate() {
-        if position % BURST == 0 {
-            for &ahead in &records[burst_ahead(position, 1, records.len())] {
-                let Bags { rows, offsets } = record_bags(ahead);
-                for values in std::iter::once(rows).chain(offsets) {
-                    prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
-                }
+            _ => {
+                let gather = || OwnedBags::gather(pass, records.len(), |at| records.get(at));
+                self.gathered.get_or_init(gather).view()
             }
-        }
-        bags.append(record_bags(record));
+        })
     }
-    bags
 }
 
-struct OwnedBags {
-    rows: Vec<u32>,
-    offsets: Option<Vec<u32>>,
-}
-
-impl OwnedBags {
-    fn new(has_offsets: bool, bags: usize) -> Self {
-        Self { rows: Vec::with_capacity(bags), offsets: has_offsets.then(|| vec![0]) }
-    }
-
-    #[inline]
-    fn append(&mut self, bags: Bags<'_>) {
-        if let Some(offsets) = &mut self.offsets {
-            let start = self.rows.len();
-            offsets.extend((1..=bags.len()).map(|bag| (start + bags.start(bag)) as u32));
-        }
-        match bags.rows {
-            [row] => self.rows.push(*row),
-            rows => self.rows.extend_from_slice(rows),
-        }
-    }
-
-    fn view(&self) -> Bags<'_> {
-        Bags { rows: &self.rows, offsets: self.offsets.as_deref() }
-    }
+fn check_size(keys_or_bags: usize) -> Result<()> {
+    require!(
+        keys_or_bags < u32::MAX as usize,
+        "a batch must have fewer than {} keys and bags; use a smaller batch size",
+        u32::MAX
+    );
+    Ok(())
 }

@@ -4,22 +4,47 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::load::{FedPass, Load, Recycled};
-use super::{Batches, LoadReport, Pass, SharedReader, Wrapper};
-use crate::error::{Error, Result, require};
-use crate::feed::{Records, shuffled_order};
+use super::{BatchSizes, LoadReport, Pass, SharedReader, Sweep, Wrapper};
+use crate::error::{Error, Result};
+use crate::feed::{Donors, Grouping, Order, Records, Reservoirs};
 use crate::random;
 use crate::table::{Hold, RowNumbers};
 use crate::threads::{Cancel, Process, lock};
 
+#[derive(Clone, Copy)]
+pub enum Shuffle {
+    No,
+    Seeded(u64),
+    /// Each such shuffle since the load takes a seed of its own from the table's.
+    Next,
+}
+
+/// Where the records come from that replaced slots are taken from.
+pub enum DonorSource<'a> {
+    /// Drawn once for each load.
+    Lasting(&'a Mutex<Reservoirs>),
+    /// One new reservoir of this capacity.
+    Reservoir {
+        capacity: usize,
+        seed: u64,
+    },
+    Permutation {
+        seed: u64,
+    },
+}
+
 struct Loaded {
     wrapper: Arc<Wrapper>,
     records: Arc<Records>,
+    /// What the pass has instead of `records` while slots are replaced.
+    altered: Option<Arc<Records>>,
+    donors: Option<Arc<Donors>>,
     /// Present while the records are fed and their pass has not begun.
     hold: Option<Hold>,
     /// The row numbers of the latest pass, kept only for their memory.
     numbers: Option<Arc<RowNumbers>>,
     pass: Weak<Pass>,
-    order: Option<Arc<Vec<u32>>>,
+    order: Option<Arc<Order>>,
     shuffles: u64,
     report: LoadReport,
 }
@@ -91,6 +116,8 @@ impl Dataset {
         let loaded = Loaded {
             wrapper,
             records,
+            altered: None,
+            donors: None,
             hold,
             numbers: None,
             pass,
@@ -105,7 +132,8 @@ impl Dataset {
     /// Feeds the records again if an earlier pass over them has ended.
     pub fn begin_pass(&self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
         let mut stage = self.stage()?;
-        let Loaded { wrapper, records, hold, numbers, pass, .. } = stage.loaded()?;
+        let Loaded { wrapper, records, altered, hold, numbers, pass, .. } = stage.loaded()?;
+        let records = altered.as_ref().unwrap_or(records);
         wrapper.check_usable()?;
         wrapper.check_no_pass_is_open()?;
         if hold.is_none() {
@@ -122,8 +150,12 @@ impl Dataset {
     }
 
     pub fn end_pass(&self) -> Result<()> {
-        match &*self.stage()? {
-            Stage::Loaded(loaded) => loaded.wrapper.end_pass(&loaded.pass),
+        match &mut *self.stage()? {
+            Stage::Loaded(loaded) => {
+                loaded.wrapper.end_pass(&loaded.pass)?;
+                loaded.altered = None;
+                Ok(())
+            }
             _ => Err(no_open_pass()),
         }
     }
@@ -132,14 +164,67 @@ impl Dataset {
         Ok(self.stage()?.has_open_pass())
     }
 
-    /// Without a seed, each shuffle since the load takes its own from the table's.
-    pub fn shuffle(&self, seed: Option<u64>, cancel: &Cancel) -> Result<()> {
+    /// Sets the order of later sweeps.
+    pub fn arrange(
+        &self,
+        grouping: Option<Grouping>,
+        shuffle: Shuffle,
+        cancel: &Cancel,
+    ) -> Result<()> {
         let mut stage = self.stage()?;
         let loaded = stage.loaded()?;
-        let derived = random::draw(loaded.wrapper.table().config().seed, loaded.shuffles);
-        let order = shuffled_order(loaded.records.len(), seed.unwrap_or(derived), cancel)?;
-        loaded.order = Some(Arc::new(order));
-        loaded.shuffles += 1;
+        let seed = match shuffle {
+            Shuffle::No => None,
+            Shuffle::Seeded(seed) => Some(seed),
+            Shuffle::Next => {
+                Some(random::draw(loaded.wrapper.table().config().seed, loaded.shuffles))
+            }
+        };
+        loaded.order = match (grouping, seed) {
+            (None, None) => None,
+            _ => Some(Arc::new(Order::new(&loaded.records, grouping, seed, cancel)?)),
+        };
+        loaded.shuffles += u64::from(seed.is_some());
+        Ok(())
+    }
+
+    /// `None` unless the records are grouped into page views.
+    pub fn page_views(&self) -> Result<Option<usize>> {
+        let mut stage = self.stage()?;
+        let order = stage.loaded().ok().and_then(|loaded| loaded.order.as_ref());
+        Ok(order.and_then(|order| Some(order.page_views.as_ref()?.len() - 1)))
+    }
+
+    /// Until the pass ends, gives each record a donor's values in these slots, and its own in all
+    /// others. Batches made before this belong to an ended pass.
+    pub fn replace_slots(
+        &self,
+        slots: &[String],
+        source: DonorSource<'_>,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let mut stage = self.stage()?;
+        let is_open = stage.has_open_pass();
+        let loaded = stage.loaded()?;
+        loaded.wrapper.check_usable()?;
+        let altered = match slots {
+            [] => None,
+            _ => Some(Arc::new(loaded.donors(source, cancel)?.replace(
+                &loaded.records,
+                slots,
+                cancel,
+            )?)),
+        };
+        if altered.is_none() && loaded.altered.is_none() {
+            return Ok(());
+        }
+        if is_open {
+            let records = altered.as_ref().unwrap_or(&loaded.records);
+            let hold = loaded.wrapper.table().feed(&records.keys.values, None, cancel)?;
+            loaded.numbers = Some(Arc::clone(hold.row_numbers()));
+            loaded.pass = loaded.wrapper.replace_records(&loaded.pass, records, hold)?;
+        }
+        (loaded.altered, loaded.hold) = (altered, None);
         Ok(())
     }
 
@@ -153,15 +238,12 @@ impl Dataset {
         Ok(self.stage()?.loaded().map(|loaded| loaded.report.clone()).unwrap_or_default())
     }
 
-    pub fn batches(&self, size: usize) -> Result<Batches> {
-        require!(size > 0, "the batch size must be positive");
+    pub fn sweep(&self, sizes: BatchSizes, looks_ahead: bool) -> Result<Sweep> {
         match &*self.stage()? {
-            stage @ Stage::Loaded(loaded) if stage.has_open_pass() => Ok(Batches {
-                pass: loaded.pass.clone(),
-                order: loaded.order.clone(),
-                left: 0..loaded.records.len(),
-                size,
-            }),
+            stage @ Stage::Loaded(loaded) if stage.has_open_pass() => {
+                let pass = loaded.pass.upgrade().ok_or_else(no_open_pass)?;
+                Sweep::new(&pass, loaded.order.clone(), sizes, looks_ahead)
+            }
             _ => Err(no_open_pass()),
         }
     }
@@ -169,6 +251,25 @@ impl Dataset {
     fn stage(&self) -> Result<MutexGuard<'_, Stage>> {
         self.process.check()?;
         Ok(lock(&self.stage))
+    }
+}
+
+impl Loaded {
+    fn donors(&mut self, source: DonorSource<'_>, cancel: &Cancel) -> Result<Arc<Donors>> {
+        let records = &self.records;
+        Ok(match (source, &self.donors) {
+            (DonorSource::Lasting(_), Some(donors)) => Arc::clone(donors),
+            (DonorSource::Lasting(reservoirs), None) => {
+                let donors = lock(reservoirs).draw(records, cancel)?;
+                Arc::clone(self.donors.insert(Arc::new(donors)))
+            }
+            (DonorSource::Reservoir { capacity, seed }, _) => {
+                Arc::new(Reservoirs::new(1, capacity, seed)?.draw(records, cancel)?)
+            }
+            (DonorSource::Permutation { seed }, _) => {
+                Arc::new(Donors::permutation(records.len(), seed, cancel)?)
+            }
+        })
     }
 }
 

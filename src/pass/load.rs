@@ -96,11 +96,7 @@ fn parse_and_feed(
     cancel: &Cancel,
 ) -> Result<FedPass> {
     let start = Instant::now();
-    let records = {
-        let mut reader = lock(reader);
-        reader.recycle(recycled.records);
-        reader.read(limit, table.pool(), cancel)?
-    };
+    let records = lock(reader).read(limit, recycled.records, table.pool(), cancel)?;
     let parse_time = start.elapsed();
     let hold = table.feed(&records.keys.values, recycled.numbers, cancel)?;
     let report = LoadReport {

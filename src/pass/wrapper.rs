@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock, Weak};
 
 use super::batch::pass_has_ended;
-use super::{Batch, Pass};
-use crate::device::{self, BadGradient, Device, Push};
-use crate::error::{Error, Result, require};
+use super::{Batch, Gradient, Pass, Pick, StepOptions, step};
+use crate::device::{self, Device};
+use crate::error::{Error, Result};
 use crate::feed::Records;
-use crate::table::{Hold, PassRows, Step, Table};
+use crate::table::{Hold, PassRows, Table};
 use crate::threads::{read, write};
 
 struct OpenPass {
@@ -30,15 +30,6 @@ pub struct Wrapper {
     state: RwLock<State>,
     is_testing: AtomicBool,
     is_finalized: AtomicBool,
-}
-
-#[derive(Clone, Copy)]
-pub struct PushOptions<'a> {
-    /// One per record; `None` means no clicks.
-    pub clicks: Option<&'a [f32]>,
-    /// Numbers of embedded slots; `None` means all.
-    pub slots: Option<&'a [u32]>,
-    pub count: bool,
 }
 
 impl Wrapper {
@@ -104,7 +95,8 @@ impl Wrapper {
             *hold = Some(fed);
             return Err(error);
         }
-        let pass = Arc::new(Pass { records: Arc::clone(records), numbers });
+        let pass =
+            Arc::new(Pass { records: Arc::clone(records), numbers, has_counted: false.into() });
         let handle = Arc::downgrade(&pass);
         state.open = Some(OpenPass { pass, _hold: fed, rows });
         state.date = date.or(state.date);
@@ -119,50 +111,49 @@ impl Wrapper {
         state.close()
     }
 
-    /// Writes the sum of each slot's rows for each record.
-    pub fn pull(&self, batch: &Batch, slots: Option<&[u32]>, out: &mut [f32]) -> Result<()> {
+    /// Goes on with the open pass, but on other records. If the device fails, the pass ends.
+    pub(super) fn replace_records(
+        &self,
+        pass: &Weak<Pass>,
+        records: &Arc<Records>,
+        hold: Hold,
+    ) -> Result<Weak<Pass>> {
+        let state = &mut *write(&self.state);
+        let open = state.open.take_if(|open| open.is(pass));
+        let OpenPass { pass: old, mut rows, .. } = open.ok_or_else(super::dataset::no_open_pass)?;
+        let numbers = Arc::clone(hold.row_numbers());
+        state.device.end_pass(&mut rows)?;
+        state.device.begin_pass(&rows, &numbers)?;
+        let has_counted = old.has_counted.load(Ordering::Relaxed).into();
+        let pass = Arc::new(Pass { records: Arc::clone(records), numbers, has_counted });
+        let handle = Arc::downgrade(&pass);
+        state.open = Some(OpenPass { pass, _hold: hold, rows });
+        Ok(handle)
+    }
+
+    pub fn pull(&self, batch: &Batch, pick: Pick<'_>, out: &mut [f32]) -> Result<()> {
         let state = read(&self.state);
         let open = state.open.as_ref().filter(|open| open.is(&batch.pass));
         let open = open.ok_or_else(|| foreign(batch))?;
-        batch.with_bags(&open.pass, slots, |bags| {
-            self.check_pulled_len("out", out.len(), bags.len())?;
-            state.device.pull(&open.rows, bags, out)
-        })
+        let bags = batch.pick(&open.pass, pick)?;
+        let columns = self.table.layout().columns(pick.has_counts);
+        step::check_len("out", out, bags.view().len() * columns)?;
+        state.device.pull(&open.rows, bags.view(), pick.has_counts, out)
     }
 
-    /// Applies the gradient of the batch's mean loss with respect to what `pull` gave.
-    pub fn push(&self, batch: &Batch, gradient: &[f32], options: PushOptions<'_>) -> Result<()> {
+    /// Updates each key once. Returns false if a bad gradient was skipped.
+    pub fn push(&self, gradients: &[Gradient<'_>], options: StepOptions) -> Result<bool> {
         let State { device, open, .. } = &mut *write(&self.state);
-        let open = open.as_mut().filter(|open| open.is(&batch.pass));
-        let OpenPass { pass, rows, .. } = open.ok_or_else(|| foreign(batch))?;
-        if self.is_testing() {
-            return Ok(());
+        let is_open = |batch: &Batch| open.as_ref().is_some_and(|open| open.is(&batch.pass));
+        if let Some(stale) = gradients.iter().find(|gradient| !is_open(gradient.batch)) {
+            return Err(foreign(stale.batch));
         }
-        let no_clicks = vec![0.0; if options.clicks.is_none() { batch.len() } else { 0 }];
-        let clicks = options.clicks.unwrap_or(&no_clicks);
-        check_clicks(clicks, batch.len())?;
-        let all_slots: Vec<_> = (0..pass.records.keys.shape.width() as u32).collect();
-        let slots = options.slots.unwrap_or(&all_slots);
-        let step = Step { scale: batch.len() as f32, count: options.count };
-        let fault = batch.with_bags(pass, options.slots, |bags| {
-            self.check_pulled_len("grad", gradient.len(), bags.len())?;
-            device.push(rows, &Push { bags, slots, gradient, clicks, step })
-        })?;
-        let Some(BadGradient(position)) = fault else { return Ok(()) };
-        let bag = position / self.table.layout().pulled_width();
-        let slot = pass.records.schema.embedded_names().nth(slots[bag % slots.len()] as usize);
-        let place = format!(
-            "slot '{}' in record {} of the batch, times the batch size,",
-            slot.unwrap_or_default(),
-            bag / slots.len()
-        );
-        self.table.refuse_gradient(gradient[position] * step.scale, &place)
-    }
-
-    fn check_pulled_len(&self, name: &str, len: usize, bags: usize) -> Result<()> {
-        let wanted = bags * self.table.layout().pulled_width();
-        require!(len == wanted, "{name} has {len} values, but the batch needs {wanted}");
-        Ok(())
+        match open {
+            Some(OpenPass { pass, rows, .. }) if !(self.is_testing() || gradients.is_empty()) => {
+                step::apply(pass, &mut **device, rows, gradients, options)
+            }
+            _ => Ok(true),
+        }
     }
 }
 
@@ -190,17 +181,5 @@ fn foreign(batch: &Batch) -> Error {
     match batch.pass() {
         Ok(_) => Error::state("this batch belongs to a pass of another BoxWrapper"),
         Err(_) => pass_has_ended(),
-    }
-}
-
-fn check_clicks(clicks: &[f32], records: usize) -> Result<()> {
-    require!(clicks.len() == records, "clicks has {} values for {records} records", clicks.len());
-    match clicks.iter().position(|click| !(0.0..=1.0).contains(click)) {
-        None => Ok(()),
-        Some(record) => Err(Error::Data(format!(
-            "clicks must be from 0 to 1, but record {record} of the batch has {}; nothing was \
-             updated",
-            clicks[record]
-        ))),
     }
 }

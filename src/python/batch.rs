@@ -1,25 +1,30 @@
 //! `Batch`, and the iterator that yields them.
 
-use bytemuck::Pod;
-use numpy::{Element, IntoPyArray, PyArrayMethods};
-use pyo3::IntoPyObjectExt;
+use std::sync::Mutex;
+
+use numpy::{IntoPyArray, PyArray2, PyArrayMethods};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
-use crate::feed::{Column, Place};
+use super::slot_data::PySlotData;
+use crate::error::{Error, Result};
+use crate::feed::{Place, RankRule};
 use crate::pass;
 
+/// The lock is only ever reached through `&mut self`; it makes the type `Sync`.
 #[pyclass(module = "boxps._core")]
-pub struct Batches(pub pass::Batches);
+pub struct Sweep(pub Mutex<pass::Sweep>);
 
 #[pymethods]
-impl Batches {
+impl Sweep {
     fn __iter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
         this
     }
 
-    fn __next__(&mut self) -> PyResult<Option<Batch>> {
-        Ok(self.0.next().transpose()?.map(Batch))
+    fn __next__(&mut self, py: Python<'_>) -> PyResult<Option<Batch>> {
+        let sweep = self.0.get_mut().map_err(|_| Error::Cancelled)?;
+        let next = if sweep.may_wait() { py.detach(|| sweep.next()) } else { sweep.next() };
+        Ok(next.transpose()?.map(Batch))
     }
 }
 
@@ -27,27 +32,13 @@ impl Batches {
 pub struct Batch(pub pass::Batch);
 
 impl Batch {
-    fn dense<'py, T: Element + Pod>(
-        &self,
-        py: Python<'py>,
-        column: &Column<T>,
-        cells: &std::ops::Range<usize>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let values = py.detach(|| column.gather(&self.0.records(), cells.clone()));
-        Ok(values.into_pyarray(py).reshape([self.0.len(), cells.len()])?.into_any())
-    }
-
-    fn ragged<'py, T: Element + Pod>(
-        &self,
-        py: Python<'py>,
-        column: &Column<T>,
-        cell: usize,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let records = self.0.records();
-        let (values, offsets) = py.detach(|| {
-            (column.gather(&records, cell..cell + 1), column.gather_offsets(&records, cell))
-        });
-        (values.into_pyarray(py), offsets.into_pyarray(py)).into_bound_py_any(py)
+    /// The numbers of the named embedded slots, and how many there are. No names means all.
+    pub fn slot_numbers(&self, names: Option<&[String]>) -> Result<(Option<Vec<u32>>, usize)> {
+        let pass = self.0.pass()?;
+        let schema = &pass.records.schema;
+        let number = |name: &String| schema.embedded_index(name).map(|index| index as u32);
+        let slots = names.map(|names| names.iter().map(number).collect::<Result<Vec<_>>>());
+        Ok((slots.transpose()?, names.map_or(schema.widths().keys, <[_]>::len)))
     }
 }
 
@@ -57,26 +48,62 @@ impl Batch {
         self.0.len()
     }
 
-    /// The used slots, in declared order.
-    fn names(&self) -> PyResult<Vec<String>> {
-        let pass = self.0.pass()?;
-        let used = pass.records.schema.slots().iter().filter(|slot| slot.used);
-        Ok(used.map(|slot| slot.name.clone()).collect())
+    #[getter]
+    fn is_uncounted(&self) -> bool {
+        self.0.is_uncounted()
     }
 
-    /// A copy of one slot: a matrix if it is dense, else its values and offsets.
-    fn column<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    /// The used slots, in order.
+    fn names(&self) -> PyResult<Vec<String>> {
+        Ok(self.0.pass()?.records.schema.used().map(|(slot, _)| slot.name.clone()).collect())
+    }
+
+    fn embedded_names(&self) -> PyResult<Vec<String>> {
+        Ok(self.0.pass()?.records.schema.embedded_names().map(String::from).collect())
+    }
+
+    fn has_slot(&self, name: &str) -> PyResult<bool> {
+        Ok(*self.0.pass()?.records.schema.place(name) != Place::Unused)
+    }
+
+    /// Whether any of these slots has weights.
+    fn has_weights(&self, slots: Vec<String>) -> PyResult<bool> {
         let pass = self.0.pass()?;
-        let records = &pass.records;
-        match records.schema.place(name) {
-            Place::Keys(cell) => self.ragged(py, &records.keys, *cell),
-            Place::Floats(cell) => self.ragged(py, &records.floats, *cell),
-            Place::DenseInts(cells) => self.dense(py, &records.dense_ints, cells),
-            Place::DenseFloats(cells) => self.dense(py, &records.dense_floats, cells),
-            Place::Unused => Err(PyKeyError::new_err(format!(
-                "'{name}' is not a used slot; those are: {}",
-                self.names()?.join(", ")
-            ))),
-        }
+        let schema = &pass.records.schema;
+        Ok(schema.weighted().iter().any(|pair| slots.contains(&schema.slots()[pair.slot].name)))
+    }
+
+    fn slot_data<'py>(&self, py: Python<'py>, name: &str) -> PyResult<PySlotData<'py>> {
+        let pass = self.0.pass()?;
+        let place = pass.records.schema.used_place(name);
+        let place = place.map_err(|error| PyKeyError::new_err(error.to_string()))?;
+        Ok(PySlotData::new(py, py.detach(|| self.0.slot_data(&pass, place))))
+    }
+
+    /// The number of keys in each slot of each record.
+    fn lengths<'py>(
+        &self,
+        py: Python<'py>,
+        slots: Option<Vec<String>>,
+    ) -> PyResult<Bound<'py, PyArray2<i64>>> {
+        let (slots, count) = self.slot_numbers(slots.as_deref())?;
+        let lengths = py.detach(|| self.0.lengths(slots.as_deref()))?;
+        lengths.into_pyarray(py).reshape([self.0.len(), count])
+    }
+
+    #[getter]
+    fn is_of_page_views(&self) -> bool {
+        self.0.is_of_page_views()
+    }
+
+    fn rank_offset<'py>(
+        &self,
+        py: Python<'py>,
+        cmatches: Vec<u64>,
+        max_rank: u8,
+    ) -> PyResult<Option<Bound<'py, PyArray2<i32>>>> {
+        let rule = RankRule { cmatches, max_rank };
+        let matrix = py.detach(|| self.0.rank_offset(&rule))?;
+        matrix.map(|rows| rows.into_pyarray(py).reshape([self.0.len(), rule.width()])).transpose()
     }
 }

@@ -1,57 +1,27 @@
-//! `Reader` and `BoxPS`: files, and one dataset's passes over them.
+//! `BoxPS`: one dataset's passes.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::batch::Batches;
+use super::batch::Sweep;
 use super::gil::{SLICE, interruptible};
+use super::reader::Reader;
 use super::wrapper::BoxWrapper;
-use crate::feed::{self, DataType, Format, ReadOptions};
+use crate::feed::{self, Grouping};
 use crate::optimizer::MAX_WIDTH;
-use crate::pass::{Dataset, SharedReader};
+use crate::pass::{BatchSizes, Dataset, DonorSource, Shuffle};
 
-/// The fields of `boxps.Slot`.
-#[derive(FromPyObject)]
-struct Slot {
-    name: String,
-    dtype: String,
-    dense: Option<usize>,
-    used: bool,
-    key_space: Option<String>,
-}
-
-impl From<Slot> for feed::Slot {
-    fn from(Slot { name, dtype, dense, used, key_space }: Slot) -> Self {
-        let dtype = if dtype == "float32" { DataType::Float32 } else { DataType::Uint64 };
-        Self { name, dtype, dense, used, key_space }
-    }
-}
-
+/// The AUC runner's samples of records, which last from pass to pass.
 #[pyclass(module = "boxps._core", frozen)]
-pub struct Reader(SharedReader);
+pub struct Reservoirs(Mutex<feed::Reservoirs>);
 
 #[pymethods]
-impl Reader {
+impl Reservoirs {
     #[new]
-    fn new(
-        paths: Vec<PathBuf>,
-        format: &str,
-        slots: Vec<Slot>,
-        drop_padding: bool,
-        skip_bad_lines: bool,
-    ) -> PyResult<Self> {
-        let format = match format {
-            "multislot" => Format::MultiSlot,
-            "criteo" => Format::Criteo,
-            _ => return Err(PyValueError::new_err(format!("unknown format '{format}'"))),
-        };
-        let defaults = ReadOptions::new(format, slots.into_iter().map(Into::into).collect());
-        let options = ReadOptions { drop_padding, skip_bad_lines, ..defaults };
-        Ok(Self(Arc::new(Mutex::new(feed::Reader::new(paths, options)?))))
+    fn new(count: usize, capacity: usize, seed: u64) -> PyResult<Self> {
+        Ok(Self(Mutex::new(feed::Reservoirs::new(count, capacity, seed)?)))
     }
 }
 
@@ -107,17 +77,59 @@ impl BoxPs {
         Ok(py.detach(|| self.0.has_open_pass())?)
     }
 
-    fn shuffle(&self, py: Python<'_>, seed: Option<u64>) -> PyResult<()> {
+    /// `merge_by_sid` is `None` for plain records.
+    fn arrange(
+        &self,
+        py: Python<'_>,
+        merge_by_sid: Option<bool>,
+        shuffle: bool,
+        seed: Option<u64>,
+    ) -> PyResult<()> {
+        let grouping =
+            merge_by_sid.map(|by_id| if by_id { Grouping::SearchId } else { Grouping::EachRecord });
+        let shuffle =
+            if shuffle { seed.map_or(Shuffle::Next, Shuffle::Seeded) } else { Shuffle::No };
         let records = py.detach(|| self.0.report())?.records;
-        interruptible(py, records, |cancel| self.0.shuffle(seed, cancel))
+        interruptible(py, records, |cancel| self.0.arrange(grouping, shuffle, cancel))
+    }
+
+    fn page_views(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        Ok(py.detach(|| self.0.page_views())?)
+    }
+
+    /// Donors come from the reservoirs; or else from a new one of that capacity; or else from a
+    /// permutation.
+    fn replace_slots(
+        &self,
+        py: Python<'_>,
+        slots: Vec<String>,
+        reservoirs: Option<&Reservoirs>,
+        capacity: Option<usize>,
+        seed: u64,
+    ) -> PyResult<()> {
+        let source = match (reservoirs, capacity) {
+            (Some(reservoirs), _) => DonorSource::Lasting(&reservoirs.0),
+            (None, Some(capacity)) => DonorSource::Reservoir { capacity, seed },
+            (None, None) => DonorSource::Permutation { seed },
+        };
+        let report = py.detach(|| self.0.report())?;
+        let values = report.keys.max(report.records);
+        interruptible(py, values, |cancel| self.0.replace_slots(&slots, source, cancel))
     }
 
     fn release(&self, py: Python<'_>) -> PyResult<()> {
         Ok(py.detach(|| self.0.release())?)
     }
 
-    fn batches(&self, py: Python<'_>, size: usize) -> PyResult<Batches> {
-        Ok(Batches(py.detach(|| self.0.batches(size))?))
+    fn sweep(
+        &self,
+        py: Python<'_>,
+        records: usize,
+        page_views: Option<usize>,
+        looks_ahead: bool,
+    ) -> PyResult<Sweep> {
+        let sizes = BatchSizes { records, page_views };
+        Ok(Sweep(Mutex::new(py.detach(|| self.0.sweep(sizes, looks_ahead))?)))
     }
 
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -21,6 +21,13 @@ impl From<Error> for PyErr {
             Error::State(_) | Error::Cancelled => StateError::new_err(message),
             Error::Device(_) => DeviceError::new_err(message),
             Error::Exhausted(_) => PyMemoryError::new_err(message),
+            Error::Hook(raised) => match raised.downcast::<Self>() {
+                Ok(raised) => *raised,
+                Err(_) => StateError::new_err(message),
+            },
+            Error::File { source, .. } if source.kind() == std::io::ErrorKind::InvalidData => {
+                DataError::new_err(message)
+            }
             // Given an errno, `OSError` picks the subclass, such as `FileNotFoundError`.
             Error::File { path, source } => match source.raw_os_error() {
                 Some(errno) => {

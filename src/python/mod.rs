@@ -3,13 +3,18 @@
 
 mod arrays;
 mod batch;
+mod callback;
 mod config;
 mod dataset;
+mod dump;
 mod error;
 mod gil;
+mod hooks;
 mod keys;
 mod metrics;
 mod model;
+mod reader;
+mod slot_data;
 mod table;
 mod wrapper;
 
@@ -19,12 +24,16 @@ mod extension {
 
     #[pymodule_export]
     use super::{
-        batch::{Batch, Batches},
+        batch::{Batch, Sweep},
+        callback::stop_background_hooks,
         config::{check_config, check_optimizer},
-        dataset::{BoxPs, Reader},
+        dataset::{BoxPs, Reservoirs},
+        dump::Dump,
+        hooks::{call_hook, get_hook, register_hook, unregister_hook},
         keys::hash_texts,
-        metrics::Metrics,
+        metrics::{Metric, Sample},
         model::Model,
+        reader::{Reader, used_slots},
         table::Table,
         wrapper::BoxWrapper,
     };

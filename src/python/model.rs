@@ -5,7 +5,8 @@ use pyo3::prelude::*;
 
 use super::batch::Batch;
 use super::wrapper::BoxWrapper;
-use crate::model::FactorizationMachine;
+use crate::metrics::log_loss;
+use crate::model::{FactorizationMachine, Learning};
 
 type Floats<'py> = Bound<'py, PyArray1<f32>>;
 
@@ -19,16 +20,30 @@ impl Model {
         Self(FactorizationMachine::new(label))
     }
 
-    /// The predictions, made before any learning, and the labels.
+    /// The predictions, made before any learning, the labels, and their mean log loss.
     fn step<'py>(
         &mut self,
         py: Python<'py>,
         wrapper: &BoxWrapper,
         batch: &Batch,
-        learn: bool,
-    ) -> PyResult<(Floats<'py>, Floats<'py>)> {
+        update_dense: bool,
+        update_sparse: bool,
+    ) -> PyResult<(Floats<'py>, Floats<'py>, f64)> {
         let wrapper = wrapper.core()?;
-        let scored = py.detach(|| self.0.step(wrapper, &batch.0, learn))?;
-        Ok((scored.predictions.into_pyarray(py), scored.labels.into_pyarray(py)))
+        let learning = match (update_dense, update_sparse) {
+            (false, _) => Learning::Nothing,
+            (true, false) => Learning::DensePart,
+            (true, true) => Learning::Everything,
+        };
+        let (loss, scored) = py.detach(|| {
+            let scored = self.0.step(wrapper, &batch.0, learning);
+            scored.map(|scored| (log_loss(&scored.predictions, &scored.labels), scored))
+        })?;
+        let loss = loss / batch.0.len() as f64;
+        Ok((scored.predictions.into_pyarray(py), scored.labels.into_pyarray(py), loss))
+    }
+
+    fn dense_parameters(&self) -> (f64, Vec<f64>) {
+        self.0.dense_parameters()
     }
 }

@@ -11,7 +11,7 @@ use super::batch::Batch;
 use super::config::table_config;
 use super::table::Table;
 use crate::error::{Result, require};
-use crate::pass::{PushOptions, Wrapper};
+use crate::pass::{Gradient, Pick, StepOptions, Wrapper};
 use crate::simd::Simd;
 use crate::table;
 
@@ -26,21 +26,37 @@ impl BoxWrapper {
         self.core.check_usable().map(|()| &self.core)
     }
 
-    /// The numbers of the named slots, and the shape of their pull.
-    fn select(
-        &self,
-        batch: &Batch,
-        names: Option<Vec<String>>,
-    ) -> Result<(Option<Vec<u32>>, [usize; 3])> {
-        let pass = batch.0.pass()?;
-        let schema = &pass.records.schema;
-        let number = |name: &String| schema.embedded_index(name).map(|index| index as u32);
-        let slots = names.map(|names| names.iter().map(number).collect::<Result<Vec<_>>>());
-        let slots = slots.transpose()?;
-        let count = slots.as_ref().map_or(schema.widths().keys, Vec::len);
-        Ok((slots, [batch.0.len(), count, self.core.table().layout().pulled_width()]))
+    /// The numbers of the slots, and the shape of their pull. Unpooled, it has one slot.
+    fn select(&self, pull: &Pull<'_>) -> Result<(Option<Vec<u32>>, [usize; 3])> {
+        let batch = pull.batch.get();
+        let (slots, count) = batch.slot_numbers(pull.slots.as_deref())?;
+        let columns = self.core.table().layout().columns(pull.has_counts);
+        let shape = pull.keys.map_or([batch.0.len(), count, columns], |keys| [keys, 1, columns]);
+        Ok((slots, shape))
     }
 }
+
+/// The fields of the package's `Pull`.
+#[derive(FromPyObject)]
+struct Pull<'py> {
+    batch: Bound<'py, Batch>,
+    slots: Option<Vec<String>>,
+    /// How many rows an unpooled pull has.
+    keys: Option<usize>,
+    has_counts: bool,
+}
+
+impl Pull<'_> {
+    fn pick<'a>(&self, slots: &'a Option<Vec<u32>>) -> Pick<'a> {
+        Pick {
+            slots: slots.as_deref(),
+            is_pooled: self.keys.is_none(),
+            has_counts: self.has_counts,
+        }
+    }
+}
+
+type Counts<'py> = Option<PyReadonlyArray1<'py, f32>>;
 
 fn check_shape(name: &str, shape: &[usize], wanted: [usize; 3]) -> Result<()> {
     require!(
@@ -117,13 +133,13 @@ impl BoxWrapper {
     fn pull<'py>(
         &self,
         py: Python<'py>,
-        batch: &Batch,
-        slots: Option<Vec<String>>,
+        what: Pull<'py>,
         out: Option<Bound<'py, PyArray3<f32>>>,
     ) -> PyResult<Bound<'py, PyArray3<f32>>> {
         let core = self.core()?;
-        let (slots, shape) = self.select(batch, slots)?;
-        let pull = |out: &mut [f32]| core.pull(&batch.0, slots.as_deref(), out);
+        let (slots, shape) = self.select(&what)?;
+        let (batch, pick) = (&what.batch.get().0, what.pick(&slots));
+        let pull = |out: &mut [f32]| core.pull(batch, pick, out);
         let Some(out) = out else { return self.outputs.filled(py, shape, pull) };
         check_shape("out", out.shape(), shape)?;
         let unfit = || PyValueError::new_err("out must be writable, C-contiguous and not in use");
@@ -134,20 +150,28 @@ impl BoxWrapper {
         Ok(out.clone())
     }
 
+    /// Each part is a pull, its gradient, and its records' shows and clicks. Returns false if a bad
+    /// gradient was skipped.
     fn push(
         &self,
         py: Python<'_>,
-        batch: &Batch,
-        grad: PyReadonlyArray3<'_, f32>,
-        clicks: Option<PyReadonlyArray1<'_, f32>>,
-        slots: Option<Vec<String>>,
+        parts: Vec<(Pull<'_>, PyReadonlyArray3<'_, f32>, Counts<'_>, Counts<'_>)>,
         count: bool,
-    ) -> PyResult<()> {
+        loss_scale: f32,
+    ) -> PyResult<bool> {
         let core = self.core()?;
-        let (slots, shape) = self.select(batch, slots)?;
-        check_shape("grad", grad.shape(), shape)?;
-        let (gradient, clicks) = (values(&grad)?, optional_values(&clicks)?);
-        let options = PushOptions { clicks, slots: slots.as_deref(), count };
-        Ok(py.detach(|| core.push(&batch.0, gradient, options))?)
+        let selected = parts.iter().map(|part| self.select(&part.0)).collect::<Result<Vec<_>>>()?;
+        let mut gradients = Vec::new();
+        for ((pull, grad, shows, clicks), (slots, shape)) in parts.iter().zip(&selected) {
+            check_shape("grad", grad.shape(), *shape)?;
+            gradients.push(Gradient {
+                batch: &pull.batch.get().0,
+                pick: pull.pick(slots),
+                values: values(grad)?,
+                shows: optional_values(shows)?,
+                clicks: optional_values(clicks)?,
+            });
+        }
+        Ok(py.detach(|| core.push(&gradients, StepOptions { count, loss_scale }))?)
     }
 }

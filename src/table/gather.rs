@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Table;
 use super::rows::Rows;
-use crate::optimizer::{Layout, PULLED_SCALARS};
+use crate::optimizer::{Head, Layout, PULLED_SCALARS};
 use crate::simd::{BURST, Intent, Kernel, Lanes};
 
 /// Row numbers in bags. A bag is one slot of one record.
@@ -14,9 +14,15 @@ pub struct Bags<'a> {
     /// Where each bag begins and the last ends, counted from the first entry with wrap-around.
     /// `None` if each bag is one row.
     pub offsets: Option<&'a [u32]>,
+    /// A factor for each row.
+    pub weights: Option<&'a [f32]>,
 }
 
-impl Bags<'_> {
+impl<'a> Bags<'a> {
+    pub fn singles(rows: &'a [u32]) -> Self {
+        Self { rows, offsets: None, weights: None }
+    }
+
     pub fn len(&self) -> usize {
         self.offsets.map_or(self.rows.len(), |offsets| offsets.len() - 1)
     }
@@ -30,74 +36,86 @@ impl Bags<'_> {
         self.offsets.map_or(bag, |offsets| offsets[bag].wrapping_sub(offsets[0]) as usize)
     }
 
+    #[inline]
     pub fn slice(&self, bags: Range<usize>) -> Self {
+        let positions = self.start(bags.start)..self.start(bags.end);
         Self {
-            rows: &self.rows[self.start(bags.start)..self.start(bags.end)],
+            rows: &self.rows[positions.clone()],
             offsets: self.offsets.map(|offsets| &offsets[bags.start..=bags.end]),
+            weights: self.weights.map(|weights| &weights[positions]),
         }
     }
 }
 
-/// Writes one pulled row per bag.
 #[inline(always)]
-fn gather<V: Lanes>(rows: &Rows<'_>, layout: Layout, bags: Bags<'_>, out: &mut [f32]) {
-    let (numbers, width) = (bags.rows, layout.width());
-    if bags.offsets.is_none() {
-        let bursts = numbers.chunks(BURST).zip(out.chunks_mut(BURST * layout.pulled_width()));
-        for (start, (chosen, out)) in (0..).step_by(BURST).zip(bursts) {
-            rows.look_ahead(
-                Intent::Read,
-                start,
-                numbers.len(),
-                |position| numbers[position],
+fn scalars(head: &Head) -> [f32; PULLED_SCALARS] {
+    [head.show as f32, head.click as f32, head.embed_w]
+}
+
+/// Writes the last `SCALARS` scalars and the vector of each row.
+#[inline(always)]
+fn copy<V: Lanes, const SCALARS: usize>(
+    rows: &Rows<'_>,
+    width: usize,
+    numbers: &[u32],
+    out: &mut [f32],
+) {
+    let bursts = numbers.chunks(BURST).zip(out.chunks_mut(BURST * (SCALARS + width)));
+    for (start, (chosen, out)) in (0..).step_by(BURST).zip(bursts) {
+        rows.look_ahead(Intent::Read, start, numbers, width);
+        for (pulled, &row) in out.chunks_exact_mut(SCALARS + width).zip(chosen) {
+            let (first, weights) = pulled.split_at_mut(SCALARS);
+            let vector = rows.vector(row);
+            first.copy_from_slice(&scalars(rows.head(row))[PULLED_SCALARS - SCALARS..]);
+            V::for_spans(
                 width,
+                #[inline(always)]
+                |span| V::load(&vector[span.clone()]).store(&mut weights[span]),
             );
-            for (pulled, &row) in out.chunks_exact_mut(layout.pulled_width()).zip(chosen) {
-                let (scalars, weights) = pulled.split_at_mut(PULLED_SCALARS);
-                let (head, vector) = (rows.head(row), rows.vector(row));
-                scalars.copy_from_slice(&[head.show as f32, head.click as f32, head.embed_w]);
-                V::for_spans(
-                    width,
-                    #[inline(always)]
-                    |span| V::load(&vector[span.clone()]).store(&mut weights[span]),
-                );
-            }
         }
-        return;
     }
+}
+
+/// As [`copy`], but adds up each bag, with the row at each position times `factor(position)`.
+#[inline(always)]
+fn add_up<V: Lanes>(
+    rows: &Rows<'_>,
+    layout: Layout,
+    Gather { bags, has_counts, out, .. }: Gather<'_>,
+    factor: impl Fn(usize) -> f32,
+) {
+    let (numbers, width) = (bags.rows, layout.width());
     let mut next_burst = 0;
-    let pulled = out.chunks_exact_mut(layout.pulled_width());
-    for (bag, pulled) in pulled.enumerate() {
+    for (bag, pulled) in out.chunks_exact_mut(layout.columns(has_counts)).enumerate() {
         let positions = bags.start(bag)..bags.start(bag + 1);
         while next_burst < positions.end {
-            rows.look_ahead(
-                Intent::Read,
-                next_burst,
-                numbers.len(),
-                |position| numbers[position],
-                width,
-            );
+            rows.look_ahead(Intent::Read, next_burst, numbers, width);
             next_burst += BURST;
         }
-        let (scalars, weights) = pulled.split_at_mut(PULLED_SCALARS);
+        let (leading, weights) = pulled.split_at_mut(pulled.len() - width);
         // The first lanes are summed along with the scalars; for most tables that is all.
         let (first, rest) = weights.split_at_mut(width.min(V::COUNT));
         let (mut sums, mut sum) = ([0.0; PULLED_SCALARS], V::splat(0.0));
         for position in positions.clone() {
-            let (head, vector) = (rows.head(numbers[position]), rows.vector(numbers[position]));
-            sums =
-                [sums[0] + head.show as f32, sums[1] + head.click as f32, sums[2] + head.embed_w];
-            sum = sum + V::load(&vector[..first.len()]);
+            let (row, factor) = (numbers[position], factor(position));
+            let [show, click, embed_w] = scalars(rows.head(row));
+            sums = [sums[0] + factor * show, sums[1] + factor * click, sums[2] + factor * embed_w];
+            sum = sum + V::splat(factor) * V::load(&rows.vector(row)[..first.len()]);
         }
-        scalars.copy_from_slice(&sums);
+        if has_counts {
+            leading[..PULLED_SCALARS].copy_from_slice(&sums);
+        } else {
+            leading[0] = sums[2];
+        }
         sum.store(first);
         V::for_spans(
             rest.len(),
             #[inline(always)]
             |span| {
                 let mut sum = V::splat(0.0);
-                for &row in &numbers[positions.clone()] {
-                    sum = sum + V::load(&rows.vector(row)[V::COUNT..][span.clone()]);
+                for position in positions.clone() {
+                    let lanes = &rows.vector(numbers[position])[V::COUNT..][span.clone()];
+                    sum = sum + V::splat(factor(position)) * V::load(lanes);
                 }
                 sum.store(&mut rest[span]);
             },
@@ -105,10 +123,11 @@ fn gather<V: Lanes>(rows: &Rows<'_>, layout: Layout, bags: Bags<'_>, out: &mut [
     }
 }
 
-/// [`gather`] as a kernel. Whoever builds one must have the right to read the rows.
+/// Writes one pulled row per bag. Whoever builds this kernel must have the right to read the rows.
 pub(super) struct Gather<'a> {
     pub table: &'a Table,
     pub bags: Bags<'a>,
+    pub has_counts: bool,
     pub out: &'a mut [f32],
 }
 
@@ -118,12 +137,24 @@ impl Kernel for Gather<'_> {
     #[inline(always)]
     #[allow(unsafe_code)]
     fn run<V: Lanes>(self) {
-        self.table.layout.specialize(
+        let (table, bags) = (self.table, self.bags);
+        if let Some(weights) = bags.weights {
+            // SAFETY: the kernel's maker may read the rows.
+            let rows = unsafe { table.store.access(table.layout) };
+            return add_up::<V>(&rows, table.layout, self, |position| weights[position]);
+        }
+        table.layout.specialize(
             #[inline(always)]
             |layout| {
                 // SAFETY: the layout equals the table's, and the kernel's maker may read the rows.
-                let rows = unsafe { self.table.store.access(layout) };
-                gather::<V>(&rows, layout, self.bags, self.out);
+                let rows = unsafe { table.store.access(layout) };
+                if bags.offsets.is_some() {
+                    add_up::<V>(&rows, layout, self, |_| 1.0);
+                } else if self.has_counts {
+                    copy::<V, PULLED_SCALARS>(&rows, layout.width(), bags.rows, self.out);
+                } else {
+                    copy::<V, 1>(&rows, layout.width(), bags.rows, self.out);
+                }
             },
         );
     }

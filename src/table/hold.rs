@@ -129,8 +129,7 @@ impl Table {
         cancel: &Cancel,
     ) -> Result<Hold> {
         let mut rows = recycled.and_then(Arc::into_inner).map(|old| old.rows).unwrap_or_default();
-        rows.clear();
-        rows.grow(keys.len())?;
+        rows.reset(keys.len())?;
         let mut reserved = vec![Vec::new(); self.shards.len()];
         lock(&self.holds).feeding += 1;
         let outcome = self.number_rows(keys, &mut rows, &mut reserved, cancel);
@@ -259,8 +258,8 @@ impl PassRows {
     }
 
     /// Writes one pulled row per bag, on this thread.
-    pub(crate) fn gather(&self, bags: Bags<'_>, out: &mut [f32]) {
-        self.table.simd.run(Gather { table: &self.table, bags, out });
+    pub(crate) fn gather(&self, bags: Bags<'_>, has_counts: bool, out: &mut [f32]) {
+        self.table.simd.run(Gather { table: &self.table, bags, has_counts, out });
     }
 
     /// Updates every row in the groups once, on all threads.
@@ -273,7 +272,8 @@ impl PassRows {
         let table = &*self.table;
         // No row is in two groups, so no two threads write the same one.
         table.pool.try_for_each(0..groups.bin_count(), |group| {
-            table.simd.run(Update { table, lists: groups.bin(group), gradients, step })
+            let lists = &groups.bin(group).collect::<Vec<_>>();
+            table.simd.run(Update { table, lists, gradients, step })
         })
     }
 }

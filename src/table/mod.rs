@@ -32,7 +32,7 @@ use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 pub use bins::Bins;
 pub use config::Config;
 pub use gather::Bags;
-pub use groups::{Occurrence, RowGroups};
+pub use groups::{GroupWriter, Occurrence, RowGroups};
 pub use hold::{Hold, PassRows, RowNumbers};
 pub use raw::KeyGradients;
 pub use snapshot::Snapshot;

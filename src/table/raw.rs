@@ -86,7 +86,12 @@ impl Table {
                     *row = if *row == NO_ROW { ZERO_ROW } else { *row };
                 }
                 // With no pass open, the shards' read locks cover their rows.
-                self.simd.run(Gather { table: self, bags: Bags { rows, offsets: None }, out });
+                self.simd.run(Gather {
+                    table: self,
+                    bags: Bags::singles(rows),
+                    has_counts: true,
+                    out,
+                });
             });
             Ok(())
         })
@@ -118,7 +123,7 @@ impl Table {
                     occurrences.push(Occurrence { row, source: entry.position });
                 })?;
                 self.prepare_to_write(&Cancel::default())?;
-                let lists = std::iter::once(&*occurrences);
+                let lists = &[&*occurrences];
                 // With no pass open, the shard's write lock covers its rows.
                 self.simd.run(Update { table: self, lists, gradients, step })?;
             }
@@ -170,9 +175,7 @@ impl Table {
         self.pool.try_for_each(parts, |(task, (keys, lists))| {
             lists.iter_mut().for_each(|list| list.reserve(keys.len() / groups * 5 / 4 + 4));
             for (position, &key) in (task * size..).zip(keys) {
-                if position % (1 << 20) == 0 {
-                    cancel.check()?;
-                }
+                cancel.check_at(position)?;
                 let group = self.shards.hasher.hash(key) as usize & (groups - 1);
                 lists[group].push(Placed { key, position: position as u32 });
             }

@@ -222,26 +222,19 @@ impl Rows<'_> {
         Ok(())
     }
 
-    /// Keeps a sweep over `len` rows supplied: call it as each burst of them begins. It asks for
+    /// Keeps a sweep over these rows supplied: call it as each burst of them begins. It asks for
     /// heads and `vector_len` floats of vectors; a vector that lives apart needs its head first.
     #[inline(always)]
-    pub fn look_ahead(
-        &self,
-        intent: Intent,
-        start: usize,
-        len: usize,
-        row_at: impl Fn(usize) -> u32,
-        vector_len: usize,
-    ) {
+    pub fn look_ahead(&self, intent: Intent, start: usize, rows: &[u32], vector_len: usize) {
         let has_second_stage = vector_len > 0 && !self.layout.is_joined;
         // Bare heads are used up faster than memory answers.
         let ahead = if vector_len == 0 { 3 } else { 1 + usize::from(has_second_stage) };
-        for position in burst_ahead(start, ahead, len) {
-            self.prefetch_head(intent, row_at(position), vector_len);
+        for &row in &rows[burst_ahead(start, ahead, rows.len())] {
+            self.prefetch_head(intent, row, vector_len);
         }
         if has_second_stage {
-            for position in burst_ahead(start, 1, len) {
-                self.prefetch_vector(intent, row_at(position), vector_len);
+            for &row in &rows[burst_ahead(start, 1, rows.len())] {
+                self.prefetch_vector(intent, row, vector_len);
             }
         }
     }

@@ -119,16 +119,10 @@ impl Table {
         let rows = unsafe { self.store.access(self.layout) };
         for entries in entries.chunks(GRAIN) {
             cancel.check()?;
+            let numbers: Vec<_> = entries.iter().map(|&(_, row)| row).collect();
             for (position, &(key, row)) in entries.iter().enumerate() {
                 if position % BURST == 0 {
-                    let row_at = |position: usize| entries[position].1;
-                    rows.look_ahead(
-                        Intent::Read,
-                        position,
-                        entries.len(),
-                        row_at,
-                        self.layout.vector_len(),
-                    );
+                    rows.look_ahead(Intent::Read, position, &numbers, self.layout.vector_len());
                 }
                 if rows.head(row).exists() {
                     visitor(&rows, key, row);

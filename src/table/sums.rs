@@ -67,9 +67,9 @@ impl Adder {
 
     /// Starts a group by finding its distinct rows.
     #[inline(always)]
-    pub fn number_rows<'a>(&mut self, lists: impl Iterator<Item = &'a [Occurrence]> + Clone) {
+    pub fn number_rows(&mut self, lists: &[&[Occurrence]]) {
         let mut count = 0;
-        for list in lists.clone() {
+        for list in lists {
             count += list.len();
             let lines = list.chunks(CACHE_LINE / size_of::<Occurrence>());
             lines.for_each(|line| prefetch(line.as_ptr()));

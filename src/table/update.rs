@@ -25,14 +25,14 @@ thread_local! {
 }
 
 /// Whoever builds this kernel must have the right to write the group's rows.
-pub(super) struct Update<'a, I, G> {
+pub(super) struct Update<'a, G> {
     pub table: &'a Table,
-    pub lists: I,
+    pub lists: &'a [&'a [Occurrence]],
     pub gradients: G,
     pub step: Step,
 }
 
-impl<'a, I: Iterator<Item = &'a [Occurrence]> + Clone, G: Gradients> Kernel for Update<'a, I, G> {
+impl<G: Gradients> Kernel for Update<'_, G> {
     type Output = Result<()>;
 
     #[inline(always)]
@@ -75,13 +75,7 @@ fn update_rows<V: Lanes>(
     let (mut new_keys, mut due) = (0, Vec::new());
     for (place, (&number, sum)) in numbers.iter().zip(totals.sums).enumerate() {
         if place % BURST == 0 {
-            rows.look_ahead(
-                Intent::Write,
-                place,
-                numbers.len(),
-                |place| numbers[place],
-                layout.vector_len(),
-            );
+            rows.look_ahead(Intent::Write, place, numbers, layout.vector_len());
         }
         let row = rows.row_mut(number);
         new_keys += u64::from(!row.head.exists());

@@ -21,6 +21,12 @@ impl Cancel {
     pub fn check(&self) -> Result<()> {
         if self.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
+
+    /// For a loop of tiny steps: checks at only some of them.
+    #[inline]
+    pub fn check_at(&self, step: usize) -> Result<()> {
+        if step.is_multiple_of(1 << 16) { self.check() } else { Ok(()) }
+    }
 }
 
 /// The process that made an object.

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         options.run(options)
-    except (boxps.BoxPSError, ValueError, OSError, MemoryError) as error:
+    except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         print(f"boxps: error: {_describe(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -6,27 +6,29 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from boxps.cli import display
-from boxps.cli.options import add_common
+from boxps.cli.options import add_common, make_trainer
 from boxps.dataset import BoxPSDataset
-from boxps.trainer import Result, Trainer, synthetic
+from boxps.trainer import Result, Trainer, defaults, synthetic
 
-HELP = "train both built-in models on a few days of synthetic clicks"
+HELP = "train logistic regression and a better model on a few days of synthetic clicks"
 
-_MODELS = {"lr": "logistic regression", "fm": "factorization machine"}
 _TRAINING_DAYS = 4
 _RECORDS_PER_DAY = 250_000
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="fm",
+        choices=[model for model in defaults.MODELS if model != "lr"],
+        help="the model to set against logistic regression (default: fm); the others need torch",
+    )
     add_common(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     start = perf_counter()
-    trainers = {
-        model: Trainer(model, device=options.device, threads=options.threads, seed=options.seed)
-        for model in _MODELS
-    }
+    trainers = {model: make_trainer(model, options) for model in ("lr", options.model)}
     display.note(
         f"Generating {_TRAINING_DAYS + 1} days of synthetic clicks, {_RECORDS_PER_DAY:,} records "
         "each. They are made up:\nevery id has a planted effect, and so do three pairs of slots. "
@@ -36,9 +38,9 @@ def run(options: argparse.Namespace) -> None:
         days = synthetic.write_days(
             Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed
         )
-        tested = {model: _train_and_test(model, trainers[model], days) for model in _MODELS}
+        tested = {model: _train_and_test(model, trainers[model], days) for model in trainers}
 
-    gain = tested["fm"].auc - tested["lr"].auc
+    gain = tested[options.model].auc - tested["lr"].auc
     if options.json:
         fields: dict[str, float] = {"synthetic": True, "rows": _TRAINING_DAYS * _RECORDS_PER_DAY}
         for model, result in tested.items():
@@ -47,13 +49,14 @@ def run(options: argparse.Namespace) -> None:
         return
     print("\nOn the synthetic test day:")
     for model, result in tested.items():
-        print(f"  {_MODELS[model] + ':':23} {display.scores(result)}")
-    print(f"The FM's vectors, which can learn the pairs, change the AUC by {gain:+.4f}.")
+        print(f"  {defaults.MODELS[model].title + ':':23} {display.scores(result)}")
+    print(f"Vectors, which can learn the pairs, change the AUC by {gain:+.4f}.")
     print("For real logs: boxps train TRAIN --test TEST --format criteo")
 
 
 def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
-    display.note(f"\nTraining the {_MODELS[model]}; each batch is scored before it is learned.")
+    title = defaults.MODELS[model].title
+    display.note(f"\nTraining the {title}; each batch is scored before it is learned.")
     data = BoxPSDataset(trainer.box)
     data.set_use_var(synthetic.SLOTS)
     data.set_filelist(days[:-1])

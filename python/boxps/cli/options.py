@@ -2,6 +2,8 @@
 
 import argparse
 
+from boxps.trainer import Trainer, defaults
+
 
 def positive(text: str) -> int:
     try:
@@ -20,7 +22,17 @@ def add_common(parser: argparse.ArgumentParser) -> None:
         "--threads",
         type=positive,
         metavar="N",
-        help="threads to use (default: all cores); the result does not depend on it",
+        help="threads to use (default: all cores); only a torch network's result depends on it",
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="random seed (default: 0)")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def make_trainer(model: str, options: argparse.Namespace) -> Trainer:
+    trainer = Trainer(model, device=options.device, threads=options.threads, seed=options.seed)
+    if defaults.MODELS[model].network:
+        import torch
+
+        # Left alone, torch ignores a container's quota of cores.
+        torch.set_num_threads(trainer.box._native.threads)
+    return trainer

@@ -7,10 +7,10 @@ from pathlib import Path
 from time import perf_counter
 
 from boxps.cli import display
-from boxps.cli.options import add_common, positive
+from boxps.cli.options import add_common, make_trainer, positive
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
-from boxps.trainer import Result, Trainer, defaults
+from boxps.trainer import Result, defaults
 
 HELP = "train a model on click logs, and score it on others"
 
@@ -34,8 +34,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         default="lr",
-        choices=list(defaults.EMBEDX_DIMS),
-        help="logistic regression (the default) or a factorization machine",
+        choices=list(defaults.MODELS),
+        help="logistic regression (the default), a factorization machine, or a torch network",
     )
     parser.add_argument(
         "--pass-rows",
@@ -61,9 +61,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     start = perf_counter()
     train_files, test_files = _expand(options.files), _expand(options.test)
-    trainer = Trainer(
-        options.model, device=options.device, threads=options.threads, seed=options.seed
-    )
+    trainer = make_trainer(options.model, options)
     data = BoxPSDataset(trainer.box)
     data.set_format(options.format)
     data.set_skip_bad_lines(options.skip_bad_lines)

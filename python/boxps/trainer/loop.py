@@ -1,172 +1,142 @@
-"""The training loop."""
+"""The one loop over a pass, for every kind of model."""
 
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, fields
-from time import perf_counter
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, Unpack
 
-from boxps import _arguments, _core
+from boxps import _arguments, _events
+from boxps.batch import Batch
 from boxps.dataset import BoxPSDataset
-from boxps.trainer import defaults
+from boxps.trainer.builtin import BuiltInStepper, FactorizationMachine
+from boxps.trainer.dumps import Dumper, DumpOptions
+from boxps.trainer.progress import Progress, SweepReport
+from boxps.trainer.steps import Model, Plan, Stepper, Variables, named
 from boxps.wrapper import BoxWrapper
 
-_BUCKETS = 1_000_000
-_EXAMPLES = 5
+
+class _LoopOptions(TypedDict, total=False):
+    batch_size: int | None
+    print_period: int | None
+    fetch_list: Iterable[str] | None
+    fetch_info: Iterable[str] | None
+    debug: bool
+    on_batch: Callable[[Batch, Mapping[str, Any]], object] | None
+
+
+class Options(_LoopOptions, DumpOptions, total=False):
+    """The keywords that both loops take."""
+
+
+def train_from_dataset(
+    model: Model,
+    dataset: BoxPSDataset,
+    optimizer: Any = None,
+    *,
+    update_sparse: bool = True,
+    **options: Unpack[Options],
+) -> SweepReport:
+    """Trains on every batch of the open pass, and feeds the wrapper's metrics of this phase.
+
+    Only the pass's first sweep that pushes counts shows and clicks.
+
+    Args:
+        model: A torch module or a function, which takes a `Batch` and returns a dict of named
+            tensors, with the batch's mean loss as `"loss"`. Or the built-in `FactorizationMachine`.
+        dataset: Its pass must be open.
+        optimizer: A torch optimizer for the dense parameters, or a `SparseOptimizer` around one.
+        update_sparse: If false, the table stays as it is, as in a join phase.
+
+    Keyword Args:
+        batch_size: Instead of the dataset's.
+        print_period: Batches between two lines on stderr. By default there are none, or with
+            `fetch_list` or `debug`, one in 100.
+        fetch_list: Variables whose mean in the batch those lines show.
+        fetch_info: The titles to show them under.
+        debug: Also print the time by stage.
+        on_batch: Called after each step with the batch and all its variables by name.
+        dump_fields_path: With `dump_fields`, `dump_param`, `enable_random_dump`, `dump_interval`
+            and `random_with_lineid`, as in `docs/dumps.md`.
+    """
+    plan = Plan(True, _arguments.flag("update_sparse", update_sparse), optimizer)
+    return _run(model, dataset, plan, options)
+
+
+def infer_from_dataset(
+    model: Model, dataset: BoxPSDataset, **options: Unpack[Options]
+) -> SweepReport:
+    """As `train_from_dataset`, but neither the model nor the table changes.
+
+    A torch module runs in `eval()` mode and without gradients. It need not return a loss.
+    """
+    return _run(model, dataset, Plan(), options)
+
+
+def _run(model: Model, dataset: BoxPSDataset, plan: Plan, options: Options) -> SweepReport:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"unknown keyword {min(unknown)!r}; the options are: {known}")
+    size, on_batch, clock = options.get("batch_size"), options.get("on_batch"), plan.clock
+    size = None if size is None else _arguments.integer("batch_size", size, 1)
+    batches = _arguments.instance("dataset", dataset, BoxPSDataset)._sweep(size, looks_ahead=True)
+    box, hooks = dataset._bind(), dataset._hook_owners()
+    dumper = Dumper(box, options)
+    progress = Progress(
+        clock,
+        period=options.get("print_period"),
+        fetch_list=options.get("fetch_list"),
+        fetch_info=options.get("fetch_info"),
+        debug=options.get("debug", False),
+    )
+    with stepping(model, box, replace(plan, watched=dumper.watched)) as stepper:
+        dumper.start()
+        for number, batch in enumerate(batches):
+            clock.charge("batch")
+            variables = Variables(batch, stepper.step(batch))
+            if not variables.outputs and plan.is_training:
+                progress.skip(batch)
+                continue
+            if box._metrics:
+                box.update_metrics(variables)
+                clock.charge("metrics")
+            if dumper.is_on:
+                dumper.write(number, variables, stepper.parameters)
+                clock.charge("dump")
+            _events.fire(hooks, "after_batch", batch, variables.outputs)
+            if on_batch is not None:
+                on_batch(batch, variables)
+            progress.add(variables)
+            clock.charge("hooks")
+    return progress.finish()
+
+
+@contextmanager
+def stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[Stepper]:
+    if isinstance(model, FactorizationMachine):
+        yield BuiltInStepper(model, plan)
+    elif not callable(model):
+        raise TypeError(f"model must be a torch module or a function, not {type(model).__name__}")
+    elif plan.is_training or "torch" in sys.modules:
+        from boxps.torch.stepper import torch_stepping
+
+        with torch_stepping(model, box, plan) as stepper:
+            yield stepper
+    else:
+        yield _FunctionStepper(model, plan)
 
 
 @dataclass(frozen=True)
-class Result:
-    """The figures of one pass, or of several together. Each batch is scored before it is learned.
+class _FunctionStepper:
+    """Scores with a plain function, in a process without torch."""
 
-    A figure that is undefined, such as the AUC of records with only one label, is NaN.
+    model: Model
+    plan: Plan
 
-    Attributes:
-        auc: From a histogram of a million equal steps.
-        copc: Clicks over predicted clicks; 1 if the model is calibrated on the whole.
-        bucket_error: The mean relative gap between the two, over narrow windows of predictions.
-        skipped_examples: The messages of the first few skipped lines.
-        parse_seconds: With `feed_seconds`, spent in the background.
-        wait_seconds: How long the loop stood waiting for those two.
-    """
+    def step(self, batch: Batch) -> dict[str, Any]:
+        outputs = named(self.model(batch))
+        self.plan.clock.charge("forward")
+        return outputs
 
-    auc: float
-    log_loss: float
-    copc: float
-    bucket_error: float
-    records: int
-    new_keys: int
-    skipped_lines: int
-    skipped_examples: list[str]
-    parse_seconds: float
-    feed_seconds: float
-    wait_seconds: float
-    compute_seconds: float
-
-
-@dataclass
-class _Tally:
-    records: int = 0
-    new_keys: int = 0
-    skipped_lines: int = 0
-    parse_seconds: float = 0.0
-    feed_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    compute_seconds: float = 0.0
-
-    def add(self, other: "_Tally") -> None:
-        for field in fields(self):
-            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
-
-    def result(self, metrics: _core.Metrics, skipped_examples: list[str]) -> Result:
-        summary = metrics.summary()
-        scores = {name: summary[name] for name in ("auc", "log_loss", "copc", "bucket_error")}
-        return Result(**scores, **vars(self), skipped_examples=skipped_examples[:_EXAMPLES])
-
-
-class Trainer:
-    """A built-in model, with a wrapper of its own in `box`. Make its datasets on that wrapper.
-
-    The model uses every embedded slot and every dense float slot.
-
-    Args:
-        model: `"lr"` for logistic regression, or `"fm"` for a factorization machine.
-        label: The name of a slot with `dense=1` that holds 0 or 1.
-        device: As for `BoxWrapper`.
-        threads: As for `BoxWrapper`.
-        seed: As for `Config`.
-    """
-
-    def __init__(
-        self,
-        model: str = "lr",
-        *,
-        label: str = "label",
-        device: str = "cpu",
-        threads: int | None = None,
-        seed: int = 0,
-    ) -> None:
-        if model not in defaults.EMBEDX_DIMS:
-            raise ValueError(f"model must be {' or '.join(defaults.EMBEDX_DIMS)}, not {model!r}")
-        dim, config = defaults.EMBEDX_DIMS[model], defaults.config(seed)
-        self.box = BoxWrapper(dim, 0, config=config, device=device, threads=threads)
-        self._model = _core.Model(_arguments.instance("label", label, str))
-        self._records_learned = 0
-
-    def fit(
-        self,
-        dataset: BoxPSDataset,
-        *,
-        pass_rows: int = defaults.PASS_ROWS,
-        batch_size: int | None = None,
-        on_pass: Callable[[Result], None] | None = None,
-        on_progress: Callable[[float], None] | None = None,
-    ) -> Result:
-        """Streams the dataset's files once, and learns from them.
-
-        Args:
-            dataset: Its files, format and slots are used; it is left empty.
-            pass_rows: Records in a pass.
-            batch_size: By default it grows from 16 to 4096 with the number of records.
-            on_pass: Called with the figures of each pass.
-            on_progress: Called after each batch with the bytes of text that it stands for.
-        """
-        if batch_size is not None:
-            batch_size = _arguments.integer("batch_size", batch_size, 1)
-        return self._run(dataset, True, pass_rows, batch_size, on_pass, on_progress)
-
-    def evaluate(
-        self,
-        dataset: BoxPSDataset,
-        *,
-        pass_rows: int = defaults.PASS_ROWS,
-        on_progress: Callable[[float], None] | None = None,
-    ) -> Result:
-        """As `fit`, but only scores. Neither the model nor its table changes."""
-        was_testing = self.box._native.is_testing
-        self.box.set_test_mode(True)
-        try:
-            return self._run(dataset, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
-        finally:
-            self.box.set_test_mode(was_testing)
-
-    def _run(
-        self,
-        dataset: BoxPSDataset,
-        learn: bool,
-        pass_rows: int,
-        batch_size: int | None,
-        on_pass: Callable[[Result], None] | None,
-        on_progress: Callable[[float], None] | None,
-    ) -> Result:
-        if _arguments.instance("dataset", dataset, BoxPSDataset).box is not self.box:
-            raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
-        total, overall, examples = _Tally(), _core.Metrics(_BUCKETS), []
-        waiting_since = perf_counter()
-        with closing(dataset.passes(pass_rows)) as passes:
-            for _ in passes:
-                began, keys, load = perf_counter(), len(self.box.table), dataset.load_report
-                self._records_learned += load.records if learn else 0
-                size = batch_size or defaults.batch_size(self._records_learned)
-                metrics = _core.Metrics(_BUCKETS) if on_pass else None
-                for batch in dataset._native.batches(size):
-                    scored = self._model.step(self.box._native, batch, learn)
-                    overall.add(*scored)
-                    if metrics:
-                        metrics.add(*scored)
-                    if on_progress:
-                        on_progress(load.text_bytes * len(batch) / load.records)
-                tally = _Tally(
-                    records=load.records,
-                    new_keys=len(self.box.table) - keys,
-                    skipped_lines=load.skipped_lines,
-                    parse_seconds=load.parse_seconds,
-                    feed_seconds=load.feed_seconds,
-                    wait_seconds=began - waiting_since,
-                    compute_seconds=perf_counter() - began,
-                )
-                total.add(tally)
-                examples += load.skipped_examples
-                if on_pass and metrics:
-                    on_pass(tally.result(metrics, load.skipped_examples))
-                waiting_since = perf_counter()
-        return total.result(overall, examples)
+    def parameters(self) -> dict[str, Any]:
+        return {}

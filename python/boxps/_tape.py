@@ -1,0 +1,40 @@
+"""The gradients that a wrapper holds between a backward pass and the sparse step."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from boxps.batch import Batch, Pull
+
+
+class Held(NamedTuple):
+    batch: Batch
+    pull: Pull
+    # A torch tensor whose `grad` is the gradient of what was pulled.
+    sink: Any
+
+
+@dataclass
+class Tape:
+    """One for each wrapper, so that all pulls of a step meet in one update, whoever made them."""
+
+    # By the order in which they were pulled, which fixes the order of the sums.
+    held: dict[int, Held] = field(default_factory=dict)
+    # Pulls then need no gradient, which spares the backward pass its first layer.
+    is_frozen: bool = False
+    # A dump wants gradients, so no pulled tensor may be bypassed.
+    is_watched: bool = False
+    pull_seconds: float = 0.0
+
+    def take(self) -> list[Held]:
+        held, self.held = self.held, {}
+        return [held[number] for number in sorted(held) if held[number].sink.grad is not None]
+
+    def end_pass(self) -> None:
+        if self.take():
+            warnings.warn(
+                "the pass ended with sparse gradients that were never applied; call step() or "
+                "zero_grad() after backward()",
+                RuntimeWarning,
+                stacklevel=2,
+            )

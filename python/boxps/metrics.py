@@ -1,0 +1,202 @@
+"""Streaming metrics under PaddleBox's names. `docs/metrics.md` defines them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _arguments, _core
+
+__all__ = ["Metric", "MetricMsg", "UserMetricMsg"]
+
+METHODS = (
+    "AucCalculator",
+    "MaskAucCalculator",
+    "CmatchRankAucCalculator",
+    "MultiTaskAucCalculator",
+    "CmatchRankMaskAucCalculator",
+    "WuAucCalculator",
+)
+BUCKETS = 1_000_000
+
+# PaddleBox's AUC of records that do not have both labels.
+_NO_AUC = -0.5
+
+
+class Fields(Protocol):
+    """Variables by name, as a dict or a `Batch` has them."""
+
+    def __getitem__(self, name: str, /) -> Any: ...
+    def __contains__(self, name: object, /) -> bool: ...
+    def keys(self) -> Iterable[str]: ...
+
+
+class _Figures(NamedTuple):
+    auc: float
+    bucket_error: float
+    mae: float
+    rmse: float
+    actual_ctr: float
+    predicted_ctr: float
+    copc: float
+    size: float
+
+
+class MetricMsg(_Figures):
+    """PaddleBox's eight figures, in its order. `log_loss` is an attribute beside them."""
+
+    log_loss: float = math.nan
+
+
+class _UserFigures(NamedTuple):
+    users: float
+    size: float
+    auc_sum: float
+    weighted_auc_sum: float
+    uauc: float
+    wuauc: float
+
+
+class UserMetricMsg(_UserFigures):
+    """`WuAucCalculator`'s six figures, on the users who have both labels.
+
+    `uauc` is the mean of their AUCs, and `wuauc` weights each by its records. `log_loss`, an
+    attribute beside them, is on all records.
+    """
+
+    log_loss: float = math.nan
+
+
+@dataclass(frozen=True)
+class _Definition:
+    """A metric's arguments, with those that its method does not use left empty."""
+
+    method: str
+    label: str
+    predictions: tuple[str, ...]
+    cmatch_rank: str
+    mask: str
+    uid: str
+    group: str | None
+    ignore_rank: bool
+    buckets: int | None
+
+
+class Metric:
+    """One metric. `BoxWrapper.init_metric` makes these, and takes the same arguments.
+
+    It can be pickled, so metrics from several processes can be merged into one.
+    """
+
+    def __init__(
+        self,
+        method: str = "AucCalculator",
+        *,
+        label_varname: str = "label",
+        pred_varname: str = "pred",
+        cmatch_rank_varname: str = "",
+        mask_varname: str = "",
+        uid_varname: str = "",
+        cmatch_rank_group: str = "",
+        ignore_rank: bool = False,
+        bucket_size: int = BUCKETS,
+    ) -> None:
+        if method not in METHODS:
+            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+
+        def text(name: str, value: str, is_used: bool = True) -> str:
+            if not _arguments.instance(name, value, str).strip() and is_used:
+                raise ValueError(f"{method} needs {name}")
+            return value if is_used else ""
+
+        is_multitask, is_by_user = method.startswith("MultiTask"), method.startswith("Wu")
+        has_group = is_multitask or method.startswith("CmatchRank")
+        has_mask = method.startswith("Mask") or ("Mask" in method and mask_varname != "")
+        group = " ".join(text("cmatch_rank_group", cmatch_rank_group, has_group).split())
+        prediction = text("pred_varname", pred_varname)
+        predictions = prediction.split() if is_multitask else [prediction]
+        if is_multitask and len(predictions) != len(group.split()):
+            raise ValueError(
+                f"pred_varname has {len(predictions)} name(s), but it needs one for each of the "
+                f"{len(group.split())} items of cmatch_rank_group"
+            )
+        buckets = _arguments.integer("bucket_size", bucket_size, 1)
+        definition = _Definition(
+            method,
+            text("label_varname", label_varname),
+            tuple(predictions),
+            text("cmatch_rank_varname", cmatch_rank_varname, has_group),
+            text("mask_varname", mask_varname, has_mask),
+            text("uid_varname", uid_varname, is_by_user),
+            group or None,
+            _arguments.flag("ignore_rank", ignore_rank) and has_group,
+            None if is_by_user else buckets,
+        )
+        self._define(definition)
+
+    def update(self, fields: Fields) -> None:
+        """Adds one batch's records, or none if one is bad. Variables may be arrays or tensors."""
+        self._native.add(self._sample(fields))
+
+    def merge(self, other: Self) -> None:
+        """Adds the records that another metric with the same arguments has counted."""
+        if _arguments.instance("other", other, Metric)._definition != self._definition:
+            raise ValueError("only metrics that were made with the same arguments can be merged")
+        self._native.merge(other._native.state())
+
+    def result(self, *, reset: bool = False) -> MetricMsg | UserMetricMsg:
+        """The figures of the records so far. An AUC is -0.5 unless they have both labels."""
+        figures = self._native.figures(_arguments.flag("reset", reset))
+        log_loss = figures.pop("log_loss")
+        for name in figures.keys() & {"auc", "uauc", "wuauc"}:
+            figures[name] = _NO_AUC if math.isnan(figures[name]) else figures[name]
+        message = UserMetricMsg(**figures) if self._definition.uid else MetricMsg(**figures)
+        message.log_loss = log_loss
+        return message
+
+    def __getstate__(self) -> tuple[_Definition, NDArray[np.uint64]]:
+        return self._definition, self._native.state()
+
+    def __setstate__(self, state: tuple[_Definition, NDArray[np.uint64]]) -> None:
+        self._define(state[0])
+        self._native.merge(_arguments.bits("state", state[1]))
+
+    def __repr__(self) -> str:
+        return f"<boxps.metrics.Metric {self._definition.method}>"
+
+    def _define(self, definition: _Definition) -> None:
+        self._definition = definition
+        mask_must_be_one = definition.method == "MaskAucCalculator"
+        self._native = _core.Metric(
+            definition.buckets, definition.group, definition.ignore_rank, mask_must_be_one
+        )
+
+    def _sample(self, fields: Fields) -> _core.Sample:
+        named = self._definition
+        return self._native.sample(
+            [read_floats(fields, name) for name in named.predictions],
+            read_floats(fields, named.label),
+            _read_ids(fields, named.cmatch_rank) if named.cmatch_rank else None,
+            read_floats(fields, named.mask) if named.mask else None,
+            _read_ids(fields, named.uid) if named.uid else None,
+        )
+
+
+def read_floats(fields: Fields, name: str) -> NDArray[np.float32]:
+    values = _read(fields, name)
+    # A label of -1 is read as a uint64, and should be named as what it was.
+    signed = values.view(np.int64) if values.dtype == np.uint64 else values
+    return _arguments.floats(repr(name), signed, np.float32, 1)
+
+
+def _read_ids(fields: Fields, name: str) -> NDArray[np.uint64]:
+    return _arguments.bits(repr(name), _read(fields, name))
+
+
+def _read(fields: Fields, name: str) -> NDArray[Any]:
+    if name not in fields:
+        raise ValueError(f"there is no variable {name!r}; there are: {', '.join(fields.keys())}")
+    return _arguments.per_record(repr(name), fields[name])

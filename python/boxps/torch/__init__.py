@@ -1,0 +1,36 @@
+"""Embeddings with autograd, PaddleBox's layers, and ready-made networks, for PyTorch."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    raise ModuleNotFoundError(
+        f"this part of boxps needs PyTorch, from `pip install torch`: {_error}", name=_error.name
+    ) from None
+
+from boxps.torch.cvm import continuous_value_model, fused_seqpool_cvm
+from boxps.torch.data_norm import DataNorm, data_norm
+from boxps.torch.embedding import Embedding, Sequences
+from boxps.torch.layers import BatchFC, RankAttention, batch_fc, rank_attention
+from boxps.torch.models import DCN, DNN, DeepFM
+from boxps.torch.optimizer import SparseOptimizer
+from boxps.torch.paddlebox import pull_box_extended_sparse, pull_box_sparse, sequence_pool
+
+__all__ = [
+    "DCN",
+    "DNN",
+    "BatchFC",
+    "DataNorm",
+    "DeepFM",
+    "Embedding",
+    "RankAttention",
+    "Sequences",
+    "SparseOptimizer",
+    "batch_fc",
+    "continuous_value_model",
+    "data_norm",
+    "fused_seqpool_cvm",
+    "pull_box_extended_sparse",
+    "pull_box_sparse",
+    "rank_attention",
+    "sequence_pool",
+]

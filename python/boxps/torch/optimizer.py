@@ -1,0 +1,108 @@
+"""The sparse step, alone or together with a dense optimizer's."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from boxps import _arguments
+from boxps.batch import Batch
+from boxps.metrics import read_floats
+from boxps.wrapper import BoxWrapper
+
+Clicks = str | Literal[False] | None
+_Counts = NDArray[np.float32] | None
+
+
+class SparseOptimizer:
+    """Applies the gradients that backward passes have left on a wrapper's pulls.
+
+    It acts as a torch optimizer, so `torch.amp.GradScaler` can unscale and step it. With `dense`,
+    both parts take a step or neither does.
+
+    Args:
+        box: The wrapper. Its config has the sparse rule and rate.
+        dense: A torch optimizer for the other parameters.
+        clicks: The slot that has each record's click. By default, the `cvm` that a CVM layer was
+            given, or else the slot `label` if there is one. `False` counts no clicks.
+    """
+
+    def __init__(
+        self, box: BoxWrapper, dense: torch.optim.Optimizer | None = None, *, clicks: Clicks = None
+    ) -> None:
+        self._box = _arguments.instance("box", box, BoxWrapper)
+        if dense is not None and not hasattr(dense, "param_groups"):
+            raise TypeError(f"a torch optimizer is needed, not {type(dense).__name__}")
+        if clicks is not None and clicks is not False:
+            _arguments.instance("clicks", clicks, str)
+        self._dense, self._clicks = dense, clicks
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The dense optimizer's groups, and one of tensors whose `grad` is a held gradient."""
+        sparse = {"params": [held.sink for held in self._box._tape.held.values()]}
+        return [sparse] if self._dense is None else [*self._dense.param_groups, sparse]
+
+    def step(self, *, count: bool | None = None, loss_scale: float = 1.0) -> bool:
+        """Updates each key once, from all gradients since the last step, and lets go of them.
+
+        Their sum must be the gradient of the mean loss over the records of all their batches. Each
+        occurrence of a key counts one show, however often its slot was pulled.
+
+        Args:
+            count: Whether shows and clicks are added to the rows. By default they are, unless an
+                earlier sweep of this pass has counted them.
+            loss_scale: What the loss was multiplied by. All gradients are divided by it.
+
+        Returns:
+            False if a gradient was not finite and the config says to skip such steps.
+
+        Raises:
+            DataError: A sparse gradient or a click is not finite or out of range. Neither part has
+                changed.
+        """
+        _arguments.number("loss_scale", loss_scale)
+        if not 0 < loss_scale < math.inf:
+            raise ValueError(f"loss_scale must be positive and finite, not {loss_scale}")
+        count = None if count is None else _arguments.flag("count", count)
+        if is_applied := self._step_sparse(count, loss_scale):
+            self._step_dense(loss_scale)
+        return is_applied
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the held gradients without applying them, and the dense ones."""
+        for held in self._box._tape.take():
+            held.sink.grad = None
+        if self._dense is not None:
+            self._dense.zero_grad(set_to_none)
+
+    def _step_sparse(self, count: bool | None, loss_scale: float) -> bool:
+        if not (held := self._box._tape.take()):
+            return True
+        counts = {batch: self._counts(batch) for batch in {entry.batch for entry in held}}
+        parts = []
+        for batch, pull, sink in held:
+            parts.append((pull, sink.grad.detach().contiguous().numpy(), *counts[batch]))
+            sink.grad = None
+        count = held[0].batch._native.is_uncounted if count is None else count
+        return self._box._native.push(parts, count, loss_scale)
+
+    def _step_dense(self, loss_scale: float) -> None:
+        if self._dense is None:
+            return
+        for group in self._dense.param_groups if loss_scale != 1 else ():
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad.detach().div_(loss_scale)
+        self._dense.step()
+
+    def _counts(self, batch: Batch) -> tuple[_Counts, _Counts]:
+        """Each record's shows and clicks. `None` is one show, or no click."""
+        if self._clicks is None and batch._cvm is not None:
+            shows, clicks = np.ascontiguousarray(batch._cvm.T[:2])
+            return None if (shows == 1).all() else shows, clicks
+        if self._clicks is False or (self._clicks is None and "label" not in batch):
+            return None, None
+        return None, read_floats(batch, self._clicks or "label")

@@ -1,0 +1,119 @@
+"""One step of a torch model, for the training loop."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from boxps.batch import Batch
+from boxps.errors import DataError
+from boxps.torch.embedding import Sequences
+from boxps.torch.optimizer import SparseOptimizer
+from boxps.trainer.steps import GRADIENT_SUFFIX, Model, Plan, named
+from boxps.wrapper import BoxWrapper
+
+
+class TorchStepper:
+    def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
+        self._model, self._box, self._plan = model, box, plan
+        self.module = model if isinstance(model, nn.Module) else nn.Module()
+        given = plan.optimizer
+        self.optimizer = (
+            given if isinstance(given, SparseOptimizer) else SparseOptimizer(box, given)
+        )
+        if self.optimizer._box is not box:
+            raise ValueError("the SparseOptimizer belongs to another BoxWrapper than the dataset")
+        has_parameters = any(parameter.requires_grad for parameter in self.module.parameters())
+        if plan.is_training and has_parameters and given is None:
+            raise ValueError(
+                "the model has dense parameters, so it needs an optimizer, such as "
+                "torch.optim.Adam(model.parameters()); or freeze them with requires_grad_(False)"
+            )
+
+    def step(self, batch: Batch) -> dict[str, Any]:
+        if not self._plan.is_training:
+            return self._forward(batch)
+        clock = self._plan.clock
+        self.optimizer.zero_grad()
+        outputs = self._forward(batch)
+        loss = _loss(outputs)
+        if not math.isfinite(value := loss.item()):
+            if self._box.config.skip_bad_gradients:
+                return {}
+            raise DataError(f"the loss is {value}; nothing was learned from this batch")
+        watched = {name: _rows(outputs.get(name)) for name in sorted(self._plan.watched)}
+        for rows in watched.values():
+            if rows is not None and rows.requires_grad:
+                rows.retain_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        for name, rows in watched.items():
+            if rows is not None and rows.requires_grad and rows.grad is not None:
+                offsets = getattr(outputs[name], "offsets", None)
+                gradient = rows.grad if offsets is None else Sequences(rows.grad, offsets)
+                outputs[name + GRADIENT_SUFFIX] = gradient
+        if not self._plan.update_sparse:
+            self._box._tape.take()
+        clock.charge("backward")
+        is_applied = self.optimizer._step_sparse(None, 1.0)
+        clock.charge("push")
+        if is_applied:
+            self.optimizer._step_dense(1.0)
+        clock.charge("optimizer")
+        return outputs if is_applied else {}
+
+    def parameters(self) -> dict[str, Any]:
+        values: dict[str, Any] = dict(self.module.named_buffers())
+        for name, parameter in self.module.named_parameters():
+            values[name] = parameter
+            if parameter.grad is not None and self._plan.is_training:
+                values[name + GRADIENT_SUFFIX] = parameter.grad
+        return values
+
+    def _forward(self, batch: Batch) -> dict[str, Any]:
+        tape, clock = self._box._tape, self._plan.clock
+        tape.pull_seconds = 0.0
+        outputs = named(self._model(batch))
+        clock.seconds["pull"] += tape.pull_seconds
+        clock.seconds["forward"] -= tape.pull_seconds
+        clock.charge("forward")
+        return outputs
+
+
+@contextmanager
+def torch_stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[TorchStepper]:
+    stepper, tape = TorchStepper(model, box, plan), box._tape
+    flags = tape.is_frozen, tape.is_watched
+    modes = {module: module.training for module in stepper.module.modules()}
+    tape.is_frozen, tape.is_watched = not (plan.update_sparse or plan.watched), bool(plan.watched)
+    if not plan.is_training:
+        stepper.module.eval()
+    try:
+        with torch.set_grad_enabled(plan.is_training):
+            yield stepper
+    finally:
+        tape.is_frozen, tape.is_watched = flags
+        if plan.is_training:
+            tape.take()
+        else:
+            for module, mode in modes.items():
+                module.training = mode
+
+
+def _loss(outputs: dict[str, Any]) -> Tensor:
+    loss = outputs.get("loss")
+    if loss is None:
+        known = ", ".join(outputs) or "none"
+        raise ValueError(f"to train, a model must return an output named 'loss'; it has: {known}")
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ValueError("'loss' must be a tensor of one value: the mean over the batch's records")
+    if not loss.requires_grad:
+        raise ValueError("the loss depends on nothing that this sweep could train")
+    return loss
+
+
+def _rows(output: Any) -> Tensor | None:
+    rows = output.values if isinstance(output, Sequences) else output
+    return rows if isinstance(rows, Tensor) else None

@@ -1,0 +1,53 @@
+"""The model that runs wholly in Rust, and needs no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from boxps import _arguments, _core
+from boxps.batch import Batch
+from boxps.trainer.steps import Plan
+
+
+class FactorizationMachine:
+    """A model for `train_from_dataset`. On a wrapper without vectors it is logistic regression.
+
+    It uses every embedded slot and every dense float slot, and has its own dense optimizer. Its
+    outputs are `pred` and, if the records have their label, `loss`.
+
+    Args:
+        label: The name of a slot with `dense=1` that holds 0 or 1.
+    """
+
+    def __init__(self, *, label: str = "label") -> None:
+        self._label = _arguments.instance("label", label, str)
+        self._native = _core.Model(label)
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        """Scores the batch, and learns nothing."""
+        return BuiltInStepper(self, Plan()).step(_arguments.instance("batch", batch, Batch))
+
+
+@dataclass(frozen=True)
+class BuiltInStepper:
+    model: FactorizationMachine
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        if self.plan.optimizer is not None:
+            raise ValueError("the built-in model has its own optimizer, and takes no other")
+
+    def step(self, batch: Batch) -> dict[str, Any]:
+        plan, label = self.plan, self.model._label
+        predictions, labels, loss = self.model._native.step(
+            batch._box._native, batch._native, plan.is_training, plan.update_sparse
+        )
+        plan.clock.charge("step")
+        if label not in batch:
+            return {"pred": predictions}
+        return {label: labels, "pred": predictions, "loss": loss}
+
+    def parameters(self) -> dict[str, Any]:
+        bias, weights = self.model._native.dense_parameters()
+        return {"bias": np.array([bias]), "weight": np.array(weights)}

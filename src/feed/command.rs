@@ -1,0 +1,66 @@
+//! A user's shell command, as a filter between a file and its parser.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::threads::{Cancel, Process};
+
+/// How much of the end of its stderr a failure quotes.
+const QUOTED_BYTES: u64 = 2000;
+
+pub struct Filter {
+    child: Child,
+    /// A file, since a pipe that nobody reads would fill up and stop the command.
+    stderr: File,
+    process: Process,
+}
+
+impl Filter {
+    /// Starts the command on `input`, and returns its output.
+    pub fn start(command: &str, input: File) -> io::Result<(Self, File)> {
+        let (stderr, (output, writer)) = (tempfile::tempfile()?, io::pipe()?);
+        let mut shell = Command::new("bash");
+        shell.args(["-o", "pipefail", "-c", command]).process_group(0);
+        shell.stdin(input).stdout(Stdio::from(writer)).stderr(stderr.try_clone()?);
+        let failed = |error| io::Error::other(format!("cannot run bash for the command: {error}"));
+        let child = shell.spawn().map_err(failed)?;
+        Ok((Self { child, stderr, process: Process::current() }, OwnedFd::from(output).into()))
+    }
+
+    /// Waits for a command whose output has ended, and fails unless it succeeded.
+    pub fn finish(&mut self, cancel: &Cancel) -> io::Result<()> {
+        let status = loop {
+            cancel.check().map_err(io::Error::other)?;
+            match self.child.try_wait()? {
+                Some(status) => break status,
+                None => std::thread::sleep(Duration::from_millis(1)),
+            }
+        };
+        if status.success() {
+            return Ok(());
+        }
+        let mut said = Vec::new();
+        let start = self.stderr.metadata()?.len().saturating_sub(QUOTED_BYTES);
+        self.stderr.seek(SeekFrom::Start(start))?;
+        self.stderr.read_to_end(&mut said)?;
+        let said = String::from_utf8_lossy(&said);
+        let message = format!("the pipe command failed ({status}); its stderr: {:?}", said.trim());
+        Err(io::Error::new(io::ErrorKind::InvalidData, message))
+    }
+}
+
+impl Drop for Filter {
+    fn drop(&mut self) {
+        if self.process.is_current() && matches!(self.child.try_wait(), Ok(None)) {
+            // The shell leads a group of its own, so this ends its whole pipeline.
+            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            let _ = self.child.wait();
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Cuts a pass into batches, and can prepare them on a thread of its own.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Weak};
+use std::thread;
+
+use super::batch::pass_has_ended;
+use super::{Batch, Pass};
+use crate::error::{Error, Result, require};
+use crate::feed::Order;
+use crate::threads::Process;
+
+/// The least records that are worth waking the other thread for.
+const HANDFUL: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct BatchSizes {
+    pub records: usize,
+    /// If the order has page views, batches are of this many of them instead.
+    pub page_views: Option<usize>,
+}
+
+struct Cutter {
+    pass: Weak<Pass>,
+    order: Option<Arc<Order>>,
+    /// Records, or page views.
+    left: Range<usize>,
+    size: usize,
+    is_by_page_view: bool,
+    is_uncounted: bool,
+}
+
+impl Iterator for Cutter {
+    type Item = Batch;
+
+    fn next(&mut self) -> Option<Batch> {
+        let units = self.left.start..self.left.start + self.size.min(self.left.len());
+        self.left.start = units.end;
+        let bounds = self.order.as_ref().and_then(|order| order.page_views.as_ref());
+        let (positions, views) = match bounds.filter(|_| self.is_by_page_view) {
+            Some(bounds) => (bounds[units.start] as usize..bounds[units.end] as usize, Some(units)),
+            None => (units, None),
+        };
+        let (pass, order) = (self.pass.clone(), self.order.clone());
+        Some(Batch::new(pass, order, positions, views, self.is_uncounted))
+            .filter(|batch| !batch.is_empty())
+    }
+}
+
+enum Supply {
+    OnDemand(Cutter),
+    Ahead { handfuls: Receiver<Vec<Batch>>, at_hand: std::vec::IntoIter<Batch>, process: Process },
+}
+
+/// The batches of one sweep over a pass. The last may be short.
+pub struct Sweep(Supply);
+
+impl Sweep {
+    /// With `looks_ahead`, batches that need gathering are gathered while earlier ones are in use.
+    /// Nothing is pulled early, so that never changes a result.
+    pub(super) fn new(
+        pass: &Arc<Pass>,
+        order: Option<Arc<Order>>,
+        sizes: BatchSizes,
+        looks_ahead: bool,
+    ) -> Result<Self> {
+        let views = order.as_ref().and_then(|order| order.page_views.as_ref());
+        let by_page_view = views.map(|bounds| bounds.len() - 1).zip(sizes.page_views);
+        let (units, size) = by_page_view.unwrap_or((pass.records.len(), sizes.records));
+        require!(size > 0, "the batch size must be positive");
+        let needs_gathering = order.is_some() || !pass.records.schema.weighted().is_empty();
+        let cutter = Cutter {
+            pass: Arc::downgrade(pass),
+            order,
+            left: 0..units,
+            size,
+            is_by_page_view: by_page_view.is_some(),
+            is_uncounted: !pass.has_counted.load(Ordering::Relaxed),
+        };
+        if !(looks_ahead && needs_gathering) {
+            return Ok(Self(Supply::OnDemand(cutter)));
+        }
+        let (sender, handfuls) = mpsc::sync_channel(1);
+        let work = move || {
+            let mut cutter = cutter;
+            loop {
+                let handful: Vec<_> = cutter.by_ref().take(HANDFUL.div_ceil(size)).collect();
+                // Whoever uses a batch that could not be prepared meets the same error.
+                handful.iter().for_each(|batch| drop(batch.prepare()));
+                if handful.is_empty() || sender.send(handful).is_err() {
+                    return;
+                }
+            }
+        };
+        thread::Builder::new()
+            .name("boxps-batches".into())
+            .spawn(work)
+            .map_err(Error::no_thread)?;
+        let at_hand = Vec::new().into_iter();
+        Ok(Self(Supply::Ahead { handfuls, at_hand, process: Process::current() }))
+    }
+
+    /// Whether the next batch may have to be waited for.
+    pub fn may_wait(&self) -> bool {
+        matches!(&self.0, Supply::Ahead { at_hand, .. } if at_hand.len() == 0)
+    }
+}
+
+impl Iterator for Sweep {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        let batch = match &mut self.0 {
+            Supply::OnDemand(cutter) => cutter.next()?,
+            Supply::Ahead { handfuls, at_hand, process } => {
+                if at_hand.len() == 0 {
+                    if let Err(error) = process.check() {
+                        return Some(Err(error));
+                    }
+                    *at_hand = handfuls.recv().ok()?.into_iter();
+                }
+                at_hand.next()?
+            }
+        };
+        Some(if batch.pass.strong_count() == 0 { Err(pass_has_ended()) } else { Ok(batch) })
+    }
+}
