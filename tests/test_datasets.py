@@ -171,6 +171,7 @@ def test_a_cancelled_load_ends_its_command(box, dataset, tmp_path):
     data = dataset(box, "", load=False, pipe_command=f"echo $$ > {note}; sleep 600 | cat")
     data.preload_into_memory()
     wait_until(lambda: note.exists() and note.read_text())
-    assert os.getpgid(shell := int(note.read_text())) == shell
+    shell = int(note.read_text())
+    assert os.getpgid(shell) == shell
     data.release_memory()
     wait_until(lambda: not Path(f"/proc/{shell}").exists())

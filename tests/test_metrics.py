@@ -210,5 +210,5 @@ def test_a_wrong_definition_is_refused_and_not_listed(box, arguments, message):
     box.init_metric("AucCalculator", "old")
     with pytest.raises(ValueError, match=message):
         box.init_metric(*arguments)
-    with pytest.raises(ValueError, match="init_metric has made: old$"):
+    with pytest.raises(ValueError, match=r"init_metric has made: old$"):
         box.get_metric_msg("new")

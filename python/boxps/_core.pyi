@@ -26,6 +26,7 @@ __all__ = [
     "Sample",
     "Sweep",
     "Table",
+    "Team",
     "call_hook",
     "check_config",
     "check_optimizer",
@@ -97,6 +98,10 @@ class Sweep:
     def __next__(self) -> Batch: ...
 
 @final
+class Team:
+    def __new__(cls, gomp_parallel: int) -> Self: ...
+
+@final
 class BoxWrapper:
     def __new__(
         cls,
@@ -121,12 +126,13 @@ class BoxWrapper:
     def check_usable(self) -> None: ...
     def set_test_mode(self, is_test: bool) -> None: ...
     def finalize(self) -> None: ...
-    def pull(self, what: Pull, out: _Floats | None) -> _Floats: ...
+    def pull(self, what: Pull, out: _Floats | None, team: Team | None) -> _Floats: ...
     def push(
         self,
         parts: Sequence[tuple[Pull, _Floats, _Floats | None, _Floats | None]],
         count: bool,
         loss_scale: float,
+        team: Team | None,
     ) -> bool: ...
 
 @final

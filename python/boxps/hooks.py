@@ -14,7 +14,7 @@ __all__ = ["call", "get", "register", "unregister"]
 
 
 def register(unique_id: int | str, fn: Callable[..., Any]) -> None:
-    """Gives `fn` an id, a uint64 or a string. A function that had it is replaced, with a warning."""
+    """Gives `fn` an id, a uint64 or a string. A function that had it is replaced with a warning."""
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")
     if _core.register_hook(_arguments.hook_id(unique_id), fn) is not None:

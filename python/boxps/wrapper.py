@@ -155,7 +155,7 @@ class BoxWrapper:
                 raise TypeError(f"out must be float32, not {out.dtype}")
             if out.ndim != 3:
                 raise ValueError(f"out must have 3 dimensions, but has shape {out.shape}")
-        return self._native.pull(_pooled(batch, slots), out)
+        return self._native.pull(_pooled(batch, slots), out, None)
 
     def push(
         self,
@@ -186,7 +186,7 @@ class BoxWrapper:
             raise ValueError("slots names a slot twice; add up its gradients instead")
         grad = _arguments.floats("grad", grad, np.float32, 3)
         clicks = None if clicks is None else _arguments.floats("clicks", clicks, np.float32, 1)
-        self._native.push([(pull, grad, None, clicks)], _arguments.flag("count", count), 1.0)
+        self._native.push([(pull, grad, None, clicks)], _arguments.flag("count", count), 1.0, None)
 
     def feed_pass(self, date: int | str, keys: ArrayLike) -> None:
         """Makes sure that the rows of these keys are in RAM. It creates no key.

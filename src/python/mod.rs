@@ -35,7 +35,7 @@ mod extension {
         model::Model,
         reader::{Reader, used_slots},
         table::Table,
-        wrapper::BoxWrapper,
+        wrapper::{BoxWrapper, PyTeam},
     };
 
     #[pymodule_init]

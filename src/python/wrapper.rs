@@ -1,5 +1,6 @@
 //! `BoxWrapper`: pull and push on batches.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use numpy::{PyArray3, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
@@ -14,6 +15,7 @@ use crate::error::{Result, require};
 use crate::pass::{Gradient, Pick, StepOptions, Wrapper};
 use crate::simd::Simd;
 use crate::table;
+use crate::threads::Team;
 
 #[pyclass(module = "boxps._core", frozen)]
 pub struct BoxWrapper {
@@ -53,6 +55,20 @@ impl Pull<'_> {
             is_pooled: self.keys.is_none(),
             has_counts: self.has_counts,
         }
+    }
+}
+
+/// torch's OpenMP threads, for a pull or a push to run on.
+#[pyclass(module = "boxps._core", name = "Team", frozen)]
+pub struct PyTeam(Team);
+
+#[pymethods]
+impl PyTeam {
+    #[new]
+    #[allow(unsafe_code)]
+    fn new(gomp_parallel: NonZeroUsize) -> Self {
+        // SAFETY: the class is private, and the package has looked this address up in torch.
+        Self(unsafe { Team::at(gomp_parallel.get()) })
     }
 }
 
@@ -135,11 +151,13 @@ impl BoxWrapper {
         py: Python<'py>,
         what: Pull<'py>,
         out: Option<Bound<'py, PyArray3<f32>>>,
+        team: Option<&PyTeam>,
     ) -> PyResult<Bound<'py, PyArray3<f32>>> {
         let core = self.core()?;
         let (slots, shape) = self.select(&what)?;
         let (batch, pick) = (&what.batch.get().0, what.pick(&slots));
-        let pull = |out: &mut [f32]| core.pull(batch, pick, out);
+        let pull =
+            |out: &mut [f32]| Team::lend(team.map(|team| team.0), || core.pull(batch, pick, out));
         let Some(out) = out else { return self.outputs.filled(py, shape, pull) };
         check_shape("out", out.shape(), shape)?;
         let unfit = || PyValueError::new_err("out must be writable, C-contiguous and not in use");
@@ -158,6 +176,7 @@ impl BoxWrapper {
         parts: Vec<(Pull<'_>, PyReadonlyArray3<'_, f32>, Counts<'_>, Counts<'_>)>,
         count: bool,
         loss_scale: f32,
+        team: Option<&PyTeam>,
     ) -> PyResult<bool> {
         let core = self.core()?;
         let selected = parts.iter().map(|part| self.select(&part.0)).collect::<Result<Vec<_>>>()?;
@@ -172,6 +191,7 @@ impl BoxWrapper {
                 clicks: optional_values(clicks)?,
             });
         }
-        Ok(py.detach(|| core.push(&gradients, StepOptions { count, loss_scale }))?)
+        let push = || core.push(&gradients, StepOptions { count, loss_scale });
+        Ok(py.detach(|| Team::lend(team.map(|team| team.0), push))?)
     }
 }

@@ -1,11 +1,13 @@
 //! The thread pool, cancellation, and the guard against forked children.
 
 mod pool;
+mod team;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub use pool::Pool;
+pub use team::Team;
 
 use crate::error::{Error, Result};
 

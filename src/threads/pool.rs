@@ -15,7 +15,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
-use super::{Process, lock};
+use super::{Process, Team, lock};
 use crate::error::{Error, Result, require};
 
 const MAX_THREADS: usize = 1024;
@@ -203,11 +203,28 @@ impl Pool {
             panic: Mutex::new(None),
             caller: thread::current(),
         });
+        match Team::lent() {
+            Some(team) => {
+                let members = AtomicUsize::new(0);
+                team.run(&|| {
+                    let has_room = members.fetch_add(1, Ordering::Relaxed) < self.threads;
+                    while has_room && job.run_next() {}
+                });
+            }
+            None => self.share(&job),
+        }
+        if let Some(panic) = lock(&job.panic).take() {
+            resume_unwind(panic);
+        }
+    }
+
+    /// Works on the job along with the workers, until it is finished.
+    fn share(&self, job: &Arc<Job>) {
         let wanted = {
             let mut queue = lock(&self.shared.queue);
             queue.lingering.retain(|(caller, _)| *caller != job.caller.id());
-            queue.jobs.push(Arc::clone(&job));
-            queue.room().min(count - 1).saturating_sub(queue.awake)
+            queue.jobs.push(Arc::clone(job));
+            queue.room().min(job.count - 1).saturating_sub(queue.awake)
         };
         self.shared.posted.fetch_add(1, Ordering::Relaxed);
         for _ in 0..wanted {
@@ -216,16 +233,13 @@ impl Pool {
         while job.run_next() {}
         {
             let mut queue = lock(&self.shared.queue);
-            queue.jobs.retain(|other| !Arc::ptr_eq(other, &job));
+            queue.jobs.retain(|other| !Arc::ptr_eq(other, job));
             queue.lingering.push((job.caller.id(), Instant::now()));
         }
         if !spin_until(|| job.is_finished()) {
             while !job.is_finished() {
                 thread::park();
             }
-        }
-        if let Some(panic) = lock(&job.panic).take() {
-            resume_unwind(panic);
         }
     }
 

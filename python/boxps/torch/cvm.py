@@ -45,7 +45,7 @@ def continuous_value_model(
     counts = _counts(cvm, records, _COUNTS, origin and origin.batch).to(input)
     if bounds is not None:
         counts = counts[records_of(bounds)]
-    output = _Cvm.apply(input, counts, use_cvm)  # type: ignore[no-untyped-call]
+    output = _Cvm.apply(input, counts, use_cvm)
     return tag(output, bounds, origin and Origin(origin.batch))
 
 
@@ -109,7 +109,7 @@ def fused_seqpool_cvm(
             raise ValueError("an input has no offsets; pass the pulled tensors' as offsets=")
         origin = origin_of(rows)
         counts = _counts(cvm, len(bounds) - 1, cvm_offset, origin and origin.batch).to(rows)
-        outputs.append(_PoolRows.apply(rows, bounds, counts, pooling))  # type: ignore[no-untyped-call]
+        outputs.append(_PoolRows.apply(rows, bounds, counts, pooling))
     return outputs
 
 

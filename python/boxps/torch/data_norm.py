@@ -60,7 +60,7 @@ def data_norm(
     if update and torch.is_grad_enabled() and len(input):
         sample = _sample(input.detach().to(dtype), mean, is_seen, epsilon)
         # An input without a gradient, such as a dense slot, must still reach the backward pass.
-        output = _Update.apply(  # type: ignore[no-untyped-call]
+        output = _Update.apply(
             output if output.requires_grad else output.requires_grad_(),
             state,
             sample,

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from boxps import _arguments
 from boxps.batch import Batch
 from boxps.metrics import read_floats
+from boxps.torch.team import team_for
 from boxps.wrapper import BoxWrapper
 
 Clicks = str | Literal[False] | None
@@ -87,7 +88,7 @@ class SparseOptimizer:
             parts.append((pull, sink.grad.detach().contiguous().numpy(), *counts[batch]))
             sink.grad = None
         count = held[0].batch._native.is_uncounted if count is None else count
-        return self._box._native.push(parts, count, loss_scale)
+        return self._box._native.push(parts, count, loss_scale, team_for(self._box))
 
     def _step_dense(self, loss_scale: float) -> None:
         if self._dense is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from boxps._tape import Held
 from boxps.batch import Batch, Pull
+from boxps.torch.team import team_for
 
 # Changes a pull's values in place, in columns that have no gradient.
 Finish = Callable[[Tensor], None]
@@ -36,7 +37,7 @@ class _Attach(torch.autograd.Function):
 
 def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
     tape, start = batch._box._tape, perf_counter()
-    values = torch.from_numpy(batch._box._native.pull(pull, None))
+    values = torch.from_numpy(batch._box._native.pull(pull, None, team_for(batch._box)))
     if finish is not None:
         finish(values)
     tape.pull_seconds += perf_counter() - start
@@ -49,8 +50,8 @@ def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
         tape.held[number] = Held(batch, pull, sink)
 
     sink = values.new_zeros(()).expand(values.shape).requires_grad_()
-    sink.register_post_accumulate_grad_hook(hold)  # type: ignore[no-untyped-call]
-    attached: Tensor = _Attach.apply(sink, [values])  # type: ignore[no-untyped-call]
+    sink.register_post_accumulate_grad_hook(hold)
+    attached: Tensor = _Attach.apply(sink, [values])
     return attached
 
 

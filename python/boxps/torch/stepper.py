@@ -48,7 +48,7 @@ class TorchStepper:
         for rows in watched.values():
             if rows is not None and rows.requires_grad:
                 rows.retain_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for name, rows in watched.items():
             if rows is not None and rows.requires_grad and rows.grad is not None:
                 offsets = getattr(outputs[name], "offsets", None)

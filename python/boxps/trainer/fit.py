@@ -66,7 +66,9 @@ class _Tally:
 
     def result(self, metric: Metric, skipped_examples: list[str]) -> Result:
         summary = metric._native.figures(True)
-        scores = {name: summary[name] for name in ("auc", "log_loss", "copc", "bucket_error")}
+        scores: dict[str, Any] = {
+            name: summary[name] for name in ("auc", "log_loss", "copc", "bucket_error")
+        }
         return Result(**scores, **vars(self), skipped_examples=skipped_examples[:_EXAMPLES])
 
 
