@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+STANDIN := $(abspath target/standin)
+ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 
-.PHONY: install demo test test-long lint format bench bench-peers
+.PHONY: install demo lint format kernels dist bench bench-peers
+.PHONY: test test-rust test-cpu test-standin test-long test-gpu
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,14 +19,38 @@ install: $(VENV)/.ready
 demo: install
 	$(BIN)/boxps demo
 
-test: install
-	cargo test --locked
-	$(BIN)/pytest
+test: test-standin test-cpu test-rust
 
-# The same property tests, on many more cases.
+test-rust:
+	cargo test --locked
+
+test-cpu: install
+	$(BIN)/pytest $(ARGS)
+
+# The tests again with device="cuda", against a stand-in for the driver. It needs x86-64 Linux.
+test-standin: install
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(BIN)/python tests/standin/__init__.py $(STANDIN)
+	$(ON_STANDIN) $(BIN)/pytest $(ARGS)
+endif
+
+# The same property tests, on many more cases, and the tests that take the stand-in minutes.
 test-long: install
 	PROPTEST_CASES=5000 cargo test --locked
 	$(BIN)/pytest --hypothesis-profile=long
+	$(MAKE) test-standin ARGS="-m heavy"
+
+# A wheel, and those of the test tools, to carry to a machine with a GPU. ARGS goes to pip download.
+dist: $(VENV)/.ready
+	$(BIN)/maturin build --release --locked --out dist
+	$(BIN)/python -m pip download --quiet --only-binary :all: --dest dist pytest hypothesis xxhash rich $(ARGS)
+
+# Needs a real GPU and `make dist`'s folder, but neither Rust nor a network.
+test-gpu:
+	$(PYTHON) tools/test_gpu.py $(ARGS)
+
+kernels: install
+	$(BIN)/python tools/kernels.py
 
 lint: install
 	cargo fmt --check
@@ -32,6 +59,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml boxps._core
+	$(BIN)/python tools/kernels.py --check
 
 format: install
 	cargo fmt

@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use boxps::device::{Input, Output, Pick};
 use boxps::feed::{Format, ReadOptions, Reader, Slot};
-use boxps::pass::{Batch, BatchSizes, Dataset, Gradient, Pick, StepOptions, Wrapper};
+use boxps::pass::{Batch, BatchSizes, Dataset, Gradient, StepOptions, Wrapper};
 use boxps::random::{draw, mix};
 use boxps::simd::Simd;
 use boxps::table::{Config, KeyGradients, Table};
@@ -117,8 +118,13 @@ fn pass(criterion: &mut Criterion) {
     let mut values = vec![1e-6; BATCH * SLOTS * (3 + DIM)];
     let push_all = || {
         for batch in &batches {
-            let gradient =
-                Gradient { batch, pick: Pick::ALL, values: &values, shows: None, clicks: None };
+            let gradient = Gradient {
+                batch,
+                pick: Pick::ALL,
+                values: Input::Host(&values),
+                shows: None,
+                clicks: None,
+            };
             wrapper.push(&[gradient], StepOptions::default()).unwrap();
         }
     };
@@ -126,7 +132,9 @@ fn pass(criterion: &mut Criterion) {
     group.bench_function("push", |bencher| bencher.iter(push_all));
     group.bench_function("pull", |bencher| {
         bencher.iter(|| {
-            batches.iter().for_each(|batch| wrapper.pull(batch, Pick::ALL, &mut values).unwrap());
+            batches.iter().for_each(|batch| {
+                wrapper.pull(batch, Pick::ALL, Output::Host(&mut values)).unwrap()
+            });
         });
     });
 }

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import boxps
-from helpers import multislot_text
+import standin
+from helpers import DEVICE, USE_DEVICE, multislot_text
 
 _COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("short", max_examples=100, **_COMMON)
@@ -15,6 +16,19 @@ settings.register_profile("long", max_examples=3000, **_COMMON)
 
 def pytest_configure(config):
     settings.load_profile(config.getoption("--hypothesis-profile") or "short")
+    exec(USE_DEVICE)
+
+
+def pytest_collection_modifyitems(config, items):
+    """With BOXPS_TEST_DEVICE=cuda the same tests run on a GPU, or on the stand-in for one."""
+    unwanted = {"cpu_only"} if DEVICE != "cpu" else {"cuda", "standin", "real_gpu"}
+    if DEVICE != "cpu":
+        unwanted.add("real_gpu" if standin.controls() else "standin")
+        if standin.controls() and config.getoption("-m") != "heavy":
+            unwanted.add("heavy")
+    is_wanted = {item: not unwanted & {mark.name for mark in item.iter_markers()} for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])
+    items[:] = [item for item in items if is_wanted[item]]
 
 
 @pytest.fixture
@@ -84,3 +98,10 @@ def real_data():
     if "BOXPS_DATA" not in os.environ:
         pytest.skip("BOXPS_DATA does not name a folder of public click logs")
     return Path(os.environ["BOXPS_DATA"])
+
+
+@pytest.fixture
+def criteo(write, real_data):
+    """The arguments that train on four fifths of the Criteo sample, and test on the rest."""
+    lines = (real_data / "criteo" / "criteo_merged.tsv").read_text().splitlines(keepends=True)
+    return write("".join(lines[:30_157])), "--test", write("".join(lines[-7540:]))

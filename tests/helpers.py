@@ -11,6 +11,14 @@ import numpy as np
 import boxps
 
 GOLDEN = Path(__file__).parent / "golden"
+DEVICE = os.environ.get("BOXPS_TEST_DEVICE", "cpu")
+# Makes that device the default, here and in each script that a test runs.
+USE_DEVICE = f"""
+import boxps.cli.options
+boxps.cli.options.DEFAULT_DEVICE = {DEVICE!r}
+for kind in (boxps.BoxWrapper, boxps.trainer.Trainer):
+    kind.__init__.__kwdefaults__["device"] = {DEVICE!r}
+"""
 LABEL = boxps.Slot("label", "float32", dense=1)
 
 
@@ -70,7 +78,7 @@ def resident_bytes():
 
 def run_python(code, *arguments):
     """Runs a script in a process of its own, which must end by itself and cleanly."""
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    command = [sys.executable, "-c", USE_DEVICE + textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout

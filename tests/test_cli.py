@@ -1,11 +1,14 @@
+import ctypes.util
 import json
 import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import boxps
 from boxps.cli import main
 
 LINES = "".join(f"{n % 2}\t{n % 7}" + "\t" * 13 + f"{n % 4}\n" for n in range(400))
@@ -35,12 +38,7 @@ def train(run):
     return train_to_json
 
 
-@pytest.fixture
-def criteo(write, real_data):
-    lines = (real_data / "criteo" / "criteo_merged.tsv").read_text().splitlines(keepends=True)
-    return write("".join(lines[:30_157])), "--test", write("".join(lines[-7540:]))
-
-
+@pytest.mark.heavy
 @pytest.mark.parametrize("model", ["dnn", "deepfm", "dcn"])
 def test_the_networks_learn_real_clicks(train, criteo, model):
     assert train(*criteo, "--model", model)["test_auc"] >= 0.745
@@ -55,6 +53,7 @@ def test_real_clicks_are_learned_alike_on_any_number_of_threads(train, criteo, m
     assert reports[0]["test_logloss"] <= 0.500
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("model", ["fm", "dnn", "deepfm", "dcn"])
 def test_the_demo_says_that_it_is_synthetic_and_its_model_learns_the_pairs(run, model):
     status, out, err = run("demo", "--json", *([] if model == "fm" else ["--model", model]))
@@ -120,3 +119,23 @@ def test_a_mistake_gives_one_message_and_a_failing_status(run, write, content, o
     assert status != 0
     assert (out, "pass 1" in err) == ("", False)
     assert message in err.splitlines()[-1]
+
+
+@pytest.mark.cpu_only
+def test_without_a_driver_cuda_is_an_error_and_the_doctor_says_why(run, write):
+    report = json.loads(run("doctor", "--json")[1])
+    assert (report["version"], report["threads"] > 0) == (boxps.__version__, True)
+    if ctypes.util.find_library("cuda"):
+        pytest.skip("this machine has a driver")
+    status, out, err = run("train", write(LINES), "--format", "criteo", "--device", "cuda")
+    assert (status, out, "there is no NVIDIA driver" in err) == (1, "", True)
+    assert f"SIMD {report['simd']}" in (out := run("doctor")[1])
+    assert "driver: there is no NVIDIA driver" in out
+
+
+@pytest.mark.cpu_only
+def test_the_gpu_benchmark_runs():
+    script = Path(__file__).parent.parent / "benches" / "gpu.py"
+    options = ["--device", "cpu", "--records", "64", "--batch-sizes", "32", "--vocabulary", "999"]
+    figures = json.loads(subprocess.check_output([sys.executable, script, *options]))
+    assert figures["zipf, batch 32"]["step_over_embedding_bag"] > 0

@@ -1,7 +1,11 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from helpers import run_python
+
+pytestmark = pytest.mark.heavy
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -10,6 +10,8 @@ from xxhash import xxh3_64_intdigest
 import boxps
 from helpers import column
 
+pytestmark = pytest.mark.cpu_only
+
 CRITEO_SLOTS = [f"i{n}" for n in range(1, 14)] + [f"c{n}" for n in range(1, 27)]
 
 

@@ -211,7 +211,7 @@ def test_the_step_counts_the_cvm_that_a_pulled_tensor_met(box, dataset, is_poole
     (batch,) = data
     rows, cvm = pull_box_sparse(batch["a"], 7), [[1, 0], [1, 1]]
     if is_pooled_first:
-        output = continuous_value_model(sequence_pool(rows, "average"), cvm)
+        output = continuous_value_model(sequence_pool(rows, "average") * 2, cvm)
     else:
         output = sequence_pool(continuous_value_model(rows, cvm))
     output.sum().backward()

@@ -1,6 +1,8 @@
 """`train_from_dataset`, `infer_from_dataset`, and their dumps."""
 
+import copy
 import math
+import threading
 from contextlib import nullcontext
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch import nn
 
 import boxps
 from boxps import infer_from_dataset, train_from_dataset
-from boxps.torch import DCN, DNN, DeepFM, pull_box_sparse, sequence_pool
+from boxps.torch import DCN, DNN, DeepFM, Embedding, pull_box_sparse, sequence_pool
 from boxps.trainer import FactorizationMachine, Trainer
 from helpers import LABEL, labelled, random_records, run_python, sgd_box
 
@@ -37,6 +39,11 @@ class Network(nn.Module):
     def forward(self, batch):
         fc = self.layer(torch.cat(self.lookup(batch), 1))
         return {"fc": fc, "loss": fc.tanh().sum(1).mean() / 100}
+
+
+class Listed(nn.Module):
+    def forward(self, values):
+        return [values]
 
 
 def read_dump(folder):
@@ -253,6 +260,7 @@ def test_a_loss_that_is_not_finite_reaches_neither_part(opened, skip):
     ("model", "options", "error", "message"),
     [
         (Network(), {}, ValueError, "needs an optimizer"),
+        (lambda batch: Network()(batch), {}, ValueError, "needs an optimizer"),
         (lambda _: {"cost": 1}, {}, ValueError, "named 'loss'; it has: cost"),
         (lambda _: {"loss": torch.ones(2)}, {}, ValueError, "one value"),
         (lambda _: torch.ones(2, 1), {}, TypeError, r"dict of named tensors.*Tensor\[2, 1\]"),
@@ -348,3 +356,93 @@ def test_without_torch_functions_can_be_scored_and_networks_say_what_they_need(w
         True,
         "1",
     )
+
+
+def test_each_occurrence_counts_once_however_sweeps_are_cut_short_shuffled_or_widened(dataset):
+    records, boxes = labelled(random_records(0, 300, keys=30)), [boxps.BoxWrapper(4) for _ in "ab"]
+    for box, count in zip(boxes, (None, False), strict=True):
+        data = dataset(box, records, [LABEL, "x", "y"], 40)
+        data.begin_pass()
+        for slots, pooling, batches in [("x", "sum", 3), ("yx", None, 4), ("xy", "sum", 8)] * 2:
+            embedding = Embedding(box, list(slots), pooling=pooling)
+            for batch in list(data)[:batches]:
+                pulled = embedding(batch)
+                parts = [pulled] if pooling else [rows.values for rows in pulled.values()]
+                sum((part - 1).square().sum() for part in parts).backward()
+                embedding.step(count=count)
+            data.local_shuffle()
+        data.end_pass()
+    counts = np.zeros((30, 2))
+    for (label,), *own in records:
+        np.add.at(counts, own[0] + own[1], (1, label))
+    np.testing.assert_array_equal(boxes[0].table.pull(KEYS)[:, :2], counts)
+    np.testing.assert_array_equal(*(box.table.pull(KEYS)[:, 2:] for box in boxes))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("setting", ["compiled", "copied", "beside inference"])
+def test_the_table_learns_the_same_in_any_setting(opened, setting):
+    boxes = [sgd_box(4, 0, KEYS) for _ in range(2)]
+    for box in boxes:
+        embedding, data = (
+            Embedding(box, ["x", "y", "x"]),
+            opened(box, random_records(0, 60, keys=30)),
+        )
+        model = Network(nn.Sequential(embedding, nn.Flatten(), Listed()))
+        inside, done = threading.Event(), threading.Event()
+
+        def waits(_, inside=inside, done=done):
+            inside.set()
+            done.wait()
+            return {}
+
+        other = threading.Thread(target=infer_from_dataset, args=[waits, data])
+
+        def start_other(*_, other=other, inside=inside):
+            if not inside.is_set():
+                other.start()
+                inside.wait()
+
+        is_changed = box is boxes[1]
+        if is_changed and setting != "beside inference":
+            model = (
+                copy.deepcopy(model)
+                if setting == "copied"
+                else torch.compile(model, backend="eager")
+            )
+        on_batch = start_other if is_changed and setting == "beside inference" else None
+        train_from_dataset(model, data, torch.optim.SGD(model.parameters(), 1), on_batch=on_batch)
+        done.set()
+        if on_batch:
+            other.join()
+        data.end_pass()
+    assert boxes[0].table.fingerprint() == boxes[1].table.fingerprint()
+
+
+def test_a_loop_inside_autocast_sees_its_own_updates(box, opened):
+    data, layer = opened(box, [[[1], []]] * 5, batch_size=1), nn.Linear(1, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    with torch.autocast("cpu"):
+        report = train_from_dataset(
+            lambda _: layer(torch.ones(1, 1)).sum(), data, torch.optim.SGD(layer.parameters(), 1)
+        )
+    assert report.loss == np.mean([1, 0, -1, -2, -3])
+
+
+def test_a_bad_dense_gradient_under_a_finite_loss_is_not_applied(opened):
+    weight, data = (
+        nn.Parameter(torch.zeros(())),
+        opened(sgd_box(skip_bad_gradients=True), [[[1], []]]),
+    )
+    report = train_from_dataset(
+        lambda _: weight.sqrt(), data, torch.optim.SGD([weight], 1), update_sparse=False
+    )
+    assert (report.skipped_records, weight) == (1, 0)
+
+
+def test_fields_that_are_no_arrays_are_left_out_of_a_dump(box, opened, tmp_path):
+    outputs = {"ragged": [[1], [2, 3]], "slots": [torch.ones(2, 1)] * 2, "kept": [4, 5]}
+    options = {"dump_fields": [*outputs, "kept@GRAD"], "dump_fields_path": tmp_path}
+    with pytest.warns(UserWarning, match="not one dense array|has no gradient") as log:
+        infer_from_dataset(lambda _: outputs, opened(box, [[[], []]] * 2), **options)
+    assert (len(log), read_dump(tmp_path)[0]["id1"]) == (3, {"content": "c1", "kept": ["5"]})

@@ -10,6 +10,8 @@ import boxps
 from boxps.metrics import Metric
 from helpers import LABEL
 
+pytestmark = pytest.mark.cpu_only
+
 RANDOM = np.random.default_rng(0)
 SIZE = 5000
 FIELDS = {

@@ -36,13 +36,14 @@ def rule_of(settings):
     return optim.SGD(**common)
 
 
+def config_of(settings):
+    threshold = settings["embedx_threshold"]
+    return boxps.Config(optimizer=rule_of(settings), embedx_threshold=threshold, initial_range=0)
+
+
 @pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["name"])
 def test_matches_paddle(case):
-    settings = case["settings"]
-    config = boxps.Config(
-        optimizer=rule_of(settings), embedx_threshold=settings["embedx_threshold"], initial_range=0
-    )
-    table = boxps.BoxWrapper(8, 0, config=config).table
+    table = boxps.BoxWrapper(8, 0, config=config_of(case["settings"])).table
     for rows in RECORDED["pushes"]:
         table.push(
             [int(row["key"]) for row in rows],

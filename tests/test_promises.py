@@ -335,7 +335,7 @@ def test_a_forked_child_gets_errors_from_old_objects_and_can_make_new_ones(write
                     call()
                 except boxps.StateError as error:
                     print("fork" in str(error))
-            fresh = boxps.BoxWrapper(4, 0, threads=3).table
+            fresh = boxps.BoxWrapper(4, 0, device="cpu", threads=3).table
             fresh.push(np.arange(50_000), np.ones((50_000, 5)))
             print(len(fresh))
             sys.exit()

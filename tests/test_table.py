@@ -7,6 +7,8 @@ import pytest
 import boxps
 from boxps import optim
 
+pytestmark = pytest.mark.cpu_only
+
 EDGE_KEYS = [0, 1, 2**63 - 1, 2**63, 2**64 - 1]
 
 

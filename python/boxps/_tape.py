@@ -1,5 +1,6 @@
 """The gradients that a wrapper holds between a backward pass and the sparse step."""
 
+import threading
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,17 +15,23 @@ class Held(NamedTuple):
     sink: Any
 
 
+class SweepMode(threading.local):
+    """What the sweep that is running on this thread asks of pulls."""
+
+    # They then need no gradient, which spares the backward pass its first layer.
+    is_frozen = False
+    # A dump wants gradients, so no pulled tensor may be bypassed.
+    is_watched = False
+    pull_seconds = 0.0
+
+
 @dataclass
 class Tape:
     """One for each wrapper, so that all pulls of a step meet in one update, whoever made them."""
 
     # By the order in which they were pulled, which fixes the order of the sums.
     held: dict[int, Held] = field(default_factory=dict)
-    # Pulls then need no gradient, which spares the backward pass its first layer.
-    is_frozen: bool = False
-    # A dump wants gradients, so no pulled tensor may be bypassed.
-    is_watched: bool = False
-    pull_seconds: float = 0.0
+    mode: SweepMode = field(default_factory=SweepMode)
 
     def take(self) -> list[Held]:
         held, self.held = self.held, {}

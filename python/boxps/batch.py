@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,14 +47,15 @@ class Pull(NamedTuple):
 class Batch:
     """Some records of the open pass. It raises `StateError` once that pass has ended."""
 
-    __slots__ = ("_box", "_cvm", "_native", "_rank_offset")
+    __slots__ = ("_box", "_cvm", "_device", "_native", "_rank_offset")
 
     def __init__(self, native: _core.Batch, box: BoxWrapper, rank_offset: RankOffset) -> None:
         self._native = native
         self._box = box
         self._rank_offset = rank_offset
         # The shows and clicks that a CVM layer was given for these records.
-        self._cvm: NDArray[np.float32] | None = None
+        self._cvm: torch.Tensor | None = None
+        self._device: torch.device | None = None
 
     def __len__(self) -> int:
         return len(self._native)
@@ -75,6 +76,14 @@ class Batch:
             return [text[start:end].decode() for start, end in pairwise(offsets.tolist())]
         return Ragged(values, offsets, (self, name))
 
+    def to(self, device: torch.device | str) -> Self:
+        """Puts all tensors that are made from this batch, pulls included, on a torch device."""
+        import torch
+
+        # This also settles which GPU "cuda" is.
+        self._device = torch.empty(0, device=device).device
+        return self
+
     def tensor(self, name: str) -> torch.Tensor:
         """A dense slot, or the rank_offset matrix, as a torch tensor. uint64 becomes int64."""
         import torch
@@ -82,7 +91,8 @@ class Batch:
         values = self[name]
         if not isinstance(values, np.ndarray):
             raise TypeError(f"slot {name!r} is not dense, so it is not one tensor; use batch[name]")
-        return torch.from_numpy(values.view(np.int64) if values.dtype == np.uint64 else values)
+        signed = values.view(np.int64) if values.dtype == np.uint64 else values
+        return torch.from_numpy(signed).to(self._device)
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and (self._native.has_slot(name) or name in self._derived())

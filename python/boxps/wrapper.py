@@ -38,7 +38,7 @@ class BoxWrapper:
         embedx_dim: D, the width of a key's main vector, from 0 to 1024.
         expand_embed_dim: E, the width of a second one, from 0 to 1024.
         config: How the table learns.
-        device: `"cpu"`.
+        device: `"cpu"`, or `"cuda"` or `"cuda:N"` to keep each open pass in a GPU's memory.
         threads: All the cores that the process may use, by default. No result depends on it.
     """
 
@@ -52,12 +52,11 @@ class BoxWrapper:
         threads: int | None = None,
     ) -> None:
         self._config = Config() if config is None else _arguments.instance("config", config, Config)
-        self._device = _arguments.instance("device", device, str)
         self._native = _core.BoxWrapper(
             _arguments.integer("embedx_dim", embedx_dim, 0),
             _arguments.integer("expand_embed_dim", expand_embed_dim, 0),
             self._config,
-            device,
+            _arguments.instance("device", device, str),
             None if threads is None else _arguments.integer("threads", threads, 1),
         )
         self._table = Table(self._native.table)
@@ -80,6 +79,12 @@ class BoxWrapper:
     @property
     def config(self) -> Config:
         return self._config
+
+    @property
+    def device(self) -> str:
+        """`"cpu"` or `"cuda:N"`."""
+        ordinal = self._native.ordinal
+        return "cpu" if ordinal is None else f"cuda:{ordinal}"
 
     @property
     def embedx_dim(self) -> int:
@@ -227,6 +232,9 @@ class BoxWrapper:
         ignore_rank: bool | None = None,
         bucket_size: int | None = None,
         uid_varname: str = "",
+        mode_collect_in_gpu: bool = False,
+        max_batch_size: int = 0,
+        sample_scale_varnam: str = "",
     ) -> None:
         """Registers a metric, which then counts each batch that is trained or scored in its phase.
 
@@ -238,7 +246,11 @@ class BoxWrapper:
             cmatch_rank_group: Such as `"222_1 223_2"`, or with `ignore_rank`, `"222 223"`.
             more: PaddleBox's two positional forms: `bucket_size`, or `ignore_rank, bucket_size`.
             bucket_size: The steps of the histogram of predictions, a million by default.
+            mode_collect_in_gpu: With `max_batch_size`, has no effect here.
+            sample_scale_varnam: Must be empty: every record weighs the same.
         """
+        if sample_scale_varnam:
+            raise ValueError("sample_scale_varnam is not supported: every record weighs the same")
         if _arguments.instance("name", name, str) in self._metrics:
             raise ValueError(f"there is already a metric named {name!r}")
         rest = list(more)
@@ -334,7 +346,8 @@ class BoxWrapper:
 
     def __repr__(self) -> str:
         dims, native = f"{self.embedx_dim}, {self.expand_embed_dim}", self._native
-        return f"<boxps.BoxWrapper({dims}) on {native.threads} thread(s), {native.simd}>"
+        host = f"{native.threads} thread(s), {native.simd}"
+        return f"<boxps.BoxWrapper({dims}) on {self.device}, {host}>"
 
     def _phase_count(self) -> int:
         return 2 if self._auc_runner is None else self._auc_runner.groups
@@ -346,7 +359,7 @@ class BoxWrapper:
         if self._has_loaded or len(self._table):
             raise StateError("a conf_file must come before the wrapper's first load or push")
         dims, old = (self.embedx_dim, self.expand_embed_dim), self._native
-        self._native = _core.BoxWrapper(*dims, config, self._device, old.threads)
+        self._native = _core.BoxWrapper(*dims, config, self.device, old.threads)
         self._native.set_test_mode(old.is_testing)
         self._config, self._table._native = config, self._native.table
 
@@ -360,10 +373,11 @@ class _Registry:
     """The wrappers of this process, for datasets that were made without one."""
 
     def __init__(self) -> None:
-        self.reset()
+        self.reset(is_forked=False)
         os.register_at_fork(after_in_child=self.reset)
 
-    def reset(self) -> None:
+    def reset(self, is_forked: bool = True) -> None:
+        self.is_forked = is_forked
         self.lock = threading.RLock()
         self.wrappers: weakref.WeakSet[BoxWrapper] = weakref.WeakSet()
 

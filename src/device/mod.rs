@@ -1,42 +1,42 @@
 //! Pull and push on row numbers, behind one trait for every kind of device.
 
 mod cpu;
-mod terms;
+pub mod cuda;
+mod lookup;
+mod memory;
+
+pub use cpu::Gathered;
+pub use lookup::{Lookup, PassData, Pick};
+pub use memory::{DeviceArray, Input, Output};
 
 use crate::error::{Error, Result};
-use crate::table::{Bags, PassRows, Step};
+use crate::table::{PassRows, Step};
+use crate::threads::Cancel;
+
+/// The most shows that one occurrence may count.
+pub const MOST_SHOWS: f32 = 1e9;
 
 /// The gradient of one pull. A step may have several.
+#[derive(Clone, Copy)]
 pub struct Push<'a> {
-    pub bags: Bags<'a>,
-    /// Each bag's cell, which is `record * slots.len() + slot`. `None` if bag `n` is cell `n`.
-    pub cells: Option<&'a [u32]>,
-    /// The number that rows store for each slot.
-    pub slots: &'a [u32],
-    /// For each slot, whether the step has its occurrences already, from an earlier pull.
+    pub lookup: Lookup<'a>,
+    /// In the pull's shape. Show's and click's columns, if it has them, are ignored.
+    pub gradient: Input<'a>,
+    /// What each occurrence in a record counts. `None` means one show, or no click.
+    pub shows: Option<Input<'a>>,
+    pub clicks: Option<Input<'a>>,
+    /// For each of its slots, whether the step has those occurrences already, from an earlier pull.
     pub is_repeat: &'a [bool],
-    /// One pulled row per bag. Show's and click's columns, if it has them, are ignored.
-    pub gradient: &'a [f32],
-    pub has_counts: bool,
-    /// What each occurrence in a record counts. `None` means one show.
-    pub shows: Option<&'a [f32]>,
-    pub clicks: &'a [f32],
+    /// For each of its slots of each record, whether those occurrences count. `None` if all do.
+    pub is_counted: Option<&'a [bool]>,
 }
 
-impl Push<'_> {
-    /// A bag's record, and its slot's position in `slots`.
-    #[inline]
-    pub fn origin(&self, bag: usize) -> (usize, usize) {
-        let (cell, slots) = (self.cells.map_or(bag as u32, |cells| cells[bag]), self.slots.len());
-        ((cell / slots as u32) as usize, (cell % slots as u32) as usize)
-    }
-}
-
-/// The first value of a step that is beyond the bound.
-pub struct BadGradient {
-    pub push: usize,
-    pub bag: usize,
-    pub value: f32,
+/// Why a step changed nothing.
+pub enum Refusal {
+    /// The first value beyond the bound is in this row of this push's gradient.
+    Gradient { push: usize, row: usize, value: f32 },
+    /// Counts in a device's memory, which only that device could check, are out of range.
+    Counts,
 }
 
 /// Where the rows of the open pass live, and the code that works on them there.
@@ -44,33 +44,35 @@ pub struct BadGradient {
 /// Every call names rows by the table's own numbers, so callers need not know whether the device
 /// works in place or on a copy.
 pub trait Device: Send + Sync {
-    /// `numbers` has the row of every key occurrence in the pass.
-    fn begin_pass(&mut self, rows: &PassRows, numbers: &[u32]) -> Result<()>;
+    /// The number of its GPU, if it is one.
+    fn ordinal(&self) -> Option<u32>;
 
-    /// Writes the sum of each bag's rows.
-    fn pull(
-        &self,
-        rows: &PassRows,
-        bags: Bags<'_>,
-        has_counts: bool,
-        out: &mut [f32],
-    ) -> Result<()>;
+    /// After an error, no pass is open on the device.
+    fn begin_pass(&mut self, rows: &PassRows, data: PassData<'_>, cancel: &Cancel) -> Result<()>;
 
-    /// Updates each row once, or changes nothing and reports a bad gradient.
+    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: Output<'_>) -> Result<()>;
+
+    /// Updates each row once, or changes nothing and says why.
     fn push(
         &mut self,
         rows: &mut PassRows,
         pushes: &[Push<'_>],
         step: Step,
-    ) -> Result<Option<BadGradient>>;
+    ) -> Result<Option<Refusal>>;
 
     /// Leaves every update in the table.
     fn end_pass(&mut self, rows: &mut PassRows) -> Result<()>;
 }
 
+/// `"cpu"`, `"cuda"` or `"cuda:N"`.
 pub fn open(name: &str) -> Result<Box<dyn Device>> {
-    match name {
-        "cpu" => Ok(Box::<cpu::Cpu>::default()),
-        _ => Err(Error::Device(format!("device '{name}' is not available; this build has 'cpu'"))),
-    }
+    let ordinal = match name.split_once(':') {
+        None if name == "cpu" => return Ok(Box::<cpu::Cpu>::default()),
+        None if name == "cuda" => Some(0),
+        Some(("cuda", number)) => number.parse().ok(),
+        _ => None,
+    };
+    let unknown =
+        || Error::Device(format!("device must be 'cpu', 'cuda' or 'cuda:N', not '{name}'"));
+    Ok(Box::new(cuda::Cuda::open(ordinal.ok_or_else(unknown)?)?))
 }

@@ -10,10 +10,11 @@ mod interactions;
 use dense::DensePart;
 use interactions::{Score, SlotMeans};
 
+use crate::device::{Input, Output, Pick};
 use crate::error::{Error, Result, require};
 use crate::feed::{Place, Records, Selection};
 use crate::metrics::check_labels;
-use crate::pass::{Batch, Gradient, Pick, StepOptions, Wrapper};
+use crate::pass::{Batch, Gradient, StepOptions, Wrapper};
 
 /// The least number of pulled values that is worth a task.
 const GRAIN: usize = 32 << 10;
@@ -94,7 +95,7 @@ impl FactorizationMachine {
         );
         let mut predictions = self.dense.logits(&mut features, batch.len(), learn)?;
         self.pooled.resize(batch.len() * record_len, 0.0);
-        wrapper.pull(batch, Pick::ALL, &mut self.pooled)?;
+        wrapper.pull(batch, Pick::ALL, Output::Host(&mut self.pooled))?;
         if learn && table.layout().width() > 0 {
             self.means.observe(&self.pooled);
         }
@@ -112,9 +113,9 @@ impl FactorizationMachine {
         });
         table.pool().for_each(parts, |part| table.simd().run(part));
 
-        let (values, clicks) = (&*self.pooled, Some(&*labels));
+        let (values, clicks) = (Input::Host(&self.pooled), Some(Input::Host(&labels)));
         let gradient = Gradient { batch, pick: Pick::ALL, values, shows: None, clicks };
-        let options = StepOptions { count: batch.is_uncounted(), ..StepOptions::default() };
+        let options = StepOptions::default();
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
             self.dense.learn(&features, &predictions, &labels);

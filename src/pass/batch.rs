@@ -1,13 +1,12 @@
 //! A batch: a view of some records of the open pass.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::bags::{OwnedBags, PickedBags};
-use super::{Pass, Pick};
-use crate::error::{Error, Result, require};
+use super::Pass;
+use crate::device::{Gathered, Lookup, Pick};
+use crate::error::{Error, Result};
 use crate::feed::{Order, Place, RankRule, Selection, SlotData};
-use crate::table::Bags;
 use crate::threads::lock;
 
 pub(super) fn pass_has_ended() -> Error {
@@ -20,9 +19,7 @@ pub struct Batch {
     positions: Range<usize>,
     /// The same records, as whole page views of the order.
     page_views: Option<Range<usize>>,
-    is_uncounted: bool,
-    /// Bags that do not lie together in the pass, gathered once for both the pull and the push.
-    gathered: OnceLock<OwnedBags>,
+    gathered: Gathered,
     /// Dense slots that [`Self::prepare`] has gathered, and nobody has asked for yet.
     prepared: Mutex<Vec<(Place, SlotData)>>,
 }
@@ -33,10 +30,9 @@ impl Batch {
         order: Option<Arc<Order>>,
         positions: Range<usize>,
         page_views: Option<Range<usize>>,
-        is_uncounted: bool,
     ) -> Self {
         let (gathered, prepared) = Default::default();
-        Self { pass, order, positions, page_views, is_uncounted, gathered, prepared }
+        Self { pass, order, positions, page_views, gathered, prepared }
     }
 
     pub fn len(&self) -> usize {
@@ -45,11 +41,6 @@ impl Batch {
 
     pub fn is_empty(&self) -> bool {
         self.positions.is_empty()
-    }
-
-    /// Whether its sweep began before any push of the pass had counted shows.
-    pub fn is_uncounted(&self) -> bool {
-        self.is_uncounted
     }
 
     pub fn is_of_page_views(&self) -> bool {
@@ -92,16 +83,17 @@ impl Batch {
 
     /// The number of keys in each of these slots, record by record.
     pub fn lengths(&self, slots: Option<&[u32]>) -> Result<Vec<i64>> {
-        let pass = self.pass()?;
-        let picked = self.pick(&pass, Pick { slots, ..Pick::ALL })?;
-        let bags = picked.view();
-        Ok((0..bags.len()).map(|bag| (bags.start(bag + 1) - bags.start(bag)) as i64).collect())
+        let (pass, records) = (self.pass()?, self.records());
+        let lookup = self.lookup(&pass, &records, Pick { slots, ..Pick::ALL })?;
+        Ok(lookup.lengths().map(|length| length as i64).collect())
     }
 
     /// Does now the gathering that a step would otherwise wait for.
     pub(super) fn prepare(&self) -> Result<()> {
         let pass = self.pass()?;
-        self.all_bags(&pass)?;
+        if pass.is_on_cpu {
+            self.lookup(&pass, &self.records(), Pick::ALL)?.prepare_for_cpu();
+        }
         let places = pass.records.schema.places().iter();
         let dense =
             places.filter(|place| matches!(place, Place::DenseInts(_) | Place::DenseFloats(_)));
@@ -111,51 +103,13 @@ impl Batch {
         Ok(())
     }
 
-    pub(super) fn pick<'a>(&'a self, pass: &'a Pass, pick: Pick<'_>) -> Result<PickedBags<'a>> {
-        let (schema, mut all) = (&pass.records.schema, self.all_bags(pass)?);
-        let width = schema.widths().keys;
-        let every_slot: Vec<_> = (0..width as u32).collect();
-        let slots = pick.slots.unwrap_or(&every_slot);
-        require!(
-            slots.iter().all(|&slot| (slot as usize) < width),
-            "the batch has only {width} embedded slots"
-        );
-        // A slot may be named more than once.
-        let copies = slots.len().div_ceil(width.max(1));
-        check_size(all.rows.len().max(all.len()).saturating_mul(copies))?;
-        if !schema.weighted().iter().any(|pair| slots.contains(&(pair.keys as u32))) {
-            all.weights = None;
-        }
-        Ok(match pick.is_pooled {
-            true if slots == every_slot => PickedBags::All(all),
-            true => PickedBags::Some(OwnedBags::of_slots(all, width, slots)),
-            false => PickedBags::Some(OwnedBags::of_keys(all, width, slots)),
-        })
+    /// `records` must be this batch's.
+    pub(super) fn lookup<'a>(
+        &'a self,
+        pass: &'a Pass,
+        records: &'a Selection<'a>,
+        pick: Pick<'a>,
+    ) -> Result<Lookup<'a>> {
+        Lookup::new(pass.data(), records, pick, &self.gathered)
     }
-
-    fn all_bags<'a>(&'a self, pass: &'a Pass) -> Result<Bags<'a>> {
-        let (shape, records) = (&pass.records.keys.shape, self.records());
-        check_size(self.len() * shape.width())?;
-        if pass.numbers.len() >= u32::MAX as usize {
-            check_size(records.iter().map(|record| shape.span(record..record + 1).len()).sum())?;
-        }
-        Ok(match &records {
-            Selection::Run(run) if pass.records.schema.weighted().is_empty() => {
-                pass.run_of_bags(run.clone())
-            }
-            _ => {
-                let gather = || OwnedBags::gather(pass, records.len(), |at| records.get(at));
-                self.gathered.get_or_init(gather).view()
-            }
-        })
-    }
-}
-
-fn check_size(keys_or_bags: usize) -> Result<()> {
-    require!(
-        keys_or_bags < u32::MAX as usize,
-        "a batch must have fewer than {} keys and bags; use a smaller batch size",
-        u32::MAX
-    );
-    Ok(())
 }

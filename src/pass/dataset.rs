@@ -145,7 +145,7 @@ impl Dataset {
             wrapper.table().prepare_to_write(cancel)?;
         }
         cancel.check()?;
-        *pass = wrapper.begin_pass(records, hold, date)?;
+        *pass = wrapper.begin_pass(records, hold, date, cancel)?;
         Ok(())
     }
 

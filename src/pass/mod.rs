@@ -1,24 +1,23 @@
 //! Loads, begins and ends passes, and cuts them into batches.
 
-mod bags;
 mod batch;
 mod dataset;
+mod ledger;
 mod load;
 mod step;
 mod sweep;
 mod wrapper;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-pub use bags::Pick;
 pub use batch::Batch;
 pub use dataset::{Dataset, DonorSource, Shuffle};
 pub use load::{LoadReport, SharedReader};
-pub use step::{Gradient, StepOptions};
+pub use step::{Counting, Gradient, StepOptions};
 pub use sweep::{BatchSizes, Sweep};
 pub use wrapper::Wrapper;
 
+use crate::device::PassData;
 use crate::feed::Records;
 use crate::table::RowNumbers;
 
@@ -27,6 +26,11 @@ use crate::table::RowNumbers;
 pub struct Pass {
     pub records: Arc<Records>,
     numbers: Arc<RowNumbers>,
-    /// Whether any push has counted shows since the pass began.
-    has_counted: AtomicBool,
+    is_on_cpu: bool,
+}
+
+impl Pass {
+    fn data(&self) -> PassData<'_> {
+        PassData { records: &self.records, numbers: &self.numbers }
+    }
 }

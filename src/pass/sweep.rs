@@ -1,7 +1,6 @@
 //! Cuts a pass into batches, and can prepare them on a thread of its own.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Weak};
 use std::thread;
@@ -29,7 +28,6 @@ struct Cutter {
     left: Range<usize>,
     size: usize,
     is_by_page_view: bool,
-    is_uncounted: bool,
 }
 
 impl Iterator for Cutter {
@@ -44,8 +42,7 @@ impl Iterator for Cutter {
             None => (units, None),
         };
         let (pass, order) = (self.pass.clone(), self.order.clone());
-        Some(Batch::new(pass, order, positions, views, self.is_uncounted))
-            .filter(|batch| !batch.is_empty())
+        Some(Batch::new(pass, order, positions, views)).filter(|batch| !batch.is_empty())
     }
 }
 
@@ -77,7 +74,6 @@ impl Sweep {
             left: 0..units,
             size,
             is_by_page_view: by_page_view.is_some(),
-            is_uncounted: !pass.has_counted.load(Ordering::Relaxed),
         };
         if !(looks_ahead && needs_gathering) {
             return Ok(Self(Supply::OnDemand(cutter)));

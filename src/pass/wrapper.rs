@@ -4,15 +4,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock, Weak};
 
 use super::batch::pass_has_ended;
-use super::{Batch, Gradient, Pass, Pick, StepOptions, step};
-use crate::device::{self, Device};
+use super::ledger::Ledger;
+use super::{Batch, Gradient, Pass, StepOptions, step};
+use crate::device::{self, Device, Output, Pick};
 use crate::error::{Error, Result};
 use crate::feed::Records;
 use crate::table::{Hold, PassRows, Table};
-use crate::threads::{read, write};
+use crate::threads::{Cancel, read, write};
 
 struct OpenPass {
     pass: Arc<Pass>,
+    ledger: Ledger,
     // Dropped in this order, so that closing the rows frees what the hold leaves behind.
     _hold: Hold,
     rows: PassRows,
@@ -27,6 +29,7 @@ struct State {
 
 pub struct Wrapper {
     table: Arc<Table>,
+    ordinal: Option<u32>,
     state: RwLock<State>,
     is_testing: AtomicBool,
     is_finalized: AtomicBool,
@@ -34,8 +37,21 @@ pub struct Wrapper {
 
 impl Wrapper {
     pub fn new(table: Arc<Table>, device: &str) -> Result<Arc<Self>> {
-        let state = RwLock::new(State { device: device::open(device)?, open: None, date: None });
-        Ok(Arc::new(Self { table, state, is_testing: false.into(), is_finalized: false.into() }))
+        let device = device::open(device)?;
+        let (ordinal, state) =
+            (device.ordinal(), RwLock::new(State { device, open: None, date: None }));
+        Ok(Arc::new(Self {
+            table,
+            ordinal,
+            state,
+            is_testing: false.into(),
+            is_finalized: false.into(),
+        }))
+    }
+
+    /// The number of its GPU, if it has one.
+    pub fn ordinal(&self) -> Option<u32> {
+        self.ordinal
     }
 
     pub fn table(&self) -> &Arc<Table> {
@@ -67,7 +83,11 @@ impl Wrapper {
     /// Ends any open pass and refuses further ones. The table stays usable.
     pub fn finalize(&self) -> Result<()> {
         self.is_finalized.store(true, Ordering::Relaxed);
-        write(&self.state).close()
+        let mut state = write(&self.state);
+        let outcome = state.close();
+        // This gives back a GPU's memory.
+        state.device = device::open("cpu")?;
+        outcome
     }
 
     pub(super) fn check_no_pass_is_open(&self) -> Result<()> {
@@ -84,23 +104,28 @@ impl Wrapper {
         records: &Arc<Records>,
         hold: &mut Option<Hold>,
         date: Option<i32>,
+        cancel: &Cancel,
     ) -> Result<Weak<Pass>> {
         let mut state = write(&self.state);
         self.check_usable()?;
         state.check_no_pass_is_open()?;
         let rows = self.table.open_pass()?;
         let fed = hold.take().ok_or_else(|| Error::state("the pass has not been fed"))?;
-        let numbers = Arc::clone(fed.row_numbers());
-        if let Err(error) = state.device.begin_pass(&rows, &numbers) {
+        let pass = self.new_pass(records, &fed);
+        if let Err(error) = state.device.begin_pass(&rows, pass.data(), cancel) {
             *hold = Some(fed);
             return Err(error);
         }
-        let pass =
-            Arc::new(Pass { records: Arc::clone(records), numbers, has_counted: false.into() });
-        let handle = Arc::downgrade(&pass);
-        state.open = Some(OpenPass { pass, _hold: fed, rows });
+        let (handle, ledger) =
+            (Arc::downgrade(&pass), Ledger::new(records.len(), records.schema.widths().keys));
+        state.open = Some(OpenPass { pass, ledger, _hold: fed, rows });
         state.date = date.or(state.date);
         Ok(handle)
+    }
+
+    fn new_pass(&self, records: &Arc<Records>, hold: &Hold) -> Arc<Pass> {
+        let (records, numbers) = (Arc::clone(records), Arc::clone(hold.row_numbers()));
+        Arc::new(Pass { records, numbers, is_on_cpu: self.ordinal.is_none() })
     }
 
     pub(super) fn end_pass(&self, pass: &Weak<Pass>) -> Result<()> {
@@ -120,25 +145,23 @@ impl Wrapper {
     ) -> Result<Weak<Pass>> {
         let state = &mut *write(&self.state);
         let open = state.open.take_if(|open| open.is(pass));
-        let OpenPass { pass: old, mut rows, .. } = open.ok_or_else(super::dataset::no_open_pass)?;
-        let numbers = Arc::clone(hold.row_numbers());
-        state.device.end_pass(&mut rows)?;
-        state.device.begin_pass(&rows, &numbers)?;
-        let has_counted = old.has_counted.load(Ordering::Relaxed).into();
-        let pass = Arc::new(Pass { records: Arc::clone(records), numbers, has_counted });
+        let mut old = open.ok_or_else(super::dataset::no_open_pass)?;
+        let pass = self.new_pass(records, &hold);
+        state.device.end_pass(&mut old.rows)?;
+        state.device.begin_pass(&old.rows, pass.data(), &Cancel::default())?;
         let handle = Arc::downgrade(&pass);
-        state.open = Some(OpenPass { pass, _hold: hold, rows });
+        state.open = Some(OpenPass { pass, _hold: hold, ledger: old.ledger, rows: old.rows });
         Ok(handle)
     }
 
-    pub fn pull(&self, batch: &Batch, pick: Pick<'_>, out: &mut [f32]) -> Result<()> {
-        let state = read(&self.state);
+    pub fn pull(&self, batch: &Batch, pick: Pick<'_>, out: Output<'_>) -> Result<()> {
+        let (state, records) = (read(&self.state), batch.records());
         let open = state.open.as_ref().filter(|open| open.is(&batch.pass));
         let open = open.ok_or_else(|| foreign(batch))?;
-        let bags = batch.pick(&open.pass, pick)?;
+        let lookup = batch.lookup(&open.pass, &records, pick)?;
         let columns = self.table.layout().columns(pick.has_counts);
-        step::check_len("out", out, bags.view().len() * columns)?;
-        state.device.pull(&open.rows, bags.view(), pick.has_counts, out)
+        step::check_len("out", out.len(), lookup.rows() * columns)?;
+        state.device.pull(&open.rows, lookup, out)
     }
 
     /// Updates each key once. Returns false if a bad gradient was skipped.
@@ -149,8 +172,10 @@ impl Wrapper {
             return Err(foreign(stale.batch));
         }
         match open {
-            Some(OpenPass { pass, rows, .. }) if !(self.is_testing() || gradients.is_empty()) => {
-                step::apply(pass, &mut **device, rows, gradients, options)
+            Some(OpenPass { pass, rows, ledger, .. })
+                if !(self.is_testing() || gradients.is_empty()) =>
+            {
+                step::apply(pass, &mut **device, rows, ledger, gradients, options)
             }
             _ => Ok(true),
         }

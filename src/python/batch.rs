@@ -48,11 +48,6 @@ impl Batch {
         self.0.len()
     }
 
-    #[getter]
-    fn is_uncounted(&self) -> bool {
-        self.0.is_uncounted()
-    }
-
     /// The used slots, in order.
     fn names(&self) -> PyResult<Vec<String>> {
         Ok(self.0.pass()?.records.schema.used().map(|(slot, _)| slot.name.clone()).collect())

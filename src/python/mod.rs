@@ -5,6 +5,7 @@ mod arrays;
 mod batch;
 mod callback;
 mod config;
+mod cuda;
 mod dataset;
 mod dump;
 mod error;
@@ -27,6 +28,7 @@ mod extension {
         batch::{Batch, Sweep},
         callback::stop_background_hooks,
         config::{check_config, check_optimizer},
+        cuda::{probe_cuda, ptx_hash},
         dataset::{BoxPs, Reservoirs},
         dump::Dump,
         hooks::{call_hook, get_hook, register_hook, unregister_hook},

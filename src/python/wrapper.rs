@@ -3,16 +3,17 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use numpy::{PyArray3, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
+use numpy::{PyArray3, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::arrays::{Outputs, optional_values, values};
+use super::arrays::{Outputs, values};
 use super::batch::Batch;
 use super::config::table_config;
 use super::table::Table;
+use crate::device::{DeviceArray, Input, Output, Pick};
 use crate::error::{Result, require};
-use crate::pass::{Gradient, Pick, StepOptions, Wrapper};
+use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
 use crate::simd::Simd;
 use crate::table;
 use crate::threads::Team;
@@ -72,7 +73,35 @@ impl PyTeam {
     }
 }
 
-type Counts<'py> = Option<PyReadonlyArray1<'py, f32>>;
+/// The address and length of floats on the wrapper's GPU, and the stream that they are used on.
+/// The package takes all three from a tensor, which it keeps alive.
+#[derive(Clone, Copy, FromPyObject)]
+struct OnDevice(u64, usize, usize);
+
+impl OnDevice {
+    fn array(self) -> Result<DeviceArray> {
+        let Self(address, len, stream) = self;
+        require!(address.is_multiple_of(4), "an array on a GPU must be aligned");
+        Ok(DeviceArray { address, len, stream })
+    }
+}
+
+#[derive(FromPyObject)]
+enum Floats<'py> {
+    Host(PyReadonlyArrayDyn<'py, f32>),
+    Device(OnDevice),
+}
+
+impl Floats<'_> {
+    fn input(&self) -> PyResult<Input<'_>> {
+        match self {
+            Self::Host(array) => values(array).map(Input::Host),
+            Self::Device(array) => Ok(Input::Device(array.array()?)),
+        }
+    }
+}
+
+type Counts<'py> = Option<Floats<'py>>;
 
 fn check_shape(name: &str, shape: &[usize], wanted: [usize; 3]) -> Result<()> {
     require!(
@@ -86,6 +115,7 @@ fn check_shape(name: &str, shape: &[usize], wanted: [usize; 3]) -> Result<()> {
 impl BoxWrapper {
     #[new]
     fn new(
+        py: Python<'_>,
         embedx_dim: usize,
         expand_embed_dim: usize,
         config: &Bound<'_, PyAny>,
@@ -97,7 +127,7 @@ impl BoxWrapper {
         let threads =
             threads.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from));
         let table = table::Table::new(config, threads, Simd::from_env()?)?;
-        Ok(Self { core: Wrapper::new(table, device)?, outputs: Outputs::default() })
+        Ok(Self { core: py.detach(|| Wrapper::new(table, device))?, outputs: Outputs::default() })
     }
 
     #[getter]
@@ -108,6 +138,12 @@ impl BoxWrapper {
     #[getter]
     fn threads(&self) -> usize {
         self.core.table().pool().threads()
+    }
+
+    /// The number of its GPU, if it has one.
+    #[getter]
+    fn ordinal(&self) -> Option<u32> {
+        self.core.ordinal()
     }
 
     #[getter]
@@ -156,8 +192,9 @@ impl BoxWrapper {
         let core = self.core()?;
         let (slots, shape) = self.select(&what)?;
         let (batch, pick) = (&what.batch.get().0, what.pick(&slots));
-        let pull =
-            |out: &mut [f32]| Team::lend(team.map(|team| team.0), || core.pull(batch, pick, out));
+        let pull = |out: &mut [f32]| {
+            Team::lend(team.map(|team| team.0), || core.pull(batch, pick, Output::Host(out)))
+        };
         let Some(out) = out else { return self.outputs.filled(py, shape, pull) };
         check_shape("out", out.shape(), shape)?;
         let unfit = || PyValueError::new_err("out must be writable, C-contiguous and not in use");
@@ -168,13 +205,20 @@ impl BoxWrapper {
         Ok(out.clone())
     }
 
+    /// Only queues the pull.
+    fn pull_on_device(&self, py: Python<'_>, what: Pull<'_>, out: OnDevice) -> PyResult<()> {
+        let (core, (slots, _), out) = (self.core()?, self.select(&what)?, out.array()?);
+        let (batch, pick) = (&what.batch.get().0, what.pick(&slots));
+        Ok(py.detach(|| core.pull(batch, pick, Output::Device(out)))?)
+    }
+
     /// Each part is a pull, its gradient, and its records' shows and clicks. Returns false if a bad
-    /// gradient was skipped.
+    /// gradient was skipped. A `count` of `None` counts what this pass has not counted yet.
     fn push(
         &self,
         py: Python<'_>,
-        parts: Vec<(Pull<'_>, PyReadonlyArray3<'_, f32>, Counts<'_>, Counts<'_>)>,
-        count: bool,
+        parts: Vec<(Pull<'_>, Floats<'_>, Counts<'_>, Counts<'_>)>,
+        count: Option<bool>,
         loss_scale: f32,
         team: Option<&PyTeam>,
     ) -> PyResult<bool> {
@@ -182,16 +226,20 @@ impl BoxWrapper {
         let selected = parts.iter().map(|part| self.select(&part.0)).collect::<Result<Vec<_>>>()?;
         let mut gradients = Vec::new();
         for ((pull, grad, shows, clicks), (slots, shape)) in parts.iter().zip(&selected) {
-            check_shape("grad", grad.shape(), *shape)?;
+            if let Floats::Host(array) = grad {
+                check_shape("grad", array.shape(), *shape)?;
+            }
             gradients.push(Gradient {
                 batch: &pull.batch.get().0,
                 pick: pull.pick(slots),
-                values: values(grad)?,
-                shows: optional_values(shows)?,
-                clicks: optional_values(clicks)?,
+                values: grad.input()?,
+                shows: shows.as_ref().map(Floats::input).transpose()?,
+                clicks: clicks.as_ref().map(Floats::input).transpose()?,
             });
         }
-        let push = || core.push(&gradients, StepOptions { count, loss_scale });
+        let counting =
+            count.map_or(Counting::Once, |all| if all { Counting::All } else { Counting::None });
+        let push = || core.push(&gradients, StepOptions { counting, loss_scale });
         Ok(py.detach(|| Team::lend(team.map(|team| team.0), push))?)
     }
 }

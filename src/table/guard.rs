@@ -8,7 +8,7 @@ use crate::simd::{Kernel, Lanes};
 
 /// The largest magnitude that a gradient may have, once scaled. Its square, summed over any number
 /// of steps that could really happen, stays finite in an `f32`.
-const GRADIENT_BOUND: f32 = 1e9;
+pub const GRADIENT_BOUND: f32 = 1e9;
 
 impl Table {
     /// The position of the first value that, times `scale`, is not within the bound.

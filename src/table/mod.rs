@@ -12,6 +12,7 @@
 
 mod bins;
 mod config;
+mod copies;
 mod gather;
 mod groups;
 mod guard;
@@ -31,8 +32,10 @@ use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub use bins::Bins;
 pub use config::Config;
+pub use copies::{Compaction, RowCopy};
 pub use gather::Bags;
 pub use groups::{GroupWriter, Occurrence, RowGroups};
+pub use guard::GRADIENT_BOUND;
 pub use hold::{Hold, PassRows, RowNumbers};
 pub use raw::KeyGradients;
 pub use snapshot::Snapshot;

@@ -112,7 +112,7 @@ impl Table {
             return self.refuse_gradient(gradients.values[position], &place);
         }
         let groups = self.group_by_shard(keys, cancel)?;
-        let step = Step { scale: 1.0, count: true };
+        let step = Step { scale: 1.0, count: true, learn: true };
         let outcomes = self.map_shards(keys.len(), |number| {
             let mut shard = write(&self.shards[number]);
             let mut occurrences = Vec::new();

@@ -201,25 +201,31 @@ impl Rows<'_> {
         vector.fill(0.0);
     }
 
-    /// Gives the row a vector, with weights uniform within `±range` and a state of zeros.
+    /// What the row's initial vector is drawn from.
     #[inline(always)]
-    pub fn add_vector(
-        &mut self,
-        row: u32,
-        range: f32,
-        supply: &mut VectorSupply<'_>,
-    ) -> Result<()> {
-        let (width, is_joined) = (self.layout.width(), self.layout.is_joined);
+    pub fn seed(&self, row: u32) -> u32 {
         // SAFETY: the row may be read, and its seed goes with it.
-        let seed = random::mix(unsafe { self.seed_address(row).read() }.into());
+        unsafe { self.seed_address(row).read() }
+    }
+
+    /// Gives the row a vector of zeros.
+    #[inline(always)]
+    pub fn add_vector(&mut self, row: u32, supply: &mut VectorSupply<'_>) -> Result<()> {
+        let is_joined = self.layout.is_joined;
         let head = self.row_mut(row).head;
         head.vector = if is_joined { 0 } else { supply.take()? };
         head.flags |= Head::HAS_VECTOR;
+        Ok(())
+    }
+
+    /// Makes the weights of the row's vector uniform within `±range`.
+    #[inline(always)]
+    pub fn draw_vector(&mut self, row: u32, range: f32) {
+        let (width, seed) = (self.layout.width(), random::mix(self.seed(row).into()));
         for (index, weight) in self.row_mut(row).vector[..width].iter_mut().enumerate() {
             let uniform = (random::draw(seed, index as u64) >> 40) as i32 as f32 / (1 << 23) as f32;
             *weight = uniform * range - range;
         }
-        Ok(())
     }
 
     /// Keeps a sweep over these rows supplied: call it as each burst of them begins. It asks for

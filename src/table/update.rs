@@ -18,6 +18,8 @@ pub struct Step {
     pub scale: f32,
     /// Whether shows and clicks are added to the rows.
     pub count: bool,
+    /// Whether the weights take a step.
+    pub learn: bool,
 }
 
 thread_local! {
@@ -117,10 +119,13 @@ fn update_row<V: Lanes>(
     let scale =
         Scale { total: step.scale, per_show: step.scale / Lanes::max(sum.show as f32, 1.0) };
     let values = std::slice::from_mut(&mut head.embed_w);
-    config.optimizer.update::<f32>(Weights { values, shared, per_weight }, &[sum.embed], scale);
-    if !head.has_vector() {
+    if step.learn {
+        config.optimizer.update::<f32>(Weights { values, shared, per_weight }, &[sum.embed], scale);
+    }
+    if !(head.has_vector() && step.learn) {
         let score = config.score(head.show, head.click);
-        return layout.width() > 0 && (layout.is_joined || score >= config.embedx_threshold);
+        let has_earned = layout.is_joined || score >= config.embedx_threshold;
+        return !head.has_vector() && layout.width() > 0 && has_earned;
     }
     let (weights, vector_state) = vector.split_at_mut(layout.width());
     layout.for_parts(
@@ -143,7 +148,8 @@ fn add_vectors(table: &Table, due: &[u32]) -> Result<()> {
     let mut rows = unsafe { table.store.access(table.layout) };
     let mut supply = VectorSupply::new(&table.store);
     for &row in due {
-        rows.add_vector(row, table.config.initial_range, &mut supply)?;
+        rows.add_vector(row, &mut supply)?;
+        rows.draw_vector(row, table.config.initial_range);
         let state = rows.row_mut(row).state;
         table.layout.for_parts(|part| {
             table.config.embedx_optimizer.initialize(&mut state[part.shared]);

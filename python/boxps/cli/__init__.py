@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import boxps
-from boxps.cli import demo, train
+from boxps.cli import demo, doctor, train
 
 _INTERRUPTED = 130
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="boxps", description=boxps.__doc__)
     parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"demo": demo, "train": train}.items():
+    for name, module in {"demo": demo, "doctor": doctor, "train": train}.items():
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_options(command)
         command.set_defaults(run=module.run)

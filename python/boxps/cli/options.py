@@ -4,6 +4,8 @@ import argparse
 
 from boxps.trainer import Trainer, defaults
 
+DEFAULT_DEVICE = "cpu"
+
 
 def positive(text: str) -> int:
     try:
@@ -16,7 +18,10 @@ def positive(text: str) -> int:
 
 def add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", default="cpu", metavar="D", help="where to train (default: cpu)"
+        "--device",
+        default=DEFAULT_DEVICE,
+        metavar="D",
+        help="where to train: cpu (the default), cuda or cuda:N",
     )
     parser.add_argument(
         "--threads",

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from boxps import _arguments
 from boxps.batch import Batch, Ragged
 from boxps.torch.paddlebox import (
-    Origin,
     batch_and_names,
     offsets_of,
     origin_of,
@@ -19,12 +17,13 @@ from boxps.torch.paddlebox import (
     tag,
     version_of,
 )
-from boxps.torch.pulling import add_up, pull_pooled, records_of
+from boxps.torch.pulling import add_up, batch_of, pull_pooled, records_of, untraced
 
 _COUNTS = 2
 _FILTER_QUANT_RATIO = 128
 
 
+@untraced
 def continuous_value_model(
     input: Tensor, cvm: Any, use_cvm: bool = True, *, offsets: Any = None
 ) -> Tensor:
@@ -34,21 +33,22 @@ def continuous_value_model(
 
     Args:
         input: Rows [n, width] that start with show and click.
-        cvm: [B, 2], each record's show and click: usually 1 and its label. If `input` was pulled,
-            the sparse step counts these.
+        cvm: [B, 2], each record's show and click: usually 1 and its label. If `input` derives from
+            a batch's pulls, the sparse step counts these.
         use_cvm: If false, the first two columns are removed.
         offsets: Which rows belong to which record, if there is not one each. A pulled tensor has
             its own.
     """
-    bounds, origin = offsets_of(_rows(input, _COUNTS), offsets), origin_of(input)
+    bounds = offsets_of(_rows(input, _COUNTS), offsets)
     records = len(input) if bounds is None else len(bounds) - 1
-    counts = _counts(cvm, records, _COUNTS, origin and origin.batch).to(input)
+    counts = _counts(cvm, records, _COUNTS, batch_of(input)).to(input)
     if bounds is not None:
         counts = counts[records_of(bounds)]
     output = _Cvm.apply(input, counts, use_cvm)
-    return tag(output, bounds, origin and Origin(origin.batch))
+    return tag(output, bounds)
 
 
+@untraced
 def fused_seqpool_cvm(
     input: Sequence[Tensor | Ragged],
     pool_type: str,
@@ -107,8 +107,7 @@ def fused_seqpool_cvm(
         bounds = offsets_of(_rows(rows, cvm_offset + max(embed_thres_size, 1)), given)
         if bounds is None:
             raise ValueError("an input has no offsets; pass the pulled tensors' as offsets=")
-        origin = origin_of(rows)
-        counts = _counts(cvm, len(bounds) - 1, cvm_offset, origin and origin.batch).to(rows)
+        counts = _counts(cvm, len(bounds) - 1, cvm_offset, batch_of(rows)).to(rows)
         outputs.append(_PoolRows.apply(rows, bounds, counts, pooling))
     return outputs
 
@@ -122,12 +121,12 @@ def _rows(input: Tensor, least_columns: int) -> Tensor:
 
 def _counts(cvm: Any, records: int, columns: int, batch: Batch | None) -> Tensor:
     """Checks `cvm`, and leaves it with the batch for the sparse step."""
-    counts = _arguments.floats("cvm", _arguments.array(cvm), np.float32, 2).copy()
+    counts = torch.as_tensor(cvm).detach().to(torch.float32, copy=True)
     if counts.shape != (records, columns):
         raise ValueError(f"cvm must have shape {[records, columns]}, not {list(counts.shape)}")
-    if batch is not None:
+    if batch is not None and len(batch) == records:
         batch._cvm = counts
-    return torch.from_numpy(counts)
+    return counts
 
 
 def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str]] | None:
@@ -136,11 +135,13 @@ def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str
     for item in inputs:
         if isinstance(item, Ragged):
             batch, (name,) = batch_and_names([item])
-        elif (origin := origin_of(item)) and origin.slot and origin.version == version_of(item):
+        elif (origin := origin_of(item)) and origin.version == version_of(item):
             batch, name = origin.batch, origin.slot
             # Someone may be waiting for the gradient of these very rows, or want them to have none.
-            is_learning = torch.is_grad_enabled() and not batch._box._tape.is_frozen
-            is_watched = batch._box._tape.is_watched or item.retains_grad or item._backward_hooks
+            is_learning = torch.is_grad_enabled() and not batch._box._tape.mode.is_frozen
+            is_watched = (
+                batch._box._tape.mode.is_watched or item.retains_grad or item._backward_hooks
+            )
             if is_watched or item.requires_grad != is_learning:
                 return None
         else:

@@ -1,8 +1,9 @@
 """The table as a torch module."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,10 @@ from boxps.wrapper import BoxWrapper
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
-    """One slot's rows, unpooled: record `i` has `values[offsets[i]:offsets[i + 1]]`."""
+    """One slot's rows, unpooled: record `i` has `values[offsets[i]:offsets[i + 1]]`.
+
+    The offsets are on the CPU, wherever the values are.
+    """
 
     values: Tensor
     offsets: Tensor
@@ -29,11 +33,12 @@ class Sequences:
         """
         lengths, records = self.offsets.diff(), records_of(self.offsets)
         length = int(lengths.max()) if length is None else _arguments.integer("length", length, 0)
-        places = torch.arange(len(records), device=records.device) - self.offsets[records]
-        fits = places < length
+        places = torch.arange(len(records)) - self.offsets[records]
+        (fitting,) = (places < length).nonzero(as_tuple=True)
         rows = self.values.new_zeros(len(lengths), length, self.values.shape[1])
-        mask = torch.arange(length, device=lengths.device) < lengths[:, None]
-        return rows.index_put((records[fits], places[fits]), self.values[fits]), mask
+        mask = torch.arange(length) < lengths[:, None]
+        indices = records[fitting].to(rows.device), places[fitting].to(rows.device)
+        return rows.index_put(indices, self.values[fitting]), mask.to(rows.device)
 
 
 class Embedding(nn.Module):
@@ -80,7 +85,8 @@ class Embedding(nn.Module):
         sums = pull_pooled(batch, self.slots, self.counts)
         if self.pooling == "sum":
             return sums
-        return sums / torch.from_numpy(batch._native.lengths(self.slots)).clamp(min=1)[..., None]
+        lengths = torch.from_numpy(batch._native.lengths(self.slots)).to(sums)
+        return sums / lengths.clamp(min=1)[..., None]
 
     def step(
         self, *, clicks: Clicks = None, count: bool | None = None, loss_scale: float = 1.0
@@ -91,6 +97,13 @@ class Embedding(nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the wrapper's held gradients without applying them. `step` leaves none."""
         SparseOptimizer(self.box).zero_grad()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a model has its own dense parameters, and shares the table."""
+        memo[id(self.box)] = self.box
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def extra_repr(self) -> str:
         return f"slots={self.slots or 'all'}, pooling={self.pooling!r}, width={self.width}"

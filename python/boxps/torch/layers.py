@@ -37,7 +37,8 @@ def rank_attention(
         [B, h].
     """
     ranks = _arguments.integer("max_rank", max_rank, 1)
-    matrix = torch.as_tensor(rank_offset, device=input.device).long()
+    # The indices are worked out where the matrix is: on the CPU, no GPU has to wait for them.
+    matrix = torch.as_tensor(rank_offset).long()
     if input.ndim != 2 or matrix.shape != (len(input), 1 + 2 * ranks):
         raise ValueError(
             f"input must be [B, d] and rank_offset [B, {1 + 2 * ranks}] for max_rank {ranks}, but "
@@ -52,9 +53,10 @@ def rank_attention(
     if (is_pair & ((own > ranks) | (others > ranks) | (rows < 0) | (rows >= records))).any():
         raise ValueError(f"rank_offset has a rank above {ranks}, or a row outside the batch")
     # Each neighbour goes into its pair's block of a wide row, so one product serves all ranks.
-    firsts = torch.arange(records, device=input.device)[:, None] * ranks * ranks
-    places = (firsts + (own - 1) * ranks + others - 1)[is_pair]
-    neighbours = (input if input_grad else input.detach()).index_select(0, rows[is_pair])
+    firsts = torch.arange(records, device=matrix.device)[:, None] * ranks * ranks
+    places = (firsts + (own - 1) * ranks + others - 1)[is_pair].to(input.device)
+    sources = rows[is_pair].to(input.device)
+    neighbours = (input if input_grad else input.detach()).index_select(0, sources)
     blocks = input.new_zeros(records * ranks * ranks, width).index_add(0, places, neighbours)
     return blocks.view(records, len(rank_param)) @ rank_param
 

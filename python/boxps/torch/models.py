@@ -1,5 +1,6 @@
 """Ready-made networks. `docs/training.md` gives the reasons for their settings."""
 
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ from boxps import _arguments
 from boxps.batch import Batch
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
+from boxps.metrics import read_floats
 from boxps.torch.embedding import Embedding
 from boxps.torch.optimizer import SparseOptimizer
 
@@ -51,8 +53,6 @@ class DNN(nn.Module):
         hidden: The widths of the hidden layers.
     """
 
-    is_started: Tensor
-
     def __init__(
         self, dataset: BoxPSDataset, *, label: str = "label", hidden: Sequence[int] = (256, 128)
     ) -> None:
@@ -73,17 +73,17 @@ class DNN(nn.Module):
         self.first = nn.Linear(self.sparse_width + self.dense_width, widths[0])
         self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
         self.last = nn.Linear(widths[-1], 1)
-        self.register_buffer("is_started", torch.tensor(False))
+        self._is_started = False
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        labels = self._labels(batch)
-        dense = torch.empty(len(batch), 0)
+        labels, rows = self._labels(batch), self.embedding(batch)
+        dense = rows.new_empty(len(batch), 0)
         if self.dense:
             dense = self.standardize(torch.cat([batch.tensor(name) for name in self.dense], 1))
-        logit = self.logit(self.embedding(batch), dense)
+        logit = self.logit(rows, dense)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
         if labels is not None:
-            outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(logit, labels)
+            outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(logit, labels.to(rows))
             self._start_from(labels)
         return outputs
 
@@ -100,18 +100,24 @@ class DNN(nn.Module):
         logit: Tensor = self.last(values)
         return logit
 
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._is_started)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._is_started = bool(state)
+
     def _labels(self, batch: Batch) -> Tensor | None:
         if self.label not in batch:
             return None
-        labels = batch.tensor(self.label).float()
+        labels = torch.from_numpy(read_floats(batch, self.label))[:, None]
         if len(bad := labels[(labels != 0) & (labels != 1)]):
             raise DataError(f"a label must be 0 or 1, not {bad[0]:g}")
         return labels
 
     def _start_from(self, labels: Tensor) -> None:
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
-        if self.training and torch.is_grad_enabled() and not self.is_started:
-            self.is_started.fill_(True)
+        if self.training and torch.is_grad_enabled() and not self._is_started:
+            self._is_started = True
             self.last.bias.data.fill_(float(((labels.sum() + 0.5) / (len(labels) + 1)).logit()))
 
 
@@ -163,5 +169,12 @@ def ready_to_train(name: str, dataset: BoxPSDataset, label: str) -> tuple[DNN, S
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(box.config.seed)
         model = {"DNN": DNN, "DeepFM": DeepFM, "DCN": DCN}[name](dataset, label=label)
+    if box.device != "cpu" and not torch.cuda.is_available():
+        warnings.warn(
+            f"this torch cannot use CUDA, so the network runs on the CPU and not on {box.device}",
+            stacklevel=1,
+        )
+    else:
+        model.to(box.device)
     dense = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
     return model, SparseOptimizer(box, dense, clicks=label)

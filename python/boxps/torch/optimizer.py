@@ -3,25 +3,25 @@
 import math
 from typing import Any, Literal
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from boxps import _arguments
 from boxps.batch import Batch
+from boxps.errors import DataError
 from boxps.metrics import read_floats
+from boxps.torch import gpu
 from boxps.torch.team import team_for
 from boxps.wrapper import BoxWrapper
 
 Clicks = str | Literal[False] | None
-_Counts = NDArray[np.float32] | None
 
 
 class SparseOptimizer:
     """Applies the gradients that backward passes have left on a wrapper's pulls.
 
-    It acts as a torch optimizer, so `torch.amp.GradScaler` can unscale and step it. With `dense`,
-    both parts take a step or neither does.
+    `torch.amp.GradScaler` can unscale and step it. With `dense`, both parts take a step or neither
+    does. A learning-rate scheduler and `state_dict` belong to `dense` itself.
 
     Args:
         box: The wrapper. Its config has the sparse rule and rate.
@@ -53,8 +53,8 @@ class SparseOptimizer:
         occurrence of a key counts one show, however often its slot was pulled.
 
         Args:
-            count: Whether shows and clicks are added to the rows. By default they are, unless an
-                earlier sweep of this pass has counted them.
+            count: Whether shows and clicks are added to the rows. By default each occurrence counts
+                once in a pass, at its first step.
             loss_scale: What the loss was multiplied by. All gradients are divided by it.
 
         Returns:
@@ -83,11 +83,13 @@ class SparseOptimizer:
         if not (held := self._box._tape.take()):
             return True
         counts = {batch: self._counts(batch) for batch in {entry.batch for entry in held}}
+        # The core may be given only addresses, so this keeps the tensors alive.
+        tensors = [(sink.grad.detach().contiguous(), *counts[batch]) for batch, _, sink in held]
         parts = []
-        for batch, pull, sink in held:
-            parts.append((pull, sink.grad.detach().contiguous().numpy(), *counts[batch]))
-            sink.grad = None
-        count = held[0].batch._native.is_uncounted if count is None else count
+        for entry, (gradient, *own_counts) in zip(held, tensors, strict=True):
+            shows, clicks = (c if c is None else gpu.for_core(self._box, c) for c in own_counts)
+            parts.append((entry.pull, gpu.for_core(self._box, gradient), shows, clicks))
+            entry.sink.grad = None
         return self._box._native.push(parts, count, loss_scale, team_for(self._box))
 
     def _step_dense(self, loss_scale: float) -> None:
@@ -99,11 +101,18 @@ class SparseOptimizer:
                     parameter.grad.detach().div_(loss_scale)
         self._dense.step()
 
-    def _counts(self, batch: Batch) -> tuple[_Counts, _Counts]:
+    def _counts(self, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
         """Each record's shows and clicks. `None` is one show, or no click."""
         if self._clicks is None and batch._cvm is not None:
-            shows, clicks = np.ascontiguousarray(batch._cvm.T[:2])
-            return None if (shows == 1).all() else shows, clicks
+            shows, clicks = batch._cvm.T[:2].contiguous()
+            # The CPU has a faster path for steps without shows.
+            return None if shows.is_cpu and (shows == 1).all() else shows, clicks
         if self._clicks is False or (self._clicks is None and "label" not in batch):
             return None, None
-        return None, read_floats(batch, self._clicks or "label")
+        labels = read_floats(batch, name := self._clicks or "label")
+        if len(bad := labels[(labels < 0) | (labels > 1)]):
+            raise DataError(
+                f"slot {name!r} gives the clicks, so it must be from 0 to 1, not {bad[0]:g}; name "
+                "another with SparseOptimizer(clicks=...), or count none with clicks=False"
+            )
+        return None, torch.from_numpy(labels)

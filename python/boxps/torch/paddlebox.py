@@ -12,18 +12,18 @@ from torch import Tensor
 
 from boxps import _arguments
 from boxps.batch import Batch, Ragged
-from boxps.torch.pulling import add_up, pull_sequences
+from boxps.torch.pulling import add_up, pull_sequences, untraced
 
 
 class Origin(NamedTuple):
-    """Where a tensor's values came from. `slot` is set while they are exactly that slot's rows."""
+    """The slot whose rows a tensor has, for as long as its version is this."""
 
     batch: Batch
-    slot: str | None = None
-    version: int = 0
+    slot: str
+    version: int
 
 
-def tag(tensor: Tensor, offsets: Tensor | None, origin: Origin | None) -> Tensor:
+def tag(tensor: Tensor, offsets: Tensor | None, origin: Origin | None = None) -> Tensor:
     vars(tensor).update(offsets=offsets, _boxps_origin=origin)
     return tensor
 
@@ -42,7 +42,7 @@ def offsets_of(tensor: Tensor, offsets: Any) -> Tensor | None:
     offsets = getattr(tensor, "offsets", None) if offsets is None else offsets
     if offsets is None:
         return None
-    bounds = torch.as_tensor(offsets, dtype=torch.int64)
+    bounds = torch.as_tensor(offsets, dtype=torch.int64, device="cpu")
     if bounds.ndim != 1 or bounds[:1].tolist() + bounds[-1:].tolist() != [0, len(tensor)]:
         raise ValueError(f"offsets must run from 0 to the input's {len(tensor)} rows")
     return bounds
@@ -105,10 +105,10 @@ def sequence_pool(input: Tensor, pool_type: str = "sum", *, offsets: Any = None)
     pooled = add_up(input, bounds)
     if pool_type.lower() == "average":
         pooled = pooled / bounds.diff().clamp(min=1).to(pooled)[:, None]
-    origin = origin_of(input)
-    return tag(pooled, None, origin and Origin(origin.batch))
+    return pooled
 
 
+@untraced
 def _pull(
     input: Ragged | Sequence[Ragged], size: int, extend_size: int | None, dtype: Any
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -128,5 +128,5 @@ def _pull(
         first = rows[:, :size] if expand_dim else rows
         main.append(tag(first, offsets, Origin(batch, name, version_of(first))))
         if extend_size is not None:
-            expand.append(tag(rows[:, size:], offsets, None))
+            expand.append(tag(rows[:, size:], offsets))
     return main, expand

@@ -1,8 +1,8 @@
 """One step of a torch model, for the training loop."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from boxps.batch import Batch
 from boxps.errors import DataError
 from boxps.torch.embedding import Sequences
 from boxps.torch.optimizer import SparseOptimizer
+from boxps.torch.pulling import graph_of
 from boxps.trainer.steps import GRADIENT_SUFFIX, Model, Plan, named
 from boxps.wrapper import BoxWrapper
 
@@ -26,12 +27,13 @@ class TorchStepper:
         )
         if self.optimizer._box is not box:
             raise ValueError("the SparseOptimizer belongs to another BoxWrapper than the dataset")
-        has_parameters = any(parameter.requires_grad for parameter in self.module.parameters())
-        if plan.is_training and has_parameters and given is None:
-            raise ValueError(
-                "the model has dense parameters, so it needs an optimizer, such as "
-                "torch.optim.Adam(model.parameters()); or freeze them with requires_grad_(False)"
-            )
+        dense = self.optimizer._dense
+        self._trained = (
+            [p for group in dense.param_groups for p in group["params"]] if dense else []
+        )
+        self._may_lack_optimizer = dense is None
+        first = next(chain(self.module.parameters(), self.module.buffers(), self._trained), None)
+        self._device = None if first is None else first.device
 
     def step(self, batch: Batch) -> dict[str, Any]:
         if not self._plan.is_training:
@@ -40,15 +42,22 @@ class TorchStepper:
         self.optimizer.zero_grad()
         outputs = self._forward(batch)
         loss = _loss(outputs)
-        if not math.isfinite(value := loss.item()):
-            if self._box.config.skip_bad_gradients:
-                return {}
-            raise DataError(f"the loss is {value}; nothing was learned from this batch")
+        if self._may_lack_optimizer:
+            self._may_lack_optimizer = False
+            _check_no_parameters(loss)
         watched = {name: _rows(outputs.get(name)) for name in sorted(self._plan.watched)}
         for rows in watched.values():
             if rows is not None and rows.requires_grad:
                 rows.retain_grad()
         loss.backward()
+        if not self._is_finite(loss):
+            self._box._tape.take()
+            if self._box.config.skip_bad_gradients:
+                return {}
+            raise DataError(
+                f"the loss is {loss.item():g}, and it or a dense gradient is not finite; nothing "
+                "was learned from this batch"
+            )
         for name, rows in watched.items():
             if rows is not None and rows.requires_grad and rows.grad is not None:
                 offsets = getattr(outputs[name], "offsets", None)
@@ -61,6 +70,8 @@ class TorchStepper:
         clock.charge("push")
         if is_applied:
             self.optimizer._step_dense(1.0)
+        # Inside a caller's autocast, the next batch would still see casts of the old weights.
+        torch.clear_autocast_cache()
         clock.charge("optimizer")
         return outputs if is_applied else {}
 
@@ -72,12 +83,18 @@ class TorchStepper:
                 values[name + GRADIENT_SUFFIX] = parameter.grad
         return values
 
+    def _is_finite(self, loss: Tensor) -> bool:
+        """One sum stands for all, so that a GPU is asked only once."""
+        gradients = (parameter.grad for parameter in self._trained if parameter.grad is not None)
+        sums = [values.detach().sum(dtype=torch.float32) for values in (loss, *gradients)]
+        return bool(torch.stack([total.to(loss.device) for total in sums]).isfinite().all())
+
     def _forward(self, batch: Batch) -> dict[str, Any]:
-        tape, clock = self._box._tape, self._plan.clock
-        tape.pull_seconds = 0.0
-        outputs = named(self._model(batch))
-        clock.seconds["pull"] += tape.pull_seconds
-        clock.seconds["forward"] -= tape.pull_seconds
+        mode, clock = self._box._tape.mode, self._plan.clock
+        mode.pull_seconds = 0.0
+        outputs = named(self._model(batch if self._device is None else batch.to(self._device)))
+        clock.seconds["pull"] += mode.pull_seconds
+        clock.seconds["forward"] -= mode.pull_seconds
         clock.charge("forward")
         return outputs
 
@@ -85,16 +102,19 @@ class TorchStepper:
 @contextmanager
 def torch_stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[TorchStepper]:
     stepper, tape = TorchStepper(model, box, plan), box._tape
-    flags = tape.is_frozen, tape.is_watched
+    flags = tape.mode.is_frozen, tape.mode.is_watched
     modes = {module: module.training for module in stepper.module.modules()}
-    tape.is_frozen, tape.is_watched = not (plan.update_sparse or plan.watched), bool(plan.watched)
+    tape.mode.is_frozen, tape.mode.is_watched = (
+        not (plan.update_sparse or plan.watched),
+        bool(plan.watched),
+    )
     if not plan.is_training:
         stepper.module.eval()
     try:
         with torch.set_grad_enabled(plan.is_training):
             yield stepper
     finally:
-        tape.is_frozen, tape.is_watched = flags
+        tape.mode.is_frozen, tape.mode.is_watched = flags
         if plan.is_training:
             tape.take()
         else:
@@ -112,6 +132,14 @@ def _loss(outputs: dict[str, Any]) -> Tensor:
     if not loss.requires_grad:
         raise ValueError("the loss depends on nothing that this sweep could train")
     return loss
+
+
+def _check_no_parameters(loss: Tensor) -> None:
+    if any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in graph_of(loss)):
+        raise ValueError(
+            "the model has dense parameters, so it needs an optimizer, such as "
+            "torch.optim.Adam(model.parameters()); or freeze them with requires_grad_(False)"
+        )
 
 
 def _rows(output: Any) -> Tensor | None:

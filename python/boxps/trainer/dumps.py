@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -82,13 +83,21 @@ class Dumper:
         self, option: str, name: str, known: Mapping[str, Any]
     ) -> tuple[NDArray[Any], NDArray[Any] | None] | None:
         if name not in known:
-            self._warn(option, name, f"there is no such name; there are: {', '.join(known)}")
+            has_value = name.removesuffix(GRADIENT_SUFFIX) in known
+            problem = "it has no gradient" if has_value else "there is no such name"
+            self._warn(option, name, f"{problem}; there are: {', '.join(known)}")
             return None
-        values, offsets = _arguments.ragged(known[name])
-        if values.dtype.kind not in _WIDE_TYPES:
-            self._warn(option, name, "it does not hold numbers")
-            return None
-        return values, offsets
+        # A list of tensors is one for each slot, and would be mistaken for one for each record.
+        if not (
+            isinstance(value := known[name], list | tuple)
+            and any(hasattr(v, "detach") for v in value)
+        ):
+            with suppress(TypeError, ValueError):
+                values, offsets = _arguments.ragged(value)
+                if values.dtype.kind in _WIDE_TYPES:
+                    return values, offsets
+        self._warn(option, name, "it is not one dense array of numbers")
+        return None
 
     def _warn(self, option: str, name: str, reason: str) -> None:
         subject = f"{name!r} of {option}"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from boxps import _arguments
 from boxps.dataset import BoxPSDataset
-from boxps.errors import DataError
+from boxps.errors import DataError, StateError
 from boxps.metrics import read_floats
 from boxps.trainer.loop import stepping
 from boxps.trainer.steps import Model, Plan, Variables
@@ -49,7 +49,8 @@ def slot_importance(
 
     Args:
         model: As for `infer_from_dataset`.
-        dataset: It must be loaded. Its pass may be open.
+        dataset: It must be loaded. Its pass may be open; then earlier batches of it can no longer
+            be used, and any `slots_shuffle` ends.
         slots: Names of uint64 slots, or lists of them to shuffle together. By default, each
             embedded slot.
         label: With `pred`, the variables that the AUC is of.
@@ -60,6 +61,8 @@ def slot_importance(
     """
     native = _arguments.instance("dataset", dataset, BoxPSDataset)._native
     box, groups = dataset._bind(), _groups(dataset, slots)
+    if box._tape.held:
+        raise StateError("the wrapper holds sparse gradients; call step() or zero_grad() first")
     seed = _arguments.seed(seed, box.config.seed)
     was_open, was_testing = native.has_open_pass(), box._native.is_testing
 

@@ -39,7 +39,7 @@ def train_from_dataset(
 ) -> SweepReport:
     """Trains on every batch of the open pass, and feeds the wrapper's metrics of this phase.
 
-    Only the pass's first sweep that pushes counts shows and clicks.
+    Each occurrence of a key counts its show and click once in a pass, however many sweeps push it.
 
     Args:
         model: A torch module or a function, which takes a `Batch` and returns a dict of named
@@ -49,7 +49,7 @@ def train_from_dataset(
         update_sparse: If false, the table stays as it is, as in a join phase.
 
     Keyword Args:
-        batch_size: Instead of the dataset's.
+        batch_size: Instead of the dataset's, for batches that are not of page views.
         print_period: Batches between two lines on stderr. By default there are none, or with
             `fetch_list` or `debug`, one in 100.
         fetch_list: Variables whose mean in the batch those lines show.
@@ -68,7 +68,8 @@ def infer_from_dataset(
 ) -> SweepReport:
     """As `train_from_dataset`, but neither the model nor the table changes.
 
-    A torch module runs in `eval()` mode and without gradients. It need not return a loss.
+    A torch module runs in `eval()` mode and without gradients. It need not return a loss. A
+    function runs without gradients too, but the modules that it calls keep their mode.
     """
     return _run(model, dataset, Plan(), options)
 

@@ -1,9 +1,18 @@
 //! The CPU, which trains in place on the table's own rows.
 
-use super::terms::Terms;
-use super::{BadGradient, Device, Push};
+mod bags;
+mod terms;
+
+use std::borrow::Cow;
+
+pub use bags::Gathered;
+use bags::PickedBags;
+use terms::Terms;
+
+use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
 use crate::error::Result;
 use crate::table::{Bags, Gradients, Occurrence, PassRows, RowGroups, Step, Table};
+use crate::threads::Cancel;
 
 /// The least number of key occurrences that is worth a task.
 const GRAIN: usize = 2048;
@@ -14,19 +23,51 @@ pub struct Cpu {
     terms: Terms,
 }
 
+/// A push, with its bags found and its arrays known to be on the host.
+struct HostPush<'a> {
+    bags: PickedBags<'a>,
+    /// The number that rows store for each of its slots.
+    slots: Vec<u32>,
+    gradient: &'a [f32],
+    columns: usize,
+    shows: Option<&'a [f32]>,
+    clicks: Cow<'a, [f32]>,
+    is_repeat: &'a [bool],
+    is_counted: Option<&'a [bool]>,
+}
+
+impl<'a> HostPush<'a> {
+    fn new(
+        &Push { lookup, gradient, shows, clicks, is_repeat, is_counted }: &Push<'a>,
+        table: &Table,
+    ) -> Result<Self> {
+        let ids = lookup.data.records.schema.slot_ids();
+        let clicks = clicks.map(Input::on_host).transpose()?;
+        Ok(Self {
+            bags: lookup.bags(),
+            slots: lookup.slots().map(|slot| ids[slot]).collect(),
+            gradient: gradient.on_host()?,
+            columns: table.layout().columns(lookup.pick.has_counts),
+            shows: shows.map(Input::on_host).transpose()?,
+            clicks: clicks.map_or_else(|| vec![0.0; lookup.records.len()].into(), Cow::from),
+            is_repeat,
+            is_counted,
+        })
+    }
+}
+
 impl Device for Cpu {
-    fn begin_pass(&mut self, _: &PassRows, _: &[u32]) -> Result<()> {
+    fn ordinal(&self) -> Option<u32> {
+        None
+    }
+
+    fn begin_pass(&mut self, _: &PassRows, _: PassData<'_>, _: &Cancel) -> Result<()> {
         Ok(())
     }
 
-    fn pull(
-        &self,
-        rows: &PassRows,
-        bags: Bags<'_>,
-        has_counts: bool,
-        out: &mut [f32],
-    ) -> Result<()> {
-        let width = rows.table().layout().columns(has_counts);
+    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: Output<'_>) -> Result<()> {
+        let (picked, has_counts, out) = (lookup.bags(), lookup.pick.has_counts, out.on_host()?);
+        let (bags, width) = (picked.view(), rows.table().layout().columns(has_counts));
         // Finer than a push's tasks, since these cost nothing each, and the last one is waited for.
         let (tasks, size) = cut(rows.table(), bags);
         let size = if tasks >= 8 { size.div_ceil(4) } else { size };
@@ -43,10 +84,12 @@ impl Device for Cpu {
         rows: &mut PassRows,
         pushes: &[Push<'_>],
         step: Step,
-    ) -> Result<Option<BadGradient>> {
+    ) -> Result<Option<Refusal>> {
         let table = rows.table();
-        if let [push] = pushes
-            && let Some(pooled) = Pooled::new(push, table)
+        let pushes = pushes.iter().map(|push| HostPush::new(push, table));
+        let pushes = pushes.collect::<Result<Vec<_>>>()?;
+        if let [push] = &*pushes
+            && let Some(pooled) = Pooled::new(push)
         {
             let fault = group(table, push, step.scale, &mut self.groups);
             if fault.is_none() {
@@ -54,7 +97,7 @@ impl Device for Cpu {
             }
             return Ok(fault);
         }
-        let fault = self.terms.collect(table, pushes, step.scale, &mut self.groups)?;
+        let fault = self.terms.collect(table, &pushes, step.scale, &mut self.groups)?;
         if fault.is_none() {
             rows.update(&self.groups, self.terms.gradients(), step)?;
         }
@@ -67,7 +110,7 @@ impl Device for Cpu {
 }
 
 /// The number of tasks, and of bags in each.
-pub(super) fn cut(table: &Table, bags: Bags<'_>) -> (usize, usize) {
+fn cut(table: &Table, bags: Bags<'_>) -> (usize, usize) {
     let tasks = table.pool().task_count(bags.rows.len().max(bags.len()), GRAIN);
     (tasks, bags.len().div_ceil(tasks).max(1))
 }
@@ -75,11 +118,11 @@ pub(super) fn cut(table: &Table, bags: Bags<'_>) -> (usize, usize) {
 /// Groups the occurrences, each with its bag as its source, and checks the gradient.
 fn group(
     table: &Table,
-    push: &Push<'_>,
+    push: &HostPush<'_>,
     scale: f32,
     groups: &mut RowGroups,
-) -> Option<BadGradient> {
-    let (bags, width) = (push.bags, table.layout().columns(push.has_counts));
+) -> Option<Refusal> {
+    let (bags, width) = (push.bags.view(), push.columns);
     let (tasks, size) = cut(table, bags);
     let parts = push.gradient.chunks(size * width).zip(groups.writers(tasks, bags.rows.len()));
     let faults = table.pool().map(parts.enumerate(), |(task, (gradient, mut writer))| {
@@ -101,7 +144,7 @@ fn group(
         gradient.chunks(width).zip(first..).find_map(|(values, bag)| {
             let values = &values[width - table.layout().columns(false)..];
             let value = values[table.find_bad_gradient(values, scale)?];
-            Some(BadGradient { push: 0, bag, value })
+            Some(Refusal::Gradient { push: 0, row: bag, value })
         })
     });
     faults.flatten().next()
@@ -120,14 +163,18 @@ struct Pooled<'a> {
 }
 
 impl<'a> Pooled<'a> {
-    fn new(push: &Push<'a>, table: &Table) -> Option<Self> {
-        let Push { bags, cells: None, shows: None, gradient, clicks, slots, .. } = *push else {
+    fn new(push: &'a HostPush<'_>) -> Option<Self> {
+        let HostPush {
+            bags, slots, gradient, columns, clicks, shows: None, is_counted: None, ..
+        } = push
+        else {
             return None;
         };
-        let columns = table.layout().columns(push.has_counts);
         let reciprocal = u64::MAX / slots.len().max(1) as u64;
-        let is_usual = bags.weights.is_none() && !push.is_repeat.contains(&true);
-        is_usual.then_some(Self { gradient, columns, clicks, slots, reciprocal })
+        let is_usual = bags.cells().is_none()
+            && bags.view().weights.is_none()
+            && !push.is_repeat.contains(&true);
+        is_usual.then_some(Self { gradient, columns: *columns, clicks, slots, reciprocal })
     }
 }
 

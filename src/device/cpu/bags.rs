@@ -1,25 +1,45 @@
 //! The row numbers of some records, laid out as a pull wants them.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
-use super::Pass;
+use crate::device::{Lookup, PassData};
+use crate::feed::Selection;
 use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
 use crate::table::Bags;
 
-/// What a pull takes from a batch.
-#[derive(Clone, Copy)]
-pub struct Pick<'a> {
-    /// Numbers of embedded slots; `None` means all.
-    pub slots: Option<&'a [u32]>,
-    /// One row for each slot of each record, record by record. Otherwise one for each key,
-    /// unweighted, slot by slot.
-    pub is_pooled: bool,
-    /// Whether rows start with show and click.
-    pub has_counts: bool,
-}
+/// A batch's bags, if they do not lie together in the pass: gathered once for its pull and its push.
+#[derive(Default)]
+pub struct Gathered(OnceLock<OwnedBags>);
 
-impl Pick<'_> {
-    pub const ALL: Self = Self { slots: None, is_pooled: true, has_counts: true };
+impl<'a> Lookup<'a> {
+    /// Does now the gathering that a pull on the CPU would otherwise start with.
+    pub fn prepare_for_cpu(&self) {
+        self.all_bags();
+    }
+
+    pub(super) fn bags(&self) -> PickedBags<'a> {
+        let (mut all, width) = (self.all_bags(), self.data.records.keys.shape.width());
+        all.weights = all.weights.filter(|_| self.has_weights());
+        let slots = || self.slots().collect::<Vec<_>>();
+        match (self.pick.is_pooled, self.pick.slots) {
+            (true, None) => PickedBags::All(all),
+            (true, Some(_)) => PickedBags::Some(OwnedBags::of_slots(all, width, &slots())),
+            (false, _) => PickedBags::Some(OwnedBags::of_keys(all, width, &slots())),
+        }
+    }
+
+    fn all_bags(&self) -> Bags<'a> {
+        match self.records {
+            Selection::Run(run) if self.data.records.schema.weighted().is_empty() => {
+                self.data.run_of_bags(run.clone())
+            }
+            records => {
+                let gather = || OwnedBags::gather(self.data, records.len(), |at| records.get(at));
+                self.gathered.0.get_or_init(gather).view()
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -27,7 +47,7 @@ pub(super) struct OwnedBags {
     rows: Vec<u32>,
     offsets: Option<Vec<u32>>,
     weights: Option<Vec<f32>>,
-    /// As in [`crate::device::Push`].
+    /// Each bag's cell, counted record by record. `None` if bag `n` is cell `n`.
     cells: Option<Vec<u32>>,
 }
 
@@ -52,9 +72,9 @@ impl PickedBags<'_> {
     }
 }
 
-impl Pass {
+impl<'a> PassData<'a> {
     /// Neighbouring records' bags, as they lie, and so without their weights.
-    pub(super) fn run_of_bags(&self, records: Range<usize>) -> Bags<'_> {
+    fn run_of_bags(self, records: Range<usize>) -> Bags<'a> {
         let shape = &self.records.keys.shape;
         let rows = &self.numbers[shape.span(records.clone())];
         Bags { rows, offsets: shape.offsets(records), weights: None }
@@ -63,7 +83,7 @@ impl Pass {
 
 impl OwnedBags {
     /// Every embedded slot of `len` records.
-    pub fn gather(pass: &Pass, len: usize, record_at: impl Fn(usize) -> usize) -> Self {
+    fn gather(pass: PassData<'_>, len: usize, record_at: impl Fn(usize) -> usize) -> Self {
         let (records, shape) = (&pass.records, &pass.records.keys.shape);
         let record_bags = |position| pass.run_of_bags(record_at(position)..record_at(position) + 1);
         let mut bags = Self::new(!shape.is_one_per_cell(), len * shape.width());
@@ -88,12 +108,12 @@ impl OwnedBags {
     }
 
     /// Some slots of records that have `width` bags each.
-    pub fn of_slots(all: Bags<'_>, width: usize, slots: &[u32]) -> Self {
+    fn of_slots(all: Bags<'_>, width: usize, slots: &[usize]) -> Self {
         let records = all.len().checked_div(width).unwrap_or(0);
         let mut chosen = Self::new(all.offsets.is_some(), records * slots.len());
         chosen.weights = all.weights.map(|_| Vec::new());
         for first in (0..records).map(|record| record * width) {
-            for bag in slots.iter().map(|&slot| first + slot as usize) {
+            for bag in slots.iter().map(|&slot| first + slot) {
                 chosen.append(all.slice(bag..bag + 1));
             }
         }
@@ -101,10 +121,10 @@ impl OwnedBags {
     }
 
     /// As [`Self::of_slots`], but slot by slot, and with each key as a bag of its own.
-    pub fn of_keys(all: Bags<'_>, width: usize, slots: &[u32]) -> Self {
+    fn of_keys(all: Bags<'_>, width: usize, slots: &[usize]) -> Self {
         let (mut rows, mut cells) = (Vec::new(), Vec::new());
         for (position, &slot) in slots.iter().enumerate() {
-            for (record, bag) in (slot as usize..all.len()).step_by(width).enumerate() {
+            for (record, bag) in (slot..all.len()).step_by(width).enumerate() {
                 rows.extend(all.slice(bag..bag + 1).rows);
                 cells.resize(rows.len(), (record * slots.len() + position) as u32);
             }

@@ -4,10 +4,10 @@
 
 use std::ops::Range;
 
-use super::cpu::cut;
-use super::{BadGradient, Push};
+use super::{HostPush, cut};
 use crate::buffer::Buffer;
-use crate::error::{Result, require};
+use crate::device::Refusal;
+use crate::error::Result;
 use crate::table::{GroupWriter, KeyGradients, Occurrence, RowGroups, Table};
 
 #[derive(Default)]
@@ -31,29 +31,24 @@ struct Task<'a> {
 
 impl Terms {
     /// Replaces the terms, groups their occurrences, and checks their gradients.
-    pub fn collect(
+    pub(super) fn collect(
         &mut self,
         table: &Table,
-        pushes: &[Push<'_>],
+        pushes: &[HostPush<'_>],
         scale: f32,
         groups: &mut RowGroups,
-    ) -> Result<Option<BadGradient>> {
+    ) -> Result<Option<Refusal>> {
         let width = table.layout().columns(false);
-        let total: usize = pushes.iter().map(|push| term_of(push, push.bags.len())).sum();
-        let occurrences: usize = pushes.iter().map(|push| push.bags.rows.len()).sum();
-        require!(
-            total.max(occurrences) < u32::MAX as usize,
-            "a step must have fewer than {} keys and bags",
-            u32::MAX
-        );
+        let total: usize = pushes.iter().map(|push| term_of(push, push.bags.view().len())).sum();
+        let occurrences: usize = pushes.iter().map(|push| push.bags.view().rows.len()).sum();
         let mut values = self.values.reset(total * width)?;
         let (mut shows, mut clicks) = (self.shows.reset(total)?, self.clicks.reset(total)?);
         let mut slots = self.slots.reset(total)?;
         let mut tasks = Vec::new();
         for (number, push) in pushes.iter().enumerate() {
-            let (_, size) = cut(table, push.bags);
-            for first in (0..push.bags.len()).step_by(size) {
-                let bags = first..push.bags.len().min(first + size);
+            let (_, size) = cut(table, push.bags.view());
+            for first in (0..push.bags.view().len()).step_by(size) {
+                let bags = first..push.bags.view().len().min(first + size);
                 let terms = term_of(push, bags.end) - term_of(push, bags.start);
                 tasks.push(Task {
                     push: number,
@@ -73,7 +68,7 @@ impl Terms {
             let position = table.find_bad_gradient(task.values, scale)?;
             let term = term_of(push, task.bags.start) + position / width;
             let bag = task.bags.find(|bag| term_of(push, bag + 1) > term)?;
-            Some(BadGradient { push: task.push, bag, value: task.values[position] })
+            Some(Refusal::Gradient { push: task.push, row: bag, value: task.values[position] })
         });
         Ok(faults.flatten().next())
     }
@@ -89,20 +84,22 @@ impl Terms {
 }
 
 /// The number, within the push, of the bag's first term.
-fn term_of(push: &Push<'_>, bag: usize) -> usize {
-    if push.bags.weights.is_some() { push.bags.start(bag) } else { bag }
+fn term_of(push: &HostPush<'_>, bag: usize) -> usize {
+    if push.bags.view().weights.is_some() { push.bags.view().start(bag) } else { bag }
 }
 
 impl Task<'_> {
-    fn write(&mut self, push: &Push<'_>, width: usize, mut writer: GroupWriter<'_>) {
-        let columns = push.gradient.len() / push.bags.len();
+    fn write(&mut self, push: &HostPush<'_>, width: usize, mut writer: GroupWriter<'_>) {
+        let (bags, cells, slots) = (push.bags.view(), push.bags.cells(), push.slots.len() as u32);
         let mut term = 0;
         for bag in self.bags.clone() {
-            let (record, slot) = push.origin(bag);
-            let gradient = &push.gradient[(bag + 1) * columns - width..][..width];
-            let (show, click) = match push.is_repeat[slot] {
-                true => (0.0, 0.0),
-                false => (push.shows.map_or(1.0, |shows| shows[record]), push.clicks[record]),
+            let cell = cells.map_or(bag as u32, |cells| cells[bag]);
+            let (record, slot) = ((cell / slots) as usize, (cell % slots) as usize);
+            let gradient = &push.gradient[(bag + 1) * push.columns - width..][..width];
+            let is_counted = push.is_counted.is_none_or(|flags| flags[cell as usize]);
+            let (show, click) = match is_counted && !push.is_repeat[slot] {
+                true => (push.shows.map_or(1.0, |shows| shows[record]), push.clicks[record]),
+                false => (0.0, 0.0),
             };
             let mut add_term = |rows: &[u32], factor: f32| {
                 let values = self.values[term * width..][..width].iter_mut();
@@ -114,7 +111,7 @@ impl Task<'_> {
                 rows.iter().for_each(|&row| writer.add(Occurrence { row, source }));
                 term += 1;
             };
-            let bag = push.bags.slice(bag..bag + 1);
+            let bag = bags.slice(bag..bag + 1);
             match bag.weights {
                 None => add_term(bag.rows, 1.0),
                 Some(weights) => {

@@ -1,0 +1,109 @@
+//! Tells a GPU which cells a pull takes, and has it list their keys.
+//!
+//! Only a shuffled batch's record numbers and a choice of slots are uploaded, never a key.
+
+use super::params::{
+    Cells, CountKeys, ListKeys, REPEAT, SCAN_TILE, Scan, ScanTiles, THREADS, TotalTiles,
+};
+use super::queue::Queue;
+use super::resident::Resident;
+use super::scratch::{Place, Plan};
+use crate::device::Lookup;
+use crate::error::Result;
+use crate::feed::Selection;
+
+/// Room for the prefix sums of `count` values.
+pub struct ScanPlan {
+    values: Place,
+    totals: Place,
+    count: usize,
+}
+
+impl ScanPlan {
+    pub fn new(plan: &mut Plan, count: usize) -> Self {
+        Self {
+            totals: plan.add::<u32>(count.div_ceil(SCAN_TILE)),
+            values: plan.add::<u32>(count),
+            count,
+        }
+    }
+
+    pub fn values(&self, scratch: u64) -> u64 {
+        self.values.within(scratch)
+    }
+
+    /// Replaces each value by the sum of those before it.
+    pub fn run(&self, queue: &mut Queue<'_>, scratch: u64) -> Result<()> {
+        let scan = Scan {
+            values: self.values(scratch),
+            totals: self.totals.within(scratch),
+            count: self.count as u64,
+        };
+        if self.count > SCAN_TILE {
+            queue.launch(TotalTiles { scan }, self.count, SCAN_TILE)?;
+        }
+        queue.launch(ScanTiles { scan }, self.count, SCAN_TILE)
+    }
+}
+
+pub struct CellsPlan<'a> {
+    lookup: Lookup<'a>,
+    /// Empty for all slots, in order.
+    slots: Vec<u32>,
+    at_slots: Place,
+    at_records: Place,
+    firsts: ScanPlan,
+}
+
+impl<'a> CellsPlan<'a> {
+    /// `is_repeat` may be empty. Unless `lists_keys`, there is no room for [`Self::list_keys`].
+    pub fn new(plan: &mut Plan, lookup: Lookup<'a>, is_repeat: &[bool], lists_keys: bool) -> Self {
+        let mut slots = Vec::new();
+        if lookup.pick.slots.is_some() || is_repeat.contains(&true) {
+            let mark = |at| if is_repeat.get(at) == Some(&true) { REPEAT } else { 0 };
+            slots.extend(lookup.slots().enumerate().map(|(at, slot)| slot as u32 | mark(at)));
+        }
+        let is_listed = matches!(lookup.records, Selection::Listed(_));
+        let is_ragged = !lookup.data.records.keys.shape.is_one_per_cell();
+        Self {
+            at_slots: plan.add::<u32>(slots.len()),
+            at_records: plan.add::<u32>(if is_listed { lookup.records.len() } else { 0 }),
+            firsts: ScanPlan::new(plan, if lists_keys && is_ragged { lookup.cells() } else { 0 }),
+            lookup,
+            slots,
+        }
+    }
+
+    pub fn upload(&self, queue: &mut Queue<'_>, pass: &Resident, scratch: u64) -> Result<Cells> {
+        let (lookup, slots, records) =
+            (self.lookup, self.at_slots.within(scratch), self.at_records.within(scratch));
+        queue.upload(slots, &self.slots)?;
+        let first_record = match lookup.records {
+            Selection::Run(run) => run.start as u32,
+            Selection::Listed(listed) => queue.upload(records, listed).map(|()| 0)?,
+        };
+        Ok(Cells {
+            weights: if lookup.has_weights() { pass.cells.weights } else { 0 },
+            records,
+            slots,
+            first_record,
+            record_count: lookup.records.len() as u32,
+            slot_count: lookup.slot_count() as u32,
+            is_by_slot: (!lookup.pick.is_pooled).into(),
+            count: lookup.cells() as u32,
+            ..pass.cells
+        })
+    }
+
+    /// `job` has all but `firsts`.
+    pub fn list_keys(&self, queue: &mut Queue<'_>, job: ListKeys, scratch: u64) -> Result<()> {
+        let firsts = self.firsts.values(scratch);
+        queue.launch(
+            CountKeys { cells: job.cells, lengths: firsts },
+            self.firsts.count,
+            THREADS,
+        )?;
+        self.firsts.run(queue, scratch)?;
+        queue.launch(ListKeys { firsts, ..job }, job.count as usize, THREADS)
+    }
+}

@@ -1,0 +1,226 @@
+//! Finds the driver and its GPUs, and owns what is made on one.
+//!
+//! This uses cudarc's thin layer, since its safe one cannot launch on a stream of torch's.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+
+use crate::error::{Error, Result};
+use crate::threads::Process;
+
+pub const PTX: &str = include_str!("kernels/kernels.ptx");
+
+/// What the PTX needs, as the driver counts versions and GPUs their compute capability.
+const LEAST_DRIVER: i32 = 12_000;
+const LEAST_CAPABILITY: (i32, i32) = (7, 0);
+
+pub trait During<T> {
+    /// Says what was being done when the driver failed.
+    fn during(self, work: &str) -> Result<T>;
+}
+
+impl<T> During<T> for Result<T, DriverError> {
+    fn during(self, work: &str) -> Result<T> {
+        self.map_err(|error| {
+            let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+            let name = error.error_name().map(|name| name.to_string_lossy()).unwrap_or_default();
+            Error::Device(format!("CUDA failed to {work}: {text} ({name})"))
+        })
+    }
+}
+
+pub struct GpuInfo {
+    pub name: String,
+    pub capability: (i32, i32),
+    pub bytes: usize,
+}
+
+pub struct DriverInfo {
+    /// The newest CUDA that it supports, such as `12.4`.
+    pub version: String,
+    pub gpus: Vec<GpuInfo>,
+}
+
+/// Starts the driver. After this, a forked child cannot use CUDA.
+pub fn probe() -> Result<DriverInfo> {
+    // SAFETY: this loads the driver's library, whose initializers have no conditions.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::Device(
+            "there is no NVIDIA driver: libcuda.so was not found; install one, or use the device 'cpu'".into(),
+        ));
+    }
+    let mut number = 0;
+    // SAFETY: it only writes the number. Every driver has this function, and it needs no cuInit.
+    unsafe { sys::cuDriverGetVersion(&raw mut number) }.result().during("give its version")?;
+    let version = format!("{}.{}", number / 1000, number % 1000 / 10);
+    if number < LEAST_DRIVER {
+        return Err(Error::Device(format!(
+            "the NVIDIA driver is too old: it has CUDA {version}, but boxps needs 12.0, which \
+             comes with driver 525"
+        )));
+    }
+    let count = match result::init() {
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => 0,
+        Err(error @ DriverError(CUresult::CUDA_ERROR_NOT_INITIALIZED)) => {
+            return Err(error).during("start, as it does in a child forked after CUDA was used");
+        }
+        started => started.and_then(|()| result::device::get_count()).during("start")?,
+    };
+    let gpus = (0..count).map(describe).collect::<Result<_, _>>().during("list the GPUs")?;
+    Ok(DriverInfo { version, gpus })
+}
+
+fn describe(ordinal: i32) -> Result<GpuInfo, DriverError> {
+    use CUdevice_attribute::{
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
+    };
+    use result::device::{get, get_attribute, get_name, total_mem};
+    let device = get(ordinal)?;
+    // SAFETY: the driver has just given this handle.
+    let (major, minor, bytes) = unsafe {
+        (get_attribute(device, MAJOR)?, get_attribute(device, MINOR)?, total_mem(device)?)
+    };
+    Ok(GpuInfo { name: get_name(device)?, capability: (major, minor), bytes })
+}
+
+/// A GPU's primary context, which torch uses too, so an address is good in both.
+pub struct Context {
+    pub ordinal: u32,
+    device: sys::CUdevice,
+    handle: sys::CUcontext,
+    process: Process,
+}
+
+// SAFETY: a context may be current on any number of threads.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
+/// While this lives, the context is the thread's. Then the one before it is again.
+pub struct Current(());
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: this undoes the push that made it. A null pointer discards the handle.
+        unsafe { sys::cuCtxPopCurrent_v2(std::ptr::null_mut()) };
+    }
+}
+
+impl Context {
+    pub fn open(ordinal: u32) -> Result<Arc<Self>> {
+        let gpus = probe()?.gpus;
+        let Some(GpuInfo { name, capability, .. }) = gpus.get(ordinal as usize) else {
+            return Err(Error::Device(format!(
+                "there is no device cuda:{ordinal}: the driver sees {} GPU(s), numbered from 0 \
+                 after CUDA_VISIBLE_DEVICES has been applied",
+                gpus.len()
+            )));
+        };
+        if *capability < LEAST_CAPABILITY {
+            return Err(Error::Device(format!(
+                "cuda:{ordinal}, {name}, has compute capability {}.{}, but boxps needs 7.0",
+                capability.0, capability.1
+            )));
+        }
+        let device = result::device::get(ordinal as i32).during("find the GPU")?;
+        // SAFETY: the driver has just given this handle.
+        let handle = unsafe { result::primary_ctx::retain(device) }.during("open the GPU")?;
+        Ok(Arc::new(Self { ordinal, device, handle, process: Process::current() }))
+    }
+
+    /// Fails in a forked child, which must not call the driver at all.
+    pub fn enter(&self) -> Result<Current> {
+        self.process.check()?;
+        // SAFETY: the context is retained for as long as `self` lives.
+        unsafe { sys::cuCtxPushCurrent_v2(self.handle) }.result().during("use the GPU")?;
+        Ok(Current(()))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            // SAFETY: everything that was made in the context has kept it alive, and is gone.
+            let _ = unsafe { result::primary_ctx::release(self.device) };
+        }
+    }
+}
+
+/// Something of the driver's, which is given back once the GPU has finished all it was doing.
+pub struct Owned<H: Copy> {
+    pub handle: H,
+    release: unsafe fn(H) -> Result<(), DriverError>,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver's handles are not tied to a thread, and its calls are thread-safe.
+unsafe impl<H: Copy> Send for Owned<H> {}
+
+impl<H: Copy> Drop for Owned<H> {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.context.enter() {
+            let _ = result::ctx::synchronize();
+            // SAFETY: each constructor pairs its handle with the function that releases it, and no
+            // work that uses it is left.
+            let _ = unsafe { (self.release)(self.handle) };
+        }
+    }
+}
+
+/// These need the context to be current.
+impl Context {
+    fn own<H: Copy>(
+        self: &Arc<Self>,
+        handle: H,
+        release: unsafe fn(H) -> Result<(), DriverError>,
+    ) -> Owned<H> {
+        Owned { handle, release, context: Arc::clone(self) }
+    }
+
+    /// It does not wait for the default stream, which is usually torch's.
+    pub fn stream(self: &Arc<Self>) -> Result<Owned<sys::CUstream>> {
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking);
+        Ok(self.own(stream.during("make a stream")?, result::stream::destroy))
+    }
+
+    pub fn event(self: &Arc<Self>) -> Result<Owned<sys::CUevent>> {
+        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        Ok(self.own(event.during("make an event")?, result::event::destroy))
+    }
+
+    /// The driver compiles the PTX for this GPU, and caches the result on disk.
+    pub fn module(self: &Arc<Self>) -> Result<Owned<sys::CUmodule>> {
+        let text = CString::new(PTX).unwrap_or_default();
+        // SAFETY: the text ends with a zero, and outlives the call.
+        let module = unsafe { result::module::load_data(text.as_ptr().cast()) };
+        Ok(self.own(module.during("load the kernels")?, result::module::unload))
+    }
+
+    pub fn pinned(self: &Arc<Self>, bytes: usize) -> Result<Owned<*mut std::ffi::c_void>> {
+        // SAFETY: the memory is only allocated here. With no flags it is fast for the CPU to read.
+        let start = unsafe { result::malloc_host(bytes, 0) }.during("pin host memory")?;
+        Ok(self.own(start, result::free_host))
+    }
+
+    /// `None` if the GPU has no room. The address is aligned for any type.
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Option<Owned<sys::CUdeviceptr>>> {
+        // SAFETY: the memory is only allocated here.
+        match unsafe { result::malloc_sync(bytes.max(1)) } {
+            Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
+            outcome => Ok(Some(self.own(outcome.during("allocate memory")?, result::free_sync))),
+        }
+    }
+
+    pub fn out_of_memory(&self, subject: &str, needed: usize, advice: &str) -> Error {
+        let free = result::mem_get_info().map_or(0, |(free, _)| free);
+        Error::Device(format!(
+            "cuda:{} is out of memory: {subject} needs {needed} bytes, and {free} are free; {advice}",
+            self.ordinal
+        ))
+    }
+}

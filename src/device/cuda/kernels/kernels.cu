@@ -1,0 +1,12 @@
+// Every kernel, as one translation unit. `make kernels` turns it into kernels.ptx.
+//
+// No header of CUDA's is used, so NVRTC alone compiles this, and so does a C++ compiler for the
+// tests' stand-in driver. Blocks never wait for each other, and no float is added atomically.
+
+#include "common.cuh"
+#include "pull.cuh"
+#include "plan.cuh"
+#include "sort.cuh"
+#include "sums.cuh"
+#include "rules.cuh"
+#include "update.cuh"

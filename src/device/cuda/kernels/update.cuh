@@ -1,0 +1,133 @@
+// The push: the lanes at the start of each run finish its sums and update its row, as
+// table/update.rs does.
+
+constexpr u32 EXISTS = 1;
+constexpr u32 HAS_VECTOR = 2;
+constexpr u32 IS_CHANGED = 4;
+
+// The fields of a row that a pull does not read.
+struct alignas(16) Head {
+    double show;
+    double click;
+    float delta_score;
+    u32 slot;
+    u32 flags;
+    u32 seed;
+};
+
+struct Update {
+    Runs runs;
+    float* rows;
+    double nonclk_coeff;
+    double clk_coeff;
+    Rule embed_rule;
+    Rule vector_rule;
+    Part embed;
+    Part embedx;
+    Part expand;
+    u32 stride;
+    // The offset of a row's Head.
+    u32 head;
+    float threshold;
+    float initial_range;
+    float scale;
+    u32 counts;
+    u32 learns;
+    u32 padding;
+};
+
+INLINE u64 mix(u64 value) {
+    value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9ull;
+    value = (value ^ (value >> 27)) * 0x94d049bb133111ebull;
+    return value ^ (value >> 31);
+}
+
+INLINE float initial_weight(u32 seed, u32 index, float range) {
+    const u64 drawn = mix(mix(seed) + (index + 1ull) * 0x9e3779b97f4a7c15ull);
+    return (float)(int)(drawn >> 40) / (float)(1 << 23) * range - range;
+}
+
+INLINE float score(const Update& job, double show, double click) {
+    return (float)(job.nonclk_coeff * (show - click) + job.clk_coeff * click);
+}
+
+// Adds the upper half of the lanes onto the lower, as the CPU's sixteen lanes do.
+INLINE float sum_lanes(float value, u32 mask, u32 lanes) {
+    for (u32 half = lanes / 2; half > 0; half /= 2) value += __shfl_xor_sync(mask, value, half);
+    return value;
+}
+
+INLINE void update_scalars(const Update& job, float* row, Head& head, const Scalars& sum) {
+    float* shared = row + job.embed.shared;
+    if (!(head.flags & EXISTS)) {
+        initialize(job.embed_rule, shared);
+        atomicAdd(job.runs.status, 1ull);
+    }
+    if (job.learns) {
+        Step step = begin_step(job.embed_rule, shared, job.scale, (float)sum.show);
+        step_weight(job.embed_rule, step, row, job.embed, 0, sum.embed);
+        end_step(job.embed_rule, step, shared, 1);
+    }
+    row[0] = (float)head.show;
+    row[1] = (float)head.click;
+    head.slot = sum.lowest_slot;
+    head.flags |= EXISTS | IS_CHANGED;
+    *reinterpret_cast<Head*>(row + job.head) = head;
+}
+
+INLINE void update_part(const Update& job, float* row, Part part, Stretch run, float shows, u32 mask) {
+    if (part.count == 0 || !job.learns) return;
+    const Rule& rule = job.vector_rule;
+    const u32 lanes = job.runs.lanes;
+    Step step = begin_step(rule, row + part.shared, job.scale, shows);
+    sum_columns(job.runs, run, part.weights - SCALARS, part.count, [&](u32 index, float sum) {
+        step_weight(rule, step, row, part, index, sum);
+    });
+    if (rule.kind == SHARED_ADAM) step.sum = sum_lanes(step.sum, mask, lanes);
+    if (rule.kind == SHARED_ADAM || rule.kind == ADAGRAD) {
+        step.squares = sum_lanes(step.squares, mask, lanes);
+    }
+    // Every lane has read the shared state before one of them writes it.
+    __syncwarp(mask);
+    if (threadIdx.x % lanes == 0) end_step(rule, step, row + part.shared, part.count);
+}
+
+KERNEL update(const Update job) {
+    const Runs& runs = job.runs;
+    const u64 group = thread_number() / runs.lanes;
+    if (group >= runs.count) return;
+    const u32 begin = (u32)group, number = runs.rows[begin];
+    if ((begin > 0 && runs.rows[begin - 1] == number) || (*runs.status & REFUSED)) return;
+
+    const u32 lane = threadIdx.x % runs.lanes;
+    const u32 mask = ((1u << runs.lanes) - 1) << (threadIdx.x % WARP - lane);
+    float* row = job.rows + (u64)number * job.stride;
+    Head head = *reinterpret_cast<const Head*>(row + job.head);
+    const u32 end = begin + 1 + run_beyond(runs, begin, 1, runs.count - 1 - begin);
+    const Stretch run = {begin, end, LARGE_PIECE};
+    const Scalars sum = sum_scalars(runs, run);
+    if (job.counts) {
+        head.show += sum.show;
+        head.click += sum.click;
+        head.delta_score += score(job, sum.show, sum.click);
+    }
+
+    if (head.flags & HAS_VECTOR) {
+        update_part(job, row, job.embedx, run, (float)sum.show, mask);
+        update_part(job, row, job.expand, run, (float)sum.show, mask);
+    } else {
+        // A new vector gets none of this step's gradient, which was taken while it read as zeros.
+        const bool is_due = job.threshold == 0.0f || score(job, head.show, head.click) >= job.threshold;
+        if (is_due && runs.width > 0) {
+            for (u32 index = lane; index < runs.width; index += runs.lanes) {
+                row[SCALARS + index] = initial_weight(head.seed, index, job.initial_range);
+            }
+            if (lane == 0 && job.embedx.count > 0) initialize(job.vector_rule, row + job.embedx.shared);
+            if (lane == 0 && job.expand.count > 0) initialize(job.vector_rule, row + job.expand.shared);
+            head.flags |= HAS_VECTOR;
+        }
+    }
+    // As in `update_part`, but for the head.
+    __syncwarp(mask);
+    if (lane == 0) update_scalars(job, row, head, sum);
+}

@@ -1,0 +1,111 @@
+//! An NVIDIA GPU, which trains on a compact copy of the open pass's rows.
+
+mod cells;
+mod driver;
+mod params;
+mod pull;
+mod push;
+mod queue;
+mod resident;
+mod row;
+mod scratch;
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+
+pub use driver::{DriverInfo, GpuInfo, PTX, probe};
+use queue::{Gpu, Stream};
+use resident::Resident;
+use scratch::Scratch;
+
+use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
+use crate::error::{Error, Result};
+use crate::table::{PassRows, Step};
+use crate::threads::{Cancel, lock};
+
+struct State {
+    gpu: Gpu,
+    scratch: Scratch,
+    pass: Option<Resident>,
+}
+
+/// Pulls share the scratch memory, so they take turns.
+pub struct Cuda(Mutex<State>);
+
+impl Cuda {
+    pub fn open(ordinal: u32) -> Result<Self> {
+        Ok(Self(Mutex::new(State {
+            gpu: Gpu::open(ordinal)?,
+            scratch: Scratch::default(),
+            pass: None,
+        })))
+    }
+}
+
+fn no_pass() -> Error {
+    Error::state("no pass is open on the GPU")
+}
+
+impl Device for Cuda {
+    fn ordinal(&self) -> Option<u32> {
+        Some(lock(&self.0).gpu.context.ordinal)
+    }
+
+    fn begin_pass(&mut self, rows: &PassRows, data: PassData<'_>, cancel: &Cancel) -> Result<()> {
+        let State { gpu, pass, .. } = &mut *lock(&self.0);
+        *pass =
+            Some(gpu.on(Stream::Transfer, |queue| Resident::upload(queue, rows, data, cancel))?);
+        Ok(())
+    }
+
+    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: Output<'_>) -> Result<()> {
+        let State { gpu, scratch, pass } = &mut *lock(&self.0);
+        let (pass, layout) = (pass.as_ref().ok_or_else(no_pass)?, rows.table().layout());
+        let stream = if let Output::Device(array) = out {
+            Stream::Foreign(array.stream)
+        } else {
+            Stream::Work
+        };
+        gpu.on(stream, |queue| pull::pull(queue, scratch, pass, layout, lookup, out))
+    }
+
+    fn push(
+        &mut self,
+        rows: &mut PassRows,
+        pushes: &[Push<'_>],
+        step: Step,
+    ) -> Result<Option<Refusal>> {
+        let State { gpu, scratch, pass } = &mut *lock(&self.0);
+        let pass = pass.as_mut().ok_or_else(no_pass)?;
+        let mut inputs =
+            pushes.iter().flat_map(|push| [Some(push.gradient), push.shows, push.clicks]);
+        let foreign = inputs.find_map(|input| match input? {
+            Input::Device(array) => Some(Stream::Foreign(array.stream)),
+            Input::Host(_) => None,
+        });
+        pass.is_changed = true;
+        let outcome = gpu.on(foreign.unwrap_or(Stream::Work), |queue| {
+            push::push(queue, scratch, pass, rows.table(), pushes, step)
+        })?;
+        Ok(outcome
+            .map(|new_keys| {
+                pass.new_keys += new_keys;
+                rows.adjust_len(new_keys.cast_signed());
+            })
+            .err())
+    }
+
+    fn end_pass(&mut self, rows: &mut PassRows) -> Result<()> {
+        let State { gpu, pass, .. } = &mut *lock(&self.0);
+        let (pass, created) = (pass.take().ok_or_else(no_pass)?, AtomicU64::new(0));
+        let outcome = gpu.on(Stream::Transfer, |queue| pass.download(queue, rows, &created));
+        rows.adjust_len(created.into_inner().wrapping_sub(pass.new_keys).cast_signed());
+        outcome.map_err(|error| match error {
+            Error::Device(cause) => Error::Device(format!(
+                "{cause}; the pass has ended, and the rows that did not come back are as they were \
+                 before it"
+            )),
+            other => other,
+        })
+    }
+}

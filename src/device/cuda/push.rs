@@ -1,0 +1,261 @@
+//! A step on a GPU: check the gradients, list the occurrences, sort them by row, sum and update.
+//!
+//! The host does nothing for each key, and reads back one word.
+
+use super::cells::{CellsPlan, ScanPlan};
+use super::params::{
+    CHECKS_PER_BLOCK, CheckCounts, CheckGradient, CountDigits, DIGITS, LARGE_PIECE, ListKeys,
+    PIECE, PlaceDigits, REFUSED, Runs, SCALARS_BYTES, SORT_TILE, Sort, SumPieces, TERM_BYTES,
+    THREADS, Update,
+};
+use super::queue::Queue;
+use super::resident::Resident;
+use super::scratch::{Place, Plan, Scratch};
+use crate::device::{Input, MOST_SHOWS, Push, Refusal};
+use crate::error::Result;
+use crate::table::{GRADIENT_BOUND, Step, Table};
+
+/// As many as the CPU has, so that a sum over a vector rounds alike on both.
+const MOST_LANES: usize = 16;
+
+/// A fault is the position of a value among all of the step's gradients, plus one; or this.
+const BAD_COUNTS: u64 = 0;
+
+/// An input, and room for it if it has to be uploaded.
+struct Staged<'a>(Option<Input<'a>>, Place);
+
+impl<'a> Staged<'a> {
+    fn new(plan: &mut Plan, input: Option<Input<'a>>) -> Self {
+        Self(
+            input,
+            plan.add::<f32>(if let Some(Input::Host(values)) = input { values.len() } else { 0 }),
+        )
+    }
+
+    /// Its address on the GPU, or null.
+    fn upload(&self, queue: &mut Queue<'_>, scratch: u64) -> Result<u64> {
+        let address = self.1.within(scratch);
+        match self.0 {
+            Some(Input::Device(array)) => Ok(array.address),
+            Some(Input::Host(values)) => queue.upload(address, values).map(|()| address),
+            None => Ok(0),
+        }
+    }
+}
+
+struct PushPlan<'a> {
+    push: &'a Push<'a>,
+    keys: usize,
+    cells: CellsPlan<'a>,
+    /// The gradient, the shows and the clicks.
+    inputs: [Staged<'a>; 3],
+    is_counted: Place,
+}
+
+/// What all pushes of a step write to, and how far the earlier ones have got.
+struct Listing {
+    rows: u64,
+    terms: u64,
+    status: u64,
+    first_fault: u64,
+}
+
+impl<'a> PushPlan<'a> {
+    fn new(plan: &mut Plan, push: &'a Push<'a>) -> Self {
+        Self {
+            push,
+            keys: push.lookup.keys(),
+            cells: CellsPlan::new(plan, push.lookup, push.is_repeat, true),
+            inputs: [Some(push.gradient), push.shows, push.clicks]
+                .map(|input| Staged::new(plan, input)),
+            is_counted: plan.add::<bool>(push.is_counted.map_or(0, <[_]>::len)),
+        }
+    }
+
+    /// Checks the push and lists its occurrences. Returns the address of its gradient.
+    fn list(
+        &self,
+        queue: &mut Queue<'_>,
+        pass: &Resident,
+        table: &Table,
+        step: Step,
+        scratch: u64,
+        listing: &mut Listing,
+    ) -> Result<u64> {
+        let (push, cells) = (self.push, self.cells.upload(queue, pass, scratch)?);
+        let [gradient, shows, clicks] =
+            self.inputs.each_ref().map(|input| input.upload(queue, scratch));
+        let (gradient, shows, clicks, is_counted) =
+            (gradient?, shows?, clicks?, self.is_counted.within(scratch));
+        queue
+            .upload::<u8>(is_counted, bytemuck::cast_slice(push.is_counted.unwrap_or_default()))?;
+
+        let Listing { rows, terms, status, first_fault } = *listing;
+        let columns = table.layout().columns(push.lookup.pick.has_counts) as u32;
+        let (ignored, values) =
+            (columns - table.layout().columns(false) as u32, push.gradient.len());
+        let (count, limit) = (values as u64, GRADIENT_BOUND / step.scale);
+        let check = CheckGradient {
+            cells,
+            gradient,
+            status,
+            count,
+            first_fault,
+            columns,
+            ignored,
+            limit,
+            padding: 0,
+        };
+        queue.launch(check, values, CHECKS_PER_BLOCK)?;
+        if [push.shows, push.clicks].iter().any(|counts| matches!(counts, Some(Input::Device(_)))) {
+            let count = cells.record_count;
+            let check = CheckCounts {
+                shows,
+                clicks,
+                status,
+                fault: BAD_COUNTS,
+                count,
+                most_shows: MOST_SHOWS,
+            };
+            queue.launch(check, count as usize, THREADS)?;
+        }
+        let job = ListKeys {
+            cells,
+            firsts: 0,
+            rows,
+            terms,
+            gradient: gradient + 4 * u64::from(ignored),
+            shows,
+            clicks,
+            slot_ids: pass.slot_ids,
+            is_counted,
+            columns,
+            count: self.keys as u32,
+        };
+        self.cells.list_keys(queue, job, scratch)?;
+        listing.rows += 4 * self.keys as u64;
+        listing.terms += (TERM_BYTES * self.keys) as u64;
+        listing.first_fault += count;
+        Ok(gradient)
+    }
+}
+
+/// Returns the number of new keys, unless it refuses the step. It waits for the GPU either way.
+pub fn push(
+    queue: &mut Queue<'_>,
+    scratch: &mut Scratch,
+    pass: &Resident,
+    table: &Table,
+    pushes: &[Push<'_>],
+    step: Step,
+) -> Result<Result<u64, Refusal>> {
+    let (layout, mut plan) = (table.layout(), Plan::default());
+    let plans: Vec<_> = pushes.iter().map(|push| PushPlan::new(&mut plan, push)).collect();
+    let keys: usize = plans.iter().map(|plan| plan.keys).sum();
+    let pieces = keys / PIECE + keys / LARGE_PIECE;
+    let places = ScanPlan::new(&mut plan, DIGITS * keys.div_ceil(SORT_TILE));
+    let arrays = [
+        plan.add::<u64>(1),
+        plan.add::<[u8; SCALARS_BYTES]>(pieces),
+        plan.add::<f32>(pieces * layout.width()),
+        plan.add::<[u8; TERM_BYTES]>(keys),
+    ];
+    let lists = [(); 4].map(|()| plan.add::<u32>(keys));
+    let scratch = scratch.fit(queue, &plan)?;
+    let [status, piece_scalars, piece_vectors, terms] = arrays.map(|place| place.within(scratch));
+    let lists = lists.map(|place| place.within(scratch));
+
+    queue.zero(status, size_of::<u64>())?;
+    let mut listing = Listing { rows: lists[0], terms, status, first_fault: BAD_COUNTS + 1 };
+    let gradients =
+        plans.iter().map(|plan| plan.list(queue, pass, table, step, scratch, &mut listing));
+    let gradients = gradients.collect::<Result<Vec<_>>>()?;
+    let (rows, order) = sort(queue, lists, keys, pass.table_rows.len(), &places, scratch)?;
+
+    let lanes = layout.embedx_dim.max(layout.expand_dim).next_power_of_two().min(MOST_LANES);
+    let runs = Runs {
+        rows,
+        order,
+        terms,
+        piece_scalars,
+        piece_vectors,
+        status,
+        count: keys as u32,
+        first_large_piece: (keys / PIECE) as u32,
+        width: layout.width() as u32,
+        lanes: lanes as u32,
+    };
+    for size in [PIECE, LARGE_PIECE] {
+        queue.launch(
+            SumPieces { runs, size: size as u32, padding: 0 },
+            keys / size * lanes,
+            THREADS,
+        )?;
+    }
+    let (scale, counts, learns) = (step.scale, step.count.into(), step.learn.into());
+    let update = Update {
+        runs,
+        rows: pass.rows,
+        scale,
+        counts,
+        learns,
+        ..pass.format.update(table.config())
+    };
+    queue.launch(update, keys * lanes, THREADS)?;
+
+    let mut word = [0_u64];
+    queue.download(status, &mut word)?;
+    if word[0] & REFUSED == 0 {
+        return Ok(Ok(word[0]));
+    }
+    explain(queue, !word[0], pushes, &gradients, table).map(Err)
+}
+
+/// Sorts the first of the four lists, and returns where it and its order have ended up.
+fn sort(
+    queue: &mut Queue<'_>,
+    [mut rows, mut spare_order, mut sorted_rows, mut sorted_order]: [u64; 4],
+    keys: usize,
+    pass_rows: usize,
+    places: &ScanPlan,
+    scratch: u64,
+) -> Result<(u64, u64)> {
+    let (bits, mut order) = (pass_rows.next_power_of_two().ilog2().max(1), 0);
+    for shift in (0..bits).step_by(DIGITS.ilog2() as usize) {
+        let sort = Sort {
+            rows,
+            order,
+            sorted_rows,
+            sorted_order,
+            places: places.values(scratch),
+            count: keys as u32,
+            shift,
+        };
+        queue.launch(CountDigits { sort }, keys, SORT_TILE)?;
+        places.run(queue, scratch)?;
+        queue.launch(PlaceDigits { sort }, keys, SORT_TILE)?;
+        (rows, sorted_rows) = (sorted_rows, rows);
+        (order, sorted_order, spare_order) = (sorted_order, spare_order, sorted_order);
+    }
+    Ok((rows, order))
+}
+
+fn explain(
+    queue: &mut Queue<'_>,
+    fault: u64,
+    pushes: &[Push<'_>],
+    gradients: &[u64],
+    table: &Table,
+) -> Result<Refusal> {
+    let mut position = fault.wrapping_sub(BAD_COUNTS + 1) as usize;
+    for (number, (push, gradient)) in pushes.iter().zip(gradients).enumerate() {
+        if position < push.gradient.len() {
+            let mut value = [0.0];
+            queue.download(gradient + 4 * position as u64, &mut value)?;
+            let row = position / table.layout().columns(push.lookup.pick.has_counts);
+            return Ok(Refusal::Gradient { push: number, row, value: value[0] });
+        }
+        position -= push.gradient.len();
+    }
+    Ok(Refusal::Counts)
+}

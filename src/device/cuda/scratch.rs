@@ -1,0 +1,61 @@
+//! Lays several arrays out in one allocation, and keeps one such for pulls and pushes to reuse.
+
+use super::driver::Owned;
+use super::queue::Queue;
+use crate::error::Result;
+
+/// An array's offset, or `None` if it is empty.
+#[derive(Clone, Copy)]
+pub struct Place(Option<usize>);
+
+impl Place {
+    /// Its address, or null.
+    pub fn within(self, allocation: u64) -> u64 {
+        self.0.map_or(0, |offset| allocation + offset as u64)
+    }
+}
+
+#[derive(Default)]
+pub struct Plan {
+    bytes: usize,
+}
+
+impl Plan {
+    pub fn add<T>(&mut self, len: usize) -> Place {
+        if len == 0 {
+            return Place(None);
+        }
+        // A GPU reads whole lines of 128 bytes fastest.
+        let offset = self.bytes.next_multiple_of(128);
+        self.bytes = offset + len * size_of::<T>();
+        Place(Some(offset))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+#[derive(Default)]
+pub struct Scratch {
+    memory: Option<(Owned<u64>, usize)>,
+}
+
+impl Scratch {
+    /// The address of enough memory for the plan. What it held before is lost.
+    pub fn fit(&mut self, queue: &Queue<'_>, plan: &Plan) -> Result<u64> {
+        let (needed, context) = (plan.bytes(), queue.context());
+        if let Some((memory, _)) = self.memory.as_ref().filter(|(_, bytes)| *bytes >= needed) {
+            return Ok(memory.handle);
+        }
+        // Growing stalls the GPU, so batches that vary a little should make it happen only once.
+        let slack = if self.memory.take().is_some() { needed / 4 } else { 0 };
+        for bytes in [needed + slack, needed].into_iter().skip(usize::from(slack == 0)) {
+            if let Some(memory) = context.allocate(bytes)? {
+                return Ok(self.memory.insert((memory, bytes)).0.handle);
+            }
+        }
+        let advice = "use a smaller batch size, or cut the pass into smaller ones";
+        Err(context.out_of_memory("this batch", needed, advice))
+    }
+}

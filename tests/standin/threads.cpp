@@ -1,0 +1,154 @@
+#include "threads.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+extern "C" char __start_standin_shared[], __stop_standin_shared[];
+
+// Saves this fiber's registers and stack pointer, and resumes another's. x86-64 only: the portable
+// swapcontext makes a system call each time.
+extern "C" void standin_switch(void** save, void* resume);
+asm(R"(
+    .text
+    .hidden standin_switch
+    .globl standin_switch
+standin_switch:
+    push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+    mov %rsi, %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+    pop %rax
+    jmp *%rax
+)");
+
+namespace standin {
+
+Index threadIdx, blockIdx, gridDim;
+
+namespace {
+
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, SAVED_REGISTERS = 6;
+// Not a power of two, or the tops of all stacks would share a few cache sets.
+constexpr size_t STACK_BYTES = 16 * 1024 + 64;
+
+struct Thread {
+    void* stack_pointer;
+    Meeting kind;
+    unsigned mask, value, source_lane, result;
+};
+
+// Sets of lanes.
+struct Warp {
+    unsigned ready, at_warp_meeting, at_block_meeting;
+};
+
+alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
+Thread threads[MOST_THREADS];
+Warp warps[MOST_THREADS / WARP];
+void* scheduler;
+const Kernel* kernel;
+const void* parameter;
+uint64_t random_state;
+
+unsigned random_below(unsigned bound) {
+    random_state = random_state * 6364136223846793005u + 1442695040888963407u;
+    return (random_state >> 32) * bound >> 32;
+}
+
+std::vector<unsigned> shuffled(unsigned count) {
+    std::vector<unsigned> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    for (unsigned n = 1; n < count; ++n) std::swap(order[n], order[random_below(n + 1)]);
+    return order;
+}
+
+void yield() { standin_switch(&threads[threadIdx.x].stack_pointer, scheduler); }
+
+void start_thread() {
+    kernel->run(parameter);
+    yield();
+}
+
+// Runs it as far as it can go alone, so that it gets as far ahead of the other warps as it might.
+void run_warp(unsigned number) {
+    Warp& warp = warps[number];
+    while (warp.ready) {
+        const unsigned turn = random_below(WARP);
+        const unsigned rotated = warp.ready >> turn | warp.ready << (WARP - turn) % WARP;
+        const unsigned lane = (__builtin_ctz(rotated) + turn) % WARP;
+        warp.ready &= ~(1u << lane);
+        threadIdx.x = number * WARP + lane;
+        standin_switch(&scheduler, threads[threadIdx.x].stack_pointer);
+    }
+    if (warp.at_warp_meeting) fail("a lane waits for one of its mask that never comes");
+}
+
+void run_block(unsigned count) {
+    std::memset(__start_standin_shared, 0xff, __stop_standin_shared - __start_standin_shared);
+    for (unsigned n = 0; n < count; ++n) {
+        // As if `start_thread` had been called: its address, and above it room for a return address.
+        void** top = reinterpret_cast<void**>(stacks[n] + STACK_BYTES) - 2;
+        *top = reinterpret_cast<void*>(start_thread);
+        threads[n].stack_pointer = top - SAVED_REGISTERS;
+    }
+    for (unsigned waiting = count; waiting > 0;) {
+        if (waiting < count) fail("some threads of a block wait at a barrier that others have passed by");
+        waiting = 0;
+        for (unsigned number : shuffled(count / WARP)) {
+            warps[number] = {~0u, 0, 0};
+            run_warp(number);
+            waiting += __builtin_popcount(warps[number].at_block_meeting);
+        }
+    }
+}
+
+}  // namespace
+
+void fail(const char* what) {
+    std::fprintf(stderr, "stand-in driver: %s\n", what);
+    std::abort();
+}
+
+void meet_block() {
+    warps[threadIdx.x / WARP].at_block_meeting |= 1u << threadIdx.x % WARP;
+    yield();
+}
+
+unsigned meet_warp(Meeting kind, unsigned mask, unsigned value, unsigned source_lane) {
+    const unsigned lane = threadIdx.x % WARP;
+    Thread* const lanes = threads + threadIdx.x - lane;
+    Warp& warp = warps[threadIdx.x / WARP];
+    if (!(mask >> lane & 1) || (kind == Meeting::Shuffle && !(mask >> source_lane & 1))) {
+        fail("a lane is outside its mask");
+    }
+    lanes[lane] = {nullptr, kind, mask, value, source_lane, 0};
+    warp.at_warp_meeting |= 1u << lane;
+    if ((warp.at_warp_meeting & mask) == mask) {
+        for (unsigned left = mask; left; left &= left - 1) {
+            Thread& member = lanes[__builtin_ctz(left)];
+            if (member.kind != kind || member.mask != mask) fail("lanes disagree on where they meet");
+            if (kind == Meeting::Shuffle) member.result = lanes[member.source_lane].value;
+            for (unsigned other = 0; kind == Meeting::Match && other < WARP; ++other) {
+                member.result |= (mask & unsigned(lanes[other].value == member.value) << other);
+            }
+        }
+        warp.at_warp_meeting &= ~mask;
+        warp.ready |= mask;
+    }
+    yield();
+    return lanes[lane].result;
+}
+
+void run_grid(const Kernel& to_run, const void* given, unsigned blocks, unsigned count, uint64_t seed) {
+    if (count % WARP || count > MOST_THREADS) fail("a block must be whole warps");
+    kernel = &to_run, parameter = given, random_state = seed, gridDim.x = blocks;
+    for (unsigned block : shuffled(blocks)) {
+        blockIdx.x = block;
+        run_block(count);
+    }
+}
+
+}  // namespace standin
