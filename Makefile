@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 STANDIN := $(abspath target/standin)
+CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp tests/standin/*.h)
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 
 .PHONY: install demo lint format kernels dist bench bench-peers
@@ -55,6 +56,7 @@ kernels: install
 lint: install
 	cargo fmt --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --all-targets --all-features -- -D warnings
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -63,6 +65,7 @@ lint: install
 
 format: install
 	cargo fmt
+	$(BIN)/clang-format -i $(CXX_SOURCES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 

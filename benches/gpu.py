@@ -20,8 +20,10 @@ from boxps.torch import Embedding
 
 DIM = 64
 SLOTS = 26
+LARGEST_BAG = 20
 DIGITS = 8
 ROUNDS = 7
+GOALS = {"pull_share_of_copy": 0.6, "step_over_embedding_bag": 3}
 PLAN_KERNELS = {
     "count_keys",
     "list_keys",
@@ -33,18 +35,23 @@ PLAN_KERNELS = {
 
 
 def draw_keys(kind: str, records: int, vocabulary: int) -> NDArray[np.int64]:
-    """From 1 on. A Zipf-like key's rank has a uniform logarithm, and its row is anywhere."""
-    random = np.random.default_rng(0)
-    uniform = random.random((records, SLOTS))
+    """[records, slots, places]. Keys are from 1 on, and 0 is a place left empty.
+
+    A Zipf-like key's rank has a uniform logarithm, and its row is anywhere.
+    """
+    random, places = np.random.default_rng(0), LARGEST_BAG if kind == "bags" else 1
+    uniform = random.random((records, SLOTS, places))
     ranks = vocabulary * uniform if kind == "uniform" else vocabulary**uniform - 1
-    return random.permutation(vocabulary)[ranks.astype(np.int64)] + 1
+    is_filled = np.arange(places) <= random.integers(0, places, (records, SLOTS, 1))
+    return is_filled * (random.permutation(vocabulary)[ranks.astype(np.int64)] + 1)
 
 
 def write_multislot(keys: NDArray[np.int64], path: Path) -> None:
-    text = np.full((*keys.shape, 3 + DIGITS), ord(" "), np.uint8)
-    text[..., 0], text[:, -1, -1] = ord("1"), ord("\n")
+    numbers = np.insert(keys, 0, keys.shape[2], axis=2)
+    text = np.full((*numbers.shape, DIGITS + 1), ord(" "), np.uint8)
+    text[:, -1, -1, -1] = ord("\n")
     for digit in range(DIGITS):
-        text[..., 1 + DIGITS - digit] = ord("0") + keys // 10**digit % 10
+        text[..., DIGITS - 1 - digit] = ord("0") + numbers // 10**digit % 10
     text.tofile(path)
 
 
@@ -74,6 +81,7 @@ def measure(
     slots = [boxps.Slot(str(slot)) for slot in range(SLOTS)]
     data.init(use_var=slots, filelist=[path], batch_size=batch_size)
     data.load_into_memory()
+    data.local_shuffle()
     begin_seconds = seconds(data.begin_pass, device)
     embedding, batches = Embedding(box), [batch.to(device) for batch in data]
     gradient = torch.randn(batch_size, SLOTS, 1 + DIM, device=device) * 1e-6
@@ -81,9 +89,12 @@ def measure(
     # Its indices are ready on the device, and all slots go in as one feature.
     bag = torch.nn.EmbeddingBag(vocabulary + 1, DIM, mode="sum", sparse=True, device=device)
     optimizer = torch.optim.Adagrad(bag.parameters(), 0.05)
-    indices = torch.from_numpy(keys).to(device).view(len(batches), -1, 1)
+    lookups = []
+    for part in torch.from_numpy(keys).to(device).view(len(batches), -1, keys.shape[2]):
+        lengths = part.count_nonzero(1)
+        lookups.append((part[part > 0], lengths.cumsum(0) - lengths))
     bag_gradient = gradient[..., 1:].reshape(-1, DIM)
-    source = torch.empty(keys.size * (1 + DIM), device=device)
+    source = torch.empty(len(keys) * SLOTS * (1 + DIM), device=device)
     target = torch.empty_like(source)
 
     def pull() -> None:
@@ -98,20 +109,22 @@ def measure(
             embedding.step()
 
     def bag_step() -> None:
-        for batch in indices:
+        for indices, offsets in lookups:
             optimizer.zero_grad()
-            bag(batch).backward(bag_gradient)
+            bag(indices, offsets).backward(bag_gradient)
             optimizer.step()
 
     works = {"copy": lambda: target.copy_(source), "pull": pull, "step": step, "bag": bag_step}
     with torch.sparse.check_sparse_tensor_invariants(False):
         rounds = [{name: seconds(works[name], device) for name in works} for _ in range(1 + ROUNDS)]
-    rounds = rounds[1:]
+    first, *rounds = rounds
+    count = np.count_nonzero(keys)
     figures = {
         "copy_gb_per_s": 2 * source.nbytes / median(times["copy"] for times in rounds) / 1e9,
-        # The copy moves as many bytes as a sweep of pulls writes.
+        # The copy moves as many bytes as a sweep of pulls writes; with bags, they read more.
         "pull_share_of_copy": median(times["copy"] / times["pull"] for times in rounds),
-        "step_m_keys_per_s": keys.size / median(times["step"] for times in rounds) / 1e6,
+        "first_step_m_keys_per_s": count / first["step"] / 1e6,
+        "step_m_keys_per_s": count / median(times["step"] for times in rounds) / 1e6,
         "step_over_embedding_bag": median(times["bag"] / times["step"] for times in rounds),
         "plan_share_of_step": plan_share(step) if device.type == "cuda" else None,
     }
@@ -130,13 +143,17 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=10_000_000)
     options, figures = parser.parse_args(), {}
     with TemporaryDirectory() as folder:
-        for kind in ("uniform", "zipf"):
-            keys, path = draw_keys(kind, options.records, options.vocabulary), Path(folder, kind)
+        for kind in ("uniform", "zipf", "bags"):
+            records = max(options.batch_sizes) if kind == "bags" else options.records
+            keys, path = draw_keys(kind, records, options.vocabulary), Path(folder, kind)
             write_multislot(keys, path)
             for size in options.batch_sizes:
                 arguments = path, keys, size, options.vocabulary, options.device
                 figures[f"{kind}, batch {size}"] = measure(*arguments)
-    print(json.dumps(figures))
+    # Uniform keys get no help from a cache, and the largest batch the least hindrance from Python.
+    judged = figures[f"uniform, batch {max(options.batch_sizes)}"]
+    goals_met = {name: bool((judged[name] or 0) >= goal) for name, goal in GOALS.items()}
+    print(json.dumps({**figures, "goals_met": goals_met}))
 
 
 if __name__ == "__main__":

@@ -84,11 +84,12 @@ def run_python(code, *arguments):
     return done.stdout
 
 
-def sgd_box(embedx_dim=4, expand_dim=0, keys=(), **settings):
+def sgd_box(embedx_dim=4, expand_dim=0, keys=(), device=DEVICE, **settings):
     """A wrapper on which a step subtracts the summed gradient. The keys have rows already."""
     rule = boxps.optim.SGD(learning_rate=1, weight_bounds=(-1e6, 1e6))
     config = boxps.Config(optimizer=rule, initial_range=0.5, **settings)
-    box, random = boxps.BoxWrapper(embedx_dim, expand_dim, config=config), np.random.default_rng(0)
+    box = boxps.BoxWrapper(embedx_dim, expand_dim, config=config, device=device)
+    random = np.random.default_rng(0)
     shows = random.integers(0, 9, len(keys))
     grads = random.normal(0, 0.3, (len(keys), 1 + embedx_dim + expand_dim))
     box.table.push(list(keys), grads, shows=shows, clicks=shows // 3)

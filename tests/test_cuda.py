@@ -10,8 +10,19 @@ import boxps
 import standin
 from boxps import Slot, optim
 from boxps.cli import main
-from boxps.torch import Embedding, SparseOptimizer, fused_seqpool_cvm, gpu, pull_box_sparse
-from helpers import LABEL, labelled, random_records, sweep, train
+from boxps.torch import (
+    BatchFC,
+    DataNorm,
+    Embedding,
+    RankAttention,
+    SparseOptimizer,
+    continuous_value_model,
+    fused_seqpool_cvm,
+    gpu,
+    pull_box_sparse,
+    sequence_pool,
+)
+from helpers import LABEL, labelled, random_records, sgd_box, sweep, train
 from test_optim import RECORDED, config_of
 
 pytestmark = pytest.mark.cuda
@@ -142,9 +153,6 @@ def test_tensors_that_stay_on_the_device_train_as_the_cpu_s_do(dataset, torch_de
         data.begin_pass()
         for batch in data:
             label = batch.to(device).tensor("label")
-            if device == "cuda":
-                # The stream is then busy, so a launch on any other would overtake it.
-                torch.cuda._sleep(50_000_000)
             (sums,) = fused_seqpool_cvm([batch["a"]], "sum", torch.cat([label * 0 + 1, label], 1))
             padded, _ = Embedding(box, pooling=None)(batch)["b"].padded(2)
             pulls = [sums[:, 2:], Embedding(box, pooling="mean")(batch), padded]
@@ -194,6 +202,52 @@ def test_a_step_on_the_device_uses_torch_s_stream_and_moves_one_word(box, datase
 
 
 @pytest.mark.real_gpu
+def test_a_push_waits_for_a_backward_pass_that_is_still_on_its_stream(dataset, torch_device):
+    box = sgd_box(0)
+    data, embedding = dataset(box, [[[5], [6]]]), Embedding(box)
+    data.begin_pass()
+    # The first step may wait for the GPU anyway, to allocate its memory.
+    for factor in (1, 2):
+        loss = (embedding(next(iter(data)).to("cuda")) * factor).sum()
+        torch.cuda._sleep(200_000_000)
+        loss.backward()
+        embedding.step()
+    data.end_pass()
+    assert box.table.pull([5, 6])[:, 2].tolist() == [-3, -3]
+
+
+def test_the_layers_and_a_grad_scaler_work_on_the_device(dataset, torch_device):
+    boxes, outputs = [sgd_box(4, 0, range(40), device=name) for name in ("cpu", "cuda")], []
+    ranks = np.tile(np.int32([1, 1, 0, 2, 1, -1, -1]), (30, 1))
+    for box, device in zip(boxes, ["cpu", torch_device], strict=True):
+        torch.manual_seed(0)
+        layers = torch.nn.ModuleList([DataNorm(7), RankAttention(7, 3), BatchFC(1, 7, 3)])
+        layers.to(device)
+        optimizer = SparseOptimizer(box, torch.optim.SGD(layers.parameters(), 0.1))
+        scaler, data = torch.amp.GradScaler(device), dataset(box, random_records(0, 30, keys=40))
+        data.begin_pass()
+        batch, cvm = next(iter(data)).to(device), torch.ones(30, 2, device=device)
+        (filtered,) = fused_seqpool_cvm([batch["a"]], "sum", cvm, need_filter=True)
+        rows = continuous_value_model(pull_box_sparse(batch["b"], 7), cvm)
+        values = layers[0](filtered + sequence_pool(rows, "average"))
+        output = layers[1](values, ranks) + layers[2](values[None])[0]
+        scaler.scale(output.mean() / 100).backward()
+        scaler.step(optimizer)
+        data.end_pass()
+        outputs.append([output.cpu(), *(value.cpu() for value in layers.state_dict().values())])
+    torch.testing.assert_close(*outputs)
+    assert_close(boxes[0].table, boxes[1].table)
+
+
+def test_a_bad_gradient_is_named_with_its_weight_on_both_devices(dataset):
+    for box in both(0):
+        data = dataset(box, "2 5 6 2 1 -4e9\n", [Slot("a", weight="w"), Slot("w", "float32")])
+        data.begin_pass()
+        with pytest.raises(boxps.DataError, match="is -2e9"):
+            box.push(*data, np.full((1, 1, 3), 0.5))
+
+
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("model", ["dnn", "deepfm", "dcn"])
 def test_a_ready_made_network_runs_on_the_gpu(dataset, model):
     records = [[[n % 2], [1 + n % 2], [3 + n % 7]] for n in range(4000)]
@@ -212,7 +266,7 @@ def test_rows_beyond_4_gib_are_pulled_and_pushed(dataset):
     data.begin_pass()
     batch = next(iter(data))
     keys = batch["a"].values
-    grad = np.zeros((1000, 1, 1027), np.float32) + np.float32(keys % 8)[:, None, None] / 1000
+    grad = np.zeros((1000, 1, 1027), np.float32) + np.float32(keys % 5)[:, None, None] / 1000
     box.push(batch, grad)
     first = box.pull(batch)
     box.push(batch, grad)

@@ -223,8 +223,11 @@ def test_a_hook_that_calls_back_gets_results_or_state_errors(write):
     assert run_python(PRELUDE + script, write("1 5\n")).splitlines() == expected
 
 
-@pytest.mark.parametrize("body", ["time.sleep(0.2)", "while True: time.sleep(0.0001)"])
-def test_the_interpreter_can_exit_in_the_middle_of_a_hook(write, body):
+@pytest.mark.parametrize(
+    ("body", "output"),
+    [("time.sleep(0.2); print('done')", "done\n"), ("while True: time.sleep(0.0001)", "")],
+)
+def test_the_interpreter_can_exit_in_the_middle_of_a_hook(write, body, output):
     script = f"""
         is_inside = threading.Event()
         def hook(records):
@@ -238,6 +241,6 @@ def test_the_interpreter_can_exit_in_the_middle_of_a_hook(write, body):
         boxps.hooks.register(1, hook)
         data.set_filelist(sys.argv[1:] * 1000)
         data.preload_into_memory()
-        print(is_inside.wait())
+        is_inside.wait()
     """
-    assert run_python(PRELUDE + script, write("1 5\n")) == "True\n"
+    assert run_python(PRELUDE + script, write("1 5\n")) == output

@@ -1,5 +1,6 @@
 """What only the stand-in can show: a driver that fails, leaks, and that it catches mistakes."""
 
+import ctypes
 import gc
 import json
 import os
@@ -14,8 +15,10 @@ import pytest
 
 import boxps
 import standin
+from boxps.batch import Pull
 from boxps.cli import main
-from helpers import multislot_text, random_records, run_python, sweep, train
+from boxps.torch import Embedding
+from helpers import multislot_text, random_records, run_python, sgd_box, sweep, train
 
 pytestmark = pytest.mark.standin
 
@@ -152,6 +155,52 @@ def test_the_thread_s_own_context_is_left_as_it_was():
     assert run_python(script) == "None\n"
 
 
+def test_a_step_that_ran_out_of_memory_keeps_its_gradients_for_another_try(controls, dataset):
+    box = boxps.BoxWrapper(4)
+    data, embedding = dataset(box, random_records(0, 100)), Embedding(box)
+    data.begin_pass()
+    embedding(*data).sum().backward()
+    controls.memory_bytes = controls.live_bytes
+    with pytest.raises(boxps.DeviceError, match="out of memory"):
+        embedding.step()
+    controls.memory_bytes *= 100
+    embedding.step()
+    assert len(box.table) == len({key for a, b in random_records(0, 100) for key in a + b})
+
+
+def test_a_push_comes_after_the_work_that_its_caller_s_stream_already_has(controls, dataset):
+    box = sgd_box(0)
+    data, driver, stream = dataset(box, [[[5], [6]]]), ctypes.CDLL("libcuda.so"), 0x1230
+    data.begin_pass()
+    (batch,) = data
+    address = ctypes.c_uint64()
+    driver.cuCtxPushCurrent_v2(None)
+    driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(8))
+    # The memory holds NaNs until this has run. Four such bytes are about 0.747.
+    driver.cuMemsetD8Async(address, 0x3F, ctypes.c_size_t(8), ctypes.c_void_p(stream))
+    pull = Pull(batch._native, None, None, False)
+    box._native.push([(pull, (address.value, 2, stream), None, None)], True, 1.0, None)
+    driver.cuMemFree_v2(address)
+    driver.cuCtxPopCurrent_v2(None)
+    np.testing.assert_allclose(box.pull(batch)[0, :, 2], -0.747, atol=1e-3)
+
+
+def test_a_child_forked_after_cuda_was_used_is_told_so():
+    script = """
+        import os, warnings
+        box = boxps.BoxWrapper(4)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if os.fork() == 0:
+            try:
+                boxps.BoxWrapper(4)
+            except boxps.DeviceError as error:
+                print("forked" in str(error))
+        else:
+            print(os.wait()[1])
+    """
+    assert run_python(script) == "True\n0\n"
+
+
 AGAINST_THE_CPU = """
 import sys, boxps, standin, helpers
 standin.controls().ignores_stream_waits = sys.argv[2] == "wait"
@@ -181,7 +230,7 @@ WRONG_RESULT = 7
         ),
         (
             "mask",
-            ("update.cuh", "(mask, value, half)", "(ALL_LANES, value, half)"),
+            ("update.cuh", "<< (threadIdx.x % WARP - lane);", "<< 0;"),
             {-signal.SIGABRT},
         ),
         ("wait", None, {-signal.SIGSEGV, WRONG_RESULT}),

@@ -120,6 +120,16 @@ impl<'a> Lookup<'a> {
         })
     }
 
+    /// Of the keys in one row of the pull, by magnitude; 1 if they have none.
+    pub fn largest_weight(&self, row: usize) -> f32 {
+        let (records, (at, slot)) = (self.data.records, self.origin(row).unwrap_or_default());
+        let mut pairs = records.schema.weighted().iter().filter(|_| self.pick.is_pooled);
+        let pair = pairs.find(|pair| pair.keys == slot);
+        let weights =
+            pair.map_or(&[][..], |pair| records.floats.cell(self.records.get(at), pair.floats));
+        weights.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(1.0)
+    }
+
     fn length(&self, record: usize, slot: usize) -> usize {
         self.data.records.keys.shape.cells(record, slot..slot + 1).len()
     }

@@ -148,7 +148,11 @@ impl Wrapper {
         let mut old = open.ok_or_else(super::dataset::no_open_pass)?;
         let pass = self.new_pass(records, &hold);
         state.device.end_pass(&mut old.rows)?;
-        state.device.begin_pass(&old.rows, pass.data(), &Cancel::default())?;
+        // Not cancelled, since that too would end the pass.
+        let begun = state.device.begin_pass(&old.rows, pass.data(), &Cancel::default());
+        begun.map_err(|error| {
+            Error::Device(format!("{error}; the pass has ended, with its updates kept"))
+        })?;
         let handle = Arc::downgrade(&pass);
         state.open = Some(OpenPass { pass, _hold: hold, ledger: old.ledger, rows: old.rows });
         Ok(handle)

@@ -25,6 +25,11 @@ using standin::threadIdx;
 inline void __syncthreads() { standin::meet_block(); }
 inline void __syncwarp(unsigned mask) { standin::meet_warp(standin::Meeting::Wait, mask, 0, 0); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+    return standin::meet_warp(standin::Meeting::Ballot, mask, vote, 0);
+}
 
 inline unsigned __match_any_sync(unsigned mask, unsigned value) {
     return standin::meet_warp(standin::Meeting::Match, mask, value, 0);
@@ -37,10 +42,12 @@ inline unsigned __shfl_up_sync(unsigned mask, unsigned value, unsigned distance)
 
 inline float __shfl_xor_sync(unsigned mask, float value, unsigned bits) {
     const unsigned own = __builtin_bit_cast(unsigned, value), source = threadIdx.x % 32 ^ bits;
-    return __builtin_bit_cast(float, standin::meet_warp(standin::Meeting::Shuffle, mask, own, source));
+    return __builtin_bit_cast(float,
+                              standin::meet_warp(standin::Meeting::Shuffle, mask, own, source));
 }
 
-// A thread is never interrupted between two meetings, so these need no lock. There is none for floats.
+// A thread is never interrupted between two meetings, so these need no lock. There is none for
+// floats.
 inline void atomicAdd(unsigned* target, unsigned value) { *target += value; }
 inline void atomicAdd(unsigned long long* target, unsigned long long value) { *target += value; }
 inline void atomicMax(unsigned long long* target, unsigned long long value) {

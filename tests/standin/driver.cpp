@@ -8,6 +8,7 @@
 // Tests steer it through `standin_controls`, whose twin is in __init__.py.
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <cstring>
@@ -59,6 +60,7 @@ enum Status {
     SUCCESS = 0,
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
     NO_DEVICE = 100,
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
@@ -98,7 +100,8 @@ Controls& controls = standin_controls;
 thread_local unsigned contexts = 0;
 
 void run_until(const Event& event) {
-    for (Stream* stream = event.stream.get(); stream && stream->done < event.position; ++stream->done) {
+    for (Stream* stream = event.stream.get(); stream && stream->done < event.position;
+         ++stream->done) {
         stream->waiting.front()();
         stream->waiting.pop_front();
     }
@@ -136,7 +139,9 @@ void check_pinned(const void* host, size_t bytes) {
     }
 }
 
-bool may_allocate() { return controls.allocations_until_failure < 0 || controls.allocations_until_failure-- > 0; }
+bool may_allocate() {
+    return controls.allocations_until_failure < 0 || controls.allocations_until_failure-- > 0;
+}
 
 template <class Work>
 Status in_context(Work work) {
@@ -160,13 +165,27 @@ const char* name_of(Status status) {
 
 }  // namespace
 
-EXPORT Status cuInit(unsigned) { return controls.devices > 0 ? SUCCESS : NO_DEVICE; }
-EXPORT Status cuDriverGetVersion(int* version) { return *version = controls.driver_version, SUCCESS; }
-EXPORT Status cuGetErrorName(Status status, const char** name) { return *name = name_of(status), SUCCESS; }
-EXPORT Status cuGetErrorString(Status, const char** text) { return *text = "a test asked for this", SUCCESS; }
+EXPORT Status cuInit(unsigned) {
+    static const pid_t first_user = getpid();
+    return first_user != getpid() ? NOT_INITIALIZED : controls.devices > 0 ? SUCCESS : NO_DEVICE;
+}
+
+EXPORT Status cuDriverGetVersion(int* version) {
+    return *version = controls.driver_version, SUCCESS;
+}
+EXPORT Status cuGetErrorName(Status status, const char** name) {
+    return *name = name_of(status), SUCCESS;
+}
+EXPORT Status cuGetErrorString(Status, const char** text) {
+    return *text = "a test asked for this", SUCCESS;
+}
 EXPORT Status cuDeviceGetCount(int* count) { return *count = controls.devices, SUCCESS; }
-EXPORT Status cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = controls.memory_bytes, SUCCESS; }
-EXPORT Status cuDeviceGetName(char* name, int room, int) { return std::snprintf(name, room, "stand-in"), SUCCESS; }
+EXPORT Status cuDeviceTotalMem_v2(size_t* bytes, int) {
+    return *bytes = controls.memory_bytes, SUCCESS;
+}
+EXPORT Status cuDeviceGetName(char* name, int room, int) {
+    return std::snprintf(name, room, "stand-in"), SUCCESS;
+}
 
 EXPORT Status cuDeviceGet(int* device, int ordinal) {
     *device = ordinal;
@@ -191,8 +210,12 @@ EXPORT Status cuDevicePrimaryCtxRelease_v2(int) {
 }
 
 EXPORT Status cuCtxPushCurrent_v2(void*) { return ++contexts, SUCCESS; }
-EXPORT Status cuCtxPopCurrent_v2(void**) { return in_context([] { return --contexts, SUCCESS; }); }
-EXPORT Status cuCtxGetCurrent(void** context) { return *context = contexts ? &state : nullptr, SUCCESS; }
+EXPORT Status cuCtxPopCurrent_v2(void**) {
+    return in_context([] { return --contexts, SUCCESS; });
+}
+EXPORT Status cuCtxGetCurrent(void** context) {
+    return *context = contexts ? &state : nullptr, SUCCESS;
+}
 
 EXPORT Status cuCtxSynchronize() {
     return in_context([] {
@@ -211,10 +234,13 @@ EXPORT Status cuMemGetInfo_v2(size_t* free, size_t* total) {
 EXPORT Status cuMemAlloc_v2(Address* address, size_t bytes) {
     return in_context([&] {
         if (bytes == 0) return INVALID_VALUE;
-        if (!may_allocate() || int64_t(bytes) > controls.memory_bytes - controls.live_bytes) return OUT_OF_MEMORY;
+        if (!may_allocate() || int64_t(bytes) > controls.memory_bytes - controls.live_bytes)
+            return OUT_OF_MEMORY;
         // Real addresses are aligned further, but no kernel may rely on more than this.
-        const size_t padded = (bytes + 15) / 16 * 16, page_bytes = (padded + PAGE - 1) / PAGE * PAGE;
-        void* mapped = mmap(nullptr, page_bytes + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        const size_t padded = (bytes + 15) / 16 * 16,
+                     page_bytes = (padded + PAGE - 1) / PAGE * PAGE;
+        void* mapped =
+            mmap(nullptr, page_bytes + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (mapped == MAP_FAILED) return OUT_OF_MEMORY;
         char* pages = static_cast<char*>(mapped) + PAGE;
         // Huge pages make each change of protection cheap.
@@ -258,7 +284,9 @@ EXPORT Status cuMemFreeHost(void* host) {
 }
 
 EXPORT Status cuMemsetD8Async(Address target, unsigned char value, size_t bytes, void* stream) {
-    return in_context([&] { return queue(stream, [=] { std::memset(reinterpret_cast<void*>(target), value, bytes); }); });
+    return in_context([&] {
+        return queue(stream, [=] { std::memset(reinterpret_cast<void*>(target), value, bytes); });
+    });
 }
 
 EXPORT Status cuMemcpyHtoDAsync_v2(Address target, const void* host, size_t bytes, void* stream) {
@@ -295,41 +323,57 @@ EXPORT Status cuStreamDestroy_v2(void* handle) {
 
 EXPORT Status cuStreamWaitEvent(void* stream, Event* event, unsigned) {
     return in_context([&] {
-        return controls.ignores_stream_waits ? SUCCESS : queue(stream, [point = *event] { run_until(point); });
+        return controls.ignores_stream_waits
+                   ? SUCCESS
+                   : queue(stream, [point = *event] { run_until(point); });
     });
 }
 
-EXPORT Status cuEventCreate(Event** event, unsigned) { return in_context([&] { return *event = new Event, count_object(1); }); }
-EXPORT Status cuEventDestroy_v2(Event* event) { return in_context([&] { return delete event, count_object(-1); }); }
-EXPORT Status cuEventRecord(Event* event, void* stream) { return in_context([&] { return *event = end_of(stream), SUCCESS; }); }
-EXPORT Status cuEventSynchronize(Event* event) { return in_context([&] { return wait_for(*event); }); }
+EXPORT Status cuEventCreate(Event** event, unsigned) {
+    return in_context([&] { return *event = new Event, count_object(1); });
+}
+EXPORT Status cuEventDestroy_v2(Event* event) {
+    return in_context([&] { return delete event, count_object(-1); });
+}
+EXPORT Status cuEventRecord(Event* event, void* stream) {
+    return in_context([&] { return *event = end_of(stream), SUCCESS; });
+}
+EXPORT Status cuEventSynchronize(Event* event) {
+    return in_context([&] { return wait_for(*event); });
+}
 
 EXPORT Status cuModuleLoadData(std::string** module, const char* ptx) {
     return in_context([&] { return *module = new std::string(ptx), count_object(1); });
 }
 
-EXPORT Status cuModuleUnload(std::string* module) { return in_context([&] { return delete module, count_object(-1); }); }
+EXPORT Status cuModuleUnload(std::string* module) {
+    return in_context([&] { return delete module, count_object(-1); });
+}
 
-EXPORT Status cuModuleGetFunction(const standin::Kernel** kernel, std::string* module, const char* name) {
+EXPORT Status cuModuleGetFunction(const standin::Kernel** kernel, std::string* module,
+                                  const char* name) {
     return in_context([&] {
         if (!(*kernel = standin::find_kernel(name))) return NOT_FOUND;
-        const std::string parameter = name + ("_param_0[" + std::to_string((*kernel)->parameter_bytes)) + "]";
-        if (module->find(parameter) == std::string::npos) fail("the PTX and the source disagree on a parameter");
+        const std::string parameter =
+            name + ("_param_0[" + std::to_string((*kernel)->parameter_bytes)) + "]";
+        if (module->find(parameter) == std::string::npos)
+            fail("the PTX and the source disagree on a parameter");
         return SUCCESS;
     });
 }
 
-EXPORT Status cuLaunchKernel(
-    const standin::Kernel* kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-    unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters, void**
-) {
+EXPORT Status cuLaunchKernel(const standin::Kernel* kernel, unsigned blocks, unsigned grid_y,
+                             unsigned grid_z, unsigned threads, unsigned block_y, unsigned block_z,
+                             unsigned shared_bytes, void* stream, void** parameters, void**) {
     return in_context([&] {
         if (blocks == 0 || blocks >> 31) return INVALID_VALUE;
-        if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes) fail("only plain launches of one dimension are built");
+        if (grid_y * grid_z * block_y * block_z != 1 || shared_bytes)
+            fail("only plain launches of one dimension are built");
         std::vector<uint64_t> parameter((kernel->parameter_bytes + 7) / 8);
         std::memcpy(parameter.data(), parameters[0], kernel->parameter_bytes);
         const uint64_t seed = controls.seed * 1000003 + controls.launches++;
         controls.latest_launch_stream = reinterpret_cast<int64_t>(stream);
-        return queue(stream, [=] { standin::run_grid(*kernel, parameter.data(), blocks, threads, seed); });
+        return queue(stream,
+                     [=] { standin::run_grid(*kernel, parameter.data(), blocks, threads, seed); });
     });
 }

@@ -11,7 +11,9 @@ Parameter parameter_of(void (*)(Parameter));
 template <auto function>
 constexpr Kernel entry(std::string_view name) {
     using Parameter = decltype(parameter_of(function));
-    const auto run = [](const void* parameter) { function(*static_cast<const Parameter*>(parameter)); };
+    const auto run = [](const void* parameter) {
+        function(*static_cast<const Parameter*>(parameter));
+    };
     return {name, sizeof(Parameter), run};
 }
 
@@ -19,9 +21,9 @@ constexpr Kernel entry(std::string_view name) {
 
 const Kernel* find_kernel(std::string_view name) {
     static constexpr Kernel KERNELS[] = {
-        ENTRY(pull),        ENTRY(count_keys), ENTRY(list_keys),    ENTRY(check_gradient),
+        ENTRY(pull),         ENTRY(count_keys),  ENTRY(list_keys),  ENTRY(check_gradient),
         ENTRY(check_counts), ENTRY(total_tiles), ENTRY(scan_tiles), ENTRY(count_digits),
-        ENTRY(place_digits), ENTRY(sum_pieces), ENTRY(update),
+        ENTRY(place_digits), ENTRY(sum_pieces),  ENTRY(update),
     };
     for (const Kernel& kernel : KERNELS) {
         if (kernel.name == name) return &kernel;

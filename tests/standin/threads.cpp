@@ -89,13 +89,15 @@ void run_warp(unsigned number) {
 void run_block(unsigned count) {
     std::memset(__start_standin_shared, 0xff, __stop_standin_shared - __start_standin_shared);
     for (unsigned n = 0; n < count; ++n) {
-        // As if `start_thread` had been called: its address, and above it room for a return address.
+        // As if `start_thread` had been called: its address, and above it room for a return
+        // address.
         void** top = reinterpret_cast<void**>(stacks[n] + STACK_BYTES) - 2;
         *top = reinterpret_cast<void*>(start_thread);
         threads[n].stack_pointer = top - SAVED_REGISTERS;
     }
     for (unsigned waiting = count; waiting > 0;) {
-        if (waiting < count) fail("some threads of a block wait at a barrier that others have passed by");
+        if (waiting < count)
+            fail("some threads of a block wait at a barrier that others have passed by");
         waiting = 0;
         for (unsigned number : shuffled(count / WARP)) {
             warps[number] = {~0u, 0, 0};
@@ -129,10 +131,12 @@ unsigned meet_warp(Meeting kind, unsigned mask, unsigned value, unsigned source_
     if ((warp.at_warp_meeting & mask) == mask) {
         for (unsigned left = mask; left; left &= left - 1) {
             Thread& member = lanes[__builtin_ctz(left)];
-            if (member.kind != kind || member.mask != mask) fail("lanes disagree on where they meet");
+            if (member.kind != kind || member.mask != mask)
+                fail("lanes disagree on where they meet");
             if (kind == Meeting::Shuffle) member.result = lanes[member.source_lane].value;
-            for (unsigned other = 0; kind == Meeting::Match && other < WARP; ++other) {
-                member.result |= (mask & unsigned(lanes[other].value == member.value) << other);
+            const unsigned wanted = kind == Meeting::Match ? member.value : true;
+            for (unsigned other = 0; kind >= Meeting::Match && other < WARP; ++other) {
+                member.result |= mask & unsigned(lanes[other].value == wanted) << other;
             }
         }
         warp.at_warp_meeting &= ~mask;
@@ -142,7 +146,8 @@ unsigned meet_warp(Meeting kind, unsigned mask, unsigned value, unsigned source_
     return lanes[lane].result;
 }
 
-void run_grid(const Kernel& to_run, const void* given, unsigned blocks, unsigned count, uint64_t seed) {
+void run_grid(const Kernel& to_run, const void* given, unsigned blocks, unsigned count,
+              uint64_t seed) {
     if (count % WARP || count > MOST_THREADS) fail("a block must be whole warps");
     kernel = &to_run, parameter = given, random_state = seed, gridDim.x = blocks;
     for (unsigned block : shuffled(blocks)) {

@@ -12,7 +12,7 @@ struct Index {
 };
 extern Index threadIdx, blockIdx, gridDim;
 
-enum class Meeting { Wait, Shuffle, Match };
+enum class Meeting { Wait, Shuffle, Match, Ballot };
 
 void meet_block();
 unsigned meet_warp(Meeting kind, unsigned mask, unsigned value, unsigned source_lane);
@@ -27,7 +27,8 @@ struct Kernel {
 const Kernel* find_kernel(std::string_view name);
 
 // The seed decides the order of the blocks, of a block's warps, and of a warp's lanes.
-void run_grid(const Kernel& kernel, const void* parameter, unsigned blocks, unsigned threads, uint64_t seed);
+void run_grid(const Kernel& kernel, const void* parameter, unsigned blocks, unsigned threads,
+              uint64_t seed);
 
 // For what would hang a GPU or be undefined on one.
 [[noreturn]] void fail(const char* what);

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from boxps import _arguments
+from boxps._tape import Held
 from boxps.batch import Batch
-from boxps.errors import DataError
+from boxps.errors import DataError, DeviceError
 from boxps.metrics import read_floats
 from boxps.torch import gpu
 from boxps.torch.team import team_for
@@ -80,8 +81,21 @@ class SparseOptimizer:
             self._dense.zero_grad(set_to_none)
 
     def _step_sparse(self, count: bool | None, loss_scale: float) -> bool:
-        if not (held := self._box._tape.take()):
+        tape = self._box._tape
+        before = tape.held
+        if not (held := tape.take()):
             return True
+        try:
+            is_applied = self._push(held, count, loss_scale)
+        except DeviceError:
+            # Nothing has changed, so the step can be tried again once there is memory.
+            tape.held = before
+            raise
+        for entry in held:
+            entry.sink.grad = None
+        return is_applied
+
+    def _push(self, held: list[Held], count: bool | None, loss_scale: float) -> bool:
         counts = {batch: self._counts(batch) for batch in {entry.batch for entry in held}}
         # The core may be given only addresses, so this keeps the tensors alive.
         tensors = [(sink.grad.detach().contiguous(), *counts[batch]) for batch, _, sink in held]
@@ -89,7 +103,6 @@ class SparseOptimizer:
         for entry, (gradient, *own_counts) in zip(held, tensors, strict=True):
             shows, clicks = (c if c is None else gpu.for_core(self._box, c) for c in own_counts)
             parts.append((entry.pull, gpu.for_core(self._box, gradient), shows, clicks))
-            entry.sink.grad = None
         return self._box._native.push(parts, count, loss_scale, team_for(self._box))
 
     def _step_dense(self, loss_scale: float) -> None:

@@ -84,7 +84,8 @@ def slot_importance(
             results = [_compare("+".join(group), baseline, score(group)) for group in groups]
     finally:
         box.set_test_mode(was_testing)
-        if was_open:
+        # A GPU that fails has ended the pass.
+        if native.has_open_pass() and was_open:
             native.replace_slots([], None, None, seed)
         elif native.has_open_pass():
             native.end_pass()

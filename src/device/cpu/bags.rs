@@ -8,7 +8,7 @@ use crate::feed::Selection;
 use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
 use crate::table::Bags;
 
-/// A batch's bags, if they do not lie together in the pass: gathered once for its pull and its push.
+/// A batch's bags, if they do not lie together in the pass: gathered once for its whole step.
 #[derive(Default)]
 pub struct Gathered(OnceLock<OwnedBags>);
 

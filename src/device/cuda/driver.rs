@@ -50,7 +50,9 @@ pub fn probe() -> Result<DriverInfo> {
     // SAFETY: this loads the driver's library, whose initializers have no conditions.
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::Device(
-            "there is no NVIDIA driver: libcuda.so was not found; install one, or use the device 'cpu'".into(),
+            "there is no NVIDIA driver: libcuda.so was not found; install one, or use the \
+             device 'cpu'"
+                .into(),
         ));
     }
     let mut number = 0;
@@ -219,7 +221,8 @@ impl Context {
     pub fn out_of_memory(&self, subject: &str, needed: usize, advice: &str) -> Error {
         let free = result::mem_get_info().map_or(0, |(free, _)| free);
         Error::Device(format!(
-            "cuda:{} is out of memory: {subject} needs {needed} bytes, and {free} are free; {advice}",
+            "cuda:{} is out of memory: {subject} needs {needed} bytes, and {free} are free; \
+             {advice}, or free what torch has cached with torch.cuda.empty_cache()",
             self.ordinal
         ))
     }

@@ -68,7 +68,8 @@ impl<'a> PushPlan<'a> {
             cells: CellsPlan::new(plan, push.lookup, push.is_repeat, true),
             inputs: [Some(push.gradient), push.shows, push.clicks]
                 .map(|input| Staged::new(plan, input)),
-            is_counted: plan.add::<bool>(push.is_counted.map_or(0, <[_]>::len)),
+            // Always, so that a step's second push, which only counts, cannot run out of memory.
+            is_counted: plan.add::<bool>(push.lookup.cells()),
         }
     }
 
@@ -85,8 +86,12 @@ impl<'a> PushPlan<'a> {
         let (push, cells) = (self.push, self.cells.upload(queue, pass, scratch)?);
         let [gradient, shows, clicks] =
             self.inputs.each_ref().map(|input| input.upload(queue, scratch));
-        let (gradient, shows, clicks, is_counted) =
-            (gradient?, shows?, clicks?, self.is_counted.within(scratch));
+        let (gradient, shows, clicks, is_counted) = (
+            gradient?,
+            shows?,
+            clicks?,
+            push.is_counted.map_or(0, |_| self.is_counted.within(scratch)),
+        );
         queue
             .upload::<u8>(is_counted, bytemuck::cast_slice(push.is_counted.unwrap_or_default()))?;
 
@@ -201,7 +206,7 @@ pub fn push(
         learns,
         ..pass.format.update(table.config())
     };
-    queue.launch(update, keys * lanes, THREADS)?;
+    queue.launch(update, keys, THREADS)?;
 
     let mut word = [0_u64];
     queue.download(status, &mut word)?;
@@ -253,7 +258,8 @@ fn explain(
             let mut value = [0.0];
             queue.download(gradient + 4 * position as u64, &mut value)?;
             let row = position / table.layout().columns(push.lookup.pick.has_counts);
-            return Ok(Refusal::Gradient { push: number, row, value: value[0] });
+            let value = value[0] * push.lookup.largest_weight(row);
+            return Ok(Refusal::Gradient { push: number, row, value });
         }
         position -= push.gradient.len();
     }

@@ -17,9 +17,10 @@ use super::driver::{Context, During, Owned};
 use super::params::{Kernel, THREADS};
 use crate::error::Result;
 
-/// One is filled or read while others are on their way. A step's few small uploads never wait.
-const STAGES: usize = 4;
-const STAGE_BYTES: usize = 4 << 20;
+/// One is filled or read while others are on their way. An upload waits only for the one this many
+/// before it, which a step's few small ones seldom reach.
+const STAGES: usize = 16;
+const STAGE_BYTES: usize = 1 << 20;
 
 struct Stage {
     memory: Owned<*mut c_void>,

@@ -50,12 +50,15 @@ KERNEL list_keys(const ListKeys job) {
     job.rows[occurrence] = job.cells.numbers[key];
     if (!job.terms) return;
     const u32 records = job.cells.record_count;
-    const u32 by_record = job.cells.is_by_slot ? cell.record * job.cells.slot_count + number / records : number;
+    const u32 by_record =
+        job.cells.is_by_slot ? cell.record * job.cells.slot_count + number / records : number;
     const bool is_repeat = (cell.slot & REPEAT) || (job.is_counted && !job.is_counted[by_record]);
     job.terms[occurrence] = {
         job.gradient + (u64)(job.cells.is_by_slot ? occurrence : number) * job.columns,
         job.cells.weights ? job.cells.weights[key] : 1.0f,
-        is_repeat ? 0.0f : job.shows ? job.shows[cell.record] : 1.0f,
+        is_repeat   ? 0.0f
+        : job.shows ? job.shows[cell.record]
+                    : 1.0f,
         is_repeat || !job.clicks ? 0.0f : job.clicks[cell.record],
         job.slot_ids[cell.slot & ~REPEAT],
     };

@@ -76,9 +76,7 @@ INLINE void step_weight(const Rule& rule, Step& step, float* row, Part part, u32
     step.squares += square;
     switch (rule.kind) {
     case ADAGRAD:
-    case SGD:
-        value -= step.rate * gradient;
-        break;
+    case SGD: value -= step.rate * gradient; break;
     case STD_ADAGRAD:
         value -= step.rate * sqrtf(rule.initial_g2sum / (rule.initial_g2sum + *state)) * gradient;
         *state += square;

@@ -1,8 +1,9 @@
 // Adds up each row's run of sorted occurrences, in a fixed order.
 //
-// A hot row's run is cut, from its start, into pieces of 32 occurrences, and those into large pieces
-// of 32 pieces. Each is summed by lanes of its own, beforehand. So a row's total depends on nothing
-// but its own occurrences, and a run of up to 63 is added in just the order that the CPU uses.
+// A hot row's run is cut, from its start, into pieces of 32 occurrences, and those into large
+// pieces of 32 pieces. Each is summed by lanes of its own, beforehand. So a row's total depends on
+// nothing but its own occurrences, and a run of up to 63 is added in just the order that the CPU
+// uses.
 
 constexpr u32 PIECE = 32;
 constexpr u32 LARGE_PIECE = PIECE * PIECE;
@@ -101,7 +102,8 @@ INLINE void sum_columns(const Runs& runs, Stretch stretch, u32 first, u32 count,
         const auto on_piece = [&](u32 piece) {
             add(runs.piece_vectors + (u64)piece * runs.width, 1.0f);
         };
-        walk(runs, stretch, on_piece, [&](const Term& term) { add(term.gradient + 1, term.factor); });
+        walk(runs, stretch, on_piece,
+             [&](const Term& term) { add(term.gradient + 1, term.factor); });
 #pragma unroll
         for (u32 n = 0; n < COLUMNS_PER_LANE; ++n) {
             if (index + n * lanes < count) use(index + n * lanes, sums[n]);
@@ -115,7 +117,8 @@ struct SumPieces {
     u32 padding;
 };
 
-// Each group of lanes takes a window of `size` positions. A piece that starts in it covers its last.
+// Each group of lanes takes a window of `size` positions. A piece that starts in it covers its
+// last.
 KERNEL sum_pieces(const SumPieces job) {
     const Runs& runs = job.runs;
     const u64 window = thread_number() / runs.lanes;

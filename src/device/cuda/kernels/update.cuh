@@ -1,5 +1,4 @@
-// The push: the lanes at the start of each run finish its sums and update its row, as
-// table/update.rs does.
+// The push: a few lanes finish each run's sums and update its row, as table/update.rs does.
 
 constexpr u32 EXISTS = 1;
 constexpr u32 HAS_VECTOR = 2;
@@ -59,10 +58,7 @@ INLINE float sum_lanes(float value, u32 mask, u32 lanes) {
 
 INLINE void update_scalars(const Update& job, float* row, Head& head, const Scalars& sum) {
     float* shared = row + job.embed.shared;
-    if (!(head.flags & EXISTS)) {
-        initialize(job.embed_rule, shared);
-        atomicAdd(job.runs.status, 1ull);
-    }
+    if (!(head.flags & EXISTS)) initialize(job.embed_rule, shared);
     if (job.learns) {
         Step step = begin_step(job.embed_rule, shared, job.scale, (float)sum.show);
         step_weight(job.embed_rule, step, row, job.embed, 0, sum.embed);
@@ -75,14 +71,14 @@ INLINE void update_scalars(const Update& job, float* row, Head& head, const Scal
     *reinterpret_cast<Head*>(row + job.head) = head;
 }
 
-INLINE void update_part(const Update& job, float* row, Part part, Stretch run, float shows, u32 mask) {
+INLINE void update_part(const Update& job, float* row, Part part, Stretch run, float shows,
+                        u32 mask) {
     if (part.count == 0 || !job.learns) return;
     const Rule& rule = job.vector_rule;
     const u32 lanes = job.runs.lanes;
     Step step = begin_step(rule, row + part.shared, job.scale, shows);
-    sum_columns(job.runs, run, part.weights - SCALARS, part.count, [&](u32 index, float sum) {
-        step_weight(rule, step, row, part, index, sum);
-    });
+    sum_columns(job.runs, run, part.weights - SCALARS, part.count,
+                [&](u32 index, float sum) { step_weight(rule, step, row, part, index, sum); });
     if (rule.kind == SHARED_ADAM) step.sum = sum_lanes(step.sum, mask, lanes);
     if (rule.kind == SHARED_ADAM || rule.kind == ADAGRAD) {
         step.squares = sum_lanes(step.squares, mask, lanes);
@@ -92,19 +88,14 @@ INLINE void update_part(const Update& job, float* row, Part part, Stretch run, f
     if (threadIdx.x % lanes == 0) end_step(rule, step, row + part.shared, part.count);
 }
 
-KERNEL update(const Update job) {
+// Returns whether the key is new.
+INLINE bool update_row(const Update& job, Stretch run) {
     const Runs& runs = job.runs;
-    const u64 group = thread_number() / runs.lanes;
-    if (group >= runs.count) return;
-    const u32 begin = (u32)group, number = runs.rows[begin];
-    if ((begin > 0 && runs.rows[begin - 1] == number) || (*runs.status & REFUSED)) return;
-
     const u32 lane = threadIdx.x % runs.lanes;
     const u32 mask = ((1u << runs.lanes) - 1) << (threadIdx.x % WARP - lane);
-    float* row = job.rows + (u64)number * job.stride;
+    float* row = job.rows + (u64)runs.rows[run.begin] * job.stride;
     Head head = *reinterpret_cast<const Head*>(row + job.head);
-    const u32 end = begin + 1 + run_beyond(runs, begin, 1, runs.count - 1 - begin);
-    const Stretch run = {begin, end, LARGE_PIECE};
+    const bool is_new = !(head.flags & EXISTS);
     const Scalars sum = sum_scalars(runs, run);
     if (job.counts) {
         head.show += sum.show;
@@ -117,17 +108,48 @@ KERNEL update(const Update job) {
         update_part(job, row, job.expand, run, (float)sum.show, mask);
     } else {
         // A new vector gets none of this step's gradient, which was taken while it read as zeros.
-        const bool is_due = job.threshold == 0.0f || score(job, head.show, head.click) >= job.threshold;
+        const bool is_due =
+            job.threshold == 0.0f || score(job, head.show, head.click) >= job.threshold;
         if (is_due && runs.width > 0) {
             for (u32 index = lane; index < runs.width; index += runs.lanes) {
                 row[SCALARS + index] = initial_weight(head.seed, index, job.initial_range);
             }
-            if (lane == 0 && job.embedx.count > 0) initialize(job.vector_rule, row + job.embedx.shared);
-            if (lane == 0 && job.expand.count > 0) initialize(job.vector_rule, row + job.expand.shared);
+            if (lane == 0) {
+                if (job.embedx.count > 0) initialize(job.vector_rule, row + job.embedx.shared);
+                if (job.expand.count > 0) initialize(job.vector_rule, row + job.expand.shared);
+            }
             head.flags |= HAS_VECTOR;
         }
     }
     // As in `update_part`, but for the head.
     __syncwarp(mask);
     if (lane == 0) update_scalars(job, row, head, sum);
+    return is_new;
+}
+
+INLINE u32 without_lowest(u32 bits, u32 count) {
+    for (; count > 0 && bits; --count) bits &= bits - 1;
+    return bits;
+}
+
+// A warp takes the runs that start among 32 positions, and deals them out to its groups of lanes.
+KERNEL update(const Update job) {
+    const Runs& runs = job.runs;
+    const u32 lane = threadIdx.x % WARP;
+    const u64 position = thread_number();
+    if (position - lane >= runs.count || (*runs.status & REFUSED)) return;
+    const u32 first = (u32)position - lane;
+    const bool is_start =
+        position < runs.count && (position == 0 || runs.rows[position - 1] != runs.rows[position]);
+    u32 starts = without_lowest(__ballot_sync(ALL_LANES, is_start), lane / runs.lanes);
+    float new_keys = 0.0f;
+    for (; starts; starts = without_lowest(starts, WARP / runs.lanes)) {
+        const u32 begin = first + __ffs(starts) - 1, later = without_lowest(starts, 1);
+        const u32 end = later ? first + __ffs(later) - 1
+                              : begin + 1 + run_beyond(runs, begin, 1, runs.count - 1 - begin);
+        if (update_row(job, {begin, end, LARGE_PIECE}) && lane % runs.lanes == 0) new_keys += 1.0f;
+    }
+    // One atomic for the warp: in a first pass nearly every key is new.
+    new_keys = sum_lanes(new_keys, ALL_LANES, WARP);
+    if (lane == 0 && new_keys > 0.0f) atomicAdd(runs.status, (u64)new_keys);
 }
