@@ -45,6 +45,9 @@ def dnn(workload: Workload) -> Iterator[Figures]:
 
     torch.set_num_threads(THREADS)
     _, data = warm(workload)
+    # Half of the records: the shorter two runs are, the more alike the machine is for both.
+    data.set_filelist(workload.multislot_files[:1])
+    data.load_into_memory()
     model = DNN(data, hidden=HIDDEN)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     while True:

@@ -20,7 +20,7 @@ def dnn(workload: Workload) -> Iterator[Figures]:
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     inputs = torch.randn(BATCH, widths[0], requires_grad=True)
     # New labels for each step, or the network would learn them and its gradients would vanish.
-    labels = torch.rand(workload.records // BATCH, BATCH, 1).lt(0.25).float()
+    labels = torch.rand(workload.records // THREADS // BATCH, BATCH, 1).lt(0.25).float()
     while True:
         start = perf_counter()
         for label in labels:
@@ -28,7 +28,7 @@ def dnn(workload: Workload) -> Iterator[Figures]:
             inputs.grad = None
             nn.functional.binary_cross_entropy_with_logits(model(inputs), label).backward()
             optimizer.step()
-        yield {"speed": workload.records / (perf_counter() - start) / 1e3}
+        yield {"speed": labels.numel() / (perf_counter() - start) / 1e3}
 
 
 if __name__ == "__main__":

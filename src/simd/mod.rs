@@ -10,7 +10,9 @@ mod x86;
 
 use std::ops::{Add, Div, Mul, Range, Sub};
 
-pub use prefetch::{BURST, CACHE_LINE, Intent, burst_ahead, prefetch, prefetch_for, prefetch_span};
+pub use prefetch::{
+    BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch, prefetch_for, prefetch_span,
+};
 #[cfg(target_arch = "x86_64")]
 pub use x86::sixteen_digits;
 

@@ -11,6 +11,10 @@ pub const CACHE_LINE: usize = 64;
 /// is done. Spread through a long loop body, only two or three such walks would overlap.
 pub const BURST: usize = 32;
 
+/// Rows and gradients take several lines each, so fewer of them fill the queue of misses. With
+/// [`BURST`] of them the processor would wait, and then leave memory idle while it computes.
+pub const ROW_BURST: usize = 8;
+
 #[derive(Clone, Copy)]
 pub enum Intent {
     Read,
@@ -63,9 +67,9 @@ pub fn prefetch_span<T>(intent: Intent, address: *const T, bytes: usize) {
     prefetch_for(intent, start.wrapping_add(last_word));
 }
 
-/// The positions to prefetch as the burst at `start` begins, to stay `ahead` bursts in front.
+/// The positions to prefetch as a burst of `size` begins at `start`, to stay `distance` in front.
 #[inline(always)]
-pub fn burst_ahead(start: usize, ahead: usize, len: usize) -> Range<usize> {
-    let first = if start == 0 { 0 } else { start + ahead * BURST };
-    first.min(len)..(start + (ahead + 1) * BURST).min(len)
+pub fn burst_ahead(start: usize, size: usize, distance: usize, len: usize) -> Range<usize> {
+    let first = if start == 0 { 0 } else { start + distance };
+    first.min(len)..(start + distance + size).min(len)
 }

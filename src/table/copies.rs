@@ -8,7 +8,7 @@ use super::PassRows;
 use super::rows::VectorSupply;
 use crate::error::Result;
 use crate::optimizer::Head;
-use crate::simd::{BURST, Intent};
+use crate::simd::{Intent, ROW_BURST};
 use crate::threads::Cancel;
 
 /// Row numbers in one task.
@@ -74,7 +74,7 @@ impl PassRows {
         // SAFETY: the open pass may read its rows.
         let rows = unsafe { self.table().store.access(layout) };
         for (position, &row) in numbers.iter().enumerate() {
-            if position % BURST == 0 {
+            if position % ROW_BURST == 0 {
                 rows.look_ahead(Intent::Read, position, numbers, layout.vector_len());
             }
             let (weights, per_weight) = rows.vector(row).split_at(layout.width());
@@ -92,7 +92,7 @@ impl PassRows {
         created: &AtomicU64,
     ) -> Result<()> {
         let table = self.table();
-        let size = numbers.len().div_ceil(table.pool.task_count(numbers.len(), BURST * 32)).max(1);
+        let size = numbers.len().div_ceil(table.pool.task_count(numbers.len(), 1024)).max(1);
         table.pool.try_for_each(
             numbers.chunks(size).zip((0..).step_by(size)),
             |(numbers, first)| {
@@ -100,7 +100,7 @@ impl PassRows {
                 let mut rows = unsafe { table.store.access(table.layout) };
                 let (mut supply, mut new_keys) = (VectorSupply::new(&table.store), 0);
                 let outcome = numbers.iter().enumerate().try_for_each(|(position, &number)| {
-                    if position % BURST == 0 {
+                    if position % ROW_BURST == 0 {
                         rows.look_ahead(
                             Intent::Write,
                             position,

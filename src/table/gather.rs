@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Table;
 use super::rows::Rows;
 use crate::optimizer::{Head, Layout, PULLED_SCALARS};
-use crate::simd::{BURST, Intent, Kernel, Lanes};
+use crate::simd::{Intent, Kernel, Lanes, ROW_BURST};
 
 /// Row numbers in bags. A bag is one slot of one record.
 #[derive(Clone, Copy)]
@@ -60,8 +60,8 @@ fn copy<V: Lanes, const SCALARS: usize>(
     numbers: &[u32],
     out: &mut [f32],
 ) {
-    let bursts = numbers.chunks(BURST).zip(out.chunks_mut(BURST * (SCALARS + width)));
-    for (start, (chosen, out)) in (0..).step_by(BURST).zip(bursts) {
+    let bursts = numbers.chunks(ROW_BURST).zip(out.chunks_mut(ROW_BURST * (SCALARS + width)));
+    for (start, (chosen, out)) in (0..).step_by(ROW_BURST).zip(bursts) {
         rows.look_ahead(Intent::Read, start, numbers, width);
         for (pulled, &row) in out.chunks_exact_mut(SCALARS + width).zip(chosen) {
             let (first, weights) = pulled.split_at_mut(SCALARS);
@@ -90,7 +90,7 @@ fn add_up<V: Lanes>(
         let positions = bags.start(bag)..bags.start(bag + 1);
         while next_burst < positions.end {
             rows.look_ahead(Intent::Read, next_burst, numbers, width);
-            next_burst += BURST;
+            next_burst += ROW_BURST;
         }
         let (leading, weights) = pulled.split_at_mut(pulled.len() - width);
         // The first lanes are summed along with the scalars; for most tables that is all.

@@ -49,7 +49,7 @@ impl<F: FnMut(usize)> Kernel for Lookup<'_, F> {
         for (block, (keys, rows)) in blocks.enumerate() {
             let mut count = 0;
             for start in (0..keys.len()).step_by(BURST) {
-                let ahead = burst_ahead(start, 1, keys.len());
+                let ahead = burst_ahead(start, BURST, BURST, keys.len());
                 // The keys come from memory too, and each new page of them would stall the loop.
                 prefetch_span(
                     Intent::Read,

@@ -9,7 +9,7 @@ use super::slab::{Slab, SlabView};
 use crate::error::Result;
 use crate::optimizer::{Head, Layout};
 use crate::random;
-use crate::simd::{CACHE_LINE, Intent, burst_ahead, prefetch_for, prefetch_span};
+use crate::simd::{BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch_for, prefetch_span};
 use crate::threads::{Cancel, Pool, lock};
 
 /// A row that always reads as zeros, for keys that are not there. Vector 0, which a head of
@@ -228,18 +228,18 @@ impl Rows<'_> {
         }
     }
 
-    /// Keeps a sweep over these rows supplied: call it as each burst of them begins. It asks for
+    /// Keeps a sweep over these rows supplied: call it as each [`ROW_BURST`] of them begins. It asks for
     /// heads and `vector_len` floats of vectors; a vector that lives apart needs its head first.
     #[inline(always)]
     pub fn look_ahead(&self, intent: Intent, start: usize, rows: &[u32], vector_len: usize) {
         let has_second_stage = vector_len > 0 && !self.layout.is_joined;
         // Bare heads are used up faster than memory answers.
         let ahead = if vector_len == 0 { 3 } else { 1 + usize::from(has_second_stage) };
-        for &row in &rows[burst_ahead(start, ahead, rows.len())] {
+        for &row in &rows[burst_ahead(start, ROW_BURST, ahead * BURST, rows.len())] {
             self.prefetch_head(intent, row, vector_len);
         }
         if has_second_stage {
-            for &row in &rows[burst_ahead(start, 1, rows.len())] {
+            for &row in &rows[burst_ahead(start, ROW_BURST, BURST, rows.len())] {
                 self.prefetch_vector(intent, row, vector_len);
             }
         }

@@ -98,7 +98,7 @@ impl<F: FnMut(Placed, u32, bool)> Kernel for Reserve<'_, F> {
         let mut rows = unsafe { table.store.access(table.layout) };
         for (number, &entry) in keys.iter().enumerate() {
             if number % BURST == 0 {
-                let ahead = &keys[burst_ahead(number, 1, keys.len())];
+                let ahead = &keys[burst_ahead(number, BURST, BURST, keys.len())];
                 ahead.iter().for_each(|entry| index.prefetch(entry.key));
             }
             let mut is_new = false;

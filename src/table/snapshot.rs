@@ -8,7 +8,7 @@ use super::index::Index;
 use super::rows::Rows;
 use crate::error::Result;
 use crate::optimizer::Layout;
-use crate::simd::{BURST, Intent};
+use crate::simd::{Intent, ROW_BURST};
 use crate::threads::{Cancel, read};
 
 /// Rows between two looks at the cancel flag.
@@ -121,7 +121,7 @@ impl Table {
             cancel.check()?;
             let numbers: Vec<_> = entries.iter().map(|&(_, row)| row).collect();
             for (position, &(key, row)) in entries.iter().enumerate() {
-                if position % BURST == 0 {
+                if position % ROW_BURST == 0 {
                     rows.look_ahead(Intent::Read, position, &numbers, self.layout.vector_len());
                 }
                 if rows.head(row).exists() {

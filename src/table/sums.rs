@@ -5,7 +5,9 @@ use std::hint::select_unpredictable;
 use bytemuck::{Pod, Zeroable};
 
 use super::Occurrence;
-use crate::simd::{BURST, CACHE_LINE, Intent, Lanes, burst_ahead, prefetch, prefetch_span};
+use crate::simd::{
+    BURST, CACHE_LINE, Intent, Lanes, ROW_BURST, burst_ahead, prefetch, prefetch_span,
+};
 
 /// As an occurrence's slot, leaves the row's as it is.
 pub(super) const NO_SLOT: u32 = u32::MAX;
@@ -110,8 +112,8 @@ impl Adder {
         let lines =
             zeroed(&mut self.vectors, (sums.len() * width).div_ceil(16), Zeroable::zeroed());
         let vectors: &mut [f32] = bytemuck::cast_slice_mut(lines);
-        for (start, chosen) in (0..).step_by(BURST).zip(terms.chunks(BURST)) {
-            for &(_, source) in &terms[burst_ahead(start, 1, terms.len())] {
+        for (start, chosen) in (0..).step_by(ROW_BURST).zip(terms.chunks(ROW_BURST)) {
+            for &(_, source) in &terms[burst_ahead(start, ROW_BURST, BURST, terms.len())] {
                 let values = gradients.values(source, width);
                 prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
             }

@@ -10,7 +10,7 @@ use super::sums::{Adder, Sum, Totals};
 use super::{Config, Gradients, Occurrence, Table};
 use crate::error::Result;
 use crate::optimizer::{Head, Layout, Scale, Weights};
-use crate::simd::{BURST, Intent, Kernel, Lanes};
+use crate::simd::{Intent, Kernel, Lanes, ROW_BURST};
 
 #[derive(Clone, Copy)]
 pub struct Step {
@@ -76,7 +76,7 @@ fn update_rows<V: Lanes>(
     let (numbers, width) = (totals.rows, layout.width());
     let (mut new_keys, mut due) = (0, Vec::new());
     for (place, (&number, sum)) in numbers.iter().zip(totals.sums).enumerate() {
-        if place % BURST == 0 {
+        if place % ROW_BURST == 0 {
             rows.look_ahead(Intent::Write, place, numbers, layout.vector_len());
         }
         let row = rows.row_mut(number);

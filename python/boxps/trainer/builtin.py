@@ -46,7 +46,7 @@ class BuiltInStepper:
         plan.clock.charge("step")
         if label not in batch:
             return {"pred": predictions}
-        return {label: labels, "pred": predictions, "loss": loss}
+        return {label: labels, "pred": predictions, "loss": np.float64(loss)}
 
     def parameters(self) -> dict[str, Any]:
         bias, weights = self.model._native.dense_parameters()

@@ -63,7 +63,8 @@ class Progress:
         self._batches += 1
         self._records += records
         if (loss := variables.outputs.get("loss")) is not None:
-            self._loss += records * (loss if isinstance(loss, float) else _mean(loss))
+            is_scalar = getattr(loss, "ndim", None) == 0
+            self._loss += records * (loss.item() if is_scalar else _mean(loss))
             self._records_with_loss += records
         if self._batches == 1 and (absent := [n for _, n in self._fetched if n not in variables]):
             known = ", ".join(variables)

@@ -90,7 +90,9 @@ impl OwnedBags {
         let (pairs, mut weights) = (records.schema.weighted(), Vec::new());
         for position in 0..len {
             if position % BURST == 0 {
-                for Bags { rows, offsets, .. } in burst_ahead(position, 1, len).map(record_bags) {
+                for Bags { rows, offsets, .. } in
+                    burst_ahead(position, BURST, BURST, len).map(record_bags)
+                {
                     for values in std::iter::once(rows).chain(offsets) {
                         prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
                     }
