@@ -91,7 +91,8 @@ def test_records_with_very_many_keys_do_not_diverge(dataset, model):
         trainer.evaluate(dataset(trainer.box, "1 1 0\n", slots[:2], load=False))
 
 
-def test_dense_features_are_learned_whatever_their_units(dataset):
+@pytest.mark.parametrize("model", ["lr", "dnn"])
+def test_dense_features_are_learned_whatever_their_units(dataset, model):
     random = np.random.default_rng(0)
     values = random.normal(size=(30_000, 2))
     chances = sigmoid(values @ [1, -0.5])
@@ -99,7 +100,7 @@ def test_dense_features_are_learned_whatever_their_units(dataset):
     scaled = values * [1e4, 1e-4] + [1e6, 0]
     lines = [[[x], [y], [z, 7]] for (x, z), y in zip(scaled.tolist(), labels, strict=True)]
     slots = [Slot("x", "float32", dense=1), LABEL, Slot("z", "float32", dense=2)]
-    trainer = Trainer()
+    trainer = Trainer(model)
     data = dataset(trainer.box, lines, slots, load=False)
     trainer.fit(data)
     assert trainer.evaluate(data).log_loss < log_loss(labels, chances) + 0.005

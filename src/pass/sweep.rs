@@ -5,7 +5,6 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Weak};
 use std::thread;
 
-use super::batch::pass_has_ended;
 use super::{Batch, Pass};
 use crate::error::{Error, Result, require};
 use crate::feed::Order;
@@ -52,7 +51,10 @@ enum Supply {
 }
 
 /// The batches of one sweep over a pass. The last may be short.
-pub struct Sweep(Supply);
+pub struct Sweep {
+    supply: Supply,
+    records_left: usize,
+}
 
 impl Sweep {
     /// With `looks_ahead`, batches that need gathering are gathered while earlier ones are in use.
@@ -75,8 +77,9 @@ impl Sweep {
             size,
             is_by_page_view: by_page_view.is_some(),
         };
+        let records_left = pass.records.len();
         if !(looks_ahead && needs_gathering) {
-            return Ok(Self(Supply::OnDemand(cutter)));
+            return Ok(Self { supply: Supply::OnDemand(cutter), records_left });
         }
         let (sender, handfuls) = mpsc::sync_channel(1);
         let work = move || {
@@ -95,12 +98,31 @@ impl Sweep {
             .spawn(work)
             .map_err(Error::no_thread)?;
         let at_hand = Vec::new().into_iter();
-        Ok(Self(Supply::Ahead { handfuls, at_hand, process: Process::current() }))
+        let supply = Supply::Ahead { handfuls, at_hand, process: Process::current() };
+        Ok(Self { supply, records_left })
     }
 
     /// Whether the next batch may have to be waited for.
     pub fn may_wait(&self) -> bool {
-        matches!(&self.0, Supply::Ahead { at_hand, .. } if at_hand.len() == 0)
+        matches!(&self.supply, Supply::Ahead { at_hand, .. } if at_hand.len() == 0)
+    }
+
+    fn take_batch(&mut self) -> Result<Batch> {
+        let batch = match &mut self.supply {
+            Supply::OnDemand(cutter) => cutter.next(),
+            Supply::Ahead { handfuls, at_hand, process } => {
+                if at_hand.len() == 0 {
+                    process.check()?;
+                    *at_hand = handfuls.recv().unwrap_or_default().into_iter();
+                }
+                at_hand.next()
+            }
+        };
+        // Were the other thread to die, the sweep must not look complete.
+        let batch = batch.ok_or_else(|| Error::state("the sweep has run out of batches early"))?;
+        batch.pass()?;
+        self.records_left -= batch.len();
+        Ok(batch)
     }
 }
 
@@ -108,18 +130,6 @@ impl Iterator for Sweep {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        let batch = match &mut self.0 {
-            Supply::OnDemand(cutter) => cutter.next()?,
-            Supply::Ahead { handfuls, at_hand, process } => {
-                if at_hand.len() == 0 {
-                    if let Err(error) = process.check() {
-                        return Some(Err(error));
-                    }
-                    *at_hand = handfuls.recv().ok()?.into_iter();
-                }
-                at_hand.next()?
-            }
-        };
-        Some(if batch.pass.strong_count() == 0 { Err(pass_has_ended()) } else { Ok(batch) })
+        (self.records_left > 0).then(|| self.take_batch())
     }
 }

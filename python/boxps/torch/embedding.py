@@ -12,7 +12,7 @@ from boxps import _arguments
 from boxps.batch import Batch
 from boxps.errors import StateError
 from boxps.torch.optimizer import Clicks, SparseOptimizer
-from boxps.torch.pulling import pull_pooled, pull_sequences, records_of
+from boxps.torch.pulling import pull_pooled, pull_sequences, records_of, untraced
 from boxps.wrapper import BoxWrapper
 
 
@@ -75,6 +75,7 @@ class Embedding(nn.Module):
         self.pooling, self.counts = pooling, _arguments.flag("counts", counts)
         self.width = 2 * self.counts + 1 + box.embedx_dim + box.expand_embed_dim
 
+    @untraced
     def forward(self, batch: Batch) -> Any:
         if _arguments.instance("batch", batch, Batch)._box is not self.box:
             raise StateError("this batch belongs to a pass of another BoxWrapper")

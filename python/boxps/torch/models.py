@@ -16,11 +16,13 @@ from boxps.torch.embedding import Embedding
 from boxps.torch.optimizer import SparseOptimizer
 
 _MOST_DEVIATIONS = 5.0
+# The records of a batch that update the means and variances.
+_SAMPLE = 256
 _LEARNING_RATE = 1e-3
 
 
 class _Standardize(nn.Module):
-    """Makes each column's units not matter, by the mean and variance of all records so far."""
+    """Makes each column's units not matter, by the mean and variance of the records so far."""
 
     count: Tensor
     mean: Tensor
@@ -32,14 +34,15 @@ class _Standardize(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def forward(self, values: Tensor) -> Tensor:
-        deviations = values - self.mean
         if self.training and torch.is_grad_enabled():
-            self.count += len(values)
+            sample = values[:_SAMPLE].double()
+            deviations = sample - self.mean
+            self.count += len(sample)
             self.mean += deviations.sum(0) / self.count
-            before, deviations = deviations, values - self.mean
-            self.squares += (before * deviations).sum(0)
-        scale = (self.count / self.squares).sqrt().where(self.squares > 0, 0)
-        return (deviations * scale).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).to(values.dtype)
+            self.squares += (deviations * (sample - self.mean)).sum(0)
+        scale = (self.count / self.squares).sqrt().where(self.squares > 0, 0).to(values.dtype)
+        scaled = (values - self.mean.to(values.dtype)).mul_(scale)
+        return scaled.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
 
 class DNN(nn.Module):
