@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 STANDIN := $(abspath target/standin)
 CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp tests/standin/*.h)
+DEVELOP := VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 
 .PHONY: install demo lint format kernels dist bench bench-peers
@@ -15,9 +16,10 @@ $(VENV)/.ready: pyproject.toml
 
 # Builds the extension, and installs the package and its development tools into the environment.
 install: $(VENV)/.ready
-	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
+	$(DEVELOP) --group tools
 
-demo: install
+demo: $(VENV)/.ready
+	$(DEVELOP)
 	$(BIN)/boxps demo
 
 test: test-standin test-cpu test-rust
