@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from boxps import hooks
 from boxps.errors import DataError, StateError
+from boxps.keys import text_buffers
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -78,20 +79,13 @@ def _read_column(records: pa.RecordBatch | pa.Table, slot: UsedSlot) -> SlotData
             raise ValueError(f"it needs one column of that name, but there are {copies}")
         column = records.column(slot.name)
         column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        return _from_text(column) if slot.dtype == "text" else _from_numbers(column, slot)
+        if slot.dtype == "text":
+            return text_buffers(column.cast(pa.large_string()).fill_null(""))
+        return _from_numbers(column, slot)
     except (ValueError, TypeError, pa.ArrowException) as error:
         raise DataError(
             f"slot {slot.name!r} of the records that a hook returned: {error}", slot=slot.name
         ) from None
-
-
-def _from_text(column: pa.Array) -> SlotData:
-    import pyarrow as pa
-
-    texts = column.cast(pa.large_string()).fill_null("")
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
-    return np.frombuffer(data or b"", np.uint8), bounds
 
 
 def _from_numbers(column: pa.Array, slot: UsedSlot) -> SlotData:

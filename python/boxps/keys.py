@@ -32,12 +32,15 @@ def hash_keys(key_space: str, values: Any) -> NDArray[np.uint64]:
         texts = _as_text(pa.array(values.astype(values.dtype.newbyteorder("="), copy=False)))
     else:
         texts = _objects_as_text(_arguments.items("values", values))
+    data, offsets = text_buffers(texts)
+    return _core.hash_texts(key_space, offsets, data)
+
+
+def text_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The bytes and offsets of a large string or binary array, which may be a slice."""
     _, offsets, data = texts.buffers()
-    return _core.hash_texts(
-        key_space,
-        np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1],
-        np.frombuffer(data or b"", np.uint8),
-    )
+    bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    return np.frombuffer(data or b"", np.uint8), bounds
 
 
 def _objects_as_text(values: list[Any]) -> pa.Array:
