@@ -6,7 +6,7 @@ CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp test
 DEVELOP := VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 
-.PHONY: install demo lint format kernels dist bench bench-peers
+.PHONY: install demo lint format kernels dist bench bench-peers bench-storage
 .PHONY: test test-rust test-cpu test-standin test-long test-gpu
 
 $(VENV)/.ready: pyproject.toml
@@ -46,7 +46,7 @@ test-long: install
 # A wheel, and those of the test tools, to carry to a machine with a GPU. ARGS goes to pip download.
 dist: $(VENV)/.ready
 	$(BIN)/maturin build --release --locked --out dist
-	$(BIN)/python -m pip download --quiet --only-binary :all: --dest dist pytest hypothesis xxhash rich $(ARGS)
+	$(BIN)/python -m pip download --quiet --only-binary :all: --dest dist pytest hypothesis xxhash rich safetensors $(ARGS)
 
 # Needs a real GPU and `make dist`'s folder, but neither Rust nor a network.
 test-gpu:
@@ -77,3 +77,7 @@ bench:
 # Pass options as in: make bench-peers ARGS="step load --rounds 9"
 bench-peers: install
 	$(BIN)/python benches/peers/run.py $(ARGS)
+
+# Needs Linux, and about 5 GB of disk. Pass options as in: make bench-storage ARGS="tier --folder /ssd"
+bench-storage: install
+	$(BIN)/python benches/storage.py $(ARGS)

@@ -79,6 +79,16 @@ impl<T: Pod> Buffer<T> {
         let _ = elements;
     }
 
+    /// Lets the system take back the whole pages from this element on, and perhaps zero them.
+    pub fn release_from(&mut self, element: usize) {
+        let start = (element * size_of::<T>()).next_multiple_of(rustix::param::page_size());
+        if let Some(map) = self.map.as_ref().filter(|map| start < map.len()) {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: `&mut self` shows that nothing is borrowed, and zeros are valid elements.
+            let _ = unsafe { map.unchecked_advise_range(advice, start, map.len() - start) };
+        }
+    }
+
     fn reserve(&mut self, bytes: usize) -> Result<()> {
         self.remap(bytes)
             .map_err(|error| Error::Exhausted(format!("cannot allocate {bytes} bytes: {error}")))

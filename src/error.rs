@@ -23,6 +23,12 @@ pub enum Error {
     Device(String),
     #[error("{}: {source}", path.display())]
     File { path: PathBuf, source: std::io::Error },
+    /// A saved model, or a file of the SSD tier, cannot be written or read.
+    #[error("{}: {cause}", path.display())]
+    Checkpoint { path: PathBuf, cause: String },
+    /// A table's own limit on its memory would be broken.
+    #[error("{0}")]
+    OverLimit(String),
     /// The system refused memory or a thread, or a fixed capacity is used up.
     #[error("{0}")]
     Exhausted(String),
@@ -40,6 +46,16 @@ impl Error {
 
     pub fn file(path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |source| Self::File { path: path.to_owned(), source }
+    }
+
+    pub fn checkpoint(path: &Path, cause: impl fmt::Display) -> Self {
+        Self::Checkpoint { path: path.to_owned(), cause: cause.to_string() }
+    }
+
+    pub fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |cause| {
+            Self::checkpoint(path, format!("cannot be written: {cause}; earlier saves are whole"))
+        }
     }
 
     pub fn no_thread(cause: std::io::Error) -> Self {

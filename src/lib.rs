@@ -16,7 +16,11 @@ pub mod optimizer;
 
 pub mod feed;
 
+pub mod storage;
+
 pub mod table;
+
+pub mod saving;
 
 pub mod device;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use boxps::optimizer::{Optimizer, Rule};
 use boxps::simd::Simd;
-use boxps::table::{Config, Hold, KeyGradients, Table};
+use boxps::table::{Config, Fields, Hold, KeyGradients, Table};
 use boxps::threads::Cancel;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -118,7 +118,9 @@ proptest! {
                 let x = embedx.unwrap_or(0.0);
                 prop_assert_eq!(pulled, [show, 0.0, embed_w, x, x, x], "key {}", key);
             }
-            prop_assert!(table.snapshot(cancel)?.keys.iter().eq(map.keys()));
+            let (copy, words) = (table.snapshot(None, cancel)?, table.widest_format().words);
+            let copied = copy.order.iter().map(|at| Fields::of(&copy.records[at * words..]).key);
+            prop_assert!(copied.eq(map.keys().copied()));
 
             // A held key keeps its row, shares it with no other, and nothing else is reserved.
             let mut rows = BTreeMap::new();

@@ -136,7 +136,7 @@ def test_a_conf_file_replaces_the_config_until_the_first_load(box, dataset, writ
     assert table.pull([5])[0, 2] == -1
     with pytest.raises(boxps.StateError, match="before the wrapper's first load"):
         box.initialize_gpu_and_load_model(write("seed = 1"), [], [], "")
-    with pytest.raises(boxps.CheckpointError, match="cannot load somewhere"):
+    with pytest.raises(FileNotFoundError, match="somewhere"):
         box.initialize_gpu_and_load_model("", [], [], "somewhere")
 
 

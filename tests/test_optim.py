@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,7 +118,7 @@ def test_a_bad_setting_is_refused_by_name(make, error, word):
 
 def test_a_config_is_read_from_toml(write):
     text = "\ufeffembedx_threshold = 10\r\n[embedx_optimizer]\nname = 'SGD'\nweight_bounds = [0, 1]"
-    expected = replace(boxps.Config.production(), embedx_optimizer=optim.SGD(weight_bounds=(0, 1)))
+    expected = boxps.Config(embedx_threshold=10, embedx_optimizer=optim.SGD(weight_bounds=(0, 1)))
     assert boxps.Config.from_toml(write(text)) == expected
     for bad, word in [("sead = 1", "sead"), ("[optimizer]\nname = 'x'", "Ftrl"), ("=", "line 1")]:
         with pytest.raises(ValueError, match=f"part-.*{word}"):

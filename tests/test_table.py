@@ -98,6 +98,7 @@ def test_to_arrow_has_every_field_of_a_row():
             "show": 3,
             "click": 1,
             "delta_score": pytest.approx(1.2),
+            "unseen_days": 0,
             "embed_w": pytest.approx(-0.1),
             "has_embedx": True,
             "embedx": pytest.approx([-0.001, 0.001]),

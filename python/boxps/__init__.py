@@ -3,11 +3,20 @@
 import warnings as _warnings
 
 from boxps import _core, hooks, metrics, optim
+from boxps._saving import Saved
 from boxps.batch import Batch, Ragged
 from boxps.config import Config
 from boxps.dataset import BoxPS, BoxPSDataset, DatasetFactory, LoadReport
-from boxps.errors import BoxPSError, CheckpointError, DataError, DeviceError, StateError
+from boxps.errors import (
+    BoxPSError,
+    CheckpointError,
+    DataError,
+    DeviceError,
+    MemoryLimitError,
+    StateError,
+)
 from boxps.keys import hash_keys
+from boxps.serving import ServingTable
 from boxps.slot import Slot
 from boxps.table import Table
 from boxps.trainer import infer_from_dataset, slot_importance, train_from_dataset
@@ -27,7 +36,10 @@ __all__ = [
     "DatasetFactory",
     "DeviceError",
     "LoadReport",
+    "MemoryLimitError",
     "Ragged",
+    "Saved",
+    "ServingTable",
     "Slot",
     "StateError",
     "Table",

@@ -2,6 +2,7 @@
 
 import datetime
 import operator
+import os
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -52,6 +53,14 @@ def items(name: str, values: Iterable[T]) -> list[T]:
 
 def names(name: str, values: Iterable[str]) -> list[str]:
     return [instance(f"each of {name}", value, str) for value in items(name, values)]
+
+
+def path(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {type(value).__name__}")
+    if not (text := os.fsdecode(value)):
+        raise ValueError(f"{name} must not be empty")
+    return text
 
 
 def seed(value: int | None, default: int) -> int:

@@ -4,10 +4,10 @@ import datetime
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
 
-from boxps import _arguments, _events
+from boxps import _arguments, _core, _events
 from boxps.batch import RankOffset
 from boxps.slot import Slot
 
@@ -15,6 +15,7 @@ FORMATS = ("multislot", "criteo")
 
 _MAX_CMATCH = 2**32 - 1
 _MAX_RANK = 255
+_NOT_STORED = {"skip_bad_lines", "threads", "pipe_command"}
 
 # Each keyword of `init` has the setter of the same name.
 _KEYWORDS = (
@@ -59,6 +60,19 @@ class ReadSettings:
     pipe_command: str | None = None
     omitted: list[str] = field(default_factory=list)
     slot_ids: list[int] = field(default_factory=list)
+
+    def stored(self) -> dict[str, Any]:
+        """A saved model's input schema. It has no pipe command, since a file must not run one."""
+        embedded = [name for name, *_, is_embedded in _core.used_slots(self) if is_embedded]
+        schema = {name: value for name, value in asdict(self).items() if name not in _NOT_STORED}
+        return schema | {"embedded": embedded}
+
+    @classmethod
+    def from_stored(cls, schema: dict[str, Any]) -> Self:
+        names = cls.__dataclass_fields__.keys() - _NOT_STORED
+        settings = {name: schema[name] for name in names & schema.keys()}
+        settings["slots"] = [Slot(**slot) for slot in schema["slots"]]
+        return cls(**settings)
 
 
 class UsedSlot(NamedTuple):

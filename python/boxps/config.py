@@ -1,10 +1,14 @@
 """The settings of a table."""
 
+import math
 import os
 import tomllib
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from boxps import _arguments, _core
 from boxps.optim import SGD, AdaGrad, Adam, Ftrl, Optimizer, SharedAdam, StdAdaGrad
@@ -14,7 +18,7 @@ _RULES = {rule.__name__: rule for rule in (AdaGrad, StdAdaGrad, Adam, SharedAdam
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """How a table learns.
+    """How a table learns, forgets, and is stored. By default it forgets nothing.
 
     Attributes:
         optimizer: The rule for embed_w and, by default, for the vectors.
@@ -26,6 +30,15 @@ class Config:
         clk_coeff: What a click adds to it.
         skip_bad_gradients: Skip a push whose gradient is not finite, and count it in
             `table.stats()`, instead of raising `DataError`.
+        show_click_decay_rate: What each shrink multiplies shows and clicks by.
+        delete_threshold: A shrink removes the keys whose score is then below this.
+        delete_after_unseen_days: It also removes those unseen for more days than this.
+        base_threshold: The least score of a key in a serving export.
+        delta_keep_days: The most unseen days of one.
+        delta_threshold: The least score that a key in a delta has gained since its last export.
+        keep_checkpoints: The latest checkpoints, or bases, that a folder keeps.
+        memory_limit: The most bytes of RAM for rows and index. It needs `ssd_path`.
+        ssd_path: A local folder for the rows that do not fit.
     """
 
     optimizer: Optimizer = field(default_factory=AdaGrad)
@@ -36,32 +49,90 @@ class Config:
     nonclk_coeff: float = 0.1
     clk_coeff: float = 1.0
     skip_bad_gradients: bool = False
+    show_click_decay_rate: float = 1.0
+    delete_threshold: float = 0.0
+    delete_after_unseen_days: float | None = None
+    base_threshold: float = 0.0
+    delta_keep_days: float | None = None
+    delta_threshold: float = 0.0
+    keep_checkpoints: int = 3
+    memory_limit: int | None = None
+    ssd_path: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         _arguments.instance("optimizer", self.optimizer, Optimizer)
         if self.embedx_optimizer is not None:
             _arguments.instance("embedx_optimizer", self.embedx_optimizer, Optimizer)
-        for name in ("embedx_threshold", "initial_range", "nonclk_coeff", "clk_coeff"):
-            _arguments.number(name, getattr(self, name))
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.type is float or (setting.type == float | None and value is not None):
+                _arguments.number(setting.name, value)
         _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
         _arguments.instance("skip_bad_gradients", self.skip_bad_gradients, bool)
+        _arguments.integer("keep_checkpoints", self.keep_checkpoints, 1)
+        if self.memory_limit is not None:
+            _arguments.integer("memory_limit", self.memory_limit, 1)
+        if self.ssd_path is not None:
+            _arguments.path("ssd_path", self.ssd_path)
+        if (self.memory_limit is None) != (self.ssd_path is None):
+            raise ValueError("memory_limit and ssd_path go together: give both, or neither")
         _core.check_config(self)
 
     @classmethod
     def production(cls) -> Self:
-        """BoxPS's own values, with which a key gets its vectors after 100 shows or 10 clicks."""
-        return cls(embedx_threshold=10.0)
+        """BoxPS's own values. A key gets its vectors after 100 shows or 10 clicks."""
+        return cls(
+            embedx_threshold=10.0,
+            show_click_decay_rate=0.98,
+            delete_threshold=0.8,
+            delete_after_unseen_days=30,
+            base_threshold=1.5,
+            delta_keep_days=16,
+            delta_threshold=0.25,
+        )
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the keywords from a file. An optimizer is a table, with its class as `name`."""
         try:
-            settings = tomllib.loads(Path(path).read_text("utf-8-sig"))
-            for key in settings.keys() & {"optimizer", "embedx_optimizer"}:
-                options = _arguments.instance(key, settings[key], dict)
-                if (name := options.pop("name", "AdaGrad")) not in _RULES:
-                    raise ValueError(f"{key} must be one of {', '.join(_RULES)}, not {name!r}")
-                settings[key] = _RULES[name](**options)
-            return cls(**settings)
+            return cls(**keywords(tomllib.loads(Path(path).read_text("utf-8-sig"))))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
+
+
+def keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`Config`'s keywords, from settings in which an optimizer may be a dict."""
+    if unknown := settings.keys() - (known := Config.__dataclass_fields__.keys()):
+        raise ValueError(f"{min(unknown)!r} is not a setting; those are: {', '.join(known)}")
+    result = dict(settings)
+    for key in ("optimizer", "embedx_optimizer"):
+        if not isinstance(settings.get(key), Optimizer | None):
+            options = dict(_arguments.instance(key, settings[key], dict))
+            if (name := options.pop("name", "AdaGrad")) not in _RULES:
+                raise ValueError(f"{key} must be one of {', '.join(_RULES)}, not {name!r}")
+            result[key] = _RULES[name](**options)
+    return result
+
+
+def to_stored(value: Any) -> Any:
+    """A config as a manifest has it: without this machine's limit, and with JSON's numbers."""
+    if isinstance(value, Config):
+        names = [name for name in vars(value) if name not in ("memory_limit", "ssd_path")]
+        return {name: to_stored(getattr(value, name)) for name in names}
+    if isinstance(value, Optimizer):
+        name = next(name for name, rule in _RULES.items() if isinstance(value, rule))
+        return {"name": name} | {key: to_stored(item) for key, item in vars(value).items()}
+    if isinstance(value, tuple):
+        return [to_stored(item) for item in value]
+    if isinstance(value, np.generic):
+        return to_stored(value.item())
+    return str(value) if value in (math.inf, -math.inf) else value
+
+
+def from_stored(value: Any) -> Any:
+    """The settings that `to_stored` was given, for `keywords`."""
+    if isinstance(value, dict):
+        return {key: from_stored(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [from_stored(item) for item in value]
+    return float(value) if value in ("inf", "-inf") else value

@@ -9,9 +9,13 @@ from typing import Self
 
 from boxps import _arguments, _core, _events, _records_hook
 from boxps._dataset_settings import DatasetSettings, ReadSettings, UsedSlot
+from boxps._phases import JOIN_PHASE
 from boxps.batch import Batch
 from boxps.errors import StateError
-from boxps.wrapper import JOIN_PHASE, BoxWrapper, _registry
+from boxps.wrapper import BoxWrapper, _registry
+
+# The whole files that have been read, the records of the next, and the digest of those.
+Bookmark = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -158,8 +162,8 @@ class BoxPSDataset(DatasetSettings):
         """
         return self._stream(_arguments.integer("pass_rows", pass_rows, 1))
 
-    def _stream(self, pass_rows: int) -> Generator[Self, None, None]:
-        reader = self._reader()
+    def _stream(self, pass_rows: int, start: Bookmark | None = None) -> Generator[Self, None, None]:
+        reader = self._reader(start)
         turn = self._preload(reader, pass_rows)
         spare = _core.BoxPS()
         try:
@@ -225,14 +229,17 @@ class BoxPSDataset(DatasetSettings):
     def _used_slots(self) -> list[UsedSlot]:
         return [UsedSlot(*slot) for slot in _core.used_slots(self._read_settings())]
 
-    def _reader(self) -> _core.Reader:
+    def _reader(self, start: Bookmark | None = None) -> _core.Reader:
         if self._files is None:
             raise StateError("the dataset has no files; call set_filelist() first")
         settings, hook = self._read_settings(), None
         if ids := _events.ids(self._hook_owners(), "records_loaded"):
             _records_hook.check_not_inside()
             hook = _records_hook.RecordsHook(ids, self._used_slots())
-        return _core.Reader(self._files, settings, hook)
+        reader, box = _core.Reader(self._files, settings, hook, start), self._bind()
+        if box._schema is None or not box._native.is_testing:
+            box._schema = settings
+        return reader
 
     def _bind(self) -> BoxWrapper:
         if self._box is None:
@@ -294,14 +301,13 @@ class BoxPS:
             _events.fire(data._hook_owners(), "pass_begin", data)
         except BaseException:
             if data._native.has_open_pass():
-                data._native.end_pass()
+                data._native.end_pass(False)
             raise
 
     def end_pass(self, need_save_delta: bool = True) -> None:
-        """Closes the pass. `need_save_delta` concerns only delta exports, and changes no row."""
-        _arguments.flag("need_save_delta", need_save_delta)
+        """Closes the pass. Without `need_save_delta`, its changes wait for a later pass's delta."""
         data = self._dataset
-        data._native.end_pass()
+        data._native.end_pass(_arguments.flag("need_save_delta", need_save_delta))
         data._bind()._tape.end_pass()
         _events.fire(data._hook_owners(), "pass_end", data)
 

@@ -29,7 +29,11 @@ class StateError(BoxPSError):
 
 
 class CheckpointError(BoxPSError):
-    """A saved model cannot be written or read."""
+    """A saved model, or a file of the SSD tier, cannot be written or read."""
+
+
+class MemoryLimitError(BoxPSError, MemoryError):
+    """The rows in use at once, or the index, do not fit in the config's `memory_limit`."""
 
 
 class DeviceError(BoxPSError):

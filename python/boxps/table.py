@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
+from boxps.optim import Optimizer
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 MAX_SLOT = 2**31 - 1
+
+_COMMON_ACCESSOR = "CtrCommonAccessor"
+# Whether each has the column order of the GPU parameter server.
+_ACCESSORS = {_COMMON_ACCESSOR: False, "SparseAccessor": False, "CtrDymfAccessor": True}
 
 
 class Table:
@@ -82,15 +89,74 @@ class Table:
 
     def to_arrow(self) -> pa.Table:
         """A copy of every row at one moment, sorted by key. `docs/table.md` lists the columns."""
-        import pyarrow as pa
+        from boxps import _arrow
 
-        return pa.table(
-            {
-                name: pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
-                if values.ndim == 2
-                else values
-                for name, values in self._native.snapshot().items()
-            }
+        return _arrow.to_arrow(self._native)
+
+    def import_arrow(self, data: Any) -> int:
+        """Adds rows, or replaces those of the same keys, and returns how many were given.
+
+        Args:
+            data: An Arrow table or stream, or a dict of arrays or tensors, with any of `to_arrow`'s
+                columns and at least `key`. Missing values are zeros; missing state starts afresh.
+
+        Raises:
+            DataError: A key is repeated, or a value is null or out of range. Nothing has changed.
+        """
+        from boxps import _arrow
+
+        return _arrow.import_arrow(self._native, data)
+
+    def import_paddle(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        accessor: str = _COMMON_ACCESSOR,
+        optimizer: Optimizer | None = None,
+        embedx_optimizer: Optimizer | None = None,
+        table_id: int = 0,
+        skip_bad_lines: bool = False,
+    ) -> int:
+        """As `import_arrow`, from the text files of a Paddle parameter server, plain or gzipped.
+
+        Args:
+            dir: The model's folder, which holds `000/`.
+            accessor: Or `"SparseAccessor"`, or `"CtrDymfAccessor"`.
+            optimizer: The rule that the files were trained with, if it is of another kind than the
+                table's. Their optimizer state is then left behind.
+            embedx_optimizer: The same for the vectors, if it is not `optimizer`.
+            table_id: The number of the folder within `dir`.
+            skip_bad_lines: Warn of them, as of rows that have diverged to `nan`, and go on.
+        """
+        rows, skipped = _core.import_paddle(
+            self._native,
+            _arguments.path("dir", dir),
+            _paddle_format(accessor, optimizer, embedx_optimizer, table_id),
+            _arguments.flag("skip_bad_lines", skip_bad_lines),
+        )
+        if skipped:
+            warnings.warn(f"skipped {skipped:,} bad line(s) in {dir}", stacklevel=2)
+        return rows
+
+    def export_paddle(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        shard_num: int = 1000,
+        accessor: str = _COMMON_ACCESSOR,
+        optimizer: Optimizer | None = None,
+        embedx_optimizer: Optimizer | None = None,
+        table_id: int = 0,
+    ) -> int:
+        """Writes every row as Paddle's text, in a new `dir/000/`, and returns how many.
+
+        `shard_num` must be that of the Paddle table. The other keywords are `import_paddle`'s.
+        """
+        return _core.export_paddle(
+            self._native,
+            _arguments.path("dir", dir),
+            _paddle_format(accessor, optimizer, embedx_optimizer, table_id),
+            _arguments.integer("shard_num", shard_num, 1),
         )
 
     def fingerprint(self) -> str:
@@ -98,9 +164,21 @@ class Table:
         return self._native.fingerprint()
 
     def stats(self) -> dict[str, int]:
-        """Counters: `keys`, `vectors`, `reserved_rows`, `bytes` and `skipped_pushes`."""
+        """Keys and bytes, in all and by tier, and other counters. `docs/table.md` lists them."""
         return self._native.stats()
 
     def __repr__(self) -> str:
         dims = f"{self._native.embedx_dim} + {self._native.expand_embed_dim}"
         return f"<boxps.Table of {len(self)} keys, dim {dims}>"
+
+
+def _paddle_format(
+    accessor: str, embed: Optimizer | None, embedx: Optimizer | None, table_id: int
+) -> tuple[bool, list[Optimizer | None], int]:
+    if accessor not in _ACCESSORS:
+        raise ValueError(f"accessor must be one of {', '.join(_ACCESSORS)}, not {accessor!r}")
+    for rule in (embed, embedx):
+        if rule is not None:
+            _arguments.instance("an optimizer", rule, Optimizer)
+    rules = [embed, embedx or embed]
+    return _ACCESSORS[accessor], rules, _arguments.integer("table_id", table_id, 0, 999)

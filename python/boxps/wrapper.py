@@ -5,31 +5,24 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from types import MappingProxyType
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from boxps import _arguments, _core, _events
+from boxps import _arguments, _core, _events, _saving
+from boxps._dataset_settings import ReadSettings
+from boxps._phases import Phases
+from boxps._saving import AnyPath, Commit, Extras, Saved
 from boxps._tape import Tape
 from boxps.batch import Batch, Pull
-from boxps.config import Config
-from boxps.errors import CheckpointError, StateError
-from boxps.metrics import BUCKETS, Fields, Metric, MetricMsg, UserMetricMsg
+from boxps.config import Config, to_stored
+from boxps.errors import StateError
 from boxps.table import MAX_SLOT, Table
 
-JOIN_PHASE = 1
-EVERY_PHASE = -1
 
-
-@dataclass(frozen=True)
-class _AucRunner:
-    reservoirs: _core.Reservoirs
-    groups: int
-
-
-class BoxWrapper:
+class BoxWrapper(Phases):
     """An embedding table, and the device on which passes train it.
 
     Several wrappers can live side by side.
@@ -51,6 +44,7 @@ class BoxWrapper:
         device: str = "cpu",
         threads: int | None = None,
     ) -> None:
+        super().__init__()
         self._config = Config() if config is None else _arguments.instance("config", config, Config)
         self._native = _core.BoxWrapper(
             _arguments.integer("embedx_dim", embedx_dim, 0),
@@ -61,12 +55,10 @@ class BoxWrapper:
         )
         self._table = Table(self._native.table)
         self._has_loaded = False
+        # How the latest records to be learned from were read, or the loaded model's note of that.
+        self._schema: ReadSettings | dict[str, Any] | None = None
         self._slot_ids: list[int] = []
         self._omitted: list[str] = []
-        self._phase = JOIN_PHASE
-        self._auc_runner: _AucRunner | None = None
-        self._metrics: dict[str, Metric] = {}
-        self._metric_phases: dict[str, int] = {}
         self._hooks: _events.Attached = {}
         self._tape = Tape()
         with _registry.lock:
@@ -95,16 +87,6 @@ class BoxWrapper:
         return self._native.table.expand_embed_dim
 
     @property
-    def phase(self) -> int:
-        """1, the join phase, at first. 0 is the update phase."""
-        return self._phase
-
-    @property
-    def metrics(self) -> Mapping[str, Metric]:
-        """What `init_metric` has made, by name."""
-        return MappingProxyType(self._metrics)
-
-    @property
     def date(self) -> datetime.date | None:
         """The date of the latest pass to begin with one."""
         days = self._native.date
@@ -116,7 +98,7 @@ class BoxWrapper:
         slot_vector: Iterable[int] = (),
         slot_omit_in_feedpass: Iterable[str] = (),
         model_path: str | os.PathLike[str] = "",
-    ) -> None:
+    ) -> Saved | None:
         """Sets the wrapper up as PaddleBox does. Without this call, it has all the defaults.
 
         Args:
@@ -126,17 +108,118 @@ class BoxWrapper:
                 numbers them from 0.
             slot_omit_in_feedpass: For later loads, slots whose values are not keys. A batch still
                 has them, but they are not embedded.
-            model_path: Must be empty, for a cold start.
+            model_path: A folder to `load`, whose result is returned. Empty is a cold start.
         """
         self._native.check_usable()
         ids = _arguments.items("slot_vector", slot_vector)
         slot_ids = [_arguments.integer("each of slot_vector", item, 0, MAX_SLOT) for item in ids]
         omitted = _arguments.names("slot_omit_in_feedpass", slot_omit_in_feedpass)
-        if os.fspath(model_path):
-            raise CheckpointError(f"cannot load {model_path}: this version has no saved models")
-        if os.fspath(conf_file):
-            self._reconfigure(Config.from_toml(conf_file))
+        commit = _saving.open_commit(model_path) if os.fspath(model_path) else None
+        before = self._config, self._native
+        try:
+            if os.fspath(conf_file):
+                self._reconfigure(Config.from_toml(conf_file))
+            saved = None if commit is None else self._load(commit)
+        except BaseException:
+            self._config, self._native = before
+            self._table._native = self._native.table
+            raise
         self._slot_ids, self._omitted = slot_ids, omitted
+        return saved
+
+    def save(
+        self,
+        dir: AnyPath,
+        *,
+        tensors: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Commits a checkpoint, all or nothing, and returns a one-line report.
+
+        If the folder has this table's previous checkpoint, only what has changed is written.
+
+        Args:
+            dir: It is created if need be, and keeps the config's `keep_checkpoints` latest.
+            tensors: Arrays or torch tensors by name, such as `boxps.torch.state_tensors` gives.
+            metadata: Plain JSON values by name, such as the position in the data.
+
+        Raises:
+            CheckpointError: It cannot be written. Earlier checkpoints are whole.
+        """
+        extras = self._extras(tensors, metadata)
+        with _saving.for_writing(dir) as folder:
+            return _saving.report("checkpoint", dir, self._save(folder, extras))
+
+    def load(self, dir: AnyPath, *, commit: int | None = None) -> Saved:
+        """Replaces the table with a checkpoint, and returns its tensors and metadata.
+
+        The wrapper keeps its config, which must have the checkpoint's kinds of optimizer.
+
+        Args:
+            dir: A folder of `save`, or a batch model of `save_base`.
+            commit: The number of an earlier checkpoint that the folder still keeps.
+
+        Raises:
+            CheckpointError: A file is damaged, or the model does not fit. Nothing has changed.
+        """
+        self._native.check_usable()
+        return self._load(_saving.open_commit(dir, commit))
+
+    def save_base(
+        self,
+        batch_model_path: AnyPath,
+        xbox_model_path: AnyPath,
+        date: str = "",
+        *,
+        tensors: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        dtype: str = "float32",
+    ) -> str:
+        """Saves a checkpoint and a base for serving, of one moment. Returns a one-line report.
+
+        Args:
+            batch_model_path: As for `save`.
+            xbox_model_path: Another folder, for the keys that pass the config's thresholds.
+            date: `"YYYYMMDD"`. If it is later than the last, every key first gains an unseen day.
+            tensors: With `metadata`, as for `save`. They go into both.
+            dtype: Or `"float16"`, for the vectors of the base and of the deltas that follow it.
+        """
+        day = None if date == "" else _arguments.date(date)
+        if dtype not in ("float32", "float16"):
+            raise ValueError(f"dtype must be 'float32' or 'float16', not {dtype!r}")
+        if Path(batch_model_path).resolve() == Path(xbox_model_path).resolve():
+            raise ValueError("the batch model and the xbox model each need a folder of their own")
+        extras = self._extras(tensors, metadata)
+        with (
+            _saving.for_writing(batch_model_path) as batch,
+            _saving.for_writing(xbox_model_path) as xbox,
+        ):
+            base, checkpoint = self._save_base([xbox, batch], [extras] * 2, day, dtype == "float16")
+        first = _saving.report("base", xbox_model_path, base)
+        return f"{first}; {_saving.report('checkpoint', batch_model_path, checkpoint)}"
+
+    def save_delta(
+        self,
+        xbox_model_path: AnyPath,
+        *,
+        tensors: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Exports what serving lacks since the last base or delta. Returns a one-line report.
+
+        That is the removals, and the keys that pass the config's thresholds and have changed up to
+        the latest `end_pass(True)`. The keywords are `save`'s.
+        """
+        extras = self._extras(tensors, metadata)
+        with _saving.for_writing(xbox_model_path) as folder:
+            figures = _core.save_delta(self._native.table, folder, extras, False, None)
+        return _saving.report("delta", xbox_model_path, figures)
+
+    def shrink_table(self) -> int:
+        """Decays all counts once, removes the keys that are then too rare or too long unseen, and
+        returns how many it removed."""
+        self._native.check_usable()
+        return self._native.table.shrink()
 
     def pull(
         self,
@@ -194,146 +277,20 @@ class BoxWrapper:
         self._native.push([(pull, grad, None, clicks)], _arguments.flag("count", count), 1.0, None)
 
     def feed_pass(self, date: int | str, keys: ArrayLike) -> None:
-        """Makes sure that the rows of these keys are in RAM. It creates no key.
+        """Reads these keys' rows back from the SSD tier, ahead of their use. It creates no key.
 
-        A table keeps all its rows in RAM, so this only checks its arguments. `date` is days since
-        1970, or `"YYYYMMDD"`.
+        `date` is days since 1970, or `"YYYYMMDD"`, and has no effect.
         """
         self._native.check_usable()
         if isinstance(date, str):
             _arguments.date(date)
         else:
             _arguments.integer("date", date, 0)
-        _arguments.bits("keys", keys)
+        self._native.table.bring_into_memory(_arguments.bits("keys", keys))
 
     def set_test_mode(self, is_test: bool) -> None:
         """While it is on, `push` does nothing, so passes leave the table as it is."""
         self._native.set_test_mode(_arguments.flag("is_test", is_test))
-
-    def set_phase(self, phase: int) -> None:
-        """1 is the join phase and 0 the update phase. The AUC runner has one for each group."""
-        self._phase = _arguments.integer("phase", phase, 0, self._phase_count() - 1)
-
-    def flip_phase(self) -> None:
-        """Goes on to the next phase, and from the last back to 0."""
-        self._phase = (self._phase + 1) % self._phase_count()
-
-    def init_metric(
-        self,
-        method: str,
-        name: str,
-        label_varname: str = "label",
-        pred_varname: str = "pred",
-        cmatch_rank_varname: str = "",
-        mask_varname: str = "",
-        metric_phase: int = EVERY_PHASE,
-        cmatch_rank_group: str = "",
-        *more: int,
-        ignore_rank: bool | None = None,
-        bucket_size: int | None = None,
-        uid_varname: str = "",
-        mode_collect_in_gpu: bool = False,
-        max_batch_size: int = 0,
-        sample_scale_varnam: str = "",
-    ) -> None:
-        """Registers a metric, which then counts each batch that is trained or scored in its phase.
-
-        Args:
-            method: One of the six kinds in `docs/metrics.md`, such as `"AucCalculator"`.
-            name: How `get_metric_msg` refers to it.
-            label_varname: With the other `varname`s, an output of the model or a slot.
-            metric_phase: -1 is every phase.
-            cmatch_rank_group: Such as `"222_1 223_2"`, or with `ignore_rank`, `"222 223"`.
-            more: PaddleBox's two positional forms: `bucket_size`, or `ignore_rank, bucket_size`.
-            bucket_size: The steps of the histogram of predictions, a million by default.
-            mode_collect_in_gpu: With `max_batch_size`, has no effect here.
-            sample_scale_varnam: Must be empty: every record weighs the same.
-        """
-        if sample_scale_varnam:
-            raise ValueError("sample_scale_varnam is not supported: every record weighs the same")
-        if _arguments.instance("name", name, str) in self._metrics:
-            raise ValueError(f"there is already a metric named {name!r}")
-        rest = list(more)
-        if rest and ignore_rank is None and (isinstance(rest[0], bool | np.bool_) or rest[1:]):
-            ignore_rank = _arguments.flag("ignore_rank", rest.pop(0))
-        if rest and bucket_size is None:
-            bucket_size = rest.pop(0)
-        if rest:
-            raise TypeError("after cmatch_rank_group come bucket_size, or ignore_rank, bucket_size")
-        phase = _arguments.integer("metric_phase", metric_phase, EVERY_PHASE)
-        metric = Metric(
-            method,
-            label_varname=label_varname,
-            pred_varname=pred_varname,
-            cmatch_rank_varname=cmatch_rank_varname,
-            mask_varname=mask_varname,
-            uid_varname=uid_varname,
-            cmatch_rank_group=cmatch_rank_group,
-            ignore_rank=False if ignore_rank is None else ignore_rank,
-            bucket_size=BUCKETS if bucket_size is None else bucket_size,
-        )
-        self._metrics[name], self._metric_phases[name] = metric, phase
-
-    def update_metrics(self, fields: Fields) -> None:
-        """Adds one batch to every metric of the current phase, or to none if it is bad.
-
-        `fields` maps variable names to arrays or tensors with one value for each record.
-        """
-        samples = []
-        for name in self.get_metric_name_list(self._phase):
-            metric = self._metrics[name]
-            try:
-                samples.append((metric, metric._sample(fields)))
-            except (ValueError, TypeError) as error:
-                raise type(error)(f"metric {name!r}: {error}") from None
-        for metric, sample in samples:
-            metric._native.add(sample)
-
-    def get_metric_msg(self, name: str) -> MetricMsg | UserMetricMsg:
-        """The metric's figures since they were last read. Reading them resets it."""
-        if name not in self._metrics:
-            known = ", ".join(self._metrics) or "none"
-            raise ValueError(f"there is no metric named {name!r}; init_metric has made: {known}")
-        return self._metrics[name].result(reset=True)
-
-    def get_metric_name_list(self, metric_phase: int = EVERY_PHASE) -> list[str]:
-        """The metrics that count in one phase, or with -1 all, in the order they were made."""
-        wanted = _arguments.integer("metric_phase", metric_phase, EVERY_PHASE)
-        phases = self._metric_phases.items()
-        return [name for name, phase in phases if phase == wanted or EVERY_PHASE in (phase, wanted)]
-
-    def initialize_auc_runner(
-        self,
-        slot_eval: Iterable[Iterable[str]],
-        thread_num: int,
-        pool_size: int,
-        slot_list: Iterable[str],
-        *,
-        seed: int | None = None,
-    ) -> None:
-        """Turns on `slots_shuffle`, for good. `boxps.slot_importance` needs none of this.
-
-        There is then one phase for each group, and the wrapper is in the last.
-
-        Args:
-            slot_eval: The groups of slots that will be shuffled, in order.
-            thread_num: The stretches that a pass is cut into, each with its reservoir of donors.
-            pool_size: The records in a reservoir, which lasts from pass to pass.
-            slot_list: The names of all slots.
-            seed: The config's by default.
-        """
-        groups = _arguments.items("slot_eval", slot_eval)
-        names = {name for group in groups for name in _arguments.names("a group of slots", group)}
-        if unknown := names - set(_arguments.names("slot_list", slot_list)):
-            raise ValueError(f"slot_eval names {min(unknown)!r}, which is not in slot_list")
-        if not groups:
-            raise ValueError("slot_eval needs at least one group of slots")
-        reservoirs = _core.Reservoirs(
-            _arguments.integer("thread_num", thread_num, 1),
-            _arguments.integer("pool_size", pool_size, 1),
-            _arguments.seed(seed, self._config.seed),
-        )
-        self._auc_runner, self._phase = _AucRunner(reservoirs, len(groups)), len(groups) - 1
 
     def set_hook(self, event: str, unique_id: int | str | None) -> None:
         """Attaches a function of `boxps.hooks` to an event of every dataset. `None` detaches it."""
@@ -349,8 +306,44 @@ class BoxWrapper:
         host = f"{native.threads} thread(s), {native.simd}"
         return f"<boxps.BoxWrapper({dims}) on {self.device}, {host}>"
 
-    def _phase_count(self) -> int:
-        return 2 if self._auc_runner is None else self._auc_runner.groups
+    def _extras(
+        self,
+        tensors: Mapping[str, Any] | None,
+        metadata: Mapping[str, Any] | None,
+        trainer: dict[str, Any] | None = None,
+    ) -> Extras:
+        self._native.check_usable()
+        schema = self._schema
+        return Extras(
+            _saving.to_json("the config", to_stored(self._config)),
+            _saving.to_json(
+                "slots", schema.stored() if isinstance(schema, ReadSettings) else schema
+            ),
+            _saving.to_json("the trainer's state", trainer),
+            _saving.encode_metadata(metadata),
+            _saving.encode_tensors(tensors),
+        )
+
+    def _save(self, folder: _core.Folder, extras: Extras) -> tuple[int, int, int, int]:
+        return _core.save(self._native.table, folder, extras, self._config.keep_checkpoints)
+
+    def _save_base(
+        self,
+        folders: list[_core.Folder],
+        extras: list[Extras],
+        date: datetime.date | None,
+        is_float16: bool,
+    ) -> list[tuple[int, int, int, int]]:
+        """Each list is for the base and for the checkpoint."""
+        day = None if date is None else (date - _arguments.EPOCH).days
+        keep = self._config.keep_checkpoints
+        return _core.save_base(self._native.table, folders, extras, day, is_float16, keep)
+
+    def _load(self, commit: Commit) -> Saved:
+        saved = commit.saved()
+        _core.load(self._native.table, commit.native)
+        self._schema = commit.notes["schema"]
+        return saved
 
     def _reconfigure(self, config: Config) -> None:
         """The config decides the layout of a row, so this takes a new table."""

@@ -131,6 +131,7 @@ pub struct Chunk {
 pub struct Origin {
     pub path: Arc<Path>,
     pub starts_file: bool,
+    pub ends_file: bool,
     pub bytes: usize,
     /// A line over [`MAX_LINE_BYTES`] came just before the text, and was left out.
     pub is_overlong: bool,
@@ -138,7 +139,13 @@ pub struct Origin {
 
 impl Default for Origin {
     fn default() -> Self {
-        Self { path: Path::new("").into(), starts_file: false, bytes: 0, is_overlong: false }
+        Self {
+            path: Path::new("").into(),
+            starts_file: false,
+            ends_file: false,
+            bytes: 0,
+            is_overlong: false,
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Bytes to columnar records. Nothing here knows of tables.
 
+mod bookmark;
 mod chunk;
 mod column;
 mod command;
@@ -18,6 +19,7 @@ mod schema;
 mod slot_data;
 mod source;
 
+pub use bookmark::Bookmark;
 pub use column::{Column, Selection, Shape};
 pub use donors::{Donors, Reservoirs};
 pub use keys::KeySpace;

@@ -11,11 +11,12 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::bookmark::RecordsDigest;
 use super::chunk::{Chunk, EXAMPLES, LineParser, Rejected};
 use super::criteo::Criteo;
 use super::multislot::MultiSlot;
 use super::source::Source;
-use super::{Records, Schema, SchemaOptions, Slot, Transform};
+use super::{Bookmark, Records, Schema, SchemaOptions, Slot, Transform};
 use crate::error::{BadLine, Error, Result, require};
 use crate::threads::{Cancel, Pool, lock};
 
@@ -28,6 +29,8 @@ pub enum Format {
 /// The text that a thread parses in one round, which bounds what can pile up behind a slow chunk.
 const ROUND_BYTES: usize = 8 << 20;
 const ROUND_CHUNKS: usize = 32;
+
+const SKIPPED_AT_ONCE: u64 = 1 << 16;
 
 #[derive(Clone)]
 pub struct ReadOptions {
@@ -44,6 +47,8 @@ pub struct ReadOptions {
     /// A shell command that each file goes through.
     pub command: Option<String>,
     pub transform: Option<Transform>,
+    /// Where to begin. Only a reader that is given one makes bookmarks that can be checked.
+    pub start: Option<Bookmark>,
 }
 
 impl ReadOptions {
@@ -58,6 +63,7 @@ impl ReadOptions {
             threads: usize::MAX,
             command: None,
             transform: None,
+            start: None,
         }
     }
 
@@ -91,12 +97,17 @@ struct Position {
     rejected: usize,
     /// Lines of its file that come before it.
     line: u64,
+    /// Its digest is brought up to date only at the end of a pass.
+    bookmark: Bookmark,
+    digest: Option<Box<RecordsDigest>>,
 }
 
 pub struct Reader {
     parsing: Parsing,
     position: Position,
     has_started: bool,
+    /// The bookmark to begin at, and its file, until it has been reached.
+    start: Option<(Bookmark, PathBuf)>,
     threads: usize,
     chunks_per_round: usize,
 }
@@ -121,6 +132,14 @@ impl Reader {
             Format::MultiSlot => Box::new(MultiSlot::new(&schema, options.drop_padding)),
             Format::Criteo => Box::new(Criteo::new(&schema)?),
         };
+        let files = options.start.map_or(0, |start| start.files);
+        let paths: Vec<_> = paths.into_iter().skip(files).collect();
+        let start = options.start.filter(|start| start.records > 0).zip(paths.first().cloned());
+        let position = Position {
+            bookmark: Bookmark { files, ..Bookmark::default() },
+            digest: options.start.map(|_| Box::default()),
+            ..Position::default()
+        };
         let source = Source::new(paths, options.chunk_bytes, options.command);
         let parsing = Parsing {
             schema,
@@ -132,8 +151,9 @@ impl Reader {
         };
         Ok(Self {
             parsing,
-            position: Position::default(),
+            position,
             has_started: false,
+            start,
             threads: options.threads,
             chunks_per_round: (ROUND_BYTES / options.chunk_bytes).clamp(1, ROUND_CHUNKS),
         })
@@ -143,6 +163,32 @@ impl Reader {
     ///
     /// They go into the memory of `recycled`, which saves clearing fresh pages.
     pub fn read(
+        &mut self,
+        limit: Option<usize>,
+        mut recycled: Option<Records>,
+        pool: &Pool,
+        cancel: &Cancel,
+    ) -> Result<Records> {
+        if let Some((start, path)) = self.start.take() {
+            // Parsing is the one way to find a record that works for every kind of input.
+            let mut left = start.records;
+            while left > 0 && self.position.bookmark.files == start.files {
+                let count = left.min(SKIPPED_AT_ONCE);
+                recycled = Some(self.read_next(Some(count as usize), recycled, pool, cancel)?);
+                left -= count;
+            }
+            if self.position.digest.as_ref().map(|digest| digest.finish()) != Some(start.digest) {
+                return Err(Error::Data(format!(
+                    "{} has changed in its first {} records, which have been trained on",
+                    path.display(),
+                    start.records
+                )));
+            }
+        }
+        self.read_next(limit, recycled, pool, cancel)
+    }
+
+    fn read_next(
         &mut self,
         limit: Option<usize>,
         recycled: Option<Records>,
@@ -182,7 +228,10 @@ impl Reader {
                 }
             });
         }
-        let output = output.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut output = output.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let Position { bookmark, digest, .. } = &*output.position;
+        let digest = digest.as_ref().map_or(0, |digest| digest.finish());
+        output.records.end = Bookmark { digest, ..*bookmark };
         output.error.map_or(Ok(output.records), Err)
     }
 }
@@ -251,8 +300,9 @@ impl Output<'_> {
             self.cancel.check()?;
             chunk.transform(&self.parsing.schema, transform)?;
         }
-        if chunk.origin.starts_file {
+        if std::mem::take(&mut chunk.origin.starts_file) {
             self.position.line = 0;
+            self.position.digest.iter_mut().for_each(|digest| **digest = RecordsDigest::default());
         }
         let start = self.position.record;
         let room = self.limit - self.records.len();
@@ -275,10 +325,18 @@ impl Output<'_> {
         self.records.append(chunk, start..end)?;
         self.records.text_bytes += std::mem::take(&mut chunk.origin.bytes) as u64;
         self.position.record = end;
-        if !fills_pass {
-            let line = self.position.line + u64::from(chunk.lines);
-            *self.position =
-                Position { chunk: self.position.chunk + 1, line, ..Default::default() };
+        let position = &mut *self.position;
+        position.bookmark.records += (end - start) as u64;
+        if let Some(digest) = &mut position.digest {
+            digest.add(chunk, self.parsing.schema.widths(), &(start..end));
+        }
+        if end == chunk.records && position.rejected == chunk.rejected.len() {
+            (position.chunk, position.record, position.rejected) = (position.chunk + 1, 0, 0);
+            position.line += u64::from(chunk.lines);
+            if chunk.origin.ends_file {
+                position.bookmark =
+                    Bookmark { files: position.bookmark.files + 1, ..Bookmark::default() };
+            }
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::chunk::Chunk;
-use super::{Column, Place, Schema};
+use super::{Bookmark, Column, Place, Schema};
 use crate::error::{BadLine, Result};
 use crate::threads::Cancel;
 
@@ -30,6 +30,8 @@ pub struct Records {
     pub skipped: Skipped,
     /// The size of the text they came from, to within a chunk.
     pub text_bytes: u64,
+    /// Where the next pass begins.
+    pub end: Bookmark,
     len: usize,
 }
 
@@ -55,6 +57,7 @@ impl Records {
             dense_floats: column!(dense_floats),
             skipped: Skipped::default(),
             text_bytes: 0,
+            end: Bookmark::default(),
             len: 0,
         }
     }

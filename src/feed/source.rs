@@ -68,13 +68,14 @@ impl Source {
         let mut origin = Origin {
             path: Arc::clone(&open.path),
             starts_file: std::mem::take(&mut open.is_at_start),
+            ends_file: false,
             bytes: 0,
             is_overlong: false,
         };
         let has_more = self
             .read_lines(&mut open, text, &mut origin, cancel)
             .map_err(Error::file(&origin.path))?;
-        self.open = has_more.then_some(open);
+        (self.open, origin.ends_file) = (has_more.then_some(open), !has_more);
         if origin.starts_file && text.starts_with(BYTE_ORDER_MARK) {
             text.drain(..BYTE_ORDER_MARK.len());
         }

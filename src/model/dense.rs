@@ -1,6 +1,8 @@
 //! The bias, and a linear weight for each dense float.
 
-use crate::error::{Result, require};
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::{Error, Result, require};
 use crate::simd::Lanes;
 
 /// Standardized features are cut off here, so that one outlier cannot swamp a logit.
@@ -16,7 +18,8 @@ const BIAS_SHARE: f64 = 0.125;
 /// The least curvature damps the earliest steps; the most keeps up with a click rate that drifts.
 const BIAS_CURVATURE: (f64, f64) = (1.0, 2000.0);
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
 struct Feature {
     mean: f64,
     squared_deviations: f64,
@@ -40,6 +43,18 @@ impl DensePart {
 
     pub fn parameters(&self) -> (f64, Vec<f64>) {
         (self.bias, self.features.iter().map(|feature| feature.weight).collect())
+    }
+
+    /// The bias and the two counts, and then four numbers for each feature.
+    pub fn state(&self) -> ([f64; 3], Vec<f64>) {
+        ([self.bias, self.seen, self.sampled], bytemuck::cast_slice(&self.features).to_vec())
+    }
+
+    pub fn from_state([bias, seen, sampled]: [f64; 3], features: &[f64]) -> Result<Self> {
+        let features = bytemuck::try_cast_slice(features).map(<[Feature]>::to_vec);
+        let features =
+            features.map_err(|_| Error::Argument("each feature needs 4 numbers".into()))?;
+        Ok(Self { bias, features, seen, sampled })
     }
 
     /// Sets the bias to the base rate of these labels.

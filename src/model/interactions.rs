@@ -17,7 +17,7 @@ const MEMORY: usize = 256;
 #[derive(Default)]
 pub struct SlotMeans {
     pub values: Vec<f32>,
-    seen: usize,
+    pub seen: usize,
 }
 
 impl SlotMeans {

@@ -39,6 +39,13 @@ pub enum Learning {
     Everything,
 }
 
+/// All that the model has learned outside the table. `docs/format.md` lists the numbers.
+pub struct State {
+    pub scalars: [f64; 5],
+    pub features: Vec<f64>,
+    pub means: Vec<f32>,
+}
+
 pub struct Scored {
     pub predictions: Vec<f32>,
     pub labels: Vec<f32>,
@@ -75,6 +82,20 @@ impl FactorizationMachine {
     /// The bias, and the weight of each standardized dense float.
     pub fn dense_parameters(&self) -> (f64, Vec<f64>) {
         self.dense.parameters()
+    }
+
+    pub fn state(&self) -> State {
+        let ([bias, seen, sampled], features) = self.dense.state();
+        let scalars = [bias, seen, sampled, self.damping.into(), self.means.seen as f64];
+        State { scalars, features, means: self.means.values.clone() }
+    }
+
+    pub fn restore(&mut self, State { scalars, features, means }: State) -> Result<()> {
+        let [bias, seen, sampled, damping, observed] = scalars;
+        self.dense = DensePart::from_state([bias, seen, sampled], &features)?;
+        self.damping = damping as f32;
+        self.means = SlotMeans { values: means, seen: (observed as u32) as usize };
+        Ok(())
     }
 
     fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {

@@ -31,17 +31,40 @@ pub struct Head {
     pub flags: u16,
     /// The table's count of days at the last push.
     pub day: u16,
-    /// The table's count of shrinks at the last push.
-    pub shrinks: u32,
+    /// The epoch of the last change, which tells a checkpoint whether it has the row already.
+    pub changed: u32,
     pub embed_w: f32,
     pub delta_score: f32,
     pub slot: u32,
+}
+
+/// What a push needs of the table's clock.
+#[derive(Clone, Copy)]
+pub struct Now {
+    pub day: u16,
+    pub epoch: u32,
+    pub due_epoch: u32,
 }
 
 impl Head {
     /// The key has been pushed. Without this the row is only reserved, and reads as zeros.
     pub const EXISTS: u16 = 1;
     pub const HAS_VECTOR: u16 = 2;
+    /// It has been pushed since it was last exported.
+    pub const PENDING: u16 = 4;
+    /// One such push was due for a delta by the time of a later one.
+    pub const DUE: u16 = 8;
+    /// It has been exported, so a delta must tell of its removal.
+    pub const SERVED: u16 = 16;
+    pub const EXPORT_FLAGS: u16 = Self::PENDING | Self::DUE | Self::SERVED;
+
+    /// Records a push.
+    #[inline(always)]
+    pub fn touch(&mut self, now: Now) {
+        let was_due = (self.flags & Self::PENDING != 0) & (self.changed <= now.due_epoch);
+        self.flags |= Self::PENDING | (Self::DUE * u16::from(was_due));
+        (self.day, self.changed) = (now.day, now.epoch);
+    }
 
     #[inline(always)]
     pub fn exists(&self) -> bool {

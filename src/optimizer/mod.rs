@@ -3,5 +3,5 @@
 mod layout;
 mod rules;
 
-pub use layout::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS, Part, StateShape};
+pub use layout::{COUNTS, Head, Layout, MAX_WIDTH, Now, PULLED_SCALARS, Part, StateShape};
 pub use rules::{Moments, Optimizer, Rule, Scale, Weights};

@@ -126,6 +126,42 @@ impl Optimizer {
         }
     }
 
+    /// The state for weights that were learned elsewhere: per-weight state, and then shared.
+    pub fn adopt(&self, weights: &[f32], state: &mut [f32]) {
+        state.fill(0.0);
+        self.initialize(state);
+        // FTRL derives a weight from its state, and would forget one that the state does not imply.
+        if let Rule::Ftrl { beta, l1, l2 } = self.rule {
+            for (linear, &weight) in state.iter_mut().zip(weights).filter(|(_, w)| **w != 0.0) {
+                *linear = -weight * (beta / self.learning_rate + l2) - l1.copysign(weight);
+            }
+        }
+    }
+
+    /// Whether a step from this state of `len` weights, ordered as for `adopt`, gives a number.
+    pub fn accepts(&self, len: usize, state: &[f32]) -> bool {
+        let (squares, powers) = match self.rule {
+            Rule::AdaGrad { .. } | Rule::StdAdaGrad { .. } | Rule::Sgd => (state, &[][..]),
+            Rule::Adam(_) => state[len..].split_at(len),
+            Rule::SharedAdam(_) => state[1..].split_at(1),
+            Rule::Ftrl { .. } => (&state[len..], &[][..]),
+        };
+        squares.iter().all(|&sum| sum >= 0.0)
+            && powers.iter().all(|power| (0.0..1.0).contains(power))
+    }
+
+    /// The rule's class in the package, which is how a checkpoint names it.
+    pub fn name(&self) -> &'static str {
+        match self.rule {
+            Rule::AdaGrad { .. } => "AdaGrad",
+            Rule::StdAdaGrad { .. } => "StdAdaGrad",
+            Rule::Adam(_) => "Adam",
+            Rule::SharedAdam(_) => "SharedAdam",
+            Rule::Sgd => "SGD",
+            Rule::Ftrl { .. } => "Ftrl",
+        }
+    }
+
     /// Takes one step against `gradient`, which is as long as the weights and not empty.
     #[inline(always)]
     pub fn update<V: Lanes>(&self, weights: Weights<'_>, gradient: &[f32], scale: Scale) {

@@ -8,7 +8,7 @@ use super::{BatchSizes, LoadReport, Pass, SharedReader, Sweep, Wrapper};
 use crate::error::{Error, Result};
 use crate::feed::{Donors, Grouping, Order, Records, Reservoirs};
 use crate::random;
-use crate::table::{Hold, RowNumbers};
+use crate::table::{Hold, RowNumbers, not_beside_open_pass};
 use crate::threads::{Cancel, Process, lock};
 
 #[derive(Clone, Copy)]
@@ -136,23 +136,31 @@ impl Dataset {
         let records = altered.as_ref().unwrap_or(records);
         wrapper.check_usable()?;
         wrapper.check_no_pass_is_open()?;
-        if hold.is_none() {
-            *hold = Some(wrapper.table().feed(&records.keys.values, numbers.take(), cancel)?);
+        let table = wrapper.table();
+        table.settle(cancel)?;
+        loop {
+            if hold.as_ref().is_none_or(Hold::is_void) {
+                *hold = None;
+                *hold = Some(table.feed(&records.keys.values, numbers.take(), cancel)?);
+            }
+            *numbers = hold.as_ref().map(|hold| Arc::clone(hold.row_numbers()));
+            // Rows that are only read share the system's page of zeros.
+            if !wrapper.is_testing() {
+                table.prepare_to_write(cancel)?;
+            }
+            cancel.check()?;
+            // Another thread's feed may have taken the room meanwhile.
+            if let Some(begun) = wrapper.begin_pass(records, hold, date, cancel)? {
+                *pass = begun;
+                return Ok(());
+            }
         }
-        *numbers = hold.as_ref().map(|hold| Arc::clone(hold.row_numbers()));
-        // Rows that are only read share the system's page of zeros.
-        if !wrapper.is_testing() {
-            wrapper.table().prepare_to_write(cancel)?;
-        }
-        cancel.check()?;
-        *pass = wrapper.begin_pass(records, hold, date, cancel)?;
-        Ok(())
     }
 
-    pub fn end_pass(&self) -> Result<()> {
+    pub fn end_pass(&self, need_save_delta: bool) -> Result<()> {
         match &mut *self.stage()? {
             Stage::Loaded(loaded) => {
-                loaded.wrapper.end_pass(&loaded.pass)?;
+                loaded.wrapper.end_pass(&loaded.pass, need_save_delta)?;
                 loaded.altered = None;
                 Ok(())
             }
@@ -221,6 +229,9 @@ impl Dataset {
         if is_open {
             let records = altered.as_ref().unwrap_or(&loaded.records);
             let hold = loaded.wrapper.table().feed(&records.keys.values, None, cancel)?;
+            if hold.is_void() {
+                return Err(not_beside_open_pass());
+            }
             loaded.numbers = Some(Arc::clone(hold.row_numbers()));
             loaded.pass = loaded.wrapper.replace_records(&loaded.pass, records, hold)?;
         }
@@ -295,7 +306,7 @@ impl Stage {
         }
         match std::mem::take(self) {
             Self::Loaded(loaded) => return Ok(Some(loaded)),
-            Self::Loading(_, load) => load.cancel.cancel(),
+            Self::Loading(_, load) => load.abandon(),
             Self::Empty => {}
         }
         Ok(None)
@@ -309,7 +320,7 @@ fn still_loading() -> Error {
 impl Drop for Dataset {
     fn drop(&mut self) {
         // Both fail harmlessly if there is nothing to do, or in a forked child.
-        let _ = self.end_pass();
+        let _ = self.end_pass(true);
         let _ = self.release();
     }
 }

@@ -6,9 +6,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::feed::{Reader, Records, Skipped};
+use crate::feed::{Bookmark, Reader, Records, Skipped};
 use crate::table::{Hold, RowNumbers, Table};
 use crate::threads::{Cancel, lock};
+
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// A reader that several datasets take passes from in turn.
 pub type SharedReader = Arc<Mutex<Reader>>;
@@ -20,6 +22,7 @@ pub struct LoadReport {
     pub keys: usize,
     pub text_bytes: u64,
     pub skipped: Skipped,
+    pub end: Bookmark,
     pub parse_time: Duration,
     pub feed_time: Duration,
 }
@@ -47,7 +50,7 @@ enum Progress {
 
 #[derive(Default)]
 pub(super) struct Load {
-    pub cancel: Cancel,
+    cancel: Cancel,
     progress: Mutex<Progress>,
     finished: Condvar,
 }
@@ -61,15 +64,24 @@ impl Load {
         recycled: Recycled,
     ) -> Result<Arc<Self>> {
         let load = Arc::<Self>::default();
-        let shared = Arc::clone(&load);
+        let (shared, expected) = (Arc::clone(&load), table.expect_feed());
         let work = move || {
             let run = || parse_and_feed(&table, &reader, limit, recycled, &shared.cancel);
             let outcome = catch_unwind(AssertUnwindSafe(run));
+            drop(expected);
             *lock(&shared.progress) = Progress::Finished(outcome);
             shared.finished.notify_all();
         };
         thread::Builder::new().name("boxps-load".into()).spawn(work).map_err(Error::no_thread)?;
         Ok(load)
+    }
+
+    /// Cancels it. Unless it is stuck, it has let go of the table when this returns.
+    pub fn abandon(&self) {
+        self.cancel.cancel();
+        if self.wait(PATIENCE) {
+            let _outcome = std::mem::replace(&mut *lock(&self.progress), Progress::Taken);
+        }
     }
 
     /// Whether it finished within `timeout`.
@@ -104,6 +116,7 @@ fn parse_and_feed(
         keys: records.keys.values.len(),
         text_bytes: records.text_bytes,
         skipped: records.skipped.clone(),
+        end: records.end,
         parse_time,
         feed_time: start.elapsed() - parse_time,
     };

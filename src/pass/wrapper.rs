@@ -15,6 +15,7 @@ use crate::threads::{Cancel, read, write};
 struct OpenPass {
     pass: Arc<Pass>,
     ledger: Ledger,
+    has_pushed: bool,
     // Dropped in this order, so that closing the rows frees what the hold leaves behind.
     _hold: Hold,
     rows: PassRows,
@@ -84,7 +85,7 @@ impl Wrapper {
     pub fn finalize(&self) -> Result<()> {
         self.is_finalized.store(true, Ordering::Relaxed);
         let mut state = write(&self.state);
-        let outcome = state.close();
+        let outcome = state.close(true, self.is_testing());
         // This gives back a GPU's memory.
         state.device = device::open("cpu")?;
         outcome
@@ -98,19 +99,19 @@ impl Wrapper {
         read(&self.state).open.as_ref().is_some_and(|open| open.is(pass))
     }
 
-    /// Takes the hold only on success.
+    /// Takes the hold only on success. Returns `None` if the hold is void.
     pub(super) fn begin_pass(
         &self,
         records: &Arc<Records>,
         hold: &mut Option<Hold>,
         date: Option<i32>,
         cancel: &Cancel,
-    ) -> Result<Weak<Pass>> {
+    ) -> Result<Option<Weak<Pass>>> {
         let mut state = write(&self.state);
         self.check_usable()?;
         state.check_no_pass_is_open()?;
         let rows = self.table.open_pass()?;
-        let fed = hold.take().ok_or_else(|| Error::state("the pass has not been fed"))?;
+        let Some(fed) = hold.take_if(|hold| !hold.is_void()) else { return Ok(None) };
         let pass = self.new_pass(records, &fed);
         if let Err(error) = state.device.begin_pass(&rows, pass.data(), cancel) {
             *hold = Some(fed);
@@ -118,9 +119,9 @@ impl Wrapper {
         }
         let (handle, ledger) =
             (Arc::downgrade(&pass), Ledger::new(records.len(), records.schema.widths().keys));
-        state.open = Some(OpenPass { pass, ledger, _hold: fed, rows });
+        state.open = Some(OpenPass { pass, ledger, has_pushed: false, _hold: fed, rows });
         state.date = date.or(state.date);
-        Ok(handle)
+        Ok(Some(handle))
     }
 
     fn new_pass(&self, records: &Arc<Records>, hold: &Hold) -> Arc<Pass> {
@@ -128,12 +129,12 @@ impl Wrapper {
         Arc::new(Pass { records, numbers, is_on_cpu: self.ordinal.is_none() })
     }
 
-    pub(super) fn end_pass(&self, pass: &Weak<Pass>) -> Result<()> {
+    pub(super) fn end_pass(&self, pass: &Weak<Pass>, need_save_delta: bool) -> Result<()> {
         let mut state = write(&self.state);
         if !state.open.as_ref().is_some_and(|open| open.is(pass)) {
             return Err(super::dataset::no_open_pass());
         }
-        state.close()
+        state.close(need_save_delta, self.is_testing())
     }
 
     /// Goes on with the open pass, but on other records. If the device fails, the pass ends.
@@ -154,7 +155,8 @@ impl Wrapper {
             Error::Device(format!("{error}; the pass has ended, with its updates kept"))
         })?;
         let handle = Arc::downgrade(&pass);
-        state.open = Some(OpenPass { pass, _hold: hold, ledger: old.ledger, rows: old.rows });
+        let OpenPass { ledger, has_pushed, rows, .. } = old;
+        state.open = Some(OpenPass { pass, ledger, has_pushed, _hold: hold, rows });
         Ok(handle)
     }
 
@@ -176,9 +178,10 @@ impl Wrapper {
             return Err(foreign(stale.batch));
         }
         match open {
-            Some(OpenPass { pass, rows, ledger, .. })
+            Some(OpenPass { pass, rows, ledger, has_pushed, .. })
                 if !(self.is_testing() || gradients.is_empty()) =>
             {
+                *has_pushed = true;
                 step::apply(pass, &mut **device, rows, ledger, gradients, options)
             }
             _ => Ok(true),
@@ -194,8 +197,11 @@ impl State {
         }
     }
 
-    fn close(&mut self) -> Result<()> {
-        self.open.take().map_or(Ok(()), |mut open| self.device.end_pass(&mut open.rows))
+    fn close(&mut self, need_save_delta: bool, is_testing: bool) -> Result<()> {
+        let Some(mut open) = self.open.take() else { return Ok(()) };
+        // Evaluation must not change what the next delta holds.
+        open.rows.is_due = (open.has_pushed || !is_testing).then_some(need_save_delta);
+        self.device.end_pass(&mut open.rows)
     }
 }
 

@@ -1,12 +1,14 @@
 //! Reads `boxps.Config` and the classes of `boxps.optim`.
 
+use std::path::PathBuf;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::optimizer::{Moments, Optimizer, Rule};
-use crate::table::Config;
+use crate::table::{Ageing, Config, Tier};
 
-fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
+pub fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
     let number = |name: &str| settings.getattr(name)?.extract::<f32>();
     let show_scale = || settings.getattr("show_scale")?.extract::<bool>();
     let moments = || -> PyResult<_> {
@@ -40,7 +42,19 @@ pub fn table_config(
 ) -> PyResult<Config> {
     let embed = settings.getattr("optimizer")?;
     let embedx = settings.getattr("embedx_optimizer")?;
+    let days = |name| -> PyResult<f32> {
+        Ok(settings.getattr(name)?.extract::<Option<f32>>()?.unwrap_or(f32::INFINITY))
+    };
+    let ageing = Ageing {
+        base_threshold: settings.getattr("base_threshold")?.extract()?,
+        delta_threshold: settings.getattr("delta_threshold")?.extract()?,
+        delta_keep_days: days("delta_keep_days")?,
+        show_click_decay_rate: settings.getattr("show_click_decay_rate")?.extract()?,
+        delete_threshold: settings.getattr("delete_threshold")?.extract()?,
+        delete_after_unseen_days: days("delete_after_unseen_days")?,
+    };
     Ok(Config {
+        ageing,
         embedx_dim,
         expand_dim,
         optimizer: optimizer(&embed)?,
@@ -52,6 +66,18 @@ pub fn table_config(
         clk_coeff: settings.getattr("clk_coeff")?.extract()?,
         skip_bad_gradients: settings.getattr("skip_bad_gradients")?.extract()?,
     })
+}
+
+pub fn tier(settings: &Bound<'_, PyAny>) -> PyResult<Option<Tier>> {
+    let limit: Option<u64> = settings.getattr("memory_limit")?.extract()?;
+    let folder: Option<PathBuf> = settings.getattr("ssd_path")?.extract()?;
+    let open = || limit.zip(folder).map(|(limit, folder)| Tier::new(limit, &folder)).transpose();
+    Ok(settings.py().detach(open)?)
+}
+
+/// The default follows the process's CPU affinity and its container's quota.
+pub fn default_threads(threads: Option<usize>) -> usize {
+    threads.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 /// Lets a `Config` fail where it is written, and not where it is first used.

@@ -69,8 +69,8 @@ impl BoxPs {
         interruptible(py, values, |cancel| self.0.begin_pass(date, cancel))
     }
 
-    fn end_pass(&self, py: Python<'_>) -> PyResult<()> {
-        Ok(py.detach(|| self.0.end_pass())?)
+    fn end_pass(&self, py: Python<'_>, need_save_delta: bool) -> PyResult<()> {
+        Ok(py.detach(|| self.0.end_pass(need_save_delta))?)
     }
 
     fn has_open_pass(&self, py: Python<'_>) -> PyResult<bool> {
@@ -130,6 +130,12 @@ impl BoxPs {
     ) -> PyResult<Sweep> {
         let sizes = BatchSizes { records, page_views };
         Ok(Sweep(Mutex::new(py.detach(|| self.0.sweep(sizes, looks_ahead))?)))
+    }
+
+    /// Where the next pass of its stream begins.
+    fn bookmark(&self, py: Python<'_>) -> PyResult<(usize, u64, u64)> {
+        let end = py.detach(|| self.0.report())?.end;
+        Ok((end.files, end.records, end.digest))
     }
 
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

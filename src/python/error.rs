@@ -5,8 +5,10 @@ use pyo3::prelude::*;
 
 use crate::error::Error;
 
+pyo3::import_exception!(boxps.errors, CheckpointError);
 pyo3::import_exception!(boxps.errors, DataError);
 pyo3::import_exception!(boxps.errors, DeviceError);
+pyo3::import_exception!(boxps.errors, MemoryLimitError);
 pyo3::import_exception!(boxps.errors, StateError);
 
 impl From<Error> for PyErr {
@@ -20,6 +22,8 @@ impl From<Error> for PyErr {
             }
             Error::State(_) | Error::Cancelled => StateError::new_err(message),
             Error::Device(_) => DeviceError::new_err(message),
+            Error::Checkpoint { .. } => CheckpointError::new_err(message),
+            Error::OverLimit(_) => MemoryLimitError::new_err(message),
             Error::Exhausted(_) => PyMemoryError::new_err(message),
             Error::Hook(raised) => match raised.downcast::<Self>() {
                 Ok(raised) => *raised,

@@ -15,7 +15,9 @@ mod keys;
 mod metrics;
 mod model;
 mod reader;
+mod saving;
 mod slot_data;
+mod storage;
 mod table;
 mod wrapper;
 
@@ -36,6 +38,11 @@ mod extension {
         metrics::{Metric, Sample},
         model::Model,
         reader::{Reader, used_slots},
+        saving::{
+            ServingTable, export_paddle, import_columns, import_paddle, load, save, save_base,
+            save_delta,
+        },
+        storage::{Commit, Folder, file_digest},
         table::Table,
         wrapper::{BoxWrapper, PyTeam},
     };

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use super::batch::Batch;
 use super::wrapper::BoxWrapper;
 use crate::metrics::log_loss;
-use crate::model::{FactorizationMachine, Learning};
+use crate::model::{FactorizationMachine, Learning, State};
 
 type Floats<'py> = Bound<'py, PyArray1<f32>>;
 
@@ -41,6 +41,15 @@ impl Model {
         })?;
         let loss = loss / batch.0.len() as f64;
         Ok((scored.predictions.into_pyarray(py), scored.labels.into_pyarray(py), loss))
+    }
+
+    fn state(&self) -> ([f64; 5], Vec<f64>, Vec<f32>) {
+        let State { scalars, features, means } = self.0.state();
+        (scalars, features, means)
+    }
+
+    fn restore(&mut self, scalars: [f64; 5], features: Vec<f64>, means: Vec<f32>) -> PyResult<()> {
+        Ok(self.0.restore(State { scalars, features, means })?)
     }
 
     fn dense_parameters(&self) -> (f64, Vec<f64>) {

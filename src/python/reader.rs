@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use super::callback::transform;
-use crate::feed::{self, DataType, Format, Place, Prefix, ReadOptions, SchemaOptions};
+use crate::feed::{self, Bookmark, DataType, Format, Place, Prefix, ReadOptions, SchemaOptions};
 use crate::pass::SharedReader;
 
 /// Calling a hook costs so much that it is given more records at a time than fit a cache.
@@ -100,8 +100,14 @@ pub struct Reader(pub SharedReader);
 #[pymethods]
 impl Reader {
     #[new]
-    fn new(paths: Vec<PathBuf>, settings: Settings, hook: Option<Py<PyAny>>) -> PyResult<Self> {
-        let mut options = ReadOptions::try_from(settings)?;
+    fn new(
+        paths: Vec<PathBuf>,
+        settings: Settings,
+        hook: Option<Py<PyAny>>,
+        start: Option<(usize, u64, u64)>,
+    ) -> PyResult<Self> {
+        let start = start.map(|(files, records, digest)| Bookmark { files, records, digest });
+        let mut options = ReadOptions { start, ..settings.try_into()? };
         if let Some(hook) = hook {
             (options.transform, options.chunk_bytes) = (Some(transform(hook)), HOOKED_CHUNK_BYTES);
         }

@@ -1,8 +1,9 @@
 //! `Table`: rows by raw key.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use numpy::{IntoPyArray, PyArrayMethods, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
+use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
@@ -11,16 +12,23 @@ use super::gil::interruptible;
 use crate::error::Result;
 use crate::table::{self, KeyGradients};
 
+type Copy<'py> =
+    (Bound<'py, PyArray1<f32>>, Bound<'py, PyArray1<usize>>, Vec<(String, String, usize)>);
+
 #[pyclass(module = "boxps._core", frozen)]
 pub struct Table(pub Arc<table::Table>);
 
 impl Table {
-    fn core(&self) -> Result<&table::Table> {
+    pub fn core(&self) -> Result<&table::Table> {
         self.0.process().check().map(|()| &*self.0)
     }
 
     /// The size of the work on that many keys, for [`interruptible`].
     fn values_in(&self, keys: usize) -> usize {
+        // Any call may have to wait for the disk, or for a feed that does.
+        if self.0.has_tier() {
+            return usize::MAX;
+        }
         keys.saturating_mul(self.0.layout().pulled_width())
     }
 }
@@ -48,7 +56,7 @@ impl Table {
         mut out: PyReadwriteArray2<'_, f32>,
     ) -> PyResult<()> {
         let (table, keys, out) = (self.core()?, values(&keys)?, out.as_slice_mut()?);
-        interruptible(py, out.len(), |cancel| table.pull(keys, out, cancel))
+        interruptible(py, self.values_in(keys.len()), |cancel| table.pull(keys, out, cancel))
     }
 
     fn push(
@@ -81,33 +89,30 @@ impl Table {
         Ok(format!("{digest:032x}"))
     }
 
-    /// Columns by name. One of width 0 is left out.
-    fn snapshot<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+    /// Records, the order that sorts them by key, and each column's name, type and width.
+    fn snapshot<'py>(&self, py: Python<'py>, only: Option<u64>) -> PyResult<Copy<'py>> {
         let (table, size) = (self.core()?, self.values_in(self.__len__()?));
-        let copy = interruptible(py, size, |cancel| table.snapshot(cancel))?;
-        let ([embedx, expand], [embedx_state, expand_state]) = (copy.weights, copy.states);
-        let columns = PyDict::new(py);
-        columns.set_item("key", copy.keys.into_pyarray(py))?;
-        columns.set_item("slot", copy.slots.into_pyarray(py))?;
-        columns.set_item("show", copy.shows.into_pyarray(py))?;
-        columns.set_item("click", copy.clicks.into_pyarray(py))?;
-        columns.set_item("delta_score", copy.delta_scores.into_pyarray(py))?;
-        columns.set_item("embed_w", copy.embed_w.into_pyarray(py))?;
-        columns.set_item("has_embedx", copy.has_vector.into_pyarray(py))?;
-        let layout = table.layout();
-        let [embedx_part, expand_part] = layout.parts();
-        for (name, values, width) in [
-            ("embedx", embedx, layout.embedx_dim),
-            ("expand", expand, layout.expand_dim),
-            ("embed_state", copy.embed_state, layout.embed_state_len()),
-            ("embedx_state", embedx_state, embedx_part.state_len()),
-            ("expand_state", expand_state, expand_part.state_len()),
-        ] {
-            if let Some(rows) = values.len().checked_div(width) {
-                columns.set_item(name, values.into_pyarray(py).reshape([rows, width])?)?;
-            }
-        }
-        Ok(columns)
+        let copy = interruptible(py, size, |cancel| table.snapshot(only, cancel))?;
+        let columns = table.widest_format().columns().into_iter();
+        let columns = columns.map(|column| (column.name, column.dtype, column.width)).collect();
+        Ok((copy.records.into_pyarray(py), copy.order.into_pyarray(py), columns))
+    }
+
+    /// Each slot's keys, vectors and bytes.
+    fn usage_by_slot(&self, py: Python<'_>) -> PyResult<BTreeMap<u32, [u64; 3]>> {
+        let (table, size) = (self.core()?, self.values_in(self.__len__()?));
+        let slots = interruptible(py, size, |cancel| table.usage_by_slot(cancel))?.into_iter();
+        Ok(slots.map(|(slot, usage)| (slot, [usage.keys, usage.vectors, usage.bytes])).collect())
+    }
+
+    fn shrink(&self, py: Python<'_>) -> PyResult<u64> {
+        let (table, size) = (self.core()?, self.values_in(self.__len__()?));
+        interruptible(py, size, |cancel| table.shrink(cancel))
+    }
+
+    fn bring_into_memory(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<()> {
+        let (table, keys) = (self.core()?, values(&keys)?);
+        interruptible(py, self.values_in(0), |cancel| table.bring_into_memory(keys, cancel))
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -117,7 +122,13 @@ impl Table {
             ("keys", stats.keys),
             ("vectors", stats.vectors),
             ("reserved_rows", stats.reserved_rows),
-            ("bytes", stats.bytes),
+            ("bytes", stats.ram_bytes + stats.ssd_bytes),
+            ("ram_keys", stats.keys.saturating_sub(stats.ssd_keys)),
+            ("ram_bytes", stats.ram_bytes),
+            ("ssd_keys", stats.ssd_keys),
+            ("ssd_bytes", stats.ssd_bytes),
+            ("ssd_bytes_read", stats.ssd_bytes_read),
+            ("ssd_bytes_written", stats.ssd_bytes_written),
             ("skipped_pushes", stats.skipped_pushes),
         ]
         .into_py_dict(py)

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use super::arrays::{Outputs, values};
 use super::batch::Batch;
-use super::config::table_config;
+use super::config::{default_threads, table_config, tier};
 use super::table::Table;
 use crate::device::{DeviceArray, Input, Output, Pick};
 use crate::error::{Result, require};
@@ -122,11 +122,9 @@ impl BoxWrapper {
         device: &str,
         threads: Option<usize>,
     ) -> PyResult<Self> {
-        let config = table_config(embedx_dim, expand_embed_dim, config)?;
-        // This follows the process's CPU affinity and its container's quota.
-        let threads =
-            threads.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from));
-        let table = table::Table::new(config, threads, Simd::from_env()?)?;
+        let settings = table_config(embedx_dim, expand_embed_dim, config)?;
+        let (threads, simd) = (default_threads(threads), Simd::from_env()?);
+        let table = table::Table::with_tier(settings, threads, simd, tier(config)?)?;
         Ok(Self { core: py.detach(|| Wrapper::new(table, device))?, outputs: Outputs::default() })
     }
 

@@ -1,5 +1,6 @@
 //! A table's settings.
 
+use super::Ageing;
 use crate::error::{Result, require};
 use crate::optimizer::{Layout, MAX_WIDTH, Optimizer};
 
@@ -18,6 +19,7 @@ pub struct Config {
     pub nonclk_coeff: f64,
     pub clk_coeff: f64,
     pub skip_bad_gradients: bool,
+    pub ageing: Ageing,
 }
 
 impl Config {
@@ -33,6 +35,7 @@ impl Config {
             nonclk_coeff: 0.1,
             clk_coeff: 1.0,
             skip_bad_gradients: false,
+            ageing: Ageing::default(),
         }
     }
 
@@ -50,6 +53,7 @@ impl Config {
         ] {
             require!((0.0..=1e12).contains(&value), "{name} must be from 0 to 1e12, not {value:?}");
         }
+        self.ageing.validate()?;
         self.optimizer.validate()?;
         self.embedx_optimizer.validate()?;
         Ok(Layout {
@@ -59,6 +63,11 @@ impl Config {
             vector_state: self.embedx_optimizer.state_shape(),
             is_joined: self.embedx_threshold == 0.0 || self.embedx_dim + self.expand_dim == 0,
         })
+    }
+
+    /// The rules of embed_w, embedx and expand.
+    pub fn optimizers(&self) -> [Optimizer; 3] {
+        [self.optimizer, self.embedx_optimizer, self.embedx_optimizer]
     }
 
     /// Rounded to `f32`, like the thresholds, so that 100 shows at 0.1 reach 10 exactly.

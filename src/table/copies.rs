@@ -58,7 +58,7 @@ impl Compaction {
 
 /// All of a row, in the table's own pieces.
 pub struct RowCopy<'a> {
-    /// Its `vector` and its ages mean nothing to a device, and are not written back.
+    /// Its `vector`, its ages and its export flags mean nothing to a device.
     pub head: Head,
     pub seed: u32,
     pub state: &'a [f32],
@@ -78,7 +78,8 @@ impl PassRows {
                 rows.look_ahead(Intent::Read, position, numbers, layout.vector_len());
             }
             let (weights, per_weight) = rows.vector(row).split_at(layout.width());
-            let (head, seed, state) = (*rows.head(row), rows.seed(row), rows.state(row));
+            let (mut head, seed, state) = (*rows.head(row), rows.seed(row), rows.state(row));
+            head.flags &= !Head::EXPORT_FLAGS;
             visit(position, RowCopy { head, seed, state, weights, per_weight });
         }
     }
@@ -91,7 +92,7 @@ impl PassRows {
         changed: impl Fn(usize) -> Option<RowCopy<'a>> + Sync,
         created: &AtomicU64,
     ) -> Result<()> {
-        let table = self.table();
+        let (table, now) = (self.table(), self.table().now());
         let size = numbers.len().div_ceil(table.pool.task_count(numbers.len(), 1024)).max(1);
         table.pool.try_for_each(
             numbers.chunks(size).zip((0..).step_by(size)),
@@ -114,8 +115,10 @@ impl PassRows {
                     }
                     let row = rows.row_mut(number);
                     new_keys += u64::from(!row.head.exists());
-                    let Head { vector, day, shrinks, .. } = *row.head;
-                    *row.head = Head { vector, day, shrinks, ..copy.head };
+                    let Head { vector, flags, changed, .. } = *row.head;
+                    let flags = flags | copy.head.flags;
+                    *row.head = Head { vector, flags, changed, ..copy.head };
+                    row.head.touch(now);
                     row.state.copy_from_slice(copy.state);
                     if let Some((weights, per_weight)) =
                         row.vector.split_at_mut_checked(copy.weights.len())

@@ -1,17 +1,17 @@
 //! What a pass has of the table: row numbers from its feed on, and the rows while it is open.
 //!
 //! A feed marks nothing as held. Which rows a pass holds is worked out from its row numbers, and
-//! only if a row could otherwise be freed: at a removal, or when a pass leaves reserved rows that
-//! it never pushed. Ordinary training does neither.
+//! only if a row could otherwise be freed: at a removal or a spill, or when a pass leaves reserved
+//! rows that it never pushed. Ordinary training does none of these.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::gather::Gather;
 use super::shard::Placed;
 use super::update::Update;
-use super::{Bags, Bins, Gradients, RowGroups, Step, Table};
+use super::{Bags, Bins, Bitmap, Gradients, RowGroups, Step, Table};
 use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::simd::BURST;
@@ -32,8 +32,8 @@ pub(super) struct Reservation {
 /// The row of each key of a pass, in the keys' order.
 pub struct RowNumbers {
     rows: Buffer<u32>,
-    /// One bit per row of the table.
-    bitmap: OnceLock<Vec<u64>>,
+    bitmap: OnceLock<Bitmap>,
+    is_void: AtomicBool,
 }
 
 impl Deref for RowNumbers {
@@ -45,10 +45,10 @@ impl Deref for RowNumbers {
 }
 
 impl RowNumbers {
-    fn bitmap(&self, table: &Table) -> &[u64] {
+    pub(super) fn bitmap(&self, table: &Table) -> &Bitmap {
         self.bitmap.get_or_init(|| {
-            let mut bitmap = vec![0; (table.store.row_limit() as usize).div_ceil(64)];
-            self.rows.iter().for_each(|&row| bitmap[row as usize / 64] |= 1 << (row % 64));
+            let mut bitmap = Bitmap::new(table.store.row_limit());
+            self.rows.iter().for_each(|&row| bitmap.insert(row));
             bitmap
         })
     }
@@ -57,6 +57,8 @@ impl RowNumbers {
 #[derive(Default)]
 pub(super) struct Holds {
     fed: Vec<Arc<RowNumbers>>,
+    /// Holds and expected feeds that are alive, void or not.
+    passes: usize,
     /// Feeds under way. Their row numbers are not known yet, so they count as holding every row.
     feeding: usize,
     /// Rows to free once no pass holds them, unless they have been pushed by then. By shard;
@@ -72,16 +74,23 @@ pub(super) struct HeldRows<'a> {
 impl HeldRows<'_> {
     pub fn contains(&self, row: u32) -> bool {
         self.holds.feeding > 0
-            || self.holds.fed.iter().any(|pass| {
-                let word = pass.bitmap(self.table).get(row as usize / 64);
-                word.is_some_and(|word| word >> (row % 64) & 1 == 1)
-            })
+            || self.holds.fed.iter().any(|pass| pass.bitmap(self.table).contains(row))
     }
 }
 
 impl Holds {
     pub fn held_rows<'a>(&'a self, table: &'a Table) -> HeldRows<'a> {
         HeldRows { holds: self, table }
+    }
+
+    pub fn fed(&self) -> Vec<Arc<RowNumbers>> {
+        self.fed.clone()
+    }
+
+    /// Makes every hold void, before reserved rows are freed and others move. No pass may be open.
+    pub fn revoke(&mut self) {
+        self.fed.drain(..).for_each(|pass| pass.is_void.store(true, Ordering::Relaxed));
+        self.leftovers.clear();
     }
 
     pub fn add_leftovers(&mut self, by_shard: Vec<Vec<Reservation>>) {
@@ -104,6 +113,21 @@ impl Hold {
     pub fn row_numbers(&self) -> &Arc<RowNumbers> {
         &self.numbers
     }
+
+    /// Under a limit on memory, a pass may have to wait for its rows or give them up, and must then
+    /// be fed again. This cannot become true while a pass is open.
+    pub fn is_void(&self) -> bool {
+        self.numbers.is_void.load(Ordering::Relaxed)
+    }
+}
+
+/// Makes a pass count as fed while it is still being parsed.
+pub struct ExpectedFeed(Arc<Table>);
+
+impl Drop for ExpectedFeed {
+    fn drop(&mut self) {
+        lock(&self.0.holds).passes -= 1;
+    }
 }
 
 impl Drop for Hold {
@@ -111,7 +135,10 @@ impl Drop for Hold {
         if self.table.process.is_current() {
             let mut holds = lock(&self.table.holds);
             holds.fed.retain(|pass| !Arc::ptr_eq(pass, &self.numbers));
-            holds.add_leftovers(std::mem::take(&mut self.reserved));
+            holds.passes -= 1;
+            if !self.is_void() {
+                holds.add_leftovers(std::mem::take(&mut self.reserved));
+            }
             drop(holds);
             self.table.free_leftovers();
         }
@@ -131,19 +158,34 @@ impl Table {
         let mut rows = recycled.and_then(Arc::into_inner).map(|old| old.rows).unwrap_or_default();
         rows.reset(keys.len())?;
         let mut reserved = vec![Vec::new(); self.shards.len()];
+        let _turn = self.take_turn(cancel)?;
         lock(&self.holds).feeding += 1;
-        let outcome = self.number_rows(keys, &mut rows, &mut reserved, cancel);
+        let admitted = self.admit(keys, false, cancel);
+        let is_void = AtomicBool::new(matches!(admitted, Ok(false)));
+        let outcome = admitted.and_then(|is_admitted| match is_admitted {
+            true => self.number_rows(keys, &mut rows, &mut reserved, cancel),
+            false => Ok(()),
+        });
         let rows = if outcome.is_ok() { rows } else { Buffer::default() };
-        let numbers = Arc::new(RowNumbers { rows, bitmap: OnceLock::new() });
-        {
-            let mut holds = lock(&self.holds);
-            holds.feeding -= 1;
-            holds.fed.push(Arc::clone(&numbers));
-        }
-        self.free_leftovers();
+        let numbers = Arc::new(RowNumbers { rows, bitmap: OnceLock::new(), is_void });
         // After an error, dropping the hold gives back what it had reserved.
         let hold = Hold { table: Arc::clone(self), numbers, reserved };
+        {
+            let mut holds = lock(&self.holds);
+            (holds.feeding, holds.passes) = (holds.feeding - 1, holds.passes + 1);
+            holds.fed.extend((!hold.is_void()).then(|| Arc::clone(&hold.numbers)));
+        }
+        self.free_leftovers();
         outcome.map(|()| hold)
+    }
+
+    pub fn expect_feed(self: &Arc<Self>) -> ExpectedFeed {
+        lock(&self.holds).passes += 1;
+        ExpectedFeed(Arc::clone(self))
+    }
+
+    pub(super) fn is_fed(&self) -> bool {
+        lock(&self.holds).passes > 0
     }
 
     /// All threads look keys up read-only; then each shard takes the keys that it was missing.
@@ -234,7 +276,7 @@ impl Table {
     /// Shuts out raw-key calls, once those under way have finished.
     pub fn open_pass(self: &Arc<Self>) -> Result<PassRows> {
         *self.monopolize()? = true;
-        Ok(PassRows { table: Arc::clone(self) })
+        Ok(PassRows { table: Arc::clone(self), is_due: None })
     }
 }
 
@@ -250,6 +292,8 @@ fn as_atomics(values: &mut [u32]) -> &[AtomicU32] {
 /// they are private to the crate.
 pub struct PassRows {
     table: Arc<Table>,
+    /// Whether its end makes all changes so far due for a delta. `None` leaves no trace of the pass.
+    pub(crate) is_due: Option<bool>,
 }
 
 impl PassRows {
@@ -281,7 +325,12 @@ impl PassRows {
 impl Drop for PassRows {
     fn drop(&mut self) {
         if self.table.process.is_current() {
-            *write(&self.table.gate) = false;
+            let mut is_open = write(&self.table.gate);
+            if let Some(is_due) = self.is_due {
+                self.table.end_epoch_of_pass(is_due);
+            }
+            *is_open = false;
+            drop(is_open);
             self.table.free_leftovers();
         }
     }

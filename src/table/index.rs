@@ -8,13 +8,18 @@ use bytemuck::{Pod, Zeroable};
 use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::random;
-use crate::simd::{Lanes, prefetch};
+use crate::simd::{BURST, Lanes, burst_ahead, prefetch};
 
 const ENTRIES: usize = 5;
 
 /// At most four entries of five are in use, and growth is by 35%: 16 to 22 bytes a key.
 const KEYS_PER_BUCKET: usize = 4;
 const GROWTH_PERCENT: usize = 135;
+const LEAST_BUCKETS: usize = 64;
+
+pub const LEAST_BYTES: usize = LEAST_BUCKETS * size_of::<Bucket>();
+pub const MOST_BYTES_PER_KEY: f64 =
+    (size_of::<Bucket>() / KEYS_PER_BUCKET * GROWTH_PERCENT) as f64 / 100.0;
 
 /// The row number of a key that is not there.
 pub const NO_ROW: u32 = u32::MAX;
@@ -130,7 +135,7 @@ pub struct Index {
 
 impl Index {
     pub fn new(hasher: Hasher) -> Result<Self> {
-        Ok(Self { buckets: Buffer::zeroed(64)?, len: 0, hasher })
+        Ok(Self { buckets: Buffer::zeroed(LEAST_BUCKETS)?, len: 0, hasher })
     }
 
     pub fn len(&self) -> usize {
@@ -153,6 +158,15 @@ impl Index {
         home.prefetch_following();
     }
 
+    /// Keeps a loop over these keys supplied: call it with each position.
+    #[inline(always)]
+    pub fn look_ahead(&self, position: usize, keys: &[u64]) {
+        if position.is_multiple_of(BURST) {
+            let ahead = &keys[burst_ahead(position, BURST, BURST, keys.len())];
+            ahead.iter().for_each(|&key| self.prefetch(key));
+        }
+    }
+
     #[inline(always)]
     pub fn find(&self, key: u64) -> Option<u32> {
         self.buckets().find::<f32>(key, self.hasher.hash(key))
@@ -170,7 +184,7 @@ impl Index {
             return Ok(row);
         }
         if self.len >= self.buckets.len() * KEYS_PER_BUCKET {
-            self.grow()?;
+            self.reserve(1)?;
         }
         let row = allocate()?;
         place(&mut self.buckets, key, hash, row);
@@ -178,9 +192,10 @@ impl Index {
         Ok(row)
     }
 
-    pub fn remove(&mut self, key: u64) {
+    /// Returns the row that the key had.
+    pub fn remove(&mut self, key: u64) -> Option<u32> {
         let hash = self.hasher.hash(key);
-        let Some((found, position)) = self.buckets().locate::<f32>(key, hash) else { return };
+        let (found, position) = self.buckets().locate::<f32>(key, hash)?;
         let buckets = &mut *self.buckets;
         let mut number = random::below(hash, buckets.len());
         while number != found {
@@ -189,10 +204,12 @@ impl Index {
             number = after(number, buckets.len());
         }
         let bucket = &mut buckets[found];
+        let row = bucket.rows[position];
         bucket.len -= 1;
         bucket.keys[position] = bucket.keys[usize::from(bucket.len)];
         bucket.rows[position] = bucket.rows[usize::from(bucket.len)];
         self.len -= 1;
+        Some(row)
     }
 
     /// Every key with its row, in no useful order.
@@ -202,10 +219,29 @@ impl Index {
             .flat_map(|bucket| bucket.keys.into_iter().zip(bucket.rows).take(bucket.len.into()))
     }
 
-    /// Buckets keep the order of the hashes, so this reads and writes nearly in sequence.
+    pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut u32> {
+        self.buckets.iter_mut().flat_map(|bucket| &mut bucket.rows[..bucket.len.into()])
+    }
+
+    /// After this, that many keys can be inserted with no allocation.
     #[cold]
-    fn grow(&mut self) -> Result<()> {
-        let mut grown = Buffer::zeroed(self.buckets.len() * GROWTH_PERCENT / 100)?;
+    pub fn reserve(&mut self, extra: usize) -> Result<()> {
+        let needed = (self.len + extra).div_ceil(KEYS_PER_BUCKET);
+        if needed <= self.buckets.len() {
+            return Ok(());
+        }
+        self.resize(needed.max(self.buckets.len() * GROWTH_PERCENT / 100))
+    }
+
+    /// Leaves it no larger than growth could have.
+    pub fn shrink_to_fit(&mut self) -> Result<()> {
+        let most = (self.len / KEYS_PER_BUCKET * GROWTH_PERCENT / 100).max(LEAST_BUCKETS);
+        if self.buckets.len() > most { self.resize(most) } else { Ok(()) }
+    }
+
+    /// Buckets keep the order of the hashes, so this reads and writes nearly in sequence.
+    fn resize(&mut self, buckets: usize) -> Result<()> {
+        let mut grown = Buffer::zeroed(buckets)?;
         // `place` reads before it writes, which would cost each page two faults.
         grown.populate(0..grown.len());
         let buckets = &mut *grown;

@@ -1,5 +1,6 @@
 //! Pull, push and remove by raw key, from any number of threads.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use super::gather::Gather;
@@ -12,10 +13,12 @@ use super::sums::NO_SLOT;
 use super::update::Update;
 use super::{Bags, Bins, Gradients, Occurrence, Step, Table};
 use crate::error::{Error, Result, require};
+use crate::optimizer::Head;
 use crate::threads::{Cancel, lock, write};
 
 /// Keys in one task.
 const GRAIN: usize = 8192;
+const MAX_PARTS: usize = 1024;
 
 /// One gradient row per key, with its counts.
 #[derive(Clone, Copy, Default)]
@@ -77,11 +80,12 @@ impl Table {
     pub fn pull(&self, keys: &[u64], out: &mut [f32], cancel: &Cancel) -> Result<()> {
         let width = self.layout.pulled_width();
         require!(out.len() == keys.len() * width, "out must have shape ({}, {width})", keys.len());
-        let _gate = self.share()?;
+        let _entry = self.enter(cancel)?;
         self.pool.try_for_each(keys.chunks(GRAIN).zip(out.chunks_mut(GRAIN * width)), |part| {
             cancel.check()?;
-            let (keys, out) = part;
-            self.look_up(keys, &mut vec![0; keys.len()], drop, |rows| {
+            let ((keys, out), mut missing) = (part, Vec::new());
+            let note_missing = |position| missing.extend(self.has_tier().then_some(position));
+            self.look_up(keys, &mut vec![0; keys.len()], note_missing, |rows| {
                 for row in rows.iter_mut() {
                     *row = if *row == NO_ROW { ZERO_ROW } else { *row };
                 }
@@ -93,7 +97,7 @@ impl Table {
                     out,
                 });
             });
-            Ok(())
+            if missing.is_empty() { Ok(()) } else { self.pull_cold(keys, &missing, out, cancel) }
         })
     }
 
@@ -101,7 +105,7 @@ impl Table {
     pub fn push(&self, keys: &[u64], gradients: KeyGradients<'_>, cancel: &Cancel) -> Result<()> {
         let width = 1 + self.layout.width();
         gradients.validate(keys, width)?;
-        let _gate = self.share()?;
+        let _entry = self.enter(cancel)?;
         let faults = self.pool.map(gradients.values.chunks(GRAIN * width).zip(0..), |part| {
             let (values, task): (_, usize) = part;
             Some(task * GRAIN * width + self.find_bad_gradient(values, 1.0)?)
@@ -111,12 +115,33 @@ impl Table {
             let place = format!("key {}{}", keys[position / width], slot.unwrap_or_default());
             return self.refuse_gradient(gradients.values[position], &place);
         }
-        let groups = self.group_by_shard(keys, cancel)?;
+        // Under a limit, the rows of a large push come into memory part by part.
+        let parts = self.parts_for(keys.len()).next_power_of_two().min(MAX_PARTS);
+        let groups = self.group_by_shard(keys, parts, cancel)?;
+        let size = groups.bin_count() / parts;
+        (0..parts).try_for_each(|part| {
+            let chosen = part * size..(part + 1) * size;
+            if self.has_tier() {
+                let entries = chosen.clone().flat_map(|group| groups.bin(group)).flatten();
+                let keys: Vec<_> = entries.map(|entry| entry.key).collect();
+                self.admit(&keys, true, &Cancel::default())?;
+            }
+            self.update_groups(&groups, chosen, keys.len() / parts, gradients)
+        })
+    }
+
+    fn update_groups(
+        &self,
+        groups: &Bins<Placed>,
+        chosen: Range<usize>,
+        keys: usize,
+        gradients: KeyGradients<'_>,
+    ) -> Result<()> {
         let step = Step { scale: 1.0, count: true, learn: true };
-        let outcomes = self.map_shards(keys.len(), |number| {
+        let outcomes = self.map_shards(keys, |number| {
             let mut shard = write(&self.shards[number]);
             let mut occurrences = Vec::new();
-            for group in (number..groups.bin_count()).step_by(self.shards.len()) {
+            for group in chosen.clone().skip(number).step_by(self.shards.len()) {
                 occurrences.clear();
                 let keys = groups.bin(group).collect::<Vec<_>>().concat();
                 shard.find_or_reserve(self, &keys, |entry, row, _| {
@@ -134,20 +159,32 @@ impl Table {
 
     /// Removes the keys and returns how many existed. A row that a fed pass holds is reset.
     pub fn remove(&self, keys: &[u64], cancel: &Cancel) -> Result<u64> {
-        let _gate = self.share()?;
-        let groups = self.group_by_shard(keys, cancel)?;
+        let _entry = self.enter(cancel)?;
+        self.remove_keys(keys, cancel)
+    }
+
+    pub(super) fn remove_keys(&self, keys: &[u64], cancel: &Cancel) -> Result<u64> {
+        let groups = self.group_by_shard(keys, 1, cancel)?;
+        self.withdraw_cold(keys, cancel)?;
         // Kept to the end, so that no feed starts and picks up a row that is being freed.
         let mut holds = lock(&self.holds);
         let held = holds.held_rows(self);
         let outcomes = self.map_shards(keys.len(), |number| {
             let mut shard = write(&self.shards[number]);
             let mut supply = VectorSupply::new(&self.store);
-            let (mut removed, mut kept) = (0, Vec::new());
+            let (mut removed, mut served, mut kept) = (Vec::new(), Vec::new(), Vec::new());
             let bins = (number..groups.bin_count()).step_by(self.shards.len());
             for &Placed { key, .. } in bins.flat_map(|bin| groups.bin(bin)).flatten() {
-                let Some(row) = shard.index.find(key) else { continue };
-                if shard.erase(self, row, &mut supply) {
-                    removed += 1;
+                let Some(row) = shard.index.find(key) else {
+                    if shard.cold.as_mut().is_some_and(|cold| cold.remove(key)) {
+                        removed.push(key);
+                    }
+                    continue;
+                };
+                let head = shard.erase(self, row, &mut supply);
+                if head.exists() {
+                    removed.push(key);
+                    served.extend((head.flags & Head::SERVED != 0).then_some(key));
                     if held.contains(row) {
                         kept.push(Reservation { key, row });
                     } else {
@@ -155,19 +192,25 @@ impl Table {
                     }
                 }
             }
-            self.len.fetch_sub(removed, Ordering::Relaxed);
-            (removed, kept)
+            if self.has_tier() {
+                shard.share_free_rows(&self.store);
+            }
+            let count = removed.len() as u64;
+            let (left, epoch) = (self.len.fetch_sub(count, Ordering::Relaxed), self.now().epoch);
+            lock(&self.journal).note_removals(epoch, removed, &served, left.saturating_sub(count));
+            (count, kept)
         });
         let (removed, kept): (Vec<_>, Vec<_>) = outcomes.into_iter().unzip();
         holds.add_leftovers(kept);
         Ok(removed.into_iter().sum())
     }
 
-    /// Groups the keys so that group `g` has only keys of shard `g % shards`.
-    fn group_by_shard(&self, keys: &[u64], cancel: &Cancel) -> Result<Bins<Placed>> {
+    /// Groups the keys so that group `g` has only keys of shard `g % shards`. Each shard has at
+    /// least `parts` groups, which is a power of two.
+    fn group_by_shard(&self, keys: &[u64], parts: usize, cancel: &Cancel) -> Result<Bins<Placed>> {
         require!(keys.len() < u32::MAX as usize, "one call takes fewer than {} keys", u32::MAX);
         let wanted = (keys.len() / GROUP_SIZE).next_power_of_two();
-        let groups = wanted.clamp(self.shards.len(), MAX_GROUPS);
+        let groups = wanted.min(MAX_GROUPS).max(parts * self.shards.len());
         let tasks = self.pool.task_count(keys.len(), GRAIN);
         let size = keys.len().div_ceil(tasks).max(1);
         let mut bins = Bins::default();

@@ -1,9 +1,9 @@
 //! Heads and vectors in their slabs, and typed access to them by number.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::slice;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::slab::{Slab, SlabView};
 use crate::error::Result;
@@ -17,7 +17,7 @@ use crate::threads::{Cancel, Pool, lock};
 pub const ZERO_ROW: u32 = 0;
 
 /// Numbers are handed out this many at a time, to keep threads off the locks.
-const BLOCK: u32 = 64;
+pub const BLOCK: u32 = 64;
 
 pub struct RowStore {
     heads: Slab,
@@ -26,7 +26,10 @@ pub struct RowStore {
     seeds: Slab,
     /// Unused if vectors are joined to heads.
     vectors: Slab,
+    /// Rows that a spill has freed, for any shard to take.
+    free_rows: Mutex<Vec<u32>>,
     free_vectors: Mutex<Vec<u32>>,
+    vectors_in_use: AtomicU64,
 }
 
 impl RowStore {
@@ -35,10 +38,12 @@ impl RowStore {
             heads: Slab::new(layout.row_bytes()),
             seeds: Slab::new(size_of::<u32>()),
             vectors: Slab::new(if layout.is_joined { 0 } else { 4 * layout.vector_len() }),
+            free_rows: Mutex::default(),
             free_vectors: Mutex::default(),
+            vectors_in_use: AtomicU64::new(0),
         };
         // The zero row and the zero vector, each in a block of its own.
-        store.new_rows()?;
+        store.take_rows(&mut Vec::new())?;
         store.vectors.extend(BLOCK)?;
         Ok(store)
     }
@@ -48,21 +53,60 @@ impl RowStore {
         self.heads.len()
     }
 
-    /// Vectors in use that live apart from their heads.
-    pub fn separate_vectors(&self) -> u64 {
-        let free = lock(&self.free_vectors);
-        u64::from(self.vectors.len() - BLOCK) - free.len() as u64
+    /// The same for vectors that live apart.
+    pub fn vector_limit(&self) -> u32 {
+        self.vectors.len()
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.heads.bytes() + self.seeds.bytes() + self.vectors.bytes()
+    /// The rows that have one.
+    pub fn vectors(&self) -> u64 {
+        self.vectors_in_use.load(Ordering::Relaxed)
     }
 
-    /// Rows that are all zeros, as every row without a pushed key is.
-    pub fn new_rows(&self) -> Result<Range<u32>> {
-        // In this order there are always at least as many seeds as heads.
-        self.seeds.extend(BLOCK)?;
-        self.heads.extend(BLOCK)
+    /// For rows and for vectors that live apart: the bytes of one, and of all.
+    pub fn usage(&self) -> [(usize, u64); 2] {
+        let Self { heads, seeds, vectors, .. } = self;
+        [
+            (heads.item_bytes() + seeds.item_bytes(), heads.bytes() + seeds.bytes()),
+            (vectors.item_bytes(), vectors.bytes()),
+        ]
+    }
+
+    /// Adds to `stock` some rows that are all zeros, as every row without a pushed key is.
+    pub fn take_rows(&self, stock: &mut Vec<u32>) -> Result<()> {
+        let mut free = lock(&self.free_rows);
+        match free.len() {
+            0 => {
+                // In this order there are always at least as many seeds as heads.
+                self.seeds.extend(BLOCK)?;
+                stock.extend(self.heads.extend(BLOCK)?.rev());
+            }
+            len => stock.extend(free.drain(len.saturating_sub(BLOCK as usize)..)),
+        }
+        Ok(())
+    }
+
+    pub fn return_rows(&self, rows: Vec<u32>) {
+        lock(&self.free_rows).extend(rows);
+    }
+
+    /// Keeps that many rows and vectors, which must be exactly those in use.
+    pub fn truncate(&self, rows: u32, vectors: u32) {
+        (*lock(&self.free_rows), *lock(&self.free_vectors)) = Default::default();
+        self.heads.truncate(rows);
+        self.seeds.truncate(rows);
+        self.vectors.truncate(vectors);
+    }
+
+    /// Exchanges the contents of two stores of one layout, while nobody uses either.
+    pub fn swap(&self, other: &Self) {
+        self.heads.swap(&other.heads);
+        self.seeds.swap(&other.seeds);
+        self.vectors.swap(&other.vectors);
+        std::mem::swap(&mut *lock(&self.free_rows), &mut *lock(&other.free_rows));
+        std::mem::swap(&mut *lock(&self.free_vectors), &mut *lock(&other.free_vectors));
+        let others = other.vectors_in_use.swap(self.vectors(), Ordering::Relaxed);
+        self.vectors_in_use.store(others, Ordering::Relaxed);
     }
 
     pub fn populate(&self, pool: &Pool, cancel: &Cancel) -> Result<()> {
@@ -83,11 +127,13 @@ impl RowStore {
 pub struct VectorSupply<'a> {
     store: &'a RowStore,
     at_hand: Vec<u32>,
+    /// Vectors that rows have gained, less those they have lost.
+    added: i64,
 }
 
 impl<'a> VectorSupply<'a> {
     pub fn new(store: &'a RowStore) -> Self {
-        Self { store, at_hand: Vec::new() }
+        Self { store, at_hand: Vec::new(), added: 0 }
     }
 
     /// A vector of zeros.
@@ -107,6 +153,9 @@ impl<'a> VectorSupply<'a> {
 
 impl Drop for VectorSupply<'_> {
     fn drop(&mut self) {
+        if self.added != 0 {
+            self.store.vectors_in_use.fetch_add(self.added.cast_unsigned(), Ordering::Relaxed);
+        }
         if !self.at_hand.is_empty() {
             lock(&self.store.free_vectors).append(&mut self.at_hand);
         }
@@ -193,12 +242,43 @@ impl Rows<'_> {
     pub fn clear(&mut self, row: u32, supply: &mut VectorSupply<'_>) {
         let is_joined = self.layout.is_joined;
         let RowMut { head, state, vector } = self.row_mut(row);
+        supply.added -= i64::from(head.has_vector());
         if head.has_vector() && !is_joined {
             supply.at_hand.push(head.vector);
         }
         *head = Head::default();
         state.fill(0.0);
         vector.fill(0.0);
+    }
+
+    /// The number of the row's vector, if it has one that lives apart.
+    pub fn separate_vector(&self, row: u32) -> Option<u32> {
+        let head = self.head(row);
+        (head.has_vector() && !self.layout.is_joined).then_some(head.vector)
+    }
+
+    /// Exchanges a row with another, which is all zeros.
+    pub fn move_row(&mut self, from: u32, to: u32) {
+        let [source, target] = [from, to].map(|row| self.head_address(row).cast::<u8>());
+        // SAFETY: both rows may be written, with their seeds, and they are not the same.
+        unsafe {
+            std::ptr::swap_nonoverlapping(source, target, self.layout.row_bytes());
+            self.seed_address(to).write(self.seed(from));
+        }
+    }
+
+    /// Exchanges the row's vector, which lives apart, with an unused one.
+    pub fn move_vector(&mut self, row: u32, to: u32) {
+        let source = self.vector_address(row);
+        self.row_mut(row).head.vector = to;
+        // SAFETY: the row may be written, and no other row has either vector.
+        unsafe {
+            std::ptr::swap_nonoverlapping(
+                source,
+                self.vector_address(row),
+                self.layout.vector_len(),
+            );
+        }
     }
 
     /// What the row's initial vector is drawn from.
@@ -215,6 +295,7 @@ impl Rows<'_> {
         let head = self.row_mut(row).head;
         head.vector = if is_joined { 0 } else { supply.take()? };
         head.flags |= Head::HAS_VECTOR;
+        supply.added += 1;
         Ok(())
     }
 

@@ -1,14 +1,16 @@
 //! Shards: each has an index and a stock of row numbers, under one lock.
 #![allow(unsafe_code)]
 
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Deref;
 use std::sync::RwLock;
 
 use super::Table;
 use super::index::{Hasher, Index};
-use super::rows::VectorSupply;
+use super::record::RecordFormat;
+use super::rows::{RowStore, VectorSupply};
+use super::tier::{Cold, Tier};
 use crate::error::Result;
+use crate::optimizer::Head;
 use crate::simd::{BURST, Kernel, Lanes, burst_ahead};
 
 /// A key, and the position in the caller's input that it came from.
@@ -23,6 +25,8 @@ pub struct Placed {
 #[repr(align(64))]
 pub struct Shard {
     pub index: Index,
+    /// Present if the table has an SSD tier.
+    pub cold: Option<Cold>,
     free_rows: Vec<u32>,
 }
 
@@ -32,12 +36,20 @@ pub struct Shards {
 }
 
 impl Shards {
-    pub fn new(threads: usize) -> Result<Self> {
-        let hasher = Hasher { salt: RandomState::new().hash_one(()) };
-        // Enough to keep the threads apart, yet few enough for each index to fill huge pages.
-        let count = (4 * threads).next_power_of_two().clamp(8, 256);
-        let shard =
-            |_| Ok(RwLock::new(Shard { index: Index::new(hasher)?, free_rows: Vec::new() }));
+    pub fn new(
+        threads: usize,
+        hasher: Hasher,
+        tier: Option<&Tier>,
+        formats: &[RecordFormat; 2],
+    ) -> Result<Self> {
+        // Enough to keep the threads apart, yet few enough for each index to fill huge pages. Under
+        // a limit only its size counts, so that what fits does not depend on the threads.
+        let count = tier.map_or(4 * threads, |tier| (tier.limit >> 26).min(256) as usize);
+        let count = count.next_power_of_two().clamp(8, 256);
+        let shard = |_| {
+            let cold = tier.map(|tier| Cold::new(hasher, &tier.scratch, formats)).transpose()?;
+            Ok(RwLock::new(Shard { index: Index::new(hasher)?, cold, free_rows: Vec::new() }))
+        };
         Ok(Self { shards: (0..count).map(shard).collect::<Result<_>>()?, hasher })
     }
 
@@ -65,13 +77,18 @@ impl Shard {
         table.simd.run(Reserve { shard: self, table, keys, found })
     }
 
-    /// Makes the row a reserved one, and returns whether its key existed. No pass may be open.
-    pub fn erase(&mut self, table: &Table, row: u32, supply: &mut VectorSupply) -> bool {
+    /// Makes the row a reserved one, and returns the head that it had. No pass may be open.
+    pub fn erase(&mut self, table: &Table, row: u32, supply: &mut VectorSupply) -> Head {
         // SAFETY: with no pass open, the shard's write lock covers its rows.
         let mut rows = unsafe { table.store.access(table.layout) };
-        let existed = rows.head(row).exists();
+        let head = *rows.head(row);
         rows.clear(row, supply);
-        existed
+        head
+    }
+
+    /// Lets the other shards have its free rows.
+    pub fn share_free_rows(&mut self, store: &RowStore) {
+        store.return_rows(std::mem::take(&mut self.free_rows));
     }
 
     /// Forgets a key whose row is reserved and held by no pass.
@@ -93,7 +110,7 @@ impl<F: FnMut(Placed, u32, bool)> Kernel for Reserve<'_, F> {
 
     #[inline(always)]
     fn run<V: Lanes>(mut self) -> Result<()> {
-        let Self { shard: Shard { index, free_rows }, table, keys, .. } = self;
+        let Self { shard: Shard { index, free_rows, .. }, table, keys, .. } = self;
         // SAFETY: only rows from the shard's free list are touched, and nothing else names those.
         let mut rows = unsafe { table.store.access(table.layout) };
         for (number, &entry) in keys.iter().enumerate() {
@@ -106,7 +123,7 @@ impl<F: FnMut(Placed, u32, bool)> Kernel for Reserve<'_, F> {
                 let row = loop {
                     match free_rows.pop() {
                         Some(row) => break row,
-                        None => free_rows.extend(table.store.new_rows()?.rev()),
+                        None => table.store.take_rows(free_rows)?,
                     }
                 };
                 rows.assign(row, entry.key, table.config.seed);

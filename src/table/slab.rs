@@ -41,6 +41,10 @@ impl Slab {
         lock(&self.mapped).len
     }
 
+    pub fn item_bytes(&self) -> usize {
+        self.item_bytes
+    }
+
     pub fn bytes(&self) -> u64 {
         u64::from(self.len()) * self.item_bytes as u64
     }
@@ -63,11 +67,40 @@ impl Slab {
         Ok(start..end)
     }
 
+    /// Gives back the items from `len` on. They must be all zeros, to be handed out again.
+    pub fn truncate(&self, len: u32) {
+        let mut mapped = lock(&self.mapped);
+        for (number, segment) in mapped.segments.iter_mut().enumerate() {
+            let kept = (len as usize).saturating_sub(number << self.shift);
+            segment.release_from(kept * self.item_bytes);
+        }
+        mapped.len = len;
+        mapped.resident = mapped.resident.min((len as usize).next_multiple_of(self.step()));
+    }
+
+    /// Exchanges the items of two slabs of one item size, while nobody uses either.
+    pub fn swap(&self, other: &Self) {
+        let (mut own, mut others) = (lock(&self.mapped), lock(&other.mapped));
+        std::mem::swap(&mut *own, &mut *others);
+        let starts = self.directory.iter().zip(&other.directory);
+        for (own, other) in starts.take(own.segments.len().max(others.segments.len())) {
+            own.store(
+                other.swap(own.load(Ordering::Relaxed), Ordering::Release),
+                Ordering::Release,
+            );
+        }
+    }
+
+    /// The items that are made resident together.
+    fn step(&self) -> usize {
+        (HUGE_PAGE / self.item_bytes.max(4)).next_power_of_two()
+    }
+
     /// Makes every item resident. Reading untouched memory before writing it costs a second
     /// fault and, on many kernels, the huge page.
     pub fn populate(&self, pool: &Pool, cancel: &Cancel) -> Result<()> {
         let mut mapped = lock(&self.mapped);
-        let step = (HUGE_PAGE / self.item_bytes.max(4)).next_power_of_two();
+        let step = self.step();
         let items = mapped.resident..(mapped.len as usize).next_multiple_of(step);
         // A small table is not worth a whole step.
         if (mapped.len as usize) < step / 8 {

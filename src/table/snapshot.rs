@@ -1,51 +1,30 @@
-//! The whole table at one moment: its fingerprint, and a copy in columns.
-#![allow(unsafe_code)]
+//! Summaries and copies of the whole table at one moment.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::Table;
-use super::index::Index;
-use super::rows::Rows;
+use super::record::{FIELD_WORDS, Fields};
+use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::optimizer::Layout;
-use crate::simd::{Intent, ROW_BURST};
-use crate::threads::{Cancel, read};
+use crate::threads::{Cancel, lock};
 
-/// Rows between two looks at the cancel flag.
-const GRAIN: usize = 16 << 10;
-
-/// Every key that exists, in rising order. A missing vector reads as zeros.
+/// Records in the format of those with a vector, which reads as zeros where a key has none.
+/// Their `day` holds their unseen days.
 pub struct Snapshot {
-    pub keys: Vec<u64>,
-    pub slots: Vec<u32>,
-    pub shows: Vec<f64>,
-    pub clicks: Vec<f64>,
-    pub delta_scores: Vec<f32>,
-    pub embed_w: Vec<f32>,
-    pub embed_state: Vec<f32>,
-    pub has_vector: Vec<bool>,
-    /// Of embedx and of expand.
-    pub weights: [Vec<f32>; 2],
-    /// Likewise; each row's per-weight state comes before its shared state.
-    pub states: [Vec<f32>; 2],
+    pub records: Vec<f32>,
+    /// The records' numbers, by rising key.
+    pub order: Vec<usize>,
 }
 
-impl Snapshot {
-    fn with_room(rows: usize, layout: Layout) -> Result<Self> {
-        let [embedx, expand] = layout.parts();
-        Ok(Self {
-            keys: room_for(rows)?,
-            slots: room_for(rows)?,
-            shows: room_for(rows)?,
-            clicks: room_for(rows)?,
-            delta_scores: room_for(rows)?,
-            embed_w: room_for(rows)?,
-            embed_state: room_for(rows * layout.embed_state_len())?,
-            has_vector: room_for(rows)?,
-            weights: [room_for(rows * layout.embedx_dim)?, room_for(rows * layout.expand_dim)?],
-            states: [room_for(rows * embedx.state_len())?, room_for(rows * expand.state_len())?],
-        })
-    }
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SlotUsage {
+    pub keys: u64,
+    pub vectors: u64,
+    /// Of their records in a checkpoint.
+    pub bytes: u64,
 }
 
 impl Table {
@@ -54,106 +33,98 @@ impl Table {
     /// It is the sum of the rows' digests, so it depends on neither order nor sharding. Slots, ages
     /// and delta scores are left out: exports change the last, and none changes what is learned.
     pub fn fingerprint(&self, cancel: &Cancel) -> Result<u128> {
-        let _gate = self.monopolize()?;
-        let mut digests = self.pool.map(self.shards.iter(), |shard| {
-            let mut entries = Vec::new();
-            append_entries(&read(shard).index, &mut entries)?;
-            let (mut total, mut bytes) = (0u128, Vec::new());
-            self.visit(&entries, cancel, |rows, key, row| {
-                let head = rows.head(row);
-                let vector = if head.has_vector() { rows.vector(row) } else { &[] };
-                bytes.clear();
-                for word in [key, head.show.to_bits(), head.click.to_bits()] {
-                    bytes.extend(word.to_le_bytes());
-                }
-                for values in [&[head.embed_w], rows.state(row), vector] {
+        let total = Mutex::new(0u128);
+        self.whole(cancel)?.scan(
+            0,
+            cancel,
+            |_| true,
+            |block| {
+                let (mut sum, mut words) = (0u128, Vec::new());
+                for record in block.records() {
+                    let Fields { key, show, click, .. } = Fields::of(record);
+                    words.clear();
                     // Adding zero turns -0 into 0.
-                    bytes.extend(values.iter().flat_map(|value| (value + 0.0).to_le_bytes()));
+                    let counts = [key, (show + 0.0).to_bits(), (click + 0.0).to_bits()];
+                    words.extend_from_slice(bytemuck::cast_slice(&counts));
+                    words.extend(record[FIELD_WORDS - 1..].iter().map(|value| value + 0.0));
+                    sum = sum.wrapping_add(xxh3_128(bytemuck::cast_slice::<f32, u8>(&words)));
                 }
-                total = total.wrapping_add(xxh3_128(&bytes));
-            })?;
-            Ok(total)
-        });
-        digests.try_fold(0u128, |total, digest: Result<u128>| Ok(total.wrapping_add(digest?)))
+                let mut total = lock(&total);
+                *total = total.wrapping_add(sum);
+                Ok(())
+            },
+        )?;
+        Ok(*lock(&total))
     }
 
-    pub fn snapshot(&self, cancel: &Cancel) -> Result<Snapshot> {
-        let _gate = self.monopolize()?;
-        let mut entries = room_for(self.len() as usize)?;
-        for shard in self.shards.iter() {
-            cancel.check()?;
-            append_entries(&read(shard).index, &mut entries)?;
+    /// Of every key, or of only one.
+    pub fn snapshot(&self, only: Option<u64>, cancel: &Cancel) -> Result<Snapshot> {
+        let whole = self.whole(cancel)?;
+        let (clock, format) = (whole.clock(), &self.formats[1]);
+        let len = if only.is_some() { 1 } else { self.len() as usize };
+        // A copy may well not fit, and aborting would lose the table with it.
+        let mut records = Vec::new();
+        records.try_reserve_exact(len * format.words)?;
+        let copy = Mutex::new(&mut records);
+        whole.scan(
+            0,
+            cancel,
+            |fields| only.is_none_or(|key| key == fields.key),
+            |block| {
+                let mut copy = lock(&copy);
+                for record in block.records() {
+                    let fields = Fields::of(record);
+                    let fields = Fields { day: fields.unseen_days(&clock), ..fields };
+                    let new = format.append_blank(fields, &mut copy);
+                    new[FIELD_WORDS..record.len()].copy_from_slice(&record[FIELD_WORDS..]);
+                }
+                Ok(())
+            },
+        )?;
+        drop(whole);
+        let mut entries = Buffer::<[u64; 2]>::zeroed(records.len() / format.words)?;
+        for (number, (entry, record)) in
+            entries.iter_mut().zip(records.chunks(format.words)).enumerate()
+        {
+            cancel.check_at(number)?;
+            *entry = [Fields::of(record).key, number as u64];
         }
         sort(&mut entries, cancel)?;
-        let mut copy = Snapshot::with_room(self.len() as usize, self.layout)?;
-        self.visit(&entries, cancel, |rows, key, row| {
-            let (head, state) = (rows.head(row), rows.state(row));
-            copy.keys.push(key);
-            copy.slots.push(head.slot);
-            copy.shows.push(head.show);
-            copy.clicks.push(head.click);
-            copy.delta_scores.push(head.delta_score);
-            copy.embed_w.push(head.embed_w);
-            let (shared, per_weight) =
-                state[..self.layout.embed_state_len()].split_at(self.layout.embed_state.shared);
-            copy.embed_state.extend(per_weight.iter().chain(shared));
-            copy.has_vector.push(head.has_vector());
-            let (weights, vector_state) = rows.vector(row).split_at(self.layout.width());
-            for (number, part) in self.layout.parts().into_iter().enumerate() {
-                copy.weights[number].extend_from_slice(&weights[part.weights]);
-                copy.states[number].extend_from_slice(&vector_state[part.per_weight]);
-                copy.states[number].extend_from_slice(&state[part.shared]);
-            }
-        })?;
-        Ok(copy)
+        let mut order = Vec::new();
+        order.try_reserve_exact(entries.len())?;
+        order.extend(entries.iter().map(|&[_, number]| number as usize));
+        Ok(Snapshot { records, order })
     }
 
-    /// Calls `visitor` on the entries whose keys exist. The caller has the gate to itself.
-    fn visit(
-        &self,
-        entries: &[(u64, u32)],
-        cancel: &Cancel,
-        mut visitor: impl FnMut(&Rows<'_>, u64, u32),
-    ) -> Result<()> {
-        // SAFETY: with the gate taken, rows that are in the index are neither written nor freed.
-        let rows = unsafe { self.store.access(self.layout) };
-        for entries in entries.chunks(GRAIN) {
-            cancel.check()?;
-            let numbers: Vec<_> = entries.iter().map(|&(_, row)| row).collect();
-            for (position, &(key, row)) in entries.iter().enumerate() {
-                if position % ROW_BURST == 0 {
-                    rows.look_ahead(Intent::Read, position, &numbers, self.layout.vector_len());
+    pub fn usage_by_slot(&self, cancel: &Cancel) -> Result<BTreeMap<u32, SlotUsage>> {
+        let slots = Mutex::new(BTreeMap::<u32, SlotUsage>::new());
+        self.whole(cancel)?.scan(
+            0,
+            cancel,
+            |_| true,
+            |block| {
+                let mut slots = lock(&slots);
+                for record in block.records() {
+                    let usage = slots.entry(Fields::of(record).slot).or_default();
+                    usage.keys += 1;
+                    usage.vectors += u64::from(block.format.has_vector);
+                    usage.bytes += size_of_val(record) as u64;
                 }
-                if rows.head(row).exists() {
-                    visitor(&rows, key, row);
-                }
-            }
-        }
-        Ok(())
+                Ok(())
+            },
+        )?;
+        Ok(std::mem::take(&mut lock(&slots)))
     }
-}
-
-/// A copy may well not fit, and aborting would lose the table with it.
-fn room_for<T>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len)?;
-    Ok(values)
-}
-
-fn append_entries(index: &Index, entries: &mut Vec<(u64, u32)>) -> Result<()> {
-    entries.try_reserve_exact(index.len())?;
-    entries.extend(index.entries());
-    Ok(())
 }
 
 /// Sorts in pieces, so that a large table can be cancelled on the way.
-fn sort(entries: &mut [(u64, u32)], cancel: &Cancel) -> Result<()> {
+fn sort(entries: &mut [[u64; 2]], cancel: &Cancel) -> Result<()> {
     cancel.check()?;
     if entries.len() <= 1 << 22 {
-        entries.sort_unstable_by_key(|&(key, _)| key);
+        entries.sort_unstable_by_key(|&[key, _]| key);
         return Ok(());
     }
-    let (low, _, high) = entries.select_nth_unstable_by_key(entries.len() / 2, |&(key, _)| key);
+    let (low, _, high) = entries.select_nth_unstable_by_key(entries.len() / 2, |&[key, _]| key);
     sort(low, cancel)?;
     sort(high, cancel)
 }

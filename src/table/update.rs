@@ -74,13 +74,14 @@ fn update_rows<V: Lanes>(
     // SAFETY: the layout equals the table's, and the kernel's maker may write the rows.
     let mut rows = unsafe { table.store.access(layout) };
     let (numbers, width) = (totals.rows, layout.width());
-    let (mut new_keys, mut due) = (0, Vec::new());
+    let (mut new_keys, mut due, now) = (0, Vec::new(), table.now());
     for (place, (&number, sum)) in numbers.iter().zip(totals.sums).enumerate() {
         if place % ROW_BURST == 0 {
             rows.look_ahead(Intent::Write, place, numbers, layout.vector_len());
         }
         let row = rows.row_mut(number);
         new_keys += u64::from(!row.head.exists());
+        row.head.touch(now);
         let gradient = &totals.vectors[place * width..][..width];
         if update_row::<V>(row, sum, gradient, &config, layout, step) {
             due.push(number);

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import boxps
-from boxps.cli import demo, doctor, train
+from boxps.cli import demo, doctor, importance, inspect, predict, train
 
 _INTERRUPTED = 130
 
@@ -15,7 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="boxps", description=boxps.__doc__)
     parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"demo": demo, "doctor": doctor, "train": train}.items():
+    for module in (demo, train, predict, importance, inspect, doctor):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_options(command)
         command.set_defaults(run=module.run)

@@ -1,12 +1,14 @@
 """`boxps demo`."""
 
 import argparse
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from boxps.cli import display
-from boxps.cli.options import add_common, make_trainer
+from boxps.cli import options as common
+from boxps.cli.options import add_common, given, share_threads
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import Result, Trainer, defaults, synthetic
 
@@ -28,7 +30,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     start = perf_counter()
-    trainers = {model: make_trainer(model, options) for model in ("lr", options.model)}
+    settings = given(options, "device", "threads", "seed")
+    settings.setdefault("device", common.DEFAULT_DEVICE)
+    trainers = {model: share_threads(Trainer(model, **settings)) for model in ("lr", options.model)}
     display.note(
         f"Generating {_TRAINING_DAYS + 1} days of synthetic clicks, {_RECORDS_PER_DAY:,} records "
         "each. They are made up:\nevery id has a planted effect, and so do three pairs of slots. "
@@ -36,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
     )
     with TemporaryDirectory(prefix="boxps-demo-") as folder:
         days = synthetic.write_days(
-            Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed
+            Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed or 0
         )
         tested = {model: _train_and_test(model, trainers[model], days) for model in trainers}
 
@@ -57,11 +61,15 @@ def run(options: argparse.Namespace) -> None:
 def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
     title = defaults.MODELS[model].title
     display.note(f"\nTraining the {title}; each batch is scored before it is learned.")
-    data = BoxPSDataset(trainer.box)
+    data, numbers = BoxPSDataset(trainer.box), count(1)
     data.set_use_var(synthetic.SLOTS)
     data.set_filelist(days[:-1])
     with display.progress_bar("training", days[:-1]) as advance:
-        on_pass = display.pass_printer("day")
-        trainer.fit(data, pass_rows=_RECORDS_PER_DAY, on_pass=on_pass, on_progress=advance)
+        trainer.fit(
+            data,
+            pass_rows=_RECORDS_PER_DAY,
+            on_pass=lambda result: display.pass_line(f"day {next(numbers)}", result),
+            on_progress=advance,
+        )
     data.set_filelist(days[-1:])
     return trainer.evaluate(data)

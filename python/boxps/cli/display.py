@@ -3,9 +3,8 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +26,30 @@ def scores(result: Result) -> str:
     )
 
 
-def pass_printer(word: str = "pass") -> Callable[[Result], None]:
-    numbers = count(1)
+def pass_line(title: str, result: Result) -> None:
+    note(
+        f"{title}: {result.records:,} records, {result.new_keys:,} new keys, "
+        f"{scores(result)}; parse {result.parse_seconds:.2f}s, "
+        f"feed {result.feed_seconds:.2f}s, wait {result.wait_seconds:.2f}s, "
+        f"train {result.compute_seconds:.2f}s"
+    )
 
-    def print_pass(result: Result) -> None:
-        note(
-            f"{word} {next(numbers)}: {result.records:,} records, {result.new_keys:,} new keys, "
-            f"{scores(result)}; parse {result.parse_seconds:.2f}s, "
-            f"feed {result.feed_seconds:.2f}s, wait {result.wait_seconds:.2f}s, "
-            f"train {result.compute_seconds:.2f}s"
-        )
 
-    return print_pass
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text is set to the left, and numbers to the right. Control characters are spelled out."""
+
+    def cell(value: object) -> str:
+        if isinstance(value, int | float):
+            return f"{value:,}" if isinstance(value, int) else f"{value:.5f}"
+        return text if (text := str(value)).isprintable() else repr(text)
+
+    rows = list(rows)
+    lines = [header, *([cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    sides = ["<" if isinstance(value, str) else ">" for value in (rows[0] if rows else header)]
+    for line in lines:
+        cells = zip(line, sides, widths, strict=True)
+        print("  ".join(f"{text:{side}{width}}" for text, side, width in cells).rstrip())
 
 
 @contextmanager

@@ -1,10 +1,15 @@
 """Options that several commands take."""
 
 import argparse
+import re
+from typing import Any
 
-from boxps.trainer import Trainer, defaults
+from boxps.dataset import BoxPSDataset
+from boxps.trainer import Trainer, inputs
 
 DEFAULT_DEVICE = "cpu"
+
+_UNITS = "KMGT"
 
 
 def positive(text: str) -> int:
@@ -16,26 +21,69 @@ def positive(text: str) -> int:
     raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
 
 
-def add_common(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        default=DEFAULT_DEVICE,
-        metavar="D",
-        help="where to train: cpu (the default), cuda or cuda:N",
-    )
+def size(text: str) -> int:
+    if match := re.fullmatch(f"([0-9]+(?:[.][0-9]+)?) ?(?:([{_UNITS}])I?)?B?", text.upper()):
+        return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
+    raise argparse.ArgumentTypeError(f"must be a size such as 500M or 8G, not {text!r}")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", help="cpu (the default), cuda or cuda:N")
     parser.add_argument(
         "--threads",
         type=positive,
         metavar="N",
         help="threads to use (default: all cores); only a torch network's result depends on it",
     )
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="random seed (default: 0)")
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    parser.add_argument("--seed", type=int, metavar="N", help="random seed (default: 0)")
+    add_json(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
-def make_trainer(model: str, options: argparse.Namespace) -> Trainer:
-    trainer = Trainer(model, device=options.device, threads=options.threads, seed=options.seed)
-    if defaults.MODELS[model].network:
+def add_tier(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--memory-limit", type=size, metavar="SIZE", help="the table's most RAM, such as 8G"
+    )
+    parser.add_argument("--ssd-path", metavar="DIR", help="where the rows beyond that limit go")
+
+
+def add_saved_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="the --out folder of boxps train")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="files or globs, read in order")
+    parser.add_argument("--format", help="of the files (default: the one that was trained on)")
+    add_tier(parser)
+
+
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the options that the user has set."""
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def tier(options: argparse.Namespace) -> dict[str, Any]:
+    return given(options, "memory_limit", "ssd_path")
+
+
+def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
+    """For `add_saved_model`'s options: the model in test mode, and a dataset of the files."""
+    files, device = inputs.expand(options.files), options.device or DEFAULT_DEVICE
+    trainer = Trainer.load(
+        options.dir, device=device, threads=options.threads, config=tier(options)
+    )
+    data = share_threads(trainer).dataset()
+    data.update_settings(filelist=files, **given(options, "format"))
+    trainer.box.set_test_mode(True)
+    return trainer, data
+
+
+def share_threads(trainer: Trainer) -> Trainer:
+    if trainer._recipe.network:
         import torch
 
         # Left alone, torch ignores a container's quota of cores.

@@ -1,129 +1,159 @@
 """`boxps train`."""
 
 import argparse
-import glob
 import math
+import os
+import tomllib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
+from boxps._saving import AnyPath
 from boxps.cli import display
-from boxps.cli.options import add_common, make_trainer, positive
-from boxps.dataset import BoxPSDataset
+from boxps.cli import options as common
+from boxps.cli.options import given, positive
 from boxps.errors import DataError
-from boxps.trainer import Result, defaults
+from boxps.trainer import Job, JobResult, Result, daily, defaults
 
 HELP = "train a model on click logs, and score it on others"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="files or globs, read in order")
-    parser.add_argument(
+    parser.set_defaults(usage_error=parser.error)
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="files or globs, read in order")
+    add(
         "--test",
         nargs="+",
         action="extend",
-        default=[],
         metavar="FILE",
         help="files or globs to score after training; may be repeated",
     )
-    parser.add_argument(
+    add(
         "--format",
-        required=True,
         choices=["criteo"],
         help="criteo: a label, 13 integers and 26 categories, separated by tabs",
     )
-    parser.add_argument(
+    add(
         "--model",
-        default="lr",
         choices=list(defaults.MODELS),
         help="logistic regression (the default), a factorization machine, or a torch network",
     )
-    parser.add_argument(
+    add(
         "--pass-rows",
         type=positive,
-        default=defaults.PASS_ROWS,
         metavar="N",
-        help="records in a pass; two passes are in memory at a time (default: %(default)s)",
+        help=f"records in a pass; two are in memory at a time (default: {defaults.PASS_ROWS})",
     )
-    parser.add_argument(
+    add(
         "--batch-size",
         type=positive,
         metavar="N",
         help="records in a step (default: from 16 to 4096, by the number of records)",
     )
-    parser.add_argument(
+    add(
         "--skip-bad-lines",
         action="store_true",
+        default=None,
         help="count lines that are not records and go on, instead of stopping at the first",
     )
-    add_common(parser)
+    add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
+    add("--config", metavar="FILE.toml", help="the table's settings, such as its ageing")
+    common.add_tier(parser)
+    common.add_common(parser)
+
+    add = parser.add_argument_group("saving and resuming").add_argument
+    add("--out", metavar="DIR", help="save after each pass; the same command then resumes")
+    add("--init", metavar="DIR", help="start a new run from this checkpoint")
+    add("--keep-checkpoints", type=positive, metavar="N", help="how many to keep (default: 3)")
+    add("--resume-from", type=positive, metavar="PASS", help="roll back to the end of this pass")
+
+    add = parser.add_argument_group("training day by day").add_argument
+    add(
+        "--days",
+        metavar="FIRST..LAST",
+        help="fill {date} in the paths with each YYYYMMDD; export a delta a pass and a base a day",
+    )
+    add("--done-marker", metavar="FILE", help="a path with {date} that each day waits for")
+    add("--wait", type=float, metavar="SECONDS", help="the longest such wait (default: no limit)")
+    add("--float16", action="store_true", default=None, help="export vectors at half precision")
 
 
 def run(options: argparse.Namespace) -> None:
-    start = perf_counter()
-    train_files, test_files = _expand(options.files), _expand(options.test)
-    trainer = make_trainer(options.model, options)
-    data = BoxPSDataset(trainer.box)
-    data.set_format(options.format)
-    data.set_skip_bad_lines(options.skip_bad_lines)
+    start, job = perf_counter(), _job(options)
+    training = daily.Run(job, _Terminal())
+    common.share_threads(training.trainer)
+    result = training.complete()
+    _check(result.train, job.files)
+    if result.test is not None:
+        _check(result.test, job.test)
+    _print(job, result, options.json, start)
 
-    data.set_filelist(train_files)
-    with display.progress_bar("training", train_files) as advance:
-        trained = trainer.fit(
-            data,
-            pass_rows=options.pass_rows,
-            batch_size=options.batch_size,
-            on_pass=display.pass_printer(),
-            on_progress=advance,
-        )
-    _check(trained, train_files)
 
-    data.set_filelist(test_files)
-    with display.progress_bar("testing", test_files) as advance:
-        tested = trainer.evaluate(data, pass_rows=options.pass_rows, on_progress=advance)
-    if test_files:
-        _check(tested, test_files)
+def _job(options: argparse.Namespace) -> Job:
+    options.files = options.files or None
+    config = {}
+    if options.config is not None:
+        try:
+            config = tomllib.loads(Path(options.config).read_text("utf-8-sig"))
+        except ValueError as error:
+            raise ValueError(f"{options.config}: {error}") from None
+    settings = given(options, *vars(options).keys() & Job.__dataclass_fields__.keys())
+    settings["config"] = config | common.tier(options) | given(options, "keep_checkpoints")
+    if options.job is not None:
+        return Job.from_toml(options.job, **settings)
+    for name, shown in {"files": "FILE", "format": "--format"}.items():
+        if name not in settings:
+            options.usage_error(f"without --job, {shown} is required")
+    return replace(Job(**settings), device=options.device or common.DEFAULT_DEVICE)
 
-    table = trainer.box.table
+
+class _Terminal(daily.Observer):
+    def note(self, text: str) -> None:
+        display.note(text)
+
+    def pass_done(self, number: int, date: str, result: Result) -> None:
+        display.pass_line(f"pass {number}" + (f" ({date})" if date else ""), result)
+
+    def progress(
+        self, title: str, files: list[str]
+    ) -> AbstractContextManager[Callable[[float], None] | None]:
+        return display.progress_bar(title, files)
+
+
+def _print(job: Job, result: JobResult, as_json: bool, start: float) -> None:
+    table, trained, tested = result.trainer.box.table, result.train, result.test
     fingerprint, seconds = table.fingerprint(), perf_counter() - start
-    if options.json:
+    if as_json:
         display.print_json(
             {
-                "model": options.model,
+                "model": job.model,
                 "rows": trained.records,
                 "keys": len(table),
+                "passes": result.passes,
+                "resumed_passes": result.resumed_passes,
                 "train_auc": trained.auc,
                 "train_logloss": trained.log_loss,
-                "test_rows": tested.records,
-                "test_auc": tested.auc,
-                "test_logloss": tested.log_loss,
-                "test_copc": tested.copc,
-                "skipped_lines": trained.skipped_lines + tested.skipped_lines,
+                "test_rows": tested.records if tested else 0,
+                "test_auc": tested and tested.auc,
+                "test_logloss": tested and tested.log_loss,
+                "test_copc": tested and tested.copc,
+                "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
                 "seconds": seconds,
                 "fingerprint": fingerprint,
             }
         )
         return
     print(f"train: {trained.records:,} records, {display.scores(trained)}")
-    if test_files:
+    if tested:
         print(f"test:  {tested.records:,} records, {display.scores(tested)}")
     print(f"model: {len(table):,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
 
 
-def _expand(patterns: list[str]) -> list[str]:
-    """The files, each glob's in name order. A missing test file must not wait for the training."""
-    files = []
-    for pattern in patterns:
-        matches = [] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
-        for file in matches or [pattern]:
-            if Path(file).is_dir():
-                raise ValueError(f"{file} is a folder; name its files, as in {Path(file, '*')}")
-            Path(file).stat()
-            files.append(file)
-    return files
-
-
-def _check(result: Result, files: list[str]) -> None:
-    names = files[0] if len(files) == 1 else f"{files[0]} and {len(files) - 1} more"
+def _check(result: Result, files: Sequence[AnyPath]) -> None:
+    names = os.fspath(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
     if result.skipped_lines:
         display.note(f"skipped {result.skipped_lines:,} bad line(s), starting with:")
         for example in result.skipped_examples:

@@ -14,6 +14,7 @@ from boxps.torch.layers import BatchFC, RankAttention, batch_fc, rank_attention
 from boxps.torch.models import DCN, DNN, DeepFM
 from boxps.torch.optimizer import SparseOptimizer
 from boxps.torch.paddlebox import pull_box_extended_sparse, pull_box_sparse, sequence_pool
+from boxps.torch.state import load_state, state_tensors
 
 __all__ = [
     "DCN",
@@ -29,8 +30,10 @@ __all__ = [
     "continuous_value_model",
     "data_norm",
     "fused_seqpool_cvm",
+    "load_state",
     "pull_box_extended_sparse",
     "pull_box_sparse",
     "rank_attention",
     "sequence_pool",
+    "state_tensors",
 ]

@@ -1,11 +1,13 @@
 """The model that runs wholly in Rust, and needs no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from boxps import _arguments, _core
+from boxps._saving import Tensors
 from boxps.batch import Batch
 from boxps.trainer.steps import Plan
 
@@ -27,6 +29,23 @@ class FactorizationMachine:
     def __call__(self, batch: Batch) -> dict[str, Any]:
         """Scores the batch, and learns nothing."""
         return BuiltInStepper(self, Plan()).step(_arguments.instance("batch", batch, Batch))
+
+    def state_dict(self) -> Tensors:
+        """All that it has learned outside the table, as `tensors` for `box.save`."""
+        scalars, features, means = self._native.state()
+        return {
+            "scalars": np.array(scalars),
+            "features": np.array(features).reshape(-1, 4),
+            "slot_means": np.array(means, np.float32),
+        }
+
+    def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
+        names = ("scalars", "features", "slot_means")
+        if missing := [name for name in names if name not in tensors]:
+            raise ValueError(
+                f"these are not the built-in model's tensors: they lack {missing[0]!r}"
+            )
+        self._native.restore(*(np.ravel(tensors[name]).tolist() for name in names))
 
 
 @dataclass(frozen=True)

@@ -2,74 +2,25 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
-from boxps import _arguments
+from boxps import _arguments, _saving
+from boxps._dataset_settings import ReadSettings
+from boxps._saving import AnyPath, Commit, Extras, Tensors
 from boxps.batch import Batch
-from boxps.dataset import BoxPSDataset
-from boxps.errors import StateError
+from boxps.config import from_stored, keywords
+from boxps.dataset import Bookmark, BoxPSDataset
+from boxps.errors import CheckpointError, StateError
 from boxps.metrics import Metric
 from boxps.trainer import defaults
 from boxps.trainer.builtin import FactorizationMachine
 from boxps.trainer.loop import infer_from_dataset, train_from_dataset
+from boxps.trainer.results import Result, Totals
 from boxps.trainer.steps import Model
 from boxps.wrapper import BoxWrapper
-
-_EXAMPLES = 5
-
-
-@dataclass(frozen=True)
-class Result:
-    """The figures of one pass, or of several together. Each batch is scored before it is learned.
-
-    A figure that is undefined, such as the AUC of records with only one label, is NaN.
-
-    Attributes:
-        auc: From a histogram of a million equal steps.
-        copc: Clicks over predicted clicks; 1 if the model is calibrated on the whole.
-        bucket_error: The mean relative gap between the two, over narrow windows of predictions.
-        skipped_examples: The messages of the first few skipped lines.
-        parse_seconds: With `feed_seconds`, spent in the background.
-        wait_seconds: How long the loop stood waiting for those two.
-    """
-
-    auc: float
-    log_loss: float
-    copc: float
-    bucket_error: float
-    records: int
-    new_keys: int
-    skipped_lines: int
-    skipped_examples: list[str]
-    parse_seconds: float
-    feed_seconds: float
-    wait_seconds: float
-    compute_seconds: float
-
-
-@dataclass
-class _Tally:
-    records: int = 0
-    new_keys: int = 0
-    skipped_lines: int = 0
-    parse_seconds: float = 0.0
-    feed_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    compute_seconds: float = 0.0
-
-    def add(self, other: "_Tally") -> None:
-        for field in fields(self):
-            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
-
-    def result(self, metric: Metric, skipped_examples: list[str]) -> Result:
-        summary = metric._native.figures(True)
-        scores: dict[str, Any] = {
-            name: summary[name] for name in ("auc", "log_loss", "copc", "bucket_error")
-        }
-        return Result(**scores, **vars(self), skipped_examples=skipped_examples[:_EXAMPLES])
 
 
 class Trainer:
@@ -84,6 +35,7 @@ class Trainer:
         device: As for `BoxWrapper`.
         threads: As for `BoxWrapper`.
         seed: As for `Config`. It also seeds a network's initial weights.
+        config: Keywords of `Config`, in place of the model's own, such as a `memory_limit`.
     """
 
     def __init__(
@@ -94,6 +46,7 @@ class Trainer:
         device: str = "cpu",
         threads: int | None = None,
         seed: int = 0,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         if model not in defaults.MODELS:
             raise ValueError(f"model must be one of {', '.join(defaults.MODELS)}, not {model!r}")
@@ -101,11 +54,49 @@ class Trainer:
         if self._recipe.network:
             # Without torch, this fails now and not after the first load.
             import boxps.torch  # noqa: F401
-        config = defaults.config(seed)
-        self.box = BoxWrapper(self._recipe.dim, 0, config=config, device=device, threads=threads)
+        settings = replace(defaults.config(seed), **keywords(config or {}))
+        self.box = BoxWrapper(self._recipe.dim, 0, config=settings, device=device, threads=threads)
+        self._name = model
         self._model: Model | None = None
         self._optimizer: Any = None
         self._records_learned = 0
+
+    @classmethod
+    def load(
+        cls,
+        dir: AnyPath,
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The trainer that `save`, or a job, has left in the folder. `config` amends its own."""
+        commit = _saving.open_commit(dir)
+        if (notes := commit.notes["trainer"]) is None:
+            raise CheckpointError(
+                f"{commit.path}: this is not a ready-made model, so only the program that saved it "
+                "can run it"
+            )
+        settings = from_stored(commit.notes["config"]) | dict(config or {})
+        model, label = notes["model"], notes["label"]
+        trainer = cls(model, label=label, device=device, threads=threads, config=settings)
+        trainer._restore(commit)
+        return trainer
+
+    def save(self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None) -> str:
+        """As `box.save`, with the dense model and its optimizer. `on_pass` may call it."""
+        extras = self._extras(self._tensors(), metadata)
+        with _saving.for_writing(dir) as folder:
+            return _saving.report("checkpoint", dir, self.box._save(folder, extras))
+
+    def dataset(self) -> BoxPSDataset:
+        """A new dataset on `box`, with the format and slots that the model was trained on."""
+        data, schema = BoxPSDataset(self.box), self.box._schema
+        if schema is not None:
+            stored = schema.stored() if isinstance(schema, ReadSettings) else schema
+            data._reading = ReadSettings.from_stored(stored)
+            self.box._omitted, self.box._slot_ids = data._reading.omitted, data._reading.slot_ids
+        return data
 
     @property
     def model(self) -> Model:
@@ -129,12 +120,12 @@ class Trainer:
             dataset: Its files, format and slots are used; it is left empty.
             pass_rows: Records in a pass.
             batch_size: By default it grows from 16 to 4096 with the number of records.
-            on_pass: Called with the figures of each pass.
+            on_pass: Called with the figures of each pass, once it has ended.
             on_progress: Called after each batch with the bytes of text that it stands for.
         """
-        if batch_size is not None:
-            batch_size = _arguments.integer("batch_size", batch_size, 1)
-        return self._run(dataset, True, pass_rows, batch_size, on_pass, on_progress)
+        totals = self._totals()
+        self._run(dataset, totals, True, pass_rows, batch_size, on_pass, on_progress)
+        return totals.take()
 
     def evaluate(
         self,
@@ -144,22 +135,31 @@ class Trainer:
         on_progress: Callable[[float], None] | None = None,
     ) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
-        was_testing = self.box._native.is_testing
+        was_testing, totals = self.box._native.is_testing, self._totals()
         self.box.set_test_mode(True)
         try:
-            return self._run(dataset, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
+            self._run(dataset, totals, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
         finally:
             self.box.set_test_mode(was_testing)
+        return totals.take()
+
+    def _totals(self) -> Totals:
+        return Totals(Metric(label_varname=self._label))
 
     def _run(
         self,
         dataset: BoxPSDataset,
+        totals: Totals,
         learn: bool,
         pass_rows: int,
         batch_size: int | None,
         on_pass: Callable[[Result], None] | None,
         on_progress: Callable[[float], None] | None,
-    ) -> Result:
+        start: Bookmark | None = None,
+    ) -> None:
+        pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
+        if batch_size is not None:
+            batch_size = _arguments.integer("batch_size", batch_size, 1)
         if _arguments.instance("dataset", dataset, BoxPSDataset).box is not self.box:
             raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
         if self._model is None:
@@ -167,18 +167,18 @@ class Trainer:
         run = partial(infer_from_dataset, self.model, dataset)
         if learn:
             run = partial(train_from_dataset, self.model, dataset, self._optimizer)
-        total, examples = _Tally(), []
-        overall, latest = Metric(label_varname=self._label), Metric(label_varname=self._label)
+        latest = self._totals()
+        counted = [totals, latest] if on_pass else [totals]
 
         def count(batch: Batch, variables: Mapping[str, Any]) -> None:
-            sample = overall._sample(variables)
-            for metric in (overall, latest) if on_pass else (overall,):
-                metric._native.add(sample)
+            sample = totals.metric._sample(variables)
+            for each in counted:
+                each.metric._native.add(sample)
             if on_progress:
                 on_progress(load.text_bytes * len(batch) / load.records)
 
         waiting_since = perf_counter()
-        with closing(dataset.passes(pass_rows)) as passes:
+        with closing(dataset._stream(pass_rows, start)) as passes:
             for _ in passes:
                 began, keys, load = perf_counter(), len(self.box.table), dataset.load_report
                 self._records_learned += load.records if learn else 0
@@ -186,21 +186,54 @@ class Trainer:
                     batch_size=batch_size or self._recipe.batch_size(self._records_learned),
                     on_batch=count,
                 )
-                tally = _Tally(
-                    records=load.records,
-                    new_keys=len(self.box.table) - keys,
-                    skipped_lines=load.skipped_lines,
-                    parse_seconds=load.parse_seconds,
-                    feed_seconds=load.feed_seconds,
-                    wait_seconds=began - waiting_since,
-                    compute_seconds=perf_counter() - began,
-                )
-                total.add(tally)
-                examples += load.skipped_examples
+                dataset._end_any_pass()
+                figures = {
+                    "records": load.records,
+                    "new_keys": len(self.box.table) - keys,
+                    "skipped_lines": load.skipped_lines,
+                    "parse_seconds": load.parse_seconds,
+                    "feed_seconds": load.feed_seconds,
+                    "wait_seconds": began - waiting_since,
+                    "compute_seconds": perf_counter() - began,
+                }
+                for each in counted:
+                    each.add(figures, load.skipped_examples)
                 if on_pass:
-                    on_pass(tally.result(latest, load.skipped_examples))
+                    on_pass(latest.take())
                 waiting_since = perf_counter()
-        return total.result(overall, examples)
+
+    def _tensors(self, with_optimizer: bool = True) -> dict[str, Any]:
+        model: Any = self.model
+        if self._recipe.network is None:
+            return dict(model.state_dict())
+        from boxps.torch import state_tensors
+
+        return dict(state_tensors(model, self._optimizer if with_optimizer else None))
+
+    def _extras(
+        self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None, **more: Any
+    ) -> Extras:
+        notes = {"model": self._name, "label": self._label, "records": self._records_learned}
+        return self.box._extras(tensors, metadata, notes | more)
+
+    def _restore(self, commit: Commit) -> Tensors:
+        """Loads the table, and the dense model too if a trainer has saved one."""
+        notes = commit.notes["trainer"]
+        if notes is not None and notes["model"] != self._name:
+            raise CheckpointError(f"{commit.path}: the model is {notes['model']}, not {self._name}")
+        tensors = self.box._load(commit).tensors
+        if notes is None:
+            return tensors
+        self._build(self.dataset())
+        self._records_learned = notes["records"]
+        model: Any = self.model
+        if self._recipe.network is None:
+            model.load_state_dict(tensors)
+        else:
+            from boxps.torch import load_state
+
+            load_state(tensors, model, self._optimizer)
+        return tensors
 
     def _build(self, dataset: BoxPSDataset) -> None:
         if self._recipe.network is None:

@@ -88,7 +88,7 @@ def slot_importance(
         if native.has_open_pass() and was_open:
             native.replace_slots([], None, None, seed)
         elif native.has_open_pass():
-            native.end_pass()
+            native.end_pass(False)
     return sorted(results, key=lambda result: -result.auc_loss)
 
 

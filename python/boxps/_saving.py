@@ -1,0 +1,136 @@
+"""What the package adds to a commit and reads from one: tensors, metadata and settings."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _arguments, _core
+from boxps.errors import CheckpointError
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+Tensors: TypeAlias = dict[str, NDArray[Any]]
+
+
+class Saved(NamedTuple):
+    """What was saved along with a table. Either is empty if none was given."""
+
+    tensors: Tensors
+    metadata: dict[str, Any]
+
+
+class Extras(NamedTuple):
+    """As the core takes them: four JSON texts and a safetensors file."""
+
+    config: str
+    schema: str
+    trainer: str
+    metadata: str
+    tensors: bytes
+
+
+class Commit:
+    """One save in a folder, whose manifest has been checked."""
+
+    def __init__(self, native: _core.Commit) -> None:
+        self.native, self.number, self.path = native, native.number, native.path
+        self.manifest: dict[str, Any] = json.loads(native.manifest())
+        self.notes: dict[str, Any] = self.manifest["notes"]
+
+    @property
+    def table(self) -> dict[str, Any]:
+        table: dict[str, Any] = next(iter(self.manifest["tables"].values()))
+        return table
+
+    def saved(self) -> Saved:
+        return Saved(self.parse_tensors(self.native.tensors()), self.notes["metadata"])
+
+    def parse_tensors(self, data: bytes) -> Tensors:
+        if not data:
+            return {}
+        import safetensors.numpy
+
+        try:
+            return safetensors.numpy.load(data)
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise CheckpointError(f"{self.path}: its tensors cannot be read: {error}") from None
+
+
+def for_reading(path: AnyPath) -> _core.Folder:
+    return _core.Folder(_arguments.path("the folder", path), False)
+
+
+@contextmanager
+def for_writing(path: AnyPath) -> Iterator[_core.Folder]:
+    """Keeps other writers out of the folder meanwhile."""
+    folder = _core.Folder(_arguments.path("the folder", path), True)
+    try:
+        yield folder
+    finally:
+        folder.close()
+
+
+def open_commit(path: AnyPath, number: int | None = None) -> Commit:
+    number = None if number is None else _arguments.integer("commit", number, 1)
+    return Commit(for_reading(path).commit(number))
+
+
+def model_folders(root: AnyPath) -> list[Path]:
+    """The folder and those below it, as far as they have commits. One of them must."""
+    folders = sorted({file.parent for file in Path(root).rglob("manifest-*.json")})
+    if not folders:
+        # For its error.
+        open_commit(root)
+    return folders
+
+
+def to_json(name: str, value: Any) -> str:
+    def plain(item: object) -> Any:
+        if not isinstance(item, np.generic):
+            raise TypeError(f"it holds a {type(item).__name__}")
+        return item.item()
+
+    try:
+        return json.dumps(value, allow_nan=False, default=plain)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be plain JSON: {error}") from None
+
+
+def encode_metadata(metadata: Mapping[str, Any] | None) -> str:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
+    _arguments.names("metadata's keys", metadata or {})
+    return to_json("metadata", dict(metadata or {}))
+
+
+def encode_tensors(tensors: Mapping[str, Any] | None) -> bytes:
+    if not isinstance(tensors, Mapping | None):
+        raise TypeError(f"tensors must be a dict, not {type(tensors).__name__}")
+    if not tensors:
+        return b""
+    import safetensors.numpy
+
+    arrays = {}
+    for name in _arguments.names("tensors' keys", tensors):
+        array = _arguments.array(tensors[name])
+        if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+            raise TypeError(
+                f"tensor {name!r} must hold numbers, not {array.dtype}; for a torch optimizer's "
+                "state, use boxps.torch.state_tensors"
+            )
+        if name == "__metadata__":
+            raise ValueError("safetensors keeps the name '__metadata__' for itself")
+        # The library writes an array's memory as it lies.
+        arrays[name] = np.require(array, requirements="C")
+    return safetensors.numpy.save(arrays)
+
+
+def report(kind: str, folder: AnyPath, figures: tuple[int, int, int, int]) -> str:
+    number, rows, removed, size = figures
+    where = f"{os.fsdecode(folder)!r} (commit {number})"
+    return f"{kind} {where}: {rows:,} rows, {removed:,} removals, {size:,} bytes"

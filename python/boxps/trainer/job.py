@@ -1,0 +1,134 @@
+"""`Job`: the options of `boxps train`, as one value."""
+
+import datetime
+import math
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from boxps import _arguments
+from boxps._saving import AnyPath
+from boxps.config import keywords
+from boxps.slot import Slot
+from boxps.trainer import defaults
+
+DATE = "{date}"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `run_job` trains on, and where it saves. `docs/daily.md` has the details.
+
+    Attributes:
+        files: Files or globs, read in order.
+        test: Those to score at the end. In them, `{date}` is the last day.
+        format: `"criteo"`, or `"multislot"` with `slots`.
+        model: With `label`, `device`, `threads`, `seed` and `config`, as for `Trainer`.
+        pass_rows: With `batch_size`, as for `Trainer.fit`.
+        out: A folder that gets a checkpoint after each pass, and from which the job resumes.
+        init: A checkpoint that a new run starts from.
+        resume_from: Rolls the run in `out` back to the end of this pass.
+        days: `"YYYYMMDD..YYYYMMDD"`. Each day in turn fills `{date}` in the paths.
+        done_marker: A file, with `{date}` in its path, that a day waits for.
+        wait: The most seconds to wait for one.
+        float16: The precision of the vectors in the serving exports.
+    """
+
+    files: Sequence[AnyPath]
+    _: KW_ONLY
+    format: str
+    test: Sequence[AnyPath] = ()
+    slots: Sequence[Slot] = ()
+    label: str = "label"
+    model: str = "lr"
+    pass_rows: int = defaults.PASS_ROWS
+    batch_size: int | None = None
+    skip_bad_lines: bool = False
+    device: str = "cpu"
+    threads: int | None = None
+    seed: int = 0
+    config: Mapping[str, Any] = field(default_factory=dict)
+    out: AnyPath | None = None
+    init: AnyPath | None = None
+    resume_from: int | None = None
+    days: str | None = None
+    done_marker: AnyPath | None = None
+    wait: float = math.inf
+    float16: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("files", "test"):
+            paths = _arguments.items(name, getattr(self, name))
+            object.__setattr__(self, name, [_arguments.path(f"each of {name}", p) for p in paths])
+        for name in ("out", "init", "done_marker"):
+            if getattr(self, name) is not None:
+                _arguments.path(name, getattr(self, name))
+        for name in ("batch_size", "threads", "resume_from"):
+            if getattr(self, name) is not None:
+                _arguments.integer(name, getattr(self, name), 1)
+        _arguments.integer("pass_rows", self.pass_rows, 1)
+        _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
+        for name in ("format", "label", "model", "device"):
+            _arguments.instance(name, getattr(self, name), str)
+        for name in ("skip_bad_lines", "float16"):
+            _arguments.flag(name, getattr(self, name))
+        _arguments.number("wait", self.wait)
+        try:
+            replace(
+                defaults.config(0), **keywords(_arguments.instance("config", self.config, dict))
+            )
+        except TypeError as error:
+            # The settings may come from a file, where a wrong type is a wrong value.
+            raise ValueError(f"config: {error}") from None
+        if not self.wait >= 0:
+            raise ValueError(f"wait must be 0 or more seconds, not {self.wait}")
+        if not self.files:
+            raise ValueError("there are no files to train on")
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and getattr(self, needed) is None:
+                raise ValueError(f"--{name.replace('_', '-')} needs --{needed}")
+        if self.days is not None and not any(DATE in os.fspath(path) for path in self.files):
+            raise ValueError(f"with --days, a path must have {DATE} in it")
+        self._dates()
+
+    @classmethod
+    def from_toml(cls, path: AnyPath, **overrides: Any) -> Self:
+        """Reads the options from a file, with a `[config]` table and `[[slots]]` tables."""
+        try:
+            stored = tomllib.loads(Path(path).read_text("utf-8-sig"))
+            options = {name.replace("-", "_"): value for name, value in stored.items()}
+            config = dict(_arguments.instance("config", options.pop("config", {}), dict))
+            config |= {name: options.pop(name) for name in _IN_CONFIG if name in options}
+            if unknown := options.keys() - (known := cls.__dataclass_fields__.keys()):
+                raise ValueError(
+                    f"{min(unknown)!r} is not an option; those are: {', '.join(known)}"
+                )
+            for name in ("files", "test"):
+                if isinstance(options.get(name), str):
+                    options[name] = [options[name]]
+            options["slots"] = [Slot(**slot) for slot in options.get("slots", ())]
+            options |= overrides | {"config": config | overrides.get("config", {})}
+            if missing := [name for name in ("files", "format") if name not in options]:
+                raise ValueError(f"the job needs {missing[0]!r}")
+            return cls(**options)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def _dates(self) -> list[str]:
+        """The days in order. A job without any has one, which is empty."""
+        if self.days is None:
+            return [""]
+        first, dots, last = _arguments.instance("days", self.days, str).partition("..")
+        start, end = _arguments.date(first), _arguments.date(last if dots else first)
+        if end < start:
+            raise ValueError(f"days must be FIRST..LAST, but {first} is after {last}")
+        days = (start + datetime.timedelta(n) for n in range((end - start).days + 1))
+        return [day.isoformat().replace("-", "") for day in days]
+
+
+_NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
+# The command line has an option for each, so a job file may have them outside its config.
+_IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")

@@ -1,0 +1,131 @@
+//! `Folder` and `Commit`: where a model is saved, and one save of it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::gil::interruptible;
+use crate::error::{Error, Result};
+use crate::saving::Extras;
+use crate::storage::{self, LocalFolder, Notes};
+use crate::threads::lock;
+
+#[pyclass(module = "boxps._core", frozen)]
+pub struct Folder(Mutex<Option<Arc<dyn storage::Folder>>>);
+
+impl Folder {
+    pub fn core(&self) -> Result<Arc<dyn storage::Folder>> {
+        lock(&self.0).clone().ok_or_else(|| Error::state("the folder has been closed"))
+    }
+}
+
+#[pymethods]
+impl Folder {
+    /// For writing, it is created if need be, and locked until `close`.
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, for_writing: bool) -> PyResult<Self> {
+        let open = if for_writing { LocalFolder::for_writing } else { LocalFolder::for_reading };
+        Ok(Self(Mutex::new(Some(Arc::new(py.detach(|| open(&path))?)))))
+    }
+
+    fn close(&self) {
+        lock(&self.0).take();
+    }
+
+    fn numbers(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        Ok(py.detach(|| storage::Commit::numbers(&*self.core()?))?)
+    }
+
+    fn commit(&self, py: Python<'_>, number: Option<u64>) -> PyResult<Commit> {
+        Ok(Commit(py.detach(|| storage::Commit::open(&self.core()?, number))?))
+    }
+}
+
+#[pyclass(module = "boxps._core", frozen)]
+pub struct Commit(pub storage::Commit);
+
+#[pymethods]
+impl Commit {
+    #[getter]
+    fn number(&self) -> u64 {
+        self.0.number
+    }
+
+    #[getter]
+    fn path(&self) -> std::ffi::OsString {
+        self.0.path().into()
+    }
+
+    /// As JSON.
+    fn manifest(&self) -> PyResult<String> {
+        Ok(serde_json::to_string(&self.0.manifest).map_err(|cause| self.0.refuse(cause))?)
+    }
+
+    fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let bytes = interruptible(py, usize::MAX, |cancel| self.0.tensors(cancel))?;
+        Ok(PyBytes::new(py, &bytes.unwrap_or_default()))
+    }
+
+    /// Reads those of its files that are not among `known`, and returns what is wrong with each.
+    fn verify(
+        &self,
+        py: Python<'_>,
+        known: Vec<String>,
+    ) -> PyResult<Vec<(String, Option<String>)>> {
+        interruptible(py, usize::MAX, |cancel| {
+            let files = self.0.manifest.files().filter(|file| !known.contains(&file.name));
+            let faults = files.map(|file| (file.name.clone(), self.0.verify(file, cancel).err()));
+            let faults = faults.map(|(name, fault)| (name, fault.map(|fault| fault.to_string())));
+            Ok(faults.collect())
+        })
+    }
+}
+
+/// The fields of the package's `Extras`: JSON texts, and a safetensors file.
+#[derive(FromPyObject)]
+pub struct PyExtras<'py> {
+    config: String,
+    schema: String,
+    trainer: String,
+    metadata: String,
+    tensors: Bound<'py, PyBytes>,
+}
+
+impl PyExtras<'_> {
+    pub fn core(&self) -> PyResult<Extras<'_>> {
+        let json = |text: &String| {
+            RawValue::from_string(text.clone())
+                .map_err(|cause| PyValueError::new_err(cause.to_string()))
+        };
+        let notes = Notes {
+            config: json(&self.config)?,
+            schema: json(&self.schema)?,
+            trainer: json(&self.trainer)?,
+            metadata: json(&self.metadata)?,
+        };
+        Ok(Extras { notes, tensors: self.tensors.as_bytes() })
+    }
+}
+
+/// XXH3-128 of a file's bytes.
+#[pyfunction]
+pub fn file_digest(py: Python<'_>, path: PathBuf) -> PyResult<String> {
+    interruptible(py, usize::MAX, |cancel| {
+        let mut file = File::open(&path).map_err(Error::file(&path))?;
+        let (mut hasher, mut piece) = (Xxh3Default::new(), vec![0; 256 << 10]);
+        loop {
+            cancel.check()?;
+            match file.read(&mut piece).map_err(Error::file(&path))? {
+                0 => return Ok(format!("{:032x}", hasher.digest128())),
+                len => hasher.update(&piece[..len]),
+            }
+        }
+    })
+}

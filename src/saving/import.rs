@@ -1,0 +1,184 @@
+//! Rows that were trained elsewhere, on their way into a table.
+
+use crate::error::{Error, Result, require};
+use crate::optimizer::{Head, Optimizer};
+use crate::storage::Clock;
+use crate::table::{Block, Fields, RecordFormat, Table, Whole};
+use crate::threads::Cancel;
+
+const MOST_COUNT: f64 = 1e18;
+const MOST_SLOT: f64 = i32::MAX as f64;
+/// Half of what a row can count, so that an imported key has as long again to go.
+const MOST_UNSEEN_DAYS: f64 = 32_767.0;
+const BLOCK_WORDS: usize = 1 << 20;
+
+/// A foreign row, before it has been checked.
+#[derive(Default)]
+pub(super) struct Foreign<'a> {
+    pub key: u64,
+    pub slot: f64,
+    pub unseen_days: f64,
+    pub delta_score: f64,
+    pub show: f64,
+    pub click: f64,
+    pub has_vector: bool,
+    /// Of embed_w, embedx and expand. What is missing starts from zeros.
+    pub weights: [Option<&'a [f32]>; 3],
+    /// What is missing starts afresh.
+    pub states: [Option<&'a [f32]>; 3],
+}
+
+/// Checks rows, and gathers their records.
+pub(super) struct Importer<'a> {
+    formats: &'a [RecordFormat],
+    optimizers: [Optimizer; 3],
+    clock: Clock,
+    pending: [Vec<f32>; 2],
+}
+
+impl<'a> Importer<'a> {
+    pub fn new(whole: &Whole<'a>) -> Self {
+        let (formats, optimizers) = (whole.table.formats(), whole.table.config().optimizers());
+        Self { formats, optimizers, clock: whole.clock(), pending: Default::default() }
+    }
+
+    /// The slices must have the table's widths. An error says what is wrong with the row.
+    pub fn add(&mut self, row: &Foreign<'_>) -> Result<(), String> {
+        for (name, value, most) in [
+            ("show", row.show, MOST_COUNT),
+            ("click", row.click, MOST_COUNT),
+            ("slot", row.slot, MOST_SLOT),
+            ("unseen_days", row.unseen_days, f64::MAX),
+        ] {
+            if !(0.0..=most).contains(&value) {
+                return Err(format!("{name} is {value}, but must be from 0 to {most:e}"));
+            }
+        }
+        let delta_score = row.delta_score as f32;
+        let scalars = [("delta_score", Some(&[delta_score][..]))];
+        let names = RecordFormat::PART_NAMES.into_iter().flatten();
+        let floats = row.weights.into_iter().zip(row.states).flat_map(<[_; 2]>::from);
+        for (name, values) in names.zip(floats).chain(scalars) {
+            if let Some(value) = values.into_iter().flatten().find(|value| !value.is_finite()) {
+                return Err(format!("{name} has {value}, which is not a finite float32"));
+            }
+        }
+        let fields = Fields {
+            key: row.key,
+            show: row.show,
+            click: row.click,
+            slot: row.slot as u32,
+            delta_score,
+            changed: self.clock.epoch,
+            decays: self.clock.decays.len() as u32,
+            day: self.clock.day.wrapping_sub(row.unseen_days.min(MOST_UNSEEN_DAYS) as u16),
+            // It may replace a row that is being served.
+            flags: Head::EXPORT_FLAGS,
+            embed_w: 0.0,
+        };
+        let group = usize::from(row.has_vector).min(self.formats.len() - 1);
+        let (format, start) = (&self.formats[group], self.pending[group].len());
+        let record = format.append_blank(fields, &mut self.pending[group]);
+        for (number, part) in
+            format.parts.iter().enumerate().filter(|(_, part)| !part.weights.is_empty())
+        {
+            let (weights, state) =
+                record[part.weights.start..part.state.end].split_at_mut(part.weights.len());
+            row.weights[number].into_iter().for_each(|given| weights.copy_from_slice(given));
+            match row.states[number] {
+                Some(given) => state.copy_from_slice(given),
+                None => self.optimizers[number].adopt(weights, state),
+            }
+            if !self.optimizers[number].accepts(weights.len(), state) {
+                self.pending[group].truncate(start);
+                let (name, rule) =
+                    (RecordFormat::PART_NAMES[number][1], self.optimizers[number].name());
+                return Err(format!("{name} has values that {rule} cannot have made"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.pending.iter().any(|words| words.len() >= BLOCK_WORDS)
+    }
+
+    /// Gives the records to the table or, in a trial, drops them.
+    pub fn flush(&mut self, whole: Option<&Whole<'_>>) -> Result<()> {
+        for (format, words) in self.formats.iter().zip(&mut self.pending) {
+            whole.map_or(Ok(()), |whole| whole.put(Block { format, words }))?;
+            words.clear();
+        }
+        Ok(())
+    }
+}
+
+/// One value, or one run of floats, for each key.
+#[derive(Default)]
+pub struct Columns<'a> {
+    pub keys: &'a [u64],
+    /// Slot, unseen days, delta score, show and click; zeros if absent.
+    pub scalars: [Option<&'a [f64]>; 5],
+    pub has_vector: &'a [bool],
+    /// Of embed_w, embedx and expand.
+    pub weights: [Option<&'a [f32]>; 3],
+    pub states: [Option<&'a [f32]>; 3],
+}
+
+/// Adds the rows, or replaces those of the same keys. Every one is checked before the first is stored.
+pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> Result<()> {
+    let (len, parts) = (columns.keys.len(), &table.widest_format().parts);
+    let lens = columns.scalars.iter().flatten().map(|column| column.len());
+    require!(
+        lens.chain([columns.has_vector.len()]).all(|other| other == len),
+        "columns differ in length"
+    );
+    for (number, part) in parts.iter().enumerate() {
+        let pairs =
+            [(columns.weights[number], &part.weights), (columns.states[number], &part.state)];
+        for (name, (column, span)) in RecordFormat::PART_NAMES[number].into_iter().zip(pairs) {
+            let (values, width) = (column.map_or(len * span.len(), <[_]>::len), span.len());
+            require!(
+                values == len * width,
+                "the column {name} has {} values a row, and this table needs {width}",
+                values / len.max(1)
+            );
+        }
+    }
+    let whole = table.whole(cancel)?;
+    whole.check_nothing_is_fed()?;
+    whole.check_index_fits(len as u64)?;
+    for (target, cancel) in [(None, cancel), (Some(&whole), &Cancel::default())] {
+        let mut importer = Importer::new(&whole);
+        for (at, &key) in columns.keys.iter().enumerate() {
+            let [slot, unseen_days, delta_score, show, click] =
+                columns.scalars.map(|column| column.map_or(0.0, |column| column[at]));
+            let [weights, states] = [columns.weights, columns.states].map(|columns| {
+                columns.map(|column| {
+                    column.map(|all| &all[at * (all.len() / len)..][..all.len() / len])
+                })
+            });
+            let has_vector = columns.has_vector[at];
+            let row = Foreign {
+                key,
+                slot,
+                unseen_days,
+                delta_score,
+                show,
+                click,
+                has_vector,
+                weights,
+                states,
+            };
+            importer.add(&row).map_err(|cause| {
+                Error::Data(format!("row {at}, key {key}: {cause}; nothing was imported"))
+            })?;
+            if importer.is_full() {
+                cancel.check()?;
+                importer.flush(target)?;
+            }
+        }
+        importer.flush(target)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,221 @@
+//! Reads bases and deltas into a table that only answers pulls.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use half::f16;
+
+use super::export::{SCALAR_BYTES, groups};
+use super::{read_keys, table_of};
+use crate::error::Result;
+use crate::optimizer::{Optimizer, Rule};
+use crate::simd::Simd;
+use crate::storage::{Commit, Folder, Kind};
+use crate::table::{Block, Config, Fields, RecordFormat, Table};
+use crate::threads::{Cancel, lock};
+
+pub struct ServingTable {
+    table: Arc<Table>,
+    /// Held for the whole of an `apply`, which pulls wait for only at its very end.
+    applied: Mutex<HashSet<String>>,
+    version: Mutex<Version>,
+}
+
+#[derive(Clone)]
+pub struct Version {
+    pub commit: Commit,
+    /// Those of the latest export that had any.
+    pub tensors: Arc<Vec<u8>>,
+}
+
+/// An export that has been read and checked.
+struct Changes {
+    removed: Vec<u64>,
+    decays: Vec<f64>,
+    /// The records of each of the table's formats.
+    records: Vec<Vec<f32>>,
+}
+
+impl ServingTable {
+    /// Opens the folder's latest base, and the deltas that follow it there.
+    pub fn open(
+        folder: &Arc<dyn Folder>,
+        threads: usize,
+        simd: Simd,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let mut chain = chain(folder, |commit| commit.manifest.parent.is_none())?;
+        let base = chain.remove(0);
+        if let Some(parent) = &base.manifest.parent {
+            let cause = format!("this is a delta on export {parent}; open the base, and apply it");
+            return Err(base.refuse(cause));
+        }
+        let entry = table_of(&base)?;
+        // This rule has no state, and any threshold keeps vectors apart from their heads.
+        let optimizer = Optimizer { rule: Rule::Sgd, ..Optimizer::default() };
+        let config = Config {
+            optimizer,
+            embedx_optimizer: optimizer,
+            embedx_threshold: f32::INFINITY,
+            ..Config::new(entry.embedx_dim, entry.expand_embed_dim)
+        };
+        config.layout().map_err(|error| base.refuse(error))?;
+        let table = Table::new(config, threads, simd)?;
+        let whole = table.whole(cancel)?;
+        entry.clock.decays.iter().for_each(|&rate| whole.decay(rate));
+        read_rows(&table, &base, cancel, |block| whole.put(block))?;
+        drop(whole);
+        let tensors = Arc::new(base.tensors(cancel)?.unwrap_or_default());
+        let applied = Mutex::new([base.manifest.id.clone()].into());
+        let serving =
+            Self { table, applied, version: Mutex::new(Version { commit: base, tensors }) };
+        serving.take(&mut lock(&serving.applied), chain, cancel)?;
+        Ok(serving)
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.table
+    }
+
+    pub fn version(&self) -> Version {
+        lock(&self.version).clone()
+    }
+
+    /// Takes the folder's deltas, all at once. Returns false if it has had them already.
+    pub fn apply(&self, folder: &Arc<dyn Folder>, cancel: &Cancel) -> Result<bool> {
+        let (mut applied, current) = (lock(&self.applied), self.version().commit.manifest.id);
+        let chain = chain(folder, |commit| {
+            applied.contains(&commit.manifest.id)
+                || commit.manifest.parent.as_ref() == Some(&current)
+        })?;
+        let first = &chain[0];
+        if chain.len() == 1 && applied.contains(&first.manifest.id) {
+            return Ok(false);
+        }
+        if first.manifest.kind == Kind::Base && !applied.contains(&first.manifest.id) {
+            return Err(
+                first.refuse("this is another base, not a delta; open it with ServingTable")
+            );
+        }
+        if first.manifest.parent.as_ref() != Some(&current) {
+            let stray = chain.iter().find(|commit| !applied.contains(&commit.manifest.id));
+            let stray = stray.unwrap_or(first);
+            let parent = stray.manifest.parent.as_deref().unwrap_or("no export");
+            return Err(stray.refuse(format!(
+                "the delta follows {parent}, but the table is at {current}: a delta between them is \
+                 missing, or this one is of another base or an abandoned history"
+            )));
+        }
+        self.take(&mut applied, chain, cancel).map(|()| true)
+    }
+
+    fn take(
+        &self,
+        applied: &mut HashSet<String>,
+        deltas: Vec<Commit>,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let (table, mut version, mut all) = (&*self.table, self.version(), Vec::new());
+        for delta in &deltas {
+            let entry = table_of(delta)?;
+            let mut records = vec![Vec::new(); table.formats().len()];
+            read_rows(table, delta, cancel, |block| {
+                let records = &mut records[usize::from(block.format.has_vector)];
+                records.try_reserve(block.words.len())?;
+                records.extend_from_slice(block.words);
+                Ok(())
+            })?;
+            let removed =
+                read_keys(delta, entry.layers.iter().flat_map(|layer| &layer.removed), cancel)?;
+            let known = table_of(&version.commit)?.clock.decays.len();
+            let decays = entry.clock.decays.get(known..).unwrap_or_default().to_vec();
+            all.push(Changes { removed, decays, records });
+            let tensors = delta.tensors(cancel)?.map_or(version.tensors, Arc::new);
+            version = Version { commit: delta.clone(), tensors };
+        }
+        let (whole, never) = (table.whole(cancel)?, &Cancel::default());
+        for Changes { removed, decays, records } in all {
+            whole.remove(&removed, never)?;
+            decays.into_iter().for_each(|rate| whole.decay(rate));
+            for (format, words) in table.formats().iter().zip(&records) {
+                whole.put(Block { format, words })?;
+            }
+        }
+        applied.extend(deltas.into_iter().map(|delta| delta.manifest.id));
+        *lock(&self.version) = version;
+        Ok(())
+    }
+}
+
+/// The folder's latest export and its ancestors there, oldest first, back to one that `is_first`.
+fn chain(folder: &Arc<dyn Folder>, is_first: impl Fn(&Commit) -> bool) -> Result<Vec<Commit>> {
+    let mut oldest = Commit::open(folder, None)?;
+    if oldest.manifest.kind == Kind::Checkpoint {
+        return Err(oldest.refuse("this is a checkpoint, not a serving export; see save_base()"));
+    }
+    let mut chain = Vec::new();
+    for number in Commit::numbers(&**folder)?.into_iter().rev() {
+        if is_first(&oldest) || oldest.manifest.parent.is_none() {
+            break;
+        }
+        if number < oldest.number {
+            let earlier = Commit::open(folder, Some(number))?;
+            if oldest.manifest.parent.as_ref() == Some(&earlier.manifest.id) {
+                chain.push(std::mem::replace(&mut oldest, earlier));
+            }
+        }
+    }
+    chain.push(oldest);
+    chain.reverse();
+    Ok(chain)
+}
+
+fn read_rows(
+    table: &Table,
+    commit: &Commit,
+    cancel: &Cancel,
+    mut take: impl FnMut(Block<'_>) -> Result<()>,
+) -> Result<()> {
+    let entry = table_of(commit)?;
+    let is_float16 = [false, true].into_iter().find(|&half| entry.groups == groups(table, half));
+    let is_float16 =
+        is_float16.ok_or_else(|| commit.refuse("its columns are not those of the base"))?;
+    let (decays, mut words) = (entry.clock.decays.len() as u32, Vec::new());
+    for (layer, format) in
+        entry.layers.iter().flat_map(|layer| table.formats().iter().map(move |f| (layer, f)))
+    {
+        let width = if format.has_vector { table.layout().width() } else { 0 };
+        let size = SCALAR_BYTES + width * if is_float16 { 2 } else { 4 };
+        for file in layer.rows.get(format.group()).into_iter().flatten() {
+            commit.stream(file, size, cancel, |bytes| {
+                words.clear();
+                for stored in bytes.chunks_exact(size) {
+                    decode(stored, (format, decays, is_float16), &mut words);
+                }
+                take(Block { format, words: &words })
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn decode(
+    stored: &[u8],
+    (format, decays, is_float16): (&RecordFormat, u32, bool),
+    words: &mut Vec<f32>,
+) {
+    let (scalars, vector) = stored.split_at(SCALAR_BYTES);
+    let [key, show, click, rest]: [u64; 4] = bytemuck::pod_read_unaligned(scalars);
+    let [show, click] = [show, click].map(f64::from_bits);
+    let (slot, embed_w) = (rest as u32, f32::from_bits((rest >> 32) as u32));
+    let fields =
+        Fields { key, show, click, slot, embed_w, decays, changed: 1, ..Fields::default() };
+    // With no state between them, the weights are the rest of the record.
+    let weights = &mut format.append_blank(fields, words)[format.parts[0].state.end..];
+    if is_float16 {
+        let halves = vector.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes));
+        weights.iter_mut().zip(halves).for_each(|(weight, half)| *weight = half.to_f32());
+    } else {
+        bytemuck::cast_slice_mut(weights).copy_from_slice(vector);
+    }
+}

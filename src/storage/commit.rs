@@ -1,0 +1,150 @@
+//! Reads a commit. Nothing in a file is believed before its size and checksum agree.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::manifest::{Unreadable, hex, manifest_name, manifest_number};
+use super::{FileEntry, Folder, Manifest};
+use crate::buffer::Buffer;
+use crate::error::{Error, Result};
+use crate::threads::Cancel;
+
+pub(super) const MAX_MANIFEST_BYTES: usize = 256 << 20;
+const PIECE_BYTES: usize = 8 << 20;
+
+#[derive(Clone)]
+pub struct Commit {
+    folder: Arc<dyn Folder>,
+    pub number: u64,
+    pub manifest: Manifest,
+}
+
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| match cause.kind() {
+        io::ErrorKind::NotFound => Error::checkpoint(path, "the file is missing"),
+        _ => Error::checkpoint(path, format!("cannot be read: {cause}")),
+    }
+}
+
+fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::checkpoint(path, format!("the file is damaged: {cause}"))
+}
+
+impl Commit {
+    /// The numbers of the folder's commits, oldest first.
+    pub fn numbers(folder: &dyn Folder) -> Result<Vec<u64>> {
+        let names = folder.list().map_err(unreadable(folder.path()))?;
+        let mut numbers: Vec<_> = names.iter().filter_map(|name| manifest_number(name)).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    /// The commit of that number, or the latest. A damaged one is never passed over for an older.
+    pub fn open(folder: &Arc<dyn Folder>, number: Option<u64>) -> Result<Self> {
+        let numbers = Self::numbers(&**folder)?;
+        let Some(&latest) = numbers.last() else {
+            let cause = "there is no saved model here: the folder has no manifest-*.json file";
+            return Err(Error::checkpoint(folder.path(), cause));
+        };
+        let number = number.unwrap_or(latest);
+        if !numbers.contains(&number) {
+            let cause = format!("there is no commit {number}; those kept are {numbers:?}");
+            return Err(Error::checkpoint(folder.path(), cause));
+        }
+        Self::unless_too_new(folder, number)?
+    }
+
+    /// The outer error says that a newer boxps wrote it, and the inner one that it is damaged.
+    pub(super) fn unless_too_new(folder: &Arc<dyn Folder>, number: u64) -> Result<Result<Self>> {
+        let (name, mut bytes) = (manifest_name(number), Vec::new());
+        let (path, most) = (folder.path().join(&name), MAX_MANIFEST_BYTES as u64);
+        if let Err(cause) =
+            folder.open(&name).and_then(|file| file.take(most).read_to_end(&mut bytes))
+        {
+            return Ok(Err(unreadable(&path)(cause)));
+        }
+        match Manifest::decode(&bytes) {
+            Ok(manifest) => Ok(Ok(Self { folder: Arc::clone(folder), number, manifest })),
+            Err(Unreadable::Damaged(cause)) => Ok(Err(damaged(&path, cause))),
+            Err(Unreadable::TooNew(cause)) => {
+                Err(Error::checkpoint(&path, format!("{cause}; upgrade boxps")))
+            }
+        }
+    }
+
+    /// The manifest's.
+    pub fn path(&self) -> PathBuf {
+        self.folder.path().join(manifest_name(self.number))
+    }
+
+    pub fn refuse(&self, cause: impl std::fmt::Display) -> Error {
+        Error::checkpoint(&self.path(), cause)
+    }
+
+    /// Finds a missing or cut file without reading any.
+    pub fn check_sizes(&self) -> Result<()> {
+        self.manifest.files().try_for_each(|file| self.check_size(file).map(drop))
+    }
+
+    pub fn verify(&self, file: &FileEntry, cancel: &Cancel) -> Result<()> {
+        self.stream(file, 1, cancel, |_| Ok(()))
+    }
+
+    /// Its safetensors file.
+    pub fn tensors(&self, cancel: &Cancel) -> Result<Option<Vec<u8>>> {
+        let Some(file) = &self.manifest.tensors else { return Ok(None) };
+        let mut bytes = Vec::new();
+        self.stream(file, 1, cancel, |piece| {
+            bytes.try_reserve(piece.len())?;
+            bytes.extend_from_slice(piece);
+            Ok(())
+        })?;
+        Ok(Some(bytes))
+    }
+
+    /// Gives `take` the file in aligned pieces of whole records. The checksum is known only at the
+    /// end, so whatever was made of the pieces must be thrown away after an error.
+    pub fn stream(
+        &self,
+        file: &FileEntry,
+        record_bytes: usize,
+        cancel: &Cancel,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let path = self.check_size(file)?;
+        if !file.bytes.is_multiple_of(record_bytes as u64) {
+            return Err(damaged(&path, format!("it is not made of {record_bytes}-byte records")));
+        }
+        let mut source = self.folder.open(&file.name).map_err(unreadable(&path))?;
+        let (mut left, mut hasher) = (file.bytes as usize, Xxh3Default::new());
+        let mut buffer = Buffer::<u8>::zeroed(left.min(PIECE_BYTES / record_bytes * record_bytes))?;
+        while left > 0 {
+            cancel.check()?;
+            let len = left.min(buffer.len());
+            source.read_exact(&mut buffer[..len]).map_err(unreadable(&path))?;
+            hasher.update(&buffer[..len]);
+            take(&buffer[..len])?;
+            left -= len;
+        }
+        if hex(hasher.digest()) != file.xxh3 {
+            return Err(damaged(&path, "its checksum is wrong"));
+        }
+        Ok(())
+    }
+
+    fn check_size(&self, file: &FileEntry) -> Result<PathBuf> {
+        let path = self.folder.path().join(&file.name);
+        let size = self.folder.size(&file.name).map_err(unreadable(&path))?;
+        if size != file.bytes {
+            let (manifest, bytes) = (manifest_name(self.number), file.bytes);
+            return Err(damaged(
+                &path,
+                format!("it has {size} bytes, and {manifest} says {bytes}"),
+            ));
+        }
+        Ok(path)
+    }
+}

@@ -1,0 +1,117 @@
+//! The few operations that a commit needs of a folder, and a local disk's version of them.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+use crate::threads::Process;
+
+/// A flat set of named files. Until they are synced, a crash may lose any bytes and any names.
+pub trait Folder: Send + Sync {
+    /// For messages.
+    fn path(&self) -> &Path;
+    fn list(&self) -> io::Result<Vec<String>>;
+    fn size(&self, name: &str) -> io::Result<u64>;
+    fn open(&self, name: &str) -> io::Result<Box<dyn Read + Send>>;
+    /// Fails if the name is taken.
+    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>>;
+    /// Atomic.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes the names durable.
+    fn sync(&self) -> io::Result<()>;
+}
+
+pub trait NewFile: Write + Send {
+    /// Makes the bytes durable.
+    fn sync(&mut self) -> io::Result<()>;
+}
+
+impl NewFile for File {
+    fn sync(&mut self) -> io::Result<()> {
+        self.sync_all()
+    }
+}
+
+pub struct LocalFolder {
+    path: PathBuf,
+    /// The lock is on the folder itself, so it leaves no file behind and dies with its process.
+    lock: Option<(File, Process)>,
+}
+
+impl LocalFolder {
+    pub fn for_reading(path: &Path) -> Result<Self> {
+        path.metadata().map_err(Error::file(path))?;
+        Ok(Self { path: path.to_owned(), lock: None })
+    }
+
+    /// Creates the folder if need be, and shuts out other writers until this is dropped.
+    pub fn for_writing(path: &Path) -> Result<Self> {
+        let handle = create_folder(path).and_then(|()| File::open(path));
+        let handle = handle.map_err(Error::unwritable(path))?;
+        match handle.try_lock() {
+            Ok(()) => Ok(Self { path: path.to_owned(), lock: Some((handle, Process::current())) }),
+            Err(TryLockError::WouldBlock) => {
+                Err(Error::checkpoint(path, "the folder is locked by another writer"))
+            }
+            Err(TryLockError::Error(cause)) => Err(Error::unwritable(path)(cause)),
+        }
+    }
+}
+
+impl Drop for LocalFolder {
+    fn drop(&mut self) {
+        // Closing is not enough, since a forked child may have the handle too.
+        if let Some((handle, _)) = self.lock.as_ref().filter(|(_, owner)| owner.is_current()) {
+            let _ = handle.unlock();
+        }
+    }
+}
+
+impl Folder for LocalFolder {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        fs::read_dir(&self.path)?.map(|entry| entry.map(name)).collect()
+    }
+
+    fn size(&self, name: &str) -> io::Result<u64> {
+        Ok(self.path.join(name).metadata()?.len())
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Read + Send>> {
+        Ok(Box::new(File::open(self.path.join(name))?))
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
+        Ok(Box::new(File::create_new(self.path.join(name))?))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path.join(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        sync_folder(&self.path)
+    }
+}
+
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Creates the folder and its missing parents, so that they outlast a crash.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+    fs::create_dir_all(&path)?;
+    path.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+}

@@ -1,0 +1,228 @@
+//! What a commit says of itself. The field names here are the stored format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::xxh3_64;
+
+const FORMAT: &str = "boxps";
+const VERSION: u64 = 1;
+
+/// What a manifest may require of its reader. A change that an older reader must not overlook adds
+/// a name here.
+const FEATURES: [&str; 3] = ["layers", "decays", "float16"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Checkpoint,
+    Base,
+    Delta,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub kind: Kind,
+    pub id: String,
+    /// The export that a delta applies to; none if that is the empty table.
+    pub parent: Option<String>,
+    pub requires: Vec<String>,
+    pub written_by: String,
+    pub notes: Notes,
+    pub tensors: Option<FileEntry>,
+    pub tables: BTreeMap<String, TableEntry>,
+}
+
+/// JSON that the core carries for the package, and never reads.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Notes {
+    pub config: Box<RawValue>,
+    pub schema: Box<RawValue>,
+    pub trainer: Box<RawValue>,
+    pub metadata: Box<RawValue>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableEntry {
+    pub embedx_dim: usize,
+    pub expand_embed_dim: usize,
+    /// The rules of embed_w and of the vectors. An export has no state, and so none.
+    pub optimizers: Option<[String; 2]>,
+    /// The table's keys in a checkpoint, and the rows written in an export.
+    pub keys: u64,
+    pub clock: Clock,
+    pub exports: Option<Exports>,
+    /// The columns of a record of each row group.
+    pub groups: BTreeMap<String, Vec<Column>>,
+    /// Applied in order.
+    pub layers: Vec<Layer>,
+}
+
+/// The counters that a row's ages and changes are measured against.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Clock {
+    /// Counts the days that have been added, modulo 2^16.
+    pub day: u16,
+    /// The latest date of a base, in days since 1970.
+    pub date: Option<i32>,
+    /// The rate of each shrink that had one other than 1.
+    pub decays: Vec<f64>,
+    /// What a change is stamped with. Each pass, save and export ends one epoch.
+    pub epoch: u32,
+    /// Changes up to this epoch are due for a delta. Until a pass has ended, all are.
+    pub due_epoch: Option<u32>,
+}
+
+/// Where a checkpoint's table stands in its chain of exports.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exports {
+    pub latest: String,
+    pub is_float16: bool,
+    /// Exported keys that have been removed since.
+    pub withdrawn: Vec<FileEntry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub dtype: String,
+    pub width: usize,
+}
+
+/// Removes its keys, and then puts in its rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layer {
+    /// It has the changes up to this epoch.
+    pub epoch: u32,
+    pub removed: Vec<FileEntry>,
+    /// By row group.
+    pub rows: BTreeMap<String, Vec<FileEntry>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileEntry {
+    pub name: String,
+    pub bytes: u64,
+    pub xxh3: String,
+}
+
+impl Column {
+    pub fn new(name: &str, dtype: &str, width: usize) -> Self {
+        Self { name: name.into(), dtype: dtype.into(), width }
+    }
+}
+
+impl Layer {
+    pub fn files(&self) -> impl Iterator<Item = &FileEntry> {
+        self.removed.iter().chain(self.rows.values().flatten())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files().map(|file| file.bytes).fold(0, u64::saturating_add)
+    }
+}
+
+/// All that any version promises to have, so that a newer one can be named as such.
+#[derive(Deserialize)]
+struct Versioned {
+    format: String,
+    version: u64,
+}
+
+#[derive(Deserialize)]
+struct Sealed<'a> {
+    xxh3: String,
+    #[serde(borrow)]
+    commit: &'a RawValue,
+}
+
+#[derive(Deserialize)]
+struct Required {
+    requires: Vec<String>,
+}
+
+pub(super) enum Unreadable {
+    Damaged(String),
+    TooNew(String),
+}
+
+impl From<serde_json::Error> for Unreadable {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Damaged(error.to_string())
+    }
+}
+
+pub(super) fn hex(checksum: u64) -> String {
+    format!("{checksum:016x}")
+}
+
+impl Manifest {
+    pub fn files(&self) -> impl Iterator<Item = &FileEntry> {
+        let of_tables = self.tables.values().flat_map(|table| {
+            let withdrawn = table.exports.iter().flat_map(|exports| &exports.withdrawn);
+            table.layers.iter().flat_map(Layer::files).chain(withdrawn)
+        });
+        of_tables.chain(&self.tensors)
+    }
+
+    pub(super) fn encode(&self) -> serde_json::Result<String> {
+        let commit = serde_json::to_string_pretty(self)?;
+        let checksum = hex(xxh3_64(commit.as_bytes()));
+        Ok(format!(
+            r#"{{"format":"{FORMAT}","version":{VERSION},"xxh3":"{checksum}","commit":{commit}}}"#
+        ))
+    }
+
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
+        let Versioned { format, version } = serde_json::from_slice(bytes)?;
+        if format != FORMAT || version == 0 {
+            return Err(Unreadable::Damaged("it is not a boxps manifest".into()));
+        }
+        if version > VERSION {
+            let cause = format!("has format version {version}, and this boxps reads {VERSION}");
+            return Err(Unreadable::TooNew(cause));
+        }
+        let Sealed { xxh3, commit } = serde_json::from_slice(bytes)?;
+        if xxh3 != hex(xxh3_64(commit.get().as_bytes())) {
+            return Err(Unreadable::Damaged("its checksum is wrong".into()));
+        }
+        let Required { requires } = serde_json::from_str(commit.get())?;
+        if let Some(unknown) = requires.iter().find(|name| !FEATURES.contains(&name.as_str())) {
+            let cause = format!("requires the feature {unknown:?}, which this boxps lacks");
+            return Err(Unreadable::TooNew(cause));
+        }
+        let manifest: Self = serde_json::from_str(commit.get())?;
+        // This also keeps a manifest from naming anything outside its folder.
+        if let Some(file) = manifest.files().find(|file| !is_data_name(&file.name)) {
+            return Err(Unreadable::Damaged(format!("{:?} is not a data file's name", file.name)));
+        }
+        Ok(manifest)
+    }
+}
+
+pub(super) fn manifest_name(number: u64) -> String {
+    format!("manifest-{number:08}.json")
+}
+
+pub(super) fn manifest_number(name: &str) -> Option<u64> {
+    let number = name.strip_prefix("manifest-")?.strip_suffix(".json")?.parse().ok()?;
+    (name == manifest_name(number)).then_some(number)
+}
+
+pub(super) fn data_name(number: u64, token: u64, part: usize, extension: &str) -> String {
+    format!("{number:08}-{token:016x}-{part}.{extension}")
+}
+
+/// Only such files are ever deleted, so a user's own are safe in the same folder.
+pub(super) fn is_data_name(name: &str) -> bool {
+    let rebuilt = || {
+        let (stem, extension) = name.split_once('.')?;
+        let [number, token, part] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
+        let token = u64::from_str_radix(token, 16).ok()?;
+        let is_known = ["rows", "keys", "safetensors", "tmp"].contains(&extension);
+        is_known.then_some(data_name(number.parse().ok()?, token, part.parse().ok()?, extension))
+    };
+    rebuilt().is_some_and(|rebuilt| rebuilt == name)
+}

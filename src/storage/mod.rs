@@ -1,0 +1,24 @@
+//! Files: atomic commits of checksummed files under numbered manifests, and the SSD tier's scratch
+//! space. It knows nothing of tables. `docs/format.md` has the stored format.
+
+#[cfg(target_endian = "big")]
+compile_error!("stored records are little-endian, and are read and written as they lie in memory");
+
+mod commit;
+mod draft;
+mod folder;
+mod manifest;
+mod scratch;
+
+use std::hash::{BuildHasher, RandomState};
+
+pub use commit::Commit;
+pub use draft::{Draft, Series};
+pub use folder::{Folder, LocalFolder, NewFile, create_folder, sync_folder};
+pub use manifest::{Clock, Column, Exports, FileEntry, Kind, Layer, Manifest, Notes, TableEntry};
+pub use scratch::{Scratch, ScratchFile};
+
+/// Differs on every call, in every process.
+pub fn random_token() -> u64 {
+    RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
+}
