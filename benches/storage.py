@@ -96,7 +96,9 @@ def saving(folder: Path, options: argparse.Namespace) -> None:
         model, copy = folder / "model", folder / "copy"
         save = timed(box.save, model)
         size = sum(file.stat().st_size for file in model.iterdir())
-        # A save reads from memory, and a load from the disk. So does the copy that each is set against.
+        # A save reads from memory and a load from the disk, and so does the copy for each.
+        copy_synced(model, copy)
+        shutil.rmtree(copy)
         saves.append(timed(copy_synced, model, copy) / save)
         shutil.rmtree(copy)
         evict(model)

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import boxps
 import standin
+from boxps.cli import main
 from helpers import DEVICE, USE_DEVICE, multislot_text
 
 _COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
@@ -105,3 +106,17 @@ def criteo(write, real_data):
     """The arguments that train on four fifths of the Criteo sample, and test on the rest."""
     lines = (real_data / "criteo" / "criteo_merged.tsv").read_text().splitlines(keepends=True)
     return write("".join(lines[:30_157])), "--test", write("".join(lines[-7540:]))
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a command, and returns its exit status, stdout and stderr."""
+
+    def run_command(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run_command

@@ -99,3 +99,32 @@ def sgd_box(embedx_dim=4, expand_dim=0, keys=(), device=DEVICE, **settings):
 def labelled(records):
     """The records with a label in front: every third is a click."""
     return [[[int(number % 3 == 0)], *record] for number, record in enumerate(records)]
+
+
+def push(box, keys, shows=1, seed=0):
+    """Pushes random gradients by raw key."""
+    random, width = np.random.default_rng(seed), 1 + box.embedx_dim + box.expand_embed_dim
+    keys = list(keys)
+    shows, grads = np.broadcast_to(shows, len(keys)), random.normal(0, 1, (len(keys), width))
+    box.table.push(keys, grads, shows=shows, slots=np.arange(len(keys)) % 5)
+
+
+def keys_of(table, candidates):
+    return {key for key, row in zip(candidates, table.pull(candidates), strict=True) if row.any()}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def criteo_text(count, seed=0):
+    """The label follows the first category, and the second is mostly new."""
+    random = np.random.default_rng(seed)
+    signal, rare = random.integers(0, 20, count), random.integers(0, 5 * count, count)
+    labels = random.random(count) < signal / 25
+    rows = zip(labels, signal, rare, strict=True)
+    return "".join(f"{int(y)}\t{b % 9}" + "\t" * 13 + f"{a}\t{seed}x{b}\n" for y, a, b in rows)

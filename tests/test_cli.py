@@ -9,23 +9,8 @@ from pathlib import Path
 import pytest
 
 import boxps
-from boxps.cli import main
 
 LINES = "".join(f"{n % 2}\t{n % 7}" + "\t" * 13 + f"{n % 4}\n" for n in range(400))
-
-
-@pytest.fixture
-def run(capsys):
-    """Runs a command, and returns its exit status, stdout and stderr."""
-
-    def run_command(*arguments):
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run_command
 
 
 @pytest.fixture

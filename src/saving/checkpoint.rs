@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::storage::{
     Clock, Column, Commit, Draft, Exports, Folder, Kind, Layer, TableEntry, random_token,
 };
-use crate::table::{Block, Published, Table, Whole};
+use crate::table::{Block, Fields, Published, Table, Whole};
 use crate::threads::Cancel;
 
 /// Beyond this, the layers after the first are written anew as one.
@@ -164,6 +164,9 @@ fn check_fit<'a>(table: &Table, commit: &'a Commit) -> Result<&'a TableEntry> {
 
 fn fill(whole: &Whole<'_>, commit: &Commit, entry: &TableEntry, cancel: &Cancel) -> Result<()> {
     whole.set_clock(Clock { epoch: entry.clock.epoch.saturating_add(1), ..entry.clock.clone() });
+    // The files' sizes have been checked, and the count of keys has not.
+    let bytes: u64 = entry.layers.iter().map(Layer::bytes).sum();
+    whole.expect_keys(entry.keys.min(bytes / size_of::<Fields>() as u64))?;
     for layer in &entry.layers {
         whole.remove(&read_keys(commit, &layer.removed, cancel)?, cancel)?;
         for format in whole.table.formats() {

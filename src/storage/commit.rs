@@ -2,7 +2,8 @@
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -119,16 +120,31 @@ impl Commit {
             return Err(damaged(&path, format!("it is not made of {record_bytes}-byte records")));
         }
         let mut source = self.folder.open(&file.name).map_err(unreadable(&path))?;
-        let (mut left, mut hasher) = (file.bytes as usize, Xxh3Default::new());
-        let mut buffer = Buffer::<u8>::zeroed(left.min(PIECE_BYTES / record_bytes * record_bytes))?;
-        while left > 0 {
-            cancel.check()?;
-            let len = left.min(buffer.len());
-            source.read_exact(&mut buffer[..len]).map_err(unreadable(&path))?;
-            hasher.update(&buffer[..len]);
-            take(&buffer[..len])?;
-            left -= len;
-        }
+        let (len, piece) = (file.bytes as usize, PIECE_BYTES / record_bytes * record_bytes);
+        let (mut hasher, failed) = (Xxh3Default::new(), &path);
+        thread::scope(|scope| {
+            // Two buffers go back and forth, so that the next piece is read while one is used.
+            let ((to_fill, empty), (filled, full)) = (mpsc::channel(), mpsc::channel());
+            for _ in 0..2 {
+                let _ = to_fill.send(Buffer::<u8>::default());
+            }
+            let hasher = &mut hasher;
+            let read = move || {
+                for (start, mut buffer) in (0..len).step_by(piece).zip(empty) {
+                    let outcome = buffer.reset(piece.min(len - start)).and_then(|bytes| {
+                        source.read_exact(bytes).map_err(unreadable(failed))?;
+                        hasher.update(bytes);
+                        Ok(())
+                    });
+                    let _ = filled.send(outcome.map(|()| buffer));
+                }
+            };
+            thread::Builder::new().spawn_scoped(scope, read).map_err(Error::no_thread)?;
+            full.into_iter().try_for_each(|buffer| {
+                let buffer = cancel.check().and(buffer)?;
+                take(&buffer).map(|()| _ = to_fill.send(buffer))
+            })
+        })?;
         if hex(hasher.digest()) != file.xxh3 {
             return Err(damaged(&path, "its checksum is wrong"));
         }

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Result};
 use crate::threads::Process;
 
+const UNCACHED_BYTES: u64 = 16 << 20;
+
 /// A flat set of named files. Until they are synced, a crash may lose any bytes and any names.
 pub trait Folder: Send + Sync {
     /// For messages.
@@ -28,9 +30,49 @@ pub trait NewFile: Write + Send {
     fn sync(&mut self) -> io::Result<()>;
 }
 
-impl NewFile for File {
+/// A file that is read or written once, from front to back.
+struct Streamed {
+    file: File,
+    position: u64,
+}
+
+impl Streamed {
+    /// A large file is kept out of the page cache, where it would double a table's memory. For
+    /// bytes just written, this sets the disk to work before the sync.
+    fn advance(&mut self, bytes: usize) -> usize {
+        let before = self.position / UNCACHED_BYTES;
+        self.position += bytes as u64;
+        #[cfg(target_os = "linux")]
+        if self.position / UNCACHED_BYTES > before {
+            // Pages that were still on their way to the disk last time are among these.
+            let start = self.position.saturating_sub(8 * UNCACHED_BYTES);
+            let len = std::num::NonZeroU64::new(self.position - start);
+            let _ = rustix::fs::fadvise(&self.file, start, len, rustix::fs::Advice::DontNeed);
+        }
+        let _ = before;
+        bytes
+    }
+}
+
+impl Read for Streamed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer).map(|bytes| self.advance(bytes))
+    }
+}
+
+impl Write for Streamed {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes).map(|bytes| self.advance(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl NewFile for Streamed {
     fn sync(&mut self) -> io::Result<()> {
-        self.sync_all()
+        self.file.sync_all()
     }
 }
 
@@ -84,11 +126,11 @@ impl Folder for LocalFolder {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Read + Send>> {
-        Ok(Box::new(File::open(self.path.join(name))?))
+        Ok(Box::new(Streamed { file: File::open(self.path.join(name))?, position: 0 }))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        Ok(Box::new(File::create_new(self.path.join(name))?))
+        Ok(Box::new(Streamed { file: File::create_new(self.path.join(name))?, position: 0 }))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {

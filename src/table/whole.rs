@@ -10,7 +10,7 @@ use super::record::{Block, Fields};
 use super::rows::{Rows, VectorSupply};
 use super::shard::{Placed, Shard};
 use crate::error::{Error, Result};
-use crate::simd::{Intent, ROW_BURST};
+use crate::simd::{Intent, ROW_BURST, prefetch_span};
 use crate::storage::Clock;
 use crate::threads::{Cancel, lock, read, write};
 
@@ -168,6 +168,14 @@ impl Whole<'_> {
         })
     }
 
+    /// Grows the index once for that many keys, if all of them will be in memory.
+    pub fn expect_keys(&self, keys: u64) -> Result<()> {
+        let table = self.table;
+        // A little above the mean, for the shards that get more than their share.
+        let share = if table.has_tier() { 0 } else { keys as usize / table.shards.len() * 9 / 8 };
+        table.pool.try_for_each(table.shards.iter(), |shard| write(shard).index.reserve(share))
+    }
+
     /// Makes each record its key's row. Of two with one key, the later wins.
     pub fn put(&self, block: Block<'_>) -> Result<()> {
         let (table, decays, never) = (self.table, &self.clock().decays, &Cancel::default());
@@ -198,6 +206,10 @@ impl Whole<'_> {
                 entries.iter().zip(&numbers).enumerate().try_for_each(|(at, (entry, &row))| {
                     if at % ROW_BURST == 0 {
                         rows.look_ahead(Intent::Write, at, &numbers, table.layout.vector_len());
+                    }
+                    if let Some(next) = entries.get(at + ROW_BURST / 2) {
+                        let record = block.record(next.position as usize);
+                        prefetch_span(Intent::Read, record.as_ptr(), size_of_val(record));
                     }
                     if rows.head(row).exists() {
                         rows.clear(row, &mut supply);

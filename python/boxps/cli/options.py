@@ -1,15 +1,13 @@
 """Options that several commands take."""
 
 import argparse
-import re
 from typing import Any
 
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import Trainer, inputs
+from boxps.trainer.job import byte_size
 
 DEFAULT_DEVICE = "cpu"
-
-_UNITS = "KMGT"
 
 
 def positive(text: str) -> int:
@@ -19,12 +17,6 @@ def positive(text: str) -> int:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-
-
-def size(text: str) -> int:
-    if match := re.fullmatch(f"([0-9]+(?:[.][0-9]+)?) ?(?:([{_UNITS}])I?)?B?", text.upper()):
-        return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
-    raise argparse.ArgumentTypeError(f"must be a size such as 500M or 8G, not {text!r}")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +41,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_tier(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--memory-limit", type=size, metavar="SIZE", help="the table's most RAM, such as 8G"
+        "--memory-limit", type=byte_size, metavar="SIZE", help="the table's most RAM, such as 8G"
     )
     parser.add_argument("--ssd-path", metavar="DIR", help="where the rows beyond that limit go")
 

@@ -3,6 +3,7 @@
 import datetime
 import math
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -16,6 +17,18 @@ from boxps.slot import Slot
 from boxps.trainer import defaults
 
 DATE = "{date}"
+
+_UNITS = "KMGT"
+_NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
+# The command line has an option for each, so a job file may have them outside its config.
+_IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")
+
+
+def byte_size(text: str) -> int:
+    """Such as `500M` or `8GiB`. Every unit is a power of 1024."""
+    if match := re.fullmatch(f"([0-9]+(?:[.][0-9]+)?) ?(?:([{_UNITS}])I?)?B?", text.upper()):
+        return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
+    raise ValueError(f"memory_limit must be a size such as 500M or 8G, not {text!r}")
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,8 @@ class Job:
             options = {name.replace("-", "_"): value for name, value in stored.items()}
             config = dict(_arguments.instance("config", options.pop("config", {}), dict))
             config |= {name: options.pop(name) for name in _IN_CONFIG if name in options}
+            if isinstance(config.get("memory_limit"), str):
+                config["memory_limit"] = byte_size(config["memory_limit"])
             if unknown := options.keys() - (known := cls.__dataclass_fields__.keys()):
                 raise ValueError(
                     f"{min(unknown)!r} is not an option; those are: {', '.join(known)}"
@@ -127,8 +142,3 @@ class Job:
             raise ValueError(f"days must be FIRST..LAST, but {first} is after {last}")
         days = (start + datetime.timedelta(n) for n in range((end - start).days + 1))
         return [day.isoformat().replace("-", "") for day in days]
-
-
-_NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
-# The command line has an option for each, so a job file may have them outside its config.
-_IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")

@@ -1,0 +1,153 @@
+//! Fails each write, sync, rename and removal of a save in turn, and then cuts the power.
+
+mod support;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use boxps::error::{Error, Result};
+use boxps::saving::{self, BaseOptions, Extras, ServingTable};
+use boxps::simd::Simd;
+use boxps::storage::{Commit, Folder};
+use boxps::table::{Config, KeyGradients, Table};
+use boxps::threads::Cancel;
+use support::{Disk, Fault, rows};
+
+const DIM: usize = 2;
+
+fn new_table() -> Arc<Table> {
+    let config = Config { embedx_threshold: 0.15, ..Config::new(DIM, 0) };
+    Table::new(config, 1, Simd::from_env().unwrap()).unwrap()
+}
+
+/// Adds keys with and without vectors, and removes one.
+fn train(table: &Table, keys: Range<u64>) {
+    let (cancel, first) = (&Cancel::default(), keys.start);
+    let keys: Vec<_> = keys.clone().chain(keys.step_by(2)).collect();
+    let values = vec![0.5; keys.len() * (1 + DIM)];
+    table.push(&keys, KeyGradients { values: &values, ..Default::default() }, cancel).unwrap();
+    table.remove(&[first / 2], cancel).unwrap();
+}
+
+fn save(table: &Table, disk: &Disk, tensors: &[u8]) -> Result<()> {
+    let extras = Extras { tensors, ..Extras::default() };
+    saving::save(table, &disk.folder(), &extras, 2, &Cancel::default()).map(drop)
+}
+
+/// The latest checkpoint's rows and tensors. Every other that is listed must be whole too.
+fn restored(disk: &Disk) -> Option<(Vec<Vec<u32>>, Vec<u8>)> {
+    let (folder, table, cancel) = (disk.folder(), new_table(), &Cancel::default());
+    let numbers = Commit::numbers(&*folder).unwrap().into_iter();
+    let models = numbers.map(|number| {
+        let commit = Commit::open(&folder, Some(number)).unwrap();
+        saving::load(&table, &commit, cancel).unwrap();
+        (rows(&table), commit.tensors(cancel).unwrap().unwrap())
+    });
+    models.collect::<Vec<_>>().pop()
+}
+
+/// Calls `attempt` with each fault at each operation. It returns how many operations it made.
+fn with_every_fault(attempt: impl Fn(Fault) -> usize) {
+    let operations = attempt(Fault::None);
+    assert!(operations >= 10, "only {operations} operations");
+    for at in 0..operations {
+        for fault in [Fault::Once(at), Fault::Late(at), Fault::From(at)] {
+            attempt(fault);
+        }
+    }
+}
+
+#[test]
+fn the_last_checkpoint_always_loads() {
+    // The first save; one that builds on another; and one that also frees the files of a retired one.
+    for earlier in [0u8, 1, 4] {
+        with_every_fault(|fault| {
+            let (table, disk) = (new_table(), Disk::default());
+            for round in 0..earlier {
+                train(&table, u64::from(round) * 4..40);
+                save(&table, &disk, &[round]).unwrap();
+            }
+            let old = (earlier > 0).then(|| (rows(&table), vec![earlier - 1]));
+            train(&table, 30..50);
+            let new = Some((rows(&table), vec![earlier]));
+
+            disk.set_fault(fault);
+            let (outcome, operations) = (save(&table, &disk, &[earlier]), disk.operations());
+            disk.set_fault(Fault::None);
+            assert!(matches!(outcome, Ok(()) | Err(Error::Checkpoint { .. })));
+            for survivor in disk.after_power_cuts().iter().chain([&disk]) {
+                let found = restored(survivor);
+                assert!(found == new || (outcome.is_err() && found == old));
+            }
+
+            // The same table can go on, and so can a process that starts after the cut.
+            let restarted = disk.after_power_cuts().pop().unwrap();
+            train(&table, 45..60);
+            for disk in [disk, restarted] {
+                save(&table, &disk, b"next").unwrap();
+                for survivor in disk.after_power_cuts() {
+                    assert_eq!(restored(&survivor), Some((rows(&table), b"next".to_vec())));
+                }
+                let commits = Commit::numbers(&disk).unwrap().into_iter();
+                let commits: Vec<_> =
+                    commits.map(|n| Commit::open(&disk.folder(), Some(n)).unwrap()).collect();
+                let is_used = |name: &String| {
+                    commits.iter().any(|c| c.manifest.files().any(|f| &f.name == name))
+                };
+                let others = disk.list().unwrap().into_iter().filter(|name| !is_used(name));
+                assert_eq!(
+                    others.count(),
+                    commits.len(),
+                    "only manifests are left beside their files"
+                );
+            }
+            operations
+        });
+    }
+}
+
+#[test]
+fn a_failed_delta_loses_no_change() {
+    let (cancel, extras) = (&Cancel::default(), &Extras::default());
+    let pulled = |table: &Table| {
+        let mut out = vec![0.0; 70 * (3 + DIM)];
+        table.pull(&(0..70).collect::<Vec<_>>(), &mut out, cancel).unwrap();
+        out
+    };
+    let served = |disk: &Disk| {
+        pulled(
+            ServingTable::open(&disk.folder(), 1, Simd::from_env().unwrap(), cancel)
+                .unwrap()
+                .table(),
+        )
+    };
+    with_every_fault(|fault| {
+        let (table, disk) = (new_table(), Disk::default());
+        let (folder, options) =
+            (disk.folder(), BaseOptions { date: None, is_float16: false, keep: 1 });
+        train(&table, 0..40);
+        saving::save_base(
+            &table,
+            [&folder, &Disk::default().folder()],
+            [extras; 2],
+            &options,
+            cancel,
+        )
+        .unwrap();
+        let old = pulled(&table);
+        train(&table, 30..50);
+
+        disk.set_fault(fault);
+        let outcome = saving::save_delta(&table, &folder, extras, false, cancel);
+        let operations = disk.operations();
+        disk.set_fault(Fault::None);
+        for survivor in disk.after_power_cuts() {
+            let found = served(&survivor);
+            assert!(found == pulled(&table) || (outcome.is_err() && found == old));
+        }
+        train(&table, 60..70);
+        saving::save_delta(&table, &folder, extras, false, cancel).unwrap();
+        assert_eq!(served(&disk), pulled(&table));
+        operations
+    });
+}

@@ -1,0 +1,201 @@
+"""Rows from and to Paddle's text tables and Arrow."""
+
+import gzip
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import boxps
+from boxps import optim
+from helpers import GOLDEN, push
+
+pytestmark = pytest.mark.cpu_only
+
+PADDLE = GOLDEN / "paddle-table"
+PULLED = json.loads((GOLDEN / "paddle-table.json").read_text())["pulled_after_load"]
+
+
+def new_table(dim=8, **settings):
+    return boxps.BoxWrapper(dim, config=boxps.Config(**settings)).table
+
+
+def numbers(folder):
+    """Each file's lines, by key."""
+    return {
+        file.name: {
+            key: np.array(rest, np.float32).tolist()
+            for key, *rest in map(str.split, file.read_text().splitlines())
+        }
+        for file in (folder / "000").iterdir()
+    }
+
+
+@pytest.fixture
+def model(tmp_path):
+    return shutil.copytree(PADDLE / "checkpoint", tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", [*PULLED, "checkpoint-gz"])
+@pytest.mark.parametrize("threshold", [0, 10])
+def test_an_import_pulls_what_paddle_pulled(name, threshold):
+    table, pulled = new_table(embedx_threshold=threshold), PULLED.get(name, PULLED["checkpoint"])
+    assert table.import_paddle(PADDLE / name) == len(table)
+    expected = np.array(list(pulled.values()), np.float32)
+    np.testing.assert_array_equal(table.pull([int(key) for key in pulled]), expected)
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "after-shrink", "base"])
+def test_an_export_has_the_files_and_numbers_that_paddle_wrote(name, tmp_path):
+    table = new_table()
+    table.import_paddle(PADDLE / name)
+    assert table.export_paddle(tmp_path, shard_num=5) == len(table)
+    assert numbers(tmp_path) == numbers(PADDLE / name)
+    with pytest.raises(boxps.CheckpointError, match="not empty"):
+        table.export_paddle(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["000"]
+
+
+@pytest.mark.parametrize("accessor", ["CtrCommonAccessor", "CtrDymfAccessor"])
+@pytest.mark.parametrize("rule", [optim.StdAdaGrad, optim.Adam, optim.SharedAdam, optim.SGD])
+def test_a_round_trip_through_text_keeps_every_bit(rule, accessor, tmp_path):
+    box = boxps.BoxWrapper(3, config=boxps.Config(optimizer=rule(), embedx_threshold=0.5))
+    for seed in range(3):
+        push(box, range(-50, 50), shows=np.arange(100) % 4 + 0.1, seed=seed)
+    box.table.export_paddle(tmp_path, accessor=accessor)
+    assert len(list((tmp_path / "000").iterdir())) == 1000
+    table = new_table(3, optimizer=rule())
+    table.import_paddle(tmp_path, accessor=accessor)
+    assert table.to_arrow() == box.table.to_arrow()
+
+
+def test_the_gpu_accessor_has_its_own_order(tmp_path):
+    (tmp_path / "007").mkdir()
+    (tmp_path / "007" / "part-000-00000").write_text("9 2 0.5 8 1 0.25 3 -1 2 4 0.75 -0.75\n")
+    table = new_table(2)
+    table.import_paddle(tmp_path, accessor="CtrDymfAccessor", table_id=7)
+    row = [9, 0, 8, 1, 0.5, 2, 0.25, True, [0.75, -0.75], [3], [4]]
+    assert list(table.to_arrow().to_pylist()[0].values()) == row
+
+
+def test_weights_of_another_rule_survive_the_first_step_of_ftrl(tmp_path):
+    table = new_table(optimizer=optim.Ftrl(l1=0.5, l2=1))
+    with pytest.raises(ValueError, match="no Ftrl rule"):
+        table.import_paddle(PADDLE / "checkpoint")
+    table.import_paddle(PADDLE / "checkpoint", optimizer=optim.AdaGrad())
+    keys = [int(key) for key in PULLED["checkpoint"]]
+    table.push(keys, np.zeros((len(keys), 9)), shows=np.zeros(len(keys)))
+    expected = np.array(list(PULLED["checkpoint"].values()))
+    has_vector = expected[:, 3:].any(1)
+    np.testing.assert_allclose(table.pull(keys)[has_vector], expected[has_vector], 1e-6, 1e-7)
+    table.export_paddle(tmp_path, shard_num=1, optimizer=optim.Adam())
+    assert new_table(optimizer=optim.Adam()).import_paddle(tmp_path) == len(keys)
+
+
+def test_text_as_people_save_it_imports_alike(model):
+    for file in (model / "000").iterdir():
+        text = file.read_text().replace(" ", " \t").replace("\n", " \r\n\r\n")
+        file.write_bytes(b"\xef\xbb\xbf" + text.rstrip().encode())
+    (model / "000" / "_SUCCESS").touch()
+    tables = new_table(), new_table()
+    tables[0].import_paddle(model)
+    tables[1].import_paddle(PADDLE / "checkpoint")
+    assert tables[0].to_arrow() == tables[1].to_arrow()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("5 1 0 0 1 0 -nan 0", "embed_w has NaN"),
+        ("5 1 0 0 inf 0 0 0", "show is inf"),
+        ("5 1 0 0 1 0 0 -9", "AdaGrad cannot have made"),
+        ("5 1 0 0 1 0 0 0 1 2", "has 9 numbers .* give 7 or 16"),
+        ("5 1 0 0 1 0 0,5 0", "'0,5' is not a number"),
+        (f"{2**64} 1 0 0 1 0 0 0", "not a 64-bit key"),
+    ],
+)
+def test_a_bad_line_is_named_or_on_request_skipped(model, line, cause):
+    with (model / "000" / "part-000-00004").open("a") as file:
+        print(line, file=file)
+    table = new_table()
+    with pytest.raises(boxps.DataError, match=f"part-000-00004, line 5: .*{cause}"):
+        table.import_paddle(model)
+    assert len(table) == 0
+    with pytest.warns(UserWarning, match="skipped 1 bad line"):
+        assert table.import_paddle(model, skip_bad_lines=True) == 30
+
+
+def test_a_missing_shard_or_a_cut_archive_is_no_smaller_model(model):
+    table, file = new_table(), model / "000" / "part-000-00001"
+    text = file.read_bytes()
+    file.unlink()
+    with pytest.raises(boxps.CheckpointError, match="shard 1 is missing"):
+        table.import_paddle(model)
+    file.with_suffix(".gz").write_bytes(gzip.compress(text)[:-9])
+    with pytest.raises(boxps.CheckpointError, match=r"00001\.gz: cannot be read"):
+        table.import_paddle(model)
+    with pytest.raises(FileNotFoundError, match="000/000"):
+        table.import_paddle(model / "000")
+    assert len(table) == 0
+
+
+def test_a_round_trip_through_parquet_keeps_every_bit(tmp_path):
+    config = boxps.Config(optimizer=optim.Adam(), embedx_threshold=0.2)
+    box, other = (boxps.BoxWrapper(3, 2, config=config) for _ in "ab")
+    for date in ("20260101", "20260102"):
+        push(box, range(-500, 500), shows=np.arange(1000) % 3)
+        box.save_base(tmp_path / "batch", tmp_path / "base", date)
+    pq.write_table(box.table.to_arrow(), tmp_path / "rows.parquet", row_group_size=300)
+    rows = pq.read_table(tmp_path / "rows.parquet")
+    push(other, [3, 4])
+    assert other.table.import_arrow(rows.slice(0, 450)) == 450
+    assert other.table.import_arrow(rows.slice(450).to_reader()) == 550
+    assert other.table.to_arrow() == box.table.to_arrow()
+
+
+def test_a_torch_embedding_becomes_rows_that_go_on_learning(tmp_path):
+    import torch
+
+    embedding = torch.nn.Embedding(10, 4)
+    box = boxps.BoxWrapper(4, config=boxps.Config(optimizer=optim.Adam(learning_rate=0.1)))
+    box.table.import_arrow({"key": torch.arange(10), "embedx": embedding.weight})
+    box.save_delta(tmp_path)
+    served = boxps.ServingTable(tmp_path).pull(range(10))
+    np.testing.assert_array_equal(served[:, 3:], embedding.weight.detach())
+    embedding.weight.grad = torch.ones(10, 4)
+    torch.optim.Adam(embedding.parameters(), 0.1).step()
+    box.table.push(range(10), np.ones((10, 5)))
+    np.testing.assert_allclose(box.table.pull(range(10))[:, 3:], embedding.weight.detach(), 0, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("columns", "error", "cause"),
+    [
+        ({"key": [1, 1]}, boxps.DataError, "key 1 has more than one row"),
+        ({"key": pa.array([1, None])}, boxps.DataError, "key has nulls"),
+        ({"key": np.array([1.0, 2.0])}, TypeError, "integers"),
+        ({"embedx": [[1, 2], [3]]}, boxps.DataError, "lists of 1 to 2"),
+        ({"embedx": [[1, 2], [3, None]]}, boxps.DataError, "embedx has nulls"),
+        ({"embedx": np.ones((2, 3))}, ValueError, "3 values a row, and this table needs 2"),
+        ({"embedx": [[1, 2], [3, 1e39]]}, boxps.DataError, "row 1, key 2: embedx has inf"),
+        ({"show": [1, -1]}, boxps.DataError, "show is -1"),
+        ({"embed_w": ["a", "b"]}, TypeError, "numbers"),
+        ({"weight": [1, 2]}, ValueError, "no 'weight'"),
+    ],
+)
+def test_bad_columns_are_named_and_import_nothing(columns, error, cause):
+    table = new_table(2)
+    with pytest.raises(error, match=cause):
+        table.import_arrow({"key": [1, 2]} | columns)
+    assert len(table) == 0
+
+
+def test_an_import_waits_for_fed_passes_to_go(box, dataset):
+    data = dataset(box, [[[1], [2]]])
+    with pytest.raises(boxps.StateError, match="release_memory"):
+        box.table.import_arrow({"key": [1]})
+    data.release_memory()
+    assert box.table.import_arrow({"key": [1]}) == 1

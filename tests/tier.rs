@@ -1,0 +1,157 @@
+//! A table that spills, and that is saved and loaded along the way, against one that stays in RAM.
+
+mod support;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use boxps::saving::{self, BaseOptions, Extras, ServingTable};
+use boxps::simd::Simd;
+use boxps::storage::Commit;
+use boxps::table::{Ageing, Config, Hold, KeyGradients, Table, Tier};
+use boxps::threads::Cancel;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use support::{Disk, rows};
+
+const DIM: usize = 40;
+const KEYS: u64 = 6000;
+/// About a third of what all the keys take.
+const LIMIT: u64 = 520_000;
+
+#[derive(Clone, Debug)]
+enum Action {
+    Push(Vec<u64>),
+    Remove(Vec<u64>),
+    Feed(Vec<u64>),
+    Release,
+    Shrink,
+    Save,
+    Restart,
+    Base,
+    Delta,
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    prop_oneof![
+        6 => vec(0..KEYS, 0..4000).prop_map(Action::Push),
+        1 => vec(0..KEYS, 0..1500).prop_map(Action::Remove),
+        3 => vec(0..KEYS, 0..700).prop_map(Action::Feed),
+        9 => proptest::sample::select(vec![
+            Action::Release, Action::Shrink, Action::Save, Action::Restart, Action::Base, Action::Delta
+        ]),
+    ]
+}
+
+struct Side {
+    table: Arc<Table>,
+    holds: Vec<(Vec<u64>, Hold)>,
+    checkpoints: Disk,
+    exports: Disk,
+}
+
+impl Side {
+    fn new(table: Arc<Table>) -> Self {
+        Self { table, holds: Vec::new(), checkpoints: Disk::default(), exports: Disk::default() }
+    }
+
+    /// Returns the counts that the action reports.
+    fn act(&mut self, action: &Action, date: i32) -> boxps::error::Result<[u64; 2]> {
+        let (table, cancel, extras) = (&self.table, &Cancel::default(), &Extras::default());
+        let (checkpoints, exports) = (&self.checkpoints.folder(), &self.exports.folder());
+        match action {
+            Action::Push(keys) => {
+                let values: Vec<_> =
+                    (0..keys.len() * (1 + DIM)).map(|n| (n % 17) as f32 - 8.0).collect();
+                table.push(keys, KeyGradients { values: &values, ..Default::default() }, cancel)?;
+            }
+            Action::Remove(keys) => return Ok([table.remove(keys, cancel)?, 0]),
+            Action::Feed(keys) => self.holds.push((keys.clone(), table.feed(keys, None, cancel)?)),
+            Action::Release => drop(self.holds.pop()),
+            Action::Shrink => return Ok([table.shrink(cancel)?, 0]),
+            Action::Save | Action::Restart if !table.has_tier() => {}
+            Action::Save => drop(saving::save(table, checkpoints, extras, 1, cancel)?),
+            Action::Restart => {
+                saving::save(table, checkpoints, extras, 1, cancel)?;
+                self.holds.clear();
+                saving::load(table, &Commit::open(checkpoints, None)?, cancel)?;
+            }
+            Action::Base => {
+                let options = BaseOptions { date: Some(date), is_float16: false, keep: 1 };
+                let [base, _] = saving::save_base(
+                    table,
+                    [exports, checkpoints],
+                    [extras; 2],
+                    &options,
+                    cancel,
+                )?;
+                return Ok([base.rows, 0]);
+            }
+            Action::Delta => {
+                let delta = saving::save_delta(table, exports, extras, false, cancel)?;
+                return Ok([delta.rows, delta.removed]);
+            }
+        }
+        Ok([0, 0])
+    }
+}
+
+fn pulled(table: &Table) -> Vec<f32> {
+    let mut out = vec![f32::NAN; KEYS as usize * (3 + DIM)];
+    table.pull(&(0..KEYS).collect::<Vec<_>>(), &mut out, &Cancel::default()).unwrap();
+    out
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: ProptestConfig::default().cases / 16,
+        max_shrink_iters: 200,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn neither_the_tier_nor_a_restart_changes_a_bit(
+        actions in vec(action(), 10..30),
+        embedx_threshold in prop_oneof![Just(0.0f32), Just(0.15)],
+        has_thresholds in any::<bool>(),
+        threads in 1..4usize,
+    ) {
+        let lasting = Ageing { show_click_decay_rate: 0.9, delete_threshold: 0.085, ..Ageing::default() };
+        let ageing = match has_thresholds {
+            true => Ageing { base_threshold: 0.12, delta_threshold: 0.15, delete_after_unseen_days: 1.0, ..lasting },
+            false => lasting,
+        };
+        let config = Config { embedx_threshold, ageing, ..Config::new(DIM, 0) };
+        let (folder, simd, cancel) = (tempfile::tempdir()?, Simd::from_env()?, &Cancel::default());
+        let tier = Tier::new(LIMIT, folder.path())?;
+        let mut plain = Side::new(Table::new(config, 1, simd)?);
+        let mut tiered = Side::new(Table::with_tier(config, threads, simd, Some(tier))?);
+        for (action, date) in actions.iter().zip(0..) {
+            prop_assert_eq!(plain.act(action, date)?, tiered.act(action, date)?);
+            prop_assert!(rows(&plain.table) == rows(&tiered.table));
+            prop_assert!(pulled(&plain.table) == pulled(&tiered.table));
+            let (ours, theirs) = (tiered.table.stats(), plain.table.stats());
+            prop_assert_eq!((ours.keys, ours.vectors), (theirs.keys, theirs.vectors));
+            prop_assert!(ours.ram_bytes <= LIMIT, "{} bytes", ours.ram_bytes);
+
+            // Until it is void, a hold keeps its rows, and shares none between two keys.
+            let valid = tiered.holds.iter().filter(|(_, hold)| !hold.is_void());
+            let pairs = valid.flat_map(|(keys, hold)| keys.iter().zip(hold.row_numbers().iter()));
+            let pairs: BTreeSet<_> = pairs.collect();
+            let (keys, numbers): (BTreeSet<u64>, BTreeSet<u32>) = pairs.iter().map(|(a, b)| (**a, **b)).unzip();
+            prop_assert_eq!([keys.len(), numbers.len()], [pairs.len(); 2]);
+            prop_assert!(ours.keys - ours.ssd_keys + ours.reserved_rows >= keys.len() as u64);
+
+            if matches!(action, Action::Base | Action::Delta) {
+                let [ours, theirs] = [&tiered, &plain].map(|side| {
+                    pulled(ServingTable::open(&side.exports.folder(), 1, simd, cancel).unwrap().table())
+                });
+                prop_assert!(ours == theirs);
+                prop_assert!(has_thresholds || ours == pulled(&plain.table));
+            }
+        }
+    }
+}
