@@ -116,10 +116,16 @@ def main(folder: Path) -> None:
 
         data.end_pass(True)
         data.release_memory()
+        box.save_delta(folder / f"delta-{number}", tensors=boxps.torch.state_tensors(join))
         scores = (f"{name} AUC {box.get_metric_msg(name)[0]:.4f}" for name in box.metrics)
         print(f"pass {number}: {page_views} page views,", ", ".join(scores))
 
     print(f"{box.table.to_arrow()['show'].to_numpy().sum():.0f} shows")
+    networks = torch.nn.ModuleDict({"join": join, "update": update})
+    box.shrink_table()
+    box.save_base(
+        folder / "batch", folder / "base", "20260102", tensors=boxps.torch.state_tensors(networks)
+    )
     box.finalize()
 
 
