@@ -75,13 +75,16 @@ pub struct BadLine {
     pub path: PathBuf,
     /// Counted from 1, blank lines included.
     pub line: u64,
+    /// It is a row of a table, which has no lines.
+    pub is_row: bool,
     pub slot: Option<String>,
     pub cause: String,
 }
 
 impl fmt::Display for BadLine {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}, line {}", self.path.display(), self.line)?;
+        let unit = if self.is_row { "row" } else { "line" };
+        write!(out, "{}, {unit} {}", self.path.display(), self.line)?;
         if let Some(slot) = &self.slot {
             write!(out, ", slot '{slot}'")?;
         }

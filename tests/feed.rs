@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use boxps::error::{Error, Result};
-use boxps::feed::{DataType, Format, ReadOptions, Reader, Records, Selection, Slot};
+use boxps::feed::{DataType, Format, Input, ReadOptions, Reader, Records, Selection, Slot};
 use boxps::threads::{Cancel, Pool};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -139,7 +139,12 @@ fn write(folder: &TempDir, files: &[impl AsRef<[u8]>]) -> Vec<PathBuf> {
 }
 
 fn read_all(paths: Vec<PathBuf>, options: ReadOptions) -> Result<Records> {
-    Reader::new(paths, options)?.read(None, None, &Pool::new(2)?, &Cancel::default())
+    Reader::new(paths.iter().map(Input::local).collect(), options)?.read(
+        None,
+        None,
+        &Pool::new(2)?,
+        &Cancel::default(),
+    )
 }
 
 proptest! {
@@ -166,7 +171,8 @@ proptest! {
         });
         let defaults = ReadOptions::new(Format::MultiSlot, slots());
         let options = ReadOptions { chunk_bytes, skip_bad_lines, ..defaults };
-        let (mut reader, pool) = (Reader::new(paths.clone(), options)?, Pool::new(threads)?);
+        let inputs = paths.iter().map(Input::local).collect();
+        let (mut reader, pool) = (Reader::new(inputs, options)?, Pool::new(threads)?);
         loop {
             let (mut good, mut bad) = (Vec::new(), Vec::new());
             while good.len() < limit && let Some(line) = lines.next() {
@@ -200,7 +206,7 @@ proptest! {
     ) {
         let slots = match format {
             Format::MultiSlot => vec![Slot::keys("a"), Slot::dense_floats("b", 1)],
-            Format::Criteo => Vec::new(),
+            _ => Vec::new(),
         };
         let folder = TempDir::new()?;
         let defaults = ReadOptions::new(format, slots);

@@ -4,13 +4,16 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::schema::{Weighted, Widths};
+use super::schema::{Schema, Weighted, Widths};
 use crate::error::Error;
 
 /// A parser may load this many bytes past the newline that ends its text.
 pub const PADDING: usize = 32;
 
 pub const MAX_LINE_BYTES: usize = 64 << 20;
+
+/// In one slot of one record.
+pub const MAX_VALUES: usize = 1 << 20;
 
 /// Only this many skipped lines are described; the rest are just counted.
 pub const EXAMPLES: usize = 5;
@@ -106,6 +109,11 @@ pub trait LineParser: Send + Sync {
     /// begins. The line is not blank. After a fault, the caller undoes what was appended.
     fn parse_line(&self, text: &[u8], start: usize, chunk: &mut Chunk)
     -> Result<usize, Box<Fault>>;
+
+    /// Whether a line that starts with `#` counts as blank.
+    fn has_comments(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Default)]
@@ -124,6 +132,10 @@ pub struct Chunk {
     pub is_transformed: bool,
     /// The read error that came in place of this chunk's text.
     pub failure: Option<Error>,
+    /// For a parser's use within a line.
+    pub scratch: Vec<[u32; 3]>,
+    widths: Widths,
+    skips_bad_lines: bool,
 }
 
 /// Where a chunk's text came from.
@@ -132,6 +144,8 @@ pub struct Origin {
     pub path: Arc<Path>,
     pub starts_file: bool,
     pub ends_file: bool,
+    /// It is a table, whose records are counted as rows and not as lines.
+    pub has_rows: bool,
     pub bytes: usize,
     /// A line over [`MAX_LINE_BYTES`] came just before the text, and was left out.
     pub is_overlong: bool,
@@ -143,6 +157,7 @@ impl Default for Origin {
             path: Path::new("").into(),
             starts_file: false,
             ends_file: false,
+            has_rows: false,
             bytes: 0,
             is_overlong: false,
         }
@@ -150,46 +165,75 @@ impl Default for Origin {
 }
 
 impl Chunk {
-    /// Replaces the contents with the records in `text`: whole lines, then [`PADDING`] bytes.
-    pub fn parse(&mut self, text: &[u8], parser: &dyn LineParser, widths: Widths, skip: bool) {
+    /// Empties it for the records of another piece.
+    pub fn begin(&mut self, origin: Origin, widths: Widths, skips_bad_lines: bool) {
         (self.records, self.lines, self.is_transformed) = (0, 0, false);
+        (self.origin, self.widths, self.skips_bad_lines) = (origin, widths, skips_bad_lines);
         self.rejected.clear();
         self.drop_partial_record(widths);
         if self.origin.is_overlong {
-            let limit = MAX_LINE_BYTES >> 20;
-            self.reject(Fault::new(
-                None,
-                format!("the line is longer than the limit of {limit} MiB"),
-            ));
-            self.lines += 1;
+            let cause =
+                format!("the line is longer than the limit of {} MiB", MAX_LINE_BYTES >> 20);
+            self.end_record(Err(Fault::new(None, cause)), 0);
+            self.lines = 1;
         }
-        let mut start = 0;
+    }
+
+    /// Keeps or rejects the record on that line of the piece, and returns whether to go on.
+    #[inline]
+    pub fn end_record(&mut self, outcome: Result<(), Box<Fault>>, line: u32) -> bool {
+        let Err(fault) = outcome else {
+            self.records += 1;
+            return true;
+        };
+        self.drop_partial_record(self.widths);
+        let fault = (self.rejected.len() < EXAMPLES).then_some(fault);
+        self.rejected.push(Rejected {
+            record: self.records as u32,
+            line: self.lines + line,
+            fault,
+        });
+        self.skips_bad_lines
+    }
+
+    /// Adds the records in `text`, which is whole lines and then [`PADDING`] bytes. Returns the lines.
+    pub fn parse_lines(&mut self, text: &[u8], parser: &dyn LineParser) -> u32 {
+        let (mut start, mut lines, has_comments) = (0, 0, parser.has_comments());
         while start + PADDING < text.len() {
-            let line = &text[start..];
-            let indent = line.iter().take_while(|byte| b" \t\r".contains(byte)).count();
-            if line[indent] == b'\n' {
-                start += indent + 1;
+            let rest = &text[start..];
+            let line = || &rest[..memchr::memchr(b'\n', rest).unwrap_or(rest.len())];
+            let indent = rest.iter().take_while(|byte| b" \t\r".contains(byte)).count();
+            if rest[indent] == b'\n' || (has_comments && rest[indent] == b'#') {
+                start += line().len() + 1;
             } else {
-                match parser.parse_line(text, start, self) {
-                    Ok(next) => (start, self.records) = (next, self.records + 1),
-                    Err(mut fault) => {
-                        let line = &line[..memchr::memchr(b'\n', line).unwrap_or(line.len())];
-                        if line.trim_ascii().contains(&b'\r') {
-                            fault.cause += " (the line has a carriage return inside; lines must end \
-                                            with LF or CRLF)";
-                        }
-                        self.drop_partial_record(widths);
-                        self.reject(fault);
-                        if !skip {
-                            break;
-                        }
-                        start += line.len() + 1;
+                let outcome = parser.parse_line(text, start, self).map(|next| start = next);
+                let outcome = outcome.map_err(|mut fault| {
+                    start += line().len() + 1;
+                    if line().trim_ascii().contains(&b'\r') {
+                        fault.cause += " (the line has a carriage return inside; lines must end \
+                                        with LF or CRLF)";
                     }
+                    fault
+                });
+                if !self.end_record(outcome, lines) {
+                    break;
                 }
             }
-            self.lines += 1;
+            lines += 1;
         }
-        self.drop_needless_ends();
+        lines
+    }
+
+    #[inline]
+    pub fn pair_all_weights(
+        &mut self,
+        schema: &Schema,
+        drop_padding: bool,
+    ) -> Result<(), Box<Fault>> {
+        schema.weighted().iter().try_for_each(|&pair| {
+            let outcome = self.pair_weights(pair, schema.widths(), drop_padding);
+            outcome.map_err(|cause| Fault::new(pair.slot, cause))
+        })
     }
 
     /// Checks that the record being added has a weight for each key. If asked to, drops each key 0
@@ -220,11 +264,6 @@ impl Chunk {
         self.ints.drop_needless_ends();
         self.floats.drop_needless_ends();
         self.texts.drop_needless_ends();
-    }
-
-    fn reject(&mut self, fault: Box<Fault>) {
-        let fault = (self.rejected.len() < EXAMPLES).then_some(fault);
-        self.rejected.push(Rejected { record: self.records as u32, line: self.lines, fault });
     }
 
     pub fn drop_partial_record(&mut self, widths: Widths) {

@@ -5,6 +5,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -14,23 +16,48 @@ use crate::threads::{Cancel, Process};
 /// How much of the end of its stderr a failure quotes.
 const QUOTED_BYTES: u64 = 2000;
 
+pub enum Stdin {
+    File(File),
+    Stream(Box<dyn Read + Send>),
+}
+
 pub struct Filter {
     child: Child,
     /// A file, since a pipe that nobody reads would fill up and stop the command.
     stderr: File,
+    /// What went wrong in reading a stream. To the command, that looks like its end.
+    failure: Receiver<io::Error>,
     process: Process,
 }
 
 impl Filter {
     /// Starts the command on `input`, and returns its output.
-    pub fn start(command: &str, input: File) -> io::Result<(Self, File)> {
+    pub fn start(command: &str, input: Stdin) -> io::Result<(Self, File)> {
+        let (report, failure) = mpsc::channel();
+        let input = match input {
+            Stdin::File(file) => Stdio::from(file),
+            Stdin::Stream(mut bytes) => {
+                let (reader, mut writer) = io::pipe()?;
+                thread::Builder::new().spawn(move || match io::copy(&mut bytes, &mut writer) {
+                    // A command need not read all of its input.
+                    Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                        _ = report.send(error)
+                    }
+                    _ => {}
+                })?;
+                reader.into()
+            }
+        };
         let (stderr, (output, writer)) = (tempfile::tempfile()?, io::pipe()?);
         let mut shell = Command::new("bash");
         shell.args(["-o", "pipefail", "-c", command]).process_group(0);
         shell.stdin(input).stdout(Stdio::from(writer)).stderr(stderr.try_clone()?);
         let failed = |error| io::Error::other(format!("cannot run bash for the command: {error}"));
         let child = shell.spawn().map_err(failed)?;
-        Ok((Self { child, stderr, process: Process::current() }, OwnedFd::from(output).into()))
+        Ok((
+            Self { child, stderr, failure, process: Process::current() },
+            OwnedFd::from(output).into(),
+        ))
     }
 
     /// Waits for a command whose output has ended, and fails unless it succeeded.
@@ -39,9 +66,12 @@ impl Filter {
             cancel.check().map_err(io::Error::other)?;
             match self.child.try_wait()? {
                 Some(status) => break status,
-                None => std::thread::sleep(Duration::from_millis(1)),
+                None => thread::sleep(Duration::from_millis(1)),
             }
         };
+        if let Ok(error) = self.failure.try_recv() {
+            return Err(error);
+        }
         if status.success() {
             return Ok(());
         }

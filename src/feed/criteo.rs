@@ -1,54 +1,13 @@
 //! Criteo's click logs: a label, 13 integers and 26 categories, separated by tabs.
 
+use super::cells::{Buckets, Cell};
 use super::chunk::{Chunk, Fault, LineParser, quoted};
-use super::keys::canonical;
-use super::number::{integer_bits, leading_digits};
 use super::{KeySpace, Place, Prefix, Schema, Slot};
 use crate::error::{Error, Result, require};
 
 const INTEGERS: usize = 13;
 const CATEGORIES: usize = 26;
 const FIELDS: usize = 1 + INTEGERS + CATEGORIES;
-
-/// The keys of one integer field, worked out once.
-struct Buckets {
-    space: KeySpace,
-    /// Of 0, 1, 2, and then of each power of two, from 2^1.
-    keys: [u64; 66],
-}
-
-impl Buckets {
-    fn new(space: KeySpace) -> Self {
-        let keys = std::array::from_fn(|index| match index as u32 {
-            small @ 0..=2 => space.integer_key(small),
-            index => space.bucket_key(index - 2),
-        });
-        Self { space, keys }
-    }
-
-    #[inline(always)]
-    fn of(&self, value: u64) -> u64 {
-        let bucket = 2 + (value | 1).ilog2() as usize;
-        self.keys[if value <= 2 { value as usize } else { bucket }]
-    }
-
-    /// `rest` is the text from the start of the cell on.
-    #[inline(always)]
-    fn key(&self, cell: &[u8], rest: &[u8]) -> Result<u64, &'static str> {
-        match leading_digits(rest) {
-            Some((value, len)) if len == cell.len() && len > 0 && (value > 2 || len == 1) => {
-                Ok(self.of(value))
-            }
-            _ => match canonical(cell) {
-                [] => Ok(self.space.key(b"")),
-                text => match integer_bits(text)? {
-                    value if value > 2 && text[0] != b'-' => Ok(self.of(value)),
-                    _ => Ok(self.space.key(text)),
-                },
-            },
-        }
-    }
-}
 
 enum Reading {
     LabelAsFloat,
@@ -67,6 +26,8 @@ struct Wanted {
 pub struct Criteo {
     wanted: Vec<Wanted>,
     wants_label: bool,
+    /// Whether the lines have one.
+    has_label: bool,
 }
 
 impl Criteo {
@@ -78,8 +39,25 @@ impl Criteo {
         std::iter::once(Slot::dense_floats("label", 1)).chain(embedded).collect()
     }
 
+    /// Says of the integer fields what their names imply, for when they come as columns.
+    pub fn mark_integers(slots: &mut [Slot]) {
+        let integers = &Self::slots()[1..=INTEGERS];
+        for slot in slots {
+            slot.bucketed = integers
+                .iter()
+                .any(|field| field.name.eq_ignore_ascii_case(slot.name.trim_ascii()));
+        }
+    }
+
+    /// The parser of labelled lines and, if the schema does without the label, that of the others.
+    pub fn variants(schema: &Schema) -> Result<Vec<Self>> {
+        let labelled = Self::new(schema, true)?;
+        let unlabelled = (!labelled.wants_label).then(|| Self::new(schema, false)).transpose()?;
+        Ok([labelled].into_iter().chain(unlabelled).collect())
+    }
+
     /// The schema may name any of the fields, in any order.
-    pub fn new(schema: &Schema) -> Result<Self> {
+    fn new(schema: &Schema, has_label: bool) -> Result<Self> {
         require!(
             schema.prefix() == Prefix::default(),
             "the Criteo format has no ins_id, content or logkey"
@@ -113,9 +91,18 @@ impl Criteo {
                 }
             };
             let is_embedded = matches!(place, Place::Keys(_));
-            wanted.push(Wanted { slot: index, field, reading, is_embedded });
+            wanted.push(Wanted {
+                slot: index,
+                field: field.saturating_sub((!has_label).into()),
+                reading,
+                is_embedded,
+            });
         }
-        Ok(Self { wants_label: wanted.iter().any(|wanted| wanted.field == 0), wanted })
+        Ok(Self {
+            wants_label: has_label && wanted.iter().any(|wanted| wanted.field == 0),
+            wanted,
+            has_label,
+        })
     }
 }
 
@@ -129,13 +116,14 @@ impl LineParser for Criteo {
         let text = &text[start..];
         let line = &text[..memchr::memchr(b'\n', text).unwrap_or(text.len())];
         let ends = field_ends(line);
-        let extra = line.get(ends[FIELDS - 1] + 1..).unwrap_or_default().trim_ascii_end();
+        let expected = FIELDS - usize::from(!self.has_label);
+        let extra = line.get(ends[expected - 1] + 1..).unwrap_or_default().trim_ascii_end();
         if !extra.is_empty() {
-            let fields = FIELDS + 1 + memchr::memchr_iter(b'\t', extra).count();
-            let cause = format!("the line has {fields} fields, but Criteo's have {FIELDS}");
+            let fields = expected + 1 + memchr::memchr_iter(b'\t', extra).count();
+            let cause = format!("the line has {fields} fields, but Criteo's have {expected}");
             return Err(Fault::new(None, cause));
         }
-        if !self.wants_label {
+        if self.has_label && !self.wants_label {
             // Without a label every field would be taken for the one before it.
             let cell = &line[..ends[0]];
             label(cell)
@@ -191,13 +179,30 @@ fn field_ends(line: &[u8]) -> [usize; FIELDS] {
     ends
 }
 
+#[inline]
 fn label(cell: &[u8]) -> Result<bool, &'static str> {
-    match canonical(cell) {
-        b"0" => Ok(false),
-        b"1" => Ok(true),
-        _ => {
-            Err("is not a label; a Criteo file is plain UTF-8 text with no header, and each line \
-                  starts with 0 or 1 and a tab")
-        }
-    }
+    Cell::Text(cell).label(false).map_err(|_| {
+        "is not a label; without a header, a Criteo file is UTF-8 text whose lines each start with \
+         0 or 1 and a tab"
+    })
+}
+
+/// Whether a file that starts so names its columns, and is to be read as a CSV.
+pub fn has_header(text: &[u8]) -> bool {
+    let lines = text.trim_ascii_start().split(|&byte| byte == b'\n').take(10);
+    let mut names = lines.map(|line| line.split(|byte| !byte.is_ascii_alphanumeric()));
+    names.any(|mut names| names.any(|name| name.eq_ignore_ascii_case(b"i13")))
+}
+
+/// Whether the lines of a file that starts so have labels. With them, the fourteenth field is a small
+/// integer, and without them an id of eight characters. Stripped tabs make a count of fields no proof.
+pub fn has_labels(text: &[u8]) -> bool {
+    let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+    let vote = |line: &[u8]| {
+        let ends = field_ends(line);
+        let is_full = ends[FIELDS - 2] < line.len();
+        let has_id = ends[INTEGERS].saturating_sub(ends[INTEGERS - 1] + 1) >= 8;
+        if is_full || (label(&line[..ends[0]]).is_ok() && !has_id) { 1 } else { -1 }
+    };
+    lines.take(1000).map(vote).sum::<i32>() > 0
 }

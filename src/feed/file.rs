@@ -1,53 +1,161 @@
-//! Reads a file, or a pipe in a way that can be cancelled.
+//! A file's bytes on their way to a parser: through a command, out of their compression, into UTF-8.
 //!
-//! A cancelled load that stayed blocked on a pipe would take the next load's first records.
+//! A pipe is read in a way that can be cancelled. A cancelled load that stayed blocked on one would
+//! take the next load's first records.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Cursor, Read};
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
+use encoding_rs::Encoding;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 
-use super::command::Filter;
-use crate::threads::Cancel;
+use super::command::{Filter, Stdin};
+use crate::threads::{Cancel, lock};
 
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
+pub type Bytes = Box<dyn Read + Send>;
+
+/// Opens a file that is not on a local disk.
+pub type StreamOpener = Arc<dyn Fn() -> io::Result<Bytes> + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct Transport {
+    /// A shell command that each file goes through.
+    pub command: Option<String>,
+    pub encoding: Option<&'static Encoding>,
+}
+
+enum Opened {
+    /// Apart from the others, since it can be read into memory that has not been cleared.
+    Plain(File),
+    Other(Bytes),
+}
+
 pub struct InputFile {
-    file: File,
-    may_block: bool,
-    /// The command that `file` is the output of.
-    filter: Option<Filter>,
+    /// What has been looked at, and not yet taken.
+    ahead: Cursor<Vec<u8>>,
+    rest: Opened,
+    /// That of the call under way. A file may serve many.
+    cancel: Arc<Mutex<Cancel>>,
 }
 
 impl InputFile {
-    /// Without a command, this does not wait for a pipe's writer.
-    pub fn open(path: &Path, command: Option<&str>, cancel: &Cancel) -> io::Result<Self> {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-        let Some(command) = command else {
-            return Ok(Self { may_block: !file.metadata()?.is_file(), file, filter: None });
+    pub fn open(
+        path: &Path,
+        stream: Option<&StreamOpener>,
+        transport: &Transport,
+        cancel: &Cancel,
+    ) -> io::Result<Self> {
+        let current = Arc::new(Mutex::new(cancel.clone()));
+        let waiting = |file, filter| {
+            Opened::Other(Box::new(Waiting { file, filter, cancel: Arc::clone(&current) }))
         };
-        // To the command, a pipe that has no writer yet would look like an empty file.
-        wait_until_readable(&file, cancel)?;
-        rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-        let (filter, output) = Filter::start(command, file)?;
-        Ok(Self { file: output, may_block: true, filter: Some(filter) })
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let source = match stream {
+            Some(open) => Stdin::Stream(open()?),
+            None => Stdin::File(rustix::fs::open(path, flags, Mode::empty())?.into()),
+        };
+        let rest = match (source, &transport.command) {
+            (Stdin::Stream(bytes), None) => Opened::Other(bytes),
+            (Stdin::File(file), None) if file.metadata()?.is_file() => Opened::Plain(file),
+            (Stdin::File(file), None) => waiting(file, None),
+            (source, Some(command)) => {
+                if let Stdin::File(file) = &source {
+                    // To the command, a pipe that has no writer yet would look like an empty file.
+                    wait_until_readable(file, cancel)?;
+                    rustix::fs::fcntl_setfl(file, OFlags::empty())?;
+                }
+                let (filter, output) = Filter::start(command, source)?;
+                waiting(output, Some(filter))
+            }
+        };
+        let mut file = Self { ahead: Cursor::default(), rest, cancel: current };
+        let is_named_so = path.extension().is_some_and(|end| end == "gz" || end == "zst");
+        file = match file.peek(4, cancel)? {
+            [0x1f, 0x8b, ..] => {
+                file.through(|bytes| Ok(Decoding("gzip", MultiGzDecoder::new(bytes))))?
+            }
+            // A frame, or one of those that parallel compressors put first.
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+                file.through(|bytes| Ok(Decoding("zstd", zstd::Decoder::new(bytes)?)))?
+            }
+            start if start.len() < 4 && is_named_so && transport.command.is_none() => {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    "the compressed file is cut short",
+                ));
+            }
+            _ => file,
+        };
+        match transport.encoding {
+            None => Ok(file),
+            encoding => file.through(|bytes| {
+                Ok(DecodeReaderBytesBuilder::new().encoding(encoding).build(bytes))
+            }),
+        }
+    }
+
+    fn through<R: Read + Send + 'static>(
+        self,
+        layer: impl FnOnce(Bytes) -> io::Result<R>,
+    ) -> io::Result<Self> {
+        let bytes: Bytes = match self.rest {
+            Opened::Plain(file) => Box::new(self.ahead.chain(file)),
+            Opened::Other(rest) => Box::new(self.ahead.chain(rest)),
+        };
+        Ok(Self {
+            ahead: Cursor::default(),
+            rest: Opened::Other(Box::new(layer(bytes)?)),
+            cancel: self.cancel,
+        })
+    }
+
+    /// The first `count` bytes, or all if there are fewer, of a file that has not been read yet.
+    pub fn peek(&mut self, count: usize, cancel: &Cancel) -> io::Result<&[u8]> {
+        let mut ahead = std::mem::take(self.ahead.get_mut());
+        self.read(count.saturating_sub(ahead.len()), &mut ahead, cancel)?;
+        self.ahead = Cursor::new(ahead);
+        Ok(self.ahead.get_ref())
     }
 
     /// Appends `count` bytes, or fewer at the end of the file, and returns how many.
     pub fn read(&mut self, count: usize, text: &mut Vec<u8>, cancel: &Cancel) -> io::Result<usize> {
-        let read = if self.may_block {
-            Waiting { file: &self.file, cancel }.take(count as u64).read_to_end(text)?
-        } else {
-            (&self.file).take(count as u64).read_to_end(text)?
+        *lock(&self.cancel) = cancel.clone();
+        let early = (&mut self.ahead).take(count as u64).read_to_end(text)?;
+        let left = (count - early) as u64;
+        let late = match &mut self.rest {
+            Opened::Plain(file) => file.take(left).read_to_end(text)?,
+            Opened::Other(bytes) => bytes.take(left).read_to_end(text)?,
         };
-        // Before the last lines are parsed, since a command that died may have cut one short.
-        if let Some(filter) = self.filter.as_mut().filter(|_| read < count) {
-            filter.finish(cancel)?;
-        }
-        Ok(read)
+        Ok(early + late)
+    }
+}
+
+/// Tells a decoder's own errors from those of what it reads.
+struct Decoding<R>(&'static str, R);
+
+impl<R: Read> Read for Decoding<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.1.read(buffer).map_err(|error| match error.raw_os_error() {
+            Some(_) => error,
+            None if matches!(
+                error.kind(),
+                io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
+            ) =>
+            {
+                error
+            }
+            None => io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("its {} is cut short or damaged: {error}", self.0),
+            ),
+        })
     }
 }
 
@@ -62,18 +170,25 @@ fn wait_until_readable(file: &File, cancel: &Cancel) -> io::Result<()> {
     }
 }
 
-struct Waiting<'a> {
-    file: &'a File,
-    cancel: &'a Cancel,
+struct Waiting {
+    file: File,
+    /// The command that `file` is the output of.
+    filter: Option<Filter>,
+    cancel: Arc<Mutex<Cancel>>,
 }
 
-impl Read for Waiting<'_> {
+impl Read for Waiting {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let cancel = &lock(&self.cancel).clone();
         loop {
-            wait_until_readable(self.file, self.cancel)?;
-            match self.file.read(buffer) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                outcome => return outcome,
+            wait_until_readable(&self.file, cancel)?;
+            match (self.file.read(buffer), &mut self.filter) {
+                (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => {}
+                // Before the last lines are parsed, since a command that died may have cut one short.
+                (Ok(0), Some(filter)) if !buffer.is_empty() => {
+                    return filter.finish(cancel).map(|()| 0);
+                }
+                (outcome, _) => return outcome,
             }
         }
     }

@@ -1,16 +1,21 @@
 //! Bytes to columnar records. Nothing here knows of tables.
 
 mod bookmark;
+mod cells;
 mod chunk;
 mod column;
+mod columns;
 mod command;
 mod criteo;
+mod csv;
 mod donors;
 mod file;
+mod intake;
 mod keys;
 mod multislot;
 mod number;
 mod order;
+mod pairs;
 mod prefix;
 mod rank_offset;
 mod reader;
@@ -20,10 +25,16 @@ mod slot_data;
 mod source;
 
 pub use bookmark::Bookmark;
+pub use cells::CellOptions;
 pub use column::{Column, Selection, Shape};
+pub use columns::{Array, SourceBatch, SourceColumn};
+pub use csv::{CsvFile, CsvOpener};
 pub use donors::{Donors, Reservoirs};
+pub use file::{Bytes, Transport};
+pub use intake::Input;
 pub use keys::KeySpace;
 pub use order::{Grouping, Order};
+pub use pairs::Notation;
 pub use rank_offset::RankRule;
 pub use reader::{Format, ReadOptions, Reader};
 pub use records::{Records, Skipped};

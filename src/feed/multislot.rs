@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::chunk::{Cells, Chunk, Fault, LineParser, quoted};
+use super::cells::{Cell, CellOptions};
+use super::chunk::{Cells, Chunk, Fault, LineParser, MAX_VALUES, quoted};
 use super::number::{integer_bits, leading_digits, leading_short_float};
-use super::{Place, Prefix, Schema};
+use super::{Place, Prefix, Schema, Slot};
 
 /// Paddle treats a sparse float as padding up to this size.
 const PADDING_FLOAT: f32 = 1e-6;
@@ -20,10 +21,12 @@ pub struct MultiSlot {
     schema: Arc<Schema>,
     runs: Vec<Run>,
     drop_padding: bool,
+    /// The slot that is known to be the label.
+    label: Option<usize>,
 }
 
 impl MultiSlot {
-    pub fn new(schema: &Arc<Schema>, drop_padding: bool) -> Self {
+    pub fn new(schema: &Arc<Schema>, drop_padding: bool, options: &CellOptions) -> Self {
         let places = schema.places();
         let mut runs = Vec::<Run>::new();
         for slot in schema.first_declared()..places.len() {
@@ -41,7 +44,11 @@ impl MultiSlot {
                 _ => runs.push(Run { slots: slot..slot + 1, drops_padding }),
             }
         }
-        Self { schema: Arc::clone(schema), runs, drop_padding }
+        let is_label = |slot: &Slot| {
+            slot.used && slot.dense == Some(1) && Some(&slot.name) == options.label.as_ref()
+        };
+        let label = schema.slots().iter().position(is_label);
+        Self { schema: Arc::clone(schema), runs, drop_padding, label }
     }
 
     /// Reads a run of key slots, where nearly all the time goes. Fails with the number of the bad
@@ -120,6 +127,10 @@ impl LineParser for MultiSlot {
         }
         for run in &self.runs {
             let (first, place) = (run.slots.start, &places[run.slots.start]);
+            if Some(first) == self.label {
+                line = parse_label(place, line, chunk).map_err(|cause| Fault::new(first, cause))?;
+                continue;
+            }
             let outcome = match place {
                 Place::Keys(_) => Self::parse_keys(run, line, &mut chunk.keys),
                 Place::Ints(_) => Self::parse_keys(run, line, &mut chunk.ints),
@@ -127,10 +138,7 @@ impl LineParser for MultiSlot {
             };
             line = outcome.map_err(|(slot, at)| Fault::new(first + slot, explain(at, place)))?;
         }
-        for &pair in schema.weighted() {
-            let outcome = chunk.pair_weights(pair, schema.widths(), self.drop_padding);
-            outcome.map_err(|cause| Fault::new(pair.slot, cause))?;
-        }
+        chunk.pair_all_weights(schema, self.drop_padding)?;
         // Paddle ignores the rest of the line, which hides a wrong count or a second record.
         if let Some(token) = line.token() {
             let cause = format!(
@@ -144,6 +152,18 @@ impl LineParser for MultiSlot {
     }
 }
 
+fn parse_label<'a>(place: &Place, start: Line<'a>, chunk: &mut Chunk) -> Result<Line<'a>, String> {
+    let mut line = start;
+    let token = line.count().filter(|&count| count == 1).and_then(|_| line.token());
+    let cell = Cell::Text(token.ok_or_else(|| explain(start, place))?);
+    let label = cell.label(false).map_err(|problem| format!("{} {problem}", cell.shown()))?;
+    match place {
+        Place::DenseInts(_) => chunk.dense_ints.values.push(label.into()),
+        _ => chunk.dense_floats.values.push(label.into()),
+    }
+    Ok(line)
+}
+
 /// Reads a slot that failed a second time, to say why.
 #[cold]
 fn explain(mut line: Line<'_>, place: &Place) -> String {
@@ -155,6 +175,9 @@ fn explain(mut line: Line<'_>, place: &Place) -> String {
         && count != cells.len() as u64
     {
         return format!("the count is {count}, but the slot is declared dense={}", cells.len());
+    }
+    if count > MAX_VALUES as u64 {
+        return format!("the count is {count}, above the limit of {MAX_VALUES} values");
     }
     let mut rest = line;
     let left = std::iter::from_fn(|| rest.token()).count();
@@ -217,10 +240,11 @@ impl<'a> Line<'a> {
             self.0 = rest;
             return Some(u64::from(digit - b'0'));
         }
-        match leading_digits(self.0) {
-            Some((count, len)) if self.accept(len) => Some(count),
-            _ => count_of(self.token()?),
-        }
+        let count = match leading_digits(self.0) {
+            Some((count, len)) if self.accept(len) => count,
+            _ => count_of(self.token()?)?,
+        };
+        (count <= MAX_VALUES as u64).then_some(count)
     }
 
     #[inline(always)]

@@ -31,7 +31,8 @@ impl Order {
     ) -> Result<Self> {
         require!(
             grouping.is_none() || records.schema.prefix().logkey,
-            "page views need each record's logkey; call set_parse_logkey(True) before the load"
+            "page views need each record's logkey; before the load, call set_parse_logkey(True), or \
+             set_columns(page_view=...)"
         );
         let order_of = |len: usize| match seed {
             Some(seed) => permutation(len, seed, cancel),

@@ -12,11 +12,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::bookmark::RecordsDigest;
-use super::chunk::{Chunk, EXAMPLES, LineParser, Rejected};
+use super::chunk::{Chunk, EXAMPLES, Rejected};
+use super::columns::Columns;
 use super::criteo::Criteo;
-use super::multislot::MultiSlot;
-use super::source::Source;
-use super::{Bookmark, Records, Schema, SchemaOptions, Slot, Transform};
+use super::intake::Intake;
+use super::{
+    Bookmark, CellOptions, CsvOpener, Input, Notation, Records, Schema, SchemaOptions, Slot,
+    Transform, Transport,
+};
 use crate::error::{BadLine, Error, Result, require};
 use crate::threads::{Cancel, Pool, lock};
 
@@ -24,6 +27,9 @@ use crate::threads::{Cancel, Pool, lock};
 pub enum Format {
     MultiSlot,
     Criteo,
+    Pairs(Notation),
+    /// Named columns: CSV, or batches.
+    Table,
 }
 
 /// The text that a thread parses in one round, which bounds what can pile up behind a slow chunk.
@@ -32,6 +38,9 @@ const ROUND_CHUNKS: usize = 32;
 
 const SKIPPED_AT_ONCE: u64 = 1 << 16;
 
+/// So few bad lines are skipped whatever their share.
+const FEW_BAD_LINES: u64 = 20;
+
 #[derive(Clone)]
 pub struct ReadOptions {
     pub format: Format,
@@ -39,13 +48,18 @@ pub struct ReadOptions {
     pub slots: Vec<Slot>,
     pub schema: SchemaOptions,
     pub drop_padding: bool,
+    pub cells: CellOptions,
+    /// In a format of pairs, whether a slot that is not declared is a fault.
+    pub has_all_slots: bool,
+    pub csv: Option<CsvOpener>,
     pub skip_bad_lines: bool,
+    /// The most that may be skipped, of all lines so far.
+    pub max_bad_share: f64,
     /// The text that a thread parses at once. With its records it should fit the L2 cache.
     pub chunk_bytes: usize,
     /// The most threads that parse at once.
     pub threads: usize,
-    /// A shell command that each file goes through.
-    pub command: Option<String>,
+    pub transport: Transport,
     pub transform: Option<Transform>,
     /// Where to begin. Only a reader that is given one makes bookmarks that can be checked.
     pub start: Option<Bookmark>,
@@ -58,26 +72,33 @@ impl ReadOptions {
             slots,
             schema: SchemaOptions::default(),
             drop_padding: true,
+            cells: CellOptions::default(),
+            has_all_slots: false,
+            csv: None,
             skip_bad_lines: false,
+            max_bad_share: 1.0,
             chunk_bytes: 256 << 10,
             threads: usize::MAX,
-            command: None,
+            transport: Transport::default(),
             transform: None,
             start: None,
         }
     }
 
     pub fn schema(&self) -> Result<Schema> {
-        let slots = match self.format {
+        let mut slots = match self.format {
             Format::Criteo if self.slots.is_empty() => Criteo::slots(),
             _ => self.slots.clone(),
         };
+        if self.format == Format::Criteo {
+            Criteo::mark_integers(&mut slots);
+        }
         Schema::new(slots, self.schema.clone())
     }
 }
 
-struct Input {
-    source: Source,
+struct Inflow {
+    source: Intake,
     chunks_read: u64,
 }
 
@@ -100,6 +121,9 @@ struct Position {
     /// Its digest is brought up to date only at the end of a pass.
     bookmark: Bookmark,
     digest: Option<Box<RecordsDigest>>,
+    /// The records and bad lines of all earlier passes.
+    records: u64,
+    skipped: u64,
 }
 
 pub struct Reader {
@@ -115,38 +139,38 @@ pub struct Reader {
 /// What the tasks share.
 struct Parsing {
     schema: Arc<Schema>,
-    parser: Box<dyn LineParser>,
+    columns: Option<Columns>,
     skip_bad_lines: bool,
+    max_bad_share: f64,
     transform: Option<Transform>,
-    input: Mutex<Input>,
+    input: Mutex<Inflow>,
     chunks: Mutex<Chunks>,
 }
 
 impl Reader {
     /// Checks the options. No file is touched before the first [`Self::read`].
-    pub fn new(paths: Vec<PathBuf>, options: ReadOptions) -> Result<Self> {
+    pub fn new(inputs: Vec<Input>, options: ReadOptions) -> Result<Self> {
         require!(options.chunk_bytes > 0, "chunk_bytes must be positive");
         require!(options.threads > 0, "threads must be positive");
         let schema = Arc::new(options.schema()?);
-        let parser: Box<dyn LineParser> = match options.format {
-            Format::MultiSlot => Box::new(MultiSlot::new(&schema, options.drop_padding)),
-            Format::Criteo => Box::new(Criteo::new(&schema)?),
-        };
+        let has_columns = matches!(options.format, Format::Table | Format::Criteo);
         let files = options.start.map_or(0, |start| start.files);
-        let paths: Vec<_> = paths.into_iter().skip(files).collect();
-        let start = options.start.filter(|start| start.records > 0).zip(paths.first().cloned());
+        let inputs: Vec<_> = inputs.into_iter().skip(files).collect();
+        let start = options.start.filter(|start| start.records > 0);
+        let start = start.zip(inputs.first().map(|input| input.name.clone()));
         let position = Position {
             bookmark: Bookmark { files, ..Bookmark::default() },
             digest: options.start.map(|_| Box::default()),
             ..Position::default()
         };
-        let source = Source::new(paths, options.chunk_bytes, options.command);
+        let source = Intake::new(inputs, &schema, &options)?;
         let parsing = Parsing {
+            columns: has_columns.then(|| Columns::new(&schema, &options.cells)).transpose()?,
             schema,
-            parser,
+            max_bad_share: options.max_bad_share,
             skip_bad_lines: options.skip_bad_lines,
             transform: options.transform,
-            input: Mutex::new(Input { source, chunks_read: 0 }),
+            input: Mutex::new(Inflow { source, chunks_read: 0 }),
             chunks: Mutex::default(),
         };
         Ok(Self {
@@ -232,7 +256,10 @@ impl Reader {
         let Position { bookmark, digest, .. } = &*output.position;
         let digest = digest.as_ref().map_or(0, |digest| digest.finish());
         output.records.end = Bookmark { digest, ..*bookmark };
-        output.error.map_or(Ok(output.records), Err)
+        output.error.take().map_or_else(|| output.check_bad_share(), Err)?;
+        output.position.records += output.records.len() as u64;
+        output.position.skipped += output.records.skipped.count;
+        Ok(output.records)
     }
 }
 
@@ -242,19 +269,17 @@ impl Parsing {
             let mut chunks = lock(&self.chunks);
             (chunks.spare.pop().unwrap_or_default(), chunks.spare_text.pop().unwrap_or_default())
         };
-        let (number, origin) = {
+        let (number, piece) = {
             let mut input = lock(&self.input);
-            let Some(origin) = input.source.read(&mut text, cancel).transpose() else { return };
+            let Some(piece) = input.source.read(&mut text, cancel).transpose() else { return };
             input.chunks_read += 1;
-            (input.chunks_read - 1, origin)
+            (input.chunks_read - 1, piece)
         };
-        match origin {
-            Ok(origin) => {
-                chunk.origin = origin;
-                chunk.parse(&text, &*self.parser, self.schema.widths(), self.skip_bad_lines);
-            }
-            Err(error) => chunk.failure = Some(error),
-        }
+        let outcome = piece.and_then(|(origin, piece)| {
+            chunk.begin(origin, self.schema.widths(), self.skip_bad_lines);
+            piece.parse(&text, self.columns.as_ref(), &mut chunk)
+        });
+        chunk.failure = outcome.err();
         let mut chunks = lock(&self.chunks);
         chunks.parked.insert(number, chunk);
         chunks.spare_text.push(text);
@@ -341,7 +366,25 @@ impl Output<'_> {
         Ok(())
     }
 
+    fn check_bad_share(&self) -> Result<()> {
+        let (latest, most) = (&self.records.skipped, self.parsing.max_bad_share);
+        let skipped = self.position.skipped + latest.count;
+        let lines = skipped + self.position.records + self.records.len() as u64;
+        if latest.count == 0 || skipped <= FEW_BAD_LINES || skipped as f64 <= most * lines as f64 {
+            return Ok(());
+        }
+        let example = latest.examples.first().map(|line| format!(". One is {line}"));
+        Err(Error::Data(format!(
+            "{skipped} of the first {lines} lines are bad, which is more than the --max-bad-share of {most}{}",
+            example.unwrap_or_default()
+        )))
+    }
+
     fn reject(&mut self, chunk: &Chunk, rejected: &Rejected) -> Result<()> {
+        // A pass of nothing but bad lines would never end.
+        if (self.records.skipped.count + 1).is_multiple_of(1 << 20) {
+            self.check_bad_share()?;
+        }
         let skipped = &mut self.records.skipped;
         skipped.count += 1;
         let Some(fault) = rejected.fault.as_ref().filter(|_| skipped.examples.len() < EXAMPLES)
@@ -351,6 +394,7 @@ impl Output<'_> {
         let line = BadLine {
             path: chunk.origin.path.to_path_buf(),
             line: self.position.line + u64::from(rejected.line) + 1,
+            is_row: chunk.origin.has_rows,
             slot: fault.slot.map(|slot| self.parsing.schema.slots()[slot].name.clone()),
             cause: fault.cause.clone(),
         };

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::chunk::Chunk;
-use super::{Bookmark, Column, Place, Schema};
+use super::{Bookmark, Column, Place, Schema, Selection};
 use crate::error::{BadLine, Result};
 use crate::threads::Cancel;
 
@@ -111,5 +111,21 @@ impl Records {
         self.dense_floats.append(&chunk.dense_floats, records.clone())?;
         self.len += records.len();
         Ok(())
+    }
+
+    /// The embedded slots in which hardly any key of the first records occurs twice.
+    pub fn nearly_unique_slots(&self) -> Vec<String> {
+        let is_unique = |cell: usize, records: usize| {
+            let mut keys =
+                self.keys.gather(&Selection::Run(0..records.min(self.len)), cell..cell + 1);
+            let count = keys.len();
+            keys.sort_unstable();
+            keys.dedup();
+            count >= 100 && 100 * keys.len() >= 98 * count
+        };
+        let names = self.schema.embedded_names().enumerate();
+        // Real ids can look unique in a small sample, so that only spares most slots the large one.
+        let unique = names.filter(|&(cell, _)| is_unique(cell, 512) && is_unique(cell, 1 << 16));
+        unique.map(|(_, name)| name.to_owned()).collect()
     }
 }

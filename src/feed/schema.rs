@@ -24,6 +24,13 @@ pub struct Slot {
     pub key_space: Option<String>,
     /// The float slot that has a weight for each of this slot's keys.
     pub weight: Option<String>,
+    /// Its name in the file, if that is another.
+    pub column: Option<String>,
+    /// False if its values are keys already.
+    pub hashed: bool,
+    pub bucketed: bool,
+    /// What divides a cell's text into several values.
+    pub separator: Option<String>,
 }
 
 impl Slot {
@@ -35,6 +42,10 @@ impl Slot {
             used: true,
             key_space: None,
             weight: None,
+            column: None,
+            hashed: true,
+            bucketed: false,
+            separator: None,
         }
     }
 
@@ -88,6 +99,8 @@ pub struct SchemaOptions {
     pub omitted: Vec<String>,
     /// The number that rows store for each embedded slot. If empty, its position.
     pub slot_ids: Vec<u32>,
+    /// The dense float slot that multiplies each record's loss.
+    pub record_weight: Option<String>,
 }
 
 /// A slot's cells within one of the columns of [`super::Records`].
@@ -134,12 +147,13 @@ pub struct Schema {
     first_declared: usize,
     weighted: Vec<Weighted>,
     slot_ids: Vec<u32>,
+    record_weight: Option<String>,
 }
 
 impl Schema {
     pub fn new(declared: Vec<Slot>, options: SchemaOptions) -> Result<Self> {
         require!(!declared.is_empty(), "a record needs at least one slot");
-        let SchemaOptions { prefix, omitted, mut slot_ids } = options;
+        let SchemaOptions { prefix, omitted, mut slot_ids, record_weight } = options;
         let mut slots = prefix.slots(&declared);
         let first_declared = slots.len();
         slots.extend(declared);
@@ -155,8 +169,17 @@ impl Schema {
             slot_ids.extend(0..widths.keys as u32);
         }
         let weighted = Vec::new();
-        let mut schema =
-            Self { slots, places, by_name, widths, prefix, first_declared, weighted, slot_ids };
+        let mut schema = Self {
+            slots,
+            places,
+            by_name,
+            widths,
+            prefix,
+            first_declared,
+            weighted,
+            slot_ids,
+            record_weight,
+        };
         require!(
             schema.slot_ids.len() == widths.keys,
             "slot_vector has {} id(s), but it needs one for each embedded slot: {}",
@@ -220,6 +243,14 @@ impl Schema {
     /// The number that rows store for each embedded slot.
     pub fn slot_ids(&self) -> &[u32] {
         &self.slot_ids
+    }
+
+    /// The dense float cell with each record's weight, if the records have one.
+    pub fn weight_cell(&self) -> Option<usize> {
+        match self.place(self.record_weight.as_ref()?) {
+            Place::DenseFloats(cells) => Some(cells.start),
+            _ => None,
+        }
     }
 
     /// `Unused` for a name that is not declared, too.

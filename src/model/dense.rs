@@ -58,9 +58,11 @@ impl DensePart {
     }
 
     /// Sets the bias to the base rate of these labels.
-    pub fn start_from(&mut self, labels: &[f32]) {
-        let clicks: f64 = labels.iter().copied().map(f64::from).sum();
-        self.bias = libm::log((clicks + 0.5) / (labels.len() as f64 - clicks + 0.5));
+    pub fn start_from(&mut self, labels: &[f32], weights: &[f32]) {
+        let clicks: f64 =
+            labels.iter().zip(weights).map(|(label, weight)| f64::from(label * weight)).sum();
+        let records: f64 = weights.iter().copied().map(f64::from).sum();
+        self.bias = libm::log((clicks + 0.5) / (records - clicks + 0.5));
     }
 
     /// Standardizes `values` in place, so that their units do not matter, and returns the logits.
@@ -101,14 +103,14 @@ impl DensePart {
     }
 
     /// Takes one step, given the standardized values.
-    pub fn learn(&mut self, values: &[f32], predictions: &[f32], labels: &[f32]) {
+    pub fn learn(&mut self, values: &[f32], predictions: &[f32], labels: &[f32], weights: &[f32]) {
         let width = self.features.len();
         let mut gradients = vec![0f32; width];
         let (mut slope, mut curvature) = (0.0, 0.0);
         for (record, (&prediction, &label)) in predictions.iter().zip(labels).enumerate() {
-            let error = prediction - label;
+            let error = (prediction - label) * weights[record];
             slope += f64::from(error);
-            curvature += f64::from(prediction * (1.0 - prediction));
+            curvature += f64::from(prediction * (1.0 - prediction) * weights[record]);
             for (gradient, value) in gradients.iter_mut().zip(&values[record * width..]) {
                 *gradient += error * value;
             }

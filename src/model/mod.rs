@@ -74,7 +74,8 @@ impl FactorizationMachine {
         // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
         // sum of squares, and slow its learning for good.
         let scored = self.run(wrapper, batch, Learning::Nothing)?;
-        self.dense.start_from(&scored.labels);
+        let weights = read_weights(records, &batch.records())?;
+        self.dense.start_from(&scored.labels, &weights);
         self.run(wrapper, batch, learning)?;
         Ok(scored)
     }
@@ -134,17 +135,24 @@ impl FactorizationMachine {
         });
         table.pool().for_each(parts, |part| table.simd().run(part));
 
+        let weights =
+            if learn { read_weights(&pass.records, &batch.records())? } else { Vec::new() };
+        if pass.records.schema.weight_cell().is_some() {
+            for (gradient, weight) in self.pooled.chunks_mut(record_len.max(1)).zip(&weights) {
+                gradient.iter_mut().for_each(|value| *value *= weight);
+            }
+        }
         let (values, clicks) = (Input::Host(&self.pooled), Some(Input::Host(&labels)));
         let gradient = Gradient { batch, pick: Pick::ALL, values, shows: None, clicks };
         let options = StepOptions::default();
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
-            self.dense.learn(&features, &predictions, &labels);
+            self.dense.learn(&features, &predictions, &labels, &weights);
         }
         Ok(Scored { predictions, labels })
     }
 
-    /// The labels, and all other dense floats record by record. Without a label slot, records that
+    /// The labels, and the dense features record by record. Without a label slot, records that
     /// are only scored count as not clicked.
     fn read_dense(
         &self,
@@ -153,27 +161,39 @@ impl FactorizationMachine {
         learn: bool,
     ) -> Result<(Vec<f32>, Vec<f32>)> {
         let width = records.schema.widths().dense_floats;
-        let floats = |cells| records.dense_floats.gather(chosen, cells);
-        let (labels, features) = match records.schema.place(&self.label) {
+        let labels = match records.schema.place(&self.label) {
             Place::DenseInts(cell) if cell.len() == 1 => {
                 let labels = records.dense_ints.gather(chosen, cell.clone());
-                (labels.iter().map(|label| label.cast_signed() as f32).collect(), floats(0..width))
+                labels.iter().map(|label| label.cast_signed() as f32).collect()
             }
             Place::DenseFloats(cell) if cell.len() == 1 => {
-                let mut features = Vec::with_capacity(chosen.len() * (width - 1));
-                let values = &*records.dense_floats.values;
-                for record in chosen.iter().map(|record| &values[record * width..][..width]) {
-                    features.extend(record[..cell.start].iter().chain(&record[cell.end..]));
-                }
-                (floats(cell.clone()), features)
+                records.dense_floats.gather(chosen, cell.clone())
             }
-            Place::Unused if !learn => (vec![0.0; chosen.len()], floats(0..width)),
+            Place::Unused if !learn => vec![0.0; chosen.len()],
             _ => {
                 let message = format!("the label needs a slot '{}' with dense=1", self.label);
                 return Err(Error::Argument(message));
             }
         };
         check_labels(&labels)?;
+        let (label, weight) = (records.schema.place(&self.label), records.schema.weight_cell());
+        let is_feature =
+            |&cell: &usize| *label != Place::DenseFloats(cell..cell + 1) && weight != Some(cell);
+        let (cells, values): (Vec<_>, _) =
+            ((0..width).filter(is_feature).collect(), &*records.dense_floats.values);
+        let mut features = Vec::with_capacity(chosen.len() * cells.len());
+        for record in chosen.iter().map(|record| &values[record * width..][..width]) {
+            features.extend(cells.iter().map(|&cell| record[cell]));
+        }
         Ok((labels, features))
+    }
+}
+
+fn read_weights(records: &Records, chosen: &Selection<'_>) -> Result<Vec<f32>> {
+    let Some(cell) = records.schema.weight_cell() else { return Ok(vec![1.0; chosen.len()]) };
+    let weights = records.dense_floats.gather(chosen, cell..cell + 1);
+    match weights.iter().find(|weight| **weight < 0.0) {
+        Some(weight) => Err(Error::Data(format!("a weight must be 0 or more, not {weight}"))),
+        None => Ok(weights),
     }
 }

@@ -249,6 +249,11 @@ impl Dataset {
         Ok(self.stage()?.loaded().map(|loaded| loaded.report.clone()).unwrap_or_default())
     }
 
+    /// Those that are loaded.
+    pub fn records(&self) -> Result<Arc<Records>> {
+        Ok(Arc::clone(&self.stage()?.loaded()?.records))
+    }
+
     pub fn sweep(&self, sizes: BatchSizes, looks_ahead: bool) -> Result<Sweep> {
         match &*self.stage()? {
             stage @ Stage::Loaded(loaded) if stage.has_open_pass() => {

@@ -41,6 +41,15 @@ fn attached<R>(work: impl FnOnce(Python<'_>) -> PyResult<R>) -> Result<R> {
     outcome.map_err(|error| Error::Hook(Box::new(error)))
 }
 
+/// Calls a function of the package from any thread, and converts its result with `take`.
+pub fn call_back<T>(
+    function: &Py<PyAny>,
+    arguments: impl for<'py> FnOnce(Python<'py>) -> Result<Bound<'py, PyTuple>, PyErr>,
+    take: impl FnOnce(Bound<'_, PyAny>) -> PyResult<T>,
+) -> Result<T> {
+    attached(|py| take(call(function.bind(py), &arguments(py)?)?))
+}
+
 /// `function` takes the number of records and each used slot's data, and returns the same.
 pub fn transform(function: Py<PyAny>) -> Transform {
     Arc::new(move |records: &Records| -> Result<(usize, Vec<SlotData>)> {

@@ -132,6 +132,10 @@ impl BoxPs {
         Ok(Sweep(Mutex::new(py.detach(|| self.0.sweep(sizes, looks_ahead))?)))
     }
 
+    fn nearly_unique_slots(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        Ok(py.detach(|| self.0.records().map(|records| records.nearly_unique_slots()))?)
+    }
+
     /// Where the next pass of its stream begins.
     fn bookmark(&self, py: Python<'_>) -> PyResult<(usize, u64, u64)> {
         let end = py.detach(|| self.0.report())?.end;

@@ -15,8 +15,10 @@ mod keys;
 mod metrics;
 mod model;
 mod reader;
+mod remote;
 mod saving;
 mod slot_data;
+mod sources;
 mod storage;
 mod table;
 mod wrapper;
@@ -42,7 +44,8 @@ mod extension {
             ServingTable, export_paddle, import_columns, import_paddle, load, save, save_base,
             save_delta,
         },
-        storage::{Commit, Folder, file_digest},
+        sources::{Input, file_digest, slots_in},
+        storage::{Commit, Folder},
         table::Table,
         wrapper::{BoxWrapper, PyTeam},
     };

@@ -1,17 +1,21 @@
 //! `Reader`: files, and how to read them.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use encoding_rs::Encoding;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use super::callback::transform;
-use crate::feed::{self, Bookmark, DataType, Format, Place, Prefix, ReadOptions, SchemaOptions};
+use super::sources::{Input, csv_opener};
+use crate::feed::{
+    self, Bookmark, CellOptions, DataType, Format, Notation, Place, Prefix, ReadOptions,
+    SchemaOptions, Transport,
+};
 use crate::pass::SharedReader;
 
-/// Calling a hook costs so much that it is given more records at a time than fit a cache.
-const HOOKED_CHUNK_BYTES: usize = 2 << 20;
+/// Calling Python costs so much that it is given more records at a time than fit a cache.
+const PYTHON_CHUNK_BYTES: usize = 2 << 20;
 
 /// The fields of `boxps.Slot`.
 #[derive(FromPyObject)]
@@ -22,12 +26,19 @@ struct Slot {
     used: bool,
     key_space: Option<String>,
     weight: Option<String>,
+    column: Option<String>,
+    hashed: bool,
+    bucketed: bool,
+    separator: Option<String>,
 }
 
 impl From<Slot> for feed::Slot {
-    fn from(Slot { name, dtype, dense, used, key_space, weight }: Slot) -> Self {
-        let dtype = if dtype == "float32" { DataType::Float32 } else { DataType::Uint64 };
-        Self { name, dtype, dense, used, key_space, weight }
+    fn from(slot: Slot) -> Self {
+        let Slot {
+            name, dense, used, key_space, weight, column, hashed, bucketed, separator, ..
+        } = slot;
+        let dtype = if slot.dtype == "float32" { DataType::Float32 } else { DataType::Uint64 };
+        Self { name, dtype, dense, used, key_space, weight, column, hashed, bucketed, separator }
     }
 }
 
@@ -37,7 +48,14 @@ pub struct Settings {
     format: String,
     slots: Vec<Slot>,
     drop_padding: bool,
+    label: Option<String>,
+    weight: Option<String>,
+    page_view: Option<String>,
+    decimal_comma: bool,
+    encoding: Option<String>,
+    has_all_slots: bool,
     skip_bad_lines: bool,
+    max_bad_share: f64,
     parse_ins_id: bool,
     parse_content: bool,
     parse_logkey: bool,
@@ -47,30 +65,68 @@ pub struct Settings {
     slot_ids: Vec<u32>,
 }
 
+pub fn format(name: &str) -> PyResult<Format> {
+    Ok(match name {
+        "multislot" => Format::MultiSlot,
+        "criteo" => Format::Criteo,
+        "csv" | "tsv" | "parquet" => Format::Table,
+        "slot:value" => Format::Pairs(Notation::SlotValue),
+        "feasign:slot" => Format::Pairs(Notation::FeasignSlot),
+        "libsvm" => Format::Pairs(Notation::Libsvm),
+        "libffm" => Format::Pairs(Notation::Libffm),
+        other => return Err(PyValueError::new_err(format!("unknown format '{other}'"))),
+    })
+}
+
+impl Settings {
+    pub fn transport(&self) -> PyResult<Transport> {
+        let known = |name: &String| {
+            // Python's names differ from the web's by their hyphens, as in latin-1.
+            let labels = [name.replace('_', "-"), name.replace(['-', '_'], "")];
+            let found = labels
+                .iter()
+                .find_map(|label| Encoding::for_label_no_replacement(label.as_bytes()));
+            found.ok_or_else(|| {
+                PyValueError::new_err(format!(
+                    "unknown encoding '{name}'; try one such as cp1252, gbk or utf-16"
+                ))
+            })
+        };
+        // Decoding UTF-8 would only hide its errors.
+        let encoding = self
+            .encoding
+            .as_ref()
+            .map(known)
+            .transpose()?
+            .filter(|&known| known != encoding_rs::UTF_8);
+        Ok(Transport { command: self.pipe_command.clone(), encoding })
+    }
+}
+
 impl TryFrom<Settings> for ReadOptions {
     type Error = PyErr;
 
     fn try_from(settings: Settings) -> PyResult<Self> {
-        let format = match &*settings.format {
-            "multislot" => Format::MultiSlot,
-            "criteo" => Format::Criteo,
-            other => return Err(PyValueError::new_err(format!("unknown format '{other}'"))),
-        };
+        let (format, transport) = (format(&settings.format)?, settings.transport()?);
         let prefix = Prefix {
             ins_id: settings.parse_ins_id,
             content: settings.parse_content,
-            logkey: settings.parse_logkey,
+            logkey: settings.parse_logkey || settings.page_view.is_some(),
         };
         Ok(Self {
             schema: SchemaOptions {
                 prefix,
                 omitted: settings.omitted,
                 slot_ids: settings.slot_ids,
+                record_weight: settings.weight,
             },
             drop_padding: settings.drop_padding,
             skip_bad_lines: settings.skip_bad_lines,
             threads: settings.threads.unwrap_or(usize::MAX),
-            command: settings.pipe_command,
+            cells: CellOptions { label: settings.label, decimal_comma: settings.decimal_comma },
+            has_all_slots: settings.has_all_slots,
+            max_bad_share: settings.max_bad_share,
+            transport,
             ..Self::new(format, settings.slots.into_iter().map(Into::into).collect())
         })
     }
@@ -101,16 +157,21 @@ pub struct Reader(pub SharedReader);
 impl Reader {
     #[new]
     fn new(
-        paths: Vec<PathBuf>,
+        inputs: Vec<Bound<'_, Input>>,
         settings: Settings,
+        csv: Py<PyAny>,
         hook: Option<Py<PyAny>>,
         start: Option<(usize, u64, u64)>,
     ) -> PyResult<Self> {
         let start = start.map(|(files, records, digest)| Bookmark { files, records, digest });
-        let mut options = ReadOptions { start, ..settings.try_into()? };
-        if let Some(hook) = hook {
-            (options.transform, options.chunk_bytes) = (Some(transform(hook)), HOOKED_CHUNK_BYTES);
+        let mut options = ReadOptions { start, csv: Some(csv_opener(csv)), ..settings.try_into()? };
+        if options.format == Format::Table {
+            options.chunk_bytes = PYTHON_CHUNK_BYTES;
         }
-        Ok(Self(Arc::new(Mutex::new(feed::Reader::new(paths, options)?))))
+        let inputs = inputs.iter().map(|input| input.get().take()).collect::<Result<_, _>>()?;
+        if let Some(hook) = hook {
+            (options.transform, options.chunk_bytes) = (Some(transform(hook)), PYTHON_CHUNK_BYTES);
+        }
+        Ok(Self(Arc::new(Mutex::new(feed::Reader::new(inputs, options)?))))
     }
 }

@@ -32,9 +32,13 @@ pub fn save(
     folder: &Folder,
     extras: PyExtras<'_>,
     keep: u64,
+    is_full: bool,
 ) -> PyResult<Figures> {
     let (table, folder, extras) = (table.core()?, folder.core()?, extras.core()?);
     interruptible(py, LONG, |cancel| {
+        if is_full {
+            table.whole(cancel)?.journal().forget_saves();
+        }
         saving::save(table, &folder, &extras, keep, cancel).map(figures)
     })
 }

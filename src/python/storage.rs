@@ -1,7 +1,5 @@
 //! `Folder` and `Commit`: where a model is saved, and one save of it.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -9,9 +7,9 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use serde_json::value::RawValue;
-use xxhash_rust::xxh3::Xxh3Default;
 
 use super::gil::interruptible;
+use super::remote::RemoteFolder;
 use crate::error::{Error, Result};
 use crate::saving::Extras;
 use crate::storage::{self, LocalFolder, Notes};
@@ -33,6 +31,11 @@ impl Folder {
     fn new(py: Python<'_>, path: PathBuf, for_writing: bool) -> PyResult<Self> {
         let open = if for_writing { LocalFolder::for_writing } else { LocalFolder::for_reading };
         Ok(Self(Mutex::new(Some(Arc::new(py.detach(|| open(&path))?)))))
+    }
+
+    #[staticmethod]
+    fn remote(name: PathBuf, operate: Py<PyAny>) -> Self {
+        Self(Mutex::new(Some(Arc::new(RemoteFolder { name, operate }))))
     }
 
     fn close(&self) {
@@ -112,20 +115,4 @@ impl PyExtras<'_> {
         };
         Ok(Extras { notes, tensors: self.tensors.as_bytes() })
     }
-}
-
-/// XXH3-128 of a file's bytes.
-#[pyfunction]
-pub fn file_digest(py: Python<'_>, path: PathBuf) -> PyResult<String> {
-    interruptible(py, usize::MAX, |cancel| {
-        let mut file = File::open(&path).map_err(Error::file(&path))?;
-        let (mut hasher, mut piece) = (Xxh3Default::new(), vec![0; 256 << 10]);
-        loop {
-            cancel.check()?;
-            match file.read(&mut piece).map_err(Error::file(&path))? {
-                0 => return Ok(format!("{:032x}", hasher.digest128())),
-                len => hasher.update(&piece[..len]),
-            }
-        }
-    })
 }

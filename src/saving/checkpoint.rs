@@ -67,9 +67,9 @@ pub(super) fn write(
     let (layer, written) = writer.finish(clock.epoch, &removed, extras.tensors)?;
     layers.push(layer);
     let published = whole.journal().published.clone();
-    let exports = published.map(|Published { id, is_float16, .. }| -> Result<_> {
+    let exports = published.map(|Published { id, is_float16, has_unmarked, .. }| -> Result<_> {
         let withdrawn = write_keys(&draft, &whole.journal().withdrawn)?;
-        Ok(Exports { latest: id, is_float16, withdrawn })
+        Ok(Exports { latest: id, is_float16, has_unmarked, withdrawn })
     });
     let entry = TableEntry {
         embedx_dim: table.layout().embedx_dim,
@@ -127,8 +127,11 @@ pub fn load(table: &Table, commit: &Commit, cancel: &Cancel) -> Result<()> {
     let entry = check_fit(table, commit)?;
     commit.check_sizes()?;
     let staged = table.blank()?;
-    fill(&staged.whole(cancel)?, commit, entry, cancel)?;
-    table.whole(cancel)?.replace(staged)
+    let outcome = fill(&staged.whole(cancel)?, commit, entry, cancel);
+    let whole = table.whole(cancel)?;
+    // A file has proved damaged, and later checkpoints must not build on it.
+    outcome.inspect_err(|_| whole.journal().forget_saves())?;
+    whole.replace(staged)
 }
 
 fn check_fit<'a>(table: &Table, commit: &'a Commit) -> Result<&'a TableEntry> {
@@ -184,10 +187,9 @@ fn fill(whole: &Whole<'_>, commit: &Commit, entry: &TableEntry, cancel: &Cancel)
     }
     let mut journal = whole.journal();
     journal.note_save(&commit.manifest.id, entry.clock.epoch, None);
-    if let Some(Exports { latest, is_float16, withdrawn }) = &entry.exports {
-        journal.published =
-            Some(Published { id: latest.clone(), is_float16: *is_float16, considered: 0 });
-        journal.withdrawn = read_keys(commit, withdrawn, cancel)?;
+    if let Some(Exports { latest, is_float16, has_unmarked, withdrawn }) = entry.exports.clone() {
+        journal.published = Some(Published { id: latest, is_float16, considered: 0, has_unmarked });
+        journal.withdrawn = read_keys(commit, &withdrawn, cancel)?;
     }
     Ok(())
 }

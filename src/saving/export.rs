@@ -168,18 +168,23 @@ fn write(
         None => draft.commit(&manifest, plan.oldest_kept)?,
     }
     let considered = clock.due_epoch.unwrap_or(clock.epoch);
-    Ok((Published { id, is_float16: plan.is_float16, considered }, written))
+    Ok((Published { id, is_float16: plan.is_float16, considered, has_unmarked: true }, written))
 }
 
-/// Tells the table that the export stands. A row that an error leaves unmarked is only sent again.
+/// Tells the table that the export stands.
 fn mark(whole: &Whole<'_>, plan: &Plan, published: Published) -> Result<()> {
-    {
+    let earlier = {
         let mut journal = whole.journal();
-        (journal.published, journal.withdrawn) = (Some(published), Vec::new());
-    }
+        journal.withdrawn = Vec::new();
+        journal.published.replace(published)
+    };
     let belongs = plan.chooser(whole);
     let outcome = whole.rewrite(plan.since, |fields| belongs(fields) && fields.mark_exported());
     whole.end_epoch();
+    let inherits = plan.kind == Kind::Delta && earlier.is_some_and(|last| last.has_unmarked);
+    if let Some(published) = &mut whole.journal().published {
+        published.has_unmarked = inherits || outcome.is_err();
+    }
     outcome
 }
 

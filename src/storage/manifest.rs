@@ -79,6 +79,8 @@ pub struct Clock {
 pub struct Exports {
     pub latest: String,
     pub is_float16: bool,
+    /// Some exported rows may lack the flag that says so.
+    pub has_unmarked: bool,
     /// Exported keys that have been removed since.
     pub withdrawn: Vec<FileEntry>,
 }

@@ -5,12 +5,13 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::random_token;
 use crate::error::{Error, Result};
-use crate::threads::Process;
+use crate::threads::{Process, lock};
 
 const PREFIX: &str = "boxps-tier-";
 const EXTENSION: &str = "spill";
@@ -18,7 +19,7 @@ const EXTENSION: &str = "spill";
 /// A private folder within the user's, which several tables and processes may share.
 pub struct Scratch {
     path: PathBuf,
-    _lock: File,
+    lock: Mutex<File>,
     process: Process,
     files: AtomicU64,
     pub bytes_read: AtomicU64,
@@ -37,17 +38,20 @@ impl Scratch {
             }
             let path =
                 std::path::absolute(parent)?.join(format!("{PREFIX}{:016x}", random_token()));
-            fs::create_dir(&path)?;
-            let lock = File::open(&path)?;
-            lock.lock().map(|()| (path, lock))
+            create_locked(&path).map(|lock| (path, lock.into()))
         };
-        let (path, _lock) = create().map_err(Error::file(parent))?;
+        let (path, lock) = create().map_err(Error::file(parent))?;
         let [files, bytes_read, bytes_written] = Default::default();
         let process = Process::current();
-        Ok(Arc::new(Self { path, _lock, process, files, bytes_read, bytes_written }))
+        Ok(Arc::new(Self { path, lock, process, files, bytes_read, bytes_written }))
     }
 
     pub fn create(self: &Arc<Self>) -> Result<ScratchFile> {
+        // A load must be able to replace a table whose folder has been wiped.
+        let mut handle = lock(&self.lock);
+        if !self.path.exists() {
+            *handle = create_locked(&self.path).map_err(Error::file(&self.path))?;
+        }
         let number = self.files.fetch_add(1, Ordering::Relaxed);
         let path = self.path.join(format!("{number}.{EXTENSION}"));
         File::create_new(&path).map_err(Error::file(&path))?;
@@ -63,6 +67,12 @@ impl Drop for Scratch {
     }
 }
 
+fn create_locked(folder: &Path) -> io::Result<File> {
+    fs::create_dir_all(folder)?;
+    let handle = File::open(folder)?;
+    handle.lock().map(|()| handle)
+}
+
 fn remove_if_abandoned(folder: &Path) -> io::Result<()> {
     let lock = File::open(folder)?;
     lock.try_lock()?;
@@ -70,7 +80,8 @@ fn remove_if_abandoned(folder: &Path) -> io::Result<()> {
     files.retain(|file| file.extension().is_some_and(|extension| extension == EXTENSION));
     files.iter().try_for_each(fs::remove_file)?;
     // An empty one may be so new that its owner has yet to lock it.
-    if files.is_empty() { Ok(()) } else { fs::remove_dir(folder) }
+    let age = lock.metadata()?.modified()?.elapsed().unwrap_or_default();
+    if files.is_empty() && age < Duration::from_secs(60) { Ok(()) } else { fs::remove_dir(folder) }
 }
 
 /// Opened anew for each call, since a large table has more files than a process may keep open.

@@ -12,6 +12,8 @@ pub struct Published {
     pub is_float16: bool,
     /// Rows that last changed in this epoch or before have had their chance of a delta.
     pub considered: u32,
+    /// An error kept some exported rows from being marked so, and any key may be one of them.
+    pub has_unmarked: bool,
 }
 
 pub struct Journal {
@@ -36,8 +38,8 @@ impl Default for Journal {
 impl Journal {
     /// `len` is the number of keys that are left.
     pub(super) fn note_removals(&mut self, epoch: u32, keys: Vec<u64>, served: &[u64], len: u64) {
-        if self.published.is_some() {
-            self.withdrawn.extend(served);
+        if let Some(published) = &self.published {
+            self.withdrawn.extend(if published.has_unmarked { &keys } else { served });
         }
         match self.removals.last_mut() {
             Some((latest, earlier)) if *latest == epoch => earlier.extend(keys),
@@ -58,6 +60,11 @@ impl Journal {
         self.saves.push((id.to_owned(), epoch));
         self.saves.drain(..self.saves.len().saturating_sub(MOST_SAVES));
         self.trim();
+    }
+
+    /// The next checkpoint, in whatever folder, is then a full one.
+    pub fn forget_saves(&mut self) {
+        (self.saves, self.removals) = Default::default();
     }
 
     /// Whether the table knows every change since that checkpoint.

@@ -94,14 +94,26 @@ impl Parser<'_> {
             let len = (&mut source).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut text);
             let len = len.map_err(unreadable)?;
             let bad = |cause| {
-                Error::Line(Box::new(BadLine { path: path.into(), line, slot: None, cause }))
+                Error::Line(Box::new(BadLine {
+                    path: path.into(),
+                    line,
+                    is_row: false,
+                    slot: None,
+                    cause,
+                }))
             };
             if len == MAX_LINE_BYTES {
                 return Err(bad(format!("the line is longer than {MAX_LINE_BYTES} bytes")));
             }
-            let text = String::from_utf8_lossy(&text);
+            let (is_whole, text) = (text.ends_with(b"\n"), String::from_utf8_lossy(&text));
             let text = text.trim_start_matches('\u{feff}').trim_ascii();
             if !text.is_empty() {
+                // A cut line can pass for a row with no vector, or with a shorter last number.
+                if !is_whole {
+                    let cause = "the file ends without a newline, so it may have been cut short; \
+                                 if it is whole, add one";
+                    return Err(bad(cause.into()));
+                }
                 match self.parse(text, &mut numbers).and_then(|row| importer.add(&row)) {
                     Ok(()) => counts[0] += 1,
                     Err(_) if self.skip_bad_lines => counts[1] += 1,

@@ -1,0 +1,165 @@
+//! Finds where a CSV's rows end, so that pyarrow can split runs of them on many threads, and so
+//! that a bad row can be named by its line.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::chunk::{Chunk, Fault};
+use super::columns::{Columns, SourceBatch};
+use crate::error::{Error, Result};
+
+/// A quote that stays open for longer is taken for a stray one.
+const MAX_QUOTED_BYTES: usize = 16 << 20;
+
+/// The columns of some whole rows, and the number and fault of each row that was left out.
+pub type Splitter = Box<dyn Fn(&[u8]) -> Result<(SourceBatch, Vec<(usize, String)>)> + Send + Sync>;
+
+/// Reads a file's header, given its name and its first lines.
+pub type CsvOpener = Arc<dyn Fn(&Path, &[u8]) -> Result<CsvFile> + Send + Sync>;
+
+pub struct CsvFile {
+    pub delimiter: u8,
+    pub has_quotes: bool,
+    /// Up to and including the header's.
+    pub header_lines: usize,
+    pub split: Splitter,
+}
+
+/// A row that is not blank, with its newline.
+#[derive(Debug)]
+pub struct Row {
+    pub span: Range<usize>,
+    /// Counted from 0.
+    pub line: u32,
+    pub fault: Option<&'static str>,
+}
+
+const STRAY_QUOTE: &str = "a quote opens a cell and does not close it; if quotes are plain text in \
+                           this file, pass --no-quotes";
+
+enum Ending {
+    At(usize, Option<&'static str>),
+    /// The text ends within quotes.
+    Open,
+}
+
+impl CsvFile {
+    /// The rows of `text`, which is whole lines; then the bytes and lines that they cover. Unless it
+    /// `is_last`, that leaves out a row whose quote is still open.
+    pub fn find_rows(&self, text: &mut [u8], is_last: bool) -> (Vec<Row>, usize, u32) {
+        let (mut rows, mut start, mut line) = (Vec::new(), 0, 0);
+        while start < text.len() {
+            let mut lines = 1;
+            let (len, fault) = match self.row_end(&mut text[start..], &mut lines) {
+                Ending::Open if !is_last && text.len() - start < MAX_QUOTED_BYTES => break,
+                Ending::At(len, fault) if fault != Some(STRAY_QUOTE) => (len, fault),
+                // Only its first line is lost, and not all the rows that the quote ran over.
+                _ => {
+                    let end = memchr::memchr(b'\n', &text[start..]);
+                    lines = 1;
+                    (end.map_or(text.len() - start, |end| end + 1), Some(STRAY_QUOTE))
+                }
+            };
+            let is_filler =
+                |byte: &u8| byte.is_ascii_whitespace() || [self.delimiter, b'"'].contains(byte);
+            if fault.is_some() || !text[start..start + len].iter().all(is_filler) {
+                rows.push(Row { span: start..start + len, line, fault });
+            }
+            (start, line) = (start + len, line + lines);
+        }
+        (rows, start, line)
+    }
+
+    fn row_end(&self, text: &mut [u8], lines: &mut u32) -> Ending {
+        let (mut at, mut fault) = (0, None);
+        let is_space = |byte: &&u8| b" \t".contains(byte) && **byte != self.delimiter;
+        while let Some(found) = memchr::memchr3(b'\n', b'\r', b'"', &text[at..]) {
+            let (mark, byte) = (at + found, text[at + found]);
+            at = mark + 1;
+            if byte == b'\n' {
+                return Ending::At(at, fault);
+            }
+            if byte == b'\r' {
+                if !matches!(text.get(at), Some(b'\r' | b'\n')) {
+                    fault = Some("it has a carriage return inside; lines must end with LF or CRLF");
+                }
+                continue;
+            }
+            let first = mark - text[..mark].iter().rev().take_while(is_space).count();
+            if !self.has_quotes || (first > 0 && text[first - 1] != self.delimiter) {
+                continue;
+            }
+            // To pyarrow, a quote after a space is plain text. Inside the cell, the space is trimmed.
+            text.swap(first, mark);
+            loop {
+                let Some(found) = memchr::memchr2(b'"', b'\n', &text[at..]) else {
+                    return Ending::Open;
+                };
+                at += found + 1;
+                match (text[at - 1], text.get(at)) {
+                    (b'\n', _) => *lines += 1,
+                    (_, Some(b'"')) => at += 1,
+                    _ => break,
+                }
+            }
+            let next = text[at..].iter().find(|byte| !is_space(byte));
+            if next.is_some_and(|byte| ![self.delimiter, b'\r', b'\n'].contains(byte)) {
+                return Ending::At(at, Some(STRAY_QUOTE));
+            }
+        }
+        Ending::At(text.len(), fault)
+    }
+
+    /// Adds the rows' records to the chunk.
+    pub(super) fn parse(
+        &self,
+        text: &[u8],
+        rows: &mut [Row],
+        columns: &Columns,
+        chunk: &mut Chunk,
+    ) -> Result<()> {
+        if str::from_utf8(text).is_err() {
+            for row in
+                rows.iter_mut().filter(|row| str::from_utf8(&text[row.span.clone()]).is_err())
+            {
+                row.fault =
+                    Some("it is not UTF-8; name the file's encoding, as in --encoding cp1252");
+            }
+        }
+        let sound =
+            || rows.iter().filter(|row| row.fault.is_none()).map(|row| &text[row.span.clone()]);
+        let (batch, uneven) = match sound().map(<[u8]>::len).sum() {
+            0 => Default::default(),
+            len if len == text.len() => (self.split)(text)?,
+            _ => (self.split)(&sound().collect::<Vec<_>>().concat())?,
+        };
+        if batch.rows + uneven.len() != sound().count() {
+            return Err(Error::Data(format!(
+                "{}: its rows cannot be told apart",
+                chunk.origin.path.display()
+            )));
+        }
+        if batch.rows > 0 {
+            columns.check(&batch)?;
+        }
+        let (mut uneven, mut numbers, mut kept) =
+            (uneven.into_iter().peekable(), 0.., 0..batch.rows);
+        for row in &*rows {
+            let outcome = match row.fault {
+                Some(cause) => Err(Fault::new(None, cause.into())),
+                None => {
+                    match numbers.next().and_then(|number| uneven.next_if(|(at, _)| *at == number))
+                    {
+                        Some((_, cause)) => Err(Fault::new(None, cause)),
+                        None => kept.next().map_or(Ok(()), |at| columns.add(&batch, at, chunk)),
+                    }
+                }
+            };
+            if !chunk.end_record(outcome, row.line) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
