@@ -91,7 +91,6 @@ def test_bad_lines_can_be_skipped_and_are_counted(train, write):
         (LINES.encode("utf-16"), [], "UTF-8"),
         ("", [], "no records"),
         (LINES, ["--test", "absent.tsv"], "absent.tsv: No such file"),
-        (LINES, ["--test", "."], "is a folder"),
         (LINES, ["--device", "abacus"], "abacus"),
         (LINES, ["--threads", "0"], "--threads"),
         (LINES, ["--seed", "-1"], "seed"),

@@ -117,7 +117,7 @@ def test_reservoirs_are_seeded_bounded_uniform_and_outlast_a_pass(dataset):
         box.initialize_auc_runner([["a"]], 1, 200, ["a"], seed=seed)
         data = dataset(box, numbered(1, 2000), SLOTS)
         data.slots_shuffle(["a"])
-        data.set_filelist(dataset(box, numbered(2001, 999), SLOTS, load=False)._files)
+        data.set_filelist(dataset(box, numbered(2001, 999), SLOTS, load=False)._source._patterns)
         data.load_into_memory()
         data.begin_pass()
         data.slots_shuffle(["a"])

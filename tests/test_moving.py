@@ -95,10 +95,19 @@ def test_weights_of_another_rule_survive_the_first_step_of_ftrl(tmp_path):
     assert new_table(optimizer=optim.Adam()).import_paddle(tmp_path) == len(keys)
 
 
+def test_a_file_cut_within_its_last_number_is_refused(model):
+    file = max((model / "000").iterdir(), key=lambda path: path.stat().st_size)
+    file.write_text(file.read_text().rstrip()[:-1])
+    table = new_table()
+    with pytest.raises(boxps.DataError, match=file.name):
+        table.import_paddle(model)
+    assert len(table) == 0
+
+
 def test_text_as_people_save_it_imports_alike(model):
     for file in (model / "000").iterdir():
         text = file.read_text().replace(" ", " \t").replace("\n", " \r\n\r\n")
-        file.write_bytes(b"\xef\xbb\xbf" + text.rstrip().encode())
+        file.write_bytes(b"\xef\xbb\xbf" + text.encode())
     (model / "000" / "_SUCCESS").touch()
     tables = new_table(), new_table()
     tables[0].import_paddle(model)

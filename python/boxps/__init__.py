@@ -11,6 +11,7 @@ from boxps.errors import (
     BoxPSError,
     CheckpointError,
     DataError,
+    DataWarning,
     DeviceError,
     MemoryLimitError,
     StateError,
@@ -18,6 +19,7 @@ from boxps.errors import (
 from boxps.keys import hash_keys
 from boxps.serving import ServingTable
 from boxps.slot import Slot
+from boxps.sources.feed_description import read_feed_description
 from boxps.table import Table
 from boxps.trainer import infer_from_dataset, slot_importance, train_from_dataset
 from boxps.wrapper import BoxWrapper
@@ -33,6 +35,7 @@ __all__ = [
     "CheckpointError",
     "Config",
     "DataError",
+    "DataWarning",
     "DatasetFactory",
     "DeviceError",
     "LoadReport",
@@ -48,6 +51,7 @@ __all__ = [
     "infer_from_dataset",
     "metrics",
     "optim",
+    "read_feed_description",
     "slot_importance",
     "train_from_dataset",
 ]

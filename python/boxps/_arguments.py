@@ -4,7 +4,7 @@ import datetime
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -61,6 +61,11 @@ def path(name: str, value: object) -> str:
     if not (text := os.fsdecode(value)):
         raise ValueError(f"{name} must not be empty")
     return text
+
+
+def known_fields(kind: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a dataclass has. A later release may have stored more."""
+    return {name: value for name, value in stored.items() if name in kind.__dataclass_fields__}
 
 
 def seed(value: int | None, default: int) -> int:

@@ -1,21 +1,24 @@
 """A dataset's setters, and the keyword form of them."""
 
 import datetime
-import os
 import warnings
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from boxps import _arguments, _core, _events
+from boxps import _arguments, _events
 from boxps.batch import RankOffset
 from boxps.slot import Slot
+from boxps.sources import formats, remote
+from boxps.sources.files import FileSource
+from boxps.sources.paths import AnyPath
+from boxps.sources.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, ReadSettings
 
-FORMATS = ("multislot", "criteo")
+if TYPE_CHECKING:
+    from boxps.sources.tables import ArrowSource
 
 _MAX_CMATCH = 2**32 - 1
 _MAX_RANK = 255
-_NOT_STORED = {"skip_bad_lines", "threads", "pipe_command"}
 
 # Each keyword of `init` has the setter of the same name.
 _KEYWORDS = (
@@ -31,7 +34,7 @@ _KEYWORDS = (
     "pipe_command",
     "pv_batch_size",
     "rank_offset",
-    "skip_bad_lines",
+    "unlabelled",
     "use_var",
 )
 # Paddle's keywords that would do nothing here, and those that only their default leaves harmless.
@@ -42,46 +45,9 @@ _IDLE_KEYWORDS = {
     "fleet_send_sleep_seconds",
     "queue_num",
 }
-_UNSUPPORTED_KEYWORDS = {"fs_name": "", "fs_ugi": "", "input_type": 0, "merge_size": -1}
-
-
-@dataclass
-class ReadSettings:
-    """What the core's reader takes. The last two are the wrapper's."""
-
-    format: str = "multislot"
-    slots: list[Slot] = field(default_factory=list)
-    drop_padding: bool = True
-    skip_bad_lines: bool = False
-    parse_ins_id: bool = False
-    parse_content: bool = False
-    parse_logkey: bool = False
-    threads: int | None = None
-    pipe_command: str | None = None
-    omitted: list[str] = field(default_factory=list)
-    slot_ids: list[int] = field(default_factory=list)
-
-    def stored(self) -> dict[str, Any]:
-        """A saved model's input schema. It has no pipe command, since a file must not run one."""
-        embedded = [name for name, *_, is_embedded in _core.used_slots(self) if is_embedded]
-        schema = {name: value for name, value in asdict(self).items() if name not in _NOT_STORED}
-        return schema | {"embedded": embedded}
-
-    @classmethod
-    def from_stored(cls, schema: dict[str, Any]) -> Self:
-        names = cls.__dataclass_fields__.keys() - _NOT_STORED
-        settings = {name: schema[name] for name in names & schema.keys()}
-        settings["slots"] = [Slot(**slot) for slot in schema["slots"]]
-        return cls(**settings)
-
-
-class UsedSlot(NamedTuple):
-    """A slot as records have it. Besides a `Slot`'s types, `dtype` may be `"text"`."""
-
-    name: str
-    dtype: str
-    dense: int | None
-    is_embedded: bool
+_UNSUPPORTED_KEYWORDS = {"input_type": 0, "merge_size": -1}
+# A command may hold a password, and the rest is not the dataset's own.
+_NOT_DESCRIBED = ("pipe_command", "is_inferred", "needs_label", "is_scoring", "omitted", "slot_ids")
 
 
 class DatasetSettings:
@@ -89,7 +55,7 @@ class DatasetSettings:
 
     def __init__(self) -> None:
         self._reading = ReadSettings()
-        self._files: list[str] | None = None
+        self._source: FileSource | ArrowSource = FileSource()
         self._date: datetime.date | None = None
         self._batch_size = 32
         self._pv_batch_size = 32
@@ -109,8 +75,9 @@ class DatasetSettings:
     def update_settings(self, **kwargs: Any) -> None:
         """Calls the setter of each keyword, such as `set_batch_size` for `batch_size`.
 
-        `thread_num` is `set_thread`'s; `fea_eval` and `candidate_size` are `set_fea_eval`'s. An
-        unknown keyword gives a warning.
+        `thread_num` is `set_thread`'s; `fea_eval` and `candidate_size` are `set_fea_eval`'s.
+        It also takes `max_bad_share`, and the keywords of `set_columns`, `set_text_options` and
+        `set_hdfs_config`. An unknown keyword gives a warning.
         """
         self._update(kwargs)
 
@@ -118,24 +85,117 @@ class DatasetSettings:
     _init_distributed_settings = update_settings
 
     def set_use_var(self, var_list: Iterable[Slot]) -> None:
-        """Declares every slot of a MultiSlot line, in order, or picks columns of a Criteo file."""
+        """Declares every slot of a MultiSlot line, in order, or picks slots of another format."""
         slots = _arguments.items("var_list", var_list)
         names = set()
         for slot in slots:
             if _arguments.instance("each item of var_list", slot, Slot).name in names:
                 raise ValueError(f"two slots are named {slot.name!r}")
             names.add(slot.name)
-        self._reading.slots = slots
+        self._reading.slots, self._reading.is_inferred = slots, False
 
-    def set_filelist(self, filelist: Iterable[str | os.PathLike[str]]) -> None:
-        """The files to read. Records keep the order of this list and of each file."""
-        self._files = [os.fsdecode(path) for path in _arguments.items("filelist", filelist)]
+    def set_filelist(self, filelist: Iterable[AnyPath]) -> None:
+        """Files, globs or folders, local or remote. Records keep the order of this list."""
+        paths = _arguments.items("filelist", filelist)
+        self._source = FileSource([_arguments.path("each of filelist", path) for path in paths])
 
-    def set_format(self, format: str) -> None:
-        """`"multislot"`, the default, or `"criteo"`."""
-        if format not in FORMATS:
-            raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
-        self._reading.format = format
+    def set_arrow(self, data: Any) -> None:
+        """In place of files: an Arrow table or stream, or a pandas or Polars dataframe."""
+        from boxps.sources.tables import ArrowSource
+
+        self._source = ArrowSource(data)
+
+    def set_format(self, format: str | None) -> None:
+        """One of those in `docs/input.md`. By default, the files' extension picks it."""
+        self._reading.format = None if format is None else formats.check(format)
+
+    def set_columns(
+        self,
+        *,
+        label: str | None = None,
+        ignore: Iterable[str] | None = None,
+        dense: Iterable[str] | None = None,
+        bucketed: Iterable[str] | None = None,
+        keys: Iterable[str] | None = None,
+        categories: Iterable[str] | None = None,
+        split: Mapping[str, str] | None = None,
+        weight: str | None = None,
+        group: str | None = None,
+        page_view: str | None = None,
+        rank: str | None = None,
+        cmatch: str | None = None,
+    ) -> None:
+        """Gives columns their roles. All others are categories. What is not given stays as it is.
+
+        Letter case does not matter, and the lists may have wildcards, as in `"price_*"`.
+
+        Args:
+            label: It holds 0 and 1, -1 and +1, or false and true.
+            ignore: Those that are not read.
+            dense: Numbers, or lists of as many numbers in each record.
+            bucketed: Integers, of which each above 2 stands for its power of two.
+            keys: Integers that are keys already, and are not hashed.
+            categories: If given, columns that are named nowhere are ignored.
+            split: For each column of several values, the text that divides them.
+            weight: What the ready-made models multiply each record's loss by.
+            group: The user, for the ready-made models' AUC per user.
+            page_view: With `rank` and `cmatch`, what a logkey would give.
+        """
+        given = {name: value for name, value in locals().items() if name in ROLES}
+        roles: dict[str, Any] = {}
+        for name, value in given.items():
+            if value is not None and name == "split":
+                roles[name] = dict(_arguments.instance(name, value, Mapping))  # type: ignore[type-abstract]
+                if not all(_arguments.names(name, [*value, *value.values()])):
+                    raise ValueError("split needs a name and a separator for each column")
+            elif value is not None and isinstance(getattr(self._reading, name), list):
+                roles[name] = _arguments.names(name, value)
+            elif value is not None:
+                roles[name] = _arguments.instance(name, value, str)
+        self._reading = replace(self._reading, **roles)
+
+    def set_text_options(
+        self,
+        *,
+        delimiter: str | None = None,
+        quotes: bool | None = None,
+        skip_rows: int | None = None,
+        decimal_comma: bool | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        """Settles what a CSV leaves ambiguous. What is not given stays as it is.
+
+        Args:
+            delimiter: By default it is found among comma, tab, semicolon and `|`.
+            quotes: False if a double quote is plain text.
+            skip_rows: Lines above the header.
+            decimal_comma: Whether numbers are written as `1,5`.
+            encoding: That of any text format, if it is not UTF-8.
+        """
+        reading = replace(self._reading)
+        if delimiter is not None:
+            reading.delimiter = _arguments.instance("delimiter", delimiter, str).replace(
+                "\\t", "\t"
+            )
+            if len(reading.delimiter.encode()) != 1 or reading.delimiter in '"\r\n\0':
+                raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}")
+        if quotes is not None:
+            reading.quotes = _arguments.flag("quotes", quotes)
+        if skip_rows is not None:
+            reading.skip_rows = _arguments.integer("skip_rows", skip_rows, 0)
+        if decimal_comma is not None:
+            reading.decimal_comma = _arguments.flag("decimal_comma", decimal_comma)
+        if encoding is not None:
+            reading.encoding = _arguments.instance("encoding", encoding, str)
+        self._reading = reading
+
+    def set_unlabelled(self, unlabelled: bool) -> None:
+        """Whether to do without the label and the weight, so that files need not have them."""
+        self._reading.unlabelled = _arguments.flag("unlabelled", unlabelled)
+
+    def set_hdfs_config(self, fs_name: str, fs_ugi: str) -> None:
+        """The file system, and its `"user,password"`, of the process's `hdfs:` and `afs:` paths."""
+        remote.set_default("hdfs", fs_name, fs_ugi)
 
     def set_thread(self, thread_num: int) -> None:
         """The most threads that parse at once; by default all of the wrapper's. Below 1 is 1."""
@@ -150,9 +210,13 @@ class DatasetSettings:
         """Whether MultiSlot's key 0, and sparse floats within 1e-6 of 0, are dropped. They are."""
         self._reading.drop_padding = _arguments.flag("drop_padding", drop_padding)
 
-    def set_skip_bad_lines(self, skip_bad_lines: bool) -> None:
-        """Whether a bad line is counted in `load_report` instead of raising `DataError`."""
+    def set_skip_bad_lines(self, skip_bad_lines: bool, *, max_share: float = MAX_BAD_SHARE) -> None:
+        """Whether bad lines, up to this share of all, are counted and do not raise `DataError`."""
+        _arguments.number("max_share", max_share)
+        if not 0 <= max_share <= 1:
+            raise ValueError(f"the share of bad lines must be from 0 to 1, not {max_share}")
         self._reading.skip_bad_lines = _arguments.flag("skip_bad_lines", skip_bad_lines)
+        self._reading.max_bad_share = float(max_share)
 
     def set_parse_ins_id(self, parse_ins_id: bool) -> None:
         """Whether a line starts with `1 ID`, which becomes `batch["ins_id"]`."""
@@ -219,7 +283,8 @@ class DatasetSettings:
     def desc(self) -> str:
         """The settings as text, one to a line."""
         reading = vars(self._reading).items()
-        settings = {name: value for name, value in reading if name not in ("omitted", "slot_ids")}
+        settings = {name: value for name, value in reading if name not in _NOT_DESCRIBED}
+        settings["has_pipe_command"] = self._reading.pipe_command is not None
         for name in ("batch_size", "pv_batch_size", "enable_pv_merge", "merge_by_sid"):
             settings[name] = getattr(self, f"_{name}")
         settings["rank_offset"] = self._rank_offset.name
@@ -227,11 +292,19 @@ class DatasetSettings:
 
     def _update(self, settings: dict[str, Any]) -> None:
         for name, default in _UNSUPPORTED_KEYWORDS.items():
-            # The value may be a password, so the message leaves it out.
             if settings.pop(name, default) != default:
                 raise ValueError(f"{name} is not supported; leave it out, or at {default!r}")
         candidate_size = settings.pop("candidate_size", self._candidate_size or 10_000)
         self.set_fea_eval(candidate_size, settings.pop("fea_eval", bool(self._candidate_size)))
+        self.set_skip_bad_lines(
+            settings.pop("skip_bad_lines", self._reading.skip_bad_lines),
+            max_share=settings.pop("max_bad_share", self._reading.max_bad_share),
+        )
+        self.set_columns(**{name: settings.pop(name, None) for name in ROLES})
+        self.set_text_options(**{name: settings.pop(name, None) for name in TEXT_OPTIONS})
+        fs_name, fs_ugi = settings.pop("fs_name", ""), settings.pop("fs_ugi", "")
+        if fs_name or fs_ugi:
+            self.set_hdfs_config(fs_name or "hdfs://default", fs_ugi)
         for name, value in settings.items():
             if name in _KEYWORDS:
                 getattr(self, f"set_{name}")(value)

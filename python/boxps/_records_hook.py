@@ -15,7 +15,7 @@ from boxps.keys import text_buffers
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from boxps._dataset_settings import UsedSlot
+    from boxps.sources.settings import UsedSlot
 
 SlotData = tuple[NDArray[Any], NDArray[np.int64] | None]
 

@@ -1,20 +1,22 @@
 """What the package adds to a commit and reads from one: tensors, metadata and settings."""
 
 import json
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
 from boxps.errors import CheckpointError
+from boxps.sources.folder import is_manifest, open_folder
+from boxps.sources.paths import AnyPath, Location, locate
 
-AnyPath: TypeAlias = str | os.PathLike[str]
+T = TypeVar("T")
 Tensors: TypeAlias = dict[str, NDArray[Any]]
+
+_READ_ATTEMPTS = 5
 
 
 class Saved(NamedTuple):
@@ -61,14 +63,14 @@ class Commit:
             raise CheckpointError(f"{self.path}: its tensors cannot be read: {error}") from None
 
 
-def for_reading(path: AnyPath) -> _core.Folder:
-    return _core.Folder(_arguments.path("the folder", path), False)
+def for_reading(path: AnyPath | Location) -> _core.Folder:
+    return open_folder(locate(path, "the folder"), False)
 
 
 @contextmanager
-def for_writing(path: AnyPath) -> Iterator[_core.Folder]:
-    """Keeps other writers out of the folder meanwhile."""
-    folder = _core.Folder(_arguments.path("the folder", path), True)
+def for_writing(path: AnyPath | Location) -> Iterator[_core.Folder]:
+    """Keeps other writers out of a local folder meanwhile."""
+    folder = open_folder(locate(path, "the folder"), True)
     try:
         yield folder
     finally:
@@ -80,13 +82,26 @@ def open_commit(path: AnyPath, number: int | None = None) -> Commit:
     return Commit(for_reading(path).commit(number))
 
 
-def model_folders(root: AnyPath) -> list[Path]:
-    """The folder and those below it, as far as they have commits. One of them must."""
-    folders = sorted({file.parent for file in Path(root).rglob("manifest-*.json")})
-    if not folders:
-        # For its error.
-        open_commit(root)
-    return folders
+def read_latest(path: AnyPath, read: Callable[[Commit], T]) -> T:
+    """Starts over if a job that is running retires the commit meanwhile."""
+    folder = for_reading(path)
+    for _ in range(_READ_ATTEMPTS - 1):
+        number = max(folder.numbers(), default=None)
+        try:
+            return read(Commit(folder.commit(number)))
+        except CheckpointError:
+            if number is None or number in folder.numbers():
+                raise
+    return read(Commit(folder.commit(None)))
+
+
+def model_folders(folder: Location) -> Iterator[Location]:
+    """The folder and those below it, as far as they have commits."""
+    children = folder.children()
+    if any(map(is_manifest, children)):
+        yield folder
+    for child in children:
+        yield from model_folders(child)
 
 
 def to_json(name: str, value: Any) -> str:
@@ -130,7 +145,7 @@ def encode_tensors(tensors: Mapping[str, Any] | None) -> bytes:
     return safetensors.numpy.save(arrays)
 
 
-def report(kind: str, folder: AnyPath, figures: tuple[int, int, int, int]) -> str:
+def report(kind: str, folder: AnyPath | Location, figures: tuple[int, int, int, int]) -> str:
     number, rows, removed, size = figures
-    where = f"{os.fsdecode(folder)!r} (commit {number})"
+    where = f"{str(locate(folder))!r} (commit {number})"
     return f"{kind} {where}: {rows:,} rows, {removed:,} removals, {size:,} bytes"

@@ -129,10 +129,19 @@ def to_stored(value: Any) -> Any:
     return str(value) if value in (math.inf, -math.inf) else value
 
 
-def from_stored(value: Any) -> Any:
-    """The settings that `to_stored` was given, for `keywords`."""
+def from_stored(stored: dict[str, Any]) -> dict[str, Any]:
+    """The settings that `to_stored` was given, as far as this release has them, for `keywords`."""
+    settings = _arguments.known_fields(Config, _with_infinities(stored))
+    for key in ("optimizer", "embedx_optimizer"):
+        if (rule := settings.get(key)) and rule["name"] in _RULES:
+            known = _arguments.known_fields(_RULES[rule["name"]], rule)
+            settings[key] = known | {"name": rule["name"]}
+    return settings
+
+
+def _with_infinities(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: from_stored(item) for key, item in value.items()}
+        return {key: _with_infinities(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [from_stored(item) for item in value]
+        return [_with_infinities(item) for item in value]
     return float(value) if value in ("inf", "-inf") else value

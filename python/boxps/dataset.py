@@ -1,6 +1,7 @@
 """Datasets, and the calls that take one through a pass."""
 
 import datetime
+import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,10 +9,13 @@ from itertools import repeat
 from typing import Self
 
 from boxps import _arguments, _core, _events, _records_hook
-from boxps._dataset_settings import DatasetSettings, ReadSettings, UsedSlot
+from boxps._dataset_settings import DatasetSettings
 from boxps._phases import JOIN_PHASE
 from boxps.batch import Batch
-from boxps.errors import StateError
+from boxps.errors import DataWarning, StateError
+from boxps.sources import formats, schema
+from boxps.sources.files import CsvOpener
+from boxps.sources.settings import ReadSettings, UsedSlot
 from boxps.wrapper import BoxWrapper, _registry
 
 # The whole files that have been read, the records of the next, and the digest of those.
@@ -61,6 +65,8 @@ class BoxPSDataset(DatasetSettings):
         self._load_has_hook = False
         # Names the latest load or stream, so that an older stream leaves the dataset alone.
         self._turn = object()
+        # What the latest load has made the wrapper's schema, and what that was, until it is done.
+        self._on_trial: tuple[ReadSettings, ReadSettings | None] | None = None
 
     @property
     def box(self) -> BoxWrapper | None:
@@ -197,7 +203,33 @@ class BoxPSDataset(DatasetSettings):
     def _wait(self) -> None:
         if self._load_has_hook:
             _records_hook.check_not_inside()
-        self._native.wait()
+        box, trial = self._bind(), self._on_trial
+        try:
+            self._native.wait()
+        except Exception:
+            # Or the columns of a wrong file would be expected of the right one.
+            if trial is not None and box._schema is trial[0]:
+                box._schema, self._on_trial = trial[1], None
+            raise
+        self._on_trial = None
+        if trial is not None and (trial[1] is None or trial[1].slots != trial[0].slots):
+            self._warn_of_columns(trial[0])
+
+    def _warn_of_columns(self, settings: ReadSettings) -> None:
+        doubts = [
+            f"there is no column {pattern!r} to ignore"
+            for pattern in settings.ignore
+            if not any(schema.is_among(slot.name, [pattern]) for slot in settings.slots)
+            and settings.format != "criteo"
+        ]
+        if settings.is_inferred and settings.format in formats.TABLES and not settings.is_scoring:
+            doubts += [
+                f"the column {name!r} is nearly unique in each record, as a row id is, and so of "
+                "little use; name it with --ignore, or with --dense if it is a quantity"
+                for name in self._native.nearly_unique_slots()
+            ]
+        for doubt in doubts:
+            warnings.warn(doubt, DataWarning, stacklevel=2)
 
     def _end_any_pass(self) -> None:
         if self._native.has_open_pass():
@@ -221,24 +253,24 @@ class BoxPSDataset(DatasetSettings):
         return [self._hooks] if self._box is None else [self._box._hooks, self._hooks]
 
     def _read_settings(self) -> ReadSettings:
-        if not self._reading.slots and self._reading.format == "multislot":
-            raise StateError("the dataset has no slots; call set_use_var() first")
         box = self._bind()
-        return replace(self._reading, omitted=box._omitted, slot_ids=box._slot_ids)
+        own = replace(self._reading, omitted=box._omitted, slot_ids=box._slot_ids)
+        own.is_scoring = box._native.is_testing
+        return schema.resolve(own, self._source, box._schema)
 
     def _used_slots(self) -> list[UsedSlot]:
-        return [UsedSlot(*slot) for slot in _core.used_slots(self._read_settings())]
+        return self._read_settings().used_slots()
 
     def _reader(self, start: Bookmark | None = None) -> _core.Reader:
-        if self._files is None:
-            raise StateError("the dataset has no files; call set_filelist() first")
-        settings, hook = self._read_settings(), None
+        settings, hook, box = self._read_settings(), None, self._bind()
         if ids := _events.ids(self._hook_owners(), "records_loaded"):
             _records_hook.check_not_inside()
-            hook = _records_hook.RecordsHook(ids, self._used_slots())
-        reader, box = _core.Reader(self._files, settings, hook, start), self._bind()
-        if box._schema is None or not box._native.is_testing:
-            box._schema = settings
+            hook = _records_hook.RecordsHook(ids, settings.used_slots())
+        inputs = self._source.inputs(settings)
+        reader = _core.Reader(inputs, settings, CsvOpener(settings), hook, start)
+        self._on_trial = None
+        if box._schema is None or not (settings.is_scoring or settings.unlabelled):
+            self._on_trial, box._schema = (settings, box._schema), settings
         return reader
 
     def _bind(self) -> BoxWrapper:

@@ -38,3 +38,7 @@ class MemoryLimitError(BoxPSError, MemoryError):
 
 class DeviceError(BoxPSError):
     """The device that was asked for cannot be used."""
+
+
+class DataWarning(UserWarning):
+    """The input can be read, but is probably not what was meant."""

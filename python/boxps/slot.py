@@ -20,6 +20,10 @@ class Slot:
             The default is the slot's name.
         weight: For an embedded slot, the name of a float32 slot that has one value for each of its
             keys. A pooled pull multiplies each key's row by that value.
+        column: Its name in a table or a format of pairs, if that is not `name`.
+        hashed: False if its values are keys already.
+        bucketed: Whether its values are integers, and each above 2 stands for its power of two.
+        separator: The text that divides one cell into several values.
     """
 
     name: str
@@ -29,6 +33,10 @@ class Slot:
     key_space: str | None = None
     _: KW_ONLY
     weight: str | None = None
+    column: str | None = None
+    hashed: bool = True
+    bucketed: bool = False
+    separator: str | None = None
 
     def __post_init__(self) -> None:
         if not _arguments.instance("name", self.name, str).strip():
@@ -37,7 +45,8 @@ class Slot:
             raise ValueError(f"dtype must be 'uint64' or 'float32', not {self.dtype!r}")
         if self.dense is not None:
             _arguments.integer("dense", self.dense, 1)
-        _arguments.instance("used", self.used, bool)
-        for name in ("key_space", "weight"):
+        for name in ("used", "hashed", "bucketed"):
+            _arguments.instance(name, getattr(self, name), bool)
+        for name in ("key_space", "weight", "column", "separator"):
             if getattr(self, name) is not None:
                 _arguments.instance(name, getattr(self, name), str)

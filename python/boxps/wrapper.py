@@ -5,20 +5,21 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core, _events, _saving
-from boxps._dataset_settings import ReadSettings
 from boxps._phases import Phases
-from boxps._saving import AnyPath, Commit, Extras, Saved
+from boxps._saving import Commit, Extras, Saved
 from boxps._tape import Tape
 from boxps.batch import Batch, Pull
 from boxps.config import Config, to_stored
 from boxps.errors import StateError
+from boxps.sources import remote
+from boxps.sources.paths import AnyPath, locate
+from boxps.sources.settings import ReadSettings
 from boxps.table import MAX_SLOT, Table
 
 
@@ -56,7 +57,7 @@ class BoxWrapper(Phases):
         self._table = Table(self._native.table)
         self._has_loaded = False
         # How the latest records to be learned from were read, or the loaded model's note of that.
-        self._schema: ReadSettings | dict[str, Any] | None = None
+        self._schema: ReadSettings | None = None
         self._slot_ids: list[int] = []
         self._omitted: list[str] = []
         self._hooks: _events.Attached = {}
@@ -133,6 +134,7 @@ class BoxWrapper(Phases):
         *,
         tensors: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        full: bool = False,
     ) -> str:
         """Commits a checkpoint, all or nothing, and returns a one-line report.
 
@@ -142,13 +144,14 @@ class BoxWrapper(Phases):
             dir: It is created if need be, and keeps the config's `keep_checkpoints` latest.
             tensors: Arrays or torch tensors by name, such as `boxps.torch.state_tensors` gives.
             metadata: Plain JSON values by name, such as the position in the data.
+            full: Write every row, so that it shares no file with earlier checkpoints.
 
         Raises:
             CheckpointError: It cannot be written. Earlier checkpoints are whole.
         """
-        extras = self._extras(tensors, metadata)
+        extras, is_full = self._extras(tensors, metadata), _arguments.flag("full", full)
         with _saving.for_writing(dir) as folder:
-            return _saving.report("checkpoint", dir, self._save(folder, extras))
+            return _saving.report("checkpoint", dir, self._save(folder, extras, is_full))
 
     def load(self, dir: AnyPath, *, commit: int | None = None) -> Saved:
         """Replaces the table with a checkpoint, and returns its tensors and metadata.
@@ -163,6 +166,8 @@ class BoxWrapper(Phases):
             CheckpointError: A file is damaged, or the model does not fit. Nothing has changed.
         """
         self._native.check_usable()
+        if commit is None:
+            return _saving.read_latest(dir, self._load)
         return self._load(_saving.open_commit(dir, commit))
 
     def save_base(
@@ -187,7 +192,7 @@ class BoxWrapper(Phases):
         day = None if date == "" else _arguments.date(date)
         if dtype not in ("float32", "float16"):
             raise ValueError(f"dtype must be 'float32' or 'float16', not {dtype!r}")
-        if Path(batch_model_path).resolve() == Path(xbox_model_path).resolve():
+        if locate(batch_model_path).absolute() == locate(xbox_model_path).absolute():
             raise ValueError("the batch model and the xbox model each need a folder of their own")
         extras = self._extras(tensors, metadata)
         with (
@@ -288,6 +293,17 @@ class BoxWrapper(Phases):
             _arguments.integer("date", date, 0)
         self._native.table.bring_into_memory(_arguments.bits("keys", keys))
 
+    def init_afs_api(self, fs_name: str, fs_ugi: str, conf_path: str = "") -> None:
+        """Sets the file system that the process's `afs:` paths are on.
+
+        Args:
+            fs_name: Such as `hdfs://HOST:PORT`, `s3://BUCKET/PREFIX` or a local folder.
+            fs_ugi: `"user,password"`; for S3, the access key and its secret.
+            conf_path: The settings of Baidu's own client, which is not used. It is not read.
+        """
+        self._native.check_usable()
+        remote.set_default("afs", fs_name, fs_ugi)
+
     def set_test_mode(self, is_test: bool) -> None:
         """While it is on, `push` does nothing, so passes leave the table as it is."""
         self._native.set_test_mode(_arguments.flag("is_test", is_test))
@@ -313,19 +329,19 @@ class BoxWrapper(Phases):
         trainer: dict[str, Any] | None = None,
     ) -> Extras:
         self._native.check_usable()
-        schema = self._schema
         return Extras(
             _saving.to_json("the config", to_stored(self._config)),
-            _saving.to_json(
-                "slots", schema.stored() if isinstance(schema, ReadSettings) else schema
-            ),
+            _saving.to_json("slots", self._schema and self._schema.stored()),
             _saving.to_json("the trainer's state", trainer),
             _saving.encode_metadata(metadata),
             _saving.encode_tensors(tensors),
         )
 
-    def _save(self, folder: _core.Folder, extras: Extras) -> tuple[int, int, int, int]:
-        return _core.save(self._native.table, folder, extras, self._config.keep_checkpoints)
+    def _save(
+        self, folder: _core.Folder, extras: Extras, is_full: bool = False
+    ) -> tuple[int, int, int, int]:
+        keep = self._config.keep_checkpoints
+        return _core.save(self._native.table, folder, extras, keep, is_full)
 
     def _save_base(
         self,
@@ -340,9 +356,10 @@ class BoxWrapper(Phases):
         return _core.save_base(self._native.table, folders, extras, day, is_float16, keep)
 
     def _load(self, commit: Commit) -> Saved:
-        saved = commit.saved()
+        saved, stored = commit.saved(), commit.notes["schema"]
+        schema = None if stored is None else ReadSettings.from_stored(stored)
         _core.load(self._native.table, commit.native)
-        self._schema = commit.notes["schema"]
+        self._schema = schema
         return saved
 
     def _reconfigure(self, config: Config) -> None:

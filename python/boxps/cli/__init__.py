@@ -2,17 +2,26 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 import boxps
-from boxps.cli import demo, doctor, importance, inspect, predict, train
+from boxps.cli import demo, display, doctor, importance, inspect, predict, train
+from boxps.sources import remote
 
 _INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It may quote an argument, and that may have credentials."""
+        super().error(" ".join(map(remote.shown, message.split(" "))))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
-    parser = argparse.ArgumentParser(prog="boxps", description=boxps.__doc__)
+    parser = _Parser(prog="boxps", description=boxps.__doc__)
     parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (demo, train, predict, importance, inspect, doctor):
@@ -22,7 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     try:
-        options.run(options)
+        with warnings.catch_warnings(action="always", category=boxps.DataWarning):
+            warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
+            options.run(options)
     except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         print(f"boxps: error: {_describe(error)}", file=sys.stderr)
         return 1

@@ -10,6 +10,7 @@ from boxps.cli import display
 from boxps.cli import options as common
 from boxps.cli.options import add_common, given, share_threads
 from boxps.dataset import BoxPSDataset
+from boxps.sources.paths import locate
 from boxps.trainer import Result, Trainer, defaults, synthetic
 
 HELP = "train logistic regression and a better model on a few days of synthetic clicks"
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
     for model, result in tested.items():
         print(f"  {defaults.MODELS[model].title + ':':23} {display.scores(result)}")
     print(f"Vectors, which can learn the pairs, change the AUC by {gain:+.4f}.")
-    print("For real logs: boxps train TRAIN --test TEST --format criteo")
+    print("For real logs: boxps train clicks.csv --label click --test later.csv")
 
 
 def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
@@ -64,7 +65,7 @@ def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
     data, numbers = BoxPSDataset(trainer.box), count(1)
     data.set_use_var(synthetic.SLOTS)
     data.set_filelist(days[:-1])
-    with display.progress_bar("training", days[:-1]) as advance:
+    with display.progress_bar("training", map(locate, days[:-1])) as advance:
         trainer.fit(
             data,
             pass_rows=_RECORDS_PER_DAY,

@@ -5,9 +5,10 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from boxps.sources import formats
+from boxps.sources.paths import Location
 from boxps.trainer import Result
 
 
@@ -20,8 +21,9 @@ def figure(value: float) -> str:
 
 
 def scores(result: Result) -> str:
+    by_user = "" if math.isnan(result.wuauc) else f" (per user {figure(result.wuauc)})"
     return (
-        f"AUC {figure(result.auc)}, log loss {figure(result.log_loss)}, "
+        f"AUC {figure(result.auc)}{by_user}, log loss {figure(result.log_loss)}, "
         f"clicks/predicted {figure(result.copc)}"
     )
 
@@ -53,9 +55,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 @contextmanager
-def progress_bar(
-    title: str, files: Iterable[str | Path]
-) -> Iterator[Callable[[float], None] | None]:
+def progress_bar(title: str, files: Iterable[Location]) -> Iterator[Callable[[float], None] | None]:
     """Yields the function that advances it by some bytes, or `None` if stderr is no terminal."""
     if not sys.stderr.isatty():
         yield None
@@ -63,8 +63,9 @@ def progress_bar(
     from rich.console import Console
     from rich.progress import Progress
 
-    # A pipe has no size, and then the bar only shows that something is happening.
-    total = sum(Path(file).stat().st_size for file in files) or None
+    # Without the size of the text, the bar only shows that something is happening.
+    sizes = [(info := file.info()) and formats.is_plain_text(file) and info.size for file in files]
+    total = sum(filter(None, sizes)) if all(sizes) else None
     with Progress(console=Console(stderr=True, soft_wrap=True), transient=True) as progress:
         task = progress.add_task(title, total=total)
         yield lambda size: progress.advance(task, size)

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from boxps.cli import display
 from boxps.cli import options as common
 from boxps.errors import DataError
+from boxps.sources.paths import locate
 from boxps.trainer import defaults, slot_importance
 
 HELP = "rank the slots by the AUC that a saved model loses without each; use held-out records"
@@ -29,9 +30,11 @@ def run(options: argparse.Namespace) -> None:
     data.set_batch_size(defaults.SCORING_BATCH)
     with closing(data.passes(options.rows)) as passes:
         if next(passes, None) is None:
-            raise DataError(f"there are no records in {options.files[0]}")
+            raise DataError(f"there are no records in {locate(options.files[0])}")
         records = data.load_report.records
-        slots = slot_importance(trainer.model, data, label=trainer._label, seed=options.seed or 0)
+        slots = slot_importance(
+            trainer.model, data, label=str(trainer._label), seed=options.seed or 0
+        )
     if options.json:
         display.print_json({"rows": records, "slots": [asdict(slot) for slot in slots]})
         return

@@ -11,6 +11,8 @@ from boxps.config import Config, from_stored, keywords
 from boxps.errors import CheckpointError
 from boxps.keys import hash_keys
 from boxps.serving import ServingTable
+from boxps.sources.paths import locate
+from boxps.sources.schema import fold
 from boxps.wrapper import BoxWrapper
 
 HELP = "show a saved model's history, its keys and bytes by slot, or one key's row"
@@ -38,8 +40,11 @@ def run(options: argparse.Namespace) -> None:
     if options.verify:
         _verify(options.dir, options.json)
         return
+    _saving.read_latest(options.dir, lambda latest: _show(latest, options))
+
+
+def _show(latest: Commit, options: argparse.Namespace) -> None:
     folder = _saving.for_reading(options.dir)
-    latest = Commit(folder.commit(None))
     key = None if options.key is None else _key(options.key, latest)
     table = _open(latest, options)
     if key is not None:
@@ -110,8 +115,8 @@ def _key(text: str, commit: Commit) -> int:
     name, is_hashed, value = text.partition("=")
     if is_hashed:
         slots = (commit.notes["schema"] or {}).get("slots", ())
-        spaces = {slot["name"]: slot["key_space"] for slot in slots}
-        return int(hash_keys(spaces.get(name) or name, [value])[0])
+        spaces = {fold(slot["name"]): slot["key_space"] for slot in slots}
+        return int(hash_keys(spaces.get(fold(name)) or name, [value])[0])
     if not text.removeprefix("-").isdecimal():
         raise ValueError(f"--key must be a number or SLOT=VALUE, not {text!r}")
     return int(_arguments.bits("--key", [int(text)])[0])
@@ -129,18 +134,22 @@ def _row(table: _core.Table | None, key: int, commit: Commit) -> dict[str, Any]:
 
 
 def _verify(root: str, as_json: bool) -> None:
-    faults, commits, files = [], 0, 0
-    for path in _saving.model_folders(root):
+    faults, commits, files = list[str](), 0, 0
+    folders = list(_saving.model_folders(locate(root)))
+    if not folders:
+        # For its error.
+        _saving.open_commit(root)
+    for path in folders:
         folder, seen = _saving.for_reading(path), list[str]()
         for number in folder.numbers():
-            commits += 1
             try:
                 outcomes = folder.commit(number).verify(seen)
+                names, found = [name for name, _ in outcomes], [f for _, f in outcomes if f]
             except CheckpointError as error:
-                faults.append(str(error))
-                continue
-            seen += [name for name, _ in outcomes]
-            faults += [fault for _, fault in outcomes if fault]
+                names, found = [], [str(error)]
+            # A job that is running may have retired it meanwhile.
+            if not found or number in folder.numbers():
+                commits, seen, faults = commits + 1, seen + names, faults + found
         files += len(seen)
     if faults:
         raise CheckpointError("\n".join([f"{len(faults)} file(s) are not whole:", *faults]))

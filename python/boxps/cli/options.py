@@ -4,10 +4,14 @@ import argparse
 from typing import Any
 
 from boxps.dataset import BoxPSDataset
+from boxps.sources import formats
+from boxps.sources.files import FileSource
+from boxps.sources.settings import TEXT_OPTIONS
 from boxps.trainer import Trainer, inputs
 from boxps.trainer.job import byte_size
 
 DEFAULT_DEVICE = "cpu"
+FILES_HELP = "files, globs or folders, local or remote, read in order"
 
 
 def positive(text: str) -> int:
@@ -46,10 +50,32 @@ def add_tier(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ssd-path", metavar="DIR", help="where the rows beyond that limit go")
 
 
+def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
+    add = parser.add_argument_group("reading files").add_argument
+    add(
+        "--format",
+        choices=formats.FORMATS,
+        metavar="F",
+        help=f"{', '.join(formats.FORMATS)} (default: {default_format})",
+    )
+    add("--delimiter", metavar="CHAR", help="between a CSV's cells (default: found by itself)")
+    add(
+        "--no-quotes",
+        dest="quotes",
+        action="store_false",
+        default=None,
+        help="take a CSV's double quotes as plain text",
+    )
+    add("--skip-rows", type=int, metavar="N", help="lines above a CSV's header")
+    add("--decimal-comma", action="store_true", default=None, help="read 1,5 as one and a half")
+    add("--encoding", metavar="NAME", help="of text that is not UTF-8, such as cp1252 or utf-16")
+    add("--pipe-command", metavar="CMD", help="a bash command that each file goes through")
+
+
 def add_saved_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", metavar="DIR", help="the --out folder of boxps train")
-    parser.add_argument("files", nargs="+", metavar="FILE", help="files or globs, read in order")
-    parser.add_argument("--format", help="of the files (default: the one that was trained on)")
+    parser.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
+    add_reading(parser, "the one that was trained on")
     add_tier(parser)
 
 
@@ -69,7 +95,8 @@ def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
         options.dir, device=device, threads=options.threads, config=tier(options)
     )
     data = share_threads(trainer).dataset()
-    data.update_settings(filelist=files, **given(options, "format"))
+    data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))
+    data._source = FileSource(files)
     trainer.box.set_test_mode(True)
     return trainer, data
 

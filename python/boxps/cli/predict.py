@@ -1,16 +1,19 @@
 """`boxps predict`."""
 
 import argparse
+import os
 import sys
-from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from boxps.batch import Batch
 from boxps.cli import options as common
 from boxps.metrics import read_floats
-from boxps.trainer import defaults, infer_from_dataset
+from boxps.sources.paths import locate
+from boxps.trainer import defaults, infer_from_dataset, inputs
 
 HELP = "print a saved model's click probability for each record, one to a line"
 
@@ -33,8 +36,13 @@ def run(options: argparse.Namespace) -> None:
     import pyarrow.csv
 
     trainer, data = common.load_model(options)
-    output = None if options.output is None else Path(options.output)
-    if output is not None and output.exists() and any(map(output.samefile, data._files or ())):
+    data.set_unlabelled(True)
+    data._reading = replace(data._reading, page_view=None, rank=None, cmatch=None)
+    output = None if options.output is None else locate(options.output)
+    if output is not None and output.site is not None:
+        raise ValueError(f"--output must be a local file, and not {output}")
+    sources = {file.absolute() for file in inputs.expand(options.files)}
+    if output is not None and output.absolute() in sources:
         raise ValueError(f"--output would overwrite {output}, which is an input")
     no_header = pyarrow.csv.WriteOptions(include_header=False)
 
@@ -44,10 +52,27 @@ def run(options: argparse.Namespace) -> None:
         sink.write(text.getvalue())
 
     with (
-        nullcontext(sys.stdout.buffer) if output is None else output.open("wb") as sink,
+        nullcontext(sys.stdout.buffer) if output is None else _replacing(Path(output.path)) as sink,
         closing(data.passes(options.pass_rows)) as passes,
     ):
         for _ in passes:
             size = defaults.SCORING_BATCH
             infer_from_dataset(trainer.model, data, batch_size=size, on_batch=write)
         sink.flush()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """An error must leave neither a short file, nor a hole where the last good one was."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            yield device
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

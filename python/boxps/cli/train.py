@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
-from boxps._saving import AnyPath
 from boxps.cli import display
 from boxps.cli import options as common
 from boxps.cli.options import given, positive
 from boxps.errors import DataError
+from boxps.sources.paths import AnyPath, Location, locate
+from boxps.sources.settings import MAX_BAD_SHARE
 from boxps.trainer import Job, JobResult, Result, daily, defaults
 
 HELP = "train a model on click logs, and score it on others"
@@ -23,18 +23,13 @@ HELP = "train a model on click logs, and score it on others"
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(usage_error=parser.error)
     add = parser.add_argument
-    add("files", nargs="*", metavar="FILE", help="files or globs, read in order")
+    add("files", nargs="*", metavar="FILE", help=common.FILES_HELP)
     add(
         "--test",
         nargs="+",
         action="extend",
         metavar="FILE",
-        help="files or globs to score after training; may be repeated",
-    )
-    add(
-        "--format",
-        choices=["criteo"],
-        help="criteo: a label, 13 integers and 26 categories, separated by tabs",
+        help="those to score after training; may be repeated",
     )
     add(
         "--model",
@@ -59,10 +54,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="count lines that are not records and go on, instead of stopping at the first",
     )
+    add(
+        "--max-bad-share",
+        type=float,
+        metavar="SHARE",
+        help=f"the most that may be skipped so, of all lines (default: {MAX_BAD_SHARE})",
+    )
     add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
     add("--config", metavar="FILE.toml", help="the table's settings, such as its ageing")
     common.add_tier(parser)
     common.add_common(parser)
+    _add_columns(parser)
+    common.add_reading(parser, "by the files' extension")
 
     add = parser.add_argument_group("saving and resuming").add_argument
     add("--out", metavar="DIR", help="save after each pass; the same command then resumes")
@@ -81,6 +84,42 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--float16", action="store_true", default=None, help="export vectors at half precision")
 
 
+def _add_columns(parser: argparse.ArgumentParser) -> None:
+    rule = "Each is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
+    add = parser.add_argument_group("columns", rule).add_argument
+    add("--label", metavar="COL", help="0 and 1, -1 and +1, or false and true (default: label)")
+    lists = {
+        "--ignore": "not read",
+        "--dense": "numbers",
+        "--bucketed": "integers, of which each above 2 stands for its power of two",
+        "--keys": "integers that are keys already, and are not hashed",
+        "--categories": "categories; all columns that are named nowhere are then ignored",
+    }
+    for name, meaning in lists.items():
+        add(name, type=_names, action="extend", metavar="COL,...", help=meaning)
+    add(
+        "--split",
+        type=_split,
+        action="append",
+        metavar="COL=SEP",
+        help="a column of several values, and the text that divides them; may be repeated",
+    )
+    add("--weight", metavar="COL", help="what each record's loss is multiplied by")
+    add("--group", metavar="COL", help="the user, for an AUC per user")
+    add("--slots", metavar="FILE", help="a Paddle feed description, with MultiSlot's slots")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _split(text: str) -> tuple[str, str]:
+    name, _, separator = text.partition("=")
+    if not (name and separator):
+        raise argparse.ArgumentTypeError(f"must be such as 'history=^', not {text!r}")
+    return name, separator
+
+
 def run(options: argparse.Namespace) -> None:
     start, job = perf_counter(), _job(options)
     training = daily.Run(job, _Terminal())
@@ -93,7 +132,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _job(options: argparse.Namespace) -> Job:
-    options.files = options.files or None
+    options.files, options.split = options.files or None, options.split and dict(options.split)
     config = {}
     if options.config is not None:
         try:
@@ -104,9 +143,8 @@ def _job(options: argparse.Namespace) -> Job:
     settings["config"] = config | common.tier(options) | given(options, "keep_checkpoints")
     if options.job is not None:
         return Job.from_toml(options.job, **settings)
-    for name, shown in {"files": "FILE", "format": "--format"}.items():
-        if name not in settings:
-            options.usage_error(f"without --job, {shown} is required")
+    if "files" not in settings:
+        options.usage_error("without --job, FILE is required")
     return replace(Job(**settings), device=options.device or common.DEFAULT_DEVICE)
 
 
@@ -118,7 +156,7 @@ class _Terminal(daily.Observer):
         display.pass_line(f"pass {number}" + (f" ({date})" if date else ""), result)
 
     def progress(
-        self, title: str, files: list[str]
+        self, title: str, files: list[Location]
     ) -> AbstractContextManager[Callable[[float], None] | None]:
         return display.progress_bar(title, files)
 
@@ -140,6 +178,8 @@ def _print(job: Job, result: JobResult, as_json: bool, start: float) -> None:
                 "test_auc": tested and tested.auc,
                 "test_logloss": tested and tested.log_loss,
                 "test_copc": tested and tested.copc,
+                "test_uauc": tested and tested.uauc,
+                "test_wuauc": tested and tested.wuauc,
                 "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
                 "seconds": seconds,
                 "fingerprint": fingerprint,
@@ -153,7 +193,7 @@ def _print(job: Job, result: JobResult, as_json: bool, start: float) -> None:
 
 
 def _check(result: Result, files: Sequence[AnyPath]) -> None:
-    names = os.fspath(files[0]) + (f" and {len(files) - 1} more" if files[1:] else "")
+    names = str(locate(files[0])) + (f" and {len(files) - 1} more" if files[1:] else "")
     if result.skipped_lines:
         display.note(f"skipped {result.skipped_lines:,} bad line(s), starting with:")
         for example in result.skipped_examples:

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core, _saving
-from boxps._saving import AnyPath, Commit, Tensors
+from boxps._saving import Commit, Tensors
+from boxps.sources.paths import AnyPath
 from boxps.table import Table
 
 

@@ -60,11 +60,16 @@ class DNN(nn.Module):
         self, dataset: BoxPSDataset, *, label: str = "label", hidden: Sequence[int] = (256, 128)
     ) -> None:
         super().__init__()
-        slots = _arguments.instance("dataset", dataset, BoxPSDataset)._used_slots()
+        settings = _arguments.instance("dataset", dataset, BoxPSDataset)._read_settings()
+        slots, self.weight = settings.used_slots(), settings.weight
         if [slot.dense for slot in slots if slot.name == label] != [1]:
             raise ValueError(f"the label needs a slot {label!r} with dense=1")
         embedded = [slot.name for slot in slots if slot.is_embedded]
-        floats = [slot for slot in slots if slot.dtype == "float32" and slot.name != label]
+        floats = [
+            slot
+            for slot in slots
+            if slot.dtype == "float32" and slot.name not in (label, self.weight)
+        ]
         self.label, self.dense = label, [slot.name for slot in floats if slot.dense]
         self.embedding = Embedding(dataset._bind(), embedded)
         self.sparse_width = len(embedded) * self.embedding.width
@@ -86,7 +91,12 @@ class DNN(nn.Module):
         logit = self.logit(rows, dense)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
         if labels is not None:
-            outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(logit, labels.to(rows))
+            weights = (
+                batch.tensor(self.weight).to(rows) if self.weight and self.weight in batch else None
+            )
+            outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
+                logit, labels.to(rows), weights
+            )
             self._start_from(labels)
         return outputs
 

@@ -1,11 +1,13 @@
 """Runs a job day by day and pass by pass, so that it can be killed at any moment."""
 
 import hashlib
+import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import zip_longest
 from typing import Any
 
 from boxps import _arguments, _core, _saving
@@ -13,14 +15,21 @@ from boxps._saving import Commit, Extras
 from boxps.config import to_stored
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError
+from boxps.sources import formats
+from boxps.sources.files import FileSource
+from boxps.sources.folder import is_manifest, move
+from boxps.sources.paths import Location, locate
 from boxps.trainer import inputs
 from boxps.trainer.fit import Trainer
 from boxps.trainer.job import DATE, Job
-from boxps.trainer.results import Result
+from boxps.trainer.results import Result, Totals
 
 SERVING = "serving"
 
+_INITIAL = "init"
 _POLL_SECONDS = 0.5
+# What must not change between the model that a run starts from and the run.
+_SHAPE = ("slots", "label", "weight")
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class Observer:
             self._on_pass(result)
 
     def progress(
-        self, title: str, files: list[str]
+        self, title: str, files: list[Location]
     ) -> AbstractContextManager[Callable[[float], None] | None]:
         return nullcontext()
 
@@ -74,28 +83,26 @@ class Run:
         now = [path for path in (*job.files, *job.test) if not job.days or DATE not in str(path)]
         inputs.expand(now)
         self.trainer = Trainer(
-            job.model,
-            label=job.label,
-            device=job.device,
-            threads=job.threads,
-            seed=job.seed,
-            config=job.config,
+            job.model, device=job.device, threads=job.threads, seed=job.seed, config=job.config
         )
         self._data = BoxPSDataset(self.trainer.box)
-        self._data.update_settings(
-            format=job.format, use_var=job.slots, skip_bad_lines=job.skip_bad_lines
-        )
-        self._totals, self._position = self.trainer._totals(), inputs.Position()
-        self._out = Path(job.out or "")
+        self._data.update_settings(**job._reading())
+        self._totals, self._position = Totals(), inputs.Position()
+        self._out = locate(job.out or ".")
         self._folder: _core.Folder | None = None
-        self._init = None if job.init is None else str(Path(job.init).resolve())
-        config = to_stored(self.trainer.box.config)
+        self._init = None if job.init is None else locate(job.init).absolute()
+        self._initial: Commit | None = None
+        config, reading = to_stored(self.trainer.box.config), self._data._reading
         del config["keep_checkpoints"]
-        names = ("model", "label", "pass_rows", "batch_size", "float16")
         self._settings: dict[str, Any] = {
-            **{name: getattr(job, name) for name in names},
+            **{
+                name: getattr(job, name) for name in ("model", "pass_rows", "batch_size", "float16")
+            },
             "by_days": job.days is not None,
-            **self._data._read_settings().stored(),
+            **reading.lasting(),
+            "format": None if reading.format in formats.TABLES else reading.format,
+            # The command may hold a password.
+            "pipe_command": reading.pipe_command and f"digest {_digest(reading.pipe_command):016x}",
             **config,
         }
 
@@ -110,7 +117,7 @@ class Run:
                 if not (date and self._position.check_day(date, job.files)):
                     self._train_day(date)
         if files := inputs.expand(job.test, self._dates[-1]):
-            self._data.set_filelist(files)
+            self._data._source = FileSource(files)
             with self._observer.progress("testing", files) as advance:
                 tested = self.trainer.evaluate(
                     self._data, pass_rows=job.pass_rows, on_progress=advance
@@ -122,49 +129,90 @@ class Run:
         if folder is not None and (folder.numbers() or job.resume_from):
             self._resume(folder)
         elif job.init is not None:
-            commit = _saving.open_commit(job.init)
-            if commit.notes["trainer"] is not None:
-                self._check_same(commit, commit.notes["schema"], "load it with the slots it has")
-            self.trainer._restore(commit)
+            self._initial = _saving.open_commit(job.init)
+            self.trainer._restore(self._initial)
+            if self._initial.notes["trainer"] is None:
+                self.trainer.box._schema = None
+        self._keep_format()
+
+    def _keep_format(self) -> None:
+        """The name of a later file must not make it a table, if the first ones were not."""
+        reading, known = self._data._reading, self.trainer.box._schema
+        if known is not None and known.format not in formats.TABLES:
+            reading.format = reading.format or known.format
 
     def _resume(self, folder: _core.Folder) -> None:
         wanted = self._job.resume_from
         commit = Commit(folder.commit(None)) if wanted is None else _after_pass(folder, wanted)
         notes = _run_notes(commit)
         advice = "run it as before, or start a new --out with --init"
-        self._check_same(commit, notes["settings"], advice)
+        _check_same(commit, notes["settings"], self._settings, advice)
         if self._init not in (None, notes["init"]):
             raise CheckpointError(
                 f"{commit.path}: the run did not start from {self._init}; {advice}"
             )
         self._totals.restore(notes["totals"], self.trainer._restore(commit))
-        self._position, self._init = inputs.Position(**notes["position"]), notes["init"]
+        position = _arguments.known_fields(inputs.Position, notes["position"])
+        self._position, self._init = inputs.Position(**position), notes["init"]
         self._observer.note(f"resuming after pass {self._position.passes} of {self._out}")
         if wanted is not None:
-            number, *_ = self.trainer.box._save(folder, self._checkpoint())
-            self._set_aside_later_exports(self._out / f"abandoned-{number}")
+            self._check_can_go_on()
+            number, *_ = self.trainer.box._save(folder, self._checkpoint(rolled_back=True))
+            self._set_aside_later_exports(number)
+        elif notes.get("rolled_back"):
+            # It may have been killed while it did so.
+            self._set_aside_later_exports(commit.number)
 
-    def _check_same(self, commit: Commit, earlier: dict[str, Any], advice: str) -> None:
-        for name, value in earlier.items():
-            if self._settings.get(name, value) != value:
-                raise CheckpointError(
-                    f"{commit.path}: it was trained with {name} = {value}, and this job has "
-                    f"{self._settings[name]}; {advice}"
-                )
+    def _check_can_go_on(self) -> None:
+        """A rollback cannot be undone, so a command that would fail must not commit one."""
+        job, position = self._job, deepcopy(self._position)
+        dates = [date for date in self._dates if not (date and position.check_day(date, job.files))]
+        if dates and position.date is not None:
+            files = inputs.expand(job.files, dates[0])
+            start, _ = position.enter(dates[0], files)
+            self._data._source = FileSource(files)
+            self.trainer._settings_of(self._data)
+            self._data._preload(self._data._reader(start), 1)
+            self._data._wait()
+            self._data.release_memory()
 
-    def _set_aside_later_exports(self, aside: Path) -> None:
+    def _set_aside_later_exports(self, commit: int) -> None:
         position = self._position
         current = {self._export_path(n) for n in range(1, position.day_passes + 1)}
-        for export in sorted((self._out / SERVING).glob("*/*")):
-            if export.parent.name not in position.days and export not in current:
-                (aside / export.parent.name).mkdir(parents=True, exist_ok=True)
-                export.rename(aside / export.parent.name / export.name)
+        for day in (self._out / SERVING).children():
+            aside = self._out / f"abandoned-{commit}" / day.name
+            for export in [] if day.name in (_INITIAL, *position.days) else day.children():
+                is_moved = any(map(is_manifest, (aside / export.name).children()))
+                if export not in current and not is_moved:
+                    move(export, aside)
+
+    def _adopt_initial(self, commit: Commit) -> None:
+        """Once there are files, checks that they fit the model, and gives deltas a base."""
+        settings, box = self.trainer._settings_of(self._data), self.trainer.box
+        if commit.notes["trainer"] is not None and box._schema is not None:
+            earlier, now = box._schema.lasting(), settings.lasting()
+            shape = {name: earlier[name] for name in _SHAPE}
+            _check_same(commit, shape, now, "load it with the columns that it has")
+        else:
+            self.trainer._build(self._data)
+        box._schema = settings
+        if self._job.days is not None and self._folder is not None:
+            extras = [self._export(), self._checkpoint()]
+            with _saving.for_writing(self._out / SERVING / _INITIAL / "base") as folder:
+                box._save_base([folder, self._folder], extras, None, self._job.float16)
 
     def _train_day(self, date: str) -> None:
         job, position, folder = self._job, self._position, self._folder
         if job.done_marker is not None:
-            self._wait_for(Path(inputs.fill(job.done_marker, date)))
+            self._wait_for(inputs.fill(job.done_marker, date))
         files = inputs.expand(job.files, date)
+        self._data._source = FileSource(files)
+        if self._initial is not None:
+            self._adopt_initial(self._initial)
+            self._initial = None
+        if date:
+            position.warn_of_gap(date)
+            self._data.set_date(date)
         start, stamps = (None, []) if folder is None else position.enter(date, files)
 
         def pass_done(result: Result) -> None:
@@ -178,28 +226,25 @@ class Run:
                 self.trainer.box._save(folder, self._checkpoint())
             self._observer.pass_done(position.passes, date, result)
 
-        self._data.set_filelist(files)
-        if date:
-            self._data.set_date(date)
         with self._observer.progress("training", files[len(position.files) :]) as advance:
             sizes = job.pass_rows, job.batch_size
             self.trainer._run(self._data, self._totals, True, *sizes, pass_done, advance, start)
+        self._keep_format()
         if date and folder is not None:
             position.advance((len(files), 0, 0), files, stamps)
             self._end_day(date, folder)
 
-    def _wait_for(self, marker: Path) -> None:
+    def _wait_for(self, marker: Location) -> None:
         deadline = time.monotonic() + self._job.wait
-        if not marker.exists():
+        if marker.info() is None:
             self._observer.note(f"waiting for {marker}")
-        while not marker.exists():
+        while marker.info() is None:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"{marker} did not appear within {self._job.wait:g} seconds")
             time.sleep(_POLL_SECONDS)
 
     def _save_delta(self) -> None:
-        origin = _saving.to_json("the settings", [self._settings, self._init]).encode()
-        lineage = int.from_bytes(hashlib.blake2b(origin, digest_size=8).digest())
+        lineage = _digest(_saving.to_json("the settings", [self._settings, self._init]))
         table, extras = self.trainer.box._native.table, self._export()
         with _saving.for_writing(self._export_path(self._position.day_passes)) as folder:
             _core.save_delta(table, folder, extras, self._job.float16, lineage)
@@ -214,7 +259,7 @@ class Run:
         report = _saving.report("base", path, base)
         self._observer.note(f"day {date}: shrink removed {removed:,} keys; {report}")
 
-    def _export_path(self, day_pass: int | None) -> Path:
+    def _export_path(self, day_pass: int | None) -> Location:
         name = "base" if day_pass is None else f"delta-{day_pass:04}"
         return self._out / SERVING / str(self._position.date) / name
 
@@ -222,15 +267,32 @@ class Run:
         metadata = {"date": self._position.date, "passes": self._position.passes}
         return self.trainer._extras(self.trainer._tensors(with_optimizer=False), metadata)
 
-    def _checkpoint(self) -> Extras:
+    def _checkpoint(self, rolled_back: bool = False) -> Extras:
         totals, tensors = self._totals.stored()
         run = {
             "settings": self._settings,
             "init": self._init,
             "position": self._position.stored(),
             "totals": totals,
+            "rolled_back": rolled_back,
         }
         return self.trainer._extras(self.trainer._tensors() | tensors, None, run=run)
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest())
+
+
+def _check_same(commit: Commit, earlier: dict[str, Any], now: dict[str, Any], advice: str) -> None:
+    for name, value in earlier.items():
+        if (other := now.get(name, value)) != value:
+            if name == "slots":
+                pairs = zip_longest(value, other)
+                value, other = next((old, new) for old, new in pairs if old != new)
+            raise CheckpointError(
+                f"{commit.path}: it was trained with {name} = {value}, and this job has {other}; "
+                f"{advice}"
+            )
 
 
 def _run_notes(commit: Commit) -> dict[str, Any]:

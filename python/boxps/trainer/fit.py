@@ -8,13 +8,13 @@ from time import perf_counter
 from typing import Any, Self
 
 from boxps import _arguments, _saving
-from boxps._dataset_settings import ReadSettings
-from boxps._saving import AnyPath, Commit, Extras, Tensors
+from boxps._saving import Commit, Extras, Tensors
 from boxps.batch import Batch
 from boxps.config import from_stored, keywords
 from boxps.dataset import Bookmark, BoxPSDataset
 from boxps.errors import CheckpointError, StateError
-from boxps.metrics import Metric
+from boxps.sources.paths import AnyPath
+from boxps.sources.settings import ReadSettings
 from boxps.trainer import defaults
 from boxps.trainer.builtin import FactorizationMachine
 from boxps.trainer.loop import infer_from_dataset, train_from_dataset
@@ -31,7 +31,7 @@ class Trainer:
     Args:
         model: `"lr"` for logistic regression, or `"fm"` for a factorization machine. With torch,
             also `"dnn"`, `"deepfm"` or `"dcn"`.
-        label: The name of a slot with `dense=1` that holds 0 or 1.
+        label: The column or slot that holds 0 or 1. By default the dataset's, or else `label`.
         device: As for `BoxWrapper`.
         threads: As for `BoxWrapper`.
         seed: As for `Config`. It also seeds a network's initial weights.
@@ -42,7 +42,7 @@ class Trainer:
         self,
         model: str = "lr",
         *,
-        label: str = "label",
+        label: str | None = None,
         device: str = "cpu",
         threads: int | None = None,
         seed: int = 0,
@@ -50,7 +50,8 @@ class Trainer:
     ) -> None:
         if model not in defaults.MODELS:
             raise ValueError(f"model must be one of {', '.join(defaults.MODELS)}, not {model!r}")
-        self._recipe, self._label = defaults.MODELS[model], _arguments.instance("label", label, str)
+        self._recipe = defaults.MODELS[model]
+        self._label = None if label is None else _arguments.instance("label", label, str)
         if self._recipe.network:
             # Without torch, this fails now and not after the first load.
             import boxps.torch  # noqa: F401
@@ -71,17 +72,20 @@ class Trainer:
         config: Mapping[str, Any] | None = None,
     ) -> Self:
         """The trainer that `save`, or a job, has left in the folder. `config` amends its own."""
-        commit = _saving.open_commit(dir)
-        if (notes := commit.notes["trainer"]) is None:
-            raise CheckpointError(
-                f"{commit.path}: this is not a ready-made model, so only the program that saved it "
-                "can run it"
-            )
-        settings = from_stored(commit.notes["config"]) | dict(config or {})
-        model, label = notes["model"], notes["label"]
-        trainer = cls(model, label=label, device=device, threads=threads, config=settings)
-        trainer._restore(commit)
-        return trainer
+
+        def restore(commit: Commit) -> Any:
+            if (notes := commit.notes["trainer"]) is None:
+                raise CheckpointError(
+                    f"{commit.path}: this is not a ready-made model, so only the program that "
+                    "saved it can run it"
+                )
+            settings = from_stored(commit.notes["config"]) | dict(config or {})
+            trainer = cls(notes["model"], device=device, threads=threads, config=settings)
+            trainer._restore(commit)
+            return trainer
+
+        loaded: Self = _saving.read_latest(dir, restore)
+        return loaded
 
     def save(self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None) -> str:
         """As `box.save`, with the dense model and its optimizer. `on_pass` may call it."""
@@ -93,8 +97,7 @@ class Trainer:
         """A new dataset on `box`, with the format and slots that the model was trained on."""
         data, schema = BoxPSDataset(self.box), self.box._schema
         if schema is not None:
-            stored = schema.stored() if isinstance(schema, ReadSettings) else schema
-            data._reading = ReadSettings.from_stored(stored)
+            data._reading = ReadSettings.from_stored(schema.lasting())
             self.box._omitted, self.box._slot_ids = data._reading.omitted, data._reading.slot_ids
         return data
 
@@ -123,7 +126,7 @@ class Trainer:
             on_pass: Called with the figures of each pass, once it has ended.
             on_progress: Called after each batch with the bytes of text that it stands for.
         """
-        totals = self._totals()
+        totals = Totals()
         self._run(dataset, totals, True, pass_rows, batch_size, on_pass, on_progress)
         return totals.take()
 
@@ -135,16 +138,13 @@ class Trainer:
         on_progress: Callable[[float], None] | None = None,
     ) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
-        was_testing, totals = self.box._native.is_testing, self._totals()
+        was_testing, totals = self.box._native.is_testing, Totals()
         self.box.set_test_mode(True)
         try:
             self._run(dataset, totals, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
         finally:
             self.box.set_test_mode(was_testing)
         return totals.take()
-
-    def _totals(self) -> Totals:
-        return Totals(Metric(label_varname=self._label))
 
     def _run(
         self,
@@ -162,18 +162,26 @@ class Trainer:
             batch_size = _arguments.integer("batch_size", batch_size, 1)
         if _arguments.instance("dataset", dataset, BoxPSDataset).box is not self.box:
             raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
+        settings = self._settings_of(dataset)
         if self._model is None:
             self._build(dataset)
         run = partial(infer_from_dataset, self.model, dataset)
         if learn:
             run = partial(train_from_dataset, self.model, dataset, self._optimizer)
-        latest = self._totals()
+        latest, label, group = Totals(), str(settings.label), settings.group
         counted = [totals, latest] if on_pass else [totals]
+        # It keeps every record, so in training it is of each pass alone.
+        by_user = (
+            (latest if learn else totals).by_user if group and (on_pass or not learn) else None
+        )
 
         def count(batch: Batch, variables: Mapping[str, Any]) -> None:
-            sample = totals.metric._sample(variables)
+            fields = {"label": variables[label], "pred": variables["pred"]}
+            sample = totals.metric._sample(fields)
             for each in counted:
                 each.metric._native.add(sample)
+            if group and by_user:
+                by_user.update(fields | {"user": batch[group]})
             if on_progress:
                 on_progress(load.text_bytes * len(batch) / load.records)
 
@@ -202,6 +210,18 @@ class Trainer:
                     on_pass(latest.take())
                 waiting_since = perf_counter()
 
+    def _settings_of(self, dataset: BoxPSDataset) -> ReadSettings:
+        """Also makes the dataset read this model's label, and check it line by line."""
+        reading = dataset._reading
+        reading.label, reading.needs_label = reading.label or self._label, True
+        settings = dataset._read_settings()
+        if settings.label is None:
+            raise ValueError("training and testing need labels, and the dataset is unlabelled")
+        if self._model is not None and settings.label != self._label:
+            raise ValueError(f"the model's label is {self._label!r}, and not {settings.label!r}")
+        self._label = settings.label
+        return settings
+
     def _tensors(self, with_optimizer: bool = True) -> dict[str, Any]:
         model: Any = self.model
         if self._recipe.network is None:
@@ -224,6 +244,7 @@ class Trainer:
         tensors = self.box._load(commit).tensors
         if notes is None:
             return tensors
+        self._label = notes["label"]
         self._build(self.dataset())
         self._records_learned = notes["records"]
         model: Any = self.model
@@ -236,11 +257,10 @@ class Trainer:
         return tensors
 
     def _build(self, dataset: BoxPSDataset) -> None:
+        label = str(self._label)
         if self._recipe.network is None:
-            self._model = FactorizationMachine(label=self._label)
+            self._model = FactorizationMachine(label=label)
         else:
             from boxps.torch.models import ready_to_train
 
-            self._model, self._optimizer = ready_to_train(
-                self._recipe.network, dataset, self._label
-            )
+            self._model, self._optimizer = ready_to_train(self._recipe.network, dataset, label)

@@ -1,54 +1,49 @@
 """Finds a job's files, and remembers how far into them it has trained."""
 
-import errno
-import glob
+import datetime
 import hashlib
 import os
-import stat
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from boxps import _core
-from boxps._saving import AnyPath
+from boxps import _arguments, _core
 from boxps.dataset import Bookmark
-from boxps.errors import DataError
+from boxps.errors import DataError, DataWarning
+from boxps.sources import paths, remote
+from boxps.sources.paths import AnyPath, Location
 from boxps.trainer.job import DATE
 
 _ADVICE = "restore the input, or use --resume-from, or start a new --out with --init"
 
 
-def fill(pattern: AnyPath, date: str) -> str:
-    return os.fspath(pattern).replace(DATE, date or DATE)
+def fill(pattern: AnyPath, date: str) -> Location:
+    return paths.locate(os.fspath(pattern).replace(DATE, date or DATE))
 
 
-def expand(patterns: Iterable[AnyPath], date: str = "") -> list[str]:
-    """The files, each glob's in name order. Every pattern must match."""
-    files = []
-    for pattern in (fill(pattern, date) for pattern in patterns):
-        if not (matches := _matches(pattern)):
-            hint = f"; {DATE} needs --days" if DATE in pattern else ""
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + hint, pattern)
-        for file in matches:
-            if Path(file).is_dir():
-                raise ValueError(f"{file} is a folder; name its files, as in {Path(file, '*')}")
-        files += matches
-    return files
+def expand(patterns: Iterable[AnyPath], date: str = "") -> list[Location]:
+    filled = [fill(pattern, date) for pattern in patterns]
+    for pattern in filled:
+        if DATE in pattern.path and not paths.matches(pattern):
+            raise remote.missing(str(pattern), f"; {DATE} needs --days")
+    return paths.expand(filled)
 
 
-def _matches(pattern: str) -> list[str]:
-    return [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))  # noqa: PTH207
-
-
-def _stamp(path: str) -> str:
+def _stamp(file: Location) -> str:
     """Changes whenever the file may have, which spares reading it to see that it has not."""
-    info = Path(path).stat()
-    if not stat.S_ISREG(info.st_mode):
+    if (info := file.info()) is None:
+        raise remote.missing(str(file))
+    if info.stamp is None:
         raise ValueError(
-            f"{path} is not a regular file, so a run with --out could not resume in it"
+            f"{file} is not a regular file, so a run with --out could not resume in it"
         )
-    return f"{info.st_size}:{info.st_ino}:{info.st_mtime_ns}:{info.st_ctime_ns}"
+    return info.stamp
+
+
+def _digest(file: Location) -> str:
+    """A remote file is not downloaded again for this, so its size and time stand for it."""
+    return _stamp(file) if file.site else _core.file_digest(file.path)
 
 
 def _summary(texts: Iterable[str]) -> str:
@@ -61,14 +56,15 @@ class Position:
 
     Attributes:
         passes: All that the run has trained.
-        days: For each finished day, a summary of its files' stamps and one of their digests.
+        days: For each finished day, a summary of its files' stamps, one of their digests, and
+            how many they are.
         date: The day under way, if there is one, with `day_passes` passes so far.
         files: The path, stamp and digest of each of its files that has been trained in full.
         records: Those trained from the file after these, with their `digest`.
     """
 
     passes: int = 0
-    days: dict[str, list[str]] = field(default_factory=dict)
+    days: dict[str, list[Any]] = field(default_factory=dict)
     date: str | None = None
     day_passes: int = 0
     files: list[list[str]] = field(default_factory=list)
@@ -83,19 +79,25 @@ class Position:
             if self.days and date < max(self.days):
                 raise ValueError(f"day {date} was not trained, and the run is past it")
             return False
-        dated = [pattern for pattern in patterns if DATE in os.fspath(pattern)]
-        if any(_matches(fill(pattern, date)) for pattern in dated):
-            files, (stamps, digests) = expand(patterns, date), self.days[date]
-            if (now := _summary(map(_stamp, files))) != stamps:
-                if _summary(map(_core.file_digest, files)) != digests:
-                    raise DataError(
-                        f"the files of day {date} have changed since they were trained on "
-                        f"({files[0]} is the first of them); {_ADVICE}"
-                    )
-                self.days[date] = [now, digests]
+        files = [file for pattern in patterns for file in paths.matches(fill(pattern, date))]
+        stamps, digests, count = self.days[date][:3]
+        if len(files) >= count and (now := _summary(map(_stamp, files))) != stamps:
+            if _summary(map(_digest, files)) != digests:
+                raise DataError(
+                    f"the files of day {date} have changed since they were trained on "
+                    f"({files[0]} is the first of them); {_ADVICE}"
+                )
+            self.days[date] = [now, digests, count]
         return True
 
-    def enter(self, date: str, files: list[str]) -> tuple[Bookmark, list[str]]:
+    def warn_of_gap(self, date: str) -> None:
+        if not self.days or self.date is not None:
+            return
+        if _arguments.date(date) - _arguments.date(last := max(self.days)) > datetime.timedelta(1):
+            message = f"the days between {last} and {date} have not been trained, and now cannot be"
+            warnings.warn(message, DataWarning, stacklevel=2)
+
+    def enter(self, date: str, files: list[Location]) -> tuple[Bookmark, list[str]]:
         """Checks the files trained so far. Returns where to go on, and the stamps for `advance`."""
         stamps = [_stamp(file) for file in files]
         if len(files) < (begun := len(self.files) + bool(self.records)):
@@ -103,25 +105,25 @@ class Position:
                 f"the run has trained on {begun} file(s), not the {len(files)} named; {_ADVICE}"
             )
         for known, file, stamp in zip(self.files, files, stamps, strict=False):
-            if stamp != known[1] and _core.file_digest(file) != known[2]:
-                other = (
-                    "has changed" if file == known[0] else f"is not the {known[0]} that came here"
-                )
+            if stamp != known[1] and _digest(file) != known[2]:
+                is_same = str(file) == known[0]
+                other = "has changed" if is_same else f"is not the {known[0]} that came here"
                 raise DataError(f"{file} {other} since the run trained on it; {_ADVICE}")
-            known[:2] = file, stamp
+            known[:2] = str(file), stamp
         self.date = date
         return (len(self.files), self.records, self.digest), stamps
 
-    def advance(self, bookmark: Bookmark, files: list[str], stamps: list[str]) -> None:
+    def advance(self, bookmark: Bookmark, files: list[Location], stamps: list[str]) -> None:
         whole, self.records, self.digest = bookmark
         for number in range(len(self.files), whole):
-            digest = _core.file_digest(files[number])
-            if _stamp(files[number]) != stamps[number]:
+            digest = _digest(files[number])
+            if _stamp(replace(files[number], listed=None)) != stamps[number]:
                 raise DataError(f"{files[number]} changed while it was being trained on")
-            self.files.append([files[number], stamps[number], digest])
+            self.files.append([str(files[number]), stamps[number], digest])
 
     def finish_day(self, date: str) -> None:
-        self.days[date] = [_summary(file[part] for file in self.files) for part in (1, 2)]
+        summaries = [_summary(file[part] for file in self.files) for part in (1, 2)]
+        self.days[date] = [*summaries, len(self.files)]
         self.date, self.day_passes, self.files, self.records, self.digest = None, 0, [], 0, 0
 
     def stored(self) -> dict[str, Any]:

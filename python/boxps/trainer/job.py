@@ -11,9 +11,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from boxps import _arguments
-from boxps._saving import AnyPath
+from boxps._dataset_settings import DatasetSettings
 from boxps.config import keywords
 from boxps.slot import Slot
+from boxps.sources import remote
+from boxps.sources.feed_description import read_feed_description
+from boxps.sources.paths import AnyPath
+from boxps.sources.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps.trainer import defaults
 
 DATE = "{date}"
@@ -22,6 +26,11 @@ _UNITS = "KMGT"
 _NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
 # The command line has an option for each, so a job file may have them outside its config.
 _IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")
+_READING = (
+    *("format", "label", "weight", "group", "split", *LISTED_ROLES, *TEXT_OPTIONS),
+    *("parse_ins_id", "parse_content", "parse_logkey", "drop_padding"),
+    *("pipe_command", "skip_bad_lines", "max_bad_share"),
+)
 
 
 def byte_size(text: str) -> int:
@@ -31,15 +40,16 @@ def byte_size(text: str) -> int:
     raise ValueError(f"memory_limit must be a size such as 500M or 8G, not {text!r}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Job:
     """What `run_job` trains on, and where it saves. `docs/daily.md` has the details.
 
     Attributes:
-        files: Files or globs, read in order.
+        files: Files, globs or folders, local or remote, read in order.
         test: Those to score at the end. In them, `{date}` is the last day.
-        format: `"criteo"`, or `"multislot"` with `slots`.
-        model: With `label`, `device`, `threads`, `seed` and `config`, as for `Trainer`.
+        format: With `label` and all up to `max_bad_share`, as for a dataset's `update_settings`.
+        slots: As for `set_use_var`, or the path of a Paddle feed description.
+        model: With `device`, `threads`, `seed` and `config`, as for `Trainer`.
         pass_rows: With `batch_size`, as for `Trainer.fit`.
         out: A folder that gets a checkpoint after each pass, and from which the job resumes.
         init: A checkpoint that a new run starts from.
@@ -52,14 +62,33 @@ class Job:
 
     files: Sequence[AnyPath]
     _: KW_ONLY
-    format: str
     test: Sequence[AnyPath] = ()
-    slots: Sequence[Slot] = ()
-    label: str = "label"
+    slots: Sequence[Slot] | AnyPath = ()
+    format: str | None = None
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    dense: Sequence[str] = ()
+    bucketed: Sequence[str] = ()
+    keys: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    split: Mapping[str, str] = field(default_factory=dict)
+    weight: str | None = None
+    group: str | None = None
+    delimiter: str | None = None
+    quotes: bool = True
+    skip_rows: int = 0
+    decimal_comma: bool = False
+    encoding: str | None = None
+    parse_ins_id: bool = False
+    parse_content: bool = False
+    parse_logkey: bool = False
+    drop_padding: bool = True
+    pipe_command: str = ""
+    skip_bad_lines: bool = False
+    max_bad_share: float = MAX_BAD_SHARE
     model: str = "lr"
     pass_rows: int = defaults.PASS_ROWS
     batch_size: int | None = None
-    skip_bad_lines: bool = False
     device: str = "cpu"
     threads: int | None = None
     seed: int = 0
@@ -84,10 +113,12 @@ class Job:
                 _arguments.integer(name, getattr(self, name), 1)
         _arguments.integer("pass_rows", self.pass_rows, 1)
         _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
-        for name in ("format", "label", "model", "device"):
+        for name in ("model", "device"):
             _arguments.instance(name, getattr(self, name), str)
-        for name in ("skip_bad_lines", "float16"):
-            _arguments.flag(name, getattr(self, name))
+        _arguments.flag("float16", self.float16)
+        if isinstance(self.slots, str | os.PathLike):
+            object.__setattr__(self, "slots", read_feed_description(self.slots))
+        DatasetSettings().update_settings(**self._reading())
         _arguments.number("wait", self.wait)
         try:
             replace(
@@ -121,16 +152,32 @@ class Job:
                 raise ValueError(
                     f"{min(unknown)!r} is not an option; those are: {', '.join(known)}"
                 )
-            for name in ("files", "test"):
+            for name in ("files", "test", *LISTED_ROLES):
                 if isinstance(options.get(name), str):
                     options[name] = [options[name]]
-            options["slots"] = [Slot(**slot) for slot in options.get("slots", ())]
+            if not isinstance(slots := options.get("slots", ()), str):
+                options["slots"] = [Slot(**slot) for slot in slots]
             options |= overrides | {"config": config | overrides.get("config", {})}
-            if missing := [name for name in ("files", "format") if name not in options]:
-                raise ValueError(f"the job needs {missing[0]!r}")
+            if "files" not in options:
+                raise ValueError("the job needs 'files'")
             return cls(**options)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
+
+    def __repr__(self) -> str:
+        """Without the pipe command or a path's credentials."""
+
+        def shown(value: object) -> object:
+            if isinstance(value, list):
+                return [shown(item) for item in value]
+            return remote.shown(value) if isinstance(value, str) else value
+
+        options = vars(self) | {"pipe_command": self.pipe_command and "..."}
+        return f"Job({', '.join(f'{name}={shown(value)!r}' for name, value in options.items())})"
+
+    def _reading(self) -> dict[str, Any]:
+        """A dataset's settings."""
+        return {name: getattr(self, name) for name in _READING} | {"use_var": self.slots}
 
     def _dates(self) -> list[str]:
         """The days in order. A job without any has one, which is empty."""

@@ -10,7 +10,7 @@ from boxps._saving import Tensors
 from boxps.metrics import Metric
 
 _EXAMPLES = 5
-_SCORES = ("auc", "log_loss", "copc", "bucket_error")
+_SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
 _COUNTS = ("records", "new_keys", "skipped_lines")
 _TIMES = ("parse_seconds", "feed_seconds", "wait_seconds", "compute_seconds")
 _HISTOGRAM = ("totals.gaps", "totals.misses", "totals.clicks")
@@ -26,6 +26,8 @@ class Result:
         auc: From a histogram of a million equal steps.
         copc: Clicks over predicted clicks; 1 if the model is calibrated on the whole.
         bucket_error: The mean relative gap between the two, over narrow windows of predictions.
+        uauc: With a group column, the mean AUC of the users who have both labels. `wuauc` weights
+            each by its records. Training has them for each pass, and not for the whole.
         skipped_examples: The messages of the first few skipped lines.
         parse_seconds: With `feed_seconds`, spent in the background.
         wait_seconds: How long the loop stood waiting for those two.
@@ -35,6 +37,8 @@ class Result:
     log_loss: float
     copc: float
     bucket_error: float
+    uauc: float
+    wuauc: float
     records: int
     new_keys: int
     skipped_lines: int
@@ -47,7 +51,8 @@ class Result:
 
 @dataclass
 class Totals:
-    metric: Metric
+    metric: Metric = field(default_factory=Metric)
+    by_user: Metric = field(default_factory=lambda: Metric("WuAucCalculator", uid_varname="user"))
     sums: Counter[str] = field(default_factory=Counter)
     examples: list[str] = field(default_factory=list)
 
@@ -57,7 +62,7 @@ class Totals:
 
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
-        summary = self.metric._native.figures(True)
+        summary = self.by_user._native.figures(True) | self.metric._native.figures(True)
         figures: dict[str, Any] = {name: summary[name] for name in _SCORES}
         figures |= {name: self.sums[name] for name in _COUNTS + _TIMES}
         result = Result(**figures, skipped_examples=self.examples)

@@ -1,0 +1,1 @@
+"""Where records come from: paths and remote files, and the formats that pyarrow reads."""

@@ -1,0 +1,126 @@
+"""A dataset's files, as inputs for the core."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from boxps import _core
+from boxps.errors import DataError, StateError
+from boxps.sources import formats, paths
+from boxps.sources.folder import open_stream
+from boxps.sources.header import read_layout
+from boxps.sources.paths import Location
+from boxps.sources.schema import Header, fold
+from boxps.sources.settings import ReadSettings
+
+# How far into the first file the columns, or the slots of a format of pairs, are looked for.
+_HEADER_BYTES = 2 << 20
+_SLOTS_BYTES = 16 << 20
+
+
+class FileSource:
+    """Globs and folders are looked into anew at each load."""
+
+    def __init__(self, patterns: Sequence[str | Location] | None = None) -> None:
+        self._patterns = patterns
+        # A pipe that has been looked into stays open for the load. The key has how it was opened.
+        self._peeked: dict[tuple[Location, str | None, str | None], _core.Input] = {}
+
+    def format(self) -> str | None:
+        return None if self._patterns is None else formats.of_files(self._files())
+
+    def header(self, settings: ReadSettings) -> Header:
+        files = self._files()
+        for file in files:
+            if _is_parquet(file, settings):
+                from boxps.sources.tables import parquet_header
+
+                return parquet_header(file)
+            if settings.format in formats.PAIRS:
+                header = _slots_of_pairs(file, self._head(file, _SLOTS_BYTES, settings), settings)
+            else:
+                layout = read_layout(str(file), self._head(file, _HEADER_BYTES, settings), settings)
+                header = layout.header if layout else None
+            if header is not None:
+                return header
+        raise DataError(f"there are no records in {files[0] if files else 'an empty file list'}")
+
+    def first_line(self, settings: ReadSettings) -> bytes:
+        files = [] if self._patterns is None else self._files()
+        heads: Iterator[bytes] = (self._head(file, _SLOTS_BYTES, settings) for file in files)
+        return next(filter(None, map(bytes.lstrip, heads)), b"").partition(b"\n")[0]
+
+    def inputs(self, settings: ReadSettings) -> list[_core.Input]:
+        inputs = []
+        for file in self._files():
+            if _is_parquet(file, settings):
+                from boxps.sources.tables import parquet_input
+
+                inputs.append(parquet_input(file, settings))
+            else:
+                inputs.append(self._text(file, settings))
+        self._peeked.clear()
+        return inputs
+
+    def _files(self) -> list[Location]:
+        if self._patterns is None:
+            raise StateError("the dataset has no files; call set_filelist() first")
+        files = []
+        for pattern in map(paths.locate, self._patterns):
+            # The core finds a missing text file itself, in the background.
+            is_plain = not (pattern.site or paths.has_wildcard(pattern.path) or pattern.is_folder())
+            is_text = formats.of_file(pattern) != "parquet"
+            files += [pattern] if is_plain and is_text else paths.expand([pattern])
+        return files
+
+    def _text(self, file: Location, settings: ReadSettings) -> _core.Input:
+        if (peeked := self._peeked.pop(_key(file, settings), None)) is not None:
+            return peeked
+        opener = partial(open_stream, file.site, file.path) if file.site else None
+        return _core.Input.text(str(file), opener)
+
+    def _head(self, file: Location, count: int, settings: ReadSettings) -> bytes:
+        """Whole lines from the file's start."""
+        opened = self._text(file, settings)
+        head = opened.peek(count, settings)
+        if settings.pipe_command or ((info := file.info()) is not None and info.stamp is None):
+            self._peeked[_key(file, settings)] = opened
+        whole = head if len(head) < count else head[: head.rfind(b"\n") + 1] or head
+        return whole.removeprefix(codecs.BOM_UTF8)
+
+
+def _key(file: Location, settings: ReadSettings) -> tuple[Location, str | None, str | None]:
+    return file, settings.pipe_command, settings.encoding
+
+
+def _is_parquet(file: Location, settings: ReadSettings) -> bool:
+    if settings.pipe_command or settings.format not in (*formats.TABLES, "criteo"):
+        return False
+    return (formats.of_file(file) or settings.format) == "parquet"
+
+
+def _slots_of_pairs(file: Location, head: bytes, settings: ReadSettings) -> Header | None:
+    if not head.strip():
+        return None
+    if not (counts := _core.slots_in(str(settings.format), head)):
+        message = f"{file}: none of its first lines is in the {settings.format} format"
+        raise DataError(message, str(file))
+    widths = {fold(name): count for name, count in counts.items()}
+    return Header(str(file), list(counts), lambda name: widths.get(fold(name), 1))
+
+
+@dataclass(frozen=True)
+class CsvOpener:
+    """What the core calls with the first lines of each CSV."""
+
+    settings: ReadSettings
+
+    def __call__(self, origin: str, head: bytes) -> tuple[int, bool, int, Any]:
+        from boxps.sources.delimited import Splitter
+
+        if (layout := read_layout(origin, head, self.settings)) is None:
+            raise DataError(f"{origin}: there is no header in its first lines", origin)
+        split = Splitter(layout, self.settings)
+        return ord(layout.delimiter), self.settings.quotes, layout.lines, split

@@ -1,0 +1,132 @@
+"""Remote file systems, and their credentials. No secret leaves this module in any text."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, unquote
+
+from boxps import _arguments
+
+_BUCKETS = ("s3", "gs", "gcs")
+_HADOOP = ("hdfs", "viewfs", "afs")
+# A secret key may have a slash that was not escaped. A lone `?` is a wildcard, and not a query.
+_URI = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9]+)(?:://|(?<=afs):|(?<=hdfs):)"
+    r"(?:(?P<user>[^/@]*|[^/@:]*:(?!\d+/)[^@]*)@)?"
+    r"(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?",
+    re.DOTALL | re.IGNORECASE,
+)
+
+# By scheme: the name and the "user,password" of the file system that its paths are on.
+_defaults: dict[str, tuple[str, str]] = {}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A bucket or a cluster."""
+
+    scheme: str
+    host: str
+    user: str = field(repr=False)
+    password: str = field(repr=False)
+    query: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host}"
+
+    def inside(self, path: str) -> str:
+        """As pyarrow names it."""
+        return (self.host + path).rstrip("/") if self.scheme in _BUCKETS else path or "/"
+
+    @contextmanager
+    def reach(self, path: str) -> Iterator[Any]:
+        """Gives the file system. What fails meanwhile raises an `OSError` that names the path."""
+        import pyarrow as pa
+
+        try:
+            settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+            yield _connect(self, os.getpid(), settings)
+        except FileNotFoundError:
+            raise missing(f"{self}{path}") from None
+        except (OSError, pa.ArrowException) as error:
+            raise OSError(errno.EIO, self.scrub(str(error)), f"{self}{path}") from None
+
+    def scrub(self, text: str) -> str:
+        for secret in filter(None, (self.query, self.password, self.password and self.user)):
+            text = text.replace(quote(secret, ""), "***").replace(secret, "***")
+        return text
+
+
+def missing(path: str, hint: str = "") -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + hint, path)
+
+
+def shown(path: str) -> str:
+    """The path without any credentials or options."""
+    if (uri := _URI.fullmatch(path)) is None or not (uri["user"] or uri["query"]):
+        return path
+    return f"{uri['scheme']}://{uri['host']}{uri['path']}"
+
+
+def parse(path: str) -> tuple[Site | None, str]:
+    """The site that a path is on, if it is not local, and the path there."""
+    if (uri := _URI.fullmatch(path)) is None:
+        if re.match(f"({'|'.join(_BUCKETS)}):/", path):
+            raise ValueError("a remote path must be a str, since pathlib drops one of its slashes")
+        return None, path
+    scheme, has_host = uri["scheme"].lower(), "://" in path and bool(uri["host"])
+    if scheme == "file":
+        return None, path[len("file://") :]
+    if scheme not in _BUCKETS + _HADOOP:
+        raise ValueError(f"{shown(path)}: a remote path starts with s3://, gs://, hdfs:// or afs:")
+    name, ugi = _defaults.get(scheme) or _defaults.get("hdfs", ("", ""))
+    if scheme == "afs" or (scheme == "hdfs" and not has_host):
+        if scheme == "afs" and not name:
+            raise ValueError(f"{shown(path)}: call init_afs_api() or set_hdfs_config() first")
+        site, root = parse(re.sub("^afs://", "hdfs://", name or "hdfs://default"))
+        rest = uri["path"] if has_host else uri["host"] + uri["path"]
+        return site and _signed_in(site, ugi), f"{root.rstrip('/')}/{rest.lstrip('/')}"
+    user, _, password = (uri["user"] or "").partition(":")
+    site = Site(scheme, uri["host"], unquote(user), unquote(password), uri["query"] or "")
+    # The credentials of one cluster are not sent to another.
+    is_default = scheme == "hdfs" and name.partition("://")[2].split("/")[0] == site.host
+    return _signed_in(site, ugi if is_default else ""), uri["path"]
+
+
+def set_default(scheme: str, fs_name: str, fs_ugi: str) -> None:
+    """For the whole process, as in Paddle. An empty name undoes it."""
+    _arguments.instance("fs_ugi", fs_ugi, str)
+    if not _arguments.instance("fs_name", fs_name, str):
+        _defaults.pop(scheme, None)
+    elif not re.match(f"({'|'.join(_BUCKETS + _HADOOP)})://[^/]|file:///|/", fs_name):
+        raise ValueError("fs_name must be such as hdfs://HOST:PORT, s3://BUCKET or a local /FOLDER")
+    else:
+        _defaults[scheme] = fs_name, fs_ugi
+
+
+def _signed_in(site: Site, ugi: str) -> Site:
+    user, _, password = ugi.partition(",")
+    return replace(site, user=user, password=password) if user and not site.user else site
+
+
+@lru_cache(maxsize=16)
+def _connect(site: Site, *_renewed_by: object) -> Any:
+    """Finding credentials and a region is slow, so a client is kept."""
+    from pyarrow import fs
+
+    if site.scheme in _HADOOP and site.password:
+        host, _, port = site.host.partition(":")
+        ugi = {"hadoop.job.ugi": f"{site.user},{site.password}"}
+        return fs.HadoopFileSystem(host, int(port or 0), user=site.user, extra_conf=ugi)
+    if site.scheme in _HADOOP:
+        user = f"{'&' if site.query else '?'}user={quote(site.user, '')}" if site.user else ""
+        return fs.FileSystem.from_uri(f"{site}/{site.query}{user}")[0]
+    user = ":".join(quote(part, "") for part in (site.user, site.password) if part)
+    return fs.FileSystem.from_uri(f"{site.scheme}://{user and user + '@'}{site.host}{site.query}")[
+        0
+    ]
