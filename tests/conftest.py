@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import boxps
 import standin
 from boxps.cli import main
-from helpers import DEVICE, USE_DEVICE, multislot_text
+from helpers import DEVICE, USE_DEVICE, column, multislot_text
 
 _COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("short", max_examples=100, **_COMMON)
@@ -37,8 +38,8 @@ def write(tmp_path):
     """Writes text or bytes to a new file, and returns its path."""
     numbers = itertools.count()
 
-    def write_file(content):
-        path = tmp_path / f"part-{next(numbers)}"
+    def write_file(content, extension=""):
+        path = tmp_path / f"part-{next(numbers)}{extension}"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
@@ -62,6 +63,36 @@ def dataset(write):
         return data
 
     return make
+
+
+@pytest.fixture
+def read():
+    """Loads files or Arrow data on a new wrapper, and returns every slot of every record."""
+
+    def read_slots(source, **settings):
+        data = boxps.BoxPSDataset(boxps.BoxWrapper(0, threads=2))
+        if isinstance(source, list | str | Path):
+            data.set_filelist(source if isinstance(source, list) else [source])
+        else:
+            data.set_arrow(source)
+        data.update_settings(batch_size=1 << 20, **settings)
+        data.load_into_memory()
+        names = [slot.name for slot in data._used_slots() if slot.dtype != "text"]
+        return {name: column(data, name) for name in names}
+
+    return read_slots
+
+
+@pytest.fixture
+def report(run):
+    """The JSON of a `boxps train` that must succeed."""
+
+    def train_to_json(*arguments):
+        status, out, error = run("train", *arguments, "--json")
+        assert status == 0, error
+        return json.loads(out)
+
+    return train_to_json
 
 
 @pytest.fixture

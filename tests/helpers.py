@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 import boxps
 
@@ -20,6 +21,16 @@ for kind in (boxps.BoxWrapper, boxps.trainer.Trainer):
     kind.__init__.__kwdefaults__["device"] = {DEVICE!r}
 """
 LABEL = boxps.Slot("label", "float32", dense=1)
+
+
+def key_of(space, text):
+    return xxhash.xxh3_64_intdigest(text.encode(), xxhash.xxh3_64_intdigest(space.encode()))
+
+
+def keyed(space, *records):
+    """The keys of records that each have one text, or a list of them."""
+    bags = [[record] if isinstance(record, str) else record for record in records]
+    return [[key_of(space, text) for text in bag] for bag in bags]
 
 
 def multislot_text(records):

@@ -392,3 +392,41 @@ def test_saves_wait_for_the_end_of_a_pass_and_loads_for_its_release(box, dataset
         box.load(saved)
     data.release_memory()
     box.load(saved)
+
+
+def test_a_full_save_shares_no_file_with_earlier_ones(box, saved):
+    earlier = list(saved.glob("*.rows"))
+    box.save(saved, full=True)
+    for file in earlier:
+        file.unlink()
+    restored = boxps.BoxWrapper(4)
+    restored.load(saved)
+    assert restored.table.fingerprint() == box.table.fingerprint()
+
+
+def test_a_load_starts_over_if_its_commit_is_retired_meanwhile(box, saved, monkeypatch):
+    def load_late(table, commit):
+        monkeypatch.undo()
+        push(box, [7])
+        for _ in range(3):
+            box.save(saved, full=True)
+        boxps._core.load(table, commit)
+
+    monkeypatch.setattr(boxps._core, "load", load_late)
+    restored = boxps.BoxWrapper(4)
+    restored.load(saved)
+    assert restored.table.fingerprint() == box.table.fingerprint()
+
+
+def test_notes_that_a_later_release_has_added_are_passed_over(write, tmp_path):
+    def add_notes(commit):
+        notes = commit["notes"]
+        config, schema, run = notes["config"], notes["schema"], notes["trainer"]["run"]
+        for part in (config, config["optimizer"], schema, schema["slots"][0], run["position"]):
+            part["from_the_future"] = 1
+
+    job = boxps.trainer.Job([write("label,a\n1,x\n", ".csv")], out=tmp_path / "run")
+    boxps.trainer.run_job(job)
+    edit_manifest(job.out, add_notes)
+    assert boxps.trainer.run_job(job).resumed_passes == 1
+    assert len(boxps.trainer.Trainer.load(job.out).box.table) == 1

@@ -34,9 +34,8 @@ def test_init_has_paddle_s_defaults_and_update_settings_keeps_the_rest(box, writ
     assert "merge_by_sid: False" in data.desc()
     with pytest.warns(UserWarning, match="'batchsize' is not a setting"):
         data.update_settings(batchsize=2)
-    with pytest.raises(ValueError, match="fs_ugi is not supported") as raised:
-        data.init(fs_ugi="user,secret")
-    assert "secret" not in str(raised.value)
+    with pytest.raises(ValueError, match="merge_size is not supported"):
+        data.init(merge_size=2)
 
 
 def test_a_phase_that_is_set_before_the_load_reaches_the_wrapper():

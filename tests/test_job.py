@@ -15,7 +15,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 import boxps
-from boxps.trainer import Job, Trainer, run_job
+from boxps.trainer import Job, Trainer, daily, run_job
 from helpers import contents, criteo_text
 
 DAYS = ("20260130", "20260131", "20260201")
@@ -234,6 +234,54 @@ class TestOnAnyDevice:
         for serving, delta in [(ahead, new), *((serve(DAYS[2]), old) for old in abandoned)]:
             with pytest.raises(boxps.CheckpointError, match="abandoned history"):
                 serving.apply(delta)
+
+    def test_a_rollback_that_cannot_go_on_changes_nothing(self, train):
+        options = ("--out", "run", "--keep-checkpoints", 6, "--resume-from", 4)
+        train("a", "b", *options[:4])
+        before = contents("run")
+        assert "not the 1 named" in train("a", *options, fails=True)
+        Path("b").write_text(criteo_text(300, seed=99))
+        assert "b has changed in its first 150" in train("a", "b", *options, fails=True)
+        assert contents("run") == before
+
+    def test_a_rollback_that_is_cut_short_is_finished_by_the_next_run(self, train, monkeypatch):
+        def move_once(*arguments):
+            monkeypatch.undo()
+            monkeypatch.chdir(folder)
+            daily.move(*arguments)
+            raise StopError
+
+        options, folder = (*BY_DAYS, "--out", "run", "--keep-checkpoints", 6), Path.cwd()
+        train(*options)
+        Path(DAYS[2], "y").write_text(criteo_text(60, seed=99))
+        monkeypatch.setattr(daily, "move", move_once)
+        with pytest.raises(StopError):
+            train(*options, "--resume-from", 7)
+        train(*options)
+        train(*BY_DAYS, "--out", "fresh")
+        assert len(list(Path("run").glob("abandoned-*/*/*"))) == 3
+        assert serve(DAYS[2]).version == serve(DAYS[2], "fresh").version
+
+    def test_a_run_from_init_can_be_served_from_its_first_delta(self, train):
+        train("a", "--out", "first")
+        result = train("{date}/*", "--days", DAYS[0], "--init", "first", "--out", "run")
+        serving = boxps.ServingTable("run/serving/init/base")
+        assert all(map(serving.apply, sorted(Path("run/serving", DAYS[0]).glob("delta-*"))))
+        assert len(serving) == result["keys"]
+
+    def test_a_gap_is_warned_of_and_a_day_s_files_may_go_one_by_one(self, train, run):
+        train("{date}/*", "--days", DAYS[0], "--out", "run")
+        Path(DAYS[0], "x").unlink()
+        assert train("{date}/*", "--days", DAYS[0], "--out", "run")["resumed_passes"] == 3
+        options = ("--days", DAYS[2], "--out", "run", "--format", "criteo", "--pass-rows", 100)
+        assert f"warning: the days between {DAYS[0]} and" in run("train", "{date}/*", *options)[2]
+
+    def test_a_failed_predict_leaves_its_output_as_it_was(self, train, run):
+        train("a", "--out", "run")
+        Path("bad").write_text(Path("b").read_text() + "1\tx\n")
+        Path("scores").write_text("yesterday's")
+        assert run("predict", "run", "bad", "--pass-rows", 100, "--output", "scores")[0] == 1
+        assert [path.read_text() for path in Path().glob("*scores*")] == ["yesterday's"]
 
     def test_a_job_file_holds_the_same_options(self, train, run):
         text = (

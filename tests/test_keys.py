@@ -114,10 +114,6 @@ def test_criteo_columns_can_be_picked_and_share_a_key_space(box, write):
     data.load_into_memory()
     assert column(data, "c2") == column(data, "C1") == [[key_of("c1", "x")]]
     assert column(data, "label") == [[1]]
-    data.set_use_var(picked[:2])
-    data.set_filelist([write("40\t5\n")])
-    with pytest.raises(boxps.DataError, match="'40' is not a label"):
-        data.load_into_memory()
     data.set_use_var([boxps.Slot("c27")])
     with pytest.raises(ValueError, match="c27"):
         data.load_into_memory()
@@ -126,7 +122,7 @@ def test_criteo_columns_can_be_picked_and_share_a_key_space(box, write):
 @pytest.mark.parametrize(
     ("line", "slot", "cause"),
     [
-        ("label\tI1", "label", "no header"),
+        ("label\tI1", "label", "without a header"),
         ("\t5\t6", "label", "not a label"),
         ("2\t5", "label", "not a label"),
         ("1,5,6", "label", "and a tab"),

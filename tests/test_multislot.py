@@ -109,5 +109,5 @@ def test_one_big_file_and_many_small_ones_keep_their_order(dataset, write, threa
 def test_a_file_that_cannot_be_read_is_named(box, dataset, tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         dataset(box, tmp_path / "absent")
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(FileNotFoundError, match="no data files"):
         dataset(box, tmp_path)

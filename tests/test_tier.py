@@ -182,6 +182,7 @@ class TestOnAnyDevice:
         plain, box = pair(keys=7000)
         (folder,) = ssd.iterdir()
         shutil.rmtree(folder)
-        with pytest.raises(OSError, match=r"\.spill"):
+        folder.touch()
+        with pytest.raises(OSError, match=folder.name):
             dataset(box, records(0, 4000))
         assert box.table.fingerprint() == plain.table.fingerprint()

@@ -125,8 +125,8 @@ def test_a_batch_is_scored_before_it_is_learned_and_evaluation_learns_nothing(da
 
 def test_a_bad_label_ends_the_pass_and_trains_nothing(dataset):
     trainer = Trainer()
-    with pytest.raises(boxps.DataError, match="0 or 1, not 2"):
+    with pytest.raises(boxps.DataError, match="line 1, slot 'label': '2' is not a label"):
         trainer.fit(dataset(trainer.box, "1 2 1 5\n", [LABEL, "a"], load=False))
-    with pytest.raises(ValueError, match="slot 'label' with dense=1"):
+    with pytest.raises(ValueError, match="no label 'label' among 'a'"):
         trainer.fit(dataset(trainer.box, "1 5\n", ["a"], load=False))
     assert trainer.box.table.to_arrow().num_rows == 0

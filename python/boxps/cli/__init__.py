@@ -16,7 +16,7 @@ _INTERRUPTED = 130
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """It may quote an argument, and that may have credentials."""
-        super().error(" ".join(map(remote.shown, message.split(" "))))
+        super().error(remote.redact(message))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

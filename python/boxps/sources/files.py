@@ -24,12 +24,12 @@ class FileSource:
     """Globs and folders are looked into anew at each load."""
 
     def __init__(self, patterns: Sequence[str | Location] | None = None) -> None:
-        self._patterns = patterns
+        self._patterns, self.is_set = patterns or [], patterns is not None
         # A pipe that has been looked into stays open for the load. The key has how it was opened.
         self._peeked: dict[tuple[Location, str | None, str | None], _core.Input] = {}
 
     def format(self) -> str | None:
-        return None if self._patterns is None else formats.of_files(self._files())
+        return formats.of_files(self._files())
 
     def header(self, settings: ReadSettings) -> Header:
         files = self._files()
@@ -48,7 +48,7 @@ class FileSource:
         raise DataError(f"there are no records in {files[0] if files else 'an empty file list'}")
 
     def first_line(self, settings: ReadSettings) -> bytes:
-        files = [] if self._patterns is None else self._files()
+        files = self._files() if self.is_set else []
         heads: Iterator[bytes] = (self._head(file, _SLOTS_BYTES, settings) for file in files)
         return next(filter(None, map(bytes.lstrip, heads)), b"").partition(b"\n")[0]
 
@@ -65,7 +65,7 @@ class FileSource:
         return inputs
 
     def _files(self) -> list[Location]:
-        if self._patterns is None:
+        if not self.is_set:
             raise StateError("the dataset has no files; call set_filelist() first")
         files = []
         for pattern in map(paths.locate, self._patterns):

@@ -61,8 +61,11 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
         raise refuse("this is too long for a header", start + 1)
     (length, names), *later = rows
     if not any(map(str.strip, names[1:])) and later and sum(map(bool, later[0][1])) > 1:
-        advice = f"pass --skip-rows {start + length}, or more if the header is further down"
-        raise refuse(f"this looks like a title above the header; {advice}", start + 1)
+        raise refuse(
+            f"this looks like a title above the header; pass --skip-rows {start + length}, or more "
+            "if the header is further down. If it is the header, name its --delimiter",
+            start + 1,
+        )
     hint = partial(_hint, sample, start)
     return Layout(Header(origin, names, hint=hint), delimiter, start + length)
 

@@ -73,6 +73,10 @@ def shown(path: str) -> str:
     return f"{uri['scheme']}://{uri['host']}{uri['path']}"
 
 
+def redact(text: str) -> str:
+    return re.sub(r"\w+://\S+", lambda path: shown(path[0]), text)
+
+
 def parse(path: str) -> tuple[Site | None, str]:
     """The site that a path is on, if it is not local, and the path there."""
     if (uri := _URI.fullmatch(path)) is None:

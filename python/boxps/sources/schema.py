@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Protocol
+from typing import Any, Protocol
 
 from boxps.errors import DataError, StateError
 from boxps.slot import Slot
@@ -47,6 +47,8 @@ class Header:
 
 
 class Source(Protocol):
+    is_set: bool
+
     def format(self) -> str | None: ...
     def header(self, settings: ReadSettings) -> Header: ...
     def first_line(self, settings: ReadSettings) -> bytes: ...
@@ -73,8 +75,7 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
             settings, Header("the slots", [slot.name for slot in settings.slots])
         )
     elif known is not None and _agrees(settings, known):
-        taken = {name: getattr(known, name) for name in (*ROLES, "slots", "is_inferred")}
-        settings = replace(settings, **taken)
+        settings = _adopt(settings, known)
     elif settings.format == "criteo":
         slots = [Slot(*slot[:3]) for slot in ReadSettings("criteo").used_slots()]
         header = Header("the Criteo format", [slot.name for slot in slots])
@@ -88,7 +89,7 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
 
 def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> str:
     # In Paddle, the command's usual job is to turn any file into MultiSlot.
-    format = None if own.slots and own.pipe_command else source.format()
+    format = None if own.slots and (own.pipe_command or not source.is_set) else source.format()
     if format is None and own.slots:
         return "multislot"
     if format is None and known is not None:
@@ -103,12 +104,25 @@ def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> st
 
 def _agrees(own: ReadSettings, known: ReadSettings) -> bool:
     """Whether the model's slots are what these settings ask for, in whatever order they come."""
+    roles = [role for role in ROLES if role != "ignore"]
+    features = [slot.name for slot in known.slots if slot.used]
     return (
         known.is_inferred
         and formats.family(own.format) == formats.family(known.format)
-        and all(getattr(own, role) in (None, [], {}, getattr(known, role)) for role in ROLES)
+        and all(getattr(own, role) in (None, [], {}, getattr(known, role)) for role in roles)
+        and all(is_among(name, known.ignore) for name in features if is_among(name, own.ignore))
         and not (own.needs_label and known.label is None)
     )
+
+
+def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
+    """Columns that have appeared since may be ignored too."""
+    names = {fold(slot.name) for slot in known.slots}
+    new = {fold(name): name for name in own.ignore if fold(name) not in names}
+    unused = [Slot(name, used=False) for name in new.values() if not has_wildcard(name)]
+    ignore = list(dict.fromkeys([*known.ignore, *own.ignore]))
+    roles: dict[str, Any] = {role: getattr(known, role) for role in ROLES} | {"ignore": ignore}
+    return replace(own, **roles, slots=known.slots + unused, is_inferred=True)
 
 
 def _infer(settings: ReadSettings, header: Header) -> ReadSettings:

@@ -104,6 +104,8 @@ def parquet_input(file: Location, settings: ReadSettings) -> _core.Input:
 class ArrowSource:
     """Anything with `__arrow_c_stream__`, such as a dataframe."""
 
+    is_set = True
+
     def __init__(self, data: Any) -> None:
         self._data = pa.table(data) if isinstance(data, dict) else data
         if not hasattr(self._data, "__arrow_c_stream__"):

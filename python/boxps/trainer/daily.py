@@ -19,6 +19,7 @@ from boxps.sources import formats
 from boxps.sources.files import FileSource
 from boxps.sources.folder import is_manifest, move
 from boxps.sources.paths import Location, locate
+from boxps.sources.schema import is_among
 from boxps.trainer import inputs
 from boxps.trainer.fit import Trainer
 from boxps.trainer.job import DATE, Job
@@ -28,8 +29,6 @@ SERVING = "serving"
 
 _INITIAL = "init"
 _POLL_SECONDS = 0.5
-# What must not change between the model that a run starts from and the run.
-_SHAPE = ("slots", "label", "weight")
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,13 @@ class Run:
         commit = Commit(folder.commit(None)) if wanted is None else _after_pass(folder, wanted)
         notes = _run_notes(commit)
         advice = "run it as before, or start a new --out with --init"
-        _check_same(commit, notes["settings"], self._settings, advice)
+        slots = [slot["name"] for slot in commit.notes["schema"]["slots"]]
+        # A column that has appeared since may be ignored.
+        earlier, now = (
+            settings | {"ignore": [name for name in slots if is_among(name, settings["ignore"])]}
+            for settings in (notes["settings"], self._settings)
+        )
+        _check_same(commit, earlier, now, advice)
         if self._init not in (None, notes["init"]):
             raise CheckpointError(
                 f"{commit.path}: the run did not start from {self._init}; {advice}"
@@ -190,9 +195,11 @@ class Run:
         """Once there are files, checks that they fit the model, and gives deltas a base."""
         settings, box = self.trainer._settings_of(self._data), self.trainer.box
         if commit.notes["trainer"] is not None and box._schema is not None:
-            earlier, now = box._schema.lasting(), settings.lasting()
-            shape = {name: earlier[name] for name in _SHAPE}
-            _check_same(commit, shape, now, "load it with the columns that it has")
+            earlier, now = ([s for s in one.slots if s.used] for one in (box._schema, settings))
+            if earlier != now or box._schema.weight != settings.weight:
+                other = [slot.name for slot in earlier + now if (slot in earlier) != (slot in now)]
+                what = f"the slot {other[0]!r}" if other else "the weight, or the slots' order,"
+                raise CheckpointError(f"{commit.path}: in this job, {what} is not as in that model")
         else:
             self.trainer._build(self._data)
         box._schema = settings
@@ -287,8 +294,9 @@ def _check_same(commit: Commit, earlier: dict[str, Any], now: dict[str, Any], ad
     for name, value in earlier.items():
         if (other := now.get(name, value)) != value:
             if name == "slots":
-                pairs = zip_longest(value, other)
-                value, other = next((old, new) for old, new in pairs if old != new)
+                value, other = next(
+                    (old, new) for old, new in zip_longest(value, other) if old != new
+                )
             raise CheckpointError(
                 f"{commit.path}: it was trained with {name} = {value}, and this job has {other}; "
                 f"{advice}"
