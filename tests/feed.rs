@@ -1,9 +1,12 @@
 //! The MultiSlot reader against a naive one, however the text is cut into files, chunks and passes.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use boxps::error::{Error, Result};
-use boxps::feed::{DataType, Format, Input, ReadOptions, Reader, Records, Selection, Slot};
+use boxps::feed::{
+    CsvFile, DataType, Format, Input, ReadOptions, Reader, Records, Selection, Slot,
+};
 use boxps::threads::{Cancel, Pool};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -213,7 +216,7 @@ proptest! {
         let options = ReadOptions { skip_bad_lines: true, chunk_bytes: 50, ..defaults };
         let records = read_all(write(&folder, &[&text]), options)?;
         let lines = text.split(|&byte| byte == b'\n');
-        let filled = lines.filter(|line| line.iter().any(|byte| !b" \t\r".contains(byte)));
+        let filled = lines.filter(|line| line.iter().any(|byte| !byte.is_ascii_whitespace()));
         prop_assert_eq!(records.len() + records.skipped.count as usize, filled.count());
     }
 }
@@ -230,4 +233,28 @@ fn a_line_over_the_limit_is_refused_or_skipped_and_later_lines_keep_their_number
     let records = read_all(paths, ReadOptions { skip_bad_lines: true, ..options }).unwrap();
     assert_eq!(*records.keys.values, [5, 6]);
     assert!(records.skipped.examples.iter().map(|line| line.line).eq([2, 4]));
+}
+
+#[test]
+fn a_line_with_only_a_form_feed_is_blank_wherever_the_chunks_end() {
+    let folder = TempDir::new().unwrap();
+    let paths = write(&folder, &["\x0c\n1 5\n\x0c\n"]);
+    for chunk_bytes in [1, 100] {
+        let defaults = ReadOptions::new(Format::MultiSlot, vec![Slot::keys("a")]);
+        let records = read_all(paths.clone(), ReadOptions { chunk_bytes, ..defaults }).unwrap();
+        assert_eq!(*records.keys.values, [5]);
+    }
+}
+
+#[test]
+fn csv_lines_that_each_close_a_quote_and_open_another_take_linear_time() {
+    let split = Box::new(|_: &[u8]| unreachable!());
+    let file = CsvFile { delimiter: b',', has_quotes: true, header_lines: 0, split };
+    for (end, is_last) in [("", true), ("\"x\n", false)] {
+        let mut text = ("5\",\"x\n".repeat(50_000) + end).into_bytes();
+        let start = Instant::now();
+        let (rows, ..) = file.find_rows(&mut text, is_last);
+        assert_eq!(rows.iter().filter(|row| row.fault.is_some()).count(), 50_000);
+        assert!(start.elapsed() < Duration::from_secs(5), "it should take milliseconds");
+    }
 }

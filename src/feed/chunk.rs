@@ -202,7 +202,7 @@ impl Chunk {
         while start + PADDING < text.len() {
             let rest = &text[start..];
             let line = || &rest[..memchr::memchr(b'\n', rest).unwrap_or(rest.len())];
-            let indent = rest.iter().take_while(|byte| b" \t\r".contains(byte)).count();
+            let indent = rest.iter().take_while(|byte| b" \t\r\x0c".contains(byte)).count();
             if rest[indent] == b'\n' || (has_comments && rest[indent] == b'#') {
                 start += line().len() + 1;
             } else {

@@ -49,16 +49,33 @@ impl CsvFile {
     /// `is_last`, that leaves out a row whose quote is still open.
     pub fn find_rows(&self, text: &mut [u8], is_last: bool) -> (Vec<Row>, usize, u32) {
         let (mut rows, mut start, mut line) = (Vec::new(), 0, 0);
+        // How far the latest stray quote ran, and whether it was still open there. Any quote that
+        // is open at a newline before that would go the same way, and to follow each is quadratic.
+        let (mut stray_end, mut stays_open) = (0, false);
         while start < text.len() {
+            let line_len = |text: &[u8]| {
+                memchr::memchr(b'\n', &text[start..]).map_or(text.len() - start, |end| end + 1)
+            };
+            let is_overrun = start < stray_end && start + line_len(text) <= stray_end;
+            let end = if is_overrun { start + line_len(text) } else { text.len() };
             let mut lines = 1;
-            let (len, fault) = match self.row_end(&mut text[start..], &mut lines) {
+            let ending = match self.row_end(&mut text[start..end], &mut lines) {
+                Ending::Open if is_overrun && !stays_open => Ending::At(0, Some(STRAY_QUOTE)),
+                ending => ending,
+            };
+            let (len, fault) = match ending {
                 Ending::Open if !is_last && text.len() - start < MAX_QUOTED_BYTES => break,
                 Ending::At(len, fault) if fault != Some(STRAY_QUOTE) => (len, fault),
                 // Only its first line is lost, and not all the rows that the quote ran over.
                 _ => {
-                    let end = memchr::memchr(b'\n', &text[start..]);
+                    if !is_overrun {
+                        (stray_end, stays_open) = match ending {
+                            Ending::At(len, _) => (start + len, false),
+                            Ending::Open => (text.len(), true),
+                        };
+                    }
                     lines = 1;
-                    (end.map_or(text.len() - start, |end| end + 1), Some(STRAY_QUOTE))
+                    (line_len(text), Some(STRAY_QUOTE))
                 }
             };
             let is_filler =
