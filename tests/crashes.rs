@@ -2,13 +2,14 @@
 
 mod support;
 
+use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
 use boxps::error::{Error, Result};
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
-use boxps::storage::{Commit, Folder};
+use boxps::storage::{Clock, Commit, Folder};
 use boxps::table::{Config, KeyGradients, Table};
 use boxps::threads::Cancel;
 use support::{Disk, Fault, rows};
@@ -150,4 +151,35 @@ fn a_failed_delta_loses_no_change() {
         assert_eq!(served(&disk), pulled(&table));
         operations
     });
+}
+
+#[test]
+fn no_checkpoint_builds_on_one_that_failed_to_load() {
+    let (table, disk, cancel) = (new_table(), Disk::default(), &Cancel::default());
+    train(&table, 0..40);
+    save(&table, &disk, b"old").unwrap();
+    // Of the same size, so that only reading it shows the damage.
+    let commit = Commit::open(&disk.folder(), None).unwrap();
+    let file = commit.manifest.files().next().unwrap();
+    disk.remove(&file.name).unwrap();
+    disk.create(&file.name).unwrap().write_all(&vec![0; file.bytes as usize]).unwrap();
+    assert!(matches!(saving::load(&table, &commit, cancel), Err(Error::Checkpoint { .. })));
+
+    save(&table, &disk, b"new").unwrap();
+    let restarted = new_table();
+    saving::load(&restarted, &Commit::open(&disk.folder(), None).unwrap(), cancel).unwrap();
+    assert_eq!(rows(&restarted), rows(&table));
+}
+
+#[test]
+fn no_checkpoint_builds_on_a_layer_that_the_clock_has_not_passed() {
+    let (table, disk) = (new_table(), Disk::default());
+    let whole = table.whole(&Cancel::default()).unwrap();
+    whole.set_clock(Clock { epoch: u32::MAX, ..whole.clock() });
+    drop(whole);
+    for keys in [0..40, 30..50] {
+        train(&table, keys);
+        save(&table, &disk, b"tensors").unwrap();
+    }
+    assert_eq!(restored(&disk), Some((rows(&table), b"tensors".to_vec())));
 }

@@ -3,6 +3,8 @@
 mod support;
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
@@ -153,5 +155,53 @@ proptest! {
                 prop_assert!(has_thresholds || ours == pulled(&plain.table));
             }
         }
+    }
+}
+
+/// It has every key, and most of them on the SSD.
+fn spilled(folder: &Path) -> Side {
+    let tier = Some(Tier::new(LIMIT, folder).unwrap());
+    let table = Table::with_tier(Config::new(DIM, 0), 1, Simd::from_env().unwrap(), tier);
+    let mut side = Side::new(table.unwrap());
+    side.act(&Action::Push((0..KEYS).collect()), 0).unwrap();
+    assert!(side.table.stats().ssd_keys > KEYS / 2);
+    side
+}
+
+#[test]
+fn a_load_restores_a_table_whose_ssd_folder_was_deleted() {
+    let (folder, cancel) = (tempfile::tempdir().unwrap(), &Cancel::default());
+    let mut side = spilled(folder.path());
+    side.act(&Action::Save, 0).unwrap();
+    let saved = rows(&side.table);
+
+    fs::remove_dir_all(folder.path()).unwrap();
+    assert!(side.table.snapshot(None, cancel).is_err());
+    let commit = Commit::open(&side.checkpoints.folder(), None).unwrap();
+    saving::load(&side.table, &commit, cancel).unwrap();
+    // Another table clears away the folders that nobody has locked.
+    let _neighbour = Tier::new(LIMIT, folder.path()).unwrap();
+    assert!(rows(&side.table) == saved);
+}
+
+#[test]
+fn removals_are_withdrawn_even_if_their_rows_could_not_be_marked_as_exported() {
+    let (folder, cancel) = (tempfile::tempdir().unwrap(), &Cancel::default());
+    let (ssd, away) = (folder.path().join("ssd"), folder.path().join("away"));
+    let mut side = spilled(&ssd);
+    // The SSD goes missing once the base has been written, and before its rows are marked.
+    let (from, to) = (ssd.clone(), away.clone());
+    side.exports.on_rename(move || fs::rename(&from, &to).unwrap());
+    assert!(side.act(&Action::Base, 0).is_err());
+    fs::rename(away, ssd).unwrap();
+
+    // Neither a delta that succeeds nor a restart may lose the knowledge.
+    for (action, left) in [(Action::Release, 4000), (Action::Release, 2000), (Action::Restart, 0)] {
+        side.act(&action, 0).unwrap();
+        side.act(&Action::Remove((left..KEYS).collect()), 0).unwrap();
+        side.act(&Action::Delta, 0).unwrap();
+        let serving =
+            ServingTable::open(&side.exports.folder(), 1, Simd::from_env().unwrap(), cancel);
+        assert_eq!(serving.unwrap().table().len(), left);
     }
 }

@@ -100,7 +100,9 @@ fn inherit(whole: &Whole<'_>, parent: &Commit, cancel: &Cancel) -> Result<(Vec<L
     let live =
         4 * (stats.keys * scalars + stats.vectors * (table.widest_format().words as u64 - scalars));
     let stored: u64 = entry.layers.iter().map(Layer::bytes).sum();
-    if stored >= MOST_GROWTH * live || parent.check_sizes().is_err() {
+    // Changes are found by being stamped later than a layer, which needs a clock that is past it.
+    let is_ahead = entry.layers.iter().any(|layer| layer.epoch >= whole.clock().epoch);
+    if is_ahead || stored >= MOST_GROWTH * live || parent.check_sizes().is_err() {
         return Ok(Default::default());
     }
     let kept = if entry.layers.len() < MOST_LAYERS { entry.layers.len() } else { 1 };

@@ -40,6 +40,7 @@ struct State {
     unsynced: Vec<Naming>,
     operations: usize,
     fault: Fault,
+    on_rename: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 #[derive(Clone, Default)]
@@ -72,6 +73,11 @@ impl Disk {
     pub fn set_fault(&self, fault: Fault) {
         let mut state = self.0.lock().unwrap();
         (state.fault, state.operations) = (fault, 0);
+    }
+
+    /// The next rename, which is what commits a save, also does this.
+    pub fn on_rename(&self, action: impl Fn() + Send + Sync + 'static) {
+        self.0.lock().unwrap().on_rename = Some(Arc::new(action));
     }
 
     pub fn operations(&self) -> usize {
@@ -161,6 +167,7 @@ impl Folder for Disk {
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         self.change(|state| {
             assert!(state.find(to).is_err(), "{to} is replaced");
+            state.on_rename.take().inspect(|action| action());
             state.find(from).map(|file| state.name(Some(from), Some((to, file))))
         })
     }
