@@ -5,8 +5,10 @@ STANDIN := $(abspath target/standin)
 CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp tests/standin/*.h)
 DEVELOP := VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint format kernels dist bench bench-peers bench-storage
+.PHONY: install demo lint format kernels dist bench bench-peers bench-storage fuzz
 .PHONY: test test-rust test-cpu test-standin test-long test-gpu
 
 $(VENV)/.ready: pyproject.toml
@@ -43,6 +45,13 @@ test-long: install
 	$(BIN)/pytest --hypothesis-profile=long
 	$(MAKE) test-standin ARGS="-m heavy"
 
+# Needs a nightly toolchain and cargo-fuzz. Choose as in: make fuzz FUZZ_TARGETS=csv FUZZ_SECONDS=600
+fuzz:
+	for target in $(FUZZ_TARGETS); do \
+		cargo +nightly fuzz run --codegen-units 4 --target-dir target/fuzz $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -len_control=0 -max_len=1024 $(ARGS) || exit; \
+	done
+
 # A wheel, and those of the test tools, to carry to a machine with a GPU. ARGS goes to pip download.
 dist: $(VENV)/.ready
 	$(BIN)/maturin build --release --locked --out dist
@@ -58,6 +67,8 @@ kernels: install
 lint: install
 	cargo fmt --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --all-targets --all-features -- -D warnings
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -67,6 +78,7 @@ lint: install
 
 format: install
 	cargo fmt
+	cargo fmt --manifest-path fuzz/Cargo.toml
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
