@@ -8,7 +8,7 @@ ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint format kernels dist bench bench-peers bench-storage fuzz
+.PHONY: install demo lint format kernels dist bench bench-peers bench-storage bench-tables fuzz
 .PHONY: test test-rust test-cpu test-standin test-long test-gpu
 
 $(VENV)/.ready: pyproject.toml
@@ -93,3 +93,7 @@ bench-peers: install
 # Needs Linux, and about 5 GB of disk. Pass options as in: make bench-storage ARGS="tier --folder /ssd"
 bench-storage: install
 	$(BIN)/python benches/storage.py $(ARGS)
+
+# Needs Linux, and about 3 GB of disk.
+bench-tables: install
+	$(BIN)/python benches/tables.py $(ARGS)

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use boxps::device::{Input, Output, Pick};
-use boxps::feed::{Format, Input, ReadOptions, Reader, Slot};
+use boxps::feed::{self, Format, ReadOptions, Reader, Slot};
 use boxps::pass::{Batch, BatchSizes, Dataset, Gradient, StepOptions, Wrapper};
 use boxps::random::{draw, mix};
 use boxps::simd::Simd;
@@ -95,7 +95,8 @@ fn parser(criterion: &mut Criterion) {
         group.throughput(Throughput::BytesDecimal(path.metadata().unwrap().len()));
         group.bench_function(format!("{format:?}"), |bencher| {
             bencher.iter(|| {
-                let mut reader = Reader::new(vec![Input::local(&path)], options.clone()).unwrap();
+                let mut reader =
+                    Reader::new(vec![feed::Input::local(&path)], options.clone()).unwrap();
                 reader.read(None, None, &pool, &Cancel::default()).unwrap()
             });
         });
@@ -106,7 +107,8 @@ fn pass(criterion: &mut Criterion) {
     let folder = TempDir::new().unwrap();
     let (path, options) = write_text(&folder, Format::MultiSlot);
     let (wrapper, dataset) = (Wrapper::new(new_table(), "cpu").unwrap(), Dataset::default());
-    let reader = Arc::new(Mutex::new(Reader::new(vec![Input::local(path)], options).unwrap()));
+    let reader =
+        Arc::new(Mutex::new(Reader::new(vec![feed::Input::local(path)], options).unwrap()));
     dataset.preload(&wrapper, reader, None).unwrap();
     while !dataset.wait(Duration::from_secs(1)).unwrap() {}
     dataset.begin_pass(None, &Cancel::default()).unwrap();

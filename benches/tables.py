@@ -6,6 +6,7 @@ import re
 import statistics
 import tempfile
 import warnings
+from collections import defaultdict
 from pathlib import Path
 from time import perf_counter
 
@@ -75,19 +76,21 @@ def pyarrow_seconds(path: Path) -> float:
 
 
 def speed(path: Path, rounds: int) -> None:
-    data, ratios = dataset(path), {"read and hashed": [], "with the feed pass": []}
-    # Both sides reuse their memory from the first round on, which is not counted.
+    data, ratios = dataset(path), defaultdict(list)
+    # The first round only warms the memory of both sides.
     for _ in range(1 + rounds):
-        theirs, start = pyarrow_seconds(path), perf_counter()
+        theirs, streamed = pyarrow_seconds(path), [data.load_report for _ in data.passes(PASS_ROWS)]
         data.load_into_memory()
-        ours, report = perf_counter() - start, data.load_report
-        ratios["read and hashed"].append(theirs / (ours - report.feed_seconds))
-        ratios["with the feed pass"].append(theirs / ours)
-    print(f"{path.suffix}: pyarrow reads {report.records / theirs / 1e6:.2f} M records/s")
+        for title, reports in {"in passes": streamed, "as one pass": [data.load_report]}.items():
+            parse = sum(report.parse_seconds for report in reports)
+            feed = sum(report.feed_seconds for report in reports)
+            ratios[f"{title}, read and hashed"].append(theirs / parse)
+            ratios[f"{title}, and fed too"].append(theirs / (parse + feed))
+        data.release_memory()
+    print(f"{path.suffix}: pyarrow reads {reports[0].records / theirs / 1e6:.2f} M records/s")
     for title, (_, *values) in ratios.items():
-        print(
-            f"  {title}: {statistics.median(values):.2f}x ({min(values):.2f} to {max(values):.2f})"
-        )
+        spread = f"{min(values):.2f} to {max(values):.2f}"
+        print(f"  {title}: {statistics.median(values):.2f}x ({spread})")
 
 
 def stream(path: Path) -> tuple[float, int]:
@@ -117,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1 << 20)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--folder", help="where the files go; about 4 GB at a time")
+    parser.add_argument("--folder", help="where the files go; about 3 GB at a time")
     options = parser.parse_args()
     for extension in (".parquet", ".csv"):
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:

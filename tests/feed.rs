@@ -215,7 +215,8 @@ proptest! {
         let defaults = ReadOptions::new(format, slots);
         let options = ReadOptions { skip_bad_lines: true, chunk_bytes: 50, ..defaults };
         let records = read_all(write(&folder, &[&text]), options)?;
-        let lines = text.split(|&byte| byte == b'\n');
+        let end = if text.contains(&b'\n') { b'\n' } else { b'\r' };
+        let lines = text.split(|&byte| byte == end);
         let filled = lines.filter(|line| line.iter().any(|byte| !byte.is_ascii_whitespace()));
         prop_assert_eq!(records.len() + records.skipped.count as usize, filled.count());
     }

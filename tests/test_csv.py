@@ -46,6 +46,8 @@ WAYS = {
     "spaces in the quotes": saved([[f" {cell}  " for cell in row] for row in ROWS]),
     "spaces around the quotes": saved(quoting=csv.QUOTE_ALL).replace('","', '" , "'),
     "capitals": saved([[name.upper() for name in ROWS[0]], *ROWS[1:]]),
+    "carriage returns": saved().replace("\n", "\r"),
+    "a missing number as R writes it": saved().replace('"",\n', '"",NA\n'),
     "blank rows": "\n \n" + saved([ROWS[0], [], ROWS[1], [""] * 4, *ROWS[2:]]) + "\n\n",
     "no last newline": saved().rstrip(),
     "a dataframe's index": saved([[n or "", *row] for n, row in enumerate(ROWS)]),
@@ -70,11 +72,6 @@ def test_every_way_of_saving_gives_the_same_records(read, write, way):
         (saved().encode("gb18030"), "line 2: it is not UTF-8.*--encoding", {"encoding": "gb18030"}),
         (saved(delimiter=";").replace("1.5", "1,5"), "--decimal-comma", {"decimal_comma": True}),
         (saved(delimiter="~"), "--delimiter", {"delimiter": "~"}),
-        (
-            saved(lineterminator="\r", quoting=csv.QUOTE_ALL),
-            "carriage return alone; pass --pipe-command",
-            {"pipe_command": r"tr '\r' '\n'"},
-        ),
     ],
     ids=lambda value: str(value)[:24],
 )

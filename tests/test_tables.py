@@ -92,6 +92,25 @@ def test_every_type_of_column_gives_the_keys_of_its_text(read, array, texts, par
     assert read(pa.table({"a": array[part]})) == {"a": keyed("a", *texts[part])}
 
 
+@pytest.mark.parametrize("start", [0, 5, 16, 1003])
+def test_columns_of_single_keys_are_right_around_a_bad_row(read, start):
+    random, bad = np.random.default_rng(start), 1500
+    counts = (random.lognormal(1, 3, 3000) * random.choice([1, 1, -1], 3000)).astype(int)
+    numbers = pa.array(counts, mask=random.random(3000) < 0.2)
+    words = pa.array([f"{n}.0" if at > 2000 else str(n) for at, n in enumerate(counts)])
+    labels = np.where(np.arange(3000) == bad, 7, counts % 2)
+    table = pa.table({"a": numbers, "b": numbers, "c": words, "d": words, "label": labels})
+    slots = read(table[start:], bucketed=["a", "c"], skip_bad_lines=True)
+    for name, values in {"a": numbers, "b": numbers, "c": counts, "d": counts}.items():
+        kept = pa.array(values).to_pylist()
+        del kept[bad], kept[:start]
+        texts = [
+            "" if n is None else f"log2:{n.bit_length() - 1}" if n > 2 and name in "ac" else str(n)
+            for n in kept
+        ]
+        assert slots[name] == keyed(name, *texts)
+
+
 def test_dataframes_streams_and_files_give_the_same_records(read, save):
     table = clicks(40_000).append_column("bag", pa.array(BAGS * 8000))
     roles = {"label": "click", "dense": ["price"]}

@@ -1,5 +1,7 @@
 //! How one cell, of whatever format, becomes a slot's label, number or key.
 
+use std::hint::select_unpredictable;
+
 use super::chunk::{Chunk, MAX_VALUES, quoted};
 use super::keys::canonical;
 use super::number::{integer_bits, leading_digits};
@@ -8,6 +10,9 @@ use crate::error::{Result, require};
 
 const NOT_AN_ID: &str = "has a fraction, or is a float too large to be an exact id; name the \
                          column with --dense or --ignore";
+
+/// A missing number, as R, spreadsheets, databases and Hive write it.
+const NULLS: [&[u8]; 4] = [b"na", b"n/a", b"null", b"\\N"];
 
 #[derive(Clone, Copy)]
 pub enum Cell<'a> {
@@ -79,6 +84,7 @@ impl Cell<'_> {
                 return Err("has a point, which beside --decimal-comma could group thousands");
             }
             Ok(value) => value,
+            _ if NULLS.iter().any(|null| text.eq_ignore_ascii_case(null)) => f64::NAN,
             _ if text.eq_ignore_ascii_case(b"true") => 1.0,
             _ if text.eq_ignore_ascii_case(b"false") => 0.0,
             _ if decimal_comma => with_point().ok_or("is not a number")?,
@@ -120,9 +126,9 @@ impl Buckets {
     }
 
     #[inline(always)]
-    fn of(&self, value: u64) -> u64 {
+    pub fn of(&self, value: u64) -> u64 {
         let bucket = 2 + (value | 1).ilog2() as usize;
-        self.keys[if value <= 2 { value as usize } else { bucket }]
+        self.keys[select_unpredictable(value <= 2, value as usize, bucket)]
     }
 
     /// `rest` is the text from the start of the cell on, and may go past its end.
@@ -173,6 +179,25 @@ enum Kind {
     },
     Hashed(KeySpace),
     Bucketed(Box<Buckets>),
+}
+
+#[derive(Clone, Copy)]
+pub enum KeyRule<'a> {
+    Hashed(KeySpace),
+    Bucketed(&'a Buckets),
+    Integer,
+}
+
+impl KeyRule<'_> {
+    /// `None` if the cell is bad, or has no key.
+    #[inline(always)]
+    pub fn key(self, cell: Cell<'_>) -> Option<u64> {
+        match self {
+            Self::Hashed(space) => cell.key(space).ok(),
+            Self::Bucketed(buckets) => buckets.key_of(cell).ok(),
+            Self::Integer => cell.integer().ok()?,
+        }
+    }
 }
 
 /// Adds cells to one slot of the record that a chunk is being given.
@@ -256,10 +281,17 @@ impl SlotWriter {
         Ok(())
     }
 
-    /// The rule for a slot that has exactly one hashed key a record, which a loop can then inline.
-    pub fn plain_space(&self) -> Option<KeySpace> {
-        match (&self.kind, &self.place, &self.separator) {
-            (Kind::Hashed(space), Place::Keys(_), None) => Some(*space),
+    pub fn is_embedded(&self) -> bool {
+        matches!(self.place, Place::Keys(_))
+    }
+
+    /// That of a slot in which a cell is one key.
+    pub fn key_rule(&self) -> Option<KeyRule<'_>> {
+        match &self.kind {
+            _ if self.separator.is_some() => None,
+            Kind::Hashed(space) => Some(KeyRule::Hashed(*space)),
+            Kind::Bucketed(buckets) => Some(KeyRule::Bucketed(buckets)),
+            Kind::Integer { drops_zero: false } => Some(KeyRule::Integer),
             _ => None,
         }
     }

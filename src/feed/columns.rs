@@ -1,8 +1,10 @@
-//! Records from columns, as the package takes them from Arrow.
+//! Records from a table's columns.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::cells::{Cell, CellOptions, SlotWriter};
+use super::arrays::{Array, SourceBatch, SourceColumn};
+use super::cells::{Cell, CellOptions, KeyRule, SlotWriter};
 use super::chunk::{Chunk, Fault};
 use super::{KeySpace, Schema};
 use crate::error::{Result, require};
@@ -10,89 +12,19 @@ use crate::error::{Result, require};
 /// A batch with more would overflow a chunk's offsets.
 const MAX_CHUNK_VALUES: usize = 1 << 31;
 
-pub enum Array {
-    /// A null is the empty text.
-    Text { offsets: Vec<i32>, bytes: Vec<u8> },
-    /// `is_null` is empty if none is.
-    Integers { bits: Vec<u64>, is_signed: bool, is_null: Vec<bool> },
-    /// A null is NaN.
-    Floats { values: Vec<f64>, exact_below: f64 },
-}
-
-pub struct SourceColumn {
-    pub array: Array,
-    /// For a column of lists: where each row's values begin, and the last row's end.
-    pub lists: Option<Vec<i64>>,
-}
-
-/// With page views, their id, cmatch and rank; and then a column for each declared slot that is used.
-#[derive(Default)]
-pub struct SourceBatch {
-    pub rows: usize,
-    pub columns: Vec<SourceColumn>,
-}
-
-fn rises_within<T: Copy + Into<i64>>(offsets: &[T], limit: usize) -> bool {
-    let is_within =
-        |offset: Option<&T>| offset.is_some_and(|&at| (0..=limit as i64).contains(&at.into()));
-    offsets.is_sorted_by_key(|&offset| offset.into())
-        && is_within(offsets.first())
-        && is_within(offsets.last())
-}
-
-impl Array {
-    /// `None` if its parts do not fit together.
-    fn len(&self) -> Option<usize> {
-        match self {
-            Self::Text { offsets, bytes } => {
-                rises_within(offsets, bytes.len()).then(|| offsets.len() - 1)
-            }
-            Self::Integers { bits, .. } => Some(bits.len()),
-            Self::Floats { values, .. } => Some(values.len()),
-        }
-    }
-
-    #[inline(always)]
-    fn cell(&self, at: usize) -> Cell<'_> {
-        match self {
-            Self::Text { offsets, bytes } => {
-                Cell::Text(&bytes[offsets[at] as usize..offsets[at + 1] as usize])
-            }
-            Self::Integers { is_null, .. } if is_null.get(at) == Some(&true) => {
-                Cell::Float(f64::NAN, 0.0)
-            }
-            Self::Integers { bits, is_signed: true, .. } => {
-                Cell::Integer(bits[at].cast_signed().into())
-            }
-            Self::Integers { bits, .. } => Cell::Integer(bits[at].into()),
-            Self::Floats { values, exact_below } => Cell::Float(values[at], *exact_below),
-        }
-    }
-}
-
-impl SourceColumn {
-    fn has_rows(&self, rows: usize) -> bool {
-        self.array.len().is_some_and(|len| match &self.lists {
-            Some(lists) => lists.len() == rows + 1 && rises_within(lists, len),
-            None => len == rows,
-        })
-    }
-}
+/// The keys of so many rows are written a column at a time, and should stay in the cache.
+const BLOCK_ROWS: usize = 256;
 
 pub struct Columns {
     schema: Arc<Schema>,
-    writers: Vec<(SlotWriter, Option<KeySpace>)>,
+    writers: Vec<SlotWriter>,
 }
 
 impl Columns {
     pub fn new(schema: &Arc<Schema>, options: &CellOptions) -> Result<Self> {
         let prefix = schema.prefix();
         require!(!(prefix.ins_id || prefix.content), "only MultiSlot has an ins_id or a content");
-        let writers = SlotWriter::all(schema, options, None)?.into_iter();
-        let writers = writers
-            .map(|writer| (writer.plain_space(), writer))
-            .map(|(space, writer)| (writer, space));
-        Ok(Self { schema: Arc::clone(schema), writers: writers.collect() })
+        Ok(Self { schema: Arc::clone(schema), writers: SlotWriter::all(schema, options, None)? })
     }
 
     fn leading_columns(&self) -> usize {
@@ -100,10 +32,11 @@ impl Columns {
     }
 
     /// After this, no row of the batch can be out of bounds.
-    pub fn check(&self, SourceBatch { rows, columns }: &SourceBatch) -> Result<()> {
+    pub fn check(&self, batch: &SourceBatch) -> Result<()> {
+        let columns = &batch.columns;
         let (leading, rest) = columns.split_at(self.leading_columns().min(columns.len()));
         require!(
-            rest.len() == self.writers.len() && columns.iter().all(|column| column.has_rows(*rows)),
+            rest.len() == self.writers.len() && batch.is_sound(),
             "a batch's columns are malformed"
         );
         require!(
@@ -114,30 +47,75 @@ impl Columns {
         Ok(())
     }
 
-    /// Adds one row of a batch that has been checked.
-    #[inline]
+    /// Adds rows of a batch that has been checked, as far as the chunk wants them.
+    pub fn add_rows(
+        &self,
+        batch: &SourceBatch,
+        rows: Range<usize>,
+        line_of: impl Fn(usize) -> u32,
+        chunk: &mut Chunk,
+    ) {
+        let columns = self.writers.iter().zip(&batch.columns[self.leading_columns()..]);
+        let (keyed, others): (Vec<_>, Vec<_>) =
+            columns.clone().partition(|(writer, _)| writer.is_embedded());
+        let rules = keyed.iter().map(|(writer, column)| {
+            writer.key_rule().filter(|_| column.lists.is_none()).map(|rule| (rule, &column.array))
+        });
+        let rules: Option<Vec<_>> = rules.collect();
+        for start in rows.clone().step_by(BLOCK_ROWS) {
+            let mut block = start..rows.end.min(start + BLOCK_ROWS);
+            // A block with a bad row is done again row by row, which finds it.
+            if let Some(rules) = &rules {
+                let first = chunk.records;
+                let is_added = add_keys(rules, block.clone(), chunk).is_some()
+                    && block.clone().all(|row| {
+                        let is_added =
+                            self.add_cells(batch, others.iter().copied(), row, chunk).is_ok();
+                        chunk.records += 1;
+                        is_added
+                    });
+                if is_added {
+                    continue;
+                }
+                chunk.records = first;
+                chunk.drop_partial_record(self.schema.widths());
+            }
+            let add = |row| {
+                let outcome = self.add_cells(batch, columns.clone(), row, chunk);
+                chunk.end_record(outcome, line_of(row))
+            };
+            if !block.all(add) {
+                return;
+            }
+        }
+    }
+
+    /// Adds one row of such a batch.
     pub fn add(
         &self,
         batch: &SourceBatch,
         row: usize,
         chunk: &mut Chunk,
     ) -> Result<(), Box<Fault>> {
-        let (leading, columns) = batch.columns.split_at(self.leading_columns());
-        if let [id, cmatch, rank] = leading {
+        let columns = self.writers.iter().zip(&batch.columns[self.leading_columns()..]);
+        self.add_cells(batch, columns, row, chunk)
+    }
+
+    #[inline]
+    fn add_cells<'a>(
+        &self,
+        batch: &SourceBatch,
+        columns: impl Iterator<Item = (&'a SlotWriter, &'a SourceColumn)>,
+        row: usize,
+        chunk: &mut Chunk,
+    ) -> Result<(), Box<Fault>> {
+        if let [id, cmatch, rank] = &batch.columns[..self.leading_columns()] {
             add_page_view([id, cmatch, rank].map(|column| column.array.cell(row)), chunk)?;
         }
-        for ((writer, plain), SourceColumn { array, lists }) in self.writers.iter().zip(columns) {
-            let outcome = match (lists, plain, array) {
-                (None, Some(space), Array::Text { offsets, bytes }) => {
-                    chunk
-                        .keys
-                        .values
-                        .push(space.key(&bytes[offsets[row] as usize..offsets[row + 1] as usize]));
-                    chunk.keys.end_cell();
-                    continue;
-                }
-                (None, ..) => writer.write([array.cell(row)].into_iter(), chunk),
-                (Some(lists), ..) => writer
+        for (writer, SourceColumn { array, lists }) in columns {
+            let outcome = match lists {
+                None => writer.write([array.cell(row)].into_iter(), chunk),
+                Some(lists) => writer
                     .write((lists[row]..lists[row + 1]).map(|at| array.cell(at as usize)), chunk),
             };
             outcome.map_err(|cause| Fault::new(writer.slot, cause))?;
@@ -149,6 +127,18 @@ impl Columns {
         }
         chunk.pair_all_weights(&self.schema, false)
     }
+}
+
+/// Adds the keys of rows that have one in each embedded slot.
+fn add_keys(rules: &[(KeyRule<'_>, &Array)], rows: Range<usize>, chunk: &mut Chunk) -> Option<()> {
+    let (start, keys) = (chunk.keys.values.len(), &mut chunk.keys);
+    let end = start + rows.len() * rules.len();
+    keys.values.resize(end, 0);
+    keys.ends.extend(start as u32 + 1..end as u32 + 1);
+    rules.iter().enumerate().try_for_each(|(slot, (rule, array))| {
+        let cells = keys.values[start + slot..].iter_mut().step_by(rules.len());
+        array.fill_keys(*rule, rows.clone(), cells)
+    })
 }
 
 /// Fills the slots that a logkey would.

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::arrays::SourceBatch;
 use super::chunk::{Chunk, Fault};
-use super::columns::{Columns, SourceBatch};
+use super::columns::Columns;
 use crate::error::{Error, Result};
 
 /// A quote that stays open for longer is taken for a stray one.
@@ -159,6 +160,10 @@ impl CsvFile {
         }
         if batch.rows > 0 {
             columns.check(&batch)?;
+        }
+        if batch.rows > 0 && batch.rows == rows.len() {
+            columns.add_rows(&batch, 0..batch.rows, |row| rows[row].line, chunk);
+            return Ok(());
         }
         let (mut uneven, mut numbers, mut kept) =
             (uneven.into_iter().peekable(), 0.., 0..batch.rows);

@@ -19,6 +19,9 @@ use crate::threads::{Cancel, lock};
 
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
+/// If so many first bytes have carriage returns and no newline, those end the lines.
+const FIRST_LINE_BYTES: usize = 64 << 10;
+
 pub type Bytes = Box<dyn Read + Send>;
 
 /// Opens a file that is not on a local disk.
@@ -93,12 +96,16 @@ impl InputFile {
             }
             _ => file,
         };
-        match transport.encoding {
-            None => Ok(file),
-            encoding => file.through(|bytes| {
+        if let encoding @ Some(_) = transport.encoding {
+            file = file.through(|bytes| {
                 Ok(DecodeReaderBytesBuilder::new().encoding(encoding).build(bytes))
-            }),
+            })?;
         }
+        let start = file.peek(FIRST_LINE_BYTES, cancel)?;
+        if memchr::memchr(b'\n', start).is_none() && start.trim_ascii_end().contains(&b'\r') {
+            file = file.through(|bytes| Ok(MacLines(bytes)))?;
+        }
+        Ok(file)
     }
 
     fn through<R: Read + Send + 'static>(
@@ -134,6 +141,16 @@ impl InputFile {
             Opened::Other(bytes) => bytes.take(left).read_to_end(text)?,
         };
         Ok(early + late)
+    }
+}
+
+struct MacLines(Bytes);
+
+impl Read for MacLines {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(buffer)?;
+        buffer[..len].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        Ok(len)
     }
 }
 

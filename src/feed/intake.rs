@@ -2,11 +2,13 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::arrays::SourceBatch;
 use super::chunk::{Chunk, LineParser, Origin, PADDING};
-use super::columns::{Columns, SourceBatch};
+use super::columns::Columns;
 use super::criteo::{self, Criteo};
 use super::csv::{CsvFile, CsvOpener, Row};
 use super::file::{InputFile, StreamOpener, Transport};
@@ -82,7 +84,8 @@ enum Open {
     /// The dialect is known from the first lines that are not blank. The bytes are those of a row
     /// whose quote is still open.
     Text(Box<Lines>, Option<Dialect>, Vec<u8>),
-    Batches(Batches),
+    /// With the latest batch, its rows that are left, and whether it is the last.
+    Batches(Batches, Arc<SourceBatch>, Range<usize>, bool),
 }
 
 /// What is to be parsed, besides the text.
@@ -90,7 +93,7 @@ pub enum Piece {
     Blank(u32),
     Lines(Arc<dyn LineParser>),
     Csv(Arc<CsvFile>, Vec<Row>, u32),
-    Batch(SourceBatch),
+    Batch(Arc<SourceBatch>, Range<usize>),
 }
 
 pub struct Intake {
@@ -155,10 +158,17 @@ impl Intake {
         };
         let mut origin = Origin { path: Arc::clone(&path), starts_file, ..Origin::default() };
         let piece = match &mut open {
-            Open::Batches(next) => {
-                let (batch, is_last) = next()?;
-                (origin.ends_file, origin.has_rows) = (is_last, true);
-                Piece::Batch(batch)
+            Open::Batches(next, batch, left, is_last) => {
+                if left.start == left.end {
+                    let latest = next()?;
+                    (*left, *batch, *is_last) = (0..latest.0.rows, Arc::new(latest.0), latest.1);
+                }
+                // Large batches are decoded faster, and small pieces are hashed faster.
+                let count = (self.chunk_bytes / size_of::<u64>()).div_ceil(batch.columns.len() + 1);
+                let rows = left.start..left.end.min(left.start + count.max(1));
+                left.start = rows.end;
+                (origin.ends_file, origin.has_rows) = (*is_last && left.start == left.end, true);
+                Piece::Batch(Arc::clone(batch), rows)
             }
             Open::Text(lines, dialect, carried) => {
                 lines.read(text, &mut origin, cancel).map_err(Error::file(&path))?;
@@ -175,7 +185,12 @@ impl Intake {
     fn open_next(&mut self, cancel: &Cancel) -> Option<Result<(Arc<Path>, Open)>> {
         let Input { name, content } = self.inputs.next()?;
         let file = match content {
-            Content::Batches(batches) => return Some(Ok((name.into(), Open::Batches(batches)))),
+            Content::Batches(batches) => {
+                return Some(Ok((
+                    name.into(),
+                    Open::Batches(batches, Arc::default(), 0..0, false),
+                )));
+            }
             Content::Peeked(file) => Ok(file),
             Content::Text(stream) => {
                 InputFile::open(&name, stream.as_ref(), &self.transport, cancel)
@@ -246,17 +261,11 @@ impl Piece {
             Self::Csv(file, mut rows, lines) => {
                 file.parse(text, &mut rows, columns()?, chunk).map(|()| lines)?
             }
-            Self::Batch(batch) if batch.rows == 0 => 0,
-            Self::Batch(batch) => {
-                let columns = columns()?;
-                columns.check(&batch)?;
-                for row in 0..batch.rows {
-                    let outcome = columns.add(&batch, row, chunk);
-                    if !chunk.end_record(outcome, row as u32) {
-                        break;
-                    }
-                }
-                batch.rows as u32
+            Self::Batch(_, rows) if rows.is_empty() => 0,
+            Self::Batch(batch, rows) => {
+                columns()?.check(&batch)?;
+                columns()?.add_rows(&batch, rows.clone(), |row| (row - rows.start) as u32, chunk);
+                rows.len() as u32
             }
         };
         chunk.lines += lines;

@@ -13,11 +13,22 @@ impl KeySpace {
 
     #[inline]
     pub fn key(self, cell: &[u8]) -> u64 {
-        xxh3_64_with_seed(canonical(cell), self.0)
+        self.canonical_key(canonical(cell))
+    }
+
+    #[inline(always)]
+    pub(super) fn canonical_key(self, text: &[u8]) -> u64 {
+        xxh3_64_with_seed(text, self.0)
     }
 
     pub fn integer_key(self, value: impl Into<i128>) -> u64 {
-        self.key(itoa::Buffer::new().format(value.into()).as_bytes())
+        let (value, mut digits) = (value.into(), itoa::Buffer::new());
+        // The wide type is much slower to write.
+        let text = match i64::try_from(value) {
+            Ok(narrow) => digits.format(narrow),
+            Err(_) => digits.format(value),
+        };
+        self.canonical_key(text.as_bytes())
     }
 
     /// The key that the integers from 2^`log2` up to the next power of two share, but for 1 and 2.
@@ -35,6 +46,11 @@ pub fn canonical(cell: &[u8]) -> &[u8] {
         [whole @ .., b'.'] if zeros > 0 && is_plain_integer(whole) => whole,
         _ => text,
     }
+}
+
+/// Whether no cell that is cut from these bytes can differ from its canonical form.
+pub fn are_canonical(bytes: &[u8]) -> bool {
+    !bytes.iter().fold(false, |found, &byte| found | (byte <= b' ') | (byte == b'.'))
 }
 
 fn is_plain_integer(text: &[u8]) -> bool {

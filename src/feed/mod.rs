@@ -1,5 +1,6 @@
 //! Bytes to columnar records. Nothing here knows of tables.
 
+mod arrays;
 mod bookmark;
 mod cells;
 mod chunk;
@@ -24,10 +25,10 @@ mod schema;
 mod slot_data;
 mod source;
 
+pub use arrays::{Array, Shared, SourceBatch, SourceColumn};
 pub use bookmark::Bookmark;
 pub use cells::CellOptions;
 pub use column::{Column, Selection, Shape};
-pub use columns::{Array, SourceBatch, SourceColumn};
 pub use csv::{CsvFile, CsvOpener};
 pub use donors::{Donors, Reservoirs};
 pub use file::{Bytes, Transport};

@@ -12,6 +12,7 @@ mod error;
 mod gil;
 mod hooks;
 mod keys;
+mod lent;
 mod metrics;
 mod model;
 mod reader;

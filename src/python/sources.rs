@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::callback::call_back;
 use super::gil::interruptible;
+use super::lent::lend;
 use super::reader::{Settings, format};
 use crate::error::{Error, Result};
 use crate::feed::{self, Array, Bytes, CsvFile, CsvOpener, Format, SourceBatch, SourceColumn};
@@ -68,27 +69,35 @@ enum PyValues<'py> {
     Text(Of<'py, i32>, Of<'py, u8>),
     Floats(Of<'py, f64>, f64),
     Integers(Of<'py, u64>, bool, Of<'py, bool>),
+    /// The indices, and one of these forms.
+    Dictionary(Of<'py, u32>, Bound<'py, PyTuple>),
 }
 
 type PyBatch<'py> = (usize, Vec<(PyValues<'py>, Option<Of<'py, i64>>)>);
 
-/// A copy costs little beside the hashing, and lets that run without Python's objects.
-fn copy_batch((rows, columns): PyBatch<'_>) -> PyResult<SourceBatch> {
-    let copy = |(values, lists): (PyValues<'_>, Option<Of<'_, i64>>)| {
-        let array = match values {
-            PyValues::Text(offsets, bytes) => {
-                Array::Text { offsets: offsets.to_vec()?, bytes: bytes.to_vec()? }
-            }
-            PyValues::Floats(values, exact_below) => {
-                Array::Floats { values: values.to_vec()?, exact_below }
-            }
-            PyValues::Integers(bits, is_signed, is_null) => {
-                Array::Integers { bits: bits.to_vec()?, is_signed, is_null: is_null.to_vec()? }
-            }
-        };
-        Ok(SourceColumn { array, lists: lists.map(|lists| lists.to_vec()).transpose()? })
+fn take_array(values: PyValues<'_>) -> PyResult<Array> {
+    Ok(match values {
+        PyValues::Text(offsets, bytes) => {
+            Array::Text { offsets: lend(offsets)?, bytes: lend(bytes)? }
+        }
+        PyValues::Floats(values, exact_below) => {
+            Array::Floats { values: lend(values)?, exact_below }
+        }
+        PyValues::Integers(bits, is_signed, is_null) => {
+            Array::Integers { bits: lend(bits)?, is_signed, is_null: lend(is_null)? }
+        }
+        PyValues::Dictionary(indices, values) => {
+            Array::dictionary(take_array(values.extract()?)?, lend(indices)?)
+        }
+    })
+}
+
+fn take_batch((rows, columns): PyBatch<'_>) -> PyResult<SourceBatch> {
+    let take = |(values, lists): (PyValues<'_>, Option<Of<'_, i64>>)| {
+        let lists = lists.map(|lists| lists.to_vec()).transpose()?;
+        Ok(SourceColumn { array: take_array(values)?, lists })
     };
-    Ok(SourceBatch { rows, columns: columns.into_iter().map(copy).collect::<PyResult<_>>()? })
+    Ok(SourceBatch::new(rows, columns.into_iter().map(take).collect::<PyResult<_>>()?))
 }
 
 /// `open` is `sources.delimited.Opener`.
@@ -105,7 +114,7 @@ pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
                 |py| (PyBytes::new(py, text),).into_pyobject(py),
                 |parts| {
                     let (batch, uneven) = parts.extract()?;
-                    Ok((copy_batch(batch)?, uneven))
+                    Ok((take_batch(batch)?, uneven))
                 },
             )
         });
@@ -144,7 +153,7 @@ impl Input {
                 |py| Ok(PyTuple::empty(py)),
                 |parts| {
                     let (batch, is_last) = parts.extract()?;
-                    Ok((copy_batch(batch)?, is_last))
+                    Ok((take_batch(batch)?, is_last))
                 },
             )
         };

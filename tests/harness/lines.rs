@@ -17,7 +17,8 @@ fn check(dice: &mut Dice, options: &ReadOptions, line: impl FnMut(&mut Dice) -> 
         false => division.read_and_compare(|| plain(&text), options),
     };
     let has_comments = matches!(options.format, Format::Pairs(Notation::Libsvm | Notation::Libffm));
-    let starts = text.split(|&byte| byte == b'\n').filter_map(|line| line.trim_ascii().first());
+    let end = if text.contains(&b'\n') { b'\n' } else { b'\r' };
+    let starts = text.split(|&byte| byte == end).filter_map(|line| line.trim_ascii().first());
     let filled = starts.filter(|&&start| !(has_comments && start == b'#'));
     assert_eq!(parsed.records.len() + parsed.skipped, filled.count());
 }

@@ -13,7 +13,7 @@ fn text_array(cells: &[impl AsRef<[u8]>]) -> Array {
         bytes.extend(cell.as_ref());
         offsets.push(bytes.len() as i32);
     }
-    Array::Text { offsets, bytes }
+    Array::Text { offsets: offsets.into(), bytes: bytes.into() }
 }
 
 /// Stands in for pyarrow: a quote counts only at a cell's start, and either CR or LF ends a row.
@@ -42,7 +42,7 @@ fn split(text: &[u8], delimiter: u8, has_quotes: bool) -> (SourceBatch, Vec<(usi
         let cells: Vec<_> = rows.iter().map(|row| &row[at]).collect();
         SourceColumn { array: text_array(&cells), lists: None }
     };
-    (SourceBatch { rows: rows.len(), columns: (0..3).map(column).collect() }, uneven)
+    (SourceBatch::new(rows.len(), (0..3).map(column).collect()), uneven)
 }
 
 pub fn csv(bytes: &[u8]) {
@@ -92,14 +92,20 @@ pub fn csv(bytes: &[u8]) {
 
 /// The same numbers in any of the types that a column can have.
 fn array(dice: &mut Dice, numbers: &[i64]) -> Array {
-    match dice.below(3) {
+    match dice.below(4) {
+        3 => {
+            let backwards: Vec<_> = numbers.iter().rev().copied().collect();
+            let indices: Vec<_> = (0..numbers.len() as u32).rev().collect();
+            Array::dictionary(array(dice, &backwards), indices.into())
+        }
         0 => text_array(&numbers.iter().map(|number| format!(" {number}.0")).collect::<Vec<_>>()),
         1 => {
-            let bits = numbers.iter().map(|number| number.cast_unsigned()).collect();
-            Array::Integers { bits, is_signed: true, is_null: Vec::new() }
+            let bits =
+                numbers.iter().map(|number| number.cast_unsigned()).collect::<Vec<_>>().into();
+            Array::Integers { bits, is_signed: true, is_null: Vec::new().into() }
         }
         _ => {
-            let values = numbers.iter().map(|&number| number as f64).collect();
+            let values = numbers.iter().map(|&number| number as f64).collect::<Vec<_>>().into();
             Array::Floats { values, exact_below: 2f64.powi(53) }
         }
     }
@@ -121,12 +127,12 @@ fn wild_column(dice: &mut Dice, rows: usize) -> SourceColumn {
     let mut array = match dice.below(3) {
         0 => text_array(&(0..len).map(|_| wild_text(dice)).collect::<Vec<_>>()),
         1 => Array::Integers {
-            bits: (0..len).map(|_| dice.integer()).collect(),
+            bits: (0..len).map(|_| dice.integer()).collect::<Vec<_>>().into(),
             is_signed: dice.flag(),
-            is_null: dice.several(len, Dice::flag),
+            is_null: dice.several(len, Dice::flag).into(),
         },
         _ => Array::Floats {
-            values: (0..len).map(|_| dice.pick(&odd)).collect(),
+            values: (0..len).map(|_| dice.pick(&odd)).collect::<Vec<_>>().into(),
             exact_below: dice.pick(&[2f64.powi(24), 2f64.powi(53)]),
         },
     };
@@ -136,9 +142,17 @@ fn wild_column(dice: &mut Dice, rows: usize) -> SourceColumn {
         offsets.truncate(dice.pick(&[usize::MAX, usize::MAX, at]));
     }
     match (flaw, &mut array, &mut lists) {
-        (3..=6, Array::Text { offsets, .. }, _) => spoil(dice, offsets),
+        (3..=6, Array::Text { offsets, .. }, _) => {
+            let mut spoiled = offsets.to_vec();
+            spoil(dice, &mut spoiled);
+            *offsets = spoiled.into();
+        }
         (7..=10, _, Some(lists)) => spoil(dice, lists),
         _ => {}
+    }
+    if dice.below(4) == 3 {
+        let indices: Vec<_> = (0..len).map(|_| dice.pick(&[0, 1, 2, 7, u32::MAX])).collect();
+        array = Array::dictionary(array, indices.into());
     }
     SourceColumn { array, lists }
 }
@@ -196,7 +210,7 @@ pub fn columns(bytes: &[u8]) {
         let list = [vec![key("list", &text), key("list", "3")], bits(&[row as f32, 3.0])];
         view.chain([label, weight]).chain(singles).chain(list).collect()
     };
-    let parsed = division.read(batch(SourceBatch { rows: rows.len(), columns }), &options, false);
+    let parsed = division.read(batch(SourceBatch::new(rows.len(), columns)), &options, false);
     assert_eq!(parsed.unwrap(), Parsed::clean(rows.iter().map(record).collect()));
 
     // Few slots, or hardly any row would be good in all of them.
@@ -207,7 +221,7 @@ pub fn columns(bytes: &[u8]) {
     let (rows, width) = (dice.below(6), if dice.byte() == 255 { dice.below(7) } else { width });
     let input = || {
         let dice = &mut Dice(dice.0);
-        batch(SourceBatch { rows, columns: (0..width).map(|_| wild_column(dice, rows)).collect() })
+        batch(SourceBatch::new(rows, (0..width).map(|_| wild_column(dice, rows)).collect()))
     };
     if !matches!(division.read(input(), &options, true), Err(Error::Argument(_))) {
         let parsed = division.read_and_compare(input, &options);

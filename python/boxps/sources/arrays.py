@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from boxps.errors import DataError
 from boxps.sources.schema import Pick
 
-# Text as offsets and bytes; floats, and where they stop being exact; or the bits of integers,
-# whether they are signed, and which are null. A column of lists also has its rows' offsets.
+# Text as offsets and bytes; floats, and where they stop being exact; the bits of integers,
+# whether they are signed, and which are null; or indices into one of these. A column of lists also
+# has its rows' offsets.
 Column: TypeAlias = tuple[tuple[Any, ...], NDArray[np.int64] | None]
 Batch: TypeAlias = tuple[int, list[Column]]
 
@@ -63,6 +64,15 @@ def _plain(array: pa.Array) -> pa.Array:
 
 
 def _column(array: pa.Array) -> Column:
+    # A much larger dictionary would cost more to hash than the cells.
+    if pa.types.is_dictionary(array.type) and len(array.dictionary) <= 2 * len(array):
+        values, lists = _column(array.dictionary)
+        if lists is None:
+            indices = _numbers(array.indices, f"u{array.type.index_type.byte_width}")
+            indices = indices.astype(np.uint32, copy=False)
+            if array.null_count:
+                indices = indices | -_nulls(array).astype(np.uint32)
+            return (indices, values), None
     array = _plain(array)
     if not isinstance(array.type, _LISTS):
         return _values(array), None
@@ -110,13 +120,17 @@ def _numbers(array: pa.Array, dtype: Any, extra: int = 0) -> NDArray[Any]:
 
 
 def _nulls(array: pa.Array) -> NDArray[np.bool_]:
-    return _numbers(array.is_null().cast(pa.uint8()), np.bool_)
+    if not array.null_count:
+        return np.zeros(len(array), np.bool_)
+    start, skipped = divmod(array.offset, 8)
+    valid = np.frombuffer(array.buffers()[0], np.uint8)[start : start + len(array) // 8 + 2]
+    return np.unpackbits(~valid, bitorder="little")[skipped : skipped + len(array)].view(np.bool_)
 
 
 def _text(array: pa.Array, dtype: Any) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
     offsets = _numbers(array, dtype, 1)
     # A null nearly always has no bytes behind it, and then is the empty text as it stands.
-    if array.null_count and (np.diff(offsets).astype(bool) & _nulls(array)).any():
+    if array.null_count and ((offsets[1:] != offsets[:-1]) & _nulls(array)).any():
         return _text(array.cast(pa.large_binary()).fill_null(b""), np.int64)
     start, end = int(offsets[0]), int(offsets[-1])
     if end - start >= 2**31:

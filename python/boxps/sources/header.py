@@ -53,8 +53,7 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
     if "\ufffd" in sample[0] and "\ufffd".encode() not in head:
         raise refuse(f"it is not UTF-8; {_ENCODING} cp1252", start + 1)
     if "\r" in sample[0]:
-        command = "--pipe-command \"tr '\\r' '\\n'\""
-        raise refuse(f"its lines end with a carriage return alone; pass {command}", start + 1)
+        raise refuse("it has a carriage return inside; lines must all end alike", start + 1)
     rows_by = {one: _rows(sample, one, settings.quotes) for one in delimiter or _DELIMITERS}
     delimiter = max(rows_by, key=lambda one: _fit(rows_by[one]))
     if not (rows := rows_by[delimiter]):

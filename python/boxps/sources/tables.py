@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,7 +16,9 @@ from boxps.sources.paths import Location
 from boxps.sources.schema import Header, fold, pick_columns
 from boxps.sources.settings import ReadSettings
 
-_BATCH_ROWS = 16_384
+_BATCH_ROWS = 65_536
+# A batch of wide rows has fewer of them.
+_BATCH_VALUES = 4 << 20
 _COLUMN_BUFFER_BYTES = 256 << 10
 _IN_MEMORY = "the Arrow data"
 
@@ -41,7 +44,8 @@ def _as_input(origin: str, batches: Iterator[arrays.Batch]) -> _core.Input:
 
 
 @contextmanager
-def _open_parquet(file: Location) -> Iterator[Any]:
+def _open_parquet(file: Location) -> Iterator[Callable[..., Any]]:
+    """Gives what makes a `ParquetFile` of it."""
     import pyarrow.parquet as pq
 
     with ExitStack() as stack:
@@ -56,7 +60,8 @@ def _open_parquet(file: Location) -> Iterator[Any]:
             source = stack.enter_context(pa.OSFile(file.path))
         try:
             # A local file is read in small pieces, and a remote one a row group at a time.
-            yield pq.ParquetFile(
+            yield partial(
+                pq.ParquetFile,
                 source,
                 buffer_size=0 if file.site else _COLUMN_BUFFER_BYTES,
                 pre_buffer=file.site is not None,
@@ -68,15 +73,25 @@ def _open_parquet(file: Location) -> Iterator[Any]:
             raise DataError(message, str(file)) from None
 
 
+def _is_dictionary(chunk: Any) -> bool:
+    """Whether a row group has a column's texts as indices. Written out, each takes over 4 bytes."""
+    return bool(
+        chunk.physical_type == "BYTE_ARRAY"
+        and chunk.has_dictionary_page
+        and chunk.total_uncompressed_size < 3.5 * chunk.num_values
+        and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+    )
+
+
 def parquet_header(file: Location) -> Header:
     def first(name: str) -> pa.Array | None:
         if schema.field(name).type.num_fields == 0:
             return None
         with _open_parquet(file) as parquet:
-            return next((one[name] for one in parquet.iter_batches(100, columns=[name])), None)
+            return next((one[name] for one in parquet().iter_batches(100, columns=[name])), None)
 
     with _open_parquet(file) as parquet:
-        schema = parquet.schema_arrow
+        schema = parquet().schema_arrow
     return _header(str(file), schema, first)
 
 
@@ -86,17 +101,25 @@ def parquet_input(file: Location, settings: ReadSettings) -> _core.Input:
 
     def batches() -> Iterator[arrays.Batch]:
         with _open_parquet(file) as parquet:
-            header, rows = _header(str(file), parquet.schema_arrow, lambda _: None), 0
+            whole, rows = parquet(), 0
+            header, metadata = (
+                _header(str(file), whole.schema_arrow, lambda _: None),
+                whole.metadata,
+            )
             picks = pick_columns(settings, header)
             wanted = list({header.names[p.position] for p in picks if p.position is not None})
-            for group in range(parquet.num_row_groups):
-                for batch in parquet.iter_batches(
-                    _BATCH_ROWS, [group], wanted, settings.threads != 1
-                ):
+            for number in range(metadata.num_row_groups):
+                group = metadata.row_group(number)
+                chunks = [group.column(column) for column in range(group.num_columns)]
+                coded = [chunk.path_in_schema for chunk in chunks if _is_dictionary(chunk)]
+                reader = parquet(metadata=metadata, read_dictionary=list({*coded} & {*wanted}))
+                width = sum(chunk.num_values for chunk in chunks) // max(group.num_rows, 1)
+                size = min(_BATCH_VALUES // (width + 1) + 1, _BATCH_ROWS)
+                for batch in reader.iter_batches(size, [number], wanted, settings.threads != 1):
                     rows += batch.num_rows
                     yield arrays.to_batch(batch, header.names, picks, header.origin)
-            if rows != parquet.metadata.num_rows:
-                raise pa.ArrowInvalid(f"it has {rows} of its {parquet.metadata.num_rows} rows")
+            if rows != metadata.num_rows:
+                raise pa.ArrowInvalid(f"it has {rows} of its {metadata.num_rows} rows")
 
     return _as_input(str(file), batches())
 

@@ -1,0 +1,28 @@
+//! NumPy arrays that the core's threads read in place, without the GIL.
+#![allow(unsafe_code)]
+
+use numpy::{Element, PyArray1, PyArrayMethods};
+use pyo3::prelude::*;
+
+use crate::feed::Shared;
+
+struct Lent<T: 'static> {
+    values: &'static [T],
+    /// Dropped without the GIL, it is released at the next call into Python.
+    _owner: Py<PyArray1<T>>,
+}
+
+impl<T> AsRef<[T]> for Lent<T> {
+    fn as_ref(&self) -> &[T] {
+        self.values
+    }
+}
+
+/// Only for the arrays of `sources.arrays`: views of Arrow's immutable buffers, or new ones that
+/// nothing else refers to.
+pub fn lend<T: Element + Sync + 'static>(array: Bound<'_, PyArray1<T>>) -> PyResult<Shared<T>> {
+    // SAFETY: nothing writes to such an array, and its owner is kept for as long as the slice, which
+    // is only ever lent out for the life of the `Lent`.
+    let values = unsafe { &*std::ptr::from_ref(array.as_slice()?) };
+    Ok(Shared(Box::new(Lent { values, _owner: array.unbind() })))
+}
