@@ -250,7 +250,13 @@ fn a_line_with_only_a_form_feed_is_blank_wherever_the_chunks_end() {
 #[test]
 fn csv_lines_that_each_close_a_quote_and_open_another_take_linear_time() {
     let split = Box::new(|_: &[u8]| unreachable!());
-    let file = CsvFile { delimiter: b',', has_quotes: true, header_lines: 0, split };
+    let file = CsvFile {
+        delimiter: b',',
+        has_quotes: true,
+        has_empty_records: false,
+        header_lines: 0,
+        split,
+    };
     for (end, is_last) in [("", true), ("\"x\n", false)] {
         let mut text = ("5\",\"x\n".repeat(50_000) + end).into_bytes();
         let start = Instant::now();

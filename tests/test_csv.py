@@ -45,6 +45,7 @@ WAYS = {
     "Excel's own line": "sep=;\r\n" + saved(delimiter=";"),
     "spaces in the quotes": saved([[f" {cell}  " for cell in row] for row in ROWS]),
     "spaces around the quotes": saved(quoting=csv.QUOTE_ALL).replace('","', '" , "'),
+    "tabs before the quotes": saved(quoting=csv.QUOTE_ALL).replace('","', '",\t"', 2),
     "capitals": saved([[name.upper() for name in ROWS[0]], *ROWS[1:]]),
     "carriage returns": saved().replace("\n", "\r"),
     "a missing number as R writes it": saved().replace('"",\n', '"",NA\n'),
@@ -184,3 +185,29 @@ def test_noise_gives_records_or_a_data_error(read, write, noise, has_header):
         assert "cannot be told apart" not in message
     else:
         assert len(next(iter(slots.values()))) <= text.count(b"\n")
+
+
+def test_a_wrong_encoding_is_an_error_and_merges_no_ids(read, write):
+    path = write("label,a\n1,café\n0,cafè\n".encode("cp1252"), ".csv")
+    with pytest.raises(DataError, match="not valid GBK"):
+        read(path, encoding="gbk")
+    assert read(path, encoding="latin-1")["a"] == keyed("a", "café", "cafè")
+    assert read(write(saved(), ".csv"), **ROLES, encoding="utf-8-sig") == EXPECTED
+
+
+def test_a_row_of_empty_cells_gets_a_prediction_unless_it_should_have_a_label(run, write, tmp_path):
+    run("train", write("y,a,b\n1,x,x\n", ".csv"), "--label", "y", "--out", tmp_path / "run")
+    for text, count in {
+        "a,b\nx,x\n,\n\nx,\n": 3,
+        "a\tb\nx\tx\n\t\n": 2,
+        "Y,a,b\n,,\n1,,\n": 1,
+    }.items():
+        assert len(run("predict", tmp_path / "run", write(text))[1].split()) == count
+
+
+def test_a_dense_column_may_be_split(read, write):
+    roles = {"dense": ["v"], "split": {"v": "^"}}
+    expected = {"label": [[1], [0]], "v": [[0, 0, 0], [1, 2, 3.5]]}
+    assert read(write("label,v\n1,\n0,1^2^3.5\n", ".csv"), **roles) == expected
+    for values in ([None, "1^2^3.5"], [None, [1, 2, 3.5]]):
+        assert read({"label": [1, 0], "v": values}, **roles) == expected

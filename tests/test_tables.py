@@ -333,3 +333,34 @@ def test_a_second_dataset_takes_the_first_one_s_columns(box):
     second.begin_pass()
     (batch,) = second
     assert (list(batch.keys()), batch["b"].tolist()) == (["y", "a", "b"], [[1.5]])
+
+
+def test_pandas_converts_only_what_is_read(read):
+    bags = [None] * 20_000 + [["x"]]
+    frame = pd.DataFrame({"bag": bags, "odd": [{}] + [1] * 20_000}).rename_axis("row")
+    slots = read(frame, ignore=["odd"], dense=["row"])
+    assert (slots["bag"][-2:], slots["bag"][0]) == (keyed("bag", [], "x"), [])
+    assert slots["row"][-1] == [20_000]
+    with pytest.raises(DataError, match="column 'odd'"):
+        read(frame)
+
+
+def test_a_wrong_name_costs_a_stream_no_record(read):
+    stream = clicks().select(["click", "item"]).to_reader(100)
+    with pytest.raises(DataError, match="no label"):
+        read(stream, label="clik")
+    assert len(read(stream, label="click")["item"]) == 3000
+
+
+def test_a_parquet_list_far_over_the_limit_is_refused_unread(read, save):
+    path = save(pa.table({"a": pa.ListArray.from_arrays([0, 1 << 21], np.zeros(1 << 21, "i1"))}))
+    with pytest.raises(DataError, match="column 'a': a list has more than the limit"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    "roles", [("--group", "click"), ("--weight", "click"), ("--group", "item", "--dense", "item")]
+)
+def test_roles_that_conflict_are_refused(run, save, roles):
+    status, _, error = run("train", save(clicks()), "--label", "click", *roles)
+    assert (status, "cannot" in error) == (1, True)

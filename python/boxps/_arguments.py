@@ -63,6 +63,13 @@ def path(name: str, value: object) -> str:
     return text
 
 
+def local_path(name: str, value: object) -> str:
+    # The message leaves the path out, since it may have credentials.
+    if re.match(r"\w\w+://", text := path(name, value)):
+        raise ValueError(f"{name} must be a local path")
+    return text
+
+
 def known_fields(kind: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Those that a dataclass has. A later release may have stored more."""
     return {name: value for name, value in stored.items() if name in kind.__dataclass_fields__}

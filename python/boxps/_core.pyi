@@ -16,6 +16,7 @@ from boxps.sources.settings import ReadSettings
 
 __all__ = [
     "IS_DEBUG_BUILD",
+    "MAX_VALUES",
     "VERSION",
     "Batch",
     "BoxPS",
@@ -63,6 +64,7 @@ _Paddle: TypeAlias = tuple[bool, list[Optimizer | None], int]
 _Hook: TypeAlias = Callable[..., Any]
 
 VERSION: str
+MAX_VALUES: int
 IS_DEBUG_BUILD: bool
 
 def check_config(config: Config) -> None: ...

@@ -15,7 +15,7 @@ from boxps.sources.paths import AnyPath
 from boxps.sources.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, ReadSettings
 
 if TYPE_CHECKING:
-    from boxps.sources.tables import ArrowSource
+    from boxps.sources.frames import ArrowSource
 
 _MAX_CMATCH = 2**32 - 1
 _MAX_RANK = 255
@@ -47,7 +47,15 @@ _IDLE_KEYWORDS = {
 }
 _UNSUPPORTED_KEYWORDS = {"input_type": 0, "merge_size": -1}
 # A command may hold a password, and the rest is not the dataset's own.
-_NOT_DESCRIBED = ("pipe_command", "is_inferred", "needs_label", "is_scoring", "omitted", "slot_ids")
+_NOT_DESCRIBED = (
+    "pipe_command",
+    "is_inferred",
+    "unread_label",
+    "needs_label",
+    "is_scoring",
+    "omitted",
+    "slot_ids",
+)
 
 
 class DatasetSettings:
@@ -101,7 +109,7 @@ class DatasetSettings:
 
     def set_arrow(self, data: Any) -> None:
         """In place of files: an Arrow table or stream, or a pandas or Polars dataframe."""
-        from boxps.sources.tables import ArrowSource
+        from boxps.sources.frames import ArrowSource
 
         self._source = ArrowSource(data)
 
@@ -186,7 +194,7 @@ class DatasetSettings:
         if decimal_comma is not None:
             reading.decimal_comma = _arguments.flag("decimal_comma", decimal_comma)
         if encoding is not None:
-            reading.encoding = _arguments.instance("encoding", encoding, str)
+            reading.encoding = _arguments.instance("encoding", encoding, str).removesuffix("-sig")
         self._reading = reading
 
     def set_unlabelled(self, unlabelled: bool) -> None:

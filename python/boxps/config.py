@@ -73,7 +73,7 @@ class Config:
         if self.memory_limit is not None:
             _arguments.integer("memory_limit", self.memory_limit, 1)
         if self.ssd_path is not None:
-            _arguments.path("ssd_path", self.ssd_path)
+            _arguments.local_path("ssd_path", self.ssd_path)
         if (self.memory_limit is None) != (self.ssd_path is None):
             raise ValueError("memory_limit and ssd_path go together: give both, or neither")
         _core.check_config(self)
@@ -94,6 +94,7 @@ class Config:
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the keywords from a file. An optimizer is a table, with its class as `name`."""
+        _arguments.local_path("a config file", path)
         try:
             return cls(**keywords(tomllib.loads(Path(path).read_text("utf-8-sig"))))
         except (TypeError, ValueError) as error:

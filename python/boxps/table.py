@@ -130,7 +130,7 @@ class Table:
         """
         rows, skipped = _core.import_paddle(
             self._native,
-            _arguments.path("dir", dir),
+            _arguments.local_path("dir", dir),
             _paddle_format(accessor, optimizer, embedx_optimizer, table_id),
             _arguments.flag("skip_bad_lines", skip_bad_lines),
         )
@@ -154,7 +154,7 @@ class Table:
         """
         return _core.export_paddle(
             self._native,
-            _arguments.path("dir", dir),
+            _arguments.local_path("dir", dir),
             _paddle_format(accessor, optimizer, embedx_optimizer, table_id),
             _arguments.integer("shard_num", shard_num, 1),
         )

@@ -273,6 +273,9 @@ impl SlotWriter {
             Place::Keys(_) => chunk.keys.end_cell(),
             Place::Ints(_) => chunk.ints.end_cell(),
             Place::Floats(_) => chunk.floats.end_cell(),
+            Place::DenseFloats(cells) if count == 0 && matches!(self.kind, Kind::Float) => {
+                chunk.dense_floats.values.extend(cells.clone().map(|_| 0.0));
+            }
             Place::DenseInts(cells) | Place::DenseFloats(cells) if cells.len() != count => {
                 return Err(format!("it has {count} value(s), and needs {}", cells.len()));
             }

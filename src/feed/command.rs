@@ -28,6 +28,7 @@ pub struct Filter {
     /// What went wrong in reading a stream. To the command, that looks like its end.
     failure: Receiver<io::Error>,
     process: Process,
+    command: String,
 }
 
 impl Filter {
@@ -55,7 +56,7 @@ impl Filter {
         let failed = |error| io::Error::other(format!("cannot run bash for the command: {error}"));
         let child = shell.spawn().map_err(failed)?;
         Ok((
-            Self { child, stderr, failure, process: Process::current() },
+            Self { child, stderr, failure, process: Process::current(), command: command.into() },
             OwnedFd::from(output).into(),
         ))
     }
@@ -79,7 +80,9 @@ impl Filter {
         let start = self.stderr.metadata()?.len().saturating_sub(QUOTED_BYTES);
         self.stderr.seek(SeekFrom::Start(start))?;
         self.stderr.read_to_end(&mut said)?;
-        let said = String::from_utf8_lossy(&said);
+        // On a syntax error bash quotes the line, which may hold a password.
+        let hide = |said: String, line| said.replace(&format!("`{line}'"), "...");
+        let said = self.command.lines().fold(String::from_utf8_lossy(&said).into_owned(), hide);
         let message = format!("the pipe command failed ({status}); its stderr: {:?}", said.trim());
         Err(io::Error::new(io::ErrorKind::InvalidData, message))
     }

@@ -22,6 +22,8 @@ pub type CsvOpener = Arc<dyn Fn(&Path, &[u8]) -> Result<CsvFile> + Send + Sync>;
 pub struct CsvFile {
     pub delimiter: u8,
     pub has_quotes: bool,
+    /// Whether a row of empty cells is a record. Beside a label, it can only be a blank row.
+    pub has_empty_records: bool,
     /// Up to and including the header's.
     pub header_lines: usize,
     pub split: Splitter,
@@ -79,8 +81,10 @@ impl CsvFile {
                     (line_len(text), Some(STRAY_QUOTE))
                 }
             };
-            let is_filler =
-                |byte: &u8| byte.is_ascii_whitespace() || [self.delimiter, b'"'].contains(byte);
+            let is_filler = |byte: &u8| match [self.delimiter, b'"'].contains(byte) {
+                true => !self.has_empty_records,
+                false => byte.is_ascii_whitespace(),
+            };
             if fault.is_some() || !text[start..start + len].iter().all(is_filler) {
                 rows.push(Row { span: start..start + len, line, fault });
             }

@@ -4,23 +4,25 @@
 //! take the next load's first records.
 
 use std::fs::File;
-use std::io::{self, Cursor, Read};
+use std::io::{self, BufRead, Cursor, Read};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use encoding_rs::Encoding;
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 
 use super::command::{Filter, Stdin};
+use super::decoding::{Decoding, MacLines, Transcoding};
 use crate::threads::{Cancel, lock};
 
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// If so many first bytes have carriage returns and no newline, those end the lines.
 const FIRST_LINE_BYTES: usize = 64 << 10;
+
+const FETCHED_BYTES: u64 = 2 << 20;
 
 pub type Bytes = Box<dyn Read + Send>;
 
@@ -61,11 +63,18 @@ impl InputFile {
         };
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let source = match stream {
-            Some(open) => Stdin::Stream(open()?),
+            Some(open) => {
+                let open = Arc::clone(open);
+                Stdin::Stream(cancel.abandoning(move || open()).map_err(io::Error::other)??)
+            }
             None => Stdin::File(rustix::fs::open(path, flags, Mode::empty())?.into()),
         };
         let rest = match (source, &transport.command) {
-            (Stdin::Stream(bytes), None) => Opened::Other(bytes),
+            (Stdin::Stream(bytes), None) => Opened::Other(Box::new(Fetching {
+                source: Arc::new(Mutex::new(bytes)),
+                block: Cursor::default(),
+                cancel: Arc::clone(&current),
+            })),
             (Stdin::File(file), None) if file.metadata()?.is_file() => Opened::Plain(file),
             (Stdin::File(file), None) => waiting(file, None),
             (source, Some(command)) => {
@@ -96,10 +105,8 @@ impl InputFile {
             }
             _ => file,
         };
-        if let encoding @ Some(_) = transport.encoding {
-            file = file.through(|bytes| {
-                Ok(DecodeReaderBytesBuilder::new().encoding(encoding).build(bytes))
-            })?;
+        if let Some(encoding) = transport.encoding {
+            file = file.through(|bytes| Ok(Transcoding::new(bytes, encoding)))?;
         }
         let start = file.peek(FIRST_LINE_BYTES, cancel)?;
         if memchr::memchr(b'\n', start).is_none() && start.trim_ascii_end().contains(&b'\r') {
@@ -144,35 +151,25 @@ impl InputFile {
     }
 }
 
-struct MacLines(Bytes);
-
-impl Read for MacLines {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.0.read(buffer)?;
-        buffer[..len].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
-        Ok(len)
-    }
+/// A stream, whose reads may take long and cannot be cancelled themselves.
+struct Fetching {
+    source: Arc<Mutex<Bytes>>,
+    block: Cursor<Vec<u8>>,
+    cancel: Arc<Mutex<Cancel>>,
 }
 
-/// Tells a decoder's own errors from those of what it reads.
-struct Decoding<R>(&'static str, R);
-
-impl<R: Read> Read for Decoding<R> {
+impl Read for Fetching {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.1.read(buffer).map_err(|error| match error.raw_os_error() {
-            Some(_) => error,
-            None if matches!(
-                error.kind(),
-                io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
-            ) =>
-            {
-                error
-            }
-            None => io::Error::new(
-                io::ErrorKind::InvalidData,
-                format!("its {} is cut short or damaged: {error}", self.0),
-            ),
-        })
+        if self.block.fill_buf()?.is_empty() {
+            let (source, cancel) = (Arc::clone(&self.source), lock(&self.cancel).clone());
+            let mut block = std::mem::take(&mut self.block).into_inner();
+            let fetch = move || {
+                block.clear();
+                lock(&source).by_ref().take(FETCHED_BYTES).read_to_end(&mut block).map(|_| block)
+            };
+            self.block = Cursor::new(cancel.abandoning(fetch).map_err(io::Error::other)??);
+        }
+        self.block.read(buffer)
     }
 }
 

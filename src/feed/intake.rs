@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::arrays::SourceBatch;
 use super::chunk::{Chunk, LineParser, Origin, PADDING};
@@ -17,7 +17,7 @@ use super::pairs::Pairs;
 use super::source::Lines;
 use super::{Format, ReadOptions, Schema};
 use crate::error::{Error, Result};
-use crate::threads::Cancel;
+use crate::threads::{Cancel, lock};
 
 /// Gives the next batch of a table, and whether it is the last.
 pub type Batches = Box<dyn FnMut() -> Result<(SourceBatch, bool)> + Send>;
@@ -85,7 +85,7 @@ enum Open {
     /// whose quote is still open.
     Text(Box<Lines>, Option<Dialect>, Vec<u8>),
     /// With the latest batch, its rows that are left, and whether it is the last.
-    Batches(Batches, Arc<SourceBatch>, Range<usize>, bool),
+    Batches(Arc<Mutex<Batches>>, Arc<SourceBatch>, Range<usize>, bool),
 }
 
 /// What is to be parsed, besides the text.
@@ -160,7 +160,8 @@ impl Intake {
         let piece = match &mut open {
             Open::Batches(next, batch, left, is_last) => {
                 if left.start == left.end {
-                    let latest = next()?;
+                    let next = Arc::clone(next);
+                    let latest = cancel.abandoning(move || lock(&next)())??;
                     (*left, *batch, *is_last) = (0..latest.0.rows, Arc::new(latest.0), latest.1);
                 }
                 // Large batches are decoded faster, and small pieces are hashed faster.
@@ -188,7 +189,7 @@ impl Intake {
             Content::Batches(batches) => {
                 return Some(Ok((
                     name.into(),
-                    Open::Batches(batches, Arc::default(), 0..0, false),
+                    Open::Batches(Arc::new(Mutex::new(batches)), Arc::default(), 0..0, false),
                 )));
             }
             Content::Peeked(file) => Ok(file),

@@ -54,6 +54,7 @@ mod extension {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+        module.add("MAX_VALUES", crate::feed::MAX_VALUES)?;
         module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
     }
 }

@@ -103,7 +103,13 @@ fn take_batch((rows, columns): PyBatch<'_>) -> PyResult<SourceBatch> {
 /// `open` is `sources.delimited.Opener`.
 pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
     Arc::new(move |path, head| {
-        let (delimiter, has_quotes, header_lines, split): (_, _, _, Py<PyAny>) = call_back(
+        let (delimiter, has_quotes, has_empty_records, header_lines, split): (
+            _,
+            _,
+            _,
+            _,
+            Py<PyAny>,
+        ) = call_back(
             &open,
             |py| (path.as_os_str(), PyBytes::new(py, head)).into_pyobject(py),
             |file| file.extract(),
@@ -118,7 +124,7 @@ pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
                 },
             )
         });
-        Ok(CsvFile { delimiter, has_quotes, header_lines, split })
+        Ok(CsvFile { delimiter, has_quotes, has_empty_records, header_lines, split })
     })
 }
 

@@ -4,7 +4,9 @@ mod pool;
 mod team;
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::Duration;
 
 pub use pool::Pool;
 pub use team::Team;
@@ -28,6 +30,26 @@ impl Cancel {
     #[inline]
     pub fn check_at(&self, step: usize) -> Result<()> {
         if step.is_multiple_of(1 << 16) { self.check() } else { Ok(()) }
+    }
+
+    /// For a call that cannot be cancelled, as over a network: it runs on a thread of its own, and
+    /// after a cancel is left to end there.
+    pub fn abandoning<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let (report, outcome) = mpsc::channel();
+        let started = std::thread::Builder::new().spawn(move || drop(report.send(work())));
+        started.map_err(|error| Error::Exhausted(format!("cannot start a thread: {error}")))?;
+        loop {
+            match outcome.recv_timeout(Duration::from_millis(20)) {
+                Ok(value) => return Ok(value),
+                Err(RecvTimeoutError::Timeout) => self.check()?,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::state("a read has panicked"));
+                }
+            }
+        }
     }
 }
 

@@ -50,7 +50,7 @@ pub fn csv(bytes: &[u8]) {
     let (delimiter, has_quotes) = (dice.pick(b",\t; "), dice.below(4) < 3);
     let file = move || {
         let split = Box::new(move |text: &[u8]| Ok(split(text, delimiter, has_quotes)));
-        CsvFile { delimiter, has_quotes, header_lines: 1, split }
+        CsvFile { delimiter, has_quotes, has_empty_records: false, header_lines: 1, split }
     };
     let slots = vec![Slot::keys("a"), Slot::dense_floats("x", 1), Slot::keys("b")];
     let mut options = ReadOptions::new(Format::Table, slots);

@@ -1,9 +1,13 @@
 """The `boxps` command."""
 
 import argparse
+import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import boxps
@@ -31,7 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     try:
-        with warnings.catch_warnings(action="always", category=boxps.DataWarning):
+        with (
+            _ending_cleanly(),
+            warnings.catch_warnings(action="always", category=boxps.DataWarning),
+        ):
             warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
             options.run(options)
     except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
@@ -39,8 +46,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print("boxps: interrupted", file=sys.stderr)
+        if arguments is None and remote.is_in_use():
+            # At a normal exit, pyarrow waits for the requests that are under way.
+            sys.stdout.flush()
+            os._exit(_INTERRUPTED)
         return _INTERRUPTED
     return 0
+
+
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    """SIGTERM then cancels loads as Ctrl-C does, which ends their pipe commands."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _describe(error: Exception) -> str:

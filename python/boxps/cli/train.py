@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 
+from boxps import _arguments
 from boxps.cli import display
 from boxps.cli import options as common
 from boxps.cli.options import given, positive
@@ -135,6 +136,7 @@ def _job(options: argparse.Namespace) -> Job:
     options.files, options.split = options.files or None, options.split and dict(options.split)
     config = {}
     if options.config is not None:
+        _arguments.local_path("--config", options.config)
         try:
             config = tomllib.loads(Path(options.config).read_text("utf-8-sig"))
         except ValueError as error:

@@ -44,9 +44,16 @@ def to_batch(batch: pa.RecordBatch, names: list[str], picks: list[Pick], origin:
     return batch.num_rows, columns
 
 
-def first_width(array: pa.Array) -> int:
-    array = _plain(array).drop_null()
-    return max(len(array[0]), 1) if isinstance(array.type, _LISTS) and len(array) else 1
+def first_value(array: pa.Array) -> object:
+    """The first list or text that is not empty."""
+    values = _plain(array).drop_null()
+    has_many = isinstance(values.type, _LISTS) or values.type in (
+        pa.string(),
+        pa.large_string(),
+        pa.large_binary(),
+    )
+    first = next(filter(None, (value.as_py() for value in values)), None) if has_many else None
+    return first.decode(errors="replace") if isinstance(first, bytes) else first
 
 
 def _plain(array: pa.Array) -> pa.Array:

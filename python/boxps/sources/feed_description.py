@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from boxps import _arguments
 from boxps.slot import Slot
 
 _DTYPES = {"uint64": "uint64", "float": "float32"}
@@ -35,6 +36,7 @@ def read_feed_description(path: str | os.PathLike[str]) -> list[Slot]:
     """
     from google.protobuf import text_format
 
+    _arguments.local_path("a feed description", path)
     try:
         text = Path(path).read_text("utf-8-sig")
         slots = text_format.Parse(text, _feed()(), allow_unknown_field=True).multi_slot_desc.slots

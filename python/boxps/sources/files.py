@@ -1,14 +1,14 @@
 """A dataset's files, as inputs for the core."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from boxps import _core
 from boxps.errors import DataError, StateError
-from boxps.sources import formats, paths
+from boxps.sources import formats, paths, remote
 from boxps.sources.folder import open_stream
 from boxps.sources.header import read_layout
 from boxps.sources.paths import Location
@@ -25,8 +25,8 @@ class FileSource:
 
     def __init__(self, patterns: Sequence[str | Location] | None = None) -> None:
         self._patterns, self.is_set = patterns or [], patterns is not None
-        # A pipe that has been looked into stays open for the load. The key has how it was opened.
-        self._peeked: dict[tuple[Location, str | None, str | None], _core.Input] = {}
+        # A pipe that has been looked into stays open for the load.
+        self._peeked: dict[Hashable, _core.Input] = {}
 
     def format(self) -> str | None:
         return formats.of_files(self._files())
@@ -35,9 +35,10 @@ class FileSource:
         files = self._files()
         for file in files:
             if _is_parquet(file, settings):
-                from boxps.sources.tables import parquet_header
+                from boxps.sources.parquet import parquet_header
 
-                return parquet_header(file)
+                read = partial(parquet_header, file)
+                return remote.interruptibly(read) if file.site else read()
             if settings.format in formats.PAIRS:
                 header = _slots_of_pairs(file, self._head(file, _SLOTS_BYTES, settings), settings)
             else:
@@ -56,7 +57,7 @@ class FileSource:
         inputs = []
         for file in self._files():
             if _is_parquet(file, settings):
-                from boxps.sources.tables import parquet_input
+                from boxps.sources.parquet import parquet_input
 
                 inputs.append(parquet_input(file, settings))
             else:
@@ -76,7 +77,7 @@ class FileSource:
         return files
 
     def _text(self, file: Location, settings: ReadSettings) -> _core.Input:
-        if (peeked := self._peeked.pop(_key(file, settings), None)) is not None:
+        if self._peeked and (peeked := self._peeked.pop(_key(file, settings), None)) is not None:
             return peeked
         opener = partial(open_stream, file.site, file.path) if file.site else None
         return _core.Input.text(str(file), opener)
@@ -91,8 +92,9 @@ class FileSource:
         return whole.removeprefix(codecs.BOM_UTF8)
 
 
-def _key(file: Location, settings: ReadSettings) -> tuple[Location, str | None, str | None]:
-    return file, settings.pipe_command, settings.encoding
+def _key(file: Location, settings: ReadSettings) -> Hashable:
+    """All that the bytes of a file depend on."""
+    return file, (info := file.info()) and info.stamp, settings.pipe_command, settings.encoding
 
 
 def _is_parquet(file: Location, settings: ReadSettings) -> bool:
@@ -108,7 +110,7 @@ def _slots_of_pairs(file: Location, head: bytes, settings: ReadSettings) -> Head
         message = f"{file}: none of its first lines is in the {settings.format} format"
         raise DataError(message, str(file))
     widths = {fold(name): count for name, count in counts.items()}
-    return Header(str(file), list(counts), lambda name: widths.get(fold(name), 1))
+    return Header(str(file), list(counts), lambda name: [0] * widths.get(fold(name), 1))
 
 
 @dataclass(frozen=True)
@@ -117,10 +119,12 @@ class CsvOpener:
 
     settings: ReadSettings
 
-    def __call__(self, origin: str, head: bytes) -> tuple[int, bool, int, Any]:
+    def __call__(self, origin: str, head: bytes) -> tuple[int, bool, bool, int, Any]:
         from boxps.sources.delimited import Splitter
 
         if (layout := read_layout(origin, head, self.settings)) is None:
             raise DataError(f"{origin}: there is no header in its first lines", origin)
-        split = Splitter(layout, self.settings)
-        return ord(layout.delimiter), self.settings.quotes, layout.lines, split
+        settings, names = self.settings, map(fold, layout.header.names)
+        has_no_label = settings.unlabelled and fold(settings.unread_label or "label") not in names
+        split = Splitter(layout, settings)
+        return ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, split

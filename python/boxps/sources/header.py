@@ -65,8 +65,17 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
             "if the header is further down. If it is the header, name its --delimiter",
             start + 1,
         )
-    hint = partial(_hint, sample, start)
-    return Layout(Header(origin, names, hint=hint), delimiter, start + length)
+    if settings.quotes:
+        # To Python's reader, a quote after a tab is plain text.
+        names = [re.sub(r'^\s+"(.*)"\s*$', r"\1", name) for name in names]
+
+    def first_value(name: str) -> str | None:
+        position = [fold(one) for one in names].index(fold(name))
+        cells = (cells[position] for _, cells in later if len(cells) == len(names))
+        return next(filter(str.strip, cells), None)
+
+    header = Header(origin, names, first_value, partial(_hint, sample, start))
+    return Layout(header, delimiter, start + length)
 
 
 def _next_filled(lines: list[str], start: int) -> int:
@@ -96,7 +105,9 @@ def _rows(lines: list[str], delimiter: str, has_quotes: bool) -> list[tuple[int,
 def _fit(rows: list[tuple[int, list[str]]]) -> tuple[bool, bool, int, int]:
     """The right delimiter splits the header, and most rows into as many cells."""
     first, *later = [len(cells) for _, cells in rows] or [0]
-    return first > 1, first > 1 and 2 * later.count(first) >= len(later), first, sum(later)
+    if first <= 1:
+        return False, False, first, sum(later)
+    return True, 2 * later.count(first) >= len(later), first, 0
 
 
 def _hint(sample: list[str], start: int, name: str) -> str:

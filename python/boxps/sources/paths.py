@@ -54,8 +54,7 @@ class Location:
         if self.listed is not None:
             return self.listed
         if self.site is not None:
-            with self.site.reach(self.path) as files:
-                return _remote_info(files.get_file_info(self.site.inside(self.path)))
+            return _remote_info(_ask(self.site, self.path, self.site.inside(self.path)))
         try:
             found = Path(self.path).stat()
         except (FileNotFoundError, NotADirectoryError):
@@ -75,12 +74,16 @@ class Location:
             return [self / name for name in sorted(p.name for p in Path(self.path).iterdir())]
         from pyarrow.fs import FileSelector
 
-        with self.site.reach(self.path) as files:
-            entries = files.get_file_info(FileSelector(self.site.inside(self.path)))
+        entries = _ask(self.site, self.path, FileSelector(self.site.inside(self.path)))
         return [
             Location(self.site, (self / entry.base_name).path, _remote_info(entry))
             for entry in sorted(entries, key=lambda entry: entry.base_name)
         ]
+
+
+def _ask(site: remote.Site, path: str, question: Any) -> Any:
+    with site.reach(path) as files:
+        return remote.interruptibly(lambda: files.get_file_info(question))
 
 
 def _remote_info(entry: Any) -> Info | None:
@@ -117,6 +120,9 @@ def _walk(folder: Location, parts: list[str]) -> Iterator[Location]:
         yield from _walk(folder, later)
     for child in folder.children():
         if child.name.startswith(_HIDDEN) and not part.startswith(_HIDDEN):
+            continue
+        # Hadoop's clients mark a folder on S3 with an empty file.
+        if child.name.endswith("_$folder$"):
             continue
         if child.name != part and not fnmatchcase(child.name, part):
             continue

@@ -3,21 +3,26 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from boxps import _arguments
 
+T = TypeVar("T")
+
 _BUCKETS = ("s3", "gs", "gcs")
 _HADOOP = ("hdfs", "viewfs", "afs")
-# A secret key may have a slash that was not escaped. A lone `?` is a wildcard, and not a query.
+# A secret may have a `/` or an `@` that was not escaped, but only Hadoop's hosts have a port.
+# A lone `?` is a wildcard, and not a query.
 _URI = re.compile(
     r"(?P<scheme>[a-z][a-z0-9]+)(?:://|(?<=afs):|(?<=hdfs):)"
-    r"(?:(?P<user>[^/@]*|[^/@:]*:(?!\d+/)[^@]*)@)?"
+    r"(?:(?P<user>[^/]*|(?!(?<=fs://)[^/@:]*:\d+/)[^/@:]*:[^@]*(?:@[^/@]*)*)@)?"
     r"(?P<host>[^/?]*)(?P<path>.*?)(?P<query>\?\w+=.*)?",
     re.DOTALL | re.IGNORECASE,
 )
@@ -60,6 +65,22 @@ class Site:
         for secret in filter(None, (self.query, self.password, self.password and self.user)):
             text = text.replace(quote(secret, ""), "***").replace(secret, "***")
         return text
+
+
+def interruptibly(request: Callable[[], T]) -> T:
+    """Ctrl-C cannot end a request, but it can end the wait for one on another thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return request()
+    outcome = Future[T]()
+
+    def work() -> None:
+        try:
+            outcome.set_result(request())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return outcome.result()
 
 
 def missing(path: str, hint: str = "") -> FileNotFoundError:
@@ -111,6 +132,10 @@ def set_default(scheme: str, fs_name: str, fs_ugi: str) -> None:
         raise ValueError("fs_name must be such as hdfs://HOST:PORT, s3://BUCKET or a local /FOLDER")
     else:
         _defaults[scheme] = fs_name, fs_ugi
+
+
+def is_in_use() -> bool:
+    return _connect.cache_info().currsize > 0
 
 
 def _signed_in(site: Site, ugi: str) -> Site:

@@ -33,8 +33,8 @@ class Header:
 
     origin: str
     names: list[str]
-    # How many values a column has in the first record.
-    width: Callable[[str], int] = lambda name: 1
+    # A column's first value that is not empty, or for a format of pairs a list as long.
+    sample: Callable[[str], object] = lambda name: None
     # What else may explain that a column is missing.
     hint: Callable[[str], str] = lambda name: ""
 
@@ -187,6 +187,13 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
                 raise header.lacks(pattern, f"--{role} column")
     weights = {slot.weight for slot in settings.slots}
     slots = [s if s.name in weights else _with_role(s, settings, header) for s in settings.slots]
+    if settings.weight is not None and settings.weight == settings.label:
+        raise ValueError(f"{settings.label!r} cannot be both the label and the weight")
+    for slot in slots:
+        if slot.name == settings.group and (slot.dtype != "uint64" or slot.name == settings.label):
+            raise ValueError(
+                f"the group {slot.name!r} cannot also be the label, the weight or dense"
+            )
     return replace(settings, slots=slots)
 
 
@@ -205,10 +212,16 @@ def _with_role(slot: Slot, settings: ReadSettings, header: Header) -> Slot:
     for pattern, separator in settings.split.items():
         slot = replace(slot, separator=separator) if is_among(name, [pattern]) else slot
     if is_among(name, settings.dense):
-        return replace(slot, dtype="float32", dense=slot.dense or header.width(name))
+        return replace(slot, dtype="float32", dense=slot.dense or _width(header.sample(name), slot))
     if is_among(name, settings.bucketed):
         return replace(slot, bucketed=True)
     return replace(slot, hashed=False) if is_among(name, settings.keys) else slot
+
+
+def _width(sample: object, slot: Slot) -> int:
+    if isinstance(sample, str) and slot.separator:
+        sample = [part for part in sample.split(slot.separator) if part.strip()]
+    return max(len(sample), 1) if isinstance(sample, list) else 1
 
 
 def _without_answers(settings: ReadSettings, source: Source) -> ReadSettings:
@@ -221,7 +234,9 @@ def _without_answers(settings: ReadSettings, source: Source) -> ReadSettings:
         absent = prefix + len(slots) - _count_slots(source.first_line(settings))
         if absent in (1, len(answers)):
             slots = [slot for slot in slots if slot.name not in answers[:absent]]
-    return replace(settings, slots=slots, label=None, weight=None, group=None)
+    return replace(
+        settings, slots=slots, unread_label=settings.label, label=None, weight=None, group=None
+    )
 
 
 def _count_slots(line: bytes) -> int:

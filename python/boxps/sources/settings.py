@@ -16,7 +16,7 @@ MAX_BAD_SHARE = 0.1
 _NOT_STORED = {
     *("pipe_command", "skip_bad_lines", "max_bad_share", "threads"),
     *("delimiter", "skip_rows", "decimal_comma", "encoding"),
-    *("unlabelled", "needs_label", "is_scoring"),
+    *("unlabelled", "needs_label", "is_scoring", "unread_label"),
 }
 
 
@@ -62,6 +62,8 @@ class ReadSettings:
     parse_content: bool = False
     parse_logkey: bool = False
     unlabelled: bool = False
+    # What `label` was, if that is why it is unset.
+    unread_label: str | None = None
     skip_bad_lines: bool = False
     max_bad_share: float = MAX_BAD_SHARE
     threads: int | None = None

@@ -88,6 +88,10 @@ class Run:
         self._data.update_settings(**job._reading())
         self._totals, self._position = Totals(), inputs.Position()
         self._out = locate(job.out or ".")
+        for folder in (locate(path).absolute() for path in now if job.out is not None):
+            inside = f"{self._out.absolute()}/".removeprefix(f"{folder}/")
+            if inside != f"{self._out.absolute()}/" and not inside.startswith((".", "_")):
+                raise ValueError(f"--out is within {folder}, so its files would be read as input")
         self._folder: _core.Folder | None = None
         self._init = None if job.init is None else locate(job.init).absolute()
         self._initial: Commit | None = None

@@ -31,7 +31,8 @@ class DumpOptions(TypedDict, total=False):
 class Dumper:
     def __init__(self, box: BoxWrapper, options: DumpOptions) -> None:
         self._box = box
-        self._folder = os.fspath(options.get("dump_fields_path", ""))
+        folder = os.fspath(options.get("dump_fields_path", ""))
+        self._folder = folder and _arguments.local_path("dump_fields_path", folder)
         self._fields = _arguments.names("dump_fields", options.get("dump_fields", ()))
         self._parameters = _arguments.names("dump_param", options.get("dump_param", ()))
         if ambiguous := [name for name in self._fields + self._parameters if ":" in name]:

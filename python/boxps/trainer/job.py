@@ -141,6 +141,7 @@ class Job:
     @classmethod
     def from_toml(cls, path: AnyPath, **overrides: Any) -> Self:
         """Reads the options from a file, with a `[config]` table and `[[slots]]` tables."""
+        _arguments.local_path("a job file", path)
         try:
             stored = tomllib.loads(Path(path).read_text("utf-8-sig"))
             options = {name.replace("-", "_"): value for name, value in stored.items()}

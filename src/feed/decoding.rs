@@ -1,0 +1,82 @@
+//! Layers that turn a file's bytes into plain UTF-8 lines.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use encoding_rs::{Decoder, DecoderResult, Encoding};
+
+use super::file::Bytes;
+
+const DECODED_BYTES: usize = 32 << 10;
+
+/// Turns carriage returns into newlines.
+pub struct MacLines(pub Bytes);
+
+impl Read for MacLines {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(buffer)?;
+        buffer[..len].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        Ok(len)
+    }
+}
+
+/// Tells a decoder's own errors from those of what it reads.
+pub struct Decoding<R>(pub &'static str, pub R);
+
+impl<R: Read> Read for Decoding<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.1.read(buffer).map_err(|error| match error.raw_os_error() {
+            Some(_) => error,
+            None if matches!(
+                error.kind(),
+                io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
+            ) =>
+            {
+                error
+            }
+            None => io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("its {} is cut short or damaged: {error}", self.0),
+            ),
+        })
+    }
+}
+
+/// Fails on bytes that the encoding does not have. Replacing them would merge different ids.
+pub struct Transcoding {
+    source: BufReader<Bytes>,
+    /// Until the source has ended.
+    decoder: Option<Decoder>,
+    decoded: Cursor<Vec<u8>>,
+}
+
+impl Transcoding {
+    pub fn new(bytes: Bytes, encoding: &'static Encoding) -> Self {
+        let decoder = Some(encoding.new_decoder());
+        Self { source: BufReader::new(bytes), decoder, decoded: Cursor::default() }
+    }
+}
+
+impl Read for Transcoding {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.decoded.fill_buf()?.is_empty()
+            && let Some(decoder) = &mut self.decoder
+        {
+            let (bytes, mut text) = (self.source.fill_buf()?, vec![0; DECODED_BYTES]);
+            let is_last = bytes.is_empty();
+            let (outcome, read, len) =
+                decoder.decode_to_utf8_without_replacement(bytes, &mut text, is_last);
+            if let DecoderResult::Malformed(..) = outcome {
+                let cause = format!(
+                    "it is not valid {}; name its true --encoding",
+                    decoder.encoding().name()
+                );
+                return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+            }
+            self.source.consume(read);
+            text.truncate(len);
+            self.decoded = Cursor::new(text);
+            self.decoder.take_if(|_| is_last);
+        }
+        self.decoded.read(buffer)
+    }
+}
