@@ -8,7 +8,7 @@ ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint format kernels dist bench bench-peers bench-storage bench-tables fuzz
+.PHONY: install demo lint format kernels dist bench bench-peers bench-storage bench-tables bench-serving fuzz
 .PHONY: test test-rust test-cpu test-standin test-long test-gpu
 
 $(VENV)/.ready: pyproject.toml
@@ -97,3 +97,7 @@ bench-storage: install
 # Needs Linux, and about 3 GB of disk.
 bench-tables: install
 	$(BIN)/python benches/tables.py $(ARGS)
+
+# Needs redis-server on the PATH.
+bench-serving: install
+	$(BIN)/python benches/serving.py $(ARGS)

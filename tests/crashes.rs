@@ -10,7 +10,7 @@ use boxps::error::{Error, Result};
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Clock, Commit, Folder};
-use boxps::table::{Config, KeyGradients, Table};
+use boxps::table::{Config, KeyGradients, Share, Table};
 use boxps::threads::Cancel;
 use support::{Disk, Fault, rows};
 
@@ -117,7 +117,7 @@ fn a_failed_delta_loses_no_change() {
     };
     let served = |disk: &Disk| {
         pulled(
-            ServingTable::open(&disk.folder(), 1, Simd::from_env().unwrap(), cancel)
+            ServingTable::open(&disk.folder(), Share::ALL, 1, Simd::from_env().unwrap(), cancel)
                 .unwrap()
                 .table(),
         )

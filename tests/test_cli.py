@@ -45,6 +45,7 @@ def test_the_demo_says_that_it_is_synthetic_and_its_model_learns_the_pairs(run, 
     report = json.loads(out)
     assert (status, "synthetic" in err) == (0, True)
     assert report[f"{model}_test_auc"] >= report["lr_test_auc"] + 0.01 > 0.6
+    assert len({score for score in report["served_predictions"] if 0 < score < 1}) == 3
 
 
 def test_each_pass_gets_a_line_and_no_bar_is_drawn_off_a_terminal(run, write):

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::Commit;
-use boxps::table::{Ageing, Config, Hold, KeyGradients, Table, Tier};
+use boxps::table::{Ageing, Config, Hold, KeyGradients, Share, Table, Tier};
 use boxps::threads::Cancel;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -149,7 +149,7 @@ proptest! {
 
             if matches!(action, Action::Base | Action::Delta) {
                 let [ours, theirs] = [&tiered, &plain].map(|side| {
-                    pulled(ServingTable::open(&side.exports.folder(), 1, simd, cancel).unwrap().table())
+                    pulled(ServingTable::open(&side.exports.folder(), Share::ALL, 1, simd, cancel).unwrap().table())
                 });
                 prop_assert!(ours == theirs);
                 prop_assert!(has_thresholds || ours == pulled(&plain.table));
@@ -200,8 +200,13 @@ fn removals_are_withdrawn_even_if_their_rows_could_not_be_marked_as_exported() {
         side.act(&action, 0).unwrap();
         side.act(&Action::Remove((left..KEYS).collect()), 0).unwrap();
         side.act(&Action::Delta, 0).unwrap();
-        let serving =
-            ServingTable::open(&side.exports.folder(), 1, Simd::from_env().unwrap(), cancel);
+        let serving = ServingTable::open(
+            &side.exports.folder(),
+            Share::ALL,
+            1,
+            Simd::from_env().unwrap(),
+            cancel,
+        );
         assert_eq!(serving.unwrap().table().len(), left);
     }
 }

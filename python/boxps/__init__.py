@@ -17,7 +17,7 @@ from boxps.errors import (
     StateError,
 )
 from boxps.keys import hash_keys
-from boxps.serving import ServingTable
+from boxps.serving import Client, Server, ServerDef, ServingTable
 from boxps.slot import Slot
 from boxps.sources.feed_description import read_feed_description
 from boxps.table import Table
@@ -33,6 +33,7 @@ __all__ = [
     "BoxPSError",
     "BoxWrapper",
     "CheckpointError",
+    "Client",
     "Config",
     "DataError",
     "DataWarning",
@@ -42,6 +43,8 @@ __all__ = [
     "MemoryLimitError",
     "Ragged",
     "Saved",
+    "Server",
+    "ServerDef",
     "ServingTable",
     "Slot",
     "StateError",

@@ -46,7 +46,7 @@ def import_arrow(table: _core.Table, data: Any) -> int:
         raise ValueError("the rows need a column named 'key', and no name may occur twice")
     if not data.num_rows:
         return 0
-    columns = {name: _flat(name, data[name]) for name in data.column_names}
+    columns = {name: flat(name, data[name]) for name in data.column_names}
     keys = _arguments.bits("the column key", columns["key"])
     if len(keys) != data.num_rows:
         raise ValueError("the column key must have one integer a row")
@@ -84,7 +84,7 @@ def _as_table(data: Any) -> pa.Table:
     return pa.table(columns)
 
 
-def _flat(name: str, column: pa.ChunkedArray) -> NDArray[Any]:
+def flat(name: str, column: pa.ChunkedArray) -> NDArray[Any]:
     """The values of all rows in turn. Lists must all be of one length."""
     if column.type.num_fields == 1 and hasattr(column.type, "value_type") and not column.null_count:
         lengths = pc.min_max(pc.list_value_length(column)).as_py()

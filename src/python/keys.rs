@@ -1,4 +1,6 @@
-//! The key rule, on whole arrays.
+//! The rules for keys and their owners, on whole arrays.
+
+use std::num::NonZeroU32;
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -7,6 +9,7 @@ use super::arrays::values;
 use super::gil::interruptible;
 use crate::error::Error;
 use crate::feed::KeySpace;
+use crate::table::owner;
 
 /// Hashes the cells of an Arrow large-binary array, given its two buffers.
 #[pyfunction]
@@ -28,4 +31,16 @@ pub fn hash_texts<'py>(
         Ok(keys)
     })?;
     Ok(keys.into_pyarray(py))
+}
+
+/// The task that each key belongs to.
+#[pyfunction]
+pub fn owners<'py>(
+    py: Python<'py>,
+    keys: PyReadonlyArray1<'_, u64>,
+    tasks: NonZeroU32,
+) -> PyResult<Bound<'py, PyArray1<u32>>> {
+    let keys = values(&keys)?;
+    let owners: Vec<_> = py.detach(|| keys.iter().map(|&key| owner(key, tasks)).collect());
+    Ok(owners.into_pyarray(py))
 }

@@ -37,7 +37,7 @@ mod extension {
         dataset::{BoxPs, Reservoirs},
         dump::Dump,
         hooks::{call_hook, get_hook, register_hook, unregister_hook},
-        keys::hash_texts,
+        keys::{hash_texts, owners},
         metrics::{Metric, Sample},
         model::Model,
         reader::{Reader, used_slots},

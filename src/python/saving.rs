@@ -1,5 +1,6 @@
 //! Saves, loads, exports and imports of a `Table`, and `ServingTable`.
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -165,10 +166,23 @@ pub struct ServingTable(saving::ServingTable);
 #[pymethods]
 impl ServingTable {
     #[new]
-    fn new(py: Python<'_>, folder: &Folder, threads: Option<usize>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        folder: &Folder,
+        threads: Option<usize>,
+        task: u32,
+        tasks: NonZeroU32,
+    ) -> PyResult<Self> {
         let (folder, threads, simd) = (folder.core()?, default_threads(threads), Simd::from_env()?);
         interruptible(py, LONG, |cancel| {
-            saving::ServingTable::open(&folder, threads, simd, cancel).map(Self)
+            saving::ServingTable::open(
+                &folder,
+                crate::table::Share { task, tasks },
+                threads,
+                simd,
+                cancel,
+            )
+            .map(Self)
         })
     }
 
@@ -180,6 +194,11 @@ impl ServingTable {
     fn apply(&self, py: Python<'_>, folder: &Folder) -> PyResult<bool> {
         self.0.table().process().check()?;
         interruptible(py, LONG, |cancel| self.0.apply(&folder.core()?, cancel))
+    }
+
+    fn version(&self) -> PyResult<String> {
+        self.0.table().process().check()?;
+        Ok(self.0.id())
     }
 
     /// The latest export that it has taken.

@@ -11,11 +11,12 @@ use crate::error::Result;
 use crate::optimizer::{Optimizer, Rule};
 use crate::simd::Simd;
 use crate::storage::{Commit, Folder, Kind};
-use crate::table::{Block, Config, Fields, RecordFormat, Table};
+use crate::table::{Block, Config, Fields, RecordFormat, Share, Table};
 use crate::threads::{Cancel, lock};
 
 pub struct ServingTable {
     table: Arc<Table>,
+    share: Share,
     /// Held for the whole of an `apply`, which pulls wait for only at its very end.
     applied: Mutex<HashSet<String>>,
     version: Mutex<Version>,
@@ -40,6 +41,7 @@ impl ServingTable {
     /// Opens the folder's latest base, and the deltas that follow it there.
     pub fn open(
         folder: &Arc<dyn Folder>,
+        share: Share,
         threads: usize,
         simd: Simd,
         cancel: &Cancel,
@@ -63,18 +65,23 @@ impl ServingTable {
         let table = Table::new(config, threads, simd)?;
         let whole = table.whole(cancel)?;
         entry.clock.decays.iter().for_each(|&rate| whole.decay(rate));
-        read_rows(&table, &base, cancel, |block| whole.put(block))?;
+        read_rows(&table, &base, share, cancel, |block| whole.put(block))?;
         drop(whole);
         let tensors = Arc::new(base.tensors(cancel)?.unwrap_or_default());
         let applied = Mutex::new([base.manifest.id.clone()].into());
         let serving =
-            Self { table, applied, version: Mutex::new(Version { commit: base, tensors }) };
+            Self { table, share, applied, version: Mutex::new(Version { commit: base, tensors }) };
         serving.take(&mut lock(&serving.applied), chain, cancel)?;
         Ok(serving)
     }
 
     pub fn table(&self) -> &Arc<Table> {
         &self.table
+    }
+
+    /// It changes while no pull runs, so a pull between two equal answers has seen that version.
+    pub fn id(&self) -> String {
+        lock(&self.version).commit.manifest.id.clone()
     }
 
     pub fn version(&self) -> Version {
@@ -119,7 +126,7 @@ impl ServingTable {
         for delta in &deltas {
             let entry = table_of(delta)?;
             let mut records = vec![Vec::new(); table.formats().len()];
-            read_rows(table, delta, cancel, |block| {
+            read_rows(table, delta, self.share, cancel, |block| {
                 let records = &mut records[usize::from(block.format.has_vector)];
                 records.try_reserve(block.words.len())?;
                 records.extend_from_slice(block.words);
@@ -173,6 +180,7 @@ fn chain(folder: &Arc<dyn Folder>, is_first: impl Fn(&Commit) -> bool) -> Result
 fn read_rows(
     table: &Table,
     commit: &Commit,
+    share: Share,
     cancel: &Cancel,
     mut take: impl FnMut(Block<'_>) -> Result<()>,
 ) -> Result<()> {
@@ -189,7 +197,8 @@ fn read_rows(
         for file in layer.rows.get(format.group()).into_iter().flatten() {
             commit.stream(file, size, cancel, |bytes| {
                 words.clear();
-                for stored in bytes.chunks_exact(size) {
+                let is_own = |stored: &&[u8]| share.has(bytemuck::pod_read_unaligned(&stored[..8]));
+                for stored in bytes.chunks_exact(size).filter(is_own) {
                     decode(stored, (format, decays, is_float16), &mut words);
                 }
                 take(Block { format, words: &words })

@@ -11,7 +11,7 @@ use boxps::optimizer::{Moments, Optimizer, Rule};
 use boxps::saving::{self, Accessor, Extras, PaddleFormat, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Commit, Folder};
-use boxps::table::{Config, KeyGradients, Table};
+use boxps::table::{Config, KeyGradients, Share, Table};
 use boxps::threads::Cancel;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
@@ -161,7 +161,7 @@ pub fn manifest(bytes: &[u8]) {
     if dice.flag() {
         let is_base_edited = dice.flag();
         let base = forge(dice, "base-float16", is_base_edited);
-        let opened = ServingTable::open(&base, 1, Simd::from_env().unwrap(), cancel);
+        let opened = ServingTable::open(&base, Share::ALL, 1, Simd::from_env().unwrap(), cancel);
         let Ok(serving) = opened else {
             return assert!(is_refused(opened.map(drop)) && is_base_edited);
         };

@@ -1,6 +1,7 @@
 """`boxps demo`."""
 
 import argparse
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,7 @@ from boxps.cli import display
 from boxps.cli import options as common
 from boxps.cli.options import add_common, given, share_threads
 from boxps.dataset import BoxPSDataset
+from boxps.serving import Client, Server
 from boxps.sources.paths import locate
 from boxps.trainer import Result, Trainer, defaults, synthetic
 
@@ -44,13 +46,20 @@ def run(options: argparse.Namespace) -> None:
             Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed or 0
         )
         tested = {model: _train_and_test(model, trainers[model], days) for model in trainers}
+        served = _serve(
+            trainers["lr" if defaults.MODELS[options.model].network else options.model],
+            Path(folder, "model"),
+            days[-1],
+        )
 
     gain = tested[options.model].auc - tested["lr"].auc
     if options.json:
         fields: dict[str, float] = {"synthetic": True, "rows": _TRAINING_DAYS * _RECORDS_PER_DAY}
         for model, result in tested.items():
             fields |= {f"{model}_test_auc": result.auc, f"{model}_test_logloss": result.log_loss}
-        display.print_json({**fields, "seconds": perf_counter() - start})
+        display.print_json(
+            {**fields, "served_predictions": served, "seconds": perf_counter() - start}
+        )
         return
     print("\nOn the synthetic test day:")
     for model, result in tested.items():
@@ -74,3 +83,19 @@ def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
         )
     data.set_filelist(days[-1:])
     return trainer.evaluate(data)
+
+
+def _serve(trainer: Trainer, folder: Path, day: Path) -> list[float]:
+    trainer.save(folder)
+    features = [slot.name for slot in synthetic.SLOTS[1:]]
+    data = trainer.dataset()
+    data.set_filelist([day])
+    with closing(data.passes(3)) as passes:
+        (batch,) = next(passes)
+        records = {name: batch[name].values for name in features}
+    with Server.create_local_server(folder) as server, Client(server.target) as client:
+        keys, predictions = client.status()["keys"], client.predict(records).tolist()
+        display.note(f"\nSaved the {trainer._recipe.title}; {server.target} has its {keys:,} keys.")
+        shown = ", ".join(f"{prediction:.3f}" for prediction in predictions)
+        display.note(f"It scores the first records of the test day as {shown}.")
+    return list(predictions)

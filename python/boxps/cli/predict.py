@@ -3,17 +3,17 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from boxps.batch import Batch
+import numpy as np
+from numpy.typing import NDArray
+
 from boxps.cli import options as common
-from boxps.metrics import read_floats
 from boxps.sources.paths import locate
-from boxps.trainer import defaults, infer_from_dataset, inputs
+from boxps.trainer import defaults, inputs, scoring
 
 HELP = "print a saved model's click probability for each record, one to a line"
 
@@ -36,8 +36,6 @@ def run(options: argparse.Namespace) -> None:
     import pyarrow.csv
 
     trainer, data = common.load_model(options)
-    data.set_unlabelled(True)
-    data._reading = replace(data._reading, page_view=None, rank=None, cmatch=None)
     output = None if options.output is None else locate(options.output)
     if output is not None and output.site is not None:
         raise ValueError(f"--output must be a local file, and not {output}")
@@ -46,18 +44,15 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"--output would overwrite {output}, which is an input")
     no_header = pyarrow.csv.WriteOptions(include_header=False)
 
-    def write(batch: Batch, variables: Mapping[str, Any]) -> None:
+    def write(predictions: NDArray[np.float32]) -> None:
         text = pa.BufferOutputStream()
-        pyarrow.csv.write_csv(pa.table({"pred": read_floats(variables, "pred")}), text, no_header)
+        pyarrow.csv.write_csv(pa.table({"pred": predictions}), text, no_header)
         sink.write(text.getvalue())
 
     with (
-        nullcontext(sys.stdout.buffer) if output is None else _replacing(Path(output.path)) as sink,
-        closing(data.passes(options.pass_rows)) as passes,
+        nullcontext(sys.stdout.buffer) if output is None else _replacing(Path(output.path)) as sink
     ):
-        for _ in passes:
-            size = defaults.SCORING_BATCH
-            infer_from_dataset(trainer.model, data, batch_size=size, on_batch=write)
+        scoring.score(trainer, data, options.pass_rows, write)
         sink.flush()
 
 

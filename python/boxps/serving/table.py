@@ -24,7 +24,7 @@ class ServingTable:
 
     def __init__(self, path: AnyPath, *, threads: int | None = None) -> None:
         threads = None if threads is None else _arguments.integer("threads", threads, 1)
-        self._native = _core.ServingTable(_saving.for_reading(path), threads)
+        self._native = _core.ServingTable(_saving.for_reading(path), threads, 0, 1)
         self._table = Table(self._native.table)
 
     def __len__(self) -> int:
@@ -33,8 +33,7 @@ class ServingTable:
     @property
     def version(self) -> str:
         """The id of the latest export that it has taken."""
-        version: str = self._commit().manifest["id"]
-        return version
+        return self._native.version()
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from boxps.trainer.results import Result, Totals
 
 SERVING = "serving"
 
-_INITIAL = "init"
+INITIAL = "init"
 _POLL_SECONDS = 0.5
 
 
@@ -190,7 +190,7 @@ class Run:
         current = {self._export_path(n) for n in range(1, position.day_passes + 1)}
         for day in (self._out / SERVING).children():
             aside = self._out / f"abandoned-{commit}" / day.name
-            for export in [] if day.name in (_INITIAL, *position.days) else day.children():
+            for export in [] if day.name in (INITIAL, *position.days) else day.children():
                 is_moved = any(map(is_manifest, (aside / export.name).children()))
                 if export not in current and not is_moved:
                     move(export, aside)
@@ -209,7 +209,7 @@ class Run:
         box._schema = settings
         if self._job.days is not None and self._folder is not None:
             extras = [self._export(), self._checkpoint()]
-            with _saving.for_writing(self._out / SERVING / _INITIAL / "base") as folder:
+            with _saving.for_writing(self._out / SERVING / INITIAL / "base") as folder:
                 box._save_base([folder, self._folder], extras, None, self._job.float16)
 
     def _train_day(self, date: str) -> None:

@@ -242,8 +242,11 @@ class Trainer:
         if notes is not None and notes["model"] != self._name:
             raise CheckpointError(f"{commit.path}: the model is {notes['model']}, not {self._name}")
         tensors = self.box._load(commit).tensors
-        if notes is None:
-            return tensors
+        if notes is not None:
+            self._restore_dense(notes, tensors)
+        return tensors
+
+    def _restore_dense(self, notes: dict[str, Any], tensors: Tensors) -> None:
         self._label = notes["label"]
         self._build(self.dataset())
         self._records_learned = notes["records"]
@@ -254,7 +257,6 @@ class Trainer:
             from boxps.torch import load_state
 
             load_state(tensors, model, self._optimizer)
-        return tensors
 
     def _build(self, dataset: BoxPSDataset) -> None:
         label = str(self._label)

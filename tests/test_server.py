@@ -1,0 +1,260 @@
+"""A server's definition, its life, and its guards."""
+
+import errno
+import json
+import socket
+import threading
+import time
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import trustme
+import xxhash
+from pyarrow import flight
+
+import boxps
+from boxps import Client, Server, ServerDef
+from helpers import GOLDEN, push, run_python
+
+pytestmark = pytest.mark.cpu_only
+
+CASES = json.loads((GOLDEN / "server_def.json").read_text())["cases"]
+
+
+@pytest.fixture
+def served(box):
+    push(box, range(100))
+    with Server.create_local_server(box.table) as server, Client(server.target) as client:
+        yield server, client
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_tensorflow_s_definitions(box, case):
+    serialized = bytes.fromhex(case["hex"])
+    cluster = {
+        job: {int(n): at for n, at in tasks.items()} for job, tasks in case["cluster"].items()
+    }
+    expected = ServerDef(cluster, case["job_name"], case["task_index"], case["protocol"])
+    assert ServerDef.from_bytes(serialized) == expected == ServerDef.from_bytes(expected.to_bytes())
+    if case["name"] == "local":
+        assert expected.to_bytes() == serialized
+    if case["job_in_cluster"]:
+        address = cluster[case["job_name"]][case["task_index"]]
+        assert Server(serialized, box.table, start=False).target == f"grpc://{address}"
+    else:
+        with pytest.raises(ValueError, match="no job 'master'"):
+            Server(serialized, box.table)
+
+
+@pytest.mark.parametrize(
+    ("definition", "error", "cause"),
+    [
+        (b"\x0a\xff", TypeError, "not a serialized"),
+        ("localhost:0", TypeError, "ServerDef"),
+        (ServerDef({"a": ["localhost:0"]}, "a", 1), ValueError, "no task 1"),
+        (ServerDef({"a": ["localhost:0"]}, "a", 0, "mpi"), ValueError, "'mpi'"),
+        (ServerDef({"a": ["localhost"]}, "a"), ValueError, "host:port"),
+        (ServerDef({"a": ["0.0.0.0:0"]}, "a"), ValueError, "needs a token"),
+    ],
+)
+def test_a_wrong_definition_is_refused(box, definition, error, cause):
+    with pytest.raises(error, match=cause):
+        Server(definition, box.table, start=False)
+
+
+def test_a_token_or_an_opt_out_allows_any_address(box):
+    for options in ({"token": "x"}, {"insecure": True}):
+        server = Server(ServerDef({"a": ["0.0.0.0:0"]}, "a", port=7), box.table, False, **options)
+        assert server.target == "grpc://0.0.0.0:7"
+    with pytest.raises(ValueError, match="not empty"):
+        Server.create_local_server(box.table, token="")
+
+
+def test_start_stop_and_join(box):
+    server = Server.create_local_server(box.table, start=False)
+    server.start()
+    target = server.target
+    server.start()
+    assert server.target == target != "grpc://127.0.0.1:0"
+    with pytest.raises(OSError, match=target.removeprefix("grpc://")) as caught:
+        Server(ServerDef({"a": [target.removeprefix("grpc://")]}, "a"), box.table)
+    assert caught.value.errno == errno.EADDRINUSE
+    threading.Timer(0.1, server.stop).start()
+    server.join()
+    server.stop()
+    with pytest.raises(boxps.StateError, match="stopped"):
+        server.start()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", int(target.rpartition(":")[2])))
+
+
+def test_stop_lets_a_running_call_finish(box, served, monkeypatch):
+    def slowly(keys):
+        stopper.start()
+        time.sleep(0.3)
+        return boxps.Table.pull(box.table, keys)
+
+    server, client = served
+    stopper, expected = threading.Thread(target=server.stop), box.table.pull([1])
+    monkeypatch.setattr(box.table, "pull", slowly)
+    assert (client.pull([1]) == expected).all()
+    stopper.join()
+
+
+def test_join_obeys_ctrl_c_and_a_running_server_lets_python_exit():
+    script = """
+        import os, signal, threading, boxps
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        server = boxps.Server.create_local_server(boxps.BoxWrapper().table)
+        boxps.Client(server.target).pull([1])
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            server.join()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_python(script) == "interrupted\n"
+
+
+def test_owners_follow_the_documented_hash():
+    keys = [0, 1, 2**63, 2**64 - 1, *range(2, 500)]
+    for tasks in (1, 2, 7):
+        expected = [xxhash.xxh3_64_intdigest(key.to_bytes(8, "little")) % tasks for key in keys]
+        assert boxps._core.owners(np.array(keys, np.uint64), tasks).tolist() == expected
+
+
+def test_two_live_tasks_equal_one_table():
+    boxes, random = [boxps.BoxWrapper(4) for _ in range(3)], np.random.default_rng(0)
+    cluster = {"ps": ["127.0.0.1:0"] * 2}
+    with (
+        Server(ServerDef(cluster, "ps", 0), boxes[0].table) as first,
+        Server(ServerDef(cluster, "ps", 1), boxes[1].table) as second,
+        Client([first.target, second.target]) as client,
+        Client([second.target, first.target]) as crossed,
+    ):
+        for count in (500, 1, 0, 500):
+            keys, grads = random.integers(-200, 200, count), random.normal(size=(count, 5))
+            more = {"shows": np.full(count, 2), "clicks": keys % 2, "slots": keys % 5}
+            client.push(keys, grads, **more)
+            boxes[2].table.push(keys, grads, **more)
+        grads[-1, 0] = np.nan
+        with pytest.raises(boxps.DataError):
+            client.push(keys, grads)
+        rows = pa.concat_tables(box.table.to_arrow() for box in boxes[:2]).sort_by("key")
+        assert rows == boxes[2].table.to_arrow()
+        assert (client.pull(range(-300, 300)) == boxes[2].table.pull(range(-300, 300))).all()
+        assert client.pull([]).shape == (0, 7)
+        assert (client.status()["keys"], client.status()["counters"]["pushed_keys"]) == (
+            len(rows),
+            1001,
+        )
+        with pytest.raises(ValueError, match="does not belong to task"):
+            crossed.pull([1])
+
+
+def test_a_call_waits_out_an_open_pass_and_a_push_lands_once(box, dataset, served):
+    data, (server, client) = dataset(box, [[[1], [2]]]), served
+    data.begin_pass()
+    with Client(server.target, timeout=0.2) as hasty, pytest.raises(boxps.StateError, match="busy"):
+        hasty.pull([1])
+    threading.Timer(0.2, data.end_pass).start()
+    client.push([7], np.ones((1, 5)))
+    assert box.table.pull([7])[0, 0] == 2
+
+
+def test_a_push_whose_reply_is_lost_is_not_sent_again(box, served, monkeypatch):
+    def lose_reply(*arguments, **keywords):
+        boxps.Table.push(box.table, *arguments, **keywords)
+        raise flight.FlightUnavailableError("the connection broke")
+
+    monkeypatch.setattr(box.table, "push", lose_reply)
+    with pytest.raises(ConnectionError, match="may or may not"):
+        served[1].push([7], np.ones((1, 5)))
+    assert box.table.pull([7])[0, 0] == 2
+
+
+def test_a_server_that_never_answers_meets_the_deadline():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.2) as client,
+        pytest.raises(TimeoutError, match=r"0\.2 seconds"),
+    ):
+        client.pull([1])
+
+
+def test_errors_arrive_as_they_would_locally(box, served):
+    for grads, more in [
+        (np.ones((1, 3)), {}),
+        ([[np.inf] * 5], {}),
+        (np.ones((1, 5)), {"shows": [-1]}),
+    ]:
+        with pytest.raises(ValueError, match=r"\w") as local:
+            box.table.push([1], grads, **more)
+        with pytest.raises(type(local.value)) as remote:
+            served[1].push([1], grads, **more)
+        assert (type(remote.value), str(remote.value)) == (type(local.value), str(local.value))
+    with pytest.raises(boxps.StateError, match="no model"):
+        served[1].predict({"a": [1]})
+
+
+def as_ipc(**columns):
+    return boxps.serving.client._as_ipc(pa.table(columns)).to_pybytes()
+
+
+def test_malformed_and_oversized_requests_are_refused_and_the_server_lives(box, served):
+    good, random = as_ipc(key=[1], grad=[[1.0] * 5]), np.random.default_rng(0)
+    requests = [
+        ("exec", b"1"),
+        ("pull", b"123"),
+        ("pull", bytes(8 + (64 << 20))),
+        ("push", b""),
+        ("push", good[:-30]),
+        ("push", as_ipc(key=["a"], grad=[[1.0] * 5])),
+        ("push", as_ipc(key=[[1, 2]], grad=[[1.0] * 5])),
+        ("push", as_ipc(key=[1], grad=[None])),
+        ("push", as_ipc(key=[1], grad=[[1.0] * 5], path=["/"])),
+        ("push", as_ipc(key=pa.nulls(1 << 24), grad=pa.nulls(1 << 24))),
+        *(("push", random.bytes(200)) for _ in range(20)),
+    ]
+    before = box.table.fingerprint()
+    with flight.FlightClient(served[0].target) as plain:
+        for request in requests:
+            with pytest.raises(flight.FlightServerError) as caught:
+                list(plain.do_action(request))
+            assert json.loads(caught.value.extra_info)["error"] in (
+                "ValueError",
+                "TypeError",
+                "DataError",
+            )
+    with pytest.raises(ValueError, match="limit"):
+        served[1].pull(np.zeros(9 << 20, np.uint64))
+    assert (served[1].status()["counters"]["errors"], box.table.fingerprint()) == (
+        len(requests),
+        before,
+    )
+
+
+def test_tokens_and_tls(box, tmp_path):
+    authority, (roots, pem, others) = trustme.CA(), (tmp_path / name for name in "abc")
+    authority.cert_pem.write_to_path(roots)
+    trustme.CA().cert_pem.write_to_path(others)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    with Server.create_local_server(box.table, token="sesame", tls=(pem, pem)) as server:
+        address = server.target.removeprefix("grpc+tls://")
+        for options, error in [
+            ({"tls_roots": roots}, PermissionError),
+            ({"tls_roots": roots, "token": "sesam"}, PermissionError),
+            (
+                {"tls_roots": others, "token": "sesame", "timeout": 0.3},
+                (ConnectionError, TimeoutError),
+            ),
+            ({"token": "sesame", "timeout": 0.3}, (ConnectionError, TimeoutError)),
+        ]:
+            with Client(address, **options) as client, pytest.raises(error) as caught:
+                client.push([1], np.ones((1, 5)))
+            assert "sesam" not in f"{caught.value} {client!r} {server!r}"
+        with Client(server.target, token="sesame", tls_roots=roots) as client:
+            assert client.status()["keys"] == 0
+    with pytest.raises(OSError, match="TLS key"):
+        Server.create_local_server(box.table, tls=(roots, roots))
