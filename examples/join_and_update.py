@@ -121,7 +121,7 @@ def main(folder: Path) -> None:
         print(f"pass {number}: {page_views} page views,", ", ".join(scores))
 
     print(f"{box.table.to_arrow()['show'].to_numpy().sum():.0f} shows")
-    networks = torch.nn.ModuleDict({"join": join, "update": update})
+    networks = torch.nn.ModuleList([join, update])
     box.shrink_table()
     box.save_base(
         folder / "batch", folder / "base", "20260102", tensors=boxps.torch.state_tensors(networks)

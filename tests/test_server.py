@@ -258,3 +258,46 @@ def test_tokens_and_tls(box, tmp_path):
             assert client.status()["keys"] == 0
     with pytest.raises(OSError, match="TLS key"):
         Server.create_local_server(box.table, tls=(roots, roots))
+
+
+def test_a_push_that_only_some_tasks_took_does_not_say_busy(dataset):
+    boxes, cluster = [boxps.BoxWrapper(0) for _ in range(2)], {"ps": ["127.0.0.1:0"] * 2}
+    data = dataset(boxes[1], [[[1], [2]]])
+    data.begin_pass()
+    with (
+        Server(ServerDef(cluster, "ps", 0), boxes[0].table) as first,
+        Server(ServerDef(cluster, "ps", 1), boxes[1].table) as second,
+        Client([first.target, second.target], timeout=1) as client,
+        pytest.raises(TimeoutError, match=r"only task\(s\) \[0\]"),
+    ):
+        client.push(range(50), np.ones((50, 1)))
+
+
+def test_a_forked_child_gets_errors_and_leaves_its_parent_alone():
+    script = """
+        import os, signal, sys, warnings, boxps
+        warnings.simplefilter("ignore", DeprecationWarning)
+        server = boxps.Server.create_local_server(boxps.BoxWrapper(0).table)
+        client = boxps.Client(server.target)
+        client.pull([1])
+        if os.fork() == 0:
+            signal.alarm(20)
+            for call in (client.status, server.join, lambda: boxps.Client(server.target)):
+                try:
+                    call()
+                except boxps.StateError:
+                    print("refused", flush=True)
+            sys.exit(0)
+        print(os.wait()[1], client.pull([1]).shape)
+    """
+    assert run_python(script) == "refused\n" * 3 + "0 (1, 3)\n"
+
+
+def test_a_client_that_never_reads_its_reply_does_not_hold_up_a_stop(box, monkeypatch):
+    monkeypatch.setattr(boxps.serving.server, "_GRACE_SECONDS", 0.2)
+    server = Server.create_local_server(box.table)
+    with flight.FlightClient(server.target) as plain:
+        results = plain.do_action(("pull", bytes(16 << 20)))
+        next(results)
+        server.stop()
+        assert next(results).body.size == (2 << 20) * 7 * 4

@@ -187,6 +187,36 @@ def test_a_gap_is_reported_and_one_folder_may_hold_every_export(box, watch, tmp_
             watch(folder)
 
 
+def test_cleared_deltas_forks_and_older_bases(box, watch, tmp_path):
+    def publish(name, is_base=False):
+        push(box, [1], seed=int(name))
+        folder = tmp_path / "e/serving" / name
+        box.save_base(tmp_path / name, folder) if is_base else box.save_delta(folder)
+        return folder
+
+    push(box, KEYS)
+    first = publish("1", is_base=True)
+    client = watch(tmp_path / "e")
+    for name in "23":
+        await_version(client, folder := publish(name))
+        shutil.rmtree(folder)
+    assert (client.pull([1])[0, 0], client.status()["counters"]["swaps"]) == (4, 0)
+    await_version(client, publish("4"))
+    box.load(tmp_path / "1")
+    await_version(client, publish("5"))
+    assert (client.pull(KEYS) == box.table.pull(KEYS)).all()
+
+    sound, damaged = publish("6", is_base=True), publish("7", is_base=True)
+    await_version(client, damaged)
+    next(damaged.glob("*.rows")).write_bytes(b"")
+    restarted = watch(tmp_path / "e").status()
+    assert (restarted["version"], len(restarted["faults"])) == (version_of(sound), 1)
+    boxps.BoxWrapper(4).save_base(tmp_path / "other", first.with_name("8"))
+    wait_until(lambda: client.status()["faults"])
+    assert "older than the one served" in client.status()["faults"][0]
+    assert client.status()["version"] == version_of(damaged)
+
+
 def clicks(seed, count=600):
     random = np.random.default_rng(seed)
     rows = zip(*(random.integers(0, most, count) for most in (9, 400, 50)), strict=True)

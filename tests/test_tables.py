@@ -276,7 +276,7 @@ def test_weights_move_the_prediction_to_the_weighted_rate(model):
     items = np.arange(30_000) % 2
     data.set_arrow({"label": labels, "item": items, "w": np.where(labels == items, 1.6, 0.4)})
     data.set_columns(weight="w")
-    trainer.fit(data)
+    trainer.fit(data, batch_size=128)
     np.testing.assert_allclose(predictions(trainer, {"item": [0, 1]}), [0.2, 0.8], atol=0.06)
 
 

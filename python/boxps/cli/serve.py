@@ -45,9 +45,8 @@ def run(options: argparse.Namespace) -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     # SIGTERM arrives as this, and is the usual way to end a server.
-    with (
-        suppress(SystemExit),
-        Server(
+    with suppress(SystemExit):
+        server = Server(
             ServerDef({"serve": tasks}, "serve", options.task, port=options.port or 0),
             options.dir,
             token=os.environ.get(_TOKEN),
@@ -55,7 +54,10 @@ def run(options: argparse.Namespace) -> None:
             insecure=options.insecure,
             poll_seconds=options.poll,
             threads=options.threads,
-        ) as server,
-    ):
-        print(server.target, flush=True)
-        server.join()
+        )
+        with suppress(SystemExit), server:
+            print(server.target, flush=True)
+            server.join()
+        if server._has_stuck_calls or not server._has_stopped.is_set():
+            # After the grace or a second SIGTERM, a normal exit would wait for those calls again.
+            os._exit(0)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
 from boxps.errors import StateError
-from boxps.serving import wire
+from boxps.serving import forks, wire
 from boxps.serving.definition import Cluster, ServerDef, split_address
 from boxps.serving.server import check_token
 from boxps.sources.paths import AnyPath
@@ -140,6 +140,8 @@ class Client:
 
     def close(self) -> None:
         self._is_closed = True
+        if forks.is_in_child():
+            return
         self._pool.shutdown()
         for task in self._tasks:
             task.close()
@@ -180,6 +182,7 @@ class Client:
                 )
 
     def _call(self, action: str, bodies: dict[int, Any], deadline: Any) -> dict[int, Reply]:
+        forks.check()
         if self._is_closed:
             raise StateError("the client has been closed")
         for body in bodies.values():
@@ -189,18 +192,20 @@ class Client:
         def call(task: int) -> Reply:
             return self._tasks[task].call(action, bodies[task], deadline)
 
-        later = [self._pool.submit(call, task) for task in others]
-        try:
-            reply = call(first)
-        except Exception:
-            # No part of a push may land after its error.
-            wait(later)
-            raise
-        if later:
-            wait(later)
-        return {first: reply} | {
-            task: one.result() for task, one in zip(others, later, strict=True)
-        }
+        if not others:
+            return {first: call(first)}
+        # All end before any error is raised, so that no part of a push lands after it.
+        calls = {task: self._pool.submit(call, task) for task in bodies}
+        errors = {task: error for task, one in calls.items() if (error := one.exception())}
+        if errors and action == "push" and len(errors) < len(calls):
+            error, done = (
+                next(iter(errors.values())),
+                [task for task in calls if task not in errors],
+            )
+            # Unlike a busy server's, this error must not invite another try.
+            kind = TimeoutError if isinstance(error, wire.BusyError) else type(error)
+            raise kind(f"only task(s) {done} are known to have applied the push: {error}")
+        return {task: one.result() for task, one in calls.items()}
 
 
 def _rehearse(grads: NDArray[np.float32], columns: dict[str, NDArray[Any]]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pyarrow import flight
 
-from boxps.serving import wire
+from boxps.serving import forks, wire
 
 _FIRST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.1
@@ -73,6 +73,6 @@ class Connection:
         return json.loads(header.body.to_pybytes()), values[0].body if values else None
 
     def _connect(self) -> Any:
-        return flight.FlightClient(
-            self.target, tls_root_certs=self._roots, generic_options=_CHANNEL
-        )
+        forks.check()
+        options = {"tls_root_certs": self._roots, "generic_options": _CHANNEL}
+        return forks.register(flight.FlightClient(self.target, **options))

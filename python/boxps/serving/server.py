@@ -12,14 +12,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 from boxps import _arguments
 from boxps.errors import StateError
+from boxps.serving import forks
 from boxps.serving.definition import ServerDef, split_address
 from boxps.serving.models import Live, Share
 from boxps.serving.watcher import Watcher
-from boxps.sources.paths import AnyPath, locate
+from boxps.sources.paths import AnyPath, Location, locate
 from boxps.table import Table
 
 if TYPE_CHECKING:
     from boxps.serving.service import Service
+
+# A client that never reads its reply must not keep a server alive.
+_GRACE_SECONDS = 20
 
 
 class Server:
@@ -71,11 +75,17 @@ class Server:
         self._poll_seconds = poll_seconds
         self._threads = None if threads is None else _arguments.integer("threads", threads, 1)
         self._source = source if isinstance(source, Table) else locate(source, "source")
+        if isinstance(self._source, Location) and self._source.site is None:
+            # A link is left as it is, since it may be pointed elsewhere.
+            self._source = locate(Path(self._source.path).absolute())
         self._certificates = []
         if tls is not None:
-            certificate, key = (_arguments.local_path("each of tls", path) for path in tls)
+            if len(paths := _arguments.items("tls", tls)) != 2:
+                raise ValueError("tls must be the paths of a certificate and of its key")
+            certificate, key = (_arguments.local_path("each of tls", path) for path in paths)
             self._certificates = [(Path(certificate).read_bytes(), Path(key).read_bytes())]
         self._service: Service | None = None
+        self._has_stuck_calls = False
         self._watching: threading.Thread | None = None
         self._changing, self._process = threading.RLock(), os.getpid()
         self._is_stopping, self._has_stopped = threading.Event(), threading.Event()
@@ -121,7 +131,7 @@ class Server:
                 raise OSError(
                     f"cannot serve on {self.target}; is its TLS key sound? {error}"
                 ) from None
-            self._service, self._port = service, service.port
+            self._service, self._port = forks.register(service), service.port
             # This also keeps it alive, and gRPC's threads must not outlive Python.
             atexit.register(self.stop)
             if isinstance(source, Watcher):
@@ -129,13 +139,20 @@ class Server:
                 self._watching.start()
 
     def stop(self) -> None:
-        """Lets running calls finish, and takes no more. It does nothing if it has stopped."""
+        """Takes no more calls, and gives those running 20 seconds to finish. It may be repeated."""
         if os.getpid() != self._process:
             return
         with self._changing:
             self._is_stopping.set()
             if self._service is not None:
-                self._service.shutdown()
+                closing = threading.Thread(target=self._service.shutdown, daemon=True)
+                try:
+                    closing.start()
+                    closing.join(_GRACE_SECONDS)
+                except RuntimeError:
+                    # From 3.12, Python starts no thread once it is exiting.
+                    self._service.shutdown()
+                self._has_stuck_calls = closing.is_alive()
             if self._watching is not None:
                 self._watching.join()
             self._service = self._watching = None
@@ -182,8 +199,9 @@ class Server:
             raise OSError(code, os.strerror(code), f"{self._host}:{self._port}")
 
     def _check_process(self) -> None:
+        forks.check()
         if os.getpid() != self._process:
-            raise StateError("a server cannot be used in a forked child; make a new one there")
+            raise StateError("a server cannot be used in a forked child")
 
 
 def check_token(token: str | None) -> str | None:

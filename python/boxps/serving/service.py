@@ -93,7 +93,8 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
                 "a push has the columns key and grad, and may have show, click and slot"
             )
         columns = {name: _arrow.flat(name, table[name]) for name in names}
-        width = len(columns["grad"]) // len(table) if len(table) else 1 + self._model.table._width
+        declared = getattr(table["grad"].type, "list_size", 1 + self._model.table._width)
+        width = len(columns["grad"]) // len(table) if len(table) else declared
         keys = self._own(_arguments.bits("keys", columns["key"]))
         with self._unless_busy():
             self._source.table.push(
