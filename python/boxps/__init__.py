@@ -14,6 +14,7 @@ from boxps.errors import (
     DataWarning,
     DeviceError,
     MemoryLimitError,
+    RankError,
     StateError,
 )
 from boxps.keys import hash_keys
@@ -42,6 +43,7 @@ __all__ = [
     "LoadReport",
     "MemoryLimitError",
     "Ragged",
+    "RankError",
     "Saved",
     "Server",
     "ServerDef",

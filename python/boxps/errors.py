@@ -40,5 +40,9 @@ class DeviceError(BoxPSError):
     """The device that was asked for cannot be used."""
 
 
+class RankError(BoxPSError):
+    """Another rank has died, has failed, is out of step, or has not answered in time."""
+
+
 class DataWarning(UserWarning):
     """The input can be read, but is probably not what was meant."""
