@@ -1,0 +1,113 @@
+"""Starts ranks as real processes that listen on loopback only."""
+
+import contextlib
+import datetime
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+
+
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def loopback_store():
+    """Torch's own store listens on every interface, unless it is handed a socket."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((LOOPBACK, 0))
+    return TCPStore(
+        LOOPBACK,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=datetime.timedelta(seconds=120),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _start(arguments, env):
+    # Without OMP_NUM_THREADS, torchrun sets it and says so on stderr.
+    env = {"OMP_NUM_THREADS": "1", **os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={name: str(value) for name, value in env.items()},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _descendants(pid):
+    children = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return [*children, *(further for child in children for further in _descendants(child))]
+
+
+def _end(process):
+    """Torchrun gives each rank a session of its own, so no process group holds them all."""
+    if process.poll() is None:
+        for pid in [process.pid, *_descendants(process.pid)]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def torchrun(ranks, *arguments, timeout=120, env=None):
+    """Runs `torchrun --nproc-per-node ranks *arguments` to its end. `env` adds variables."""
+    with _start([__file__, "--nproc-per-node", ranks, *arguments], env) as agent:
+        try:
+            out, error = agent.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired as late:
+            _end(agent)
+            late.add_note("\n".join(agent.communicate()))
+            raise
+        finally:
+            _end(agent)
+    return subprocess.CompletedProcess(agent.args, agent.returncode, out, error)
+
+
+@contextlib.contextmanager
+def start_ranks(ranks, *arguments, env=None):
+    """Gives a list of `python *arguments` processes, with torchrun's variables but no agent.
+
+    So nothing ends the others when one dies. Their stdout and stderr are text pipes, and those
+    that still run at the end of the `with` block are killed.
+    """
+    store = loopback_store()
+    shared = {
+        "WORLD_SIZE": ranks,
+        "LOCAL_WORLD_SIZE": ranks,
+        "GROUP_RANK": 0,
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": store.port,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        # Or rank 0 would open a store of its own.
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        **(env or {}),
+    }
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(ranks):
+            process = _start(arguments, {"RANK": rank, "LOCAL_RANK": rank, **shared})
+            processes.append(stack.enter_context(process))
+            stack.callback(_end, process)
+        yield processes
+
+
+if __name__ == "__main__":
+    import runpy
+
+    # The agent shares a multi-tenant store that its own process already has on that port.
+    _store = loopback_store()
+    sys.argv[1:1] = ["--master-addr", LOOPBACK, "--master-port", str(_store.port)]
+    runpy.run_module("torch.distributed.run", run_name="__main__", alter_sys=True)
