@@ -1,0 +1,29 @@
+"""Operators on torch tensors, within a rank and between ranks. `apply` runs one."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    raise ModuleNotFoundError(
+        f"boxps.ops needs PyTorch, from `pip install torch`: {_error}", name=_error.name
+    ) from None
+
+from boxps.ops.base import BackwardGraph, apply
+from boxps.ops.collective import CollectiveComm, CollectiveCommMode
+from boxps.ops.packing import ParamPackConcat, ParamPackSplit
+from boxps.ops.remote import RemoteRecv, RemoteSend
+from boxps.ops.small import CondTake, GetVarShape, NMSKeep, OprAttr
+
+__all__ = [
+    "BackwardGraph",
+    "CollectiveComm",
+    "CollectiveCommMode",
+    "CondTake",
+    "GetVarShape",
+    "NMSKeep",
+    "OprAttr",
+    "ParamPackConcat",
+    "ParamPackSplit",
+    "RemoteRecv",
+    "RemoteSend",
+    "apply",
+]

@@ -1,0 +1,88 @@
+"""Puts tensors, and headers that describe them, in the form that a back end can carry."""
+
+import datetime
+import json
+from typing import NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from boxps.errors import RankError
+
+CPU = torch.device("cpu")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Those that both Gloo and NCCL know.
+NATIVE_DTYPES = {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64, *_FLOATS}
+HEADER_BYTES = 512
+_SLICE = datetime.timedelta(seconds=0.25)
+
+
+class Header(NamedTuple):
+    """Goes ahead of a tensor, since Gloo aborts the process on one that is larger than expected."""
+
+    subject: str
+    dtype: str | None
+    shape: list[int] | None
+    needs_grad: bool
+    is_on_gpu: bool
+    is_root: bool = False
+
+    def encode(self) -> Tensor:
+        text = bytearray(json.dumps(self).encode().ljust(HEADER_BYTES))
+        if len(text) > HEADER_BYTES:
+            raise ValueError("the tensor has too many axes to be sent")
+        return torch.frombuffer(text, dtype=torch.uint8)
+
+    @classmethod
+    def decode(cls, encoded: Tensor, operation: str) -> Self:
+        try:
+            return cls(*json.loads(encoded.cpu().numpy().tobytes()))
+        except (ValueError, TypeError):
+            raise RankError(f"{operation} failed: another rank is out of step") from None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def carrier(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+    """The device from which the group sends a tensor that is on this one."""
+    backends = dist.get_backend_config(group)
+    if device.type == "cuda":
+        # Gloo takes GPU tensors in some operations only.
+        return device if "cuda:" in backends and "cuda:gloo" not in backends else CPU
+    return CPU if "cpu:" in backends else torch.device("cuda")
+
+
+def gpu(wanted: torch.device) -> torch.device:
+    return wanted if wanted.type == "cuda" else torch.device("cuda")
+
+
+def outgoing(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
+    """The values in one block on the device, with no gradient."""
+    values = tensor.detach().resolve_conj().resolve_neg()
+    return values.to(device, copy=copy, memory_format=torch.contiguous_format).contiguous()
+
+
+def raw(tensor: Tensor) -> Tensor:
+    """The same memory and first axis, as bytes if a back end might not know the dtype."""
+    return tensor if tensor.dtype in NATIVE_DTYPES else tensor.unsqueeze(-1).view(torch.uint8)
+
+
+def finish(work: dist.Work | None, device: torch.device) -> None:
+    """Waits for a collective, in slices so that Ctrl-C is noticed."""
+    assert work is not None
+    if device.type != "cpu":
+        # This only orders the streams, and NCCL would take a slice for the deadline.
+        work.wait()
+        return
+    while True:
+        try:
+            work.wait(_SLICE)
+        except RuntimeError as error:
+            # A slice's end leaves the work running. The deadline has another message.
+            if not str(error).startswith("Operation timed out!"):
+                raise
+        else:
+            return
