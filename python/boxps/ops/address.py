@@ -24,10 +24,9 @@ def interface_towards(family: socket.AddressFamily, host: str, port: int) -> str
             # This only picks a route. Nothing is sent.
             probe.connect((host, port))
             own = socket.inet_pton(family, probe.getsockname()[0])
-        if name := (_ipv4_interfaces() if family == socket.AF_INET else _ipv6_interfaces()).get(
-            own
-        ):
-            return name
+        names = _ipv4_interfaces() if family == socket.AF_INET else _ipv6_interfaces()
+        if own in names:
+            return names[own]
     raise ValueError(f"found no interface that leads to addr {host}: set GLOO_SOCKET_IFNAME")
 
 
@@ -38,9 +37,8 @@ def _ipv4_interfaces() -> dict[bytes, str]:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
-                names[fcntl.ioctl(asker, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]] = (
-                    name
-                )
+                answer = fcntl.ioctl(asker, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+                names[answer[20:24]] = name
     return names
 
 

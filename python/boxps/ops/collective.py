@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,11 @@ _ALL_REDUCING = {
     Mode.ALL_REDUCE_MAX: dist.ReduceOp.MAX,
     Mode.ALL_REDUCE_MIN: dist.ReduceOp.MIN,
     Mode.ALL_REDUCE_PROD: dist.ReduceOp.PRODUCT,
+}
+_NONLINEAR: dict[Mode, Callable[[Tensor, int], Tensor]] = {
+    Mode.ALL_REDUCE_MAX: torch.amax,
+    Mode.ALL_REDUCE_MIN: torch.amin,
+    Mode.ALL_REDUCE_PROD: torch.prod,
 }
 _GRADIENT_MODES = {
     Mode.ALL_GATHER: Mode.REDUCE_SCATTER_SUM,
@@ -88,15 +93,12 @@ class CollectiveComm(Operator):
             call.agree()
         if not call.needs_grad:
             return (call.run(),)
-        if call.mode is Mode.ALL_REDUCE_PROD:
-            # The gradient needs every factor: dividing by one's own fails where that is 0.
+        if call.mode in _NONLINEAR:
+            # The gradient needs every rank's values: to share it among ties, or to leave out a 0.
             gather = dataclasses.replace(self, mode=Mode.ALL_GATHER)
-            return (gather._run((tensors[0].unsqueeze(0),))[0].prod(0),)
+            (stacked,) = gather._run((tensors[0].unsqueeze(0),))
+            return (_NONLINEAR[call.mode](stacked, 0),)
         result = call.run()
-        if call.mode in (Mode.ALL_REDUCE_MAX, Mode.ALL_REDUCE_MIN):
-            has_won = tensors[0].to(result.device) == result
-            total = dataclasses.replace(self, mode=Mode.ALL_REDUCE_SUM)
-            return track(total, tensors, (result,), lambda grads: [grads[0].where(has_won, 0)])
         if not call.is_source:
             return track(self, tensors, (result,), lambda _: map(torch.zeros_like, tensors))
         return track(self, tensors, (result,))
@@ -126,7 +128,7 @@ def _mode(value: object) -> Mode:
         raise TypeError(f"mode must be a CollectiveCommMode, not {type(value).__name__}")
     if (name := str(value).upper()) not in Mode.__members__:
         raise ValueError(f"mode must be one of {', '.join(Mode.__members__)}, not {value!r}")
-    return Mode[name]
+    return CollectiveCommMode[name]
 
 
 class _Call:

@@ -62,7 +62,7 @@ class ParamPackSplit(Operator):
     def _run(self, tensors: Tensors) -> Tensors:
         spans = _spans(self.offsets)
         listed = _arguments.items("shapes", fields.required("shapes", self.shapes))
-        shapes = [fields.sizes("each shape in shapes", shape) for shape in listed]
+        shapes = [fields.sizes(f"shapes[{number}]", shape) for number, shape in enumerate(listed)]
         if len(shapes) != len(spans):
             raise ValueError(f"offsets describe {len(spans)} tensor(s), but shapes {len(shapes)}")
         _check_lengths(spans, shapes)

@@ -27,6 +27,8 @@ class GetVarShape(Operator):
         (tensor,) = exactly(1, self, tensors)
         shape = list(tensor.shape)
         if self.axis is not None:
+            if not shape:
+                raise ValueError(f"axis is {self.axis!r}, but a scalar has none")
             shape = [shape[_arguments.integer("axis", self.axis, -len(shape), len(shape) - 1)]]
         dtype = _index_dtype(max(shape, default=0))
         return (torch.tensor(shape, dtype=dtype, device=tensor.device),)
@@ -66,7 +68,9 @@ class NMSKeep(Operator):
         most = len(boxes) if self.max_output is None else self.max_output
         most = _arguments.integer("max_output", most, 0)
         low, high = boxes.detach().cpu().double().split(2, 1)
-        areas, left, kept = (high - low).prod(1), torch.arange(len(boxes)), list[int]()
+        # A box with swapped corners is empty. A negative area would drop boxes that it misses.
+        areas = (high - low).clamp(min=0).prod(1)
+        left, kept = torch.arange(len(boxes)), list[int]()
         while len(left) and len(kept) < most:
             best, left = int(left[0]), left[1:]
             kept.append(best)

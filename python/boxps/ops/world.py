@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from boxps import _arguments
 from boxps.errors import DeviceError, RankError, StateError
@@ -93,23 +95,23 @@ def find(
     return group
 
 
-def _torchrun_store() -> tuple[dist.Store, int, int]:
+def _torchrun_store() -> tuple[Store, int, int]:
     if missing := [name for name in _TORCHRUN if not os.environ.get(name)]:
         raise StateError(
             f"no process group is running, and {missing[0]} is not set: start the script with "
             "torchrun, or give a CollectiveComm its addr, port, rank and nr_devices"
         )
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=deadline()))
+    store, rank, ranks = next(rendezvous("env://", timeout=deadline()))
     # The agent's store outlives a restart, with the dead ranks' addresses in it. Only the ranks
     # of one agent are sure to have counted the same restarts.
     if os.environ.get("LOCAL_WORLD_SIZE") == str(ranks):
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     return store, rank, ranks
 
 
 def _store_at(
     addr: str | None, port: int | None, rank: int | None, ranks: int | None
-) -> tuple[dist.Store, int, int]:
+) -> tuple[Store, int, int]:
     if rank is None and "RANK" in os.environ:
         rank = int(os.environ["RANK"])
     if ranks is None and "WORLD_SIZE" in os.environ:
@@ -126,20 +128,20 @@ def _store_at(
         os.environ["GLOO_SOCKET_IFNAME"] = address.interface_towards(family, host, port)
     agent = ("TORCHELASTIC_USE_AGENT_STORE", "MASTER_PORT")
     if rank != 0 or [os.environ.get(name) for name in agent] == ["True", str(port)]:
-        return dist.TCPStore(host, port, timeout=deadline()), rank, ranks
+        return TCPStore(host, port, timeout=deadline()), rank, ranks
     timeout = deadline()
     try:
         # Torch's store listens on every interface, unless it is handed a socket.
         listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise RankError(f"rank 0 cannot listen on {addr}:{port}: {error.strerror}") from None
-    store = dist.TCPStore(
+    store = TCPStore(
         host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return store, rank, ranks
 
 
-def _start(meet: Callable[[], tuple[dist.Store, int, int]], backend: str | None) -> None:
+def _start(meet: Callable[[], tuple[Store, int, int]], backend: str | None) -> None:
     with _starting, reporting("starting the process group"):
         if dist.is_initialized():
             return
@@ -147,7 +149,7 @@ def _start(meet: Callable[[], tuple[dist.Store, int, int]], backend: str | None)
             raise DeviceError("backend is 'nccl', but torch has no GPU or no NCCL")
         store, rank, ranks = meet()
         # A group that the user has destroyed leaves its addresses in the store.
-        store = dist.PrefixStore(f"boxps/{next(_starts)}", store)
+        store = PrefixStore(f"boxps/{next(_starts)}", store)
         dist.init_process_group(
             _BACKENDS[backend], store=store, rank=rank, world_size=ranks, timeout=deadline()
         )
