@@ -134,6 +134,23 @@ impl<T: Pod> DerefMut for Buffer<T> {
     }
 }
 
+/// Values whose memory may be another library's.
+pub struct Shared<T>(pub Box<dyn AsRef<[T]> + Send + Sync>);
+
+impl<T> Deref for Shared<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        (*self.0).as_ref()
+    }
+}
+
+impl<T: Send + Sync + 'static> From<Vec<T>> for Shared<T> {
+    fn from(values: Vec<T>) -> Self {
+        Self(Box::new(values))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -35,6 +35,9 @@ pub enum Error {
     /// What a user's function raised, on its way back to that user.
     #[error("a hook failed")]
     Hook(Box<dyn std::error::Error + Send + Sync>),
+    /// Another rank has failed, or is out of step.
+    #[error("{0}")]
+    Rank(String),
     #[error("the call was cancelled")]
     Cancelled,
 }
@@ -70,7 +73,7 @@ impl From<TryReserveError> for Error {
 }
 
 /// An input line that is not a record.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct BadLine {
     pub path: PathBuf,
     /// Counted from 1, blank lines included.

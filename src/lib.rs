@@ -10,6 +10,8 @@ pub mod buffer;
 
 pub mod random;
 
+pub mod ranks;
+
 pub mod simd;
 
 pub mod optimizer;

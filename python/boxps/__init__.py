@@ -1,6 +1,8 @@
 """Train click-through-rate models on billions of sparse 64-bit ids."""
 
+import importlib as _importlib
 import warnings as _warnings
+from types import ModuleType as _ModuleType
 
 from boxps import _core, hooks, metrics, optim
 from boxps._saving import Saved
@@ -60,6 +62,14 @@ __all__ = [
     "slot_importance",
     "train_from_dataset",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`boxps.ops` imports torch, so it waits until it is used."""
+    if name != "ops":
+        raise AttributeError(f"module 'boxps' has no attribute {name!r}")
+    return _importlib.import_module("boxps.ops")
+
 
 if _core.IS_DEBUG_BUILD:
     _warnings.warn("boxps was built without --release and will be slow", RuntimeWarning, 2)

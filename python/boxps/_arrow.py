@@ -1,5 +1,6 @@
 """A table's rows to and from Arrow columns."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
+from boxps.distributed.ranks import Ranks
 from boxps.errors import DataError
 
 _SCALARS = ("slot", "unseen_days", "delta_score", "show", "click")
@@ -37,7 +39,20 @@ def to_arrow(table: _core.Table, only: int | None = None) -> pa.Table:
     return pa.table(result)
 
 
-def import_arrow(table: _core.Table, data: Any) -> int:
+def import_arrow(table: _core.Table, ranks: Ranks, data: Any) -> int:
+    what = "table.import_arrow"
+    keys, *columns = ranks.together(what, lambda: _columns(data))
+    if not ranks.is_alone:
+        # A key that only another rank than its owner is given would be lost.
+        digest = hashlib.blake2b(np.sort(keys).data, digest_size=8).hexdigest()
+        ranks.check_same("the rows to import", {"the count": len(keys), "the keys' digest": digest})
+    if len(keys):
+        ranks.together(what, lambda: _core.import_columns(table, keys, *columns))
+    return len(keys)
+
+
+def _columns(data: Any) -> list[Any]:
+    """The arguments of the core's import, or no more than the keys if there are none."""
     data = _as_table(data)
     known = ("key", *_SCALARS, "has_embedx", *_WEIGHTS, *_STATES)
     if unknown := [name for name in data.column_names if name not in known]:
@@ -45,7 +60,7 @@ def import_arrow(table: _core.Table, data: Any) -> int:
     if "key" not in data.column_names or len(set(data.column_names)) < data.num_columns:
         raise ValueError("the rows need a column named 'key', and no name may occur twice")
     if not data.num_rows:
-        return 0
+        return [np.empty(0, np.uint64)]
     columns = {name: flat(name, data[name]) for name in data.column_names}
     keys = _arguments.bits("the column key", columns["key"])
     if len(keys) != data.num_rows:
@@ -65,8 +80,7 @@ def import_arrow(table: _core.Table, data: Any) -> int:
     has_weights = not columns.keys().isdisjoint(_WEIGHTS[1:])
     has_vector = (columns.get("has_embedx", np.ones(len(keys))) != 0) & has_weights
     scalars, weights = floats(_SCALARS, np.float64), floats(_WEIGHTS, np.float32)
-    _core.import_columns(table, keys, scalars, has_vector, weights, floats(_STATES, np.float32))
-    return len(keys)
+    return [keys, scalars, has_vector, weights, floats(_STATES, np.float32)]
 
 
 def _as_table(data: Any) -> pa.Table:

@@ -34,6 +34,7 @@ _KEYWORDS = (
     "pipe_command",
     "pv_batch_size",
     "rank_offset",
+    "shared_input",
     "unlabelled",
     "use_var",
 )
@@ -64,6 +65,7 @@ class DatasetSettings:
     def __init__(self) -> None:
         self._reading = ReadSettings()
         self._source: FileSource | ArrowSource = FileSource()
+        self._shared_input: bool | None = None
         self._date: datetime.date | None = None
         self._batch_size = 32
         self._pv_batch_size = 32
@@ -112,6 +114,15 @@ class DatasetSettings:
         from boxps.sources.frames import ArrowSource
 
         self._source = ArrowSource(data)
+
+    def set_shared_input(self, shared_input: bool | None) -> None:
+        """Whether all ranks have the same input, to split among them, or each has its own.
+
+        By default it is shared if the ranks name the same files, and not if they name other ones.
+        """
+        self._shared_input = (
+            None if shared_input is None else _arguments.flag("shared_input", shared_input)
+        )
 
     def set_format(self, format: str | None) -> None:
         """One of those in `docs/input.md`. By default, the files' extension picks it."""
@@ -246,7 +257,7 @@ class DatasetSettings:
         self._date = _arguments.date(date)
 
     def set_batch_size(self, batch_size: int) -> None:
-        """Records in a batch, 32 by default. The last batch of a pass may be short."""
+        """Records in a batch, over all ranks; 32 by default. A pass's last may be short."""
         self._batch_size = _arguments.integer("batch_size", batch_size, 1)
 
     def set_pv_batch_size(self, pv_batch_size: int) -> None:

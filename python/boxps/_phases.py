@@ -8,6 +8,7 @@ import numpy as np
 
 from boxps import _arguments, _core
 from boxps.config import Config
+from boxps.distributed.ranks import Ranks
 from boxps.metrics import BUCKETS, Fields, Metric, MetricMsg, UserMetricMsg
 
 JOIN_PHASE = 1
@@ -22,6 +23,7 @@ class _AucRunner:
 
 class Phases:
     _config: Config
+    _ranks: Ranks
 
     def __init__(self) -> None:
         self._phase = JOIN_PHASE
@@ -119,11 +121,12 @@ class Phases:
             metric._native.add(sample)
 
     def get_metric_msg(self, name: str) -> MetricMsg | UserMetricMsg:
-        """The metric's figures since they were last read. Reading them resets it."""
+        """The metric's figures on all ranks since they were last read. Reading them resets it."""
         if name not in self._metrics:
             known = ", ".join(self._metrics) or "none"
             raise ValueError(f"there is no metric named {name!r}; init_metric has made: {known}")
-        return self._metrics[name].result(reset=True)
+        metric = self._metrics[name]
+        return metric._message(metric._take_figures(self._ranks))
 
     def get_metric_name_list(self, metric_phase: int = EVERY_PHASE) -> list[str]:
         """The metrics that count in one phase, or with -1 all, in the order they were made."""

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
+from boxps.distributed.ranks import ALONE, Ranks
 from boxps.errors import CheckpointError
 from boxps.sources.folder import is_manifest, open_folder
 from boxps.sources.paths import AnyPath, Location, locate
@@ -68,31 +69,39 @@ def for_reading(path: AnyPath | Location) -> _core.Folder:
 
 
 @contextmanager
-def for_writing(path: AnyPath | Location) -> Iterator[_core.Folder]:
-    """Keeps other writers out of a local folder meanwhile."""
-    folder = open_folder(locate(path, "the folder"), True)
-    try:
-        yield folder
-    finally:
-        folder.close()
+def for_writing(path: AnyPath | Location, ranks: Ranks = ALONE) -> Iterator[_core.Folder]:
+    """Keeps other writers out of a local folder meanwhile. The first rank has the lock for all."""
+    with ExitStack() as stack:
+
+        def enter() -> _core.Folder:
+            folder = open_folder(locate(path, "the folder"), ranks.is_first)
+            return stack.enter_context(closing(folder))
+
+        locked = ranks.together("locking a folder", lambda: enter() if ranks.is_first else None)
+        yield ranks.together("opening a folder", lambda: locked or enter())
 
 
-def open_commit(path: AnyPath, number: int | None = None) -> Commit:
+def open_commit(path: AnyPath, number: int | None = None, ranks: Ranks = ALONE) -> Commit:
     number = None if number is None else _arguments.integer("commit", number, 1)
-    return Commit(for_reading(path).commit(number))
+    return Commit(ranks.together("opening a model", lambda: for_reading(path).commit(number)))
 
 
-def read_latest(path: AnyPath, read: Callable[[Commit], T]) -> T:
+def read_latest(path: AnyPath, read: Callable[[Commit], T], ranks: Ranks = ALONE) -> T:
     """Starts over if a job that is running retires the commit meanwhile."""
-    folder = for_reading(path)
+    what = "opening a model"
+    folder = ranks.together(what, lambda: for_reading(path))
+
+    def read_number(number: int | None) -> T:
+        return read(Commit(ranks.together(what, lambda: folder.commit(number))))
+
     for _ in range(_READ_ATTEMPTS - 1):
-        number = max(folder.numbers(), default=None)
+        number = max(ranks.decide(what, folder.numbers), default=None)
         try:
-            return read(Commit(folder.commit(number)))
+            return read_number(number)
         except CheckpointError:
-            if number is None or number in folder.numbers():
+            if number is None or number in ranks.decide(what, folder.numbers):
                 raise
-    return read(Commit(folder.commit(None)))
+    return read_number(None)
 
 
 def model_folders(folder: Location) -> Iterator[Location]:

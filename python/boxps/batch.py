@@ -45,7 +45,10 @@ class Pull(NamedTuple):
 
 
 class Batch:
-    """Some records of the open pass. It raises `StateError` once that pass has ended."""
+    """Some records of the open pass. It raises `StateError` once that pass has ended.
+
+    On several ranks it is this rank's part of a step's records, and may be empty.
+    """
 
     __slots__ = ("_box", "_cvm", "_device", "_native", "_rank_offset")
 
@@ -70,7 +73,7 @@ class Batch:
             return self._read_rank_offset()
         values, offsets = self._native.slot_data(name)
         if offsets is None:
-            return values.reshape(len(self), -1)
+            return values.reshape(len(self), self._native.dense_width(name))
         if values.dtype == np.uint8:
             text = values.tobytes()
             return [text[start:end].decode() for start, end in pairwise(offsets.tolist())]

@@ -12,6 +12,7 @@ from boxps import _arguments, _core, _events, _records_hook
 from boxps._dataset_settings import DatasetSettings
 from boxps._phases import JOIN_PHASE
 from boxps.batch import Batch
+from boxps.distributed import inputs
 from boxps.errors import DataWarning, StateError
 from boxps.sources import formats, schema
 from boxps.sources.files import CsvOpener
@@ -24,7 +25,7 @@ Bookmark = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What the latest load found, and how long it took.
+    """What the latest load found on all ranks, and how long it took.
 
     Attributes:
         records: Records now in memory.
@@ -113,9 +114,11 @@ class BoxPSDataset(DatasetSettings):
         self._arrange(self._native.page_views() is not None, True, seed)
 
     def global_shuffle(self, fleet: None = None, thread_num: int = 12) -> None:
-        """All records are in this process, so this is `local_shuffle`."""
+        """Sends each record, or whole page view, to a random rank. Then does `local_shuffle`."""
         _refuse_fleet(fleet)
-        self.local_shuffle()
+        as_page_views = self._native.page_views() is not None
+        self._native.scatter()
+        self._arrange(as_page_views, True, None)
 
     def preprocess_instance(self, *, shuffle: bool = True, seed: int | None = None) -> None:
         """After `set_enable_pv_merge(True)`, groups the records into page views. Then shuffles.
@@ -141,12 +144,12 @@ class BoxPSDataset(DatasetSettings):
         self._native.release()
 
     def get_memory_data_size(self, fleet: None = None) -> int:
-        """The number of records in memory."""
+        """The number of records in this rank's memory. `load_report` counts those of all."""
         _refuse_fleet(fleet)
-        return self.load_report.records
+        return self._native.records()
 
     def get_shuffle_data_size(self, fleet: None = None) -> int:
-        """The same number, since a shuffle moves no record anywhere."""
+        """The same number, since a shuffle has ended by the time it returns."""
         return self.get_memory_data_size(fleet)
 
     def get_pv_data_size(self) -> int:
@@ -256,7 +259,7 @@ class BoxPSDataset(DatasetSettings):
         box = self._bind()
         own = replace(self._reading, omitted=box._omitted, slot_ids=box._slot_ids)
         own.is_scoring = box._native.is_testing
-        return schema.resolve(own, self._source, box._schema)
+        return inputs.resolve(box._ranks, own, self._source, box._schema)
 
     def _used_slots(self) -> list[UsedSlot]:
         return self._read_settings().used_slots()
@@ -266,8 +269,15 @@ class BoxPSDataset(DatasetSettings):
         if ids := _events.ids(self._hook_owners(), "records_loaded"):
             _records_hook.check_not_inside()
             hook = _records_hook.RecordsHook(ids, settings.used_slots())
-        inputs = self._source.inputs(settings)
-        reader = _core.Reader(inputs, settings, CsvOpener(settings), hook, start)
+        ranks, source = box._ranks, self._source
+        is_shared = inputs.is_shared(ranks, source, settings, self._shared_input)
+
+        def open_reader() -> _core.Reader:
+            turns = inputs.Turns(ranks.rank, ranks.count) if is_shared else inputs.Turns()
+            opened, csv = source.inputs(settings, turns), CsvOpener(settings)
+            return _core.Reader(opened, settings, csv, hook, start, ranks.native, is_shared)
+
+        reader = ranks.together("the opening of a load", open_reader)
         self._on_trial = None
         if box._schema is None or not (settings.is_scoring or settings.unlabelled):
             self._on_trial, box._schema = (settings, box._schema), settings
@@ -289,7 +299,7 @@ def _announced(batches: Iterator[Batch], hooks: list[_events.Attached]) -> Itera
 
 def _refuse_fleet(fleet: object) -> None:
     if fleet is not None:
-        raise ValueError("fleet must be None: all records are in this process")
+        raise ValueError("fleet must be None: the ranks are those that torchrun has started")
 
 
 class BoxPS:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
+from boxps.distributed.ranks import Ranks
 
 __all__ = ["Metric", "MetricMsg", "UserMetricMsg"]
 
@@ -149,7 +150,24 @@ class Metric:
 
     def result(self, *, reset: bool = False) -> MetricMsg | UserMetricMsg:
         """The figures of the records so far. An AUC is -0.5 unless they have both labels."""
-        figures = self._native.figures(_arguments.flag("reset", reset))
+        return self._message(self._native.figures(_arguments.flag("reset", reset)))
+
+    def _take_figures(self, ranks: Ranks) -> dict[str, float]:
+        """Those of all ranks. It then starts anew."""
+        self._move_to_first(ranks)
+        return ranks.decide("a metric's figures", lambda: self._native.figures(True))
+
+    def _move_to_first(self, ranks: Ranks) -> None:
+        if ranks.is_alone:
+            return
+        parts = [np.empty(0, np.uint64)] * ranks.count
+        if not ranks.is_first:
+            parts[0] = self._native.state()
+            self._define(self._definition)
+        for state in filter(len, ranks.trade("merging a metric", parts)):
+            self._native.merge(_arguments.bits("state", state))
+
+    def _message(self, figures: dict[str, float]) -> MetricMsg | UserMetricMsg:
         log_loss = figures.pop("log_loss")
         for name in figures.keys() & {"auc", "uauc", "wuauc"}:
             figures[name] = _NO_AUC if math.isnan(figures[name]) else figures[name]

@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
+from boxps.distributed.ranks import ALONE, Ranks
+from boxps.distributed.rows import Route, Update, push
+from boxps.errors import StateError
 from boxps.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -27,21 +30,34 @@ class Table:
 
     Any number of threads may call it at once. While a pass is open, everything but `len` and
     `stats` raises `StateError`. An int64 key names the uint64 key with the same bits.
+
+    If it is sharded, `len`, `stats` and `to_arrow` are of this rank's keys. All ranks must make its
+    other calls together, each with any keys.
     """
 
-    def __init__(self, native: _core.Table) -> None:
+    def __init__(self, native: _core.Table, ranks: Ranks = ALONE) -> None:
         if not isinstance(native, _core.Table):
             raise TypeError("a Table is not made directly; use boxps.BoxWrapper(...).table")
-        self._native = native
+        self._native, self._ranks = native, ranks
         self._width = native.embedx_dim + native.expand_embed_dim
 
     def __len__(self) -> int:
         """The number of keys that have been pushed and not removed."""
         return len(self._native)
 
+    def total_len(self) -> int:
+        """The same, over all ranks."""
+        return sum(self._ranks.gather("table.total_len", self.__len__))
+
     def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
         """Rows [n, 3 + D + E]: show, click, embed_w, embedx, expand. An unknown key gives zeros."""
         keys = _arguments.bits("keys", keys)
+        if self._ranks.is_alone:
+            return self._pull_own(keys)
+        route = Route(self._ranks, "table.pull", keys)
+        return route.back(self._ranks.together("table.pull", lambda: self._pull_own(route.keys)))
+
+    def _pull_own(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
         rows = np.empty((len(keys), 3 + self._width), np.float32)
         self._native.pull(keys, rows)
         return rows
@@ -75,17 +91,23 @@ class Table:
             slots = _arguments.bits("slots", slots)
             if slots.max(initial=0) > MAX_SLOT:
                 raise ValueError(f"slots must be from 0 to {MAX_SLOT}")
-        self._native.push(
+        update = Update(
             keys,
             grads,
             None if shows is None else _arguments.floats("shows", shows, np.float64, 1),
             None if clicks is None else _arguments.floats("clicks", clicks, np.float64, 1),
             None if slots is None else slots.astype(np.uint32),
         )
+        if self._ranks.is_alone:
+            self._native.push(update)
+        else:
+            push(self._native, self._ranks, update)
 
     def remove(self, keys: ArrayLike) -> int:
         """Removes the keys, and returns how many of them existed."""
-        return self._native.remove(_arguments.bits("keys", keys))
+        keys = _arguments.bits("keys", keys)
+        own = keys if self._ranks.is_alone else Route(self._ranks, "table.remove", keys).keys
+        return sum(self._ranks.gather("table.remove", lambda: self._native.remove(own)))
 
     def to_arrow(self) -> pa.Table:
         """A copy of every row at one moment, sorted by key. `docs/table.md` lists the columns."""
@@ -96,6 +118,8 @@ class Table:
     def import_arrow(self, data: Any) -> int:
         """Adds rows, or replaces those of the same keys, and returns how many were given.
 
+        Every rank must be given the same rows, and keeps those that it owns.
+
         Args:
             data: An Arrow table or stream, or a dict of arrays or tensors, with any of `to_arrow`'s
                 columns and at least `key`. Missing values are zeros; missing state starts afresh.
@@ -105,7 +129,7 @@ class Table:
         """
         from boxps import _arrow
 
-        return _arrow.import_arrow(self._native, data)
+        return _arrow.import_arrow(self._native, self._ranks, data)
 
     def import_paddle(
         self,
@@ -128,11 +152,13 @@ class Table:
             table_id: The number of the folder within `dir`.
             skip_bad_lines: Warn of them, as of rows that have diverged to `nan`, and go on.
         """
-        rows, skipped = _core.import_paddle(
-            self._native,
+        folder, skips = (
             _arguments.local_path("dir", dir),
-            _paddle_format(accessor, optimizer, embedx_optimizer, table_id),
             _arguments.flag("skip_bad_lines", skip_bad_lines),
+        )
+        format = _paddle_format(accessor, optimizer, embedx_optimizer, table_id)
+        rows, skipped = self._ranks.together(
+            "table.import_paddle", lambda: _core.import_paddle(self._native, folder, format, skips)
         )
         if skipped:
             warnings.warn(f"skipped {skipped:,} bad line(s) in {dir}", stacklevel=2)
@@ -152,6 +178,7 @@ class Table:
 
         `shard_num` must be that of the Paddle table. The other keywords are `import_paddle`'s.
         """
+        self._check_whole("export_paddle")
         return _core.export_paddle(
             self._native,
             _arguments.local_path("dir", dir),
@@ -161,7 +188,8 @@ class Table:
 
     def fingerprint(self) -> str:
         """A hex digest of all keys, counts, weights and optimizer state, in whatever order."""
-        return self._native.fingerprint()
+        parts = self._ranks.gather("table.fingerprint", self._native.fingerprint)
+        return f"{sum(int(part, 16) for part in parts) % 2**128:032x}"
 
     def stats(self) -> dict[str, int]:
         """Keys and bytes, in all and by tier, and other counters. `docs/table.md` lists them."""
@@ -170,6 +198,12 @@ class Table:
     def __repr__(self) -> str:
         dims = f"{self._native.embedx_dim} + {self._native.expand_embed_dim}"
         return f"<boxps.Table of {len(self)} keys, dim {dims}>"
+
+    def _check_whole(self, user: str) -> None:
+        if not self._ranks.is_alone:
+            raise StateError(
+                f"{user} needs a whole table, and this one is sharded; save it, and use that"
+            )
 
 
 def _paddle_format(

@@ -16,6 +16,7 @@ from boxps._saving import Commit, Extras, Saved
 from boxps._tape import Tape
 from boxps.batch import Batch, Pull
 from boxps.config import Config, to_stored
+from boxps.distributed import launch
 from boxps.errors import StateError
 from boxps.sources import remote
 from boxps.sources.paths import AnyPath, locate
@@ -34,6 +35,9 @@ class BoxWrapper(Phases):
         config: How the table learns.
         device: `"cpu"`, or `"cuda"` or `"cuda:N"` to keep each open pass in a GPU's memory.
         threads: All the cores that the process may use, by default. No result depends on it.
+        sharded: Whether the table is split among the ranks of `torchrun`. By default it is, if
+            there are several. Each rank then has its own GPU for `"cuda"` and its share of the
+            cores, and all must make the same calls, as `docs/distributed.md` says.
     """
 
     def __init__(
@@ -44,17 +48,19 @@ class BoxWrapper(Phases):
         config: Config | None = None,
         device: str = "cpu",
         threads: int | None = None,
+        sharded: bool | None = None,
     ) -> None:
         super().__init__()
         self._config = Config() if config is None else _arguments.instance("config", config, Config)
-        self._native = _core.BoxWrapper(
-            _arguments.integer("embedx_dim", embedx_dim, 0),
-            _arguments.integer("expand_embed_dim", expand_embed_dim, 0),
-            self._config,
-            _arguments.instance("device", device, str),
-            None if threads is None else _arguments.integer("threads", threads, 1),
-        )
-        self._table = Table(self._native.table)
+        embedx_dim = _arguments.integer("embedx_dim", embedx_dim, 0)
+        expand_embed_dim = _arguments.integer("expand_embed_dim", expand_embed_dim, 0)
+        _arguments.instance("device", device, str)
+        threads = None if threads is None else _arguments.integer("threads", threads, 1)
+        self._ranks = launch.find_ranks(sharded)
+        self._native = self._open((embedx_dim, expand_embed_dim), self._config, device, threads)
+        self._table = Table(self._native.table, self._ranks)
+        # A ready-made network calls other ranks as it runs, so it runs on empty batches too.
+        self._has_network = False
         self._has_loaded = False
         # How the latest records to be learned from were read, or the loaded model's note of that.
         self._schema: ReadSettings | None = None
@@ -78,6 +84,16 @@ class BoxWrapper(Phases):
         """`"cpu"` or `"cuda:N"`."""
         ordinal = self._native.ordinal
         return "cpu" if ordinal is None else f"cuda:{ordinal}"
+
+    @property
+    def rank(self) -> int:
+        """This process's number among the `ranks`, from 0."""
+        return self._ranks.rank
+
+    @property
+    def ranks(self) -> int:
+        """The processes that share the table."""
+        return self._ranks.count
 
     @property
     def embedx_dim(self) -> int:
@@ -115,7 +131,9 @@ class BoxWrapper(Phases):
         ids = _arguments.items("slot_vector", slot_vector)
         slot_ids = [_arguments.integer("each of slot_vector", item, 0, MAX_SLOT) for item in ids]
         omitted = _arguments.names("slot_omit_in_feedpass", slot_omit_in_feedpass)
-        commit = _saving.open_commit(model_path) if os.fspath(model_path) else None
+        commit = (
+            _saving.open_commit(model_path, None, self._ranks) if os.fspath(model_path) else None
+        )
         before = self._config, self._native
         try:
             if os.fspath(conf_file):
@@ -150,7 +168,7 @@ class BoxWrapper(Phases):
             CheckpointError: It cannot be written. Earlier checkpoints are whole.
         """
         extras, is_full = self._extras(tensors, metadata), _arguments.flag("full", full)
-        with _saving.for_writing(dir) as folder:
+        with _saving.for_writing(dir, self._ranks) as folder:
             return _saving.report("checkpoint", dir, self._save(folder, extras, is_full))
 
     def load(self, dir: AnyPath, *, commit: int | None = None) -> Saved:
@@ -167,8 +185,8 @@ class BoxWrapper(Phases):
         """
         self._native.check_usable()
         if commit is None:
-            return _saving.read_latest(dir, self._load)
-        return self._load(_saving.open_commit(dir, commit))
+            return _saving.read_latest(dir, self._load, self._ranks)
+        return self._load(_saving.open_commit(dir, commit, self._ranks))
 
     def save_base(
         self,
@@ -196,8 +214,8 @@ class BoxWrapper(Phases):
             raise ValueError("the batch model and the xbox model each need a folder of their own")
         extras = self._extras(tensors, metadata)
         with (
-            _saving.for_writing(batch_model_path) as batch,
-            _saving.for_writing(xbox_model_path) as xbox,
+            _saving.for_writing(batch_model_path, self._ranks) as batch,
+            _saving.for_writing(xbox_model_path, self._ranks) as xbox,
         ):
             base, checkpoint = self._save_base([xbox, batch], [extras] * 2, day, dtype == "float16")
         first = _saving.report("base", xbox_model_path, base)
@@ -216,7 +234,7 @@ class BoxWrapper(Phases):
         the latest `end_pass(True)`. The keywords are `save`'s.
         """
         extras = self._extras(tensors, metadata)
-        with _saving.for_writing(xbox_model_path) as folder:
+        with _saving.for_writing(xbox_model_path, self._ranks) as folder:
             figures = _core.save_delta(self._native.table, folder, extras, False, None)
         return _saving.report("delta", xbox_model_path, figures)
 
@@ -224,7 +242,7 @@ class BoxWrapper(Phases):
         """Decays all counts once, removes the keys that are then too rare or too long unseen, and
         returns how many it removed."""
         self._native.check_usable()
-        return self._native.table.shrink()
+        return sum(self._ranks.gather("shrink_table", self._native.table.shrink))
 
     def pull(
         self,
@@ -320,7 +338,24 @@ class BoxWrapper(Phases):
     def __repr__(self) -> str:
         dims, native = f"{self.embedx_dim}, {self.expand_embed_dim}", self._native
         host = f"{native.threads} thread(s), {native.simd}"
-        return f"<boxps.BoxWrapper({dims}) on {self.device}, {host}>"
+        rank = "" if self._ranks.is_alone else f", rank {self.rank} of {self.ranks}"
+        return f"<boxps.BoxWrapper({dims}) on {self.device}, {host}{rank}>"
+
+    def _open(
+        self, dims: tuple[int, int], config: Config, device: str, threads: int | None
+    ) -> _core.BoxWrapper:
+        if (ranks := self._ranks).is_alone:
+            return _core.BoxWrapper(*dims, config, device, threads, None)
+
+        def open_share() -> _core.BoxWrapper:
+            own = launch.gpu_of_rank(ranks) if device == "cuda" else device
+            cores = threads or launch.threads_of_rank()
+            return _core.BoxWrapper(*dims, config, own, cores, ranks.native)
+
+        ranks.check_same("a wrapper's settings", {"the width": dims, **to_stored(config)})
+        native = ranks.together("the making of a wrapper", open_share)
+        ranks.transport.use_gpu(ranks, native.ordinal)
+        return native
 
     def _extras(
         self,
@@ -366,10 +401,10 @@ class BoxWrapper(Phases):
         """The config decides the layout of a row, so this takes a new table."""
         if config == self._config:
             return
-        if self._has_loaded or len(self._table):
+        if self._has_loaded or self._table.total_len():
             raise StateError("a conf_file must come before the wrapper's first load or push")
         dims, old = (self.embedx_dim, self.expand_embed_dim), self._native
-        self._native = _core.BoxWrapper(*dims, config, self.device, old.threads)
+        self._native = self._open(dims, config, self.device, old.threads)
         self._native.set_test_mode(old.is_testing)
         self._config, self._table._native = config, self._native.table
 

@@ -5,7 +5,7 @@ pub mod cuda;
 mod lookup;
 mod memory;
 
-pub use cpu::Gathered;
+pub use cpu::{Cpu, Gathered};
 pub use lookup::{Lookup, PassData, Pick};
 pub use memory::{DeviceArray, Input, Output};
 
@@ -25,6 +25,8 @@ pub struct Push<'a> {
     /// What each occurrence in a record counts. `None` means one show, or no click.
     pub shows: Option<Input<'a>>,
     pub clicks: Option<Input<'a>>,
+    /// For each record, the slot that its keys count as being in. `None` if they are in their own.
+    pub record_slots: Option<&'a [u32]>,
     /// For each of its slots, whether the step has those occurrences already, from an earlier pull.
     pub is_repeat: &'a [bool],
     /// For each of its slots of each record, whether those occurrences count. `None` if all do.

@@ -82,7 +82,7 @@ impl Dump {
             );
         }
         let (pass, records) = (batch.pass()?, batch.records());
-        let texts_of = |position| id_and_content(&pass.records, records.get(position));
+        let texts_of = |position| id_and_content(pass.records(), records.get(position));
         let is_kept = |&position: &usize| match self.sampling {
             Sampling::All => true,
             Sampling::ById(interval) => xxh64(texts_of(position)[0], 0).is_multiple_of(interval),

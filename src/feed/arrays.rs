@@ -2,29 +2,13 @@
 
 use std::hint::select_unpredictable;
 use std::iter::StepBy;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::slice::IterMut;
 use std::sync::OnceLock;
 
 use super::cells::{Cell, KeyRule};
 use super::keys::are_canonical;
-
-/// Values whose memory may be another library's.
-pub struct Shared<T>(pub Box<dyn AsRef<[T]> + Send + Sync>);
-
-impl<T> Deref for Shared<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        (*self.0).as_ref()
-    }
-}
-
-impl<T: Send + Sync + 'static> From<Vec<T>> for Shared<T> {
-    fn from(values: Vec<T>) -> Self {
-        Self(Box::new(values))
-    }
-}
+use crate::buffer::Shared;
 
 pub enum Array {
     /// A null is the empty text.

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use xxhash_rust::xxh3::Xxh3Default;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::chunk::{Cells, Chunk};
 use super::schema::Widths;
+use crate::random::mix;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bookmark {
@@ -17,40 +18,28 @@ pub struct Bookmark {
     pub digest: u64,
 }
 
-/// For each kind of column, the hash of its values and of its cells' lengths. Saved runs have its
-/// result, so it must never change.
-#[derive(Clone, Default)]
-pub(super) struct RecordsDigest([[Xxh3Default; 2]; 6]);
-
-impl RecordsDigest {
-    pub fn add(&mut self, chunk: &Chunk, widths: Widths, records: &Range<usize>) {
-        let [keys, ints, floats, texts, dense_ints, dense_floats] = &mut self.0;
-        let cells = |width: usize| records.start * width..records.end * width;
-        add_cells(keys, &chunk.keys, cells(widths.keys));
-        add_cells(ints, &chunk.ints, cells(widths.ints));
-        add_cells(floats, &chunk.floats, cells(widths.floats));
-        add_cells(texts, &chunk.texts, cells(widths.texts));
-        add_cells(dense_ints, &chunk.dense_ints, cells(widths.dense_ints));
-        add_cells(dense_floats, &chunk.dense_floats, cells(widths.dense_floats));
-    }
-
-    pub fn finish(&self) -> u64 {
-        let mut all = Xxh3Default::new();
-        self.0.iter().flatten().for_each(|part| all.update(&part.digest().to_le_bytes()));
-        all.digest()
-    }
+/// The sum of the records' hashes, each seeded by its number in the file, so that any rank can add
+/// any of them. Saved runs have the result, so it must never change.
+pub(super) fn digest(chunk: &Chunk, widths: Widths, records: Range<usize>, first: u64) -> u64 {
+    records.zip(first..).fold(0, |sum, (record, number)| {
+        let hash = add(number, &chunk.keys, widths.keys, record);
+        let hash = add(hash, &chunk.ints, widths.ints, record);
+        let hash = add(hash, &chunk.floats, widths.floats, record);
+        let hash = add(hash, &chunk.texts, widths.texts, record);
+        let hash = add(hash, &chunk.dense_ints, widths.dense_ints, record);
+        sum.wrapping_add(add(hash, &chunk.dense_floats, widths.dense_floats, record))
+    })
 }
 
-fn add_cells<T: Pod>(
-    [values, lengths]: &mut [Xxh3Default; 2],
-    column: &Cells<T>,
-    cells: Range<usize>,
-) {
-    let span = column.start(cells.start)..column.start(cells.end);
-    values.update(bytemuck::cast_slice(&column.values[span]));
-    let low_bytes: Vec<u8> = match column.ends.is_empty() {
-        true => vec![1; cells.len()],
-        false => cells.map(|cell| column.span(cell).len() as u8).collect(),
-    };
-    lengths.update(&low_bytes);
+#[inline]
+fn add<T: Pod>(mut hash: u64, column: &Cells<T>, width: usize, record: usize) -> u64 {
+    let first = record * width;
+    for cell in 0..if column.ends.is_empty() { 0 } else { width } {
+        let len = column.span(first + cell).len() as u64;
+        hash = if len == 1 { hash } else { mix(hash ^ ((cell as u64) << 32 | len)) };
+    }
+    match &column.values[column.start(first)..column.start(first + width)] {
+        [] => hash,
+        values => xxh3_64_with_seed(bytemuck::cast_slice(values), hash),
+    }
 }

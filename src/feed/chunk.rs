@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::schema::{Schema, Weighted, Widths};
 use crate::error::Error;
 
@@ -74,7 +76,7 @@ impl<T: Copy> Cells<T> {
 }
 
 /// Why a line is not a record.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {
     /// An index into the schema's slots.
     pub slot: Option<usize>,
@@ -95,6 +97,7 @@ pub fn quoted(token: &[u8]) -> String {
     format!("'{}{rest}'", shown.escape_ascii())
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Rejected {
     /// How many of the chunk's records come before it.
     pub record: u32,
@@ -130,6 +133,8 @@ pub struct Chunk {
     pub origin: Origin,
     /// The reader's transform has replaced the records.
     pub is_transformed: bool,
+    /// Another rank has its values.
+    pub is_foreign: bool,
     /// The read error that came in place of this chunk's text.
     pub failure: Option<Error>,
     /// For a parser's use within a line.
@@ -142,8 +147,12 @@ pub struct Chunk {
 #[derive(Clone)]
 pub struct Origin {
     pub path: Arc<Path>,
+    /// The number of its file in the list.
+    pub file: usize,
     pub starts_file: bool,
     pub ends_file: bool,
+    /// The next rank has what follows in the file.
+    pub ends_section: bool,
     /// It is a table, whose records are counted as rows and not as lines.
     pub has_rows: bool,
     pub bytes: usize,
@@ -155,7 +164,9 @@ impl Default for Origin {
     fn default() -> Self {
         Self {
             path: Path::new("").into(),
+            file: 0,
             starts_file: false,
+            ends_section: false,
             ends_file: false,
             has_rows: false,
             bytes: 0,

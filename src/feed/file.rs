@@ -115,6 +115,16 @@ impl InputFile {
         Ok(file)
     }
 
+    /// Bytes that need no decoding.
+    pub fn of_text(bytes: Bytes) -> Self {
+        Self { ahead: Cursor::default(), rest: Opened::Other(bytes), cancel: Arc::default() }
+    }
+
+    /// The file itself, if it has the very bytes that this gives, and can be read at any offset.
+    pub fn plain(&self) -> io::Result<Option<File>> {
+        if let Opened::Plain(file) = &self.rest { file.try_clone().map(Some) } else { Ok(None) }
+    }
+
     fn through<R: Read + Send + 'static>(
         self,
         layer: impl FnOnce(Bytes) -> io::Result<R>,

@@ -14,13 +14,28 @@ use super::csv::{CsvFile, CsvOpener, Row};
 use super::file::{InputFile, StreamOpener, Transport};
 use super::multislot::MultiSlot;
 use super::pairs::Pairs;
-use super::source::Lines;
+use super::sections::Sections;
+use super::source::{BYTE_ORDER_MARK, Lines};
 use super::{Format, ReadOptions, Schema};
 use crate::error::{Error, Result};
+use crate::ranks::Ranks;
 use crate::threads::{Cancel, lock};
 
-/// Gives the next batch of a table, and whether it is the last.
-pub type Batches = Box<dyn FnMut() -> Result<(SourceBatch, bool)> + Send>;
+/// The chunks in a section of a plain file.
+const SECTION_CHUNKS: usize = 4;
+
+/// What ends with a batch.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Ending {
+    #[default]
+    Nothing,
+    Section,
+    File,
+}
+
+/// Gives the next batch of a table, or `None` if other ranks have all the rest. Section `s` of file
+/// `f` is that of rank `(f + s) % ranks`.
+pub type Batches = Box<dyn FnMut() -> Result<Option<(SourceBatch, Ending)>> + Send>;
 
 enum Content {
     /// In a local file, unless there is an opener.
@@ -81,11 +96,22 @@ enum Dialect {
 }
 
 enum Open {
-    /// The dialect is known from the first lines that are not blank. The bytes are those of a row
-    /// whose quote is still open.
-    Text(Box<Lines>, Option<Dialect>, Vec<u8>),
-    /// With the latest batch, its rows that are left, and whether it is the last.
-    Batches(Arc<Mutex<Batches>>, Arc<SourceBatch>, Range<usize>, bool),
+    Text(Box<Text>),
+    /// With the latest batch, and its rows that are left.
+    Batches(Arc<Mutex<Batches>>, Arc<SourceBatch>, Range<usize>, Ending),
+}
+
+#[derive(Default)]
+struct Text {
+    /// `None` between two sections.
+    lines: Option<Lines>,
+    /// It is known from the first lines that are not blank.
+    dialect: Option<Dialect>,
+    /// A row whose quote is still open.
+    carried: Vec<u8>,
+    /// This rank's, if the file is cut into any.
+    sections: Option<Sections>,
+    is_before_last_section: bool,
 }
 
 /// What is to be parsed, besides the text.
@@ -98,7 +124,12 @@ pub enum Piece {
 
 pub struct Intake {
     inputs: std::vec::IntoIter<Input>,
-    open: Option<(Arc<Path>, Open)>,
+    /// The number of the next of those.
+    next_file: usize,
+    /// With the origin of its next piece.
+    open: Option<(Origin, Open)>,
+    /// Those that share the inputs.
+    ranks: Ranks,
     format: Format,
     /// That of the format, unless it is CSV. Criteo's may have a second, for files with no label.
     parsers: Vec<Arc<dyn LineParser>>,
@@ -108,6 +139,7 @@ pub struct Intake {
 }
 
 impl Intake {
+    /// The inputs are those from the options' `start` on.
     pub fn new(inputs: Vec<Input>, schema: &Arc<Schema>, options: &ReadOptions) -> Result<Self> {
         let ReadOptions { format, drop_padding, cells, .. } = options;
         let parsers: Vec<Arc<dyn LineParser>> = match *format {
@@ -128,7 +160,9 @@ impl Intake {
         };
         Ok(Self {
             inputs: inputs.into_iter(),
+            next_file: options.start.map_or(0, |start| start.files),
             open: None,
+            ranks: if options.is_shared { options.ranks.clone() } else { Ranks::default() },
             format: *format,
             parsers,
             csv: options.csv.clone(),
@@ -148,59 +182,123 @@ impl Intake {
         self.open.is_none() && self.inputs.len() == 0
     }
 
-    /// The next piece of one input, or `None` at the end of all. It may fill `text`.
+    /// This rank's next piece of one input, or `None` at the end of all. It may fill `text`.
     pub fn read(&mut self, text: &mut Vec<u8>, cancel: &Cancel) -> Result<Option<(Origin, Piece)>> {
-        let starts_file = self.open.is_none();
-        let Some((path, mut open)) =
-            self.open.take().map(Ok).or_else(|| self.open_next(cancel)).transpose()?
-        else {
-            return Ok(None);
-        };
-        let mut origin = Origin { path: Arc::clone(&path), starts_file, ..Origin::default() };
-        let piece = match &mut open {
-            Open::Batches(next, batch, left, is_last) => {
+        while !self.is_finished() {
+            let open =
+                self.open.take().map_or_else(|| self.open_next(cancel), |open| Ok(Some(open)));
+            let Some((mut origin, mut open)) = open? else { continue };
+            let Some(piece) = self.read_from(&mut open, &mut origin, text, cancel)? else {
+                continue;
+            };
+            let next =
+                Origin { path: Arc::clone(&origin.path), file: origin.file, ..Origin::default() };
+            self.open = (!origin.ends_file).then_some((next, open));
+            return Ok(Some((origin, piece)));
+        }
+        Ok(None)
+    }
+
+    fn read_from(
+        &self,
+        open: &mut Open,
+        origin: &mut Origin,
+        text: &mut Vec<u8>,
+        cancel: &Cancel,
+    ) -> Result<Option<Piece>> {
+        let path = Arc::clone(&origin.path);
+        match open {
+            Open::Batches(next, batch, left, ending) => {
                 if left.start == left.end {
                     let next = Arc::clone(next);
-                    let latest = cancel.abandoning(move || lock(&next)())??;
-                    (*left, *batch, *is_last) = (0..latest.0.rows, Arc::new(latest.0), latest.1);
+                    let Some(latest) = cancel.abandoning(move || lock(&next)())?? else {
+                        return Ok(None);
+                    };
+                    (*left, *batch, *ending) = (0..latest.0.rows, Arc::new(latest.0), latest.1);
                 }
                 // Large batches are decoded faster, and small pieces are hashed faster.
                 let count = (self.chunk_bytes / size_of::<u64>()).div_ceil(batch.columns.len() + 1);
                 let rows = left.start..left.end.min(left.start + count.max(1));
                 left.start = rows.end;
-                (origin.ends_file, origin.has_rows) = (*is_last && left.start == left.end, true);
-                Piece::Batch(Arc::clone(batch), rows)
+                let ending = if left.start == left.end { *ending } else { Ending::Nothing };
+                (origin.ends_file, origin.ends_section) =
+                    (ending == Ending::File, ending == Ending::Section);
+                origin.has_rows = true;
+                Ok(Some(Piece::Batch(Arc::clone(batch), rows)))
             }
-            Open::Text(lines, dialect, carried) => {
-                lines.read(text, &mut origin, cancel).map_err(Error::file(&path))?;
-                if dialect.is_none() && !text.trim_ascii_start().is_empty() {
-                    *dialect = Some(self.choose(&path, text)?);
+            Open::Text(open) => {
+                if let (None, Some(sections)) = (&open.lines, &mut open.sections)
+                    && let Some(section) = sections.next(cancel).map_err(Error::file(&path))?
+                {
+                    open.lines = Some(Lines::new(section.file, self.chunk_bytes));
+                    (origin.starts_file, open.is_before_last_section) =
+                        (section.is_first, !section.is_last);
                 }
-                cut(dialect.clone(), text, carried, origin.ends_file)
+                let Some(lines) = &mut open.lines else { return Ok(None) };
+                lines.read(text, origin, cancel).map_err(Error::file(&path))?;
+                if origin.ends_file && open.is_before_last_section {
+                    (origin.ends_file, origin.ends_section, open.lines) = (false, true, None);
+                }
+                if open.dialect.is_none() && !text.trim_ascii_start().is_empty() {
+                    open.dialect = Some(self.choose(&path, text)?);
+                }
+                Ok(Some(cut(open.dialect.clone(), text, &mut open.carried, origin.ends_file)))
             }
-        };
-        self.open = (!origin.ends_file).then_some((path, open));
-        Ok(Some((origin, piece)))
+        }
     }
 
-    fn open_next(&mut self, cancel: &Cancel) -> Option<Result<(Arc<Path>, Open)>> {
-        let Input { name, content } = self.inputs.next()?;
+    /// `None` if another rank has all of it.
+    fn open_next(&mut self, cancel: &Cancel) -> Result<Option<(Origin, Open)>> {
+        let Some(Input { name, content }) = self.inputs.next() else { return Ok(None) };
+        let (file, ranks) = (self.next_file, self.ranks.count());
+        self.next_file += 1;
+        let first_section = (self.ranks.rank() + ranks - file % ranks) % ranks;
+        let starts_file = first_section == 0;
+        let origin = Origin { path: name.as_path().into(), file, starts_file, ..Origin::default() };
+        if matches!(content, Content::Text(None))
+            && let Some(text) = self.in_sections(&name, first_section, cancel)?
+        {
+            return Ok(Some((origin, Open::Text(Box::new(text)))));
+        }
         let file = match content {
             Content::Batches(batches) => {
-                return Some(Ok((
-                    name.into(),
-                    Open::Batches(Arc::new(Mutex::new(batches)), Arc::default(), 0..0, false),
-                )));
+                let (next, ending) = (Arc::new(Mutex::new(batches)), Ending::Nothing);
+                return Ok(Some((origin, Open::Batches(next, Arc::default(), 0..0, ending))));
             }
-            Content::Peeked(file) => Ok(file),
+            _ if !starts_file => return Ok(None),
+            Content::Peeked(file) => file,
             Content::Text(stream) => {
                 InputFile::open(&name, stream.as_ref(), &self.transport, cancel)
+                    .map_err(Error::file(&name))?
             }
         };
-        let lines = file
-            .map(|file| Box::new(Lines::new(file, self.chunk_bytes)))
-            .map_err(Error::file(&name));
-        Some(lines.map(|lines| (name.into(), Open::Text(lines, None, Vec::new()))))
+        let lines = Some(Lines::new(file, self.chunk_bytes));
+        Ok(Some((origin, Open::Text(Box::new(Text { lines, ..Text::default() })))))
+    }
+
+    /// `None` unless the file is worth cutting, and any line of it can be parsed by itself. That of
+    /// a CSV may lie within quotes.
+    fn in_sections(&self, path: &Path, first: usize, cancel: &Cancel) -> Result<Option<Text>> {
+        let (bytes, failed) = (SECTION_CHUNKS * self.chunk_bytes, Error::file(path));
+        let is_large = |info: std::fs::Metadata| info.is_file() && info.len() > bytes as u64;
+        if self.ranks.is_alone()
+            || self.format == Format::Table
+            || self.transport.command.is_some()
+            || !path.metadata().map(is_large).map_err(&failed)?
+        {
+            return Ok(None);
+        }
+        let mut file = InputFile::open(path, None, &self.transport, cancel).map_err(&failed)?;
+        let Some(plain) = file.plain().map_err(&failed)? else { return Ok(None) };
+        let head = file.peek(self.chunk_bytes, cancel).map_err(&failed)?;
+        let head = &head[..memchr::memrchr(b'\n', head).map_or(0, |end| end + 1)];
+        let mut head = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head).to_vec();
+        if head.trim_ascii().is_empty() {
+            return Ok(None);
+        }
+        let dialect @ Dialect::Lines(_) = self.choose(path, &mut head)? else { return Ok(None) };
+        let sections = Sections::new(plain, bytes, first, self.ranks.count()).map_err(&failed)?;
+        Ok(Some(Text { dialect: Some(dialect), sections: Some(sections), ..Text::default() }))
     }
 
     /// Also blanks a header's lines.

@@ -5,22 +5,28 @@
 //! and copying overlap, and the file is read once from front to back, which also suits a pipe.
 //!
 //! A transform is a user's code, so it sees the chunks in order and only on the calling thread.
+//!
+//! Ranks that share their inputs each parse a part of them, and then deal the pass's records out.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
-use super::bookmark::RecordsDigest;
-use super::chunk::{Chunk, EXAMPLES, Rejected};
+use super::chunk::{Chunk, EXAMPLES};
 use super::columns::Columns;
 use super::criteo::Criteo;
+use super::deal::{Standing, deal};
 use super::intake::Intake;
+use super::output::{Output, Position};
+use super::relay::Relay;
 use super::{
     Bookmark, CellOptions, CsvOpener, Input, Notation, Records, Schema, SchemaOptions, Slot,
     Transform, Transport,
 };
-use crate::error::{BadLine, Error, Result, require};
+use crate::error::{Error, Result, require};
+use crate::ranks::Ranks;
 use crate::threads::{Cancel, Pool, lock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +44,8 @@ const ROUND_CHUNKS: usize = 32;
 
 const SKIPPED_AT_ONCE: u64 = 1 << 16;
 
-/// So few bad lines are skipped whatever their share.
-const FEW_BAD_LINES: u64 = 20;
+/// A rank reports this often, so that a long parse is not taken for a dead rank.
+const REPORT_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct ReadOptions {
@@ -63,6 +69,9 @@ pub struct ReadOptions {
     pub transform: Option<Transform>,
     /// Where to begin. Only a reader that is given one makes bookmarks that can be checked.
     pub start: Option<Bookmark>,
+    pub ranks: Ranks,
+    /// Whether all ranks have the same inputs. If not, each reads all of its own.
+    pub is_shared: bool,
 }
 
 impl ReadOptions {
@@ -82,6 +91,8 @@ impl ReadOptions {
             transport: Transport::default(),
             transform: None,
             start: None,
+            ranks: Ranks::default(),
+            is_shared: true,
         }
     }
 
@@ -105,25 +116,10 @@ struct Inflow {
 #[derive(Default)]
 struct Chunks {
     parked: BTreeMap<u64, Chunk>,
+    /// The number of the first that has not been used up.
+    next: u64,
     spare: Vec<Chunk>,
     spare_text: Vec<Vec<u8>>,
-}
-
-/// How far the output has got.
-#[derive(Default)]
-struct Position {
-    chunk: u64,
-    /// Records and bad lines of that chunk that went into earlier passes.
-    record: usize,
-    rejected: usize,
-    /// Lines of its file that come before it.
-    line: u64,
-    /// Its digest is brought up to date only at the end of a pass.
-    bookmark: Bookmark,
-    digest: Option<Box<RecordsDigest>>,
-    /// The records and bad lines of all earlier passes.
-    records: u64,
-    skipped: u64,
 }
 
 pub struct Reader {
@@ -132,8 +128,11 @@ pub struct Reader {
     has_started: bool,
     /// The bookmark to begin at, and its file, until it has been reached.
     start: Option<(Bookmark, PathBuf)>,
-    threads: usize,
-    chunks_per_round: usize,
+    ranks: Ranks,
+    /// Present if other ranks share the inputs.
+    relay: Option<Relay>,
+    /// The memory that the latest pass was parsed into, before it was dealt.
+    spare: Option<Records>,
 }
 
 /// What the tasks share.
@@ -141,10 +140,11 @@ struct Parsing {
     schema: Arc<Schema>,
     columns: Option<Columns>,
     skip_bad_lines: bool,
-    max_bad_share: f64,
     transform: Option<Transform>,
     input: Mutex<Inflow>,
     chunks: Mutex<Chunks>,
+    threads: usize,
+    chunks_per_round: usize,
 }
 
 impl Reader {
@@ -155,115 +155,259 @@ impl Reader {
         let schema = Arc::new(options.schema()?);
         let has_columns = matches!(options.format, Format::Table | Format::Criteo);
         let files = options.start.map_or(0, |start| start.files);
+        let relay = (options.is_shared && !options.ranks.is_alone()).then(|| {
+            let paths = inputs.iter().map(|input| input.name.as_path().into()).collect();
+            Relay::new(options.ranks.clone(), paths, files)
+        });
         let inputs: Vec<_> = inputs.into_iter().skip(files).collect();
         let start = options.start.filter(|start| start.records > 0);
         let start = start.zip(inputs.first().map(|input| input.name.clone()));
         let position = Position {
             bookmark: Bookmark { files, ..Bookmark::default() },
-            digest: options.start.map(|_| Box::default()),
+            has_digest: options.start.is_some(),
+            skip_bad_lines: options.skip_bad_lines,
+            max_bad_share: options.max_bad_share,
             ..Position::default()
         };
         let source = Intake::new(inputs, &schema, &options)?;
         let parsing = Parsing {
             columns: has_columns.then(|| Columns::new(&schema, &options.cells)).transpose()?,
             schema,
-            max_bad_share: options.max_bad_share,
             skip_bad_lines: options.skip_bad_lines,
             transform: options.transform,
             input: Mutex::new(Inflow { source, chunks_read: 0 }),
             chunks: Mutex::default(),
-        };
-        Ok(Self {
-            parsing,
-            position,
-            has_started: false,
-            start,
             threads: options.threads,
             chunks_per_round: (ROUND_BYTES / options.chunk_bytes).clamp(1, ROUND_CHUNKS),
-        })
+        };
+        let (ranks, spare) = (options.ranks, None);
+        Ok(Self { parsing, position, has_started: false, start, ranks, relay, spare })
     }
 
-    /// The next `limit` records, or all that are left. After an error, discard the reader.
+    /// This rank's part of the next `limit` records, or of all that are left. After an error,
+    /// discard the reader.
     ///
     /// They go into the memory of `recycled`, which saves clearing fresh pages.
     pub fn read(
-        &mut self,
-        limit: Option<usize>,
-        mut recycled: Option<Records>,
-        pool: &Pool,
-        cancel: &Cancel,
-    ) -> Result<Records> {
-        if let Some((start, path)) = self.start.take() {
-            // Parsing is the one way to find a record that works for every kind of input.
-            let mut left = start.records;
-            while left > 0 && self.position.bookmark.files == start.files {
-                let count = left.min(SKIPPED_AT_ONCE);
-                recycled = Some(self.read_next(Some(count as usize), recycled, pool, cancel)?);
-                left -= count;
-            }
-            if self.position.digest.as_ref().map(|digest| digest.finish()) != Some(start.digest) {
-                return Err(Error::Data(format!(
-                    "{} has changed in its first {} records, which have been trained on",
-                    path.display(),
-                    start.records
-                )));
-            }
-        }
-        self.read_next(limit, recycled, pool, cancel)
-    }
-
-    fn read_next(
         &mut self,
         limit: Option<usize>,
         recycled: Option<Records>,
         pool: &Pool,
         cancel: &Cancel,
     ) -> Result<Records> {
+        self.go_to_start(pool, cancel)?;
+        if self.ranks.is_alone() {
+            return Ok(self.parse(limit, recycled, pool, cancel)?.0);
+        }
+        let (spare, ranks) = (self.spare.take(), self.ranks.clone());
+        let (parsed, standing) = if self.relay.is_some() {
+            self.parse(limit, spare, pool, cancel)?
+        } else {
+            let limit = limit.map(|limit| limit.div_ceil(ranks.count()));
+            let (mut parsed, _) = self.parse(limit, spare, pool, cancel)?;
+            add_up_reports(&mut parsed, &ranks)?;
+            if !parsed.schema.prefix().logkey {
+                self.spare = recycled;
+                return Ok(parsed);
+            }
+            let standing = Standing::by_rank(&parsed, &ranks)?;
+            (parsed, standing)
+        };
+        let dealt = deal(&parsed, &standing, None, recycled, &ranks, cancel)?;
+        self.spare = limit.map(|_| parsed);
+        Ok(dealt)
+    }
+
+    /// Parsing is the one way to find a record that works for every kind of input.
+    fn go_to_start(&mut self, pool: &Pool, cancel: &Cancel) -> Result<()> {
+        let Some((start, path)) = self.start.take() else { return Ok(()) };
+        let (mut left, mut skipped) = (start.records, None);
+        while left > 0 && self.position.bookmark.files == start.files {
+            let count = left.min(SKIPPED_AT_ONCE);
+            skipped = Some(self.parse(Some(count as usize), skipped, pool, cancel)?.0);
+            left -= count;
+        }
+        let digest = self.digest(self.position.digest)?;
+        if digest != start.digest {
+            return Err(Error::Data(format!(
+                "{} has changed in its first {} records, which have been trained on",
+                path.display(),
+                start.records
+            )));
+        }
+        Ok(())
+    }
+
+    fn digest(&self, own: u64) -> Result<u64> {
+        match self.relay {
+            Some(_) if self.position.has_digest => {
+                Ok(self.ranks.gather("a digest", own)?.into_iter().fold(0, u64::wrapping_add))
+            }
+            _ => Ok(own),
+        }
+    }
+
+    fn parse(
+        &mut self,
+        limit: Option<usize>,
+        recycled: Option<Records>,
+        pool: &Pool,
+        cancel: &Cancel,
+    ) -> Result<(Records, Standing)> {
         let parsing = &self.parsing;
         if !std::mem::replace(&mut self.has_started, true) {
             lock(&parsing.input).source.check_files(cancel)?;
         }
-        let output = Mutex::new(Output {
-            parsing,
-            position: &mut self.position,
-            records: Records::new(Arc::clone(&parsing.schema), recycled),
-            limit: limit.unwrap_or(usize::MAX),
-            cancel,
-            error: None,
-        });
+        let mut output = Output::new(&mut self.position, &parsing.schema, limit, recycled);
+        match &mut self.relay {
+            Some(relay) => {
+                parsing.fill_together(&mut output, relay, self.ranks.count(), pool, cancel)?
+            }
+            None => parsing.fill(&mut output, pool, cancel)?,
+        }
+        let (mut records, standing) = output.finish()?;
+        records.end.digest = self.digest(self.position.digest)?;
+        Ok((records, standing))
+    }
+}
+
+/// Makes the figures of a rank's own inputs those of all ranks.
+fn add_up_reports(records: &mut Records, ranks: &Ranks) -> Result<()> {
+    let mut own = std::mem::take(&mut records.skipped);
+    // A path that is not UTF-8 could not be sent.
+    own.examples.iter_mut().for_each(|line| line.path = line.path.display().to_string().into());
+    for (skipped, bytes) in
+        ranks.gather("a load", (own, std::mem::take(&mut records.text_bytes)))?
+    {
+        records.text_bytes += bytes;
+        records.skipped.count += skipped.count;
+        records.skipped.examples.extend(skipped.examples);
+    }
+    records.skipped.examples.truncate(EXAMPLES);
+    Ok(())
+}
+
+impl Parsing {
+    fn fill(&self, output: &mut Output<'_>, pool: &Pool, cancel: &Cancel) -> Result<()> {
+        let state = Mutex::new((output, Ok(true)));
+        let drain = |(output, wants_more): &mut (&mut Output<'_>, Result<bool>)| {
+            if matches!(wants_more, Ok(true)) {
+                *wants_more = self.drain(output, cancel);
+            }
+            matches!(wants_more, Ok(true))
+        };
+        while drain(&mut lock(&state)) && !self.is_spent() {
+            cancel.check()?;
+            self.parse_round(pool, cancel, || {
+                self.transform.is_some()
+                    || state.try_lock().map_or(true, |mut state| drain(&mut state))
+            });
+        }
+        state.into_inner().unwrap_or_else(PoisonError::into_inner).1.map(drop)
+    }
+
+    /// Takes in the chunks that are next in order, and returns whether it wants more.
+    fn drain(&self, output: &mut Output<'_>, cancel: &Cancel) -> Result<bool> {
+        while output.room() > 0 {
+            let Some(mut chunk) = self.unpark(cancel)? else { return Ok(true) };
+            let (is_used_up, mut chunks) = (output.take_from(&mut chunk)?, lock(&self.chunks));
+            if is_used_up {
+                chunks.spare.push(chunk);
+            } else {
+                chunks.next -= 1;
+                let number = chunks.next;
+                chunks.parked.insert(number, chunk);
+            }
+        }
+        Ok(false)
+    }
+
+    fn fill_together(
+        &self,
+        output: &mut Output<'_>,
+        relay: &mut Relay,
+        ranks: usize,
+        pool: &Pool,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        loop {
+            while output.room() > 0
+                && let Some(chunk) = relay.front()?
+            {
+                if output.take_from(chunk)? {
+                    let (used, mut chunks) = (relay.pop(), lock(&self.chunks));
+                    let has_room = chunks.spare.len() < pool.threads() * self.chunks_per_round;
+                    chunks.spare.extend(used.filter(|_| has_room));
+                }
+            }
+            if output.room() == 0 || relay.is_finished() {
+                return Ok(());
+            }
+            // However far a rank gets, the passes are the same.
+            let (mut backlog, mut fresh, start) = (relay.backlog(), Vec::new(), Instant::now());
+            while backlog.is_none_or(|records| records < output.room().div_ceil(ranks))
+                && relay.failure.is_none()
+                && !self.is_spent()
+                && start.elapsed() < REPORT_PERIOD
+            {
+                cancel.check()?;
+                self.parse_round(pool, cancel, || true);
+                while let Some(chunk) = self.unpark(cancel).unwrap_or_else(|error| {
+                    relay.failure = Some(error);
+                    None
+                }) {
+                    backlog = Some(backlog.unwrap_or(0) + chunk.records);
+                    fresh.push(chunk);
+                }
+            }
+            cancel.check()?;
+            relay.announce(fresh, self.is_spent())?;
+        }
+    }
+
+    fn is_spent(&self) -> bool {
+        lock(&self.input).source.is_finished()
+    }
+
+    /// The next chunk in order, transformed, if it has been parsed.
+    fn unpark(&self, cancel: &Cancel) -> Result<Option<Chunk>> {
+        let mut chunk = {
+            let Chunks { parked, next, .. } = &mut *lock(&self.chunks);
+            let Some(chunk) = parked.remove(next) else { return Ok(None) };
+            *next += 1;
+            chunk
+        };
+        chunk.failure.take().map_or(Ok(()), Err)?;
+        if let Some(transform) = &self.transform
+            && chunk.records > 0
+            && !std::mem::replace(&mut chunk.is_transformed, true)
+        {
+            cancel.check()?;
+            chunk.transform(&self.schema, transform)?;
+        }
+        Ok(Some(chunk))
+    }
+
+    /// Parses some chunks on all threads. After each, `goes_on` can end the round.
+    fn parse_round(&self, pool: &Pool, cancel: &Cancel, goes_on: impl Fn() -> bool + Sync) {
         let threads = self.threads.min(pool.threads());
         // A worker can stand down between tasks, so there are as many as the limit allows.
         let tasks =
             if threads < pool.threads() { threads } else { threads * self.chunks_per_round };
-        while lock(&output).drain() && !lock(&parsing.input).source.is_finished() {
-            cancel.check()?;
-            let wants_more = AtomicBool::new(true);
-            pool.run(tasks, |_| {
-                for _ in 0..threads * self.chunks_per_round / tasks {
-                    if !wants_more.load(Ordering::Relaxed) || cancel.check().is_err() {
-                        return;
-                    }
-                    parsing.parse_next(cancel);
-                    if parsing.transform.is_none()
-                        && output.try_lock().is_ok_and(|mut output| !output.drain())
-                    {
-                        wants_more.store(false, Ordering::Relaxed);
-                    }
+        let wants_more = AtomicBool::new(true);
+        pool.run(tasks, |_| {
+            for _ in 0..threads * self.chunks_per_round / tasks {
+                if !wants_more.load(Ordering::Relaxed) || cancel.check().is_err() {
+                    return;
                 }
-            });
-        }
-        let mut output = output.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let Position { bookmark, digest, .. } = &*output.position;
-        let digest = digest.as_ref().map_or(0, |digest| digest.finish());
-        output.records.end = Bookmark { digest, ..*bookmark };
-        output.error.take().map_or_else(|| output.check_bad_share(), Err)?;
-        output.position.records += output.records.len() as u64;
-        output.position.skipped += output.records.skipped.count;
-        Ok(output.records)
+                self.parse_next(cancel);
+                if !goes_on() {
+                    wants_more.store(false, Ordering::Relaxed);
+                }
+            }
+        });
     }
-}
 
-impl Parsing {
     fn parse_next(&self, cancel: &Cancel) {
         let (mut chunk, mut text) = {
             let mut chunks = lock(&self.chunks);
@@ -283,125 +427,5 @@ impl Parsing {
         let mut chunks = lock(&self.chunks);
         chunks.parked.insert(number, chunk);
         chunks.spare_text.push(text);
-    }
-}
-
-struct Output<'a> {
-    parsing: &'a Parsing,
-    position: &'a mut Position,
-    records: Records,
-    limit: usize,
-    cancel: &'a Cancel,
-    error: Option<Error>,
-}
-
-impl Output<'_> {
-    /// Takes in the chunks that are next in order, and returns whether it wants more.
-    fn drain(&mut self) -> bool {
-        while self.error.is_none() && self.records.len() < self.limit {
-            let number = self.position.chunk;
-            let Some(mut chunk) = lock(&self.parsing.chunks).parked.remove(&number) else {
-                return true;
-            };
-            self.error = self.take_from(&mut chunk).err();
-            let mut chunks = lock(&self.parsing.chunks);
-            if self.position.chunk == number {
-                chunks.parked.insert(number, chunk);
-            } else {
-                chunks.spare.push(chunk);
-            }
-        }
-        false
-    }
-
-    fn take_from(&mut self, chunk: &mut Chunk) -> Result<()> {
-        if let Some(error) = chunk.failure.take() {
-            return Err(error);
-        }
-        if let Some(transform) = &self.parsing.transform
-            && chunk.records > 0
-            && !std::mem::replace(&mut chunk.is_transformed, true)
-        {
-            self.cancel.check()?;
-            chunk.transform(&self.parsing.schema, transform)?;
-        }
-        if std::mem::take(&mut chunk.origin.starts_file) {
-            self.position.line = 0;
-            self.position.digest.iter_mut().for_each(|digest| **digest = RecordsDigest::default());
-        }
-        let start = self.position.record;
-        let room = self.limit - self.records.len();
-        let end = start + room.min(chunk.records - start);
-        let fills_pass = end - start == room;
-        // A bad line belongs to the pass of the record that follows it.
-        for rejected in &chunk.rejected[self.position.rejected..] {
-            if fills_pass && rejected.record as usize >= end {
-                break;
-            }
-            self.position.rejected += 1;
-            self.reject(chunk, rejected)?;
-        }
-        if self.records.len() + (end - start) > Records::MAX_LEN {
-            return Err(Error::Exhausted(format!(
-                "a pass holds at most {} records; read the files as several passes",
-                Records::MAX_LEN
-            )));
-        }
-        self.records.append(chunk, start..end)?;
-        self.records.text_bytes += std::mem::take(&mut chunk.origin.bytes) as u64;
-        self.position.record = end;
-        let position = &mut *self.position;
-        position.bookmark.records += (end - start) as u64;
-        if let Some(digest) = &mut position.digest {
-            digest.add(chunk, self.parsing.schema.widths(), &(start..end));
-        }
-        if end == chunk.records && position.rejected == chunk.rejected.len() {
-            (position.chunk, position.record, position.rejected) = (position.chunk + 1, 0, 0);
-            position.line += u64::from(chunk.lines);
-            if chunk.origin.ends_file {
-                position.bookmark =
-                    Bookmark { files: position.bookmark.files + 1, ..Bookmark::default() };
-            }
-        }
-        Ok(())
-    }
-
-    fn check_bad_share(&self) -> Result<()> {
-        let (latest, most) = (&self.records.skipped, self.parsing.max_bad_share);
-        let skipped = self.position.skipped + latest.count;
-        let lines = skipped + self.position.records + self.records.len() as u64;
-        if latest.count == 0 || skipped <= FEW_BAD_LINES || skipped as f64 <= most * lines as f64 {
-            return Ok(());
-        }
-        let example = latest.examples.first().map(|line| format!(". One is {line}"));
-        Err(Error::Data(format!(
-            "{skipped} of the first {lines} lines are bad, which is more than the --max-bad-share of {most}{}",
-            example.unwrap_or_default()
-        )))
-    }
-
-    fn reject(&mut self, chunk: &Chunk, rejected: &Rejected) -> Result<()> {
-        // A pass of nothing but bad lines would never end.
-        if (self.records.skipped.count + 1).is_multiple_of(1 << 20) {
-            self.check_bad_share()?;
-        }
-        let skipped = &mut self.records.skipped;
-        skipped.count += 1;
-        let Some(fault) = rejected.fault.as_ref().filter(|_| skipped.examples.len() < EXAMPLES)
-        else {
-            return Ok(());
-        };
-        let line = BadLine {
-            path: chunk.origin.path.to_path_buf(),
-            line: self.position.line + u64::from(rejected.line) + 1,
-            is_row: chunk.origin.has_rows,
-            slot: fault.slot.map(|slot| self.parsing.schema.slots()[slot].name.clone()),
-            cause: fault.cause.clone(),
-        };
-        if !self.parsing.skip_bad_lines {
-            return Err(Error::Line(Box::new(line)));
-        }
-        skipped.examples.push(line);
-        Ok(())
     }
 }

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::chunk::Chunk;
-use super::{Bookmark, Column, Place, Schema, Selection};
+use super::{Bookmark, Column, Place, Schema, SchemaOptions, Selection, Slot};
+use crate::buffer::Buffer;
 use crate::error::{BadLine, Result};
 use crate::threads::Cancel;
 
 /// The bad lines that were passed over on request.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Skipped {
     pub count: u64,
     /// The first few.
@@ -60,6 +61,14 @@ impl Records {
             end: Bookmark::default(),
             len: 0,
         }
+    }
+
+    /// A record for each key, which is all that it has.
+    pub fn of_keys(keys: Buffer<u64>) -> Result<Self> {
+        let schema = Schema::new(vec![Slot::keys("key")], SchemaOptions::default())?;
+        let mut records = Self { len: keys.len(), ..Self::new(Arc::new(schema), None) };
+        records.keys.values = keys;
+        Ok(records)
     }
 
     /// `len` new records. `sources(n)` names two old ones: record `n` has the `replaced` slots of

@@ -6,7 +6,7 @@ use super::chunk::{MAX_LINE_BYTES, Origin, PADDING};
 use super::file::InputFile;
 use crate::threads::Cancel;
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub struct Lines {
     file: InputFile,

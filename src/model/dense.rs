@@ -3,14 +3,12 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Error, Result, require};
+use crate::ranks::Ranks;
 use crate::simd::Lanes;
 
 /// Standardized features are cut off here, so that one outlier cannot swamp a logit.
 const MOST_DEVIATIONS: f32 = 5.0;
 const LEARNING_RATE: f64 = 0.05;
-
-/// The records of a batch that update the features' means and variances.
-const SAMPLE: usize = 256;
 
 /// The bias takes Newton steps, with the curvature of this share of all records so far at the current
 /// predictions. That finds the base rate within a few batches, be it 30% or 0.01%.
@@ -58,16 +56,17 @@ impl DensePart {
     }
 
     /// Sets the bias to the base rate of these labels.
-    pub fn start_from(&mut self, labels: &[f32], weights: &[f32]) {
-        let clicks: f64 =
-            labels.iter().zip(weights).map(|(label, weight)| f64::from(label * weight)).sum();
-        let records: f64 = weights.iter().copied().map(f64::from).sum();
+    pub fn start_from(&mut self, labels: &[f32], weights: &[f32], ranks: &Ranks) -> Result<()> {
+        let clicks = labels.iter().zip(weights).map(|(label, weight)| f64::from(label * weight));
+        let mut sums = [clicks.sum(), weights.iter().copied().map(f64::from).sum()];
+        ranks.sum("the base rate", &mut sums)?;
+        let [clicks, records] = sums;
         self.bias = libm::log((clicks + 0.5) / (records - clicks + 0.5));
+        Ok(())
     }
 
-    /// Standardizes `values` in place, so that their units do not matter, and returns the logits.
-    pub fn logits(&mut self, values: &mut [f32], records: usize, learn: bool) -> Result<Vec<f32>> {
-        let width = values.len() / records;
+    /// Checks the number of a record's dense values. Until the model has learned, any will do.
+    pub fn expect(&mut self, width: usize) -> Result<()> {
         if self.is_new() {
             self.features = vec![Feature::default(); width];
         }
@@ -76,11 +75,12 @@ impl DensePart {
             "the model was trained on {} dense values a record, but this batch has {width}",
             self.features.len()
         );
-        if learn {
-            let sample = records.min(SAMPLE);
-            self.observe(&values[..sample * width], sample as f64);
-            self.seen += records as f64;
-        }
+        Ok(())
+    }
+
+    /// Standardizes `values` in place, so that their units do not matter, and returns the logits.
+    pub fn logits(&self, values: &mut [f32], records: usize) -> Vec<f32> {
+        let width = self.features.len();
         let each = |value: &dyn Fn(&Feature) -> f64| -> Vec<f32> {
             self.features.iter().map(|feature| value(feature) as f32).collect()
         };
@@ -99,11 +99,18 @@ impl DensePart {
             *logit +=
                 values.iter().zip(&weights).map(|(value, weight)| value * weight).sum::<f32>();
         }
-        Ok(logits)
+        logits
     }
 
-    /// Takes one step, given the standardized values.
-    pub fn learn(&mut self, values: &[f32], predictions: &[f32], labels: &[f32], weights: &[f32]) {
+    /// The loss's slope and curvature in the bias, and then its slope in each weight, given the
+    /// standardized values.
+    pub fn sums(
+        &self,
+        values: &[f32],
+        predictions: &[f32],
+        labels: &[f32],
+        weights: &[f32],
+    ) -> Vec<f64> {
         let width = self.features.len();
         let mut gradients = vec![0f32; width];
         let (mut slope, mut curvature) = (0.0, 0.0);
@@ -115,32 +122,36 @@ impl DensePart {
                 *gradient += error * value;
             }
         }
-        let earlier = curvature * BIAS_SHARE * self.seen / predictions.len() as f64;
+        [slope, curvature].into_iter().chain(gradients.into_iter().map(f64::from)).collect()
+    }
+
+    /// Takes one step, from the `sums` of that many records.
+    pub fn learn(&mut self, sums: &[f64], records: usize) {
+        let (slope, curvature, gradients) = (sums[0], sums[1], &sums[2..]);
+        let earlier = curvature * BIAS_SHARE * self.seen / records as f64;
         let curvature = curvature + earlier.clamp(BIAS_CURVATURE.0, BIAS_CURVATURE.1);
         self.bias -= (slope / curvature).clamp(-1.0, 1.0);
-        for (feature, gradient) in
-            self.features.iter_mut().zip(gradients.into_iter().map(f64::from))
-        {
+        for (feature, gradient) in self.features.iter_mut().zip(gradients) {
             feature.g2sum += gradient * gradient;
             feature.weight -= LEARNING_RATE * gradient / (1.0 + feature.g2sum.sqrt());
         }
     }
 
-    /// Folds a batch into the running means and variances.
-    fn observe(&mut self, values: &[f32], records: f64) {
+    /// Folds a sample of a step's records into the running means and variances.
+    pub fn observe(&mut self, values: &[f64], sampled: usize, records: usize) {
         let mut sums = vec![(0.0, 0.0); self.features.len()];
         let mut rows = values.chunks_exact(sums.len().max(1)).peekable();
         if let Some(first) = rows.peek().filter(|_| self.sampled == 0.0) {
             // Deviations from a real value lose no precision to a large offset.
-            self.features.iter_mut().zip(*first).for_each(|(to, &from)| to.mean = from.into());
+            self.features.iter_mut().zip(*first).for_each(|(to, &from)| to.mean = from);
         }
         for row in rows {
             for ((sum, &value), feature) in sums.iter_mut().zip(row).zip(&self.features) {
-                let deviation = f64::from(value) - feature.mean;
+                let deviation = value - feature.mean;
                 *sum = (sum.0 + deviation, sum.1 + deviation * deviation);
             }
         }
-        self.sampled += records;
+        (self.sampled, self.seen) = (self.sampled + sampled as f64, self.seen + records as f64);
         for (feature, (sum, squares)) in self.features.iter_mut().zip(sums) {
             feature.mean += sum / self.sampled;
             feature.squared_deviations += (squares - sum * sum / self.sampled).max(0.0);

@@ -5,8 +5,7 @@ use crate::simd::{Kernel, Lanes};
 
 const EMBED_W: usize = PULLED_SCALARS - 1;
 
-/// The records of a batch that update the means, and the most that the means remember.
-const SAMPLE: usize = 256;
+/// The most records that the means remember.
 const MEMORY: usize = 256;
 
 /// The recent mean of each slot's pooled row.
@@ -21,14 +20,11 @@ pub struct SlotMeans {
 }
 
 impl SlotMeans {
-    pub fn observe(&mut self, pooled: &[f32]) {
-        let records = pooled.chunks_exact(self.values.len().max(1)).take(SAMPLE);
-        for record in records {
-            self.seen = MEMORY.min(self.seen + 1);
-            let weight = 1.0 / self.seen as f32;
-            for (mean, value) in self.values.iter_mut().zip(record) {
-                *mean += (value - *mean) * weight;
-            }
+    pub fn observe(&mut self, record: &[f32]) {
+        self.seen = MEMORY.min(self.seen + 1);
+        let weight = 1.0 / self.seen as f32;
+        for (mean, value) in self.values.iter_mut().zip(record) {
+            *mean += (value - *mean) * weight;
         }
     }
 }

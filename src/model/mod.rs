@@ -15,6 +15,7 @@ use crate::error::{Error, Result, require};
 use crate::feed::{Place, Records, Selection};
 use crate::metrics::check_labels;
 use crate::pass::{Batch, Gradient, StepOptions, Wrapper};
+use crate::table::Table;
 
 /// The least number of pulled values that is worth a task.
 const GRAIN: usize = 32 << 10;
@@ -22,6 +23,9 @@ const GRAIN: usize = 32 << 10;
 /// The default rates suit records of up to this many keys, as Criteo's are. All of a record's keys
 /// take a step at once, so with more than that the rows are scaled down, or the logit overshoots.
 const USUAL_KEYS: f32 = 40.0;
+
+/// The first records of a step, which update the running means and variances.
+const SAMPLE: usize = 256;
 
 pub struct FactorizationMachine {
     label: String,
@@ -68,14 +72,14 @@ impl FactorizationMachine {
         if learning == Learning::Nothing || !self.dense.is_new() {
             return self.run(wrapper, batch, learning);
         }
-        let records = &batch.pass()?.records;
-        let keys = records.keys.values.len() as f32 / records.len() as f32;
+        let pass = batch.pass()?;
+        let keys = pass.size().1 as f32 / pass.size().0 as f32;
         self.damping = libm::powf(USUAL_KEYS / keys, 0.75).min(1.0);
         // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
         // sum of squares, and slow its learning for good.
         let scored = self.run(wrapper, batch, Learning::Nothing)?;
-        let weights = read_weights(records, &batch.records())?;
-        self.dense.start_from(&scored.labels, &weights);
+        let weights = read_weights(pass.records(), &batch.records())?;
+        self.dense.start_from(&scored.labels, &weights, wrapper.table().ranks())?;
         self.run(wrapper, batch, learning)?;
         Ok(scored)
     }
@@ -102,10 +106,11 @@ impl FactorizationMachine {
     fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
         let learn = learning != Learning::Nothing;
         let (pass, table) = (batch.pass()?, wrapper.table());
-        let (labels, mut features) = self.read_dense(&pass.records, &batch.records(), learn)?;
+        let (labels, mut features, columns) =
+            self.read_dense(pass.records(), &batch.records(), learn)?;
 
         let width = table.layout().pulled_width();
-        let record_len = pass.records.schema.widths().keys * width;
+        let record_len = pass.records().schema.widths().keys * width;
         if self.dense.is_new() {
             self.means.values.resize(record_len, 0.0);
         }
@@ -115,13 +120,14 @@ impl FactorizationMachine {
             self.means.values.len() / width,
             record_len / width
         );
-        let mut predictions = self.dense.logits(&mut features, batch.len(), learn)?;
+        self.dense.expect(columns)?;
         self.pooled.resize(batch.len() * record_len, 0.0);
         wrapper.pull(batch, Pick::ALL, Output::Host(&mut self.pooled))?;
-        if learn && table.layout().width() > 0 {
-            self.means.observe(&self.pooled);
+        if learn {
+            self.observe(batch, table, &features, columns)?;
         }
-        let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN));
+        let mut predictions = self.dense.logits(&mut features, batch.len());
+        let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN)).max(1);
         let mut pooled = self.pooled.chunks_mut((size * record_len).max(1));
         let parts = predictions.chunks_mut(size).zip(labels.chunks(size));
         let parts = parts.map(|(logits, labels)| Score {
@@ -136,8 +142,8 @@ impl FactorizationMachine {
         table.pool().for_each(parts, |part| table.simd().run(part));
 
         let weights =
-            if learn { read_weights(&pass.records, &batch.records())? } else { Vec::new() };
-        if pass.records.schema.weight_cell().is_some() {
+            if learn { read_weights(pass.records(), &batch.records())? } else { Vec::new() };
+        if pass.records().schema.weight_cell().is_some() {
             for (gradient, weight) in self.pooled.chunks_mut(record_len.max(1)).zip(&weights) {
                 gradient.iter_mut().for_each(|value| *value *= weight);
             }
@@ -147,19 +153,56 @@ impl FactorizationMachine {
         let options = StepOptions::default();
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
-            self.dense.learn(&features, &predictions, &labels, &weights);
+            let mut sums = self.dense.sums(&features, &predictions, &labels, &weights);
+            table.ranks().sum("the dense gradients", &mut sums)?;
+            self.dense.learn(&sums, batch.step_len());
         }
         Ok(Scored { predictions, labels })
     }
 
-    /// The labels, and the dense features record by record. Without a label slot, records that
-    /// are only scored count as not clicked.
+    /// Folds the step's sample into the running statistics. Each rank has zeros for the others'
+    /// records. The means are linear in those, so the sum over ranks is what one process would get.
+    fn observe(
+        &mut self,
+        batch: &Batch,
+        table: &Table,
+        features: &[f32],
+        columns: usize,
+    ) -> Result<()> {
+        let (ranks, len) = (table.ranks(), batch.step_len().min(SAMPLE));
+        let (record_len, has_means) = (self.means.values.len(), table.layout().width() > 0);
+        let (mut sums, zeros) = (vec![0.0; len * columns], vec![0.0; record_len]);
+        let mut rows = vec![&*zeros; len];
+        for (record, position) in batch.leading_positions(ranks.rank(), len).into_iter().enumerate()
+        {
+            let values = sums[position * columns..][..columns].iter_mut();
+            values.zip(&features[record * columns..]).for_each(|(to, &from)| *to = from.into());
+            rows[position] = &self.pooled[record * record_len..][..record_len];
+        }
+        if has_means {
+            if !ranks.is_first() {
+                self.means.values.fill(0.0);
+            }
+            rows.into_iter().for_each(|row| self.means.observe(row));
+            sums.extend(self.means.values.iter().copied().map(f64::from));
+        }
+        if !sums.is_empty() {
+            ranks.sum("the running statistics", &mut sums)?;
+        }
+        let (sample, means) = sums.split_at(len * columns);
+        self.means.values.iter_mut().zip(means).for_each(|(to, &from)| *to = from as f32);
+        self.dense.observe(sample, len, batch.step_len());
+        Ok(())
+    }
+
+    /// The labels, the dense features record by record, and how many each has. Without a label
+    /// slot, records that are only scored count as not clicked.
     fn read_dense(
         &self,
         records: &Records,
         chosen: &Selection<'_>,
         learn: bool,
-    ) -> Result<(Vec<f32>, Vec<f32>)> {
+    ) -> Result<(Vec<f32>, Vec<f32>, usize)> {
         let width = records.schema.widths().dense_floats;
         let labels = match records.schema.place(&self.label) {
             Place::DenseInts(cell) if cell.len() == 1 => {
@@ -185,7 +228,7 @@ impl FactorizationMachine {
         for record in chosen.iter().map(|record| &values[record * width..][..width]) {
             features.extend(cells.iter().map(|&cell| record[cell]));
         }
-        Ok((labels, features))
+        Ok((labels, features, cells.len()))
     }
 }
 

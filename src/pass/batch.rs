@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Pass;
+use super::plan::Plan;
 use crate::device::{Gathered, Lookup, Pick};
 use crate::error::{Error, Result};
 use crate::feed::{Order, Place, RankRule, Selection, SlotData};
@@ -22,6 +23,8 @@ pub struct Batch {
     gathered: Gathered,
     /// Dense slots that [`Self::prepare`] has gathered, and nobody has asked for yet.
     prepared: Mutex<Vec<(Place, SlotData)>>,
+    /// Present if there are other ranks.
+    pub(super) plan: Option<Plan>,
 }
 
 impl Batch {
@@ -32,7 +35,7 @@ impl Batch {
         page_views: Option<Range<usize>>,
     ) -> Self {
         let (gathered, prepared) = Default::default();
-        Self { pass, order, positions, page_views, gathered, prepared }
+        Self { pass, order, positions, page_views, gathered, prepared, plan: None }
     }
 
     pub fn len(&self) -> usize {
@@ -41,6 +44,17 @@ impl Batch {
 
     pub fn is_empty(&self) -> bool {
         self.positions.is_empty()
+    }
+
+    /// The records of its step, on all ranks.
+    pub fn step_len(&self) -> usize {
+        self.plan.as_ref().map_or(self.len(), |plan| plan.step.total())
+    }
+
+    /// Where this rank's records stand among the first `most` of the step.
+    pub fn leading_positions(&self, rank: usize, most: usize) -> Vec<usize> {
+        let position = |at| self.plan.as_ref().map_or(at, |plan| plan.step.position(rank, at));
+        (0..self.len()).map(position).take_while(|&position| position < most).collect()
     }
 
     pub fn is_of_page_views(&self) -> bool {
@@ -66,7 +80,7 @@ impl Batch {
         {
             return prepared.swap_remove(position).1;
         }
-        pass.records.slot_data(place, &self.records())
+        pass.records().slot_data(place, &self.records())
     }
 
     /// `None` unless the batch is made of page views.
@@ -78,7 +92,7 @@ impl Batch {
             return Ok(None);
         };
         let views = views.map(|view| &records[bounds[view] as usize..bounds[view + 1] as usize]);
-        Ok(Some(rule.rank_offset(&pass.records, views)))
+        Ok(Some(rule.rank_offset(pass.records(), views)))
     }
 
     /// The number of keys in each of these slots, record by record.
@@ -94,11 +108,11 @@ impl Batch {
         if pass.is_on_cpu {
             self.lookup(&pass, &self.records(), Pick::ALL)?.prepare_for_cpu();
         }
-        let places = pass.records.schema.places().iter();
+        let places = pass.records().schema.places().iter();
         let dense =
             places.filter(|place| matches!(place, Place::DenseInts(_) | Place::DenseFloats(_)));
         let gather =
-            |place: &Place| (place.clone(), pass.records.slot_data(place, &self.records()));
+            |place: &Place| (place.clone(), pass.records().slot_data(place, &self.records()));
         *lock(&self.prepared) = dense.map(gather).collect();
         Ok(())
     }

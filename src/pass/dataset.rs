@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::load::{FedPass, Load, Recycled};
-use super::{BatchSizes, LoadReport, Pass, SharedReader, Sweep, Wrapper};
+use super::{BatchSizes, LoadReport, Pass, Portion, SharedReader, Sweep, Wrapper};
 use crate::error::{Error, Result};
-use crate::feed::{Donors, Grouping, Order, Records, Reservoirs};
+use crate::feed::{Donors, Grouping, Order, Records, Reservoirs, scatter};
 use crate::random;
 use crate::table::{Hold, RowNumbers, not_beside_open_pass};
 use crate::threads::{Cancel, Process, lock};
@@ -35,9 +35,9 @@ pub enum DonorSource<'a> {
 
 struct Loaded {
     wrapper: Arc<Wrapper>,
-    records: Arc<Records>,
-    /// What the pass has instead of `records` while slots are replaced.
-    altered: Option<Arc<Records>>,
+    portion: Portion,
+    /// What the pass has instead while slots are replaced.
+    altered: Option<Portion>,
     donors: Option<Arc<Donors>>,
     /// Present while the records are fed and their pass has not begun.
     hold: Option<Hold>,
@@ -87,7 +87,9 @@ impl Dataset {
         }
         // The passes of a stream are alike in size. Any other load may need far less memory.
         let recycled = match stage.release()?.filter(|_| limit.is_some()) {
-            Some(old) => Recycled { records: Arc::into_inner(old.records), numbers: old.numbers },
+            Some(old) => {
+                Recycled { records: Arc::into_inner(old.portion.records), numbers: old.numbers }
+            }
             None => Recycled::default(),
         };
         let load = Load::start(Arc::clone(wrapper.table()), reader, limit, recycled)?;
@@ -111,11 +113,11 @@ impl Dataset {
             return Err(not_loading());
         }
         *stage = Stage::Empty;
-        let FedPass { records, hold, report } = load.take()?;
+        let FedPass { portion, hold, report } = load.take()?;
         let (hold, pass) = (Some(hold), Weak::new());
         let loaded = Loaded {
             wrapper,
-            records,
+            portion,
             altered: None,
             donors: None,
             hold,
@@ -132,29 +134,15 @@ impl Dataset {
     /// Feeds the records again if an earlier pass over them has ended.
     pub fn begin_pass(&self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
         let mut stage = self.stage()?;
-        let Loaded { wrapper, records, altered, hold, numbers, pass, .. } = stage.loaded()?;
-        let records = altered.as_ref().unwrap_or(records);
+        let loaded = stage.loaded()?;
+        let wrapper = Arc::clone(&loaded.wrapper);
         wrapper.check_usable()?;
         wrapper.check_no_pass_is_open()?;
-        let table = wrapper.table();
-        table.settle(cancel)?;
-        loop {
-            if hold.as_ref().is_none_or(Hold::is_void) {
-                *hold = None;
-                *hold = Some(table.feed(&records.keys.values, numbers.take(), cancel)?);
-            }
-            *numbers = hold.as_ref().map(|hold| Arc::clone(hold.row_numbers()));
-            // Rows that are only read share the system's page of zeros.
-            if !wrapper.is_testing() {
-                table.prepare_to_write(cancel)?;
-            }
-            cancel.check()?;
-            // Another thread's feed may have taken the room meanwhile.
-            if let Some(begun) = wrapper.begin_pass(records, hold, date, cancel)? {
-                *pass = begun;
-                return Ok(());
-            }
+        let outcome = wrapper.table().ranks().together("begin_pass", || loaded.begin(date, cancel));
+        if outcome.is_err() && wrapper.is_open(&loaded.pass) {
+            wrapper.end_pass(&loaded.pass, false)?;
         }
+        outcome
     }
 
     pub fn end_pass(&self, need_save_delta: bool) -> Result<()> {
@@ -190,7 +178,7 @@ impl Dataset {
         };
         loaded.order = match (grouping, seed) {
             (None, None) => None,
-            _ => Some(Arc::new(Order::new(&loaded.records, grouping, seed, cancel)?)),
+            _ => Some(Arc::new(Order::new(&loaded.portion.records, grouping, seed, cancel)?)),
         };
         loaded.shuffles += u64::from(seed.is_some());
         Ok(())
@@ -212,30 +200,43 @@ impl Dataset {
         cancel: &Cancel,
     ) -> Result<()> {
         let mut stage = self.stage()?;
-        let is_open = stage.has_open_pass();
         let loaded = stage.loaded()?;
-        loaded.wrapper.check_usable()?;
-        let altered = match slots {
-            [] => None,
-            _ => Some(Arc::new(loaded.donors(source, cancel)?.replace(
-                &loaded.records,
-                slots,
-                cancel,
-            )?)),
+        if slots.is_empty() && loaded.altered.is_none() {
+            return loaded.wrapper.check_usable();
+        }
+        let alter = |loaded: &mut Loaded| match slots {
+            [] => Ok(None),
+            _ => loaded
+                .donors(source, cancel)?
+                .replace(&loaded.portion.records, slots, cancel)
+                .map(Some),
         };
-        if altered.is_none() && loaded.altered.is_none() {
+        loaded.altered = loaded.switch_to("slots_shuffle", alter, cancel)?;
+        Ok(())
+    }
+
+    /// Sends each record, or page view, to a random rank, and forgets their order. If the pass is
+    /// open, batches made before this belong to an ended one.
+    pub fn scatter(&self, cancel: &Cancel) -> Result<()> {
+        let mut stage = self.stage()?;
+        let loaded = stage.loaded()?;
+        let table = Arc::clone(loaded.wrapper.table());
+        if table.ranks().is_alone() {
             return Ok(());
         }
-        if is_open {
-            let records = altered.as_ref().unwrap_or(&loaded.records);
-            let hold = loaded.wrapper.table().feed(&records.keys.values, None, cancel)?;
-            if hold.is_void() {
-                return Err(not_beside_open_pass());
-            }
-            loaded.numbers = Some(Arc::clone(hold.row_numbers()));
-            loaded.pass = loaded.wrapper.replace_records(&loaded.pass, records, hold)?;
+        if loaded.altered.is_some() || loaded.wrapper.has_pushed(&loaded.pass) {
+            return Err(Error::state(
+                "across ranks, global_shuffle must come before the pass's first push and before \
+                 slots_shuffle; call end_pass() first, or use local_shuffle()",
+            ));
         }
-        (loaded.altered, loaded.hold) = (altered, None);
+        let seed = random::draw(!table.config().seed, loaded.shuffles);
+        let mix = |loaded: &mut Loaded| {
+            scatter(&loaded.portion.records, table.ranks(), seed, cancel).map(Some)
+        };
+        if let Some(portion) = loaded.switch_to("global_shuffle", mix, cancel)? {
+            (loaded.portion, loaded.order, loaded.donors) = (portion, None, None);
+        }
         Ok(())
     }
 
@@ -249,16 +250,16 @@ impl Dataset {
         Ok(self.stage()?.loaded().map(|loaded| loaded.report.clone()).unwrap_or_default())
     }
 
-    /// Those that are loaded.
+    /// Those that this rank has.
     pub fn records(&self) -> Result<Arc<Records>> {
-        Ok(Arc::clone(&self.stage()?.loaded()?.records))
+        Ok(Arc::clone(&self.stage()?.loaded()?.portion.records))
     }
 
     pub fn sweep(&self, sizes: BatchSizes, looks_ahead: bool) -> Result<Sweep> {
         match &*self.stage()? {
             stage @ Stage::Loaded(loaded) if stage.has_open_pass() => {
                 let pass = loaded.pass.upgrade().ok_or_else(no_open_pass)?;
-                Sweep::new(&pass, loaded.order.clone(), sizes, looks_ahead)
+                Sweep::new(&pass, loaded.wrapper.table(), loaded.order.clone(), sizes, looks_ahead)
             }
             _ => Err(no_open_pass()),
         }
@@ -271,8 +272,59 @@ impl Dataset {
 }
 
 impl Loaded {
+    fn begin(&mut self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
+        let Self { wrapper, portion, altered, hold, numbers, pass, .. } = self;
+        let (portion, table) = (altered.as_ref().unwrap_or(portion), wrapper.table());
+        table.settle(cancel)?;
+        loop {
+            if hold.as_ref().is_none_or(Hold::is_void) {
+                *hold = None;
+                *hold = Some(portion.feed(table, numbers.take(), cancel)?);
+            }
+            *numbers = hold.as_ref().map(|hold| Arc::clone(hold.row_numbers()));
+            // Rows that are only read share the system's page of zeros.
+            if !wrapper.is_testing() {
+                table.prepare_to_write(cancel)?;
+            }
+            cancel.check()?;
+            // Another thread's feed may have taken the room meanwhile.
+            if let Some(begun) = wrapper.begin_pass(portion, hold, date, cancel)? {
+                *pass = begun;
+                return Ok(());
+            }
+        }
+    }
+
+    /// Makes the records that `make` gives the pass's, if it is open. `None` is those loaded.
+    fn switch_to(
+        &mut self,
+        what: &str,
+        make: impl FnOnce(&mut Self) -> Result<Option<Records>>,
+        cancel: &Cancel,
+    ) -> Result<Option<Portion>> {
+        let wrapper = Arc::clone(&self.wrapper);
+        let (table, is_open) = (wrapper.table(), wrapper.is_open(&self.pass));
+        wrapper.check_usable()?;
+        let (new, hold) = table.ranks().together(what, || {
+            let route = |records| Portion::new(records, table, table.ranks(), cancel);
+            let new = make(self)?.map(route).transpose()?;
+            let portion = new.as_ref().unwrap_or(&self.portion);
+            match is_open.then(|| portion.feed(table, None, cancel)).transpose()? {
+                Some(hold) if hold.is_void() => Err(not_beside_open_pass()),
+                hold => Ok((new, hold)),
+            }
+        })?;
+        if let Some(hold) = hold {
+            self.numbers = Some(Arc::clone(hold.row_numbers()));
+            let portion = new.as_ref().unwrap_or(&self.portion);
+            self.pass = wrapper.replace_records(&self.pass, portion, hold)?;
+        }
+        self.hold = None;
+        Ok(new)
+    }
+
     fn donors(&mut self, source: DonorSource<'_>, cancel: &Cancel) -> Result<Arc<Donors>> {
-        let records = &self.records;
+        let records = &self.portion.records;
         Ok(match (source, &self.donors) {
             (DonorSource::Lasting(_), Some(donors)) => Arc::clone(donors),
             (DonorSource::Lasting(reservoirs), None) => {

@@ -1,6 +1,6 @@
 //! Remembers which slots of which records have counted their shows in this pass.
 
-use crate::feed::Selection;
+use crate::feed::{Records, Selection};
 
 /// Slots are nearly always pushed together, so those with the same history share one bitmap.
 pub struct Ledger {
@@ -10,8 +10,9 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(records: usize, slots: usize) -> Self {
-        Self { bitmaps: vec![vec![0; records.div_ceil(64)]], bitmap_of: vec![0; slots] }
+    pub fn new(records: &Records) -> Self {
+        let (words, slots) = (records.len().div_ceil(64), records.schema.widths().keys);
+        Self { bitmaps: vec![vec![0; words]], bitmap_of: vec![0; slots] }
     }
 
     pub fn has(&self, record: usize, slot: usize) -> bool {

@@ -5,8 +5,10 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::Portion;
 use crate::error::{Error, Result};
 use crate::feed::{Bookmark, Reader, Records, Skipped};
+use crate::ranks::Channel;
 use crate::table::{Hold, RowNumbers, Table};
 use crate::threads::{Cancel, lock};
 
@@ -15,6 +17,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 /// A reader that several datasets take passes from in turn.
 pub type SharedReader = Arc<Mutex<Reader>>;
 
+/// Its counts are those of all ranks.
 #[derive(Clone, Debug, Default)]
 pub struct LoadReport {
     pub records: usize,
@@ -28,7 +31,7 @@ pub struct LoadReport {
 }
 
 pub(super) struct FedPass {
-    pub records: Arc<Records>,
+    pub portion: Portion,
     pub hold: Hold,
     pub report: LoadReport,
 }
@@ -65,10 +68,12 @@ impl Load {
     ) -> Result<Arc<Self>> {
         let load = Arc::<Self>::default();
         let (shared, expected) = (Arc::clone(&load), table.expect_feed());
+        let (ranks, ticket) = (table.ranks().on(Channel::Loads), table.ranks().queue_load());
         let work = move || {
+            ticket.iter().for_each(|ticket| ticket.wait());
             let run = || parse_and_feed(&table, &reader, limit, recycled, &shared.cancel);
-            let outcome = catch_unwind(AssertUnwindSafe(run));
-            drop(expected);
+            let outcome = catch_unwind(AssertUnwindSafe(|| ranks.together("a load", run)));
+            drop((expected, ticket));
             *lock(&shared.progress) = Progress::Finished(outcome);
             shared.finished.notify_all();
         };
@@ -110,15 +115,17 @@ fn parse_and_feed(
     let start = Instant::now();
     let records = lock(reader).read(limit, recycled.records, table.pool(), cancel)?;
     let parse_time = start.elapsed();
-    let hold = table.feed(&records.keys.values, recycled.numbers, cancel)?;
+    let portion = Portion::new(records, table, &table.ranks().on(Channel::Loads), cancel)?;
+    let hold = portion.feed(table, recycled.numbers, cancel)?;
+    let (records, (len, keys)) = (&portion.records, portion.size());
     let report = LoadReport {
-        records: records.len(),
-        keys: records.keys.values.len(),
+        records: len,
+        keys,
         text_bytes: records.text_bytes,
         skipped: records.skipped.clone(),
         end: records.end,
         parse_time,
         feed_time: start.elapsed() - parse_time,
     };
-    Ok(FedPass { records: Arc::new(records), hold, report })
+    Ok(FedPass { portion, hold, report })
 }

@@ -1,11 +1,13 @@
 //! One sparse step: the gradients of any number of pulls, from any number of batches.
 
+use super::exchange::Exchange;
 use super::ledger::Ledger;
+use super::plan::Plan;
 use super::{Batch, Pass};
-use crate::device::{Device, Input, MOST_SHOWS, Pick, Push, Refusal};
+use crate::device::{Cpu, Device, Input, Lookup, MOST_SHOWS, Pick, Push, Refusal};
 use crate::error::{Error, Result, require};
 use crate::feed::Selection;
-use crate::table::{PassRows, Step};
+use crate::table::{PassRows, Step, Table};
 
 /// The gradient of the step's mean loss with respect to what one pull gave.
 #[derive(Clone, Copy)]
@@ -48,96 +50,157 @@ struct Member<'a> {
     is_pulled: Vec<bool>,
 }
 
+/// Whether some of a step's occurrences have counted before in the pass, and whether some have not.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Survey {
+    pub has_old: bool,
+    pub has_new: bool,
+}
+
+/// A step whose arguments have been checked.
+pub(super) struct Prepared<'a> {
+    pub gradients: &'a [Gradient<'a>],
+    pub survey: Survey,
+    /// What the gradients are multiplied by.
+    pub scale: f32,
+    members: Vec<Member<'a>>,
+    lookups: Vec<Lookup<'a>>,
+    repeats: Vec<Vec<bool>>,
+}
+
 /// Returns false if a bad gradient was skipped.
 pub(super) fn apply(
     pass: &Pass,
-    device: &mut dyn Device,
+    (device, adder): (&mut dyn Device, &mut Cpu),
     rows: &mut PassRows,
     ledger: &mut Ledger,
     gradients: &[Gradient<'_>],
-    StepOptions { counting, loss_scale }: StepOptions,
+    options: StepOptions,
 ) -> Result<bool> {
-    require!(
-        loss_scale.is_normal() && loss_scale > 0.0,
-        "loss_scale must be positive and finite, not {loss_scale}"
-    );
     let selections: Vec<_> = gradients.iter().map(|gradient| gradient.batch.records()).collect();
-    let (mut members, mut lookups, mut repeats) =
-        (Vec::<Member<'_>>::new(), Vec::new(), Vec::new());
-    for (gradient @ &Gradient { batch, pick, .. }, records) in gradients.iter().zip(&selections) {
-        gradient.check_counts()?;
-        let lookup = batch.lookup(pass, records, pick)?;
-        let columns = rows.table().layout().columns(pick.has_counts);
-        check_len("grad", gradient.values.len(), lookup.rows() * columns)?;
-        let known = members.iter().rposition(|member| std::ptr::eq(member.batch, batch));
-        let member = known.unwrap_or_else(|| {
-            let is_pulled = vec![false; pass.records.schema.widths().keys];
-            members.push(Member { batch, records: records.clone(), is_pulled });
-            members.len() - 1
-        });
-        let mark = |slot: usize| std::mem::replace(&mut members[member].is_pulled[slot], true);
-        repeats.push(lookup.slots().map(mark).collect::<Vec<_>>());
-        lookups.push(lookup);
+    let mut batches: Vec<(&Batch, &Plan)> = Vec::new();
+    for &Gradient { batch, .. } in gradients {
+        let is_known = batches.iter().any(|&(known, _)| std::ptr::eq(known, batch));
+        batches.extend(batch.plan.as_ref().filter(|_| !is_known).map(|plan| (batch, plan)));
     }
-    require!(
-        lookups.len() <= 1
-            || lookups.iter().map(|lookup| lookup.cells().max(lookup.keys())).sum::<usize>()
-                < u32::MAX as usize,
-        "a step must have fewer than {} keys and bags",
-        u32::MAX
-    );
-    let pushes =
-        gradients.iter().zip(lookups).zip(&repeats).map(|((gradient, lookup), is_repeat)| {
-            let Gradient { values, shows, clicks, .. } = *gradient;
-            Push { lookup, gradient: values, shows, clicks, is_repeat, is_counted: None }
-        });
-    let pushes: Vec<_> = pushes.collect();
-
-    let (has_old, has_new) = match counting {
-        Counting::All => (false, true),
-        Counting::None => (true, false),
-        Counting::Once => {
-            let surveys =
-                members.iter().map(|member| ledger.survey(&member.records, &member.is_pulled));
-            surveys.fold((false, false), |a, b| (a.0 || b.0, a.1 || b.1))
+    let prepared = Prepared::new(pass, rows.table(), ledger, gradients, &selections, options);
+    let mut exchange = Exchange { pass, device, adder, rows, batches };
+    let mut push = |prepared: Result<&Prepared<'_>>, flags: Option<&[Vec<bool>]>| {
+        let scale = prepared.as_ref().map_or(1.0, |prepared| prepared.scale);
+        let step = |survey: Survey| Step {
+            scale,
+            count: flags.is_some() || !survey.has_old,
+            learn: flags.is_none(),
+        };
+        if !exchange.batches.is_empty() {
+            return exchange.step(prepared, step, flags);
+        }
+        let (pushes, survey) =
+            prepared.map(|prepared| (prepared.pushes(flags), prepared.survey))?;
+        match exchange.device.push(exchange.rows, &pushes, step(survey))? {
+            Some(refusal) => refuse(refusal, &pushes, scale, exchange.rows.table()).map(|()| None),
+            None => Ok(Some(survey)),
         }
     };
-    let records: usize = members.iter().map(|member| member.batch.len()).sum();
-    let step = Step { scale: records as f32 / loss_scale, count: !has_old, learn: true };
-    if let Some(refusal) = device.push(rows, &pushes, step)? {
-        return refuse(refusal, &pushes, step, rows).map(|()| false);
+    let prepared = match prepared {
+        Ok(prepared) => prepared,
+        Err(error) => return push(Err(error), None).map(|_| false),
+    };
+    let Some(survey) = push(Ok(&prepared), None)? else { return Ok(false) };
+    // That step counted nothing, so the occurrences that never have get a push of their own: a rule
+    // divides by all of a key's occurrences, counted or not.
+    if survey.has_old && survey.has_new {
+        push(Ok(&prepared), Some(&prepared.new_cells(ledger)))?;
     }
-    if has_old && has_new {
-        count_the_rest(device, rows, ledger, &pushes, step)?;
-    }
-    if has_new {
-        members.iter().for_each(|member| ledger.add(&member.records, &member.is_pulled));
+    if survey.has_new {
+        prepared.members.iter().for_each(|member| ledger.add(&member.records, &member.is_pulled));
     }
     Ok(true)
 }
 
-/// After a step that counted nothing, counts those of its occurrences that never have. It is a
-/// push of its own, since a rule divides by all of a key's occurrences, counted or not.
-fn count_the_rest(
-    device: &mut dyn Device,
-    rows: &mut PassRows,
-    ledger: &Ledger,
-    pushes: &[Push<'_>],
-    step: Step,
-) -> Result<()> {
-    let new_cells = |Push { lookup, .. }: &Push<'_>| -> Vec<bool> {
-        let of_record = |record| lookup.slots().map(move |slot| !ledger.has(record, slot));
-        lookup.records.iter().flat_map(of_record).collect()
-    };
-    let flags: Vec<_> = pushes.iter().map(new_cells).collect();
-    let pushes =
-        pushes.iter().zip(&flags).map(|(push, flags)| Push { is_counted: Some(flags), ..*push });
-    let step = Step { count: true, learn: false, ..step };
-    device.push(rows, &pushes.collect::<Vec<_>>(), step).map(drop)
+impl<'a> Prepared<'a> {
+    fn new(
+        pass: &'a Pass,
+        table: &Table,
+        ledger: &Ledger,
+        gradients: &'a [Gradient<'a>],
+        selections: &'a [Selection<'a>],
+        StepOptions { counting, loss_scale }: StepOptions,
+    ) -> Result<Self> {
+        require!(
+            loss_scale.is_normal() && loss_scale > 0.0,
+            "loss_scale must be positive and finite, not {loss_scale}"
+        );
+        let (mut members, mut lookups, mut repeats) =
+            (Vec::<Member<'_>>::new(), Vec::new(), Vec::new());
+        for (gradient @ &Gradient { batch, pick, .. }, records) in gradients.iter().zip(selections)
+        {
+            gradient.check_counts()?;
+            let lookup = batch.lookup(pass, records, pick)?;
+            let columns = table.layout().columns(pick.has_counts);
+            check_len("grad", gradient.values.len(), lookup.rows() * columns)?;
+            let known = members.iter().rposition(|member| std::ptr::eq(member.batch, batch));
+            let member = known.unwrap_or_else(|| {
+                let is_pulled = vec![false; pass.records().schema.widths().keys];
+                members.push(Member { batch, records: records.clone(), is_pulled });
+                members.len() - 1
+            });
+            let mark = |slot: usize| std::mem::replace(&mut members[member].is_pulled[slot], true);
+            repeats.push(lookup.slots().map(mark).collect::<Vec<_>>());
+            lookups.push(lookup);
+        }
+        require!(
+            lookups.len() <= 1
+                || lookups.iter().map(|lookup| lookup.cells().max(lookup.keys())).sum::<usize>()
+                    < u32::MAX as usize,
+            "a step must have fewer than {} keys and bags",
+            u32::MAX
+        );
+        let (has_old, has_new) = match counting {
+            Counting::All => (false, true),
+            Counting::None => (true, false),
+            Counting::Once => {
+                let surveys =
+                    members.iter().map(|member| ledger.survey(&member.records, &member.is_pulled));
+                surveys.fold((false, false), |a, b| (a.0 || b.0, a.1 || b.1))
+            }
+        };
+        let records: usize = members.iter().map(|member| member.batch.len()).sum();
+        let (survey, scale) = (Survey { has_old, has_new }, records as f32 / loss_scale);
+        Ok(Self { gradients, survey, scale, members, lookups, repeats })
+    }
+
+    /// `is_counted` has the flags of each.
+    pub fn pushes<'b>(&'b self, is_counted: Option<&'b [Vec<bool>]>) -> Vec<Push<'b>> {
+        let push = |(number, gradient): (usize, &Gradient<'b>)| Push {
+            lookup: self.lookups[number],
+            gradient: gradient.values,
+            shows: gradient.shows,
+            clicks: gradient.clicks,
+            record_slots: None,
+            is_repeat: &self.repeats[number],
+            is_counted: is_counted.map(|flags| &*flags[number]),
+        };
+        self.gradients.iter().enumerate().map(push).collect()
+    }
+
+    /// For each push, which of its cells have never counted.
+    fn new_cells(&self, ledger: &Ledger) -> Vec<Vec<bool>> {
+        let of_push = |lookup: &Lookup<'_>| {
+            let of_record = |record| lookup.slots().map(move |slot| !ledger.has(record, slot));
+            lookup.records.iter().flat_map(of_record).collect()
+        };
+        self.lookups.iter().map(of_push).collect()
+    }
 }
 
 /// Succeeds if the step is to be skipped.
-fn refuse(refusal: Refusal, pushes: &[Push<'_>], step: Step, rows: &PassRows) -> Result<()> {
+pub(super) fn refuse(
+    refusal: Refusal,
+    pushes: &[Push<'_>],
+    scale: f32,
+    table: &Table,
+) -> Result<()> {
     let Refusal::Gradient { push, row, value } = refusal else {
         return Err(Error::Data(format!(
             "a record's clicks must be from 0 to its shows, and those at most {MOST_SHOWS:e}; \
@@ -148,7 +211,7 @@ fn refuse(refusal: Refusal, pushes: &[Push<'_>], step: Step, rows: &PassRows) ->
     let (record, slot) = lookup.origin(row).unwrap_or_default();
     let slot = lookup.data.records.schema.embedded_names().nth(slot).unwrap_or_default();
     let place = format!("slot '{slot}' in record {record} of the batch, times the batch size,");
-    rows.table().refuse_gradient(value * step.scale, &place)
+    table.refuse_gradient(value * scale, &place)
 }
 
 pub(super) fn check_len(name: &str, len: usize, wanted: usize) -> Result<()> {

@@ -5,17 +5,16 @@ use std::sync::{Arc, RwLock, Weak};
 
 use super::batch::pass_has_ended;
 use super::ledger::Ledger;
-use super::{Batch, Gradient, Pass, StepOptions, step};
-use crate::device::{self, Device, Output, Pick};
+use super::{Batch, Gradient, Pass, Portion, StepOptions, exchange, step};
+use crate::device::{self, Cpu, Device, Output, Pick};
 use crate::error::{Error, Result};
-use crate::feed::Records;
 use crate::table::{Hold, PassRows, Table};
 use crate::threads::{Cancel, read, write};
 
 struct OpenPass {
     pass: Arc<Pass>,
     ledger: Ledger,
-    has_pushed: bool,
+    pushes: u64,
     // Dropped in this order, so that closing the rows frees what the hold leaves behind.
     _hold: Hold,
     rows: PassRows,
@@ -23,6 +22,8 @@ struct OpenPass {
 
 struct State {
     device: Box<dyn Device>,
+    /// Sums the gradients that go to other ranks.
+    adder: Cpu,
     open: Option<OpenPass>,
     /// Days since 1970.
     date: Option<i32>,
@@ -39,8 +40,10 @@ pub struct Wrapper {
 impl Wrapper {
     pub fn new(table: Arc<Table>, device: &str) -> Result<Arc<Self>> {
         let device = device::open(device)?;
-        let (ordinal, state) =
-            (device.ordinal(), RwLock::new(State { device, open: None, date: None }));
+        let (ordinal, state) = (
+            device.ordinal(),
+            RwLock::new(State { device, adder: Cpu::default(), open: None, date: None }),
+        );
         Ok(Arc::new(Self {
             table,
             ordinal,
@@ -102,7 +105,7 @@ impl Wrapper {
     /// Takes the hold only on success. Returns `None` if the hold is void.
     pub(super) fn begin_pass(
         &self,
-        records: &Arc<Records>,
+        portion: &Portion,
         hold: &mut Option<Hold>,
         date: Option<i32>,
         cancel: &Cancel,
@@ -112,21 +115,25 @@ impl Wrapper {
         state.check_no_pass_is_open()?;
         let rows = self.table.open_pass()?;
         let Some(fed) = hold.take_if(|hold| !hold.is_void()) else { return Ok(None) };
-        let pass = self.new_pass(records, &fed);
-        if let Err(error) = state.device.begin_pass(&rows, pass.data(), cancel) {
+        let pass = self.new_pass(portion, &fed);
+        if let Err(error) = state.device.begin_pass(&rows, pass.on_device(), cancel) {
             *hold = Some(fed);
             return Err(error);
         }
-        let (handle, ledger) =
-            (Arc::downgrade(&pass), Ledger::new(records.len(), records.schema.widths().keys));
-        state.open = Some(OpenPass { pass, ledger, has_pushed: false, _hold: fed, rows });
+        let (handle, ledger) = (Arc::downgrade(&pass), Ledger::new(&portion.records));
+        state.open = Some(OpenPass { pass, ledger, pushes: 0, _hold: fed, rows });
         state.date = date.or(state.date);
         Ok(Some(handle))
     }
 
-    fn new_pass(&self, records: &Arc<Records>, hold: &Hold) -> Arc<Pass> {
-        let (records, numbers) = (Arc::clone(records), Arc::clone(hold.row_numbers()));
-        Arc::new(Pass { records, numbers, is_on_cpu: self.ordinal.is_none() })
+    fn new_pass(&self, portion: &Portion, hold: &Hold) -> Arc<Pass> {
+        let (portion, numbers) = (portion.clone(), Arc::clone(hold.row_numbers()));
+        Arc::new(Pass { portion, numbers, is_on_cpu: self.ordinal.is_none() })
+    }
+
+    /// Whether this is the open pass, and has had a push.
+    pub(super) fn has_pushed(&self, pass: &Weak<Pass>) -> bool {
+        read(&self.state).open.as_ref().is_some_and(|open| open.is(pass) && open.pushes > 0)
     }
 
     pub(super) fn end_pass(&self, pass: &Weak<Pass>, need_save_delta: bool) -> Result<()> {
@@ -141,22 +148,23 @@ impl Wrapper {
     pub(super) fn replace_records(
         &self,
         pass: &Weak<Pass>,
-        records: &Arc<Records>,
+        portion: &Portion,
         hold: Hold,
     ) -> Result<Weak<Pass>> {
         let state = &mut *write(&self.state);
         let open = state.open.take_if(|open| open.is(pass));
         let mut old = open.ok_or_else(super::dataset::no_open_pass)?;
-        let pass = self.new_pass(records, &hold);
+        let pass = self.new_pass(portion, &hold);
         state.device.end_pass(&mut old.rows)?;
         // Not cancelled, since that too would end the pass.
-        let begun = state.device.begin_pass(&old.rows, pass.data(), &Cancel::default());
+        let begun = state.device.begin_pass(&old.rows, pass.on_device(), &Cancel::default());
         begun.map_err(|error| {
             Error::Device(format!("{error}; the pass has ended, with its updates kept"))
         })?;
         let handle = Arc::downgrade(&pass);
-        let OpenPass { ledger, has_pushed, rows, .. } = old;
-        state.open = Some(OpenPass { pass, ledger, has_pushed, _hold: hold, rows });
+        let OpenPass { ledger, pushes, rows, .. } = old;
+        let ledger = if pushes == 0 { Ledger::new(&portion.records) } else { ledger };
+        state.open = Some(OpenPass { pass, ledger, pushes, _hold: hold, rows });
         Ok(handle)
     }
 
@@ -167,22 +175,25 @@ impl Wrapper {
         let lookup = batch.lookup(&open.pass, &records, pick)?;
         let columns = self.table.layout().columns(pick.has_counts);
         step::check_len("out", out.len(), lookup.rows() * columns)?;
-        state.device.pull(&open.rows, lookup, out)
+        let Some(plan) = &batch.plan else { return state.device.pull(&open.rows, lookup, out) };
+        let rows = exchange::fetch(&open.pass, &*state.device, &open.rows, plan, open.pushes)?;
+        Cpu::pool_fetched(&self.table, bytemuck::cast_slice(&rows), lookup, out.on_host()?);
+        Ok(())
     }
 
     /// Updates each key once. Returns false if a bad gradient was skipped.
     pub fn push(&self, gradients: &[Gradient<'_>], options: StepOptions) -> Result<bool> {
-        let State { device, open, .. } = &mut *write(&self.state);
+        let State { device, adder, open, .. } = &mut *write(&self.state);
         let is_open = |batch: &Batch| open.as_ref().is_some_and(|open| open.is(&batch.pass));
         if let Some(stale) = gradients.iter().find(|gradient| !is_open(gradient.batch)) {
             return Err(foreign(stale.batch));
         }
         match open {
-            Some(OpenPass { pass, rows, ledger, has_pushed, .. })
+            Some(OpenPass { pass, rows, ledger, pushes, .. })
                 if !(self.is_testing() || gradients.is_empty()) =>
             {
-                *has_pushed = true;
-                step::apply(pass, &mut **device, rows, ledger, gradients, options)
+                *pushes += 1;
+                step::apply(pass, (&mut **device, adder), rows, ledger, gradients, options)
             }
             _ => Ok(true),
         }
@@ -200,7 +211,7 @@ impl State {
     fn close(&mut self, need_save_delta: bool, is_testing: bool) -> Result<()> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
         // Evaluation must not change what the next delta holds.
-        open.rows.is_due = (open.has_pushed || !is_testing).then_some(need_save_delta);
+        open.rows.is_due = (open.pushes > 0 || !is_testing).then_some(need_save_delta);
         self.device.end_pass(&mut open.rows)
     }
 }

@@ -35,7 +35,7 @@ impl Batch {
     /// The numbers of the named embedded slots, and how many there are. No names means all.
     pub fn slot_numbers(&self, names: Option<&[String]>) -> Result<(Option<Vec<u32>>, usize)> {
         let pass = self.0.pass()?;
-        let schema = &pass.records.schema;
+        let schema = &pass.records().schema;
         let number = |name: &String| schema.embedded_index(name).map(|index| index as u32);
         let slots = names.map(|names| names.iter().map(number).collect::<Result<Vec<_>>>());
         Ok((slots.transpose()?, names.map_or(schema.widths().keys, <[_]>::len)))
@@ -48,29 +48,47 @@ impl Batch {
         self.0.len()
     }
 
+    /// The records of its step, on all ranks.
+    fn step_len(&self) -> usize {
+        self.0.step_len()
+    }
+
+    /// Where this rank's records stand among the first `most` of the step.
+    fn leading_positions(&self, rank: usize, most: usize) -> Vec<usize> {
+        self.0.leading_positions(rank, most)
+    }
+
     /// The used slots, in order.
     fn names(&self) -> PyResult<Vec<String>> {
-        Ok(self.0.pass()?.records.schema.used().map(|(slot, _)| slot.name.clone()).collect())
+        Ok(self.0.pass()?.records().schema.used().map(|(slot, _)| slot.name.clone()).collect())
     }
 
     fn embedded_names(&self) -> PyResult<Vec<String>> {
-        Ok(self.0.pass()?.records.schema.embedded_names().map(String::from).collect())
+        Ok(self.0.pass()?.records().schema.embedded_names().map(String::from).collect())
     }
 
     fn has_slot(&self, name: &str) -> PyResult<bool> {
-        Ok(*self.0.pass()?.records.schema.place(name) != Place::Unused)
+        Ok(*self.0.pass()?.records().schema.place(name) != Place::Unused)
+    }
+
+    /// The values that a record has in a dense slot.
+    fn dense_width(&self, name: &str) -> PyResult<usize> {
+        Ok(match self.0.pass()?.records().schema.place(name) {
+            Place::DenseInts(cells) | Place::DenseFloats(cells) => cells.len(),
+            _ => 0,
+        })
     }
 
     /// Whether any of these slots has weights.
     fn has_weights(&self, slots: Vec<String>) -> PyResult<bool> {
         let pass = self.0.pass()?;
-        let schema = &pass.records.schema;
+        let schema = &pass.records().schema;
         Ok(schema.weighted().iter().any(|pair| slots.contains(&schema.slots()[pair.slot].name)))
     }
 
     fn slot_data<'py>(&self, py: Python<'py>, name: &str) -> PyResult<PySlotData<'py>> {
         let pass = self.0.pass()?;
-        let place = pass.records.schema.used_place(name);
+        let place = pass.records().schema.used_place(name);
         let place = place.map_err(|error| PyKeyError::new_err(error.to_string()))?;
         Ok(PySlotData::new(py, py.detach(|| self.0.slot_data(&pass, place))))
     }

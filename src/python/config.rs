@@ -76,6 +76,7 @@ pub fn tier(settings: &Bound<'_, PyAny>) -> PyResult<Option<Tier>> {
 }
 
 /// The default follows the process's CPU affinity and its container's quota.
+#[pyfunction]
 pub fn default_threads(threads: Option<usize>) -> usize {
     threads.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from))
 }

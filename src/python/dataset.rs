@@ -93,6 +93,17 @@ impl BoxPs {
         interruptible(py, records, |cancel| self.0.arrange(grouping, shuffle, cancel))
     }
 
+    fn scatter(&self, py: Python<'_>) -> PyResult<()> {
+        let report = py.detach(|| self.0.report())?;
+        interruptible(py, report.keys.max(report.records), |cancel| self.0.scatter(cancel))
+    }
+
+    /// Those that this rank has.
+    fn records(&self, py: Python<'_>) -> PyResult<usize> {
+        let is_empty = py.detach(|| self.0.report())?.records == 0;
+        Ok(if is_empty { 0 } else { py.detach(|| self.0.records())?.len() })
+    }
+
     fn page_views(&self, py: Python<'_>) -> PyResult<Option<usize>> {
         Ok(py.detach(|| self.0.page_views())?)
     }

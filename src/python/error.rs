@@ -9,6 +9,7 @@ pyo3::import_exception!(boxps.errors, CheckpointError);
 pyo3::import_exception!(boxps.errors, DataError);
 pyo3::import_exception!(boxps.errors, DeviceError);
 pyo3::import_exception!(boxps.errors, MemoryLimitError);
+pyo3::import_exception!(boxps.errors, RankError);
 pyo3::import_exception!(boxps.errors, StateError);
 
 impl From<Error> for PyErr {
@@ -21,6 +22,7 @@ impl From<Error> for PyErr {
                 DataError::new_err((message, bad.path.into_os_string(), bad.line, bad.slot))
             }
             Error::State(_) | Error::Cancelled => StateError::new_err(message),
+            Error::Rank(_) => RankError::new_err(message),
             Error::Device(_) => DeviceError::new_err(message),
             Error::Checkpoint { .. } => CheckpointError::new_err(message),
             Error::OverLimit(_) => MemoryLimitError::new_err(message),

@@ -4,7 +4,7 @@
 use numpy::{Element, PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
-use crate::feed::Shared;
+use crate::buffer::Shared;
 
 struct Lent<T: 'static> {
     values: &'static [T],
@@ -18,8 +18,8 @@ impl<T> AsRef<[T]> for Lent<T> {
     }
 }
 
-/// Only for the arrays of `sources.arrays`: views of Arrow's immutable buffers, or new ones that
-/// nothing else refers to.
+/// Only for the package's own arrays: views of Arrow's immutable buffers, or new ones that nothing
+/// else refers to.
 pub fn lend<T: Element + Sync + 'static>(array: Bound<'_, PyArray1<T>>) -> PyResult<Shared<T>> {
     // SAFETY: nothing writes to such an array, and its owner is kept for as long as the slice, which
     // is only ever lent out for the life of the `Lent`.

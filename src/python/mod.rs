@@ -15,6 +15,7 @@ mod keys;
 mod lent;
 mod metrics;
 mod model;
+mod ranks;
 mod reader;
 mod remote;
 mod saving;
@@ -32,7 +33,7 @@ mod extension {
     use super::{
         batch::{Batch, Sweep},
         callback::stop_background_hooks,
-        config::{check_config, check_optimizer},
+        config::{check_config, check_optimizer, default_threads},
         cuda::{probe_cuda, ptx_hash},
         dataset::{BoxPs, Reservoirs},
         dump::Dump,
@@ -40,6 +41,7 @@ mod extension {
         keys::{hash_texts, owners},
         metrics::{Metric, Sample},
         model::Model,
+        ranks::Ranks,
         reader::{Reader, used_slots},
         saving::{
             ServingTable, export_paddle, import_columns, import_paddle, load, save, save_base,

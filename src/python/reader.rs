@@ -7,12 +7,14 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use super::callback::transform;
+use super::ranks::Ranks;
 use super::sources::{Input, csv_opener};
 use crate::feed::{
     self, Bookmark, CellOptions, DataType, Format, Notation, Place, Prefix, ReadOptions,
     SchemaOptions, Transport,
 };
 use crate::pass::SharedReader;
+use crate::ranks::Channel;
 
 /// Calling Python costs so much that it is given more records at a time than fit a cache.
 const PYTHON_CHUNK_BYTES: usize = 2 << 20;
@@ -162,9 +164,18 @@ impl Reader {
         csv: Py<PyAny>,
         hook: Option<Py<PyAny>>,
         start: Option<(usize, u64, u64)>,
+        ranks: Option<&Ranks>,
+        is_shared: bool,
     ) -> PyResult<Self> {
         let start = start.map(|(files, records, digest)| Bookmark { files, records, digest });
-        let mut options = ReadOptions { start, csv: Some(csv_opener(csv)), ..settings.try_into()? };
+        let ranks = ranks.map(|ranks| ranks.0.on(Channel::Loads)).unwrap_or_default();
+        let mut options = ReadOptions {
+            start,
+            ranks,
+            is_shared,
+            csv: Some(csv_opener(csv)),
+            ..settings.try_into()?
+        };
         if options.format == Format::Table {
             options.chunk_bytes = PYTHON_CHUNK_BYTES;
         }

@@ -16,7 +16,9 @@ use super::gil::interruptible;
 use super::lent::lend;
 use super::reader::{Settings, format};
 use crate::error::{Error, Result};
-use crate::feed::{self, Array, Bytes, CsvFile, CsvOpener, Format, SourceBatch, SourceColumn};
+use crate::feed::{
+    self, Array, Bytes, CsvFile, CsvOpener, Ending, Format, SourceBatch, SourceColumn,
+};
 use crate::threads::lock;
 
 /// A remote file is asked for this much at a time.
@@ -150,7 +152,7 @@ impl Input {
         })))
     }
 
-    /// A table: `next` gives a batch, and whether it is the last.
+    /// A table: `next` gives a batch, and whether it ends its section and its file; or `None`.
     #[staticmethod]
     fn batches(name: OsString, next: Py<PyAny>) -> Self {
         let batches = move || {
@@ -158,8 +160,15 @@ impl Input {
                 &next,
                 |py| Ok(PyTuple::empty(py)),
                 |parts| {
-                    let (batch, is_last) = parts.extract()?;
-                    Ok((take_batch(batch)?, is_last))
+                    let Some((batch, ends_section, ends_file)) = parts.extract()? else {
+                        return Ok(None);
+                    };
+                    let ending = match (ends_section, ends_file) {
+                        (_, true) => Ending::File,
+                        (true, false) => Ending::Section,
+                        (false, false) => Ending::Nothing,
+                    };
+                    Ok(Some((take_batch(batch)?, ending)))
                 },
             )
         };

@@ -59,22 +59,13 @@ impl Table {
         interruptible(py, self.values_in(keys.len()), |cancel| table.pull(keys, out, cancel))
     }
 
-    fn push(
-        &self,
-        py: Python<'_>,
-        keys: PyReadonlyArray1<'_, u64>,
-        grads: PyReadonlyArray2<'_, f32>,
-        shows: Option<PyReadonlyArray1<'_, f64>>,
-        clicks: Option<PyReadonlyArray1<'_, f64>>,
-        slots: Option<PyReadonlyArray1<'_, u32>>,
-    ) -> PyResult<()> {
-        let (table, keys) = (self.core()?, values(&keys)?);
-        let gradients = KeyGradients {
-            values: values(&grads)?,
-            shows: optional_values(&shows)?,
-            clicks: optional_values(&clicks)?,
-            slots: optional_values(&slots)?,
-        };
+    fn accepts(&self, py: Python<'_>, update: Update<'_>) -> PyResult<bool> {
+        let (table, (keys, gradients)) = (self.core()?, update.core()?);
+        Ok(py.detach(|| table.accepts(keys, gradients))?)
+    }
+
+    fn push(&self, py: Python<'_>, update: Update<'_>) -> PyResult<()> {
+        let (table, (keys, gradients)) = (self.core()?, update.core()?);
         interruptible(py, self.values_in(keys.len()), |cancel| table.push(keys, gradients, cancel))
     }
 
@@ -132,5 +123,28 @@ impl Table {
             ("skipped_pushes", stats.skipped_pushes),
         ]
         .into_py_dict(py)
+    }
+}
+
+/// Keys, and their gradients, shows, clicks and slots.
+#[derive(FromPyObject)]
+struct Update<'py>(
+    PyReadonlyArray1<'py, u64>,
+    PyReadonlyArray2<'py, f32>,
+    Option<PyReadonlyArray1<'py, f64>>,
+    Option<PyReadonlyArray1<'py, f64>>,
+    Option<PyReadonlyArray1<'py, u32>>,
+);
+
+impl Update<'_> {
+    fn core(&self) -> PyResult<(&[u64], KeyGradients<'_>)> {
+        let Self(keys, grads, shows, clicks, slots) = self;
+        let gradients = KeyGradients {
+            values: values(grads)?,
+            shows: optional_values(shows)?,
+            clicks: optional_values(clicks)?,
+            slots: optional_values(slots)?,
+        };
+        Ok((values(keys)?, gradients))
     }
 }

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use super::arrays::{Outputs, values};
 use super::batch::Batch;
 use super::config::{default_threads, table_config, tier};
+use super::ranks::Ranks;
 use super::table::Table;
 use crate::device::{DeviceArray, Input, Output, Pick};
 use crate::error::{Result, require};
@@ -121,10 +122,12 @@ impl BoxWrapper {
         config: &Bound<'_, PyAny>,
         device: &str,
         threads: Option<usize>,
+        ranks: Option<&Ranks>,
     ) -> PyResult<Self> {
         let settings = table_config(embedx_dim, expand_embed_dim, config)?;
         let (threads, simd) = (default_threads(threads), Simd::from_env()?);
-        let table = table::Table::with_tier(settings, threads, simd, tier(config)?)?;
+        let ranks = ranks.map(|ranks| ranks.0.clone()).unwrap_or_default();
+        let table = table::Table::sharded(settings, threads, simd, tier(config)?, ranks)?;
         Ok(Self { core: py.detach(|| Wrapper::new(table, device))?, outputs: Outputs::default() })
     }
 

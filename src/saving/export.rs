@@ -7,8 +7,10 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
+use super::parts::Part;
 use super::{Extras, LayerWriter, Written, checkpoint, describe};
 use crate::error::{Error, Result};
+use crate::ranks::Ranks;
 use crate::storage::{Column, Draft, Folder, Kind, TableEntry};
 use crate::table::{Block, Fields, Published, Table, Whole};
 use crate::threads::{Cancel, lock};
@@ -51,19 +53,23 @@ pub fn save_base(
     options: &BaseOptions,
     cancel: &Cancel,
 ) -> Result<[Written; 2]> {
-    let whole = table.whole(cancel)?;
-    let (export, checkpoint, before) =
-        (begin(serving)?, checkpoint::begin(checkpoints)?, whole.clock());
-    options.date.into_iter().for_each(|date| whole.advance_to(date));
-    let bases = export.earlier().filter(|commit| commit.manifest.kind == Kind::Base);
-    let mut bases = [export.number].into_iter().chain(bases.map(|commit| commit.number));
-    let oldest_kept = bases.nth(options.keep.saturating_sub(1) as usize).unwrap_or(0);
-    drop(bases);
-    let plan = Plan { kind: Kind::Base, is_float16: options.is_float16, oldest_kept, since: 0 };
-    let (published, base) =
-        write(&whole, export, &plan, extras[0], cancel).inspect_err(|_| whole.set_clock(before))?;
-    mark(&whole, &plan, published)?;
-    Ok([base, checkpoint::write(&whole, checkpoint, extras[1], options.keep, cancel)?])
+    let ranks = table.ranks();
+    ranks.together("save_base", || {
+        let whole = table.whole(cancel)?;
+        checkpoint::align_clocks(&whole)?;
+        let (export, checkpoint, before) =
+            (begin(ranks, serving)?, checkpoint::begin(ranks, checkpoints)?, whole.clock());
+        options.date.into_iter().for_each(|date| whole.advance_to(date));
+        let bases = export.earlier().filter(|commit| commit.manifest.kind == Kind::Base);
+        let mut bases = [export.number].into_iter().chain(bases.map(|commit| commit.number));
+        let oldest_kept = bases.nth(options.keep.saturating_sub(1) as usize).unwrap_or(0);
+        drop(bases);
+        let plan = Plan { kind: Kind::Base, is_float16: options.is_float16, oldest_kept, since: 0 };
+        let (published, base) = write(&whole, export, &plan, extras[0], cancel)
+            .inspect_err(|_| whole.set_clock(before))?;
+        mark(&whole, &plan, published)?;
+        Ok([base, checkpoint::write(&whole, checkpoint, extras[1], options.keep, cancel)?])
+    })
 }
 
 /// It has the precision of the export before it; `is_float16` is for a table that has had none.
@@ -74,17 +80,21 @@ pub fn save_delta(
     is_float16: bool,
     cancel: &Cancel,
 ) -> Result<Written> {
-    let whole = table.whole(cancel)?;
-    let latest = whole.journal().published.clone();
-    let (is_float16, since) =
-        latest.map_or((is_float16, 0), |last| (last.is_float16, last.considered));
-    let plan = Plan { kind: Kind::Delta, is_float16, oldest_kept: 0, since };
-    let (published, written) = write(&whole, begin(folder)?, &plan, extras, cancel)?;
-    mark(&whole, &plan, published).map(|()| written)
+    table.ranks().together("save_delta", || {
+        let whole = table.whole(cancel)?;
+        checkpoint::align_clocks(&whole)?;
+        let latest = whole.journal().published.clone();
+        let (is_float16, since) =
+            latest.map_or((is_float16, 0), |last| (last.is_float16, last.considered));
+        let plan = Plan { kind: Kind::Delta, is_float16, oldest_kept: 0, since };
+        let (published, written) =
+            write(&whole, begin(table.ranks(), folder)?, &plan, extras, cancel)?;
+        mark(&whole, &plan, published).map(|()| written)
+    })
 }
 
-fn begin(folder: &Arc<dyn Folder>) -> Result<Draft> {
-    let draft = Draft::begin(folder)?;
+fn begin(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Draft> {
+    let draft = Draft::among(ranks, folder)?;
     if draft.earlier().any(|commit| commit.manifest.kind == Kind::Checkpoint) {
         return Err(
             draft.refuse("the folder holds checkpoints; serving exports need one of their own")
@@ -127,23 +137,42 @@ fn write(
         *digest = digest.wrapping_add(sum);
         Ok(())
     })?;
-    let (previous, lineage, mut removed) = {
-        let journal = whole.journal();
-        let removed = if plan.kind == Kind::Delta { journal.withdrawn.clone() } else { Vec::new() };
-        (journal.published.as_ref().map(|last| last.id.clone()), journal.lineage, removed)
-    };
+    let mut removed =
+        if plan.kind == Kind::Delta { whole.journal().withdrawn.clone() } else { Vec::new() };
     removed.sort_unstable();
     removed.dedup();
-    let (layer, mut written) = writer.finish(clock.epoch, &removed, extras.tensors)?;
+    let removals = removed.iter().map(|key| xxh3_128(&key.to_le_bytes()));
+    let digest = removals.fold(*lock(&digest), u128::wrapping_add);
+    let all =
+        Part { digest, ..writer.finish(clock.epoch, &removed)? }.join(table.ranks(), &draft)?;
+    let (id, written) = table
+        .ranks()
+        .decide("the commit of an export", || commit(whole, draft, plan, all, extras, cancel))?;
+    let considered = clock.due_epoch.unwrap_or(clock.epoch);
+    Ok((Published { id, is_float16: plan.is_float16, considered, has_unmarked: true }, written))
+}
 
+/// Returns the export's id.
+fn commit(
+    whole: &Whole<'_>,
+    draft: Draft,
+    plan: &Plan,
+    all: Part,
+    extras: &Extras<'_>,
+    cancel: &Cancel,
+) -> Result<(String, Written)> {
+    let (table, clock, mut written) = (whole.table, whole.clock(), all.written(&draft, extras));
+    let (previous, lineage) = {
+        let journal = whole.journal();
+        (journal.published.as_ref().map(|last| last.id.clone()), journal.lineage)
+    };
     // The id follows from the history and the rows, so work that is repeated after a crash gives the
     // export that a server may already have, and any other work gives one that it will refuse.
     let mut hasher = Xxh3Default::new();
     let origin = previous.clone().unwrap_or_else(|| lineage.to_string());
-    let settings = (origin, plan.kind, plan.is_float16, clock.date, &clock.decays, removed.len());
+    let settings = (origin, plan.kind, plan.is_float16, clock.date, &clock.decays, written.removed);
     hasher.update(&serde_json::to_vec(&(settings, &extras.notes.metadata)).unwrap_or_default());
-    hasher.update(&lock(&digest).to_le_bytes());
-    hasher.update(bytemuck::cast_slice(&removed));
+    hasher.update(&all.digest.to_le_bytes());
     hasher.update(extras.tensors);
     let id = format!("{:032x}", hasher.digest128());
 
@@ -155,7 +184,7 @@ fn write(
         clock: clock.clone(),
         exports: None,
         groups: groups(table, plan.is_float16),
-        layers: vec![layer],
+        layers: vec![all.layer],
     };
     let parent = previous.filter(|_| plan.kind == Kind::Delta);
     let manifest = describe(&draft, (plan.kind, id.clone(), parent), entry, extras)?;
@@ -167,8 +196,7 @@ fn write(
         Some(latest) => draft.sync().map(|()| written.number = latest.number)?,
         None => draft.commit(&manifest, plan.oldest_kept)?,
     }
-    let considered = clock.due_epoch.unwrap_or(clock.epoch);
-    Ok((Published { id, is_float16: plan.is_float16, considered, has_unmarked: true }, written))
+    Ok((id, written))
 }
 
 /// Tells the table that the export stands.

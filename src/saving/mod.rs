@@ -4,6 +4,7 @@ mod checkpoint;
 mod export;
 mod import;
 mod paddle;
+mod parts;
 mod serving;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ pub use checkpoint::{load, save};
 pub use export::{BaseOptions, save_base, save_delta};
 pub use import::{Columns, import_columns};
 pub use paddle::{Accessor, PaddleFormat, export_paddle, import_paddle};
+use parts::Part;
 pub use serving::ServingTable;
 
 use crate::error::Result;
@@ -31,7 +33,7 @@ pub struct Extras<'a> {
 }
 
 /// What one commit wrote.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Written {
     pub number: u64,
     pub rows: u64,
@@ -59,13 +61,12 @@ impl<'a> LayerWriter<'a> {
         groups.entry(group).or_insert_with(|| self.draft.series("rows")).append(bytes)
     }
 
-    fn finish(self, epoch: u32, removed: &[u64], tensors: &[u8]) -> Result<(Layer, Written)> {
+    fn finish(self, epoch: u32, removed: &[u64]) -> Result<Part> {
         let (groups, count) = std::mem::take(&mut *lock(&self.groups));
         let rows = groups.into_iter().map(|(group, series)| Ok((group.into(), series.finish()?)));
         let rows = rows.collect::<Result<_>>()?;
         let layer = Layer { epoch, rows, removed: write_keys(self.draft, removed)? };
-        let (number, bytes) = (self.draft.number, layer.bytes() + tensors.len() as u64);
-        Ok((layer, Written { number, rows: count, removed: removed.len() as u64, bytes }))
+        Ok(Part::new(layer, count, removed.len() as u64))
     }
 }
 

@@ -10,6 +10,7 @@ use super::commit::MAX_MANIFEST_BYTES;
 use super::manifest::{data_name, hex, is_data_name, manifest_name};
 use super::{Commit, FileEntry, Folder, Manifest, NewFile, random_token};
 use crate::error::{Error, Result, require};
+use crate::ranks::Ranks;
 use crate::threads::lock;
 
 /// A series starts a new file beyond this, which keeps each within an object store's limits.
@@ -47,6 +48,36 @@ impl Draft {
             let _ = draft.remove_unused(0, None);
         }
         Ok(draft)
+    }
+
+    /// Begins on the first rank. The drafts of the others only write files for that one to adopt,
+    /// and know of no earlier commit.
+    pub fn among(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Self> {
+        let own = ranks.is_first().then(|| Self::begin(folder)).transpose()?;
+        let number =
+            ranks.decide("a commit", || Ok(own.as_ref().map_or(0, |draft| draft.number)))?;
+        let (folder, token, (created, earlier)) =
+            (Arc::clone(folder), random_token(), Default::default());
+        Ok(own.unwrap_or_else(|| Self { folder, number, token, created, earlier }))
+    }
+
+    /// Makes its files durable, and gives them up: from now on they may be part of a commit.
+    pub fn hand_over(&self) -> Result<()> {
+        self.sync().map(|()| lock(&self.created).clear())
+    }
+
+    /// Takes over another rank's files, and checks that they are in this very folder.
+    pub fn adopt<'a>(&self, rank: usize, files: impl Iterator<Item = &'a FileEntry>) -> Result<()> {
+        for file in files {
+            lock(&self.created).push(file.name.clone());
+            if self.folder.size(&file.name).ok() != Some(file.bytes) {
+                return Err(self.refuse(&format!(
+                    "rank 0 cannot see what rank {rank} has written; the folder must be one that \
+                     all ranks share"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// The folder's readable commits, newest first.

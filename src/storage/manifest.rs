@@ -60,7 +60,7 @@ pub struct TableEntry {
 }
 
 /// The counters that a row's ages and changes are measured against.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Clock {
     /// Counts the days that have been added, modulo 2^16.
     pub day: u16,

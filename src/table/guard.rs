@@ -16,10 +16,14 @@ impl Table {
         self.simd.run(FindAbove { values, limit: GRADIENT_BOUND / scale })
     }
 
+    pub fn count_skipped_push(&self) {
+        self.skipped_pushes.fetch_add(1, Ordering::Relaxed);
+    }
+
     /// What to do about such a value: raise, or count the push as skipped and go on.
     pub fn refuse_gradient(&self, value: f32, place: &str) -> Result<()> {
         if self.config.skip_bad_gradients {
-            self.skipped_pushes.fetch_add(1, Ordering::Relaxed);
+            self.count_skipped_push();
             return Ok(());
         }
         Err(Error::Data(format!(

@@ -189,7 +189,7 @@ impl Table {
     }
 
     /// All threads look keys up read-only; then each shard takes the keys that it was missing.
-    fn number_rows(
+    pub(super) fn number_rows(
         &self,
         keys: &[u64],
         rows: &mut [u32],
@@ -281,7 +281,7 @@ impl Table {
 }
 
 #[allow(unsafe_code)]
-fn as_atomics(values: &mut [u32]) -> &[AtomicU32] {
+pub(super) fn as_atomics(values: &mut [u32]) -> &[AtomicU32] {
     // SAFETY: the two types have the same size and alignment, and the borrow is exclusive.
     unsafe { &*(std::ptr::from_mut(values) as *const [AtomicU32]) }
 }

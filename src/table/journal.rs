@@ -67,9 +67,9 @@ impl Journal {
         (self.saves, self.removals) = Default::default();
     }
 
-    /// Whether the table knows every change since that checkpoint.
-    pub fn knows(&self, id: &str) -> bool {
-        self.saves.iter().any(|(known, _)| known == id)
+    /// The checkpoints since which the table knows every change.
+    pub fn known_saves(&self) -> Vec<String> {
+        self.saves.iter().map(|(id, _)| id.clone()).collect()
     }
 
     pub fn removed_after(&self, epoch: u32) -> Vec<u64> {

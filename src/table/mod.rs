@@ -17,6 +17,7 @@ mod bins;
 mod bitmap;
 mod config;
 mod copies;
+mod distinct;
 mod gather;
 mod groups;
 mod guard;
@@ -45,6 +46,7 @@ pub use bins::Bins;
 use bitmap::Bitmap;
 pub use config::Config;
 pub use copies::{Compaction, RowCopy};
+pub use distinct::{Distinct, SUM_FIELDS};
 pub use gather::Bags;
 pub use groups::{GroupWriter, Occurrence, RowGroups};
 pub use guard::GRADIENT_BOUND;
@@ -54,7 +56,7 @@ pub use raw::KeyGradients;
 pub use record::{Block, FIELD_WORDS, Fields, RecordFormat};
 pub use share::{Share, owner};
 pub use snapshot::{SlotUsage, Snapshot};
-pub use sums::Gradients;
+pub use sums::{Gradients, NO_SLOT};
 pub use tier::Tier;
 pub(crate) use tier::not_beside_open_pass;
 pub use update::Step;
@@ -62,6 +64,7 @@ pub use whole::Whole;
 
 use crate::error::{Error, Result};
 use crate::optimizer::Layout;
+use crate::ranks::Ranks;
 use crate::simd::Simd;
 use crate::storage::{Clock, random_token};
 use crate::threads::{Cancel, Pool, Process, read, write};
@@ -72,6 +75,8 @@ pub struct Table {
     pool: Pool,
     simd: Simd,
     process: Process,
+    /// It has the keys that this rank owns.
+    ranks: Ranks,
     /// Of records without a vector, and with one.
     formats: [RecordFormat; 2],
     tier: Option<Tier>,
@@ -115,14 +120,27 @@ impl Table {
         simd: Simd,
         tier: Option<Tier>,
     ) -> Result<Arc<Self>> {
-        Self::build(config, threads, simd, tier, index::Hasher { salt: random_token() })
-            .map(Arc::new)
+        Self::sharded(config, threads, simd, tier, Ranks::default())
+    }
+
+    pub fn sharded(
+        config: Config,
+        threads: usize,
+        simd: Simd,
+        tier: Option<Tier>,
+        ranks: Ranks,
+    ) -> Result<Arc<Self>> {
+        let table =
+            Self::build(config, threads, simd, tier, index::Hasher { salt: random_token() })?;
+        Ok(Arc::new(Self { ranks, ..table }))
     }
 
     /// An empty table like this one, to be filled and then given to [`Whole::replace`].
     pub fn blank(&self) -> Result<Self> {
         let tier = self.tier.as_ref().map(Tier::for_another_table);
-        Self::build(self.config, self.pool.threads(), self.simd, tier, self.shards.hasher)
+        let table =
+            Self::build(self.config, self.pool.threads(), self.simd, tier, self.shards.hasher)?;
+        Ok(Self { ranks: self.ranks.clone(), ..table })
     }
 
     fn build(
@@ -141,6 +159,7 @@ impl Table {
             pool: Pool::new(threads)?,
             simd,
             process: Process::current(),
+            ranks: Ranks::default(),
             turn: Mutex::default(),
             gate: RwLock::new(false),
             holds: Mutex::default(),
@@ -187,6 +206,10 @@ impl Table {
 
     pub fn process(&self) -> Process {
         self.process
+    }
+
+    pub fn ranks(&self) -> &Ranks {
+        &self.ranks
     }
 
     pub fn len(&self) -> u64 {

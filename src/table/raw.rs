@@ -101,19 +101,25 @@ impl Table {
         })
     }
 
-    /// Sums each key's gradients and updates it once. Once it has begun to write, it finishes.
-    pub fn push(&self, keys: &[u64], gradients: KeyGradients<'_>, cancel: &Cancel) -> Result<()> {
+    /// The checks of a push. Returns false if it is to be skipped for a bad gradient.
+    pub fn accepts(&self, keys: &[u64], gradients: KeyGradients<'_>) -> Result<bool> {
         let width = 1 + self.layout.width();
         gradients.validate(keys, width)?;
-        let _entry = self.enter(cancel)?;
         let faults = self.pool.map(gradients.values.chunks(GRAIN * width).zip(0..), |part| {
             let (values, task): (_, usize) = part;
             Some(task * GRAIN * width + self.find_bad_gradient(values, 1.0)?)
         });
-        if let Some(position) = faults.flatten().next() {
-            let slot = gradients.slots.map(|slots| format!(" in slot {}", slots[position / width]));
-            let place = format!("key {}{}", keys[position / width], slot.unwrap_or_default());
-            return self.refuse_gradient(gradients.values[position], &place);
+        let Some(position) = faults.flatten().next() else { return Ok(true) };
+        let slot = gradients.slots.map(|slots| format!(" in slot {}", slots[position / width]));
+        let place = format!("key {}{}", keys[position / width], slot.unwrap_or_default());
+        self.refuse_gradient(gradients.values[position], &place).map(|()| false)
+    }
+
+    /// Sums each key's gradients and updates it once. Once it has begun to write, it finishes.
+    pub fn push(&self, keys: &[u64], gradients: KeyGradients<'_>, cancel: &Cancel) -> Result<()> {
+        let _entry = self.enter(cancel)?;
+        if !self.accepts(keys, gradients)? {
+            return Ok(());
         }
         // Under a limit, the rows of a large push come into memory part by part.
         let parts = self.parts_for(keys.len()).next_power_of_two().min(MAX_PARTS);

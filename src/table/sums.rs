@@ -10,7 +10,7 @@ use crate::simd::{
 };
 
 /// As an occurrence's slot, leaves the row's as it is.
-pub(super) const NO_SLOT: u32 = u32::MAX;
+pub const NO_SLOT: u32 = u32::MAX;
 
 /// Where a push finds what each occurrence contributes.
 pub trait Gradients: Copy + Sync {

@@ -4,11 +4,11 @@
 use std::sync::atomic::Ordering;
 use std::sync::{MutexGuard, RwLockWriteGuard};
 
-use super::Table;
 use super::journal::Journal;
 use super::record::{Block, Fields};
 use super::rows::{Rows, VectorSupply};
 use super::shard::{Placed, Shard};
+use super::{Share, Table};
 use crate::error::{Error, Result};
 use crate::simd::{Intent, ROW_BURST, prefetch_span};
 use crate::storage::Clock;
@@ -176,13 +176,16 @@ impl Whole<'_> {
         table.pool.try_for_each(table.shards.iter(), |shard| write(shard).index.reserve(share))
     }
 
-    /// Makes each record its key's row. Of two with one key, the later wins.
+    /// Makes each record its key's row. Of two with one key, the later wins. Those of other ranks'
+    /// keys are passed over.
     pub fn put(&self, block: Block<'_>) -> Result<()> {
         let (table, decays, never) = (self.table, &self.clock().decays, &Cancel::default());
-        let mut by_shard = vec![Vec::new(); table.shards.len()];
+        let (mut by_shard, share) = (vec![Vec::new(); table.shards.len()], Share::of(&table.ranks));
         for (record, position) in block.records().zip(0..) {
             let key = Fields::of(record).key;
-            by_shard[table.shards.number_of(key)].push(Placed { key, position });
+            if share.has(key) {
+                by_shard[table.shards.number_of(key)].push(Placed { key, position });
+            }
         }
         let has_room = table.has_room_for(block.records().len());
         let outcomes = table.map_shards(block.words.len() / 8, |number| {

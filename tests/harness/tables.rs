@@ -164,7 +164,10 @@ fn wild_text(dice: &mut Dice) -> Vec<u8> {
 
 fn batch(batch: SourceBatch) -> Input {
     let mut batch = Some(batch);
-    Input::batches("table", Box::new(move || Ok((batch.take().unwrap(), true))))
+    Input::batches(
+        "table",
+        Box::new(move || Ok(Some((batch.take().unwrap(), boxps::feed::Ending::File)))),
+    )
 }
 
 pub fn columns(bytes: &[u8]) {

@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
             options.run(options)
     except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
-        print(f"boxps: error: {_describe(error)}", file=sys.stderr)
+        display.note(f"boxps: error: {_describe(error)}")
         return 1
     except KeyboardInterrupt:
         print("boxps: interrupted", file=sys.stderr)

@@ -35,7 +35,10 @@ def run(options: argparse.Namespace) -> None:
     start = perf_counter()
     settings = given(options, "device", "threads", "seed")
     settings.setdefault("device", common.DEFAULT_DEVICE)
-    trainers = {model: share_threads(Trainer(model, **settings)) for model in ("lr", options.model)}
+    trainers = {
+        model: share_threads(Trainer(model, sharded=False, **settings))
+        for model in ("lr", options.model)
+    }
     display.note(
         f"Generating {_TRAINING_DAYS + 1} days of synthetic clicks, {_RECORDS_PER_DAY:,} records "
         "each. They are made up:\nevery id has a planted effect, and so do three pairs of slots. "

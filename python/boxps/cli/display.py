@@ -13,7 +13,8 @@ from boxps.trainer import Result
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    """In one write, so that the lines of several ranks stay whole."""
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)
 
 
 def figure(value: float) -> str:

@@ -17,7 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    native = boxps.BoxWrapper(0, device="cpu")._native
+    native = boxps.BoxWrapper(0, device="cpu", sharded=False)._native
     facts: dict[str, Any] = {
         "version": boxps.__version__,
         "python": platform.python_version(),
@@ -64,7 +64,7 @@ def _cuda() -> dict[str, Any]:
 
 def _try_to_open(device: str) -> str | None:
     try:
-        boxps.BoxWrapper(0, device=device, threads=1).finalize()
+        boxps.BoxWrapper(0, device=device, threads=1, sharded=False).finalize()
     except boxps.DeviceError as error:
         return str(error)
     return None

@@ -76,7 +76,9 @@ def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
         return ServingTable(options.dir)._native.table
     entry, settings = commit.table, from_stored(commit.notes["config"]) | common.tier(options)
     config = Config(**keywords(settings))
-    box = BoxWrapper(entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu")
+    box = BoxWrapper(
+        entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu", sharded=False
+    )
     box._load(commit)
     return box._native.table
 

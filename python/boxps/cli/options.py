@@ -92,7 +92,7 @@ def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
     """For `add_saved_model`'s options: the model in test mode, and a dataset of the files."""
     files, device = inputs.expand(options.files), options.device or DEFAULT_DEVICE
     trainer = Trainer.load(
-        options.dir, device=device, threads=options.threads, config=tier(options)
+        options.dir, device=device, threads=options.threads, config=tier(options), sharded=False
     )
     data = share_threads(trainer).dataset()
     data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))

@@ -3,6 +3,7 @@
 import argparse
 import math
 import tomllib
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -13,7 +14,8 @@ from boxps import _arguments
 from boxps.cli import display
 from boxps.cli import options as common
 from boxps.cli.options import given, positive
-from boxps.errors import DataError
+from boxps.distributed.launch import find_ranks
+from boxps.errors import DataError, DataWarning
 from boxps.sources.paths import AnyPath, Location, locate
 from boxps.sources.settings import MAX_BAD_SHARE
 from boxps.trainer import Job, JobResult, Result, daily, defaults
@@ -123,13 +125,18 @@ def _split(text: str) -> tuple[str, str]:
 
 def run(options: argparse.Namespace) -> None:
     start, job = perf_counter(), _job(options)
-    training = daily.Run(job, _Terminal())
-    common.share_threads(training.trainer)
+    if not (is_first := find_ranks(None).is_first):
+        warnings.simplefilter("ignore", DataWarning)
+    observer = _Terminal() if is_first else daily.Observer()
+    training = daily.Run(job, observer)
+    table = common.share_threads(training.trainer).box.table
     result = training.complete()
-    _check(result.train, job.files)
+    _check(result.train, job.files, observer.note)
     if result.test is not None:
-        _check(result.test, job.test)
-    _print(job, result, options.json, start)
+        _check(result.test, job.test, observer.note)
+    keys, fingerprint = table.total_len(), table.fingerprint()
+    if is_first:
+        _print(job, result, (keys, fingerprint), options.json, perf_counter() - start)
 
 
 def _job(options: argparse.Namespace) -> Job:
@@ -163,15 +170,17 @@ class _Terminal(daily.Observer):
         return display.progress_bar(title, files)
 
 
-def _print(job: Job, result: JobResult, as_json: bool, start: float) -> None:
-    table, trained, tested = result.trainer.box.table, result.train, result.test
-    fingerprint, seconds = table.fingerprint(), perf_counter() - start
+def _print(
+    job: Job, result: JobResult, model: tuple[int, str], as_json: bool, seconds: float
+) -> None:
+    trained, tested, (keys, fingerprint) = result.train, result.test, model
     if as_json:
         display.print_json(
             {
                 "model": job.model,
                 "rows": trained.records,
-                "keys": len(table),
+                "keys": keys,
+                "ranks": result.trainer.box.ranks,
                 "passes": result.passes,
                 "resumed_passes": result.resumed_passes,
                 "train_auc": trained.auc,
@@ -191,16 +200,16 @@ def _print(job: Job, result: JobResult, as_json: bool, start: float) -> None:
     print(f"train: {trained.records:,} records, {display.scores(trained)}")
     if tested:
         print(f"test:  {tested.records:,} records, {display.scores(tested)}")
-    print(f"model: {len(table):,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
+    print(f"model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
 
 
-def _check(result: Result, files: Sequence[AnyPath]) -> None:
+def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]) -> None:
     names = str(locate(files[0])) + (f" and {len(files) - 1} more" if files[1:] else "")
     if result.skipped_lines:
-        display.note(f"skipped {result.skipped_lines:,} bad line(s), starting with:")
+        note(f"skipped {result.skipped_lines:,} bad line(s), starting with:")
         for example in result.skipped_examples:
-            display.note(f"  {example}")
+            note(f"  {example}")
     if not result.records:
         raise DataError(f"there are no records in {names}")
     if math.isnan(result.auc):
-        display.note(f"warning: every record in {names} has the same label, so there is no AUC")
+        note(f"warning: every record in {names} has the same label, so there is no AUC")

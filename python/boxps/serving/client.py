@@ -210,7 +210,7 @@ class Client:
 
 def _rehearse(grads: NDArray[np.float32], columns: dict[str, NDArray[Any]]) -> None:
     """Raises what any task would, before another has taken its part."""
-    box = BoxWrapper(0, device="cpu", threads=1)
+    box = BoxWrapper(0, device="cpu", threads=1, sharded=False)
     box.finalize()
     more = {f"{name}s": columns.get(name) for name in ("show", "click", "slot")}
     box.table.push(np.zeros(len(grads), np.uint64), np.abs(grads).max(1, keepdims=True), **more)

@@ -60,7 +60,7 @@ class Checkpoint:
     def __init__(self, commit: Commit, share: Share, threads: int | None) -> None:
         dims = commit.table["embedx_dim"], commit.table["expand_embed_dim"]
         config = Config(**keywords(from_stored(commit.notes["config"])))
-        box = BoxWrapper(*dims, config=config, device="cpu", threads=threads)
+        box = BoxWrapper(*dims, config=config, device="cpu", threads=threads, sharded=False)
         box.finalize()
         self._commit, self._tensors = commit, commit.saved().tensors
         _core.load(box._native.table, commit.native)
@@ -68,7 +68,7 @@ class Checkpoint:
         if share.tasks > 1:
             rows = box.table.to_arrow()
             rows = rows.select([name for name in _SERVED if name in rows.column_names])
-            own = BoxWrapper(*dims, config=config, device="cpu", threads=threads)
+            own = BoxWrapper(*dims, config=config, device="cpu", threads=threads, sharded=False)
             own.finalize()
             own.table.import_arrow(rows.filter(share.has(rows["key"].to_numpy())))
             self.table = own.table
@@ -90,7 +90,7 @@ def predict(model: Model, records: Any) -> NDArray[np.float32]:
     if notes is None or defaults.MODELS[notes["model"]].network:
         raise StateError("only the built-in models, lr and fm, are scored by a server")
     config = from_stored(commit.notes["config"])
-    trainer = Trainer(notes["model"], device="cpu", threads=1, config=config)
+    trainer = Trainer(notes["model"], device="cpu", threads=1, config=config, sharded=False)
     try:
         trainer.box._schema = _as_table(ReadSettings.from_stored(commit.notes["schema"]))
         trainer._restore_dense(notes, tensors)

@@ -74,6 +74,8 @@ class Server:
             raise ValueError(f"poll_seconds must be above 0, not {poll_seconds}")
         self._poll_seconds = poll_seconds
         self._threads = None if threads is None else _arguments.integer("threads", threads, 1)
+        if isinstance(source, Table):
+            source._check_whole("a server")
         self._source = source if isinstance(source, Table) else locate(source, "source")
         if isinstance(self._source, Location) and self._source.site is None:
             # A link is left as it is, since it may be pointed elsewhere.

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from boxps import _core
+from boxps.distributed.inputs import Turns
 from boxps.errors import DataError, StateError
 from boxps.sources import formats, paths, remote
 from boxps.sources.folder import open_stream
@@ -53,13 +54,21 @@ class FileSource:
         heads: Iterator[bytes] = (self._head(file, _SLOTS_BYTES, settings) for file in files)
         return next(filter(None, map(bytes.lstrip, heads)), b"").partition(b"\n")[0]
 
-    def inputs(self, settings: ReadSettings) -> list[_core.Input]:
+    def is_empty(self) -> bool:
+        infos = (file.info() for file in (self._files() if self.is_set else []))
+        return all(info and info.stamp and not info.size for info in infos)
+
+    def identify(self, settings: ReadSettings) -> list[tuple[str, int | None]]:
+        sizes = ((file, info.size if (info := file.info()) else None) for file in self._files())
+        return [(file.absolute(), size) for file, size in sizes]
+
+    def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]:
         inputs = []
-        for file in self._files():
+        for number, file in enumerate(self._files()):
             if _is_parquet(file, settings):
                 from boxps.sources.parquet import parquet_input
 
-                inputs.append(parquet_input(file, settings))
+                inputs.append(parquet_input(file, settings, partial(turns.has, number)))
             else:
                 inputs.append(self._text(file, settings))
         self._peeked.clear()

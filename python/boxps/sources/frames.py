@@ -1,5 +1,6 @@
 """Arrow streams and dataframes, as batches for the core."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -8,13 +9,16 @@ from typing import Any
 import pyarrow as pa
 
 from boxps import _core
+from boxps.distributed.inputs import Turns, digest
 from boxps.errors import DataError, StateError
 from boxps.sources import arrays, formats, tables
-from boxps.sources.schema import Header, pick_columns
+from boxps.sources.schema import Header, Pick, pick_columns
 from boxps.sources.settings import ReadSettings
 
 _ORIGIN = "the Arrow data"
 _PANDAS_ROWS = 16_384
+# By position, since the ranks need not have the same rows in the same batches.
+_SECTION_ROWS = 16_384
 
 
 @contextmanager
@@ -99,20 +103,45 @@ class ArrowSource:
     def first_line(self, settings: ReadSettings) -> bytes:
         return b""
 
-    def inputs(self, settings: ReadSettings) -> list[_core.Input]:
-        table = self._open(settings)
-        picks = pick_columns(settings, tables.header_of(_ORIGIN, table.names, table.start))
-        positions = list({pick.position for pick in picks if pick.position is not None})
-        self._is_spent = self._once is not None
+    def is_empty(self) -> bool:
+        return self._once is None and not len(self._data)
 
-        def slices() -> Iterator[arrays.Batch]:
+    def identify(self, settings: ReadSettings) -> list[tuple[str, int | None]]:
+        """It is known by its length and its first rows."""
+        table, _, positions = self._pick(settings)
+        columns = [column for at in positions if (column := table.start(at)) is not None]
+        if not any(map(len, columns)):
+            return []
+        start = digest([column[: tables.SAMPLE_ROWS].to_pylist() for column in columns])
+        return [(f"{_ORIGIN} {start}", 1 if self._once else len(self._data))]
+
+    def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]:
+        table, picks, positions = self._pick(settings)
+        self._is_spent = self._once is not None
+        section_rows = _SECTION_ROWS if turns.ranks > 1 else sys.maxsize
+
+        def slices() -> Iterator[tables.Piece]:
+            yield 0, arrays.EMPTY if turns.has(0, 0) else None
+            done = 0
             for batch in table.batches(positions):
                 # A slice counts all of its parent's buffers, so this may be far too few.
                 size = max(tables.batch_rows(batch.num_rows, batch.get_total_buffer_size()), 1024)
-                for start in range(0, batch.num_rows, size):
-                    yield arrays.to_batch(batch.slice(start, size), table.names, picks, _ORIGIN)
+                while batch.num_rows:
+                    section, within = divmod(done, section_rows)
+                    rows = batch.slice(0, min(size, section_rows - within))
+                    batch, done = batch.slice(rows.num_rows), done + rows.num_rows
+                    is_own = turns.has(0, section)
+                    yield (
+                        section,
+                        arrays.to_batch(rows, table.names, picks, _ORIGIN) if is_own else None,
+                    )
 
         return [tables.as_input(_ORIGIN, slices())]
+
+    def _pick(self, settings: ReadSettings) -> tuple[_Stream | _Pandas, list[Pick], list[int]]:
+        table = self._open(settings)
+        picks = pick_columns(settings, tables.header_of(_ORIGIN, table.names, table.start))
+        return table, picks, sorted({pick.position for pick in picks if pick.position is not None})
 
     def _open(self, settings: ReadSettings) -> _Stream | _Pandas:
         if settings.format not in (*formats.TABLES, "criteo") or settings.pipe_command:

@@ -61,19 +61,30 @@ def parquet_header(file: Location) -> Header:
     return tables.header_of(str(file), schema.names, start)
 
 
-def parquet_input(file: Location, settings: ReadSettings) -> _core.Input:
-    def batches() -> Iterator[arrays.Batch]:
+def parquet_input(
+    file: Location, settings: ReadSettings, is_own: Callable[[int], bool]
+) -> _core.Input:
+    """Each row group is a section."""
+
+    def batches() -> Iterator[tables.Piece]:
         with _open_parquet(file) as parquet:
             whole, rows = parquet(), 0
             header = tables.header_of(str(file), whole.schema_arrow.names, lambda _: None)
             picks, metadata = pick_columns(settings, header), whole.metadata
             wanted = list({header.names[p.position] for p in picks if p.position is not None})
+            yield 0, arrays.EMPTY if is_own(0) else None
             for number in range(metadata.num_row_groups):
-                size, coded = _plan(file, metadata.row_group(number), set(wanted))
+                group = metadata.row_group(number)
+                if not is_own(number):
+                    rows += group.num_rows
+                    yield number, None
+                    continue
+                size, coded = _plan(file, group, set(wanted))
                 reader = parquet(metadata=metadata, read_dictionary=coded)
+                yield number, arrays.EMPTY
                 for batch in reader.iter_batches(size, [number], wanted, settings.threads != 1):
                     rows += batch.num_rows
-                    yield arrays.to_batch(batch, header.names, picks, header.origin)
+                    yield number, arrays.to_batch(batch, header.names, picks, header.origin)
             if rows != metadata.num_rows:
                 raise pa.ArrowInvalid(f"it has {rows} of its {metadata.num_rows} rows")
 

@@ -83,8 +83,11 @@ class ReadSettings:
     def used_slots(self) -> list[UsedSlot]:
         return [UsedSlot(*slot) for slot in _core.used_slots(self)]
 
+    def fields(self) -> dict[str, Any]:
+        return asdict(self)
+
     def lasting(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in _NOT_STORED}
+        return {name: value for name, value in self.fields().items() if name not in _NOT_STORED}
 
     def stored(self) -> dict[str, Any]:
         """A saved model's input schema."""
@@ -93,7 +96,9 @@ class ReadSettings:
 
     @classmethod
     def from_stored(cls, schema: dict[str, Any]) -> Self:
-        known = _arguments.known_fields(cls, schema)
-        settings = cls(**{name: known[name] for name in known.keys() - _NOT_STORED})
-        slots = [Slot(**_arguments.known_fields(Slot, slot)) for slot in schema["slots"]]
-        return replace(settings, slots=slots)
+        return cls.from_fields({name: schema[name] for name in schema.keys() - _NOT_STORED})
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        slots = [Slot(**_arguments.known_fields(Slot, slot)) for slot in fields["slots"]]
+        return replace(cls(**_arguments.known_fields(cls, fields)), slots=slots)

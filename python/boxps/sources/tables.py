@@ -12,6 +12,9 @@ from boxps.sources.schema import Header, fold
 # The rows that are looked at for the length of a dense column's lists.
 SAMPLE_ROWS = 1000
 
+# The number of a section, and some of its rows; or `None` if they are another rank's to read.
+Piece = tuple[int, arrays.Batch | None]
+
 _BATCH_ROWS = 65_536
 _BATCH_BYTES = 32 << 20
 
@@ -32,12 +35,15 @@ def header_of(origin: str, names: list[str], start: Callable[[int], pa.Array | N
     return Header(origin, ["" if is_index(name) else name for name in names], first_value)
 
 
-def as_input(origin: str, batches: Iterator[arrays.Batch]) -> _core.Input:
-    def with_ends() -> Iterator[tuple[arrays.Batch, bool]]:
-        held = next(batches, arrays.EMPTY)
-        for batch in batches:
-            yield held, False
-            held = batch
-        yield held, True
+def as_input(origin: str, pieces: Iterator[Piece]) -> _core.Input:
+    """The pieces have each section at least once, in order, and there is at least one."""
+
+    def with_ends() -> Iterator[tuple[arrays.Batch, bool, bool] | None]:
+        section, held = next(pieces)
+        for following, batch in pieces:
+            if held is not None and (held[0] or following != section):
+                yield held, following != section, False
+            section, held = following, batch
+        yield None if held is None else (held, True, True)
 
     return _core.Input.batches(origin, with_ends().__next__)

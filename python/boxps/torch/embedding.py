@@ -32,7 +32,11 @@ class Sequences:
         By default `length` is the longest record's. A longer record keeps its first rows.
         """
         lengths, records = self.offsets.diff(), records_of(self.offsets)
-        length = int(lengths.max()) if length is None else _arguments.integer("length", length, 0)
+        length = (
+            int(lengths.numpy().max(initial=0))
+            if length is None
+            else _arguments.integer("length", length, 0)
+        )
         places = torch.arange(len(records)) - self.offsets[records]
         (fitting,) = (places < length).nonzero(as_tuple=True)
         rows = self.values.new_zeros(len(lengths), length, self.values.shape[1])

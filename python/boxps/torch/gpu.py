@@ -11,8 +11,12 @@ OnDevice = tuple[int, int, int]
 
 
 def is_shared(box: BoxWrapper, device: torch.device | None) -> bool:
-    """Whether the wrapper's kernels can use memory on this device."""
-    return device is not None and device.type == "cuda" and device.index == box._native.ordinal
+    """Whether the wrapper's kernels can use memory on this device.
+
+    The rows of a sharded table are pooled on the host, where they arrive.
+    """
+    is_own = device is not None and device.type == "cuda" and device.index == box._native.ordinal
+    return is_own and box._ranks.is_alone
 
 
 def current_stream(device: torch.device) -> int:

@@ -16,7 +16,7 @@ from boxps.torch.embedding import Embedding
 from boxps.torch.optimizer import SparseOptimizer
 
 _MOST_DEVIATIONS = 5.0
-# The records of a batch that update the means and variances.
+# The first records of a step, which update the means and variances.
 _SAMPLE = 256
 _LEARNING_RATE = 1e-3
 
@@ -27,15 +27,17 @@ class _Standardize(nn.Module):
     count: Tensor
     mean: Tensor
     squares: Tensor
+    # Every rank sees the same sample, so the buffers need no averaging.
+    _is_synced = True
 
     def __init__(self, columns: int) -> None:
         super().__init__()
         for name, shape in {"count": (), "mean": (columns,), "squares": (columns,)}.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
-    def forward(self, values: Tensor) -> Tensor:
+    def forward(self, values: Tensor, batch: Batch) -> Tensor:
         if self.training and torch.is_grad_enabled():
-            sample = values[:_SAMPLE].double()
+            sample = _sample(values, batch)
             deviations = sample - self.mean
             self.count += len(sample)
             self.mean += deviations.sum(0) / self.count
@@ -43,6 +45,16 @@ class _Standardize(nn.Module):
         scale = (self.count / self.squares).sqrt().where(self.squares > 0, 0).to(values.dtype)
         scaled = (values - self.mean.to(values.dtype)).mul_(scale)
         return scaled.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+
+def _sample(values: Tensor, batch: Batch) -> Tensor:
+    if (ranks := batch._box._ranks).is_alone:
+        return values[:_SAMPLE].double()
+    size = min(batch._native.step_len(), _SAMPLE)
+    positions = torch.tensor(batch._native.leading_positions(ranks.rank, size), dtype=torch.int64)
+    sample = values.new_zeros(size, values.shape[1])
+    sample[positions] = values[: len(positions)]
+    return ranks.transport.all_reduce("the running statistics", sample).double()
 
 
 class DNN(nn.Module):
@@ -81,13 +93,15 @@ class DNN(nn.Module):
         self.first = nn.Linear(self.sparse_width + self.dense_width, widths[0])
         self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
         self.last = nn.Linear(widths[-1], 1)
-        self._is_started = False
+        self._is_started, self.embedding.box._has_network = False, True
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         labels, rows = self._labels(batch), self.embedding(batch)
         dense = rows.new_empty(len(batch), 0)
         if self.dense:
-            dense = self.standardize(torch.cat([batch.tensor(name) for name in self.dense], 1))
+            dense = self.standardize(
+                torch.cat([batch.tensor(name) for name in self.dense], 1), batch
+            )
         logit = self.logit(rows, dense)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
         if labels is not None:
@@ -131,7 +145,10 @@ class DNN(nn.Module):
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
         if self.training and torch.is_grad_enabled() and not self._is_started:
             self._is_started = True
-            self.last.bias.data.fill_(float(((labels.sum() + 0.5) / (len(labels) + 1)).logit()))
+            counts, ranks = torch.tensor([labels.sum(), len(labels)]), self.embedding.box._ranks
+            if not ranks.is_alone:
+                counts = ranks.transport.all_reduce("the base rate", counts)
+            self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))
 
 
 class DeepFM(DNN):

@@ -9,9 +9,9 @@ from torch import Tensor
 from boxps import _arguments
 from boxps._tape import Held
 from boxps.batch import Batch
-from boxps.errors import DataError, DeviceError
+from boxps.errors import DataError, DeviceError, RankError
 from boxps.metrics import read_floats
-from boxps.torch import gpu
+from boxps.torch import gpu, replicas
 from boxps.torch.team import team_for
 from boxps.wrapper import BoxWrapper
 
@@ -23,6 +23,9 @@ class SparseOptimizer:
 
     `torch.amp.GradScaler` can unscale and step it. With `dense`, both parts take a step or neither
     does. A learning-rate scheduler and `state_dict` belong to `dense` itself.
+
+    On several ranks, it starts `dense`'s parameters from those of the first rank, and each step
+    averages their gradients over the records of all.
 
     Args:
         box: The wrapper. Its config has the sparse rule and rate.
@@ -40,6 +43,10 @@ class SparseOptimizer:
         if clicks is not None and clicks is not False:
             _arguments.instance("clicks", clicks, str)
         self._dense, self._clicks = dense, clicks
+        # A GradScaler then leaves it to `step` to skip, so that all ranks can decide alike.
+        self._step_supports_amp_scaling = not box._ranks.is_alone
+        if dense is not None and not box._ranks.is_alone:
+            replicas.copy_from_first(box._ranks, self._parameters())
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -69,8 +76,15 @@ class SparseOptimizer:
         if not 0 < loss_scale < math.inf:
             raise ValueError(f"loss_scale must be positive and finite, not {loss_scale}")
         count = None if count is None else _arguments.flag("count", count)
+        if self._box._ranks.is_alone:
+            dense_scale = loss_scale
+        else:
+            scale, found_inf = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
+            loss_scale, dense_scale = loss_scale * (1.0 if scale is None else float(scale)), 1.0
+            if not self._average_own_batches(loss_scale, bool(found_inf)):
+                return False
         if is_applied := self._step_sparse(count, loss_scale):
-            self._step_dense(loss_scale)
+            self._step_dense(dense_scale)
         return is_applied
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -79,6 +93,28 @@ class SparseOptimizer:
             held.sink.grad = None
         if self._dense is not None:
             self._dense.zero_grad(set_to_none)
+
+    def _parameters(self) -> list[Tensor]:
+        groups = self._dense.param_groups if self._dense else []
+        return [parameter for group in groups for parameter in group["params"]]
+
+    def _average_own_batches(self, loss_scale: float, has_overflown: bool) -> bool:
+        """Returns false if any rank's gradients have overflown."""
+        ranks, held = self._box._ranks, self._box._tape.held.values()
+        batches = {entry.batch for entry in held if entry.sink.grad is not None}
+        records = sum(batch._native.step_len() for batch in batches)
+        share = sum(map(len, batches)) / records if records else 1 / ranks.count
+        # The ranks agree if the count has no variance. A small one keeps the sums exact.
+        counters = [has_overflown, count := len(batches) % 16, count**2]
+        overflown, total, squares = replicas.average(
+            ranks, share / loss_scale, self._parameters(), [], counters
+        )
+        if total**2 != squares * ranks.count:
+            raise RankError(
+                "the ranks hold sparse gradients of different numbers of batches; each must pull "
+                "and call backward() for every batch, even an empty one"
+            )
+        return not overflown
 
     def _step_sparse(self, count: bool | None, loss_scale: float) -> bool:
         tape = self._box._tape
@@ -108,10 +144,9 @@ class SparseOptimizer:
     def _step_dense(self, loss_scale: float) -> None:
         if self._dense is None:
             return
-        for group in self._dense.param_groups if loss_scale != 1 else ():
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.grad.detach().div_(loss_scale)
+        for parameter in self._parameters() if loss_scale != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.detach().div_(loss_scale)
         self._dense.step()
 
     def _counts(self, batch: Batch) -> tuple[Tensor | None, Tensor | None]:

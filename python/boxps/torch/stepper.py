@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boxps.batch import Batch
+from boxps.batch import Batch, Pull
 from boxps.errors import DataError
+from boxps.torch import replicas
 from boxps.torch.embedding import Sequences
 from boxps.torch.optimizer import SparseOptimizer
 from boxps.torch.pulling import graph_of
@@ -27,19 +28,38 @@ class TorchStepper:
         )
         if self.optimizer._box is not box:
             raise ValueError("the SparseOptimizer belongs to another BoxWrapper than the dataset")
-        dense = self.optimizer._dense
-        self._trained = (
-            [p for group in dense.param_groups for p in group["params"]] if dense else []
-        )
-        self._may_lack_optimizer = dense is None
+        self._trained = self.optimizer._parameters()
+        self._may_lack_optimizer = self.optimizer._dense is None
         first = next(chain(self.module.parameters(), self.module.buffers(), self._trained), None)
         self._device = None if first is None else first.device
 
-    def step(self, batch: Batch) -> dict[str, Any]:
+    def step(self, batch: Batch) -> dict[str, Any] | None:
         if not self._plan.is_training:
             return self._forward(batch)
         clock = self._plan.clock
         self.optimizer.zero_grad()
+        outputs, is_finite = self._differentiate(batch)
+        if not is_finite:
+            self._box._tape.take()
+            if self._box.config.skip_bad_gradients:
+                return None
+            loss = f"is {outputs['loss'].item():g}, and it" if self._box.ranks == 1 else "of a rank"
+            raise DataError(
+                f"the loss {loss} or a dense gradient is not finite; nothing was learned from this "
+                "batch"
+            )
+        clock.charge("backward")
+        is_applied = self._push(batch)
+        clock.charge("push")
+        if is_applied:
+            self.optimizer._step_dense(1.0)
+        # Inside a caller's autocast, the next batch would still see casts of the old weights.
+        torch.clear_autocast_cache()
+        clock.charge("optimizer")
+        return outputs if is_applied else None
+
+    def _differentiate(self, batch: Batch) -> tuple[dict[str, Any], bool]:
+        """The outputs, and whether the loss and its dense gradients are finite."""
         outputs = self._forward(batch)
         loss = _loss(outputs)
         if self._may_lack_optimizer:
@@ -50,14 +70,6 @@ class TorchStepper:
             if rows is not None and rows.requires_grad:
                 rows.retain_grad()
         loss.backward()
-        if not self._is_finite(loss):
-            self._box._tape.take()
-            if self._box.config.skip_bad_gradients:
-                return {}
-            raise DataError(
-                f"the loss is {loss.item():g}, and it or a dense gradient is not finite; nothing "
-                "was learned from this batch"
-            )
         for name, rows in watched.items():
             if rows is not None and rows.requires_grad and rows.grad is not None:
                 offsets = getattr(outputs[name], "offsets", None)
@@ -65,15 +77,10 @@ class TorchStepper:
                 outputs[name + GRADIENT_SUFFIX] = gradient
         if not self._plan.update_sparse:
             self._box._tape.take()
-        clock.charge("backward")
-        is_applied = self.optimizer._step_sparse(None, 1.0)
-        clock.charge("push")
-        if is_applied:
-            self.optimizer._step_dense(1.0)
-        # Inside a caller's autocast, the next batch would still see casts of the old weights.
-        torch.clear_autocast_cache()
-        clock.charge("optimizer")
-        return outputs if is_applied else {}
+        return outputs, self._is_finite(loss)
+
+    def _push(self, batch: Batch) -> bool:
+        return self.optimizer._step_sparse(None, 1.0)
 
     def parameters(self) -> dict[str, Any]:
         values: dict[str, Any] = dict(self.module.named_buffers())
@@ -99,9 +106,65 @@ class TorchStepper:
         return outputs
 
 
+class _ShardedStepper(TorchStepper):
+    """A rank whose batch is empty does not run the model, which may not expect one. It still
+    serves its rows, and takes its part in the update."""
+
+    def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
+        super().__init__(model, box, plan)
+        modules = list(self.module.modules())
+        self._always_runs = box._has_network or any(
+            isinstance(module, nn.parallel.DistributedDataParallel | nn.SyncBatchNorm)
+            for module in modules
+        )
+        self._apart = [module for module in modules if not getattr(module, "_is_synced", False)]
+        self._has_pushers = False
+        if plan.is_training:
+            replicas.copy_from_first(
+                box._ranks, [*self.module.parameters(), *self.module.buffers()]
+            )
+
+    def _forward(self, batch: Batch) -> dict[str, Any]:
+        self._plan.clock.charge("forward")
+        # The model's own pulls then need no other rank.
+        self._no_slots = self._box.pull(batch, slots=[])
+        self._plan.clock.charge("pull")
+        return super()._forward(batch) if len(batch) or self._always_runs else {}
+
+    def _differentiate(self, batch: Batch) -> tuple[dict[str, Any], bool]:
+        before = [buffer.clone() for buffer in self._statistics()]
+        if len(batch) or self._always_runs:
+            outputs, is_finite = super()._differentiate(batch)
+        else:
+            outputs, is_finite = self._forward(batch), True
+        self._plan.clock.charge("backward")
+        pairs = list(zip(self._statistics(), before, strict=True))
+        changes = [(now - old).where((now != old) & bool(len(batch)), 0) for now, old in pairs]
+        share = len(batch) / batch._native.step_len()
+        counters = [bool(len(batch)) and not is_finite, bool(self._box._tape.held)]
+        bad, pushers = replicas.average(self._box._ranks, share, self._trained, changes, counters)
+        for (buffer, old), change in zip(pairs, changes, strict=True):
+            buffer.copy_(old + change)
+        self._has_pushers = bool(pushers)
+        self._plan.clock.charge("all-reduce")
+        return outputs, not bad
+
+    def _push(self, batch: Batch) -> bool:
+        if self._box._tape.held or not self._has_pushers:
+            return super()._push(batch)
+        nothing = (Pull(batch._native, []), self._no_slots, None, None)
+        return self._box._native.push([nothing], None, 1.0, None)
+
+    def _statistics(self) -> list[Tensor]:
+        """Buffers that a step may change, such as a running mean."""
+        buffers = (buffer for module in self._apart for buffer in module.buffers(recurse=False))
+        return [buffer.detach() for buffer in buffers if buffer.is_floating_point()]
+
+
 @contextmanager
 def torch_stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[TorchStepper]:
-    stepper, tape = TorchStepper(model, box, plan), box._tape
+    kind = TorchStepper if box._ranks.is_alone else _ShardedStepper
+    stepper, tape = kind(model, box, plan), box._tape
     flags = tape.mode.is_frozen, tape.mode.is_watched
     modes = {module: module.training for module in stepper.module.modules()}
     tape.mode.is_frozen, tape.mode.is_watched = (

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from boxps.errors import CheckpointError
 from boxps.sources import formats
 from boxps.sources.files import FileSource
 from boxps.sources.folder import is_manifest, move
-from boxps.sources.paths import Location, locate
+from boxps.sources.paths import AnyPath, Location, locate
 from boxps.sources.schema import is_among
 from boxps.trainer import inputs
 from boxps.trainer.fit import Trainer
@@ -85,8 +85,9 @@ class Run:
             job.model, device=job.device, threads=job.threads, seed=job.seed, config=job.config
         )
         self._data = BoxPSDataset(self.trainer.box)
-        self._data.update_settings(**job._reading())
-        self._totals, self._position = Totals(), inputs.Position()
+        self._data.update_settings(**job._reading(), shared_input=True)
+        self._ranks = self.trainer.box._ranks
+        self._totals, self._position = Totals(self._ranks), inputs.Position()
         self._out = locate(job.out or ".")
         for folder in (locate(path).absolute() for path in now if job.out is not None):
             inside = f"{self._out.absolute()}/".removeprefix(f"{folder}/")
@@ -113,13 +114,13 @@ class Run:
         job, tested = self._job, None
         with ExitStack() as stack:
             if job.out is not None:
-                self._folder = stack.enter_context(_saving.for_writing(job.out))
+                self._folder = stack.enter_context(_saving.for_writing(job.out, self._ranks))
             self._start()
             resumed = self._position.passes
             for date in self._dates:
-                if not (date and self._position.check_day(date, job.files)):
+                if not (date and self._position.check_day(date, job.files, self._ranks)):
                     self._train_day(date)
-        if files := inputs.expand(job.test, self._dates[-1]):
+        if files := self._expand(job.test, self._dates[-1]):
             self._data._source = FileSource(files)
             with self._observer.progress("testing", files) as advance:
                 tested = self.trainer.evaluate(
@@ -127,12 +128,15 @@ class Run:
                 )
         return JobResult(self.trainer, self._totals.take(), tested, self._position.passes, resumed)
 
+    def _expand(self, patterns: Sequence[AnyPath], date: str) -> list[Location]:
+        return self._ranks.together("finding the files", lambda: inputs.expand(patterns, date))
+
     def _start(self) -> None:
         job, folder = self._job, self._folder
         if folder is not None and (folder.numbers() or job.resume_from):
             self._resume(folder)
         elif job.init is not None:
-            self._initial = _saving.open_commit(job.init)
+            self._initial = _saving.open_commit(job.init, None, self._ranks)
             self.trainer._restore(self._initial)
             if self._initial.notes["trainer"] is None:
                 self.trainer.box._schema = None
@@ -175,10 +179,14 @@ class Run:
     def _check_can_go_on(self) -> None:
         """A rollback cannot be undone, so a command that would fail must not commit one."""
         job, position = self._job, deepcopy(self._position)
-        dates = [date for date in self._dates if not (date and position.check_day(date, job.files))]
+        dates = [
+            date
+            for date in self._dates
+            if not (date and position.check_day(date, job.files, self._ranks))
+        ]
         if dates and position.date is not None:
-            files = inputs.expand(job.files, dates[0])
-            start, _ = position.enter(dates[0], files)
+            files = self._expand(job.files, dates[0])
+            start, _ = position.enter(dates[0], files, self._ranks)
             self._data._source = FileSource(files)
             self.trainer._settings_of(self._data)
             self._data._preload(self._data._reader(start), 1)
@@ -186,6 +194,9 @@ class Run:
             self._data.release_memory()
 
     def _set_aside_later_exports(self, commit: int) -> None:
+        self._ranks.decide("a rollback", lambda: self._move_later_exports(commit))
+
+    def _move_later_exports(self, commit: int) -> None:
         position = self._position
         current = {self._export_path(n) for n in range(1, position.day_passes + 1)}
         for day in (self._out / SERVING).children():
@@ -209,14 +220,14 @@ class Run:
         box._schema = settings
         if self._job.days is not None and self._folder is not None:
             extras = [self._export(), self._checkpoint()]
-            with _saving.for_writing(self._out / SERVING / INITIAL / "base") as folder:
+            with _saving.for_writing(self._out / SERVING / INITIAL / "base", self._ranks) as folder:
                 box._save_base([folder, self._folder], extras, None, self._job.float16)
 
     def _train_day(self, date: str) -> None:
         job, position, folder = self._job, self._position, self._folder
         if job.done_marker is not None:
             self._wait_for(inputs.fill(job.done_marker, date))
-        files = inputs.expand(job.files, date)
+        files = self._expand(job.files, date)
         self._data._source = FileSource(files)
         if self._initial is not None:
             self._adopt_initial(self._initial)
@@ -224,13 +235,13 @@ class Run:
         if date:
             position.warn_of_gap(date)
             self._data.set_date(date)
-        start, stamps = (None, []) if folder is None else position.enter(date, files)
+        start, stamps = (None, []) if folder is None else position.enter(date, files, self._ranks)
 
         def pass_done(result: Result) -> None:
             position.passes += 1
             position.day_passes += 1
             if folder is not None:
-                position.advance(self._data._native.bookmark(), files, stamps)
+                position.advance(self._data._native.bookmark(), files, stamps, self._ranks)
                 # The delta comes first: made again after a crash, it is the very same one.
                 if date:
                     self._save_delta()
@@ -242,22 +253,28 @@ class Run:
             self.trainer._run(self._data, self._totals, True, *sizes, pass_done, advance, start)
         self._keep_format()
         if date and folder is not None:
-            position.advance((len(files), 0, 0), files, stamps)
+            position.advance((len(files), 0, 0), files, stamps, self._ranks)
             self._end_day(date, folder)
 
     def _wait_for(self, marker: Location) -> None:
         deadline = time.monotonic() + self._job.wait
         if marker.info() is None:
             self._observer.note(f"waiting for {marker}")
-        while marker.info() is None:
-            if time.monotonic() >= deadline:
+
+        def is_missing() -> bool:
+            if (is_absent := marker.info() is None) and time.monotonic() >= deadline:
                 raise TimeoutError(f"{marker} did not appear within {self._job.wait:g} seconds")
+            return is_absent
+
+        while any(self._ranks.gather("the wait for a marker", is_missing)):
             time.sleep(_POLL_SECONDS)
 
     def _save_delta(self) -> None:
         lineage = _digest(_saving.to_json("the settings", [self._settings, self._init]))
         table, extras = self.trainer.box._native.table, self._export()
-        with _saving.for_writing(self._export_path(self._position.day_passes)) as folder:
+        with _saving.for_writing(
+            self._export_path(self._position.day_passes), self._ranks
+        ) as folder:
             _core.save_delta(table, folder, extras, self._job.float16, lineage)
 
     def _end_day(self, date: str, checkpoints: _core.Folder) -> None:
@@ -265,7 +282,7 @@ class Run:
         removed = box.shrink_table()
         self._position.finish_day(date)
         extras, day = [export, self._checkpoint()], _arguments.date(date)
-        with _saving.for_writing(path) as folder:
+        with _saving.for_writing(path, self._ranks) as folder:
             base, _ = box._save_base([folder, checkpoints], extras, day, self._job.float16)
         report = _saving.report("base", path, base)
         self._observer.note(f"day {date}: shrink removed {removed:,} keys; {report}")

@@ -15,7 +15,6 @@ from boxps import _arguments, _core
 from boxps.trainer.steps import GRADIENT_SUFFIX, Variables
 from boxps.wrapper import BoxWrapper
 
-_FILE = "part-00000"
 _WIDE_TYPES = {"f": np.float64, "u": np.uint64, "i": np.int64, "b": np.int64}
 
 
@@ -53,7 +52,9 @@ class Dumper:
         """Replaces an earlier sweep's file, so this comes after all other checks."""
         if self.is_on:
             Path(self._folder).mkdir(parents=True, exist_ok=True)
-            self._native = _core.Dump(str(Path(self._folder, _FILE)), *self._sampling)
+            self._native = _core.Dump(
+                str(Path(self._folder, f"part-{self._box.rank:05}")), *self._sampling
+            )
 
     def write(
         self, number: int, variables: Variables, parameters: Callable[[], Mapping[str, Any]]

@@ -12,6 +12,7 @@ from boxps._saving import Commit, Extras, Tensors
 from boxps.batch import Batch
 from boxps.config import from_stored, keywords
 from boxps.dataset import Bookmark, BoxPSDataset
+from boxps.distributed.launch import find_ranks
 from boxps.errors import CheckpointError, StateError
 from boxps.sources.paths import AnyPath
 from boxps.sources.settings import ReadSettings
@@ -36,6 +37,7 @@ class Trainer:
         threads: As for `BoxWrapper`.
         seed: As for `Config`. It also seeds a network's initial weights.
         config: Keywords of `Config`, in place of the model's own, such as a `memory_limit`.
+        sharded: As for `BoxWrapper`.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Trainer:
         threads: int | None = None,
         seed: int = 0,
         config: Mapping[str, Any] | None = None,
+        sharded: bool | None = None,
     ) -> None:
         if model not in defaults.MODELS:
             raise ValueError(f"model must be one of {', '.join(defaults.MODELS)}, not {model!r}")
@@ -56,7 +59,9 @@ class Trainer:
             # Without torch, this fails now and not after the first load.
             import boxps.torch  # noqa: F401
         settings = replace(defaults.config(seed), **keywords(config or {}))
-        self.box = BoxWrapper(self._recipe.dim, 0, config=settings, device=device, threads=threads)
+        self.box = BoxWrapper(
+            self._recipe.dim, 0, config=settings, device=device, threads=threads, sharded=sharded
+        )
         self._name = model
         self._model: Model | None = None
         self._optimizer: Any = None
@@ -70,6 +75,7 @@ class Trainer:
         device: str = "cpu",
         threads: int | None = None,
         config: Mapping[str, Any] | None = None,
+        sharded: bool | None = None,
     ) -> Self:
         """The trainer that `save`, or a job, has left in the folder. `config` amends its own."""
 
@@ -80,17 +86,19 @@ class Trainer:
                     "saved it can run it"
                 )
             settings = from_stored(commit.notes["config"]) | dict(config or {})
-            trainer = cls(notes["model"], device=device, threads=threads, config=settings)
+            trainer = cls(
+                notes["model"], device=device, threads=threads, config=settings, sharded=sharded
+            )
             trainer._restore(commit)
             return trainer
 
-        loaded: Self = _saving.read_latest(dir, restore)
+        loaded: Self = _saving.read_latest(dir, restore, find_ranks(sharded))
         return loaded
 
     def save(self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None) -> str:
         """As `box.save`, with the dense model and its optimizer. `on_pass` may call it."""
         extras = self._extras(self._tensors(), metadata)
-        with _saving.for_writing(dir) as folder:
+        with _saving.for_writing(dir, self.box._ranks) as folder:
             return _saving.report("checkpoint", dir, self.box._save(folder, extras))
 
     def dataset(self) -> BoxPSDataset:
@@ -126,7 +134,7 @@ class Trainer:
             on_pass: Called with the figures of each pass, once it has ended.
             on_progress: Called after each batch with the bytes of text that it stands for.
         """
-        totals = Totals()
+        totals = Totals(self.box._ranks)
         self._run(dataset, totals, True, pass_rows, batch_size, on_pass, on_progress)
         return totals.take()
 
@@ -138,7 +146,7 @@ class Trainer:
         on_progress: Callable[[float], None] | None = None,
     ) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
-        was_testing, totals = self.box._native.is_testing, Totals()
+        was_testing, totals = self.box._native.is_testing, Totals(self.box._ranks)
         self.box.set_test_mode(True)
         try:
             self._run(dataset, totals, False, pass_rows, defaults.SCORING_BATCH, None, on_progress)
@@ -168,7 +176,7 @@ class Trainer:
         run = partial(infer_from_dataset, self.model, dataset)
         if learn:
             run = partial(train_from_dataset, self.model, dataset, self._optimizer)
-        latest, label, group = Totals(), str(settings.label), settings.group
+        latest, label, group = Totals(self.box._ranks), str(settings.label), settings.group
         counted = [totals, latest] if on_pass else [totals]
         # It keeps every record, so in training it is of each pass alone.
         by_user = (
@@ -183,12 +191,12 @@ class Trainer:
             if group and by_user:
                 by_user.update(fields | {"user": batch[group]})
             if on_progress:
-                on_progress(load.text_bytes * len(batch) / load.records)
+                on_progress(load.text_bytes * batch._native.step_len() / load.records)
 
         waiting_since = perf_counter()
         with closing(dataset._stream(pass_rows, start)) as passes:
             for _ in passes:
-                began, keys, load = perf_counter(), len(self.box.table), dataset.load_report
+                began, keys, load = perf_counter(), self.box.table.total_len(), dataset.load_report
                 self._records_learned += load.records if learn else 0
                 run(
                     batch_size=batch_size or self._recipe.batch_size(self._records_learned),
@@ -197,7 +205,7 @@ class Trainer:
                 dataset._end_any_pass()
                 figures = {
                     "records": load.records,
-                    "new_keys": len(self.box.table) - keys,
+                    "new_keys": self.box.table.total_len() - keys,
                     "skipped_lines": load.skipped_lines,
                     "parse_seconds": load.parse_seconds,
                     "feed_seconds": load.feed_seconds,

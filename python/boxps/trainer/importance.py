@@ -70,10 +70,15 @@ def slot_importance(
         native.replace_slots(group, None, None, seed)
         labels, predictions = [np.empty(0, np.float32)], [np.empty(0, np.float32)]
         for batch in dataset._sweep(looks_ahead=True):
-            variables = Variables(batch, stepper.step(batch))
-            labels.append(read_floats(variables, label))
-            predictions.append(read_floats(variables, pred))
-        return _standings(np.concatenate(labels), np.concatenate(predictions))
+            variables = Variables(batch, stepper.step(batch) or {})
+            if len(batch):
+                labels.append(read_floats(variables, label))
+                predictions.append(read_floats(variables, pred))
+        return _standings(of_all_ranks(labels), of_all_ranks(predictions))
+
+    def of_all_ranks(parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+        own = [np.concatenate(parts)] * box.ranks
+        return np.concatenate(box._ranks.trade("slot_importance", own))
 
     box.set_test_mode(True)
     try:

@@ -10,6 +10,7 @@ from typing import Any
 
 from boxps import _arguments, _core
 from boxps.dataset import Bookmark
+from boxps.distributed.ranks import Ranks
 from boxps.errors import DataError, DataWarning
 from boxps.sources import paths, remote
 from boxps.sources.paths import AnyPath, Location
@@ -46,6 +47,16 @@ def _digest(file: Location) -> str:
     return _stamp(file) if file.site else _core.file_digest(file.path)
 
 
+def _stamps(files: list[Location], ranks: Ranks) -> list[str]:
+    """They are the first rank's, since another machine has other numbers for the same file."""
+    ranks.check_same("the input", {"the number of files": len(files)})
+    return ranks.decide("a look at the files", lambda: list(map(_stamp, files)))
+
+
+def _digests(files: list[Location], ranks: Ranks) -> list[str]:
+    return ranks.map("the digest of a file", _digest, files)
+
+
 def _summary(texts: Iterable[str]) -> str:
     return hashlib.blake2b(" ".join(texts).encode(), digest_size=16).hexdigest()
 
@@ -71,7 +82,7 @@ class Position:
     records: int = 0
     digest: int = 0
 
-    def check_day(self, date: str, patterns: Iterable[AnyPath]) -> bool:
+    def check_day(self, date: str, patterns: Iterable[AnyPath], ranks: Ranks) -> bool:
         """Whether the day is finished. Its files may have been deleted since, but not changed."""
         if date not in self.days:
             if self.date not in (None, date):
@@ -81,8 +92,8 @@ class Position:
             return False
         files = [file for pattern in patterns for file in paths.matches(fill(pattern, date))]
         stamps, digests, count = self.days[date][:3]
-        if len(files) >= count and (now := _summary(map(_stamp, files))) != stamps:
-            if _summary(map(_digest, files)) != digests:
+        if len(files) >= count and (now := _summary(_stamps(files, ranks))) != stamps:
+            if _summary(_digests(files, ranks)) != digests:
                 raise DataError(
                     f"the files of day {date} have changed since they were trained on "
                     f"({files[0]} is the first of them); {_ADVICE}"
@@ -97,29 +108,37 @@ class Position:
             message = f"the days between {last} and {date} have not been trained, and now cannot be"
             warnings.warn(message, DataWarning, stacklevel=2)
 
-    def enter(self, date: str, files: list[Location]) -> tuple[Bookmark, list[str]]:
+    def enter(self, date: str, files: list[Location], ranks: Ranks) -> tuple[Bookmark, list[str]]:
         """Checks the files trained so far. Returns where to go on, and the stamps for `advance`."""
-        stamps = [_stamp(file) for file in files]
+        stamps = _stamps(files, ranks)
         if len(files) < (begun := len(self.files) + bool(self.records)):
             raise DataError(
                 f"the run has trained on {begun} file(s), not the {len(files)} named; {_ADVICE}"
             )
-        for known, file, stamp in zip(self.files, files, stamps, strict=False):
-            if stamp != known[1] and _digest(file) != known[2]:
+        trained = list(zip(self.files, files, stamps, strict=False))
+        touched = [(known, file) for known, file, stamp in trained if stamp != known[1]]
+        for (known, file), digest in zip(
+            touched, _digests([file for _, file in touched], ranks), strict=True
+        ):
+            if digest != known[2]:
                 is_same = str(file) == known[0]
                 other = "has changed" if is_same else f"is not the {known[0]} that came here"
                 raise DataError(f"{file} {other} since the run trained on it; {_ADVICE}")
+        for known, file, stamp in trained:
             known[:2] = str(file), stamp
         self.date = date
         return (len(self.files), self.records, self.digest), stamps
 
-    def advance(self, bookmark: Bookmark, files: list[Location], stamps: list[str]) -> None:
+    def advance(
+        self, bookmark: Bookmark, files: list[Location], stamps: list[str], ranks: Ranks
+    ) -> None:
         whole, self.records, self.digest = bookmark
-        for number in range(len(self.files), whole):
-            digest = _digest(files[number])
-            if _stamp(replace(files[number], listed=None)) != stamps[number]:
-                raise DataError(f"{files[number]} changed while it was being trained on")
-            self.files.append([str(files[number]), stamps[number], digest])
+        new = [replace(file, listed=None) for file in files[len(self.files) : whole]]
+        digests = _digests(files[len(self.files) : whole], ranks)
+        for file, digest, stamp in zip(new, digests, _stamps(new, ranks), strict=True):
+            if stamp != stamps[len(self.files)]:
+                raise DataError(f"{file} changed while it was being trained on")
+            self.files.append([str(file), stamp, digest])
 
     def finish_day(self, date: str) -> None:
         summaries = [_summary(file[part] for file in self.files) for part in (1, 2)]

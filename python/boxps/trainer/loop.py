@@ -85,6 +85,7 @@ def _run(model: Model, dataset: BoxPSDataset, plan: Plan, options: Options) -> S
     dumper = Dumper(box, options)
     progress = Progress(
         clock,
+        box._ranks,
         period=options.get("print_period"),
         fetch_list=options.get("fetch_list"),
         fetch_info=options.get("fetch_info"),
@@ -94,14 +95,17 @@ def _run(model: Model, dataset: BoxPSDataset, plan: Plan, options: Options) -> S
         dumper.start()
         for number, batch in enumerate(batches):
             clock.charge("batch")
-            variables = Variables(batch, stepper.step(batch))
-            if not variables.outputs and plan.is_training:
+            if (outputs := stepper.step(batch)) is None:
                 progress.skip(batch)
                 continue
-            if box._metrics:
+            variables = Variables(batch, outputs)
+            if not (len(batch) or outputs):
+                progress.add(variables)
+                continue
+            if box._metrics and len(batch):
                 box.update_metrics(variables)
                 clock.charge("metrics")
-            if dumper.is_on:
+            if dumper.is_on and len(batch):
                 dumper.write(number, variables, stepper.parameters)
                 clock.charge("dump")
             _events.fire(hooks, "after_batch", batch, variables.outputs)

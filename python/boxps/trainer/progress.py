@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from boxps import _arguments
 from boxps.batch import Batch
+from boxps.distributed.ranks import Ranks
 from boxps.trainer.steps import Clock, Variables
 
 _PERIOD = 100
@@ -14,13 +15,13 @@ _PERIOD = 100
 
 @dataclass(frozen=True)
 class SweepReport:
-    """What `train_from_dataset` or `infer_from_dataset` did.
+    """What `train_from_dataset` or `infer_from_dataset` did, on all ranks.
 
     Attributes:
         skipped_records: Those of the records whose batch had a loss or a gradient that was not
             finite, after `Config(skip_bad_gradients=True)`.
         loss: The mean over the other records; NaN if the model returned none.
-        seconds: The time by stage.
+        seconds: This rank's time by stage.
     """
 
     records: int
@@ -34,6 +35,7 @@ class Progress:
     def __init__(
         self,
         clock: Clock,
+        ranks: Ranks,
         *,
         period: int | None,
         fetch_list: Iterable[str] | None,
@@ -45,6 +47,7 @@ class Progress:
         if len(titles) != len(names):
             raise ValueError(f"fetch_info has {len(titles)} title(s) for {len(names)} variable(s)")
         self._clock, self._fetched = clock, list(zip(titles, names, strict=True))
+        self._ranks = ranks
         self._debug = _arguments.flag("debug", debug)
         if period is None:
             self._period = _PERIOD if names or debug else 0
@@ -55,16 +58,17 @@ class Progress:
 
     def skip(self, batch: Batch) -> None:
         self._batches += 1
-        self._records += len(batch)
-        self._skipped += len(batch)
+        self._records += batch._native.step_len()
+        self._skipped += batch._native.step_len()
 
     def add(self, variables: Variables) -> None:
-        records = len(variables.batch)
         self._batches += 1
-        self._records += records
+        self._records += variables.batch._native.step_len()
+        if not (records := len(variables.batch)):
+            return
         if (loss := variables.outputs.get("loss")) is not None:
             is_scalar = getattr(loss, "ndim", None) == 0
-            self._loss += records * (loss.item() if is_scalar else _mean(loss))
+            self._loss += records * float(loss.item() if is_scalar else _mean(loss))
             self._records_with_loss += records
         if self._batches == 1 and (absent := [n for _, n in self._fetched if n not in variables]):
             known = ", ".join(variables)
@@ -74,6 +78,8 @@ class Progress:
             self._print(f"batch {self._batches:,}", fetched)
 
     def finish(self) -> SweepReport:
+        parts = self._ranks.gather("a sweep's loss", lambda: (self._loss, self._records_with_loss))
+        self._loss, self._records_with_loss = sum(p[0] for p in parts), sum(p[1] for p in parts)
         if self._debug:
             self._print(f"all {self._batches:,} batches", [])
         seconds = dict(self._clock.seconds)
@@ -88,7 +94,8 @@ class Progress:
         if self._debug:
             stages = self._clock.seconds.items()
             line += "; " + ", ".join(f"{stage} {seconds:.3f}s" for stage, seconds in stages)
-        print(line, file=sys.stderr, flush=True)
+        if self._ranks.is_first:
+            print(line, file=sys.stderr, flush=True)
 
 
 def _mean(values: object) -> float:

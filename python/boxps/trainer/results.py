@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from boxps._saving import Tensors
+from boxps.distributed.ranks import Ranks
 from boxps.metrics import Metric
 
 _EXAMPLES = 5
@@ -51,6 +52,9 @@ class Result:
 
 @dataclass
 class Totals:
+    """Its sums are those of all ranks, and its metrics this rank's part."""
+
+    ranks: Ranks
     metric: Metric = field(default_factory=Metric)
     by_user: Metric = field(default_factory=lambda: Metric("WuAucCalculator", uid_varname="user"))
     sums: Counter[str] = field(default_factory=Counter)
@@ -62,7 +66,7 @@ class Totals:
 
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
-        summary = self.by_user._native.figures(True) | self.metric._native.figures(True)
+        summary = self.by_user._take_figures(self.ranks) | self.metric._take_figures(self.ranks)
         figures: dict[str, Any] = {name: summary[name] for name in _SCORES}
         figures |= {name: self.sums[name] for name in _COUNTS + _TIMES}
         result = Result(**figures, skipped_examples=self.examples)
@@ -71,6 +75,7 @@ class Totals:
 
     def stored(self) -> tuple[dict[str, Any], Tensors]:
         """Every checkpoint has the histogram anew, so each column takes its smallest type."""
+        self.metric._move_to_first(self.ranks)
         state = self.metric._native.state()
         buckets, misses, clicks = state[4:].reshape(-1, 3).T
         columns = (np.diff(buckets, prepend=np.uint64(0)), misses, clicks)
@@ -85,4 +90,5 @@ class Totals:
         self.add({name: notes[name] for name in _COUNTS}, notes["examples"])
         gaps, *counts = (tensors[name].astype(np.uint64) for name in _HISTOGRAM)
         histogram = np.stack([gaps.cumsum(), *counts], 1).reshape(-1)
-        self.metric._native.merge(np.concatenate([tensors["totals.sums"], histogram]))
+        if self.ranks.is_first:
+            self.metric._native.merge(np.concatenate([tensors["totals.sums"], histogram]))

@@ -40,8 +40,11 @@ class Plan:
 
 
 class Stepper(Protocol):
-    def step(self, batch: Batch) -> Mapping[str, Any]:
-        """The named outputs, from before any learning. There are none if the batch was skipped."""
+    def step(self, batch: Batch) -> Mapping[str, Any] | None:
+        """The named outputs, from before any learning; `None` if the step was skipped.
+
+        An empty batch may have none.
+        """
 
     def parameters(self) -> Mapping[str, Any]: ...
 

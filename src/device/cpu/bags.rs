@@ -18,6 +18,14 @@ impl<'a> Lookup<'a> {
         self.all_bags();
     }
 
+    /// Lets `change` give the batch's keys other numbers, which all its later lookups then have.
+    pub fn renumber<R>(&self, change: impl FnOnce(&mut [u32]) -> R) -> R {
+        let mut bags = OwnedBags::gather(self.data, self.records.len(), |at| self.records.get(at));
+        let outcome = change(&mut bags.rows);
+        self.gathered.0.get_or_init(|| bags);
+        outcome
+    }
+
     pub(super) fn bags(&self) -> PickedBags<'a> {
         let (mut all, width) = (self.all_bags(), self.data.records.keys.shape.width());
         all.weights = all.weights.filter(|_| self.has_weights());
@@ -30,11 +38,11 @@ impl<'a> Lookup<'a> {
     }
 
     fn all_bags(&self) -> Bags<'a> {
-        match self.records {
-            Selection::Run(run) if self.data.records.schema.weighted().is_empty() => {
+        match (self.gathered.0.get(), self.records) {
+            (None, Selection::Run(run)) if self.data.records.schema.weighted().is_empty() => {
                 self.data.run_of_bags(run.clone())
             }
-            records => {
+            (_, records) => {
                 let gather = || OwnedBags::gather(self.data, records.len(), |at| records.get(at));
                 self.gathered.0.get_or_init(gather).view()
             }

@@ -1,6 +1,7 @@
 //! The CPU, which trains in place on the table's own rows.
 
 mod bags;
+mod fetched;
 mod terms;
 
 use std::borrow::Cow;
@@ -28,6 +29,7 @@ struct HostPush<'a> {
     bags: PickedBags<'a>,
     /// The number that rows store for each of its slots.
     slots: Vec<u32>,
+    record_slots: Option<&'a [u32]>,
     gradient: &'a [f32],
     columns: usize,
     shows: Option<&'a [f32]>,
@@ -38,7 +40,7 @@ struct HostPush<'a> {
 
 impl<'a> HostPush<'a> {
     fn new(
-        &Push { lookup, gradient, shows, clicks, is_repeat, is_counted }: &Push<'a>,
+        &Push { lookup, gradient, shows, clicks, record_slots, is_repeat, is_counted }: &Push<'a>,
         table: &Table,
     ) -> Result<Self> {
         let ids = lookup.data.records.schema.slot_ids();
@@ -50,9 +52,60 @@ impl<'a> HostPush<'a> {
             columns: table.layout().columns(lookup.pick.has_counts),
             shows: shows.map(Input::on_host).transpose()?,
             clicks: clicks.map_or_else(|| vec![0.0; lookup.records.len()].into(), Cow::from),
+            record_slots,
             is_repeat,
             is_counted,
         })
+    }
+}
+
+/// What becomes of a step's occurrences, once they have been checked and grouped.
+trait Target {
+    fn table(&self) -> &Table;
+    fn take(self, groups: &RowGroups, gradients: impl Gradients) -> Result<()>;
+}
+
+struct InPlace<'a> {
+    rows: &'a mut PassRows,
+    step: Step,
+}
+
+impl Target for InPlace<'_> {
+    fn table(&self) -> &Table {
+        self.rows.table()
+    }
+
+    fn take(self, groups: &RowGroups, gradients: impl Gradients) -> Result<()> {
+        self.rows.update(groups, gradients, self.step)
+    }
+}
+
+impl Cpu {
+    /// Splits the work twice: by bag to check the gradient and to group its occurrences, then by
+    /// row for the target. It is never split by slot, since one key may occur in two.
+    fn group_for(
+        &mut self,
+        target: impl Target,
+        pushes: &[Push<'_>],
+        scale: f32,
+    ) -> Result<Option<Refusal>> {
+        let table = target.table();
+        let pushes = pushes.iter().map(|push| HostPush::new(push, table));
+        let pushes = pushes.collect::<Result<Vec<_>>>()?;
+        if let [push] = &*pushes
+            && let Some(pooled) = Pooled::new(push)
+        {
+            let fault = group(table, push, scale, &mut self.groups);
+            if fault.is_none() {
+                target.take(&self.groups, pooled)?;
+            }
+            return Ok(fault);
+        }
+        let fault = self.terms.collect(table, &pushes, scale, &mut self.groups)?;
+        if fault.is_none() {
+            target.take(&self.groups, self.terms.gradients())?;
+        }
+        Ok(fault)
     }
 }
 
@@ -77,31 +130,13 @@ impl Device for Cpu {
         Ok(())
     }
 
-    /// Splits the work twice: by bag to check the gradient and to group its occurrences, then by
-    /// row to update. It is never split by slot, since one key may occur in two.
     fn push(
         &mut self,
         rows: &mut PassRows,
         pushes: &[Push<'_>],
         step: Step,
     ) -> Result<Option<Refusal>> {
-        let table = rows.table();
-        let pushes = pushes.iter().map(|push| HostPush::new(push, table));
-        let pushes = pushes.collect::<Result<Vec<_>>>()?;
-        if let [push] = &*pushes
-            && let Some(pooled) = Pooled::new(push)
-        {
-            let fault = group(table, push, step.scale, &mut self.groups);
-            if fault.is_none() {
-                rows.update(&self.groups, pooled, step)?;
-            }
-            return Ok(fault);
-        }
-        let fault = self.terms.collect(table, &pushes, step.scale, &mut self.groups)?;
-        if fault.is_none() {
-            rows.update(&self.groups, self.terms.gradients(), step)?;
-        }
-        Ok(fault)
+        self.group_for(InPlace { rows, step }, pushes, step.scale)
     }
 
     fn end_pass(&mut self, _: &mut PassRows) -> Result<()> {
@@ -173,6 +208,7 @@ impl<'a> Pooled<'a> {
         let reciprocal = u64::MAX / slots.len().max(1) as u64;
         let is_usual = bags.cells().is_none()
             && bags.view().weights.is_none()
+            && push.record_slots.is_none()
             && !push.is_repeat.contains(&true);
         is_usual.then_some(Self { gradient, columns: *columns, clicks, slots, reciprocal })
     }

@@ -106,7 +106,8 @@ impl Task<'_> {
                 values.zip(gradient).for_each(|(value, gradient)| *value = factor * gradient);
                 self.shows[term] = show.into();
                 self.clicks[term] = click.into();
-                self.slots[term] = push.slots[slot];
+                self.slots[term] =
+                    push.record_slots.map_or(push.slots[slot], |slots| slots[record]);
                 let source = (self.first_term + term) as u32;
                 rows.iter().for_each(|&row| writer.add(Occurrence { row, source }));
                 term += 1;

@@ -50,6 +50,7 @@ struct PushPlan<'a> {
     /// The gradient, the shows and the clicks.
     inputs: [Staged<'a>; 3],
     is_counted: Place,
+    record_slots: Place,
 }
 
 /// What all pushes of a step write to, and how far the earlier ones have got.
@@ -70,6 +71,7 @@ impl<'a> PushPlan<'a> {
                 .map(|input| Staged::new(plan, input)),
             // Always, so that a step's second push, which only counts, cannot run out of memory.
             is_counted: plan.add::<bool>(push.lookup.cells()),
+            record_slots: plan.add::<u32>(push.record_slots.map_or(0, <[_]>::len)),
         }
     }
 
@@ -94,6 +96,8 @@ impl<'a> PushPlan<'a> {
         );
         queue
             .upload::<u8>(is_counted, bytemuck::cast_slice(push.is_counted.unwrap_or_default()))?;
+        let record_slots = push.record_slots.map_or(0, |_| self.record_slots.within(scratch));
+        queue.upload(record_slots, push.record_slots.unwrap_or_default())?;
 
         let Listing { rows, terms, status, first_fault } = *listing;
         let columns = table.layout().columns(push.lookup.pick.has_counts) as u32;
@@ -133,6 +137,7 @@ impl<'a> PushPlan<'a> {
             shows,
             clicks,
             slot_ids: pass.slot_ids,
+            record_slots,
             is_counted,
             columns,
             count: self.keys as u32,

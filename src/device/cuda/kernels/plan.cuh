@@ -24,6 +24,8 @@ struct ListKeys {
     const float* shows;
     const float* clicks;
     const u32* slot_ids;
+    // For each record, what stands in for those. It may be null.
+    const u32* record_slots;
     // For each cell, record by record, whether it counts. Null if all do.
     const unsigned char* is_counted;
     u32 columns;
@@ -60,7 +62,7 @@ KERNEL list_keys(const ListKeys job) {
         : job.shows ? job.shows[cell.record]
                     : 1.0f,
         is_repeat || !job.clicks ? 0.0f : job.clicks[cell.record],
-        job.slot_ids[cell.slot & ~REPEAT],
+        job.record_slots ? job.record_slots[cell.record] : job.slot_ids[cell.slot & ~REPEAT],
     };
 }
 

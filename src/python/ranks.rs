@@ -1,0 +1,72 @@
+//! `Ranks`: the processes of a job, which the package reaches through torch.distributed.
+
+use std::sync::Arc;
+
+use numpy::{IntoPyArray, PyArray1, PyArrayMethods};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::callback::call_back;
+use super::lent::lend;
+use crate::buffer::Shared;
+use crate::error::Result;
+use crate::ranks::{self, Channel, Transport};
+use crate::threads::Process;
+
+/// The two methods of `distributed.transport.Transport`.
+struct Lent {
+    all_to_all: Py<PyAny>,
+    sum: Py<PyAny>,
+    process: Process,
+}
+
+impl Transport for Lent {
+    fn all_to_all(
+        &self,
+        channel: Channel,
+        what: &str,
+        words: Vec<u32>,
+        sent: &[usize],
+        expected: &[usize],
+    ) -> Result<Shared<u32>> {
+        self.process.check()?;
+        call_back(
+            &self.all_to_all,
+            |py| (channel as u8, what, words.into_pyarray(py), sent, expected).into_pyobject(py),
+            |words| lend(words.cast_into()?),
+        )
+    }
+
+    fn sum(&self, what: &str, values: Vec<f64>) -> Result<Vec<f64>> {
+        self.process.check()?;
+        call_back(
+            &self.sum,
+            |py| (what, values.into_pyarray(py)).into_pyobject(py),
+            |sums| Ok(sums.cast_into::<PyArray1<f64>>()?.to_vec()?),
+        )
+    }
+}
+
+#[pyclass(module = "boxps._core", frozen)]
+pub struct Ranks(pub ranks::Ranks);
+
+#[pymethods]
+impl Ranks {
+    #[new]
+    fn new(rank: usize, count: usize, all_to_all: Py<PyAny>, sum: Py<PyAny>) -> Self {
+        let transport = Lent { all_to_all, sum, process: Process::current() };
+        Self(ranks::Ranks::new(rank, count, Arc::new(transport)))
+    }
+
+    /// Sends each rank its part, and returns what each has sent.
+    fn exchange<'py>(
+        &self,
+        py: Python<'py>,
+        what: &str,
+        parts: Vec<Bound<'py, PyBytes>>,
+    ) -> PyResult<Vec<Bound<'py, PyBytes>>> {
+        let parts: Vec<_> = parts.iter().map(|part| part.as_bytes()).collect();
+        let parcels = py.detach(|| self.0.together(what, || self.0.exchange(what, &parts)))?;
+        Ok(parcels.iter().map(|parcel| PyBytes::new(py, parcel)).collect())
+    }
+}

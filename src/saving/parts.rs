@@ -1,0 +1,110 @@
+//! One commit on many ranks: each writes the rows that it owns, and reads some files for all.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Extras, Written};
+use crate::error::Result;
+use crate::ranks::Ranks;
+use crate::storage::{Commit, Draft, FileEntry, Layer};
+use crate::table::Share;
+use crate::threads::Cancel;
+
+/// What one rank has written, or all together.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Part {
+    pub layer: Layer,
+    pub rows: u64,
+    pub removed: u64,
+    /// A checkpoint's: the table's keys, and the fields of its `Exports`.
+    pub keys: u64,
+    pub withdrawn: Vec<FileEntry>,
+    pub has_unmarked: bool,
+    /// An export's: the sum of the digests of its records and removals.
+    pub digest: u128,
+}
+
+impl Part {
+    pub fn new(layer: Layer, rows: u64, removed: u64) -> Self {
+        Self {
+            layer,
+            rows,
+            removed,
+            keys: 0,
+            withdrawn: Vec::new(),
+            has_unmarked: false,
+            digest: 0,
+        }
+    }
+
+    /// The parts of all ranks as one. Their files then belong to the first rank's draft.
+    pub fn join(self, ranks: &Ranks, draft: &Draft) -> Result<Self> {
+        if !ranks.is_first() {
+            draft.hand_over()?;
+        }
+        let mut parts = ranks.gather("the files of a commit", self)?;
+        let mut all = parts.remove(0);
+        for (rank, part) in (1..).zip(parts) {
+            if ranks.is_first() {
+                draft.adopt(rank, part.layer.files().chain(&part.withdrawn))?;
+            }
+            for (group, files) in part.layer.rows {
+                all.layer.rows.entry(group).or_default().extend(files);
+            }
+            all.layer.removed.extend(part.layer.removed);
+            all.withdrawn.extend(part.withdrawn);
+            (all.rows, all.removed, all.keys) =
+                (all.rows + part.rows, all.removed + part.removed, all.keys + part.keys);
+            all.has_unmarked |= part.has_unmarked;
+            all.digest = all.digest.wrapping_add(part.digest);
+        }
+        Ok(all)
+    }
+
+    pub fn written(&self, draft: &Draft, extras: &Extras<'_>) -> Written {
+        let bytes = self.layer.bytes() + extras.tensors.len() as u64;
+        Written { number: draft.number, rows: self.rows, removed: self.removed, bytes }
+    }
+}
+
+/// Gives `take` this rank's records of the files, each of which begins with its key. A file is read
+/// by one rank, which sends the records to their owners, whichever rank wrote it.
+pub(super) fn route(
+    commit: &Commit,
+    files: &[FileEntry],
+    record_bytes: usize,
+    ranks: &Ranks,
+    cancel: &Cancel,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    if ranks.is_alone() || files.is_empty() {
+        return files
+            .iter()
+            .try_for_each(|file| commit.stream(file, record_bytes, cancel, &mut take));
+    }
+    let (share, mut parcels) = (Share::of(ranks), vec![Vec::new(); ranks.count()]);
+    // A parcel ends with a byte that says whether its sender had anything left to read.
+    let mut round = |bytes: &[u8]| -> Result<bool> {
+        parcels.iter_mut().for_each(Vec::clear);
+        for record in bytes.chunks_exact(record_bytes) {
+            let key = bytemuck::pod_read_unaligned(&record[..size_of::<u64>()]);
+            parcels[share.owner_of(key)].extend_from_slice(record);
+        }
+        parcels.iter_mut().for_each(|parcel| parcel.push(u8::from(!bytes.is_empty())));
+        let mut goes_on = false;
+        for parcel in ranks.exchange("a load of rows", &parcels)?.iter() {
+            let (flag, records) = parcel.split_last().unwrap_or((&0, &[]));
+            goes_on |= *flag != 0;
+            if !records.is_empty() {
+                take(records)?;
+            }
+        }
+        Ok(goes_on)
+    };
+    for file in files.iter().skip(ranks.rank()).step_by(ranks.count()) {
+        commit.stream(file, record_bytes, cancel, |bytes| round(bytes).map(drop))?;
+    }
+    while round(&[])? {
+        cancel.check()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,84 @@
+"""`boxps train` on several ranks: its report, and what happens when a rank dies or hangs."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+
+import boxps
+from helpers import criteo_text
+from launch import start_ranks, torchrun
+
+pytestmark = pytest.mark.cpu_only
+
+TRAIN = ("-m", "boxps", "train", "--format", "criteo", "--json")
+
+
+def report_of(ranks, *arguments):
+    done = torchrun(ranks, *TRAIN, *arguments)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+def wait_for_line(process, start):
+    assert any(line.startswith(start) for line in process.stderr)
+
+
+def test_two_ranks_count_each_criteo_record_once_and_report_once(criteo, report):
+    (result, lines), alone = report_of(2, *criteo), report(*criteo, "--format", "criteo")
+    assert (result["ranks"], result["rows"], result["test_rows"]) == (2, 30_157, 7540)
+    assert (result["keys"], lines.count("pass 1:")) == (alone["keys"], 1)
+    assert result["test_auc"] >= 0.748
+    assert result["test_logloss"] == pytest.approx(alone["test_logloss"], abs=1e-5)
+
+
+def test_a_killed_rank_stops_the_others_and_a_restart_resumes(tmp_path, report):
+    for day in (1, 2, 3):
+        (tmp_path / f"2026010{day}.tsv").write_text(criteo_text(1500, day))
+    (tmp_path / "20260101.done").touch()
+    (tmp_path / "20260102.done").touch()
+    days = (tmp_path / "{date}.tsv", "--days", "20260101..20260103", "--model", "fm")
+    job = (*days, "--pass-rows", 200, "--done-marker", tmp_path / "{date}.done", "--out")
+    with start_ranks(3, *TRAIN, *job, tmp_path / "run") as processes:
+        wait_for_line(processes[0], "pass 3 ")
+        processes[1].kill()
+        for process in processes[::2]:
+            out, error = process.communicate(timeout=60)
+            assert (process.returncode, out, "Traceback" in error) == (1, "", False)
+            assert "a rank has died" in error.splitlines()[-1]
+
+    (tmp_path / "20260103.done").touch()
+    resumed, _ = report_of(2, *job, tmp_path / "run")
+    alone = report(*job, tmp_path / "alone", "--format", "criteo")
+    assert 3 <= resumed["resumed_passes"] <= 16
+    assert [resumed[name] for name in ("rows", "passes", "keys")] == [4500, 24, alone["keys"]]
+    assert resumed["train_logloss"] == pytest.approx(alone["train_logloss"], abs=1e-5)
+    again = report(*job, tmp_path / "run", "--format", "criteo")
+    assert (again["resumed_passes"], again["fingerprint"]) == (24, resumed["fingerprint"])
+
+    exports = tmp_path / "run" / "serving"
+    served = boxps.ServingTable(exports / "20260101" / "base")
+    for delta in sorted((exports / "20260102").glob("delta-*")):
+        served.apply(delta)
+    base = boxps.ServingTable(tmp_path / "alone" / "serving" / "20260102" / "base")
+    keys = boxps.trainer.Trainer.load(tmp_path / "alone").box.table.to_arrow()["key"].to_numpy()
+    np.testing.assert_allclose(served.pull(keys), base.pull(keys), 0, 1e-5)
+
+
+def test_a_rank_that_hangs_is_given_up_on_at_the_deadline(tmp_path):
+    (tmp_path / "20260101.tsv").write_text(criteo_text(100))
+    job = (tmp_path / "{date}.tsv", "--days", "20260101", "--out", tmp_path / "run")
+    waits = ("--done-marker", tmp_path / "{date}.done")
+    # The ranks meet with the usual patience, since they take long to start on a busy machine.
+    script = """
+import os, sys, boxps.cli, boxps.ops.world
+boxps.ops.world.join()
+os.environ["BOXPS_RANK_TIMEOUT"] = "3"
+sys.exit(boxps.cli.main())
+"""
+    with start_ranks(2, "-c", script, *TRAIN[2:], *job, *waits) as (first, second):
+        wait_for_line(first, "waiting for")
+        second.send_signal(signal.SIGSTOP)
+        _, error = first.communicate(timeout=60)
+    assert (first.returncode, "Timed out" in error, "hangs" in error) == (1, True, True), error
