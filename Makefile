@@ -8,7 +8,7 @@ ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint format kernels dist bench bench-peers bench-storage bench-tables bench-serving fuzz
+.PHONY: install demo lint format kernels dist bench bench-peers bench-storage bench-tables bench-serving bench-ranks fuzz
 .PHONY: test test-rust test-cpu test-standin test-long test-gpu
 
 $(VENV)/.ready: pyproject.toml
@@ -101,3 +101,7 @@ bench-tables: install
 # Needs redis-server on the PATH.
 bench-serving: install
 	$(BIN)/python benches/serving.py $(ARGS)
+
+# Needs Linux, two cores and about 5 GB of memory.
+bench-ranks: install
+	$(BIN)/python benches/ranks.py $(ARGS)
