@@ -1,4 +1,4 @@
-"""Measures training on several ranks of one machine. Each figure is a ratio in one run, or a size."""
+"""Measures several ranks on one machine. Each figure is a ratio within one run, or a size."""
 
 import argparse
 import os
@@ -8,18 +8,21 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import pyarrow.csv
 import torch
 import torch.distributed as dist
-from tables import clicks
+from tables import CATEGORIES, clicks
 
 import boxps
-from boxps.trainer import Trainer
+from boxps.torch.models import ready_to_train
+from boxps.trainer import FactorizationMachine, defaults
 
-RECORDS = 1 << 20
+RECORDS = 1 << 19
 BATCH = 4096
 LAUNCH = Path(__file__).parent.parent / "tests" / "launch.py"
 CORES = sorted(os.sched_getaffinity(0))
@@ -30,38 +33,48 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def dataset(trainer: Trainer, path: Path) -> boxps.BoxPSDataset:
-    data = boxps.BoxPSDataset(trainer.box)
+def prepare(model: str, path: Path, *, sharded: bool) -> tuple[boxps.BoxPSDataset, Any, Any]:
+    """The peers' DNN has the 26 categories at width 16. The others are ready-made."""
+    width = {"peers' dnn": 16, "dnn": 8, "lr": 0}[model]
+    config = boxps.Config(initial_range=0.1) if width == 16 else defaults.config(0)
+    data = boxps.BoxPSDataset(boxps.BoxWrapper(width, config=config, threads=1, sharded=sharded))
     data.update_settings(filelist=[path], format="criteo")
-    return data
+    if width == 16:
+        data.set_use_var([boxps.Slot("label", "float32", dense=1), *map(boxps.Slot, CATEGORIES)])
+    return data, *(
+        ready_to_train("DNN", data, "label") if width else (FactorizationMachine(), None)
+    )
 
 
-def fit_seconds(model: str, path: Path, cores: list[int], *, sharded: bool) -> float:
+def fit_seconds(model: str, path: Path, cores: list[int], batch: int, *, sharded: bool) -> float:
     """From text, into an empty table. Threads that start later inherit the cores."""
     os.sched_setaffinity(0, cores)
-    trainer = Trainer(model, threads=1, sharded=sharded)
+    data, network, optimizer = prepare(model, path, sharded=sharded)
     start = perf_counter()
-    trainer.fit(dataset(trainer, path), batch_size=BATCH)
+    for _ in data.passes(RECORDS // 2):
+        boxps.train_from_dataset(network, data, optimizer, batch_size=batch)
     return perf_counter() - start
 
 
 def speed(path: Path, rounds: int) -> None:
-    own = [CORES[dist.get_rank()]]
-    for model in ("dnn", "lr"):
-        seconds = defaultdict(list)
+    own, is_first = [CORES[dist.get_rank()]], dist.get_rank() == 0
+    for model in ("peers' dnn", "dnn", "lr"):
+        run, ratios = partial(fit_seconds, model, path), defaultdict(list)
         for _ in range(1 + rounds):
-            if dist.get_rank() == 0:
-                seconds["on one core"].append(fit_seconds(model, path, own, sharded=False))
-                seconds["loading on another"].append(fit_seconds(model, path, CORES, sharded=False))
+            free, alone = (
+                run(one, BATCH, sharded=False) if is_first else 1 for one in (CORES, own)
+            )
             dist.barrier()
-            seconds["both"].append(fit_seconds(model, path, own, sharded=True))
+            same = run(own, BATCH, sharded=True)
+            ratios["the same batches"].append(alone / same)
+            ratios["the same, against a rank that loads on the other core"].append(free / same)
+            ratios["such a batch on each rank"].append(alone / run(own, 2 * BATCH, sharded=True))
+            ratios["two jobs that share nothing"].append(2 * alone / run(own, BATCH, sharded=False))
+        say(f"{model}: 1 rank on one core trains {RECORDS / alone / 1e3:.0f} k records/s")
         # The first round only warms the memory.
-        both = seconds.pop("both")[1:]
-        say(f"{model}: 2 ranks train {RECORDS / statistics.median(both) / 1e3:.0f} k records/s")
-        for title, (_, *alone) in seconds.items():
-            ratios = [one / two for one, two in zip(alone, both, strict=True)]
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            say(f"  against 1 rank {title}: {statistics.median(ratios):.2f}x ({spread})")
+        for title, (_, *values) in ratios.items():
+            spread = f"{min(values):.2f} to {max(values):.2f}"
+            say(f"  {title}: {statistics.median(values):.2f}x ({spread})")
 
 
 def loopback_bytes() -> int:
@@ -74,22 +87,23 @@ def loopback_bytes() -> int:
 
 def sizes(path: Path) -> None:
     """The batch grows with the ranks, as it does in a real job."""
-    trainer, ranks = Trainer("dnn", threads=1), dist.get_world_size()
-    data, marks = dataset(trainer, path), [loopback_bytes()]
+    (data, network, optimizer), ranks = prepare("dnn", path, sharded=True), dist.get_world_size()
+    marks = [loopback_bytes()]
     data.load_into_memory()
     marks.append(loopback_bytes())
-    network, optimizer = boxps.torch.models.ready_to_train("DNN", data, "label")
     data.begin_pass()
     report = boxps.train_from_dataset(network, data, optimizer, batch_size=BATCH * ranks)
     data.end_pass()
     marks.append(loopback_bytes())
-    stats = trainer.box.table.stats()
+    stats = data.box.table.stats()
     shares = torch.zeros(ranks, 2, dtype=torch.float64)
     shares[dist.get_rank()] = torch.tensor([stats["keys"], stats["bytes"]])
     dist.all_reduce(shares)
     keys, size = shares.sum(0).tolist()
     spans = [f"{part.min():.2%} to {part.max():.2%}" for part in (shares / shares.sum(0)).T]
-    say(f"{ranks} ranks: each has {spans[0]} of {keys:,.0f} keys, {spans[1]} of {size / 1e6:.0f} MB")
+    say(
+        f"{ranks} ranks: each has {spans[0]} of {keys:,.0f} keys, {spans[1]} of {size / 1e6:.0f} MB"
+    )
     # A ring sends each value twice, less one rank's part.
     dense = 2 * (ranks - 1) * report.batches * sum(4 * p.numel() for p in network.parameters())
     load, sweep = marks[1] - marks[0], marks[2] - marks[1]

@@ -5,7 +5,7 @@ pub mod cuda;
 mod lookup;
 mod memory;
 
-pub use cpu::{Cpu, Gathered};
+pub use cpu::{Cpu, Gathered, SUM_FIELDS};
 pub use lookup::{Lookup, PassData, Pick};
 pub use memory::{DeviceArray, Input, Output};
 

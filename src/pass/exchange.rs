@@ -8,10 +8,10 @@ use super::plan::Plan;
 use super::step::{Prepared, Survey, refuse};
 use super::{Batch, Pass};
 use crate::buffer::Shared;
-use crate::device::{Cpu, Device, Gathered, Input, Lookup, Output, Pick, Push};
+use crate::device::{Cpu, Device, Gathered, Input, Lookup, Output, Pick, Push, SUM_FIELDS};
 use crate::error::{Error, Result};
 use crate::feed::Selection;
-use crate::table::{NO_SLOT, PassRows, SUM_FIELDS, Step, Table};
+use crate::table::{NO_SLOT, PassRows, Step, Table};
 use crate::threads::lock;
 
 /// The bits of the word that a rank sends ahead of its sums.
@@ -49,7 +49,6 @@ pub(super) fn fetch(
 pub(super) struct Exchange<'a> {
     pub pass: &'a Pass,
     pub device: &'a mut dyn Device,
-    pub adder: &'a mut Cpu,
     pub rows: &'a mut PassRows,
     /// The step's batches, each once.
     pub batches: Vec<(&'a Batch, &'a Plan)>,
@@ -90,7 +89,7 @@ impl Exchange<'_> {
 
     /// For each batch, the sums of its distinct keys. `None` if a bad gradient is to be skipped.
     fn add_up(
-        &mut self,
+        &self,
         prepared: &Prepared<'_>,
         is_counted: Option<&[Vec<bool>]>,
     ) -> Result<Option<Vec<Vec<u32>>>> {
@@ -100,9 +99,7 @@ impl Exchange<'_> {
             let pushes = pushes.filter(|(_, gradient)| std::ptr::eq(gradient.batch, batch));
             let pushes: Vec<_> = pushes.map(|(push, _)| push).collect();
             let mut sums = vec![0; plan.asked.iter().sum::<usize>() * sum_words(table)];
-            if let Some(refusal) = self.adder.add_up(table, &pushes, prepared.scale, &mut sums)? {
-                return refuse(refusal, &pushes, prepared.scale, table).map(|()| None);
-            }
+            Cpu::add_up(table, &pushes, prepared.scale, &mut sums)?;
             // An owner must find nothing to refuse, since the others would have gone ahead. Slots
             // and counts are no gradients, and seldom look like bad ones.
             let floats: &[f32] = bytemuck::cast_slice(&sums);
@@ -110,6 +107,9 @@ impl Exchange<'_> {
                 if table.find_bad_gradient(floats, 1.0).is_some() { floats } else { &[] };
             for sum in suspects.chunks(sum_words(table)).map(|sum| &sum[SUM_FIELDS..]) {
                 if let Some(bad) = table.find_bad_gradient(sum, 1.0) {
+                    if let Some(refusal) = Cpu::find_refusal(table, &pushes, prepared.scale)? {
+                        return refuse(refusal, &pushes, prepared.scale, table).map(|()| None);
+                    }
                     return table
                         .refuse_gradient(sum[bad], "a key, summed over the batch,")
                         .map(|()| None);

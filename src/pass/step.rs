@@ -4,7 +4,7 @@ use super::exchange::Exchange;
 use super::ledger::Ledger;
 use super::plan::Plan;
 use super::{Batch, Pass};
-use crate::device::{Cpu, Device, Input, Lookup, MOST_SHOWS, Pick, Push, Refusal};
+use crate::device::{Device, Input, Lookup, MOST_SHOWS, Pick, Push, Refusal};
 use crate::error::{Error, Result, require};
 use crate::feed::Selection;
 use crate::table::{PassRows, Step, Table};
@@ -71,7 +71,7 @@ pub(super) struct Prepared<'a> {
 /// Returns false if a bad gradient was skipped.
 pub(super) fn apply(
     pass: &Pass,
-    (device, adder): (&mut dyn Device, &mut Cpu),
+    device: &mut dyn Device,
     rows: &mut PassRows,
     ledger: &mut Ledger,
     gradients: &[Gradient<'_>],
@@ -84,7 +84,7 @@ pub(super) fn apply(
         batches.extend(batch.plan.as_ref().filter(|_| !is_known).map(|plan| (batch, plan)));
     }
     let prepared = Prepared::new(pass, rows.table(), ledger, gradients, &selections, options);
-    let mut exchange = Exchange { pass, device, adder, rows, batches };
+    let mut exchange = Exchange { pass, device, rows, batches };
     let mut push = |prepared: Result<&Prepared<'_>>, flags: Option<&[Vec<bool>]>| {
         let scale = prepared.as_ref().map_or(1.0, |prepared| prepared.scale);
         let step = |survey: Survey| Step {

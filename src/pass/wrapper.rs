@@ -22,8 +22,6 @@ struct OpenPass {
 
 struct State {
     device: Box<dyn Device>,
-    /// Sums the gradients that go to other ranks.
-    adder: Cpu,
     open: Option<OpenPass>,
     /// Days since 1970.
     date: Option<i32>,
@@ -40,10 +38,8 @@ pub struct Wrapper {
 impl Wrapper {
     pub fn new(table: Arc<Table>, device: &str) -> Result<Arc<Self>> {
         let device = device::open(device)?;
-        let (ordinal, state) = (
-            device.ordinal(),
-            RwLock::new(State { device, adder: Cpu::default(), open: None, date: None }),
-        );
+        let (ordinal, state) =
+            (device.ordinal(), RwLock::new(State { device, open: None, date: None }));
         Ok(Arc::new(Self {
             table,
             ordinal,
@@ -183,7 +179,7 @@ impl Wrapper {
 
     /// Updates each key once. Returns false if a bad gradient was skipped.
     pub fn push(&self, gradients: &[Gradient<'_>], options: StepOptions) -> Result<bool> {
-        let State { device, adder, open, .. } = &mut *write(&self.state);
+        let State { device, open, .. } = &mut *write(&self.state);
         let is_open = |batch: &Batch| open.as_ref().is_some_and(|open| open.is(&batch.pass));
         if let Some(stale) = gradients.iter().find(|gradient| !is_open(gradient.batch)) {
             return Err(foreign(stale.batch));
@@ -193,7 +189,7 @@ impl Wrapper {
                 if !(self.is_testing() || gradients.is_empty()) =>
             {
                 *pushes += 1;
-                step::apply(pass, (&mut **device, adder), rows, ledger, gradients, options)
+                step::apply(pass, &mut **device, rows, ledger, gradients, options)
             }
             _ => Ok(true),
         }

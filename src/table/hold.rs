@@ -281,7 +281,7 @@ impl Table {
 }
 
 #[allow(unsafe_code)]
-pub(super) fn as_atomics(values: &mut [u32]) -> &[AtomicU32] {
+fn as_atomics(values: &mut [u32]) -> &[AtomicU32] {
     // SAFETY: the two types have the same size and alignment, and the borrow is exclusive.
     unsafe { &*(std::ptr::from_mut(values) as *const [AtomicU32]) }
 }

@@ -46,7 +46,7 @@ pub use bins::Bins;
 use bitmap::Bitmap;
 pub use config::Config;
 pub use copies::{Compaction, RowCopy};
-pub use distinct::{Distinct, SUM_FIELDS};
+pub use distinct::Distinct;
 pub use gather::Bags;
 pub use groups::{GroupWriter, Occurrence, RowGroups};
 pub use guard::GRADIENT_BOUND;

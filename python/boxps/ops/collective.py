@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ _SPLITTING = (Mode.REDUCE_SCATTER_SUM, Mode.SCATTER, Mode.ALL_TO_ALL)
 _SUMMING = (Mode.ALL_REDUCE_SUM, Mode.REDUCE_SUM, Mode.REDUCE_SCATTER_SUM)
 # These run in every training step, so they go without an exchange of headers.
 _UNCHECKED = (Mode.ALL_TO_ALL, Mode.ALL_REDUCE_SUM)
+# Gloo's ring takes many round trips. One is enough, where that sends no more, or only little.
+_DIRECT_BYTES, _DIRECT_RANKS = 256 << 10, 16
 _ALL_REDUCING = {
     Mode.ALL_REDUCE_SUM: dist.ReduceOp.SUM,
     Mode.ALL_REDUCE_MAX: dist.ReduceOp.MAX,
@@ -253,7 +256,24 @@ class _Call:
         work: dist.Work | None = dist.all_gather_into_tensor(flat, part, self.group, True)
         return work
 
+    def _sum_directly(self, tensor: Tensor) -> Tensor:
+        """Every rank sends all to all, and adds in rank order, so that each gets the same bits."""
+        own = wire.outgoing(tensor, self.carrier).unsqueeze(0)
+        sent = own.expand(self.ranks - 1, *self.shape).contiguous()
+        received, sizes = torch.empty_like(sent), [1] * self.ranks
+        sizes[self.rank] = 0
+        with world.reporting(self.name):
+            work = dist.all_to_all_single(received, sent, sizes, sizes, self.group, True)
+            wire.finish(work, self.carrier)
+        parts = list(received.unbind())
+        parts.insert(self.rank, own[0])
+        return functools.reduce(torch.add, parts).to(self.device)
+
     def run(self) -> Tensor:
+        if self.mode is Mode.ALL_REDUCE_SUM and self.tensor is not None:
+            is_cheap = self.ranks == 2 or self.tensor.nbytes * self.ranks <= _DIRECT_BYTES
+            if is_cheap and 1 < self.ranks <= _DIRECT_RANKS and self.carrier.type == "cpu":
+                return self._sum_directly(self.tensor)
         is_in_place = self.mode in _ALL_REDUCING or self.mode in (Mode.REDUCE_SUM, Mode.BROADCAST)
         if self.tensor is None:
             own = self._empty(self.shape[0] // self.ranks if self.mode is Mode.SCATTER else None)

@@ -93,6 +93,10 @@ impl OwnedBags {
     /// Every embedded slot of `len` records.
     fn gather(pass: PassData<'_>, len: usize, record_at: impl Fn(usize) -> usize) -> Self {
         let (records, shape) = (&pass.records, &pass.records.keys.shape);
+        if shape.is_one_per_cell() && shape.width() == 1 && records.schema.weighted().is_empty() {
+            let rows = (0..len).map(|position| pass.numbers[record_at(position)]).collect();
+            return Self { rows, ..Self::default() };
+        }
         let record_bags = |position| pass.run_of_bags(record_at(position)..record_at(position) + 1);
         let mut bags = Self::new(!shape.is_one_per_cell(), len * shape.width());
         let (pairs, mut weights) = (records.schema.weighted(), Vec::new());

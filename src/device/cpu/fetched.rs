@@ -1,10 +1,17 @@
 //! Pull and push for a batch whose rows were fetched from their owners, and are numbered from 0.
 
-use super::{Cpu, Target, cut};
+use super::{Cpu, HostPush, cut};
 use crate::device::{Lookup, Push, Refusal};
 use crate::error::Result;
 use crate::simd::{Kernel, Lanes};
-use crate::table::{Bags, Gradients, RowGroups, Table};
+use crate::table::{Bags, NO_SLOT, Table};
+
+/// A key's sum is words: its lowest slot, and as floats its shows, clicks and gradients. These are
+/// the words before the gradients.
+pub const SUM_FIELDS: usize = 3;
+
+/// The least keys that are worth a task, which has to look through all occurrences for its own.
+const KEY_GRAIN: usize = 4096;
 
 impl Cpu {
     /// `rows` are as a pull with counts gives them.
@@ -18,32 +25,81 @@ impl Cpu {
         });
     }
 
-    /// Checks the pushes, which are all of one batch, and writes each of its keys' sums.
-    pub fn add_up(
-        &mut self,
-        table: &Table,
-        pushes: &[Push<'_>],
-        scale: f32,
-        sums: &mut [u32],
-    ) -> Result<Option<Refusal>> {
-        self.group_for(Sums { table, scale, sums }, pushes, scale)
+    /// Writes each key's sum over the pushes, which are all of one batch, into zeros. Its gradients
+    /// are times `scale`. A key that none of them has gets [`NO_SLOT`].
+    pub fn add_up(table: &Table, pushes: &[Push<'_>], scale: f32, sums: &mut [u32]) -> Result<()> {
+        let (pushes, width) = (&on_host(pushes, table)?, table.layout().columns(false));
+        let keys = sums.len() / (SUM_FIELDS + width);
+        let tasks = table.pool().task_count(keys, KEY_GRAIN).min(table.pool().threads());
+        let size = keys.div_ceil(tasks).max(1);
+        let parts = sums.chunks_mut(size * (SUM_FIELDS + width)).enumerate();
+        table.pool().for_each(parts, |(task, sums)| {
+            table.simd().run(AddUp { pushes, first_key: task * size, width, scale, sums });
+        });
+        Ok(())
+    }
+
+    /// What a push on this rank's own rows would refuse.
+    pub fn find_refusal(table: &Table, pushes: &[Push<'_>], scale: f32) -> Result<Option<Refusal>> {
+        let Self { mut groups, mut terms } = Self::default();
+        terms.collect(table, &on_host(pushes, table)?, scale, &mut groups)
     }
 }
 
-struct Sums<'a> {
-    table: &'a Table,
+fn on_host<'a>(pushes: &[Push<'a>], table: &Table) -> Result<Vec<HostPush<'a>>> {
+    pushes.iter().map(|push| HostPush::new(push, table)).collect()
+}
+
+/// Makes the sums of a run of keys, each in the order of its occurrences.
+struct AddUp<'a> {
+    pushes: &'a [HostPush<'a>],
+    first_key: usize,
+    width: usize,
     scale: f32,
     sums: &'a mut [u32],
 }
 
-impl Target for Sums<'_> {
-    fn table(&self) -> &Table {
-        self.table
-    }
+impl Kernel for AddUp<'_> {
+    type Output = ();
 
-    fn take(self, groups: &RowGroups, gradients: impl Gradients) -> Result<()> {
-        self.table.add_up(groups, gradients, self.scale, self.sums);
-        Ok(())
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        let Self { pushes, first_key, width, scale, sums } = self;
+        let stride = SUM_FIELDS + width;
+        let keys = sums.len() / stride;
+        sums.iter_mut().step_by(stride).for_each(|slot| *slot = NO_SLOT);
+        for push in pushes {
+            let (bags, cells, slots) = (push.bags.view(), push.bags.cells(), push.slots.len());
+            let (mut record, mut slot) = (0, 0);
+            for (bag, gradient) in push.gradient.chunks_exact(push.columns).enumerate() {
+                if let Some(cells) = cells {
+                    (record, slot) = (cells[bag] as usize / slots, cells[bag] as usize % slots);
+                }
+                let ((show, click, id), gradient) =
+                    (push.counts(record, slot), &gradient[push.columns - width..]);
+                for position in bags.start(bag)..bags.start(bag + 1) {
+                    let key = (bags.rows[position] as usize).wrapping_sub(first_key);
+                    if key >= keys {
+                        continue;
+                    }
+                    let (lowest, sum) = sums[key * stride..][..stride].split_at_mut(1);
+                    let (counts, sum) = bytemuck::cast_slice_mut::<_, f32>(sum).split_at_mut(2);
+                    (lowest[0], counts[0], counts[1]) =
+                        (lowest[0].min(id), counts[0] + show, counts[1] + click);
+                    let factor = V::splat(bags.weights.map_or(scale, |all| scale * all[position]));
+                    V::for_spans(
+                        width,
+                        #[inline(always)]
+                        |span| {
+                            let term = factor * V::load(&gradient[span.clone()]);
+                            (V::load(&sum[span.clone()]) + term).store(&mut sum[span]);
+                        },
+                    );
+                }
+                (record, slot) =
+                    if slot + 1 == slots { (record + 1, 0) } else { (record, slot + 1) };
+            }
+        }
     }
 }
 
@@ -62,6 +118,17 @@ impl Kernel for Pool<'_> {
     #[inline(always)]
     fn run<V: Lanes>(self) {
         let Self { rows, width, columns, bags, out } = self;
+        if let Bags { rows: keys, offsets: None, weights: None } = bags {
+            for (&key, pooled) in keys.iter().zip(out.chunks_exact_mut(columns)) {
+                let row = &rows[(key as usize + 1) * width - columns..][..columns];
+                V::for_spans(
+                    columns,
+                    #[inline(always)]
+                    |span| V::load(&row[span.clone()]).store(&mut pooled[span]),
+                );
+            }
+            return;
+        }
         for (bag, pooled) in out.chunks_exact_mut(columns).enumerate() {
             V::for_spans(
                 columns,

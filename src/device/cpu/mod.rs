@@ -8,6 +8,7 @@ use std::borrow::Cow;
 
 pub use bags::Gathered;
 use bags::PickedBags;
+pub use fetched::SUM_FIELDS;
 use terms::Terms;
 
 use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
@@ -57,55 +58,17 @@ impl<'a> HostPush<'a> {
             is_counted,
         })
     }
-}
 
-/// What becomes of a step's occurrences, once they have been checked and grouped.
-trait Target {
-    fn table(&self) -> &Table;
-    fn take(self, groups: &RowGroups, gradients: impl Gradients) -> Result<()>;
-}
-
-struct InPlace<'a> {
-    rows: &'a mut PassRows,
-    step: Step,
-}
-
-impl Target for InPlace<'_> {
-    fn table(&self) -> &Table {
-        self.rows.table()
-    }
-
-    fn take(self, groups: &RowGroups, gradients: impl Gradients) -> Result<()> {
-        self.rows.update(groups, gradients, self.step)
-    }
-}
-
-impl Cpu {
-    /// Splits the work twice: by bag to check the gradient and to group its occurrences, then by
-    /// row for the target. It is never split by slot, since one key may occur in two.
-    fn group_for(
-        &mut self,
-        target: impl Target,
-        pushes: &[Push<'_>],
-        scale: f32,
-    ) -> Result<Option<Refusal>> {
-        let table = target.table();
-        let pushes = pushes.iter().map(|push| HostPush::new(push, table));
-        let pushes = pushes.collect::<Result<Vec<_>>>()?;
-        if let [push] = &*pushes
-            && let Some(pooled) = Pooled::new(push)
-        {
-            let fault = group(table, push, scale, &mut self.groups);
-            if fault.is_none() {
-                target.take(&self.groups, pooled)?;
-            }
-            return Ok(fault);
+    /// What each occurrence in a cell adds to its row's shows and clicks, and its slot.
+    #[inline(always)]
+    fn counts(&self, record: usize, slot: usize) -> (f32, f32, u32) {
+        let is_counted =
+            self.is_counted.is_none_or(|flags| flags[record * self.slots.len() + slot]);
+        let id = self.record_slots.map_or(self.slots[slot], |slots| slots[record]);
+        match is_counted && !self.is_repeat[slot] {
+            true => (self.shows.map_or(1.0, |shows| shows[record]), self.clicks[record], id),
+            false => (0.0, 0.0, id),
         }
-        let fault = self.terms.collect(table, &pushes, scale, &mut self.groups)?;
-        if fault.is_none() {
-            target.take(&self.groups, self.terms.gradients())?;
-        }
-        Ok(fault)
     }
 }
 
@@ -130,13 +93,31 @@ impl Device for Cpu {
         Ok(())
     }
 
+    /// Splits the work twice: by bag to check the gradient and to group its occurrences, then by
+    /// row to update. It is never split by slot, since one key may occur in two.
     fn push(
         &mut self,
         rows: &mut PassRows,
         pushes: &[Push<'_>],
         step: Step,
     ) -> Result<Option<Refusal>> {
-        self.group_for(InPlace { rows, step }, pushes, step.scale)
+        let table = rows.table();
+        let pushes = pushes.iter().map(|push| HostPush::new(push, table));
+        let pushes = pushes.collect::<Result<Vec<_>>>()?;
+        if let [push] = &*pushes
+            && let Some(pooled) = Pooled::new(push)
+        {
+            let fault = group(table, push, step.scale, &mut self.groups);
+            if fault.is_none() {
+                rows.update(&self.groups, pooled, step)?;
+            }
+            return Ok(fault);
+        }
+        let fault = self.terms.collect(table, &pushes, step.scale, &mut self.groups)?;
+        if fault.is_none() {
+            rows.update(&self.groups, self.terms.gradients(), step)?;
+        }
+        Ok(fault)
     }
 
     fn end_pass(&mut self, _: &mut PassRows) -> Result<()> {

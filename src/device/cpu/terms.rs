@@ -96,18 +96,13 @@ impl Task<'_> {
             let cell = cells.map_or(bag as u32, |cells| cells[bag]);
             let (record, slot) = ((cell / slots) as usize, (cell % slots) as usize);
             let gradient = &push.gradient[(bag + 1) * push.columns - width..][..width];
-            let is_counted = push.is_counted.is_none_or(|flags| flags[cell as usize]);
-            let (show, click) = match is_counted && !push.is_repeat[slot] {
-                true => (push.shows.map_or(1.0, |shows| shows[record]), push.clicks[record]),
-                false => (0.0, 0.0),
-            };
+            let (show, click, id) = push.counts(record, slot);
             let mut add_term = |rows: &[u32], factor: f32| {
                 let values = self.values[term * width..][..width].iter_mut();
                 values.zip(gradient).for_each(|(value, gradient)| *value = factor * gradient);
                 self.shows[term] = show.into();
                 self.clicks[term] = click.into();
-                self.slots[term] =
-                    push.record_slots.map_or(push.slots[slot], |slots| slots[record]);
+                self.slots[term] = id;
                 let source = (self.first_term + term) as u32;
                 rows.iter().for_each(|&row| writer.add(Occurrence { row, source }));
                 term += 1;
