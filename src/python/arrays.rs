@@ -77,10 +77,11 @@ impl Outputs {
         })
     }
 
-    /// The latest spare that is not far too large: a small result may be kept for a long time.
+    /// The largest spare that is not far too large: a small result may be kept for a long time.
     fn take(&self, len: usize) -> Buffer<f32> {
         let Ok(mut spares) = self.0.try_lock() else { return Buffer::default() };
-        match spares.iter().rposition(|spare| spare.len() / 2 <= len) {
+        let fitting = (0..spares.len()).filter(|&position| spares[position].len() / 2 <= len);
+        match fitting.max_by_key(|&position| spares[position].len()) {
             Some(position) => spares.remove(position),
             None if spares.len() == SPARES => {
                 spares.remove(0);
