@@ -1,12 +1,17 @@
-//! The MultiSlot reader against a naive one, however the text is cut into files, chunks and passes.
+//! The MultiSlot reader against a naive one, however the text is cut into files, chunks and passes,
+//! and among ranks.
+
+#[path = "support/threads.rs"]
+mod threads;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use boxps::error::{Error, Result};
 use boxps::feed::{
-    CsvFile, DataType, Format, Input, ReadOptions, Reader, Records, Selection, Slot,
+    Bookmark, CsvFile, DataType, Format, Input, ReadOptions, Reader, Records, Selection, Slot,
 };
+use boxps::ranks::Ranks;
 use boxps::threads::{Cancel, Pool};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -150,6 +155,35 @@ fn read_all(paths: Vec<PathBuf>, options: ReadOptions) -> Result<Records> {
     )
 }
 
+/// A pass's records and how many lines it has skipped, or the error that has ended the passes.
+type Outcome = std::result::Result<(Vec<Record>, u64), String>;
+
+/// Also gives the bookmark after the first pass.
+fn passes(
+    paths: &[PathBuf],
+    options: ReadOptions,
+    limit: usize,
+) -> (Vec<Outcome>, Option<Bookmark>) {
+    let (ranks, pool) = (options.ranks.clone(), Pool::new(2).unwrap());
+    let mut reader = Reader::new(paths.iter().map(Input::local).collect(), options).unwrap();
+    let (mut passes, mut bookmark) = (Vec::new(), None);
+    loop {
+        let read = || {
+            let records = reader.read(Some(limit), None, &pool, &Cancel::default())?;
+            bookmark.get_or_insert(records.end);
+            let parts = ranks.gather("the records", unpack(&records))?;
+            let in_turn = (0..).map_while(|n| parts[n % parts.len()].get(n / parts.len()));
+            let all: Vec<_> = in_turn.cloned().collect();
+            assert_eq!(all.len(), parts.concat().len());
+            Ok((all, records.skipped.count))
+        };
+        passes.push(ranks.together("a pass", read).map_err(|error| error.to_string()));
+        if !matches!(passes.last(), Some(Ok((records, _))) if !records.is_empty()) {
+            return (passes, bookmark);
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1),
@@ -199,6 +233,32 @@ proptest! {
             if good.is_empty() {
                 break;
             }
+        }
+    }
+
+    #[test]
+    fn ranks_read_the_passes_of_one_process_and_either_resumes_the_other(
+        files in vec(file(), 0..4),
+        chunk_bytes in select(vec![1, 100, 300, 1000, 1 << 18]),
+        limit in select(vec![2, 7, 20, 1000]),
+        count in 2..5usize,
+        skip_bad_lines: bool,
+    ) {
+        let folder = TempDir::new()?;
+        let (paths, defaults) = (write(&folder, &files), ReadOptions::new(Format::MultiSlot, slots()));
+        let options = ReadOptions { chunk_bytes, skip_bad_lines, ..defaults };
+        let from = |start, ranks| {
+            passes(&paths, ReadOptions { start: Some(start), ranks, ..options.clone() }, limit)
+        };
+        let (expected, own_mark) = from(Bookmark::default(), Ranks::default());
+        for (read, mark) in threads::on_ranks(count, |ranks| from(Bookmark::default(), ranks)) {
+            prop_assert_eq!(&read, &expected);
+            if let (Some(mark), 2..) = (mark, expected.len()) {
+                prop_assert_eq!(&from(mark, Ranks::default()).0, &expected[1..]);
+            }
+        }
+        if let (Some(mark), 2..) = (own_mark, expected.len()) {
+            prop_assert_eq!(&threads::on_ranks(count, |ranks| from(mark, ranks))[0].0, &expected[1..]);
         }
     }
 
