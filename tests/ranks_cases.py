@@ -130,6 +130,28 @@ def own_loop(folder):
     return {"rows": rows_of(box), "dense": {k: v.numpy() for k, v in head.state_dict().items()}}
 
 
+def lone_optimizers(folder):
+    """One steps before the table and one after. Only the second starts alike on all ranks."""
+    box = boxps.BoxWrapper(4, config=boxps.Config(initial_range=0.1))
+    torch.manual_seed(0)
+    embedding, head = boxps.torch.Embedding(box), torch.nn.Linear(10, 1)
+    offset = torch.tensor(1.0 + box.rank, requires_grad=True)
+    before, after = torch.optim.SGD([offset], 0.1), torch.optim.SGD(head.parameters(), 0.1)
+    data = dataset(box, [folder / "clicks.txt"], batch_size=100)
+    for _ in data.passes(601):
+        for batch in data:
+            before.zero_grad()
+            after.zero_grad()
+            logit = head(embedding(batch).flatten(1))
+            loss = binary_cross_entropy_with_logits(logit, batch.tensor("label"))
+            (loss + offset * batch.tensor("x").mean()).backward()
+            before.step()
+            embedding.step()
+            after.step()
+    dense = head.state_dict() | {"offset": offset.detach()}
+    return {"rows": rows_of(box), "dense": {name: value.numpy() for name, value in dense.items()}}
+
+
 def delivery(folder):
     """For each kind of input, the numbers of the records in each batch."""
     table = pq.read_table(folder / "whole.parquet")

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::boxps.DataWarning")
 cpu_only = pytest.mark.cpu_only
 
 CLICKS, NUMBERS = 1300, 60_000
-TRAINING = ("ready_made", "own_model", "own_loop", "saving")
+TRAINING = ("ready_made", "own_model", "own_loop", "lone_optimizers", "saving")
 CASES = {
     2: (*TRAINING, "delivery", "shuffles", "split_auc", "loading", "mistakes"),
     3: (*TRAINING, "delivery", "shuffles", "uneven", "no_files", "raw_keys", "loading", "mistakes"),
@@ -136,6 +136,11 @@ def test_so_does_a_model_of_the_user_s_through_phases_with_its_metrics(seen, fol
 @pytest.mark.parametrize("ranks", TWO_AND_THREE)
 def test_so_does_a_loop_that_accumulates_and_overflows_on_one_rank(seen, ranks):
     assert_same_model(seen("own_loop", ranks), *seen("own_loop", 1))
+
+
+@pytest.mark.parametrize("ranks", TWO_AND_THREE)
+def test_so_does_a_loop_whose_dense_optimizers_step_by_themselves(seen, ranks):
+    assert_same_model(seen("lone_optimizers", ranks), *seen("lone_optimizers", 1))
 
 
 @pytest.mark.standin

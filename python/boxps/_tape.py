@@ -32,12 +32,18 @@ class Tape:
     # By the order in which they were pulled, which fixes the order of the sums.
     held: dict[int, Held] = field(default_factory=dict)
     mode: SweepMode = field(default_factory=SweepMode)
+    # On several ranks, the batches of the latest step that the user's own loop has taken.
+    stepped: set[Batch] = field(default_factory=set)
+
+    def batches(self) -> set[Batch]:
+        return {entry.batch for entry in self.held.values() if entry.sink.grad is not None}
 
     def take(self) -> list[Held]:
         held, self.held = self.held, {}
         return [held[number] for number in sorted(held) if held[number].sink.grad is not None]
 
     def end_pass(self) -> None:
+        self.stepped = set()
         if self.take():
             warnings.warn(
                 "the pass ended with sparse gradients that were never applied; call step() or "

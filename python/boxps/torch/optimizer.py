@@ -11,7 +11,7 @@ from boxps._tape import Held
 from boxps.batch import Batch
 from boxps.errors import DataError, DeviceError, RankError
 from boxps.metrics import read_floats
-from boxps.torch import gpu, replicas
+from boxps.torch import gpu, lone_optimizers, replicas
 from boxps.torch.team import team_for
 from boxps.wrapper import BoxWrapper
 
@@ -100,10 +100,9 @@ class SparseOptimizer:
 
     def _average_own_batches(self, loss_scale: float, has_overflown: bool) -> bool:
         """Returns false if any rank's gradients have overflown."""
-        ranks, held = self._box._ranks, self._box._tape.held.values()
-        batches = {entry.batch for entry in held if entry.sink.grad is not None}
-        records = sum(batch._native.step_len() for batch in batches)
-        share = sum(map(len, batches)) / records if records else 1 / ranks.count
+        ranks, tape = self._box._ranks, self._box._tape
+        batches = tape.stepped = tape.batches()
+        share = replicas.share_of(batches, ranks)
         # The ranks agree if the count has no variance. A small one keeps the sums exact.
         counters = [has_overflown, count := len(batches) % 16, count**2]
         overflown, total, squares = replicas.average(
@@ -147,7 +146,8 @@ class SparseOptimizer:
         for parameter in self._parameters() if loss_scale != 1 else ():
             if parameter.grad is not None:
                 parameter.grad.detach().div_(loss_scale)
-        self._dense.step()
+        with lone_optimizers.averaged():
+            self._dense.step()
 
     def _counts(self, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
         """Each record's shows and clicks. `None` is one show, or no click."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from boxps._tape import Held
 from boxps.batch import Batch, Pull
-from boxps.torch import gpu
+from boxps.torch import gpu, lone_optimizers
 from boxps.torch.team import team_for
 
 # Changes a pull's values in place, in columns that have no gradient.
@@ -65,6 +65,8 @@ def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
     if tape.mode.is_frozen or not torch.is_grad_enabled():
         return values
     number = next(_numbers)
+    if not batch._box._ranks.is_alone:
+        lone_optimizers.follow(batch._box)
 
     # Nothing is held before a backward pass gets here, so a pull that is only read costs nothing.
     def hold(sink: Tensor) -> None:

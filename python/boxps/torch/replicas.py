@@ -1,12 +1,13 @@
 """Keeps the ranks' copies of a dense model the same."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
 
 from boxps import ops
+from boxps.batch import Batch
 from boxps.distributed.ranks import Ranks
 
 
@@ -22,6 +23,12 @@ def copy_from_first(ranks: Ranks, tensors: Iterable[Tensor]) -> None:
             # A write would spoil a graph that has been built already.
             if not torch.equal(tensor, value.to(tensor.device)):
                 tensor.copy_(value)
+
+
+def share_of(batches: Collection[Batch], ranks: Ranks) -> float:
+    """This rank's, of the records in their steps."""
+    records = sum(batch._native.step_len() for batch in batches)
+    return sum(map(len, batches)) / records if records else 1 / ranks.count
 
 
 def average(
