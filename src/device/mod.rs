@@ -25,7 +25,8 @@ pub struct Push<'a> {
     /// What each occurrence in a record counts. `None` means one show, or no click.
     pub shows: Option<Input<'a>>,
     pub clicks: Option<Input<'a>>,
-    /// For each record, the slot that its keys count as being in. `None` if they are in their own.
+    /// The slot of each record, in a step whose one push has a key's sum for each: with shows, and
+    /// without the columns of counts.
     pub record_slots: Option<&'a [u32]>,
     /// For each of its slots, whether the step has those occurrences already, from an earlier pull.
     pub is_repeat: &'a [bool],

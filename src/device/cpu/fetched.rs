@@ -4,7 +4,7 @@ use super::{Cpu, HostPush, cut};
 use crate::device::{Lookup, Push, Refusal};
 use crate::error::Result;
 use crate::simd::{Kernel, Lanes};
-use crate::table::{Bags, NO_SLOT, Table};
+use crate::table::{Bags, Gradients, NO_SLOT, Table};
 
 /// A key's sum is words: its lowest slot, and as floats its shows, clicks and gradients. These are
 /// the words before the gradients.
@@ -144,5 +144,34 @@ impl Kernel for Pool<'_> {
                 },
             );
         }
+    }
+}
+
+/// An owner's step, read in place: each record is one key's sum.
+#[derive(Clone, Copy)]
+pub(super) struct Summed<'a> {
+    gradient: &'a [f32],
+    shows: &'a [f32],
+    clicks: &'a [f32],
+    slots: &'a [u32],
+}
+
+impl<'a> Summed<'a> {
+    pub fn new(push: &'a HostPush<'_>) -> Option<Self> {
+        let (gradient, clicks) = (push.gradient, &*push.clicks);
+        Some(Self { gradient, shows: push.shows?, clicks, slots: push.record_slots? })
+    }
+}
+
+impl Gradients for Summed<'_> {
+    #[inline(always)]
+    fn values(&self, record: u32, width: usize) -> &[f32] {
+        &self.gradient[record as usize * (1 + width)..][..1 + width]
+    }
+
+    #[inline(always)]
+    fn counts(&self, record: u32) -> (f64, f64, u32) {
+        let record = record as usize;
+        (self.shows[record].into(), self.clicks[record].into(), self.slots[record])
     }
 }

@@ -9,6 +9,7 @@ use std::borrow::Cow;
 pub use bags::Gathered;
 use bags::PickedBags;
 pub use fetched::SUM_FIELDS;
+use fetched::Summed;
 use terms::Terms;
 
 use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
@@ -64,11 +65,27 @@ impl<'a> HostPush<'a> {
     fn counts(&self, record: usize, slot: usize) -> (f32, f32, u32) {
         let is_counted =
             self.is_counted.is_none_or(|flags| flags[record * self.slots.len() + slot]);
-        let id = self.record_slots.map_or(self.slots[slot], |slots| slots[record]);
+        let id = self.slots[slot];
         match is_counted && !self.is_repeat[slot] {
             true => (self.shows.map_or(1.0, |shows| shows[record]), self.clicks[record], id),
             false => (0.0, 0.0, id),
         }
+    }
+}
+
+impl Cpu {
+    fn push_in_place(
+        &mut self,
+        rows: &mut PassRows,
+        push: &HostPush<'_>,
+        gradients: impl Gradients,
+        step: Step,
+    ) -> Result<Option<Refusal>> {
+        let fault = group(rows.table(), push, step.scale, &mut self.groups);
+        if fault.is_none() {
+            rows.update(&self.groups, gradients, step)?;
+        }
+        Ok(fault)
     }
 }
 
@@ -104,14 +121,13 @@ impl Device for Cpu {
         let table = rows.table();
         let pushes = pushes.iter().map(|push| HostPush::new(push, table));
         let pushes = pushes.collect::<Result<Vec<_>>>()?;
-        if let [push] = &*pushes
-            && let Some(pooled) = Pooled::new(push)
-        {
-            let fault = group(table, push, step.scale, &mut self.groups);
-            if fault.is_none() {
-                rows.update(&self.groups, pooled, step)?;
+        if let [push] = &*pushes {
+            if let Some(pooled) = Pooled::new(push) {
+                return self.push_in_place(rows, push, pooled, step);
             }
-            return Ok(fault);
+            if let Some(summed) = Summed::new(push) {
+                return self.push_in_place(rows, push, summed, step);
+            }
         }
         let fault = self.terms.collect(table, &pushes, step.scale, &mut self.groups)?;
         if fault.is_none() {
