@@ -3,9 +3,11 @@
 A case returns what this rank saw. It runs unchanged in one process, which gives the reference.
 """
 
+import atexit
 import os
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from boxps.trainer import Trainer
 from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box
 
 SLOTS = [LABEL, boxps.Slot("x", "float32", dense=2), boxps.Slot("a"), boxps.Slot("b")]
+CLICKS = 1300
 NUMBER = boxps.Slot("number", dense=1)
 AGEING = {"show_click_decay_rate": 0.5, "delete_threshold": 0.08, "embedx_threshold": 0.3}
 
@@ -65,7 +68,7 @@ def ready_made(folder):
 
 
 class Network(torch.nn.Module):
-    """It would fail on an empty batch."""
+    takes_empty = False
 
     def __init__(self, box):
         super().__init__()
@@ -78,7 +81,8 @@ class Network(torch.nn.Module):
     def forward(self, batch):
         first, _ = self.listed(batch)["b"].padded(1)
         parts = [self.pooled(batch), first, self.norm(batch.tensor("x"))]
-        logit = self.head(torch.cat([part.reshape(len(batch), -1) for part in parts], 1))
+        assert len(batch) or self.takes_empty
+        logit = self.head(torch.cat([part.flatten(1) for part in parts], 1))
         loss = binary_cross_entropy_with_logits(logit, batch.tensor("label"))
         return {"loss": loss, "pred": logit.sigmoid(), "user": batch.tensor("x")[:, 0].long()}
 
@@ -250,6 +254,8 @@ def raw_keys(folder):
     seen["error"] = error_of(box.table.push, own, bad)
     seen["pulled"] = box.table.pull(own[: 4 * (box.rank > 0)])
     seen["removed"] = box.table.remove([5, 6] * (box.rank == 0)), box.table.total_len()
+    with ThreadPoolExecutor(2) as threads:
+        seen["in threads"] = list(threads.map(box.table.pull, [[100 + n % 3] for n in range(12)]))
     seen["other rows"] = error_of(box.table.import_arrow, {"key": [box.rank]})
     seen["export"] = error_of(box.table.export_paddle, folder / "paddle")
     seen["server"] = error_of(boxps.Server.create_local_server, box.table)
@@ -317,6 +323,7 @@ def mistakes(folder):
     seen["seed"] = error_of(boxps.BoxWrapper, config=boxps.Config(seed=int(is_last)))
     seen["call"] = error_of(box.table.fingerprint if is_last else box.shrink_table)
     seen["folder"] = error_of(box.load, folder / ("nothing" if is_last else "saved-4/checkpoint"))
+    seen["own folder"] = error_of(box.save, folder / f"own-{box.rank}")
     layer = torch.nn.Linear(1, 1 + is_last)
     seen["shape"] = error_of(boxps.torch.SparseOptimizer, box, torch.optim.Adam(layer.parameters()))
 
@@ -343,13 +350,74 @@ def mistakes(folder):
     return seen
 
 
+def bad_labels(folder):
+    """The last rank alone has the record with a label of 2. Afterwards all are still in step."""
+    box, seen = boxps.BoxWrapper(4), {}
+    box.init_metric("AucCalculator", "auc", metric_phase=0)
+    lines = [f"1 {2 * (n == 7 * box.ranks - 1)} 2 0.5 {n} 1 {n + 1} 1 9\n" for n in range(60)]
+    (path := folder / f"labels-{box.ranks}-{box.rank}").write_text("".join(lines))
+    data = dataset(box, [path], batch_size=12, shared_input=True)
+    data.load_into_memory()
+    data.begin_pass()
+    embedding, built_in = boxps.torch.Embedding(box), boxps.trainer.FactorizationMachine()
+
+    def function(batch):
+        return {"loss": embedding(batch).sum(), "pred": torch.zeros(len(batch))}
+
+    def own_loop():
+        for batch in data:
+            function(batch)["loss"].backward()
+            embedding.step()
+
+    seen["own loop"] = error_of(own_loop)
+    seen["clicks"] = error_of(boxps.train_from_dataset, function, data)
+    seen["built in"] = error_of(boxps.train_from_dataset, built_in, data)
+    box.set_phase(0)
+    seen["metric"] = error_of(boxps.infer_from_dataset, function, data)
+    box.set_phase(1)
+    network = boxps.torch.DNN(data)
+    optimizer = torch.optim.Adam(network.parameters())
+    seen["network"] = error_of(boxps.train_from_dataset, network, data, optimizer)
+    seen["scoring"] = error_of(boxps.infer_from_dataset, network, data)
+    data.end_pass()
+    return seen, box.table.fingerprint()
+
+
+def wrapped_models(folder):
+    """The same network as a module, within a function, and under DistributedDataParallel."""
+    seen = {}
+    for kind in ("module", "function", "ddp"):
+        box = boxps.BoxWrapper(4, config=boxps.Config(initial_range=0.1))
+        data, network = dataset(box, [folder / "clicks.txt"], batch_size=433), Network(box)
+        model = network
+        network.takes_empty = kind == "ddp"
+        if kind == "function":
+            model = lambda batch, network=network: network(batch)  # noqa: E731
+        elif kind == "ddp" and box.ranks > 1:
+            model = torch.nn.parallel.DistributedDataParallel(network)
+        optimizer = torch.optim.SGD(network.parameters(), 0.1)
+        for _ in data.passes(CLICKS):
+            boxps.train_from_dataset(model, data, optimizer)
+        dense = {name: value.numpy() for name, value in network.state_dict().items()}
+        seen[kind] = {"rows": rows_of(box), "dense": dense}
+    return seen
+
+
 def device(folder):
     return boxps.BoxWrapper(0).device
+
+
+def check_threads_have_ended():
+    """One of Gloo's that outlived Python would now and then abort the process."""
+    if any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")):
+        print("Gloo's threads are still running", file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 if __name__ == "__main__":
     import standin
 
+    atexit.register(check_threads_have_ended)
     exec(USE_DEVICE)
     if (controls := standin.controls()) is not None:
         controls.devices = 2

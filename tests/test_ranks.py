@@ -19,11 +19,12 @@ from launch import torchrun
 pytestmark = pytest.mark.filterwarnings("ignore::boxps.DataWarning")
 cpu_only = pytest.mark.cpu_only
 
-CLICKS, NUMBERS = 1300, 60_000
-TRAINING = ("ready_made", "own_model", "own_loop", "lone_optimizers", "saving")
+CLICKS, NUMBERS = ranks_cases.CLICKS, 60_000
+TRAINING = ("ready_made", "own_model", "own_loop", "lone_optimizers", "wrapped_models", "saving")
+SHARED = ("delivery", "shuffles", "loading", "mistakes", "bad_labels")
 CASES = {
-    2: (*TRAINING, "delivery", "shuffles", "split_auc", "loading", "mistakes"),
-    3: (*TRAINING, "delivery", "shuffles", "uneven", "no_files", "raw_keys", "loading", "mistakes"),
+    2: (*TRAINING, *SHARED, "split_auc"),
+    3: (*TRAINING, *SHARED, "uneven", "no_files", "raw_keys"),
     4: ("saving", "delivery", "split_auc"),
 }
 if DEVICE != "cpu":
@@ -143,6 +144,13 @@ def test_so_does_a_loop_whose_dense_optimizers_step_by_themselves(seen, ranks):
     assert_same_model(seen("lone_optimizers", ranks), *seen("lone_optimizers", 1))
 
 
+@pytest.mark.parametrize("ranks", TWO_AND_THREE)
+@pytest.mark.parametrize("kind", ["function", "ddp"])
+def test_so_does_a_module_within_a_function_or_ddp(seen, kind, ranks):
+    parts = [part[kind] for part in seen("wrapped_models", ranks)]
+    assert_same_model(parts, seen("wrapped_models", 1)[0]["module"])
+
+
 @pytest.mark.standin
 def test_each_rank_takes_a_gpu_of_its_own(seen):
     assert standin.controls()
@@ -208,6 +216,7 @@ def test_calls_by_raw_key_reach_the_owners_and_patterns_spread_evenly(seen):
         assert parts[rank]["pulled"][:, :3].tolist() == expected
     for part in parts:
         assert (type(part["error"]), part["removed"]) == (boxps.DataError, (1, 4))
+        assert [rows[0, 2] for rows in part["in threads"]] == [-1, -2, -3] * 4
         assert "the rows to import must be the same on all ranks" in str(part["other rows"])
         assert all("this one is sharded" in str(part[name]) for name in ("export", "server"))
     for pattern in ("consecutive", "by rank count", "high bits"):
@@ -262,6 +271,7 @@ def test_what_four_ranks_saved_loads_on_any_number(seen, folder, ranks):
         ("seed", ValueError, "seed is 0 on rank 0 and 1 on rank {last}"),
         ("call", boxps.RankError, "the ranks are out of step"),
         ("folder", FileNotFoundError, "nothing"),
+        ("own folder", boxps.CheckpointError, "must be one that all ranks share"),
         ("shape", ValueError, "[1, 1] on rank 0 and torch.float32 [2, 1] on rank {last}"),
         ("gradient", boxps.DataError, "nothing was updated"),
         ("loss", boxps.DataError, "is not finite"),
@@ -282,3 +292,16 @@ def test_all_ranks_skip_alike_and_a_bad_step_changes_no_row(seen, ranks):
         assert (load.records, load.skipped_lines) == (NUMBERS, 1)
         assert "bad.txt, line 20001" in load.skipped_examples[0]
         assert (sweep.skipped_records, part["keys", False], part["keys", True]) == (CLICKS, 0, 0)
+
+
+@cpu_only
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_bad_label_on_one_rank_is_raised_on_all_wherever_it_is_found(seen, ranks):
+    parts = seen("bad_labels", ranks)
+    for errors, fingerprint in parts:
+        assert {name: type(error) for name, error in errors.items()} == dict.fromkeys(
+            ["own loop", "clicks", "built in", "metric", "network", "scoring"], boxps.DataError
+        )
+        assert all("not 2" in str(error) for error in errors.values())
+        assert fingerprint == parts[0][1]
+    assert all(f"(on rank {ranks - 1})" in str(error) for error in parts[0][0].values())

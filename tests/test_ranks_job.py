@@ -82,3 +82,24 @@ sys.exit(boxps.cli.main())
         second.send_signal(signal.SIGSTOP)
         _, error = first.communicate(timeout=60)
     assert (first.returncode, "Timed out" in error, "hangs" in error) == (1, True, True), error
+
+
+def test_a_mistake_gives_one_message_and_every_rank_fails(write):
+    with start_ranks(2, *TRAIN, write(criteo_text(50) + "bad\n")) as processes:
+        outputs = [process.communicate(timeout=60) for process in processes]
+    assert [process.returncode for process in processes] == [1, 1]
+    (message,) = "".join(out + error for out, error in outputs).splitlines()
+    assert message.startswith("boxps: error: ")
+    assert "line 51" in message
+
+
+def test_a_rank_exits_cleanly_while_its_preload_waits_for_another(pipe):
+    script = """
+import sys, time, boxps
+data = boxps.BoxPSDataset(boxps.BoxWrapper(0))
+data.update_settings(filelist=sys.argv[1:], use_var=[boxps.Slot("a")])
+data.preload_into_memory()
+time.sleep(0.5 if data.box.rank else 60)
+"""
+    with start_ranks(2, "-c", script, pipe) as (_, leaver):
+        assert (leaver.communicate(timeout=50), leaver.returncode) == (("", ""), 0)

@@ -74,6 +74,10 @@ def for_writing(path: AnyPath | Location, ranks: Ranks = ALONE) -> Iterator[_cor
     with ExitStack() as stack:
 
         def enter() -> _core.Folder:
+            if not (ranks.is_first or locate(path).is_folder()):
+                raise CheckpointError(
+                    f"{locate(path)}: the folder must be one that all ranks share"
+                )
             folder = open_folder(locate(path, "the folder"), ranks.is_first)
             return stack.enter_context(closing(folder))
 

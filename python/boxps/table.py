@@ -32,7 +32,7 @@ class Table:
     `stats` raises `StateError`. An int64 key names the uint64 key with the same bits.
 
     If it is sharded, `len`, `stats` and `to_arrow` are of this rank's keys. All ranks must make its
-    other calls together, each with any keys.
+    other calls together and in one order, each with any keys.
     """
 
     def __init__(self, native: _core.Table, ranks: Ranks = ALONE) -> None:
@@ -54,8 +54,9 @@ class Table:
         keys = _arguments.bits("keys", keys)
         if self._ranks.is_alone:
             return self._pull_own(keys)
-        route = Route(self._ranks, "table.pull", keys)
-        return route.back(self._ranks.together("table.pull", lambda: self._pull_own(route.keys)))
+        with self._ranks.calling:
+            route = Route(self._ranks, what := "table.pull", keys)
+            return route.back(self._ranks.together(what, lambda: self._pull_own(route.keys)))
 
     def _pull_own(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
         rows = np.empty((len(keys), 3 + self._width), np.float32)
@@ -101,13 +102,17 @@ class Table:
         if self._ranks.is_alone:
             self._native.push(update)
         else:
-            push(self._native, self._ranks, update)
+            with self._ranks.calling:
+                push(self._native, self._ranks, update)
 
     def remove(self, keys: ArrayLike) -> int:
         """Removes the keys, and returns how many of them existed."""
         keys = _arguments.bits("keys", keys)
-        own = keys if self._ranks.is_alone else Route(self._ranks, "table.remove", keys).keys
-        return sum(self._ranks.gather("table.remove", lambda: self._native.remove(own)))
+        if self._ranks.is_alone:
+            return self._native.remove(keys)
+        with self._ranks.calling:
+            own = Route(self._ranks, what := "table.remove", keys).keys
+            return sum(self._ranks.gather(what, lambda: self._native.remove(own)))
 
     def to_arrow(self) -> pa.Table:
         """A copy of every row at one moment, sorted by key. `docs/table.md` lists the columns."""

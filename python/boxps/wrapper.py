@@ -59,7 +59,7 @@ class BoxWrapper(Phases):
         self._ranks = launch.find_ranks(sharded)
         self._native = self._open((embedx_dim, expand_embed_dim), self._config, device, threads)
         self._table = Table(self._native.table, self._ranks)
-        # A ready-made network calls other ranks as it runs, so it runs on empty batches too.
+        # A ready-made network calls other ranks as it runs, and any function may hide one.
         self._has_network = False
         self._has_loaded = False
         # How the latest records to be learned from were read, or the loaded model's note of that.

@@ -84,6 +84,18 @@ impl FactorizationMachine {
         Ok(scored)
     }
 
+    /// Finds any label or weight in the batch's pass that a step would refuse. A rank that met one
+    /// in a step would leave the others waiting.
+    pub fn check_pass(&self, batch: &Batch, learn: bool) -> Result<()> {
+        let pass = batch.pass()?;
+        let records = pass.records();
+        (0..records.len()).step_by(GRAIN).try_for_each(|start| {
+            let chosen = Selection::Run(start..records.len().min(start + GRAIN));
+            self.read_labels(records, &chosen, learn)?;
+            if learn { read_weights(records, &chosen).map(drop) } else { Ok(()) }
+        })
+    }
+
     /// The bias, and the weight of each standardized dense float.
     pub fn dense_parameters(&self) -> (f64, Vec<f64>) {
         self.dense.parameters()
@@ -195,15 +207,13 @@ impl FactorizationMachine {
         Ok(())
     }
 
-    /// The labels, the dense features record by record, and how many each has. Without a label
-    /// slot, records that are only scored count as not clicked.
-    fn read_dense(
+    /// Without a label slot, records that are only scored count as not clicked.
+    fn read_labels(
         &self,
         records: &Records,
         chosen: &Selection<'_>,
         learn: bool,
-    ) -> Result<(Vec<f32>, Vec<f32>, usize)> {
-        let width = records.schema.widths().dense_floats;
+    ) -> Result<Vec<f32>> {
         let labels = match records.schema.place(&self.label) {
             Place::DenseInts(cell) if cell.len() == 1 => {
                 let labels = records.dense_ints.gather(chosen, cell.clone());
@@ -218,7 +228,18 @@ impl FactorizationMachine {
                 return Err(Error::Argument(message));
             }
         };
-        check_labels(&labels)?;
+        check_labels(&labels).map(|()| labels)
+    }
+
+    /// The labels, the dense features record by record, and how many of those a record has.
+    fn read_dense(
+        &self,
+        records: &Records,
+        chosen: &Selection<'_>,
+        learn: bool,
+    ) -> Result<(Vec<f32>, Vec<f32>, usize)> {
+        let (width, labels) =
+            (records.schema.widths().dense_floats, self.read_labels(records, chosen, learn)?);
         let (label, weight) = (records.schema.place(&self.label), records.schema.weight_cell());
         let is_feature =
             |&cell: &usize| *label != Place::DenseFloats(cell..cell + 1) && weight != Some(cell);

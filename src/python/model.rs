@@ -43,6 +43,10 @@ impl Model {
         Ok((scored.predictions.into_pyarray(py), scored.labels.into_pyarray(py), loss))
     }
 
+    fn check_pass(&self, py: Python<'_>, batch: &Batch, learn: bool) -> PyResult<()> {
+        Ok(py.detach(|| self.0.check_pass(&batch.0, learn))?)
+    }
+
     fn state(&self) -> ([f64; 5], Vec<f64>, Vec<f32>) {
         let State { scalars, features, means } = self.0.state();
         (scalars, features, means)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 import boxps
 from boxps.cli import demo, display, doctor, importance, inspect, predict, serve, train
+from boxps.distributed import launch
 from boxps.sources import remote
 
 _INTERRUPTED = 130
@@ -42,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
             options.run(options)
     except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
-        display.note(f"boxps: error: {_describe(error)}")
+        if arguments is not None or launch.should_report(error):
+            display.note(f"boxps: error: {_describe(error)}")
         return 1
     except KeyboardInterrupt:
         print("boxps: interrupted", file=sys.stderr)

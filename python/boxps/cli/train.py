@@ -124,10 +124,10 @@ def _split(text: str) -> tuple[str, str]:
 
 
 def run(options: argparse.Namespace) -> None:
-    start, job = perf_counter(), _job(options)
+    start = perf_counter()
     if not (is_first := find_ranks(None).is_first):
         warnings.simplefilter("ignore", DataWarning)
-    observer = _Terminal() if is_first else daily.Observer()
+    job, observer = _job(options), _Terminal() if is_first else daily.Observer()
     training = daily.Run(job, observer)
     table = common.share_threads(training.trainer).box.table
     result = training.complete()

@@ -5,6 +5,7 @@ import sys
 
 from boxps import _arguments, _core
 from boxps.distributed.ranks import ALONE, Ranks
+from boxps.errors import RankError
 
 
 def find_ranks(sharded: bool | None) -> Ranks:
@@ -13,6 +14,13 @@ def find_ranks(sharded: bool | None) -> Ranks:
     from boxps.distributed.transport import connect
 
     return connect()
+
+
+def should_report(error: Exception) -> bool:
+    """A mistake reaches all ranks, and one message on a machine is enough."""
+    world = sys.modules.get("boxps.ops.world")
+    # Past a cut link, the ranks' store would not answer.
+    return world is None or isinstance(error, RankError) or bool(world.is_first_to("failure"))
 
 
 def threads_of_rank() -> int:

@@ -30,7 +30,9 @@ _KINDS = (
 
 class Ranks:
     def __init__(self, transport: Transport | None = None) -> None:
-        self._transport, self._calling = transport, threading.Lock()
+        self._transport = transport
+        # A call of several exchanges holds it throughout, so that no other thread's come between.
+        self.calling = threading.RLock()
         self.rank, self.count = (transport.rank, transport.count) if transport else (0, 1)
         self.is_alone, self.is_first = self.count == 1, self.rank == 0
         self.native: _core.Ranks | None = None
@@ -98,11 +100,37 @@ class Ranks:
 
     def _exchange(self, what: str, parts: list[bytes]) -> list[bytes]:
         assert self.native is not None
-        with self._calling:
+        with self.calling:
             return self.native.exchange(what, parts)
 
 
 ALONE = Ranks()
+
+
+class Deferred:
+    """Keeps an error until the ranks next meet. Until then, the others count on this one."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.error: Exception | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if self._ranks.is_alone or not isinstance(error, Exception):
+            return False
+        self.error = self.error or error
+        return not isinstance(error, errors.RankError)
+
+    def meet(self, what: str) -> None:
+        """Raises any rank's error."""
+
+        def check() -> None:
+            if self.error is not None:
+                raise self.error
+
+        self._ranks.together(what, check)
 
 
 def _describe(error: Exception) -> tuple[int | None, str, list[Any]]:

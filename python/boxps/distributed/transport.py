@@ -1,6 +1,9 @@
 """The process groups of a job, and the operators that the core and the trainer run on them."""
 
+import atexit
+import contextlib
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +46,7 @@ class Transport:
         # Where the tensors of steps must be.
         self._device = torch.device("cpu")
         self._failure: str | None = None
+        atexit.register(self._close, os.getpid())
 
     def use_gpu(self, ranks: Ranks, ordinal: int | None) -> None:
         """Moves the steps to NCCL, which needs a GPU of its own for each rank."""
@@ -80,6 +84,18 @@ class Transport:
 
     def broadcast(self, what: str, values: Tensor) -> Tensor:
         return self._run(ops.CollectiveComm(Mode.BROADCAST, what, is_root=self.rank == 0), values)
+
+    def _close(self, pid: int) -> None:
+        """Ends the groups' threads. One that frees a tensor while Python exits would abort it."""
+        # A forked child has none of those threads, and would wait for them.
+        if os.getpid() != pid:
+            return
+        self._failure = "Python is exiting"
+        _ranks_of.cache_clear()
+        while self._groups:
+            # The user may have destroyed all groups already.
+            with contextlib.suppress(AssertionError, ValueError):
+                dist.destroy_process_group(self._groups.pop())
 
     def _run(self, op: ops.CollectiveComm, tensor: Tensor, channel: int = _STEPS) -> Tensor:
         if self._failure is not None:

@@ -206,7 +206,7 @@ class _Call:
         device = wire.carrier(self.group, wire.CPU)
         encoded = torch.empty(self.ranks, wire.HEADER_BYTES, dtype=torch.uint8, device=device)
         with world.reporting(self.name):
-            wire.finish(self._all_gather(encoded, own.encode().to(device)), device)
+            wire.finish(self._all_gather(encoded, own.encode().to(device)), self.group, device)
         headers = [wire.Header.decode(row, self.name) for row in encoded]
 
         if differing := _difference([header.subject for header in headers]):
@@ -264,7 +264,7 @@ class _Call:
         sizes[self.rank] = 0
         with world.reporting(self.name):
             work = dist.all_to_all_single(received, sent, sizes, sizes, self.group, True)
-            wire.finish(work, self.carrier)
+            wire.finish(work, self.group, self.carrier)
         parts = list(received.unbind())
         parts.insert(self.rank, own[0])
         return functools.reduce(torch.add, parts).to(self.device)
@@ -281,7 +281,7 @@ class _Call:
             own = wire.outgoing(self.tensor, self.carrier, copy=is_in_place)
         result = own if is_in_place or self.tensor is None else self._empty(self._result_rows())
         with world.reporting(self.name):
-            wire.finish(self._start(result, own), self.carrier)
+            wire.finish(self._start(result, own), self.group, self.carrier)
         if self.mode is Mode.REDUCE_SCATTER_SUM:
             parts = result.unflatten(0, (self.ranks, len(result) // self.ranks))
             result = parts.sum(0, dtype=self.dtype)

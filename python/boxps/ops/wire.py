@@ -1,7 +1,10 @@
 """Puts tensors, and headers that describe them, in the form that a back end can carry."""
 
+import atexit
+import ctypes
 import datetime
 import json
+import threading
 from typing import NamedTuple, Self
 
 import torch
@@ -16,6 +19,9 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 NATIVE_DTYPES = {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64, *_FLOATS}
 HEADER_BYTES = 512
 _SLICE = datetime.timedelta(seconds=0.25)
+
+_is_exiting = threading.Event()
+atexit.register(_is_exiting.set)
 
 
 class Header(NamedTuple):
@@ -70,19 +76,31 @@ def raw(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in NATIVE_DTYPES else tensor.unsqueeze(-1).view(torch.uint8)
 
 
-def finish(work: dist.Work | None, device: torch.device) -> None:
+def finish(work: dist.Work | None, group: dist.ProcessGroup, device: torch.device) -> None:
     """Waits for a collective, in slices so that Ctrl-C is noticed."""
     assert work is not None
     if device.type != "cpu":
         # This only orders the streams, and NCCL would take a slice for the deadline.
         work.wait()
         return
-    while True:
-        try:
-            work.wait(_SLICE)
-        except RuntimeError as error:
-            # A slice's end leaves the work running. The deadline has another message.
-            if not str(error).startswith("Operation timed out!"):
-                raise
-        else:
-            return
+    try:
+        while not _has_ended(work):
+            # Python's exit would end this thread within torch, which aborts the process.
+            if _is_exiting.is_set() and threading.current_thread() is not threading.main_thread():
+                raise RankError("Python is exiting")
+    except BaseException:
+        if not work.is_completed():
+            # Never freed, since the group's end would wait for the work, and that needs Python.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((work, group)))
+        raise
+
+
+def _has_ended(work: dist.Work) -> bool:
+    try:
+        work.wait(_SLICE)
+    except RuntimeError as error:
+        # A slice's end leaves the work running. The deadline has another message.
+        if str(error).startswith("Operation timed out!"):
+            return False
+        raise
+    return True

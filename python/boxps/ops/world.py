@@ -27,6 +27,8 @@ _LONGEST_SECONDS = 1e9
 
 _starting = threading.Lock()
 _starts = itertools.count()
+# That of the group which was started here.
+_stores: list[Store] = []
 
 
 def deadline() -> datetime.timedelta:
@@ -53,6 +55,13 @@ def reporting(operation: str) -> Iterator[None]:
 def join() -> None:
     """Starts a Gloo group from torchrun's environment, unless a default group is running."""
     _start(_torchrun_store, None)
+
+
+def is_first_to(event: str) -> bool:
+    """Whether no other rank of this machine has got there before. It waits for none."""
+    with contextlib.suppress(RuntimeError):
+        return all(store.add(f"{event}/{socket.gethostname()}", 1) == 1 for store in _stores)
+    return True
 
 
 def find(
@@ -153,6 +162,7 @@ def _start(meet: Callable[[], tuple[Store, int, int]], backend: str | None) -> N
         dist.init_process_group(
             _BACKENDS[backend], store=store, rank=rank, world_size=ranks, timeout=deadline()
         )
+        _stores[:] = [store]
         atexit.register(_leave, os.getpid())
 
 

@@ -27,8 +27,6 @@ class _Standardize(nn.Module):
     count: Tensor
     mean: Tensor
     squares: Tensor
-    # Every rank sees the same sample, so the buffers need no averaging.
-    _is_synced = True
 
     def __init__(self, columns: int) -> None:
         super().__init__()
@@ -48,6 +46,7 @@ class _Standardize(nn.Module):
 
 
 def _sample(values: Tensor, batch: Batch) -> Tensor:
+    """Every rank gets the same one."""
     if (ranks := batch._box._ranks).is_alone:
         return values[:_SAMPLE].double()
     size = min(batch._native.step_len(), _SAMPLE)
@@ -55,6 +54,11 @@ def _sample(values: Tensor, batch: Batch) -> Tensor:
     sample = values.new_zeros(size, values.shape[1])
     sample[positions] = values[: len(positions)]
     return ranks.transport.all_reduce("the running statistics", sample).double()
+
+
+def _check_labels(labels: Tensor | None) -> None:
+    if labels is not None and len(bad := labels[(labels != 0) & (labels != 1)]):
+        raise DataError(f"a label must be 0 or 1, not {bad[0]:g}")
 
 
 class DNN(nn.Module):
@@ -97,6 +101,9 @@ class DNN(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         labels, rows = self._labels(batch), self.embedding(batch)
+        # Other ranks count on this one until the end.
+        if is_alone := batch._box._ranks.is_alone:
+            _check_labels(labels)
         dense = rows.new_empty(len(batch), 0)
         if self.dense:
             dense = self.standardize(
@@ -111,7 +118,9 @@ class DNN(nn.Module):
             outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
                 logit, labels.to(rows), weights
             )
-            self._start_from(labels)
+            self._start_from(labels == 1)
+        if not is_alone:
+            _check_labels(labels)
         return outputs
 
     def logit(self, rows: Tensor, dense: Tensor) -> Tensor:
@@ -136,16 +145,16 @@ class DNN(nn.Module):
     def _labels(self, batch: Batch) -> Tensor | None:
         if self.label not in batch:
             return None
-        labels = torch.from_numpy(read_floats(batch, self.label))[:, None]
-        if len(bad := labels[(labels != 0) & (labels != 1)]):
-            raise DataError(f"a label must be 0 or 1, not {bad[0]:g}")
-        return labels
+        return torch.from_numpy(read_floats(batch, self.label))[:, None]
 
-    def _start_from(self, labels: Tensor) -> None:
+    def _start_from(self, clicks: Tensor) -> None:
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
         if self.training and torch.is_grad_enabled() and not self._is_started:
             self._is_started = True
-            counts, ranks = torch.tensor([labels.sum(), len(labels)]), self.embedding.box._ranks
+            counts, ranks = (
+                torch.tensor([float(clicks.sum()), len(clicks)]),
+                self.embedding.box._ranks,
+            )
             if not ranks.is_alone:
                 counts = ranks.transport.all_reduce("the base rate", counts)
             self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))

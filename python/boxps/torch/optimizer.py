@@ -9,6 +9,7 @@ from torch import Tensor
 from boxps import _arguments
 from boxps._tape import Held
 from boxps.batch import Batch
+from boxps.distributed.ranks import Deferred
 from boxps.errors import DataError, DeviceError, RankError
 from boxps.metrics import read_floats
 from boxps.torch import gpu, lone_optimizers, replicas
@@ -103,17 +104,27 @@ class SparseOptimizer:
         ranks, tape = self._box._ranks, self._box._tape
         batches = tape.stepped = tape.batches()
         share = replicas.share_of(batches, ranks)
+        failure = Deferred(ranks)
+        with failure:
+            self._check_counts()
         # The ranks agree if the count has no variance. A small one keeps the sums exact.
-        counters = [has_overflown, count := len(batches) % 16, count**2]
-        overflown, total, squares = replicas.average(
+        counters = [failure.error is not None, has_overflown, count := len(batches) % 16, count**2]
+        failed, overflown, total, squares = replicas.average(
             ranks, share / loss_scale, self._parameters(), [], counters
         )
+        if failed:
+            tape.take()
+            failure.meet("a step")
         if total**2 != squares * ranks.count:
             raise RankError(
                 "the ranks hold sparse gradients of different numbers of batches; each must pull "
                 "and call backward() for every batch, even an empty one"
             )
         return not overflown
+
+    def _check_counts(self) -> None:
+        for batch in self._box._tape.batches():
+            self._counts(batch)
 
     def _step_sparse(self, count: bool | None, loss_scale: float) -> bool:
         tape = self._box._tape

@@ -1,16 +1,13 @@
 """One step of a torch model, for the training loop."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from boxps.batch import Batch, Pull
+from boxps.batch import Batch
 from boxps.errors import DataError
-from boxps.torch import replicas
 from boxps.torch.embedding import Sequences
 from boxps.torch.optimizer import SparseOptimizer
 from boxps.torch.pulling import graph_of
@@ -104,85 +101,6 @@ class TorchStepper:
         clock.seconds["forward"] -= mode.pull_seconds
         clock.charge("forward")
         return outputs
-
-
-class _ShardedStepper(TorchStepper):
-    """A rank whose batch is empty does not run the model, which may not expect one. It still
-    serves its rows, and takes its part in the update."""
-
-    def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
-        super().__init__(model, box, plan)
-        modules = list(self.module.modules())
-        self._always_runs = box._has_network or any(
-            isinstance(module, nn.parallel.DistributedDataParallel | nn.SyncBatchNorm)
-            for module in modules
-        )
-        self._apart = [module for module in modules if not getattr(module, "_is_synced", False)]
-        self._has_pushers = False
-        if plan.is_training:
-            replicas.copy_from_first(
-                box._ranks, [*self.module.parameters(), *self.module.buffers()]
-            )
-
-    def _forward(self, batch: Batch) -> dict[str, Any]:
-        self._plan.clock.charge("forward")
-        # The model's own pulls then need no other rank.
-        self._no_slots = self._box.pull(batch, slots=[])
-        self._plan.clock.charge("pull")
-        return super()._forward(batch) if len(batch) or self._always_runs else {}
-
-    def _differentiate(self, batch: Batch) -> tuple[dict[str, Any], bool]:
-        before = [buffer.clone() for buffer in self._statistics()]
-        if len(batch) or self._always_runs:
-            outputs, is_finite = super()._differentiate(batch)
-        else:
-            outputs, is_finite = self._forward(batch), True
-        self._plan.clock.charge("backward")
-        pairs = list(zip(self._statistics(), before, strict=True))
-        changes = [(now - old).where((now != old) & bool(len(batch)), 0) for now, old in pairs]
-        share = len(batch) / batch._native.step_len()
-        counters = [bool(len(batch)) and not is_finite, bool(self._box._tape.held)]
-        bad, pushers = replicas.average(self._box._ranks, share, self._trained, changes, counters)
-        for (buffer, old), change in zip(pairs, changes, strict=True):
-            buffer.copy_(old + change)
-        self._has_pushers = bool(pushers)
-        self._plan.clock.charge("all-reduce")
-        return outputs, not bad
-
-    def _push(self, batch: Batch) -> bool:
-        if self._box._tape.held or not self._has_pushers:
-            return super()._push(batch)
-        nothing = (Pull(batch._native, []), self._no_slots, None, None)
-        return self._box._native.push([nothing], None, 1.0, None)
-
-    def _statistics(self) -> list[Tensor]:
-        """Buffers that a step may change, such as a running mean."""
-        buffers = (buffer for module in self._apart for buffer in module.buffers(recurse=False))
-        return [buffer.detach() for buffer in buffers if buffer.is_floating_point()]
-
-
-@contextmanager
-def torch_stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[TorchStepper]:
-    kind = TorchStepper if box._ranks.is_alone else _ShardedStepper
-    stepper, tape = kind(model, box, plan), box._tape
-    flags = tape.mode.is_frozen, tape.mode.is_watched
-    modes = {module: module.training for module in stepper.module.modules()}
-    tape.mode.is_frozen, tape.mode.is_watched = (
-        not (plan.update_sparse or plan.watched),
-        bool(plan.watched),
-    )
-    if not plan.is_training:
-        stepper.module.eval()
-    try:
-        with torch.set_grad_enabled(plan.is_training):
-            yield stepper
-    finally:
-        tape.mode.is_frozen, tape.mode.is_watched = flags
-        if plan.is_training:
-            tape.take()
-        else:
-            for module, mode in modes.items():
-                module.training = mode
 
 
 def _loss(outputs: dict[str, Any]) -> Tensor:

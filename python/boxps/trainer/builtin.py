@@ -48,10 +48,12 @@ class FactorizationMachine:
         self._native.restore(*(np.ravel(tensors[name]).tolist() for name in names))
 
 
-@dataclass(frozen=True)
+@dataclass
 class BuiltInStepper:
     model: FactorizationMachine
     plan: Plan
+    # Whether all ranks first check their whole pass, as is worth it for a sweep.
+    checks_pass: bool = False
 
     def __post_init__(self) -> None:
         if self.plan.optimizer is not None:
@@ -59,6 +61,9 @@ class BuiltInStepper:
 
     def step(self, batch: Batch) -> dict[str, Any]:
         plan, label = self.plan, self.model._label
+        if self.checks_pass:
+            self.checks_pass, check = False, self.model._native.check_pass
+            batch._box._ranks.together("the labels", lambda: check(batch._native, plan.is_training))
         predictions, labels, loss = self.model._native.step(
             batch._box._native, batch._native, plan.is_training, plan.update_sparse
         )

@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 from boxps import _arguments, _events
 from boxps.batch import Batch
 from boxps.dataset import BoxPSDataset
+from boxps.distributed.ranks import Deferred
 from boxps.trainer.builtin import BuiltInStepper, FactorizationMachine
 from boxps.trainer.dumps import Dumper, DumpOptions
 from boxps.trainer.progress import Progress, SweepReport
@@ -91,39 +92,43 @@ def _run(model: Model, dataset: BoxPSDataset, plan: Plan, options: Options) -> S
         fetch_info=options.get("fetch_info"),
         debug=options.get("debug", False),
     )
-    with stepping(model, box, replace(plan, watched=dumper.watched)) as stepper:
-        dumper.start()
+    deferred = Deferred(box._ranks)
+    with stepping(model, box, replace(plan, watched=dumper.watched, deferred=deferred)) as stepper:
+        box._ranks.together("the start of a sweep", dumper.start)
         for number, batch in enumerate(batches):
             clock.charge("batch")
             if (outputs := stepper.step(batch)) is None:
                 progress.skip(batch)
                 continue
             variables = Variables(batch, outputs)
-            if not (len(batch) or outputs):
-                progress.add(variables)
+            if len(batch) and deferred.error is None:
+                with deferred:
+                    if box._metrics:
+                        box.update_metrics(variables)
+                        clock.charge("metrics")
+                    if dumper.is_on:
+                        dumper.write(number, variables, stepper.parameters)
+                        clock.charge("dump")
+            if deferred.error is not None or not (len(batch) or outputs):
+                progress.pass_over(batch)
                 continue
-            if box._metrics and len(batch):
-                box.update_metrics(variables)
-                clock.charge("metrics")
-            if dumper.is_on and len(batch):
-                dumper.write(number, variables, stepper.parameters)
-                clock.charge("dump")
             _events.fire(hooks, "after_batch", batch, variables.outputs)
             if on_batch is not None:
                 on_batch(batch, variables)
             progress.add(variables)
             clock.charge("hooks")
+    deferred.meet("the last step of a sweep")
     return progress.finish()
 
 
 @contextmanager
 def stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[Stepper]:
     if isinstance(model, FactorizationMachine):
-        yield BuiltInStepper(model, plan)
+        yield BuiltInStepper(model, plan, checks_pass=not box._ranks.is_alone)
     elif not callable(model):
         raise TypeError(f"model must be a torch module or a function, not {type(model).__name__}")
     elif plan.is_training or "torch" in sys.modules:
-        from boxps.torch.stepper import torch_stepping
+        from boxps.torch.stepping import torch_stepping
 
         with torch_stepping(model, box, plan) as stepper:
             yield stepper

@@ -56,14 +56,16 @@ class Progress:
         self._records = self._batches = self._skipped = self._records_with_loss = 0
         self._loss = 0.0
 
-    def skip(self, batch: Batch) -> None:
+    def pass_over(self, batch: Batch) -> None:
         self._batches += 1
         self._records += batch._native.step_len()
+
+    def skip(self, batch: Batch) -> None:
+        self.pass_over(batch)
         self._skipped += batch._native.step_len()
 
     def add(self, variables: Variables) -> None:
-        self._batches += 1
-        self._records += variables.batch._native.step_len()
+        self.pass_over(variables.batch)
         if not (records := len(variables.batch)):
             return
         if (loss := variables.outputs.get("loss")) is not None:

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from boxps.batch import Batch
+from boxps.distributed.ranks import ALONE, Deferred
 
 GRADIENT_SUFFIX = "@GRAD"
 
@@ -37,6 +38,8 @@ class Plan:
     # Outputs whose gradient must be kept, as `NAME@GRAD`.
     watched: frozenset[str] = frozenset()
     clock: Clock = field(default_factory=Clock)
+    # Takes the errors of scoring, which on several ranks wait for the end of the sweep.
+    deferred: Deferred = field(default_factory=lambda: Deferred(ALONE))
 
 
 class Stepper(Protocol):
