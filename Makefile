@@ -84,7 +84,7 @@ format: install
 	$(BIN)/ruff format
 
 bench:
-	cargo bench --locked
+	cargo bench --locked --features bench
 
 # Pass options as in: make bench-peers ARGS="step load --rounds 9"
 bench-peers: install

@@ -30,6 +30,7 @@ def test_the_networks_learn_real_clicks(train, criteo, model):
 
 
 @pytest.mark.parametrize("model", ["lr", "fm"])
+@pytest.mark.heavy
 def test_real_clicks_are_learned_alike_on_any_number_of_threads(train, criteo, model):
     reports = [train(*criteo, "--model", model, "--threads", threads) for threads in (1, 2, 7)]
     assert len({(report["fingerprint"], report["test_auc"]) for report in reports}) == 1

@@ -271,6 +271,7 @@ def test_a_stream_reads_no_further_than_it_needs_and_can_be_left(write, pipe):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.heavy
 def test_released_records_and_repeated_passes_leave_no_memory_behind(box, dataset):
     data = dataset(box, ("20 " + "7 " * 20 + "0\n") * 300_000, batch_size=4096, load=False)
     after_release = []
@@ -285,6 +286,7 @@ def test_released_records_and_repeated_passes_leave_no_memory_behind(box, datase
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.heavy
 def test_scoring_unseen_keys_commits_no_rows(dataset):
     box = boxps.BoxWrapper(1024, 0)
     box.set_test_mode(True)

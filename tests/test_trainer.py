@@ -77,6 +77,7 @@ def test_the_defaults_come_close_to_a_converged_model(
 
 
 @pytest.mark.parametrize("model", ["lr", "fm"])
+@pytest.mark.heavy
 def test_records_with_very_many_keys_do_not_diverge(dataset, model):
     random = np.random.default_rng(0)
     keys = random.zipf(1.2, (6000, 3, 400)) % 5000 + 1
