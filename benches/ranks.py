@@ -19,8 +19,8 @@ import torch.distributed as dist
 from tables import CATEGORIES, clicks
 
 import boxps
-from boxps.torch.models import ready_to_train
-from boxps.trainer import FactorizationMachine, defaults
+from boxps.torch._models import ready_to_train
+from boxps.trainer import FactorizationMachine, _defaults
 
 RECORDS = 1 << 19
 BATCH = 4096
@@ -36,7 +36,7 @@ def say(text: str) -> None:
 def prepare(model: str, path: Path, *, sharded: bool) -> tuple[boxps.BoxPSDataset, Any, Any]:
     """The peers' DNN has the 26 categories at width 16. The others are ready-made."""
     width = {"peers' dnn": 16, "dnn": 8, "lr": 0}[model]
-    config = boxps.Config(initial_range=0.1) if width == 16 else defaults.config(0)
+    config = boxps.Config(initial_range=0.1) if width == 16 else _defaults.config(0)
     data = boxps.BoxPSDataset(boxps.BoxWrapper(width, config=config, threads=1, sharded=sharded))
     data.update_settings(filelist=[path], format="criteo")
     if width == 16:

@@ -153,7 +153,7 @@ def resident(folder: Path, options: argparse.Namespace) -> None:
 
 
 def tier(folder: Path, options: argparse.Namespace) -> None:
-    from boxps.torch.models import ready_to_train
+    from boxps.torch._models import ready_to_train
 
     in_ram = filled(options.keys)
     limit = in_ram.table.stats()["ram_bytes"] // 4

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import boxps
 import standin
-from boxps.cli import main
+from boxps._cli import main
 from helpers import DEVICE, USE_DEVICE, column, multislot_text
 
 _COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}

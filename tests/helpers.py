@@ -15,8 +15,8 @@ GOLDEN = Path(__file__).parent / "golden"
 DEVICE = os.environ.get("BOXPS_TEST_DEVICE", "cpu")
 # Makes that device the default, here and in each script that a test runs.
 USE_DEVICE = f"""
-import boxps.cli.options
-boxps.cli.options.DEFAULT_DEVICE = {DEVICE!r}
+import boxps._cli.options
+boxps._cli.options.DEFAULT_DEVICE = {DEVICE!r}
 for kind in (boxps.BoxWrapper, boxps.trainer.Trainer):
     kind.__init__.__kwdefaults__["device"] = {DEVICE!r}
 """

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from numpy.testing import assert_allclose, assert_array_equal
 
 from boxps import RankError, hooks, ops
-from boxps.ops import BackwardGraph, CollectiveComm, RemoteRecv, RemoteSend, world
+from boxps.ops import BackwardGraph, CollectiveComm, RemoteRecv, RemoteSend, _world
 from boxps.ops import CollectiveCommMode as Mode
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -107,8 +107,8 @@ def test_the_first_operator_starts_a_group_from_the_environment():
     assert not dist.is_initialized()
     assert one(CollectiveComm("all_reduce_sum"), torch.tensor(1)) == RANKS
     group = dist.group.WORLD
-    world.join()
-    assert world.find() is group
+    _world.join()
+    assert _world.find() is group
     assert (group.rank(), group.size()) == (RANK, RANKS)
 
 

@@ -9,16 +9,16 @@ import torch
 import boxps
 import standin
 from boxps import Slot, optim
-from boxps.cli import main
+from boxps._cli import main
 from boxps.torch import (
     BatchFC,
     DataNorm,
     Embedding,
     RankAttention,
     SparseOptimizer,
+    _gpu,
     continuous_value_model,
     fused_seqpool_cvm,
-    gpu,
     pull_box_sparse,
     sequence_pool,
 )
@@ -136,8 +136,8 @@ def torch_device(monkeypatch):
     """A device whose tensors the kernels use in place, with a stream that is not the default."""
     if controls := standin.controls():
         monkeypatch.setattr(controls, "is_eager", 1)
-        monkeypatch.setattr(gpu, "is_shared", lambda box, _: box.device != "cpu")
-        monkeypatch.setattr(gpu, "current_stream", lambda _: 0x1230)
+        monkeypatch.setattr(_gpu, "is_shared", lambda box, _: box.device != "cpu")
+        monkeypatch.setattr(_gpu, "current_stream", lambda _: 0x1230)
         yield "cpu"
     else:
         with torch.cuda.stream(torch.cuda.Stream()):

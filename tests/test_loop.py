@@ -340,7 +340,7 @@ def test_a_network_is_seeded_scores_unlabelled_records_and_leaves_torch_s_seed_a
 def test_without_torch_functions_can_be_scored_and_networks_say_what_they_need(write):
     script = """
         import sys, boxps
-        from boxps.cli import main
+        from boxps._cli import main
         data = boxps.BoxPSDataset()
         data.init(format="criteo", filelist=sys.argv[1:])
         for _ in data.passes(9):

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import boxps
-from boxps.sources import remote
+from boxps._sources import remote
 from boxps.trainer import Job
 from helpers import push, wait_until
 

@@ -199,7 +199,7 @@ def test_errors_arrive_as_they_would_locally(box, served):
 
 
 def as_ipc(**columns):
-    return boxps.serving.client._as_ipc(pa.table(columns)).to_pybytes()
+    return boxps.serving._client._as_ipc(pa.table(columns)).to_pybytes()
 
 
 def test_malformed_and_oversized_requests_are_refused_and_the_server_lives(box, served):
@@ -294,7 +294,7 @@ def test_a_forked_child_gets_errors_and_leaves_its_parent_alone():
 
 
 def test_a_client_that_never_reads_its_reply_does_not_hold_up_a_stop(box, monkeypatch):
-    monkeypatch.setattr(boxps.serving.server, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(boxps.serving._server, "_GRACE_SECONDS", 0.2)
     server = Server.create_local_server(box.table)
     with flight.FlightClient(server.target) as plain:
         results = plain.do_action(("pull", bytes(16 << 20)))

@@ -15,8 +15,8 @@ import pytest
 
 import boxps
 import standin
-from boxps.batch import Pull
-from boxps.cli import main
+from boxps._batch import Pull
+from boxps._cli import main
 from boxps.torch import Embedding
 from helpers import multislot_text, random_records, run_python, sgd_box, sweep, train
 

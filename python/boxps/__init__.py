@@ -5,8 +5,12 @@ import warnings as _warnings
 from types import ModuleType as _ModuleType
 
 from boxps import _core, hooks, metrics, optim
+from boxps._batch import Batch, Ragged
+from boxps._keys import hash_keys
 from boxps._saving import Saved
-from boxps.batch import Batch, Ragged
+from boxps._slot import Slot
+from boxps._sources.feed_description import read_feed_description
+from boxps._table import Table
 from boxps.config import Config
 from boxps.dataset import BoxPS, BoxPSDataset, DatasetFactory, LoadReport
 from boxps.errors import (
@@ -19,11 +23,7 @@ from boxps.errors import (
     RankError,
     StateError,
 )
-from boxps.keys import hash_keys
 from boxps.serving import Client, Server, ServerDef, ServingTable
-from boxps.slot import Slot
-from boxps.sources.feed_description import read_feed_description
-from boxps.table import Table
 from boxps.trainer import infer_from_dataset, slot_importance, train_from_dataset
 from boxps.wrapper import BoxWrapper
 

@@ -1,6 +1,6 @@
 """`python -m boxps` is the `boxps` command."""
 
-from boxps.cli import main
+from boxps._cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

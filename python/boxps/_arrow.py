@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
-from boxps.distributed.ranks import Ranks
+from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError
 
 _SCALARS = ("slot", "unseen_days", "delta_score", "show", "click")

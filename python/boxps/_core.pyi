@@ -6,14 +6,14 @@ from typing import Any, Self, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
+from boxps._batch import Pull
+from boxps._distributed.rows import Update
 from boxps._records_hook import RecordsHook, SlotData
 from boxps._saving import Extras
-from boxps.batch import Pull
+from boxps._sources.files import CsvOpener
+from boxps._sources.settings import ReadSettings
 from boxps.config import Config
-from boxps.distributed.rows import Update
 from boxps.optim import Optimizer
-from boxps.sources.files import CsvOpener
-from boxps.sources.settings import ReadSettings
 
 __all__ = [
     "IS_DEBUG_BUILD",

@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from boxps import _arguments, _events
-from boxps.batch import RankOffset
-from boxps.slot import Slot
-from boxps.sources import formats, remote
-from boxps.sources.files import FileSource
-from boxps.sources.paths import AnyPath
-from boxps.sources.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, ReadSettings
+from boxps._batch import RankOffset
+from boxps._slot import Slot
+from boxps._sources import formats, remote
+from boxps._sources.files import FileSource
+from boxps._sources.paths import AnyPath
+from boxps._sources.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, ReadSettings
 
 if TYPE_CHECKING:
-    from boxps.sources.frames import ArrowSource
+    from boxps._sources.frames import ArrowSource
 
 _MAX_CMATCH = 2**32 - 1
 _MAX_RANK = 255
@@ -111,7 +111,7 @@ class DatasetSettings:
 
     def set_arrow(self, data: Any) -> None:
         """In place of files: an Arrow table or stream, or a pandas or Polars dataframe."""
-        from boxps.sources.frames import ArrowSource
+        from boxps._sources.frames import ArrowSource
 
         self._source = ArrowSource(data)
 

@@ -7,8 +7,8 @@ from types import MappingProxyType
 import numpy as np
 
 from boxps import _arguments, _core
+from boxps._distributed.ranks import Ranks
 from boxps.config import Config
-from boxps.distributed.ranks import Ranks
 from boxps.metrics import BUCKETS, Fields, Metric, MetricMsg, UserMetricMsg
 
 JOIN_PHASE = 1

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import hooks
+from boxps._keys import text_buffers
 from boxps.errors import DataError, StateError
-from boxps.keys import text_buffers
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from boxps.sources.settings import UsedSlot
+    from boxps._sources.settings import UsedSlot
 
 SlotData = tuple[NDArray[Any], NDArray[np.int64] | None]
 

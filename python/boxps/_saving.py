@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
-from boxps.distributed.ranks import ALONE, Ranks
+from boxps._distributed.ranks import ALONE, Ranks
+from boxps._sources.folder import is_manifest, open_folder
+from boxps._sources.paths import AnyPath, Location, locate
 from boxps.errors import CheckpointError
-from boxps.sources.folder import is_manifest, open_folder
-from boxps.sources.paths import AnyPath, Location, locate
 
 T = TypeVar("T")
 Tensors: TypeAlias = dict[str, NDArray[Any]]

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from boxps.batch import Batch, Pull
+from boxps._batch import Batch, Pull
 
 
 class Held(NamedTuple):

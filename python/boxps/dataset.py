@@ -9,14 +9,14 @@ from itertools import repeat
 from typing import Self
 
 from boxps import _arguments, _core, _events, _records_hook
+from boxps._batch import Batch
 from boxps._dataset_settings import DatasetSettings
+from boxps._distributed import inputs
 from boxps._phases import JOIN_PHASE
-from boxps.batch import Batch
-from boxps.distributed import inputs
+from boxps._sources import formats, schema
+from boxps._sources.files import CsvOpener
+from boxps._sources.settings import ReadSettings, UsedSlot
 from boxps.errors import DataWarning, StateError
-from boxps.sources import formats, schema
-from boxps.sources.files import CsvOpener
-from boxps.sources.settings import ReadSettings, UsedSlot
 from boxps.wrapper import BoxWrapper, _registry
 
 # The whole files that have been read, the records of the next, and the digest of those.

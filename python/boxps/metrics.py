@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
-from boxps.distributed.ranks import Ranks
+from boxps._distributed.ranks import Ranks
 
 __all__ = ["Metric", "MetricMsg", "UserMetricMsg"]
 

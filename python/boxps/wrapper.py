@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core, _events, _saving
+from boxps._batch import Batch, Pull
+from boxps._distributed import launch
 from boxps._phases import Phases
 from boxps._saving import Commit, Extras, Saved
+from boxps._sources import remote
+from boxps._sources.paths import AnyPath, locate
+from boxps._sources.settings import ReadSettings
+from boxps._table import MAX_SLOT, Table
 from boxps._tape import Tape
-from boxps.batch import Batch, Pull
 from boxps.config import Config, to_stored
-from boxps.distributed import launch
 from boxps.errors import StateError
-from boxps.sources import remote
-from boxps.sources.paths import AnyPath, locate
-from boxps.sources.settings import ReadSettings
-from boxps.table import MAX_SLOT, Table
 
 
 class BoxWrapper(Phases):

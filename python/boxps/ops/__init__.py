@@ -7,11 +7,11 @@ except ModuleNotFoundError as _error:
         f"boxps.ops needs PyTorch, from `pip install torch`: {_error}", name=_error.name
     ) from None
 
-from boxps.ops.base import BackwardGraph, apply
-from boxps.ops.collective import CollectiveComm, CollectiveCommMode
-from boxps.ops.packing import ParamPackConcat, ParamPackSplit
-from boxps.ops.remote import RemoteRecv, RemoteSend
-from boxps.ops.small import CondTake, GetVarShape, NMSKeep, OprAttr
+from boxps.ops._base import BackwardGraph, apply
+from boxps.ops._collective import CollectiveComm, CollectiveCommMode
+from boxps.ops._packing import ParamPackConcat, ParamPackSplit
+from boxps.ops._remote import RemoteRecv, RemoteSend
+from boxps.ops._small import CondTake, GetVarShape, NMSKeep, OprAttr
 
 __all__ = [
     "BackwardGraph",

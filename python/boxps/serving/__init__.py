@@ -1,8 +1,8 @@
 """What reads exported models, and serves them."""
 
-from boxps.serving.client import Client
-from boxps.serving.definition import ServerDef
-from boxps.serving.server import Server
-from boxps.serving.table import ServingTable
+from boxps.serving._client import Client
+from boxps.serving._definition import ServerDef
+from boxps.serving._server import Server
+from boxps.serving._table import ServingTable
 
 __all__ = ["Client", "Server", "ServerDef", "ServingTable"]

@@ -7,14 +7,14 @@ except ModuleNotFoundError as _error:
         f"this part of boxps needs PyTorch, from `pip install torch`: {_error}", name=_error.name
     ) from None
 
-from boxps.torch.cvm import continuous_value_model, fused_seqpool_cvm
-from boxps.torch.data_norm import DataNorm, data_norm
-from boxps.torch.embedding import Embedding, Sequences
-from boxps.torch.layers import BatchFC, RankAttention, batch_fc, rank_attention
-from boxps.torch.models import DCN, DNN, DeepFM
-from boxps.torch.optimizer import SparseOptimizer
-from boxps.torch.paddlebox import pull_box_extended_sparse, pull_box_sparse, sequence_pool
-from boxps.torch.state import load_state, state_tensors
+from boxps.torch._cvm import continuous_value_model, fused_seqpool_cvm
+from boxps.torch._data_norm import DataNorm, data_norm
+from boxps.torch._embedding import Embedding, Sequences
+from boxps.torch._layers import BatchFC, RankAttention, batch_fc, rank_attention
+from boxps.torch._models import DCN, DNN, DeepFM
+from boxps.torch._optimizer import SparseOptimizer
+from boxps.torch._paddlebox import pull_box_extended_sparse, pull_box_sparse, sequence_pool
+from boxps.torch._state import load_state, state_tensors
 
 __all__ = [
     "DCN",

@@ -1,13 +1,13 @@
 """The one training loop, and what is built on it."""
 
-from boxps.trainer.builtin import FactorizationMachine
-from boxps.trainer.daily import JobResult, run_job
-from boxps.trainer.fit import Trainer
-from boxps.trainer.importance import Importance, slot_importance
-from boxps.trainer.job import Job
-from boxps.trainer.loop import infer_from_dataset, train_from_dataset
-from boxps.trainer.progress import SweepReport
-from boxps.trainer.results import Result
+from boxps.trainer._builtin import FactorizationMachine
+from boxps.trainer._daily import JobResult, run_job
+from boxps.trainer._fit import Trainer
+from boxps.trainer._importance import Importance, slot_importance
+from boxps.trainer._job import Job
+from boxps.trainer._loop import infer_from_dataset, train_from_dataset
+from boxps.trainer._progress import SweepReport
+from boxps.trainer._results import Result
 
 __all__ = [
     "FactorizationMachine",

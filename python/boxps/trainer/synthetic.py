@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from boxps.slot import Slot
+from boxps._slot import Slot
 
 # Each slot's number of ids, and the spread of the effect that an id has on its own.
 _FEATURES = {

@@ -1,0 +1,75 @@
+"""The `boxps` command."""
+
+import argparse
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import boxps
+from boxps._cli import demo, display, doctor, importance, inspect, predict, serve, train
+from boxps._distributed import launch
+from boxps._sources import remote
+
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It may quote an argument, and that may have credentials."""
+        super().error(remote.redact(message))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns the exit status."""
+    parser = _Parser(prog="boxps", description=boxps.__doc__)
+    parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (demo, train, predict, serve, importance, inspect, doctor):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_options(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        with (
+            _ending_cleanly(),
+            warnings.catch_warnings(action="always", category=boxps.DataWarning),
+        ):
+            warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
+            options.run(options)
+    except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
+        if arguments is not None or launch.should_report(error):
+            display.note(f"boxps: error: {_describe(error)}")
+        return 1
+    except KeyboardInterrupt:
+        print("boxps: interrupted", file=sys.stderr)
+        if arguments is None and remote.is_in_use():
+            # At a normal exit, pyarrow waits for the requests that are under way.
+            sys.stdout.flush()
+            os._exit(_INTERRUPTED)
+        return _INTERRUPTED
+    return 0
+
+
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    """SIGTERM then cancels loads as Ctrl-C does, which ends their pipe commands."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or "out of memory"

@@ -1,0 +1,104 @@
+"""`boxps demo`."""
+
+import argparse
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+from boxps._cli import display
+from boxps._cli import options as common
+from boxps._cli.options import add_common, given, share_threads
+from boxps._sources.paths import locate
+from boxps.dataset import BoxPSDataset
+from boxps.serving import Client, Server
+from boxps.trainer import Result, Trainer, _defaults, synthetic
+
+HELP = "train logistic regression and a better model on a few days of synthetic clicks"
+
+_TRAINING_DAYS = 4
+_RECORDS_PER_DAY = 250_000
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="fm",
+        choices=[model for model in _defaults.MODELS if model != "lr"],
+        help="the model to set against logistic regression (default: fm); the others need torch",
+    )
+    add_common(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    start = perf_counter()
+    settings = given(options, "device", "threads", "seed")
+    settings.setdefault("device", common.DEFAULT_DEVICE)
+    trainers = {
+        model: share_threads(Trainer(model, sharded=False, **settings))
+        for model in ("lr", options.model)
+    }
+    display.note(
+        f"Generating {_TRAINING_DAYS + 1} days of synthetic clicks, {_RECORDS_PER_DAY:,} records "
+        "each. They are made up:\nevery id has a planted effect, and so do three pairs of slots. "
+        "The last day is the test."
+    )
+    with TemporaryDirectory(prefix="boxps-demo-") as folder:
+        days = synthetic.write_days(
+            Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed or 0
+        )
+        tested = {model: _train_and_test(model, trainers[model], days) for model in trainers}
+        served = _serve(
+            trainers["lr" if _defaults.MODELS[options.model].network else options.model],
+            Path(folder, "model"),
+            days[-1],
+        )
+
+    gain = tested[options.model].auc - tested["lr"].auc
+    if options.json:
+        fields: dict[str, float] = {"synthetic": True, "rows": _TRAINING_DAYS * _RECORDS_PER_DAY}
+        for model, result in tested.items():
+            fields |= {f"{model}_test_auc": result.auc, f"{model}_test_logloss": result.log_loss}
+        display.print_json(
+            {**fields, "served_predictions": served, "seconds": perf_counter() - start}
+        )
+        return
+    print("\nOn the synthetic test day:")
+    for model, result in tested.items():
+        print(f"  {_defaults.MODELS[model].title + ':':23} {display.scores(result)}")
+    print(f"Vectors, which can learn the pairs, change the AUC by {gain:+.4f}.")
+    print("For real logs: boxps train clicks.csv --label click --test later.csv")
+
+
+def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
+    title = _defaults.MODELS[model].title
+    display.note(f"\nTraining the {title}; each batch is scored before it is learned.")
+    data, numbers = BoxPSDataset(trainer.box), count(1)
+    data.set_use_var(synthetic.SLOTS)
+    data.set_filelist(days[:-1])
+    with display.progress_bar("training", map(locate, days[:-1])) as advance:
+        trainer.fit(
+            data,
+            pass_rows=_RECORDS_PER_DAY,
+            on_pass=lambda result: display.pass_line(f"day {next(numbers)}", result),
+            on_progress=advance,
+        )
+    data.set_filelist(days[-1:])
+    return trainer.evaluate(data)
+
+
+def _serve(trainer: Trainer, folder: Path, day: Path) -> list[float]:
+    trainer.save(folder)
+    features = [slot.name for slot in synthetic.SLOTS[1:]]
+    data = trainer.dataset()
+    data.set_filelist([day])
+    with closing(data.passes(3)) as passes:
+        (batch,) = next(passes)
+        records = {name: batch[name].values for name in features}
+    with Server.create_local_server(folder) as server, Client(server.target) as client:
+        keys, predictions = client.status()["keys"], client.predict(records).tolist()
+        display.note(f"\nSaved the {trainer._recipe.title}; {server.target} has its {keys:,} keys.")
+        shown = ", ".join(f"{prediction:.3f}" for prediction in predictions)
+        display.note(f"It scores the first records of the test day as {shown}.")
+    return list(predictions)

@@ -1,0 +1,81 @@
+"""What the commands print: progress on stderr, and results on stdout."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from boxps._sources import formats
+from boxps._sources.paths import Location
+from boxps.trainer import Result
+
+
+def note(text: str) -> None:
+    """In one write, so that the lines of several ranks stay whole."""
+    print(f"{text}\n", end="", file=sys.stderr, flush=True)
+
+
+def figure(value: float) -> str:
+    return "n/a" if math.isnan(value) else f"{value:.4f}"
+
+
+def scores(result: Result) -> str:
+    by_user = "" if math.isnan(result.wuauc) else f" (per user {figure(result.wuauc)})"
+    return (
+        f"AUC {figure(result.auc)}{by_user}, log loss {figure(result.log_loss)}, "
+        f"clicks/predicted {figure(result.copc)}"
+    )
+
+
+def pass_line(title: str, result: Result) -> None:
+    note(
+        f"{title}: {result.records:,} records, {result.new_keys:,} new keys, "
+        f"{scores(result)}; parse {result.parse_seconds:.2f}s, "
+        f"feed {result.feed_seconds:.2f}s, wait {result.wait_seconds:.2f}s, "
+        f"train {result.compute_seconds:.2f}s"
+    )
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text is set to the left, and numbers to the right. Control characters are spelled out."""
+
+    def cell(value: object) -> str:
+        if isinstance(value, int | float):
+            return f"{value:,}" if isinstance(value, int) else f"{value:.5f}"
+        return text if (text := str(value)).isprintable() else repr(text)
+
+    rows = list(rows)
+    lines = [header, *([cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    sides = ["<" if isinstance(value, str) else ">" for value in (rows[0] if rows else header)]
+    for line in lines:
+        cells = zip(line, sides, widths, strict=True)
+        print("  ".join(f"{text:{side}{width}}" for text, side, width in cells).rstrip())
+
+
+@contextmanager
+def progress_bar(title: str, files: Iterable[Location]) -> Iterator[Callable[[float], None] | None]:
+    """Yields the function that advances it by some bytes, or `None` if stderr is no terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    # Without the size of the text, the bar only shows that something is happening.
+    sizes = [(info := file.info()) and formats.is_plain_text(file) and info.size for file in files]
+    total = sum(filter(None, sizes)) if all(sizes) else None
+    with Progress(console=Console(stderr=True, soft_wrap=True), transient=True) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda size: progress.advance(task, size)
+
+
+def print_json(fields: dict[str, Any]) -> None:
+    """JSON has no NaN, so an undefined figure is null."""
+    known = {
+        name: None if isinstance(value, float) and math.isnan(value) else value
+        for name, value in fields.items()
+    }
+    print(json.dumps(known))

@@ -1,0 +1,77 @@
+"""`boxps doctor`."""
+
+import argparse
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import boxps
+from boxps import _core
+from boxps._cli import display
+
+HELP = "print the version, and what this machine offers: SIMD, threads, driver and GPUs"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print it as one JSON object")
+
+
+def run(options: argparse.Namespace) -> None:
+    native = boxps.BoxWrapper(0, device="cpu", sharded=False)._native
+    facts: dict[str, Any] = {
+        "version": boxps.__version__,
+        "python": platform.python_version(),
+        "torch": _version_of("torch"),
+        "simd": native.simd,
+        "threads": native.threads,
+        "ptx_hash": _core.ptx_hash(),
+        **_cuda(),
+    }
+    if options.json:
+        display.print_json(facts)
+        return
+    print(f"boxps {facts['version']}, Python {facts['python']}, torch {facts['torch'] or 'absent'}")
+    print(f"cpu: {facts['threads']} thread(s), SIMD {facts['simd']}")
+    print(f"kernels: PTX {facts['ptx_hash']}")
+    print(
+        "driver:",
+        facts["cuda_problem"] or f"CUDA {facts['driver']}, {len(facts['devices'])} GPU(s)",
+    )
+    for gpu in facts["devices"]:
+        size = f"{gpu['bytes'] / 2**30:.1f} GiB"
+        state = gpu["problem"] or "the kernels load"
+        kind = f"{gpu['name']}, compute capability {gpu['capability']}"
+        print(f"{gpu['device']}: {kind}, {size}; {state}")
+
+
+def _cuda() -> dict[str, Any]:
+    try:
+        driver, gpus = _core.probe_cuda()
+    except boxps.DeviceError as error:
+        return {"driver": None, "cuda_problem": str(error), "devices": []}
+    devices = [
+        {
+            "device": f"cuda:{number}",
+            "name": name,
+            "capability": f"{major}.{minor}",
+            "bytes": size,
+            "problem": _try_to_open(f"cuda:{number}"),
+        }
+        for number, (name, (major, minor), size) in enumerate(gpus)
+    ]
+    return {"driver": driver, "cuda_problem": None, "devices": devices}
+
+
+def _try_to_open(device: str) -> str | None:
+    try:
+        boxps.BoxWrapper(0, device=device, threads=1, sharded=False).finalize()
+    except boxps.DeviceError as error:
+        return str(error)
+    return None
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,161 @@
+"""`boxps inspect`."""
+
+import argparse
+from typing import Any
+
+from boxps import _arguments, _core, _saving
+from boxps._cli import display
+from boxps._cli import options as common
+from boxps._keys import hash_keys
+from boxps._saving import Commit
+from boxps._sources.paths import locate
+from boxps._sources.schema import fold
+from boxps.config import Config, from_stored, keywords
+from boxps.errors import CheckpointError
+from boxps.serving import ServingTable
+from boxps.wrapper import BoxWrapper
+
+HELP = "show a saved model's history, its keys and bytes by slot, or one key's row"
+
+_HISTORY = ("commit", "kind", "pass", "date", "keys", "new_bytes", "id")
+_SLOTS = ("slot", "keys", "vectors", "bytes")
+_SERVED = ("key", "slot", "show", "click", "embed_w", "has_embedx", "embedx", "expand")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="a folder of checkpoints, or a serving export")
+    parser.add_argument(
+        "--key", metavar="KEY", help="show this key's row: a number, or SLOT=VALUE to hash"
+    )
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="only read every file that is kept, here and in the folders below, and check it",
+    )
+    common.add_tier(parser)
+    common.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.verify:
+        _verify(options.dir, options.json)
+        return
+    _saving.read_latest(options.dir, lambda latest: _show(latest, options))
+
+
+def _show(latest: Commit, options: argparse.Namespace) -> None:
+    folder = _saving.for_reading(options.dir)
+    key = None if options.key is None else _key(options.key, latest)
+    table = _open(latest, options)
+    if key is not None:
+        row = _row(table, key, latest)
+        if options.json:
+            display.print_json(row)
+        else:
+            print("\n".join(f"{name}: {value}" for name, value in row.items()))
+        return
+    history = [_summary(folder, number) for number in folder.numbers()]
+    slots = [] if table is None else _slots(table, latest)
+    if options.json:
+        fields = {"keys": history[-1]["keys"], "history": history, "slots": slots}
+        display.print_json(fields | {"fingerprint": table and table.fingerprint()})
+        return
+    rows = [["" if line[name] is None else line[name] for name in _HISTORY] for line in history]
+    display.print_table([name.replace("_", " ") for name in _HISTORY], rows)
+    if slots:
+        print()
+        display.print_table(_SLOTS, [list(slot.values()) for slot in slots])
+
+
+def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
+    """`None` for a delta whose base is elsewhere."""
+    if commit.manifest["kind"] != "checkpoint":
+        folder = _saving.for_reading(options.dir)
+        if all(Commit(folder.commit(n)).manifest["parent"] for n in folder.numbers()):
+            return None
+        return ServingTable(options.dir)._native.table
+    entry, settings = commit.table, from_stored(commit.notes["config"]) | common.tier(options)
+    config = Config(**keywords(settings))
+    box = BoxWrapper(
+        entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu", sharded=False
+    )
+    box._load(commit)
+    return box._native.table
+
+
+def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
+    try:
+        commit = Commit(folder.commit(number))
+    except CheckpointError:
+        return dict.fromkeys(_HISTORY) | {"commit": number, "kind": "unreadable"}
+    manifest, layer = commit.manifest, commit.table["layers"][-1]
+    position = (commit.notes["trainer"] or {}).get("run", {}).get("position", {})
+    files = [*layer["removed"], *(file for group in layer["rows"].values() for file in group)]
+    return {
+        "commit": number,
+        "kind": manifest["kind"],
+        "pass": position.get("passes"),
+        "date": position.get("date") or max(position.get("days", ()), default=None),
+        "keys": commit.table["keys"],
+        "new_bytes": sum(file["bytes"] for file in [*files, manifest["tensors"]] if file),
+        "id": manifest["id"],
+        "parent": manifest["parent"],
+    }
+
+
+def _slots(table: _core.Table, commit: Commit) -> list[dict[str, Any]]:
+    schema = commit.notes["schema"] or {"embedded": [], "slot_ids": []}
+    ids = schema["slot_ids"] or range(len(schema["embedded"]))
+    names = dict(zip(ids, schema["embedded"], strict=True))
+    return [
+        dict(zip(_SLOTS, [names.get(slot, str(slot)), *usage], strict=True))
+        for slot, usage in table.usage_by_slot().items()
+    ]
+
+
+def _key(text: str, commit: Commit) -> int:
+    name, is_hashed, value = text.partition("=")
+    if is_hashed:
+        slots = (commit.notes["schema"] or {}).get("slots", ())
+        spaces = {fold(slot["name"]): slot["key_space"] for slot in slots}
+        return int(hash_keys(spaces.get(fold(name)) or name, [value])[0])
+    if not text.removeprefix("-").isdecimal():
+        raise ValueError(f"--key must be a number or SLOT=VALUE, not {text!r}")
+    return int(_arguments.bits("--key", [int(text)])[0])
+
+
+def _row(table: _core.Table | None, key: int, commit: Commit) -> dict[str, Any]:
+    from boxps import _arrow
+
+    if table is None:
+        raise ValueError("--key needs a checkpoint or a base, and this is a delta")
+    if not (rows := _arrow.to_arrow(table, key).to_pylist()):
+        raise ValueError(f"the model has no key {key}")
+    is_whole = commit.manifest["kind"] == "checkpoint"
+    return {name: value for name, value in rows[0].items() if is_whole or name in _SERVED}
+
+
+def _verify(root: str, as_json: bool) -> None:
+    faults, commits, files = list[str](), 0, 0
+    folders = list(_saving.model_folders(locate(root)))
+    if not folders:
+        # For its error.
+        _saving.open_commit(root)
+    for path in folders:
+        folder, seen = _saving.for_reading(path), list[str]()
+        for number in folder.numbers():
+            try:
+                outcomes = folder.commit(number).verify(seen)
+                names, found = [name for name, _ in outcomes], [f for _, f in outcomes if f]
+            except CheckpointError as error:
+                names, found = [], [str(error)]
+            # A job that is running may have retired it meanwhile.
+            if not found or number in folder.numbers():
+                commits, seen, faults = commits + 1, seen + names, faults + found
+        files += len(seen)
+    if faults:
+        raise CheckpointError("\n".join([f"{len(faults)} file(s) are not whole:", *faults]))
+    if as_json:
+        display.print_json({"commits": commits, "files": files})
+    else:
+        print(f"all is whole: {commits:,} commit(s) and their {files:,} file(s)")

@@ -1,0 +1,110 @@
+"""Options that several commands take."""
+
+import argparse
+from typing import Any
+
+from boxps._sources import formats
+from boxps._sources.files import FileSource
+from boxps._sources.settings import TEXT_OPTIONS
+from boxps.dataset import BoxPSDataset
+from boxps.trainer import Trainer, _inputs
+from boxps.trainer._job import byte_size
+
+DEFAULT_DEVICE = "cpu"
+FILES_HELP = "files, globs or folders, local or remote, read in order"
+
+
+def positive(text: str) -> int:
+    try:
+        if (number := int(text)) > 0:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", help="cpu (the default), cuda or cuda:N")
+    parser.add_argument(
+        "--threads",
+        type=positive,
+        metavar="N",
+        help="threads to use (default: all cores); only a torch network's result depends on it",
+    )
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    parser.add_argument("--seed", type=int, metavar="N", help="random seed (default: 0)")
+    add_json(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_tier(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--memory-limit", type=byte_size, metavar="SIZE", help="the table's most RAM, such as 8G"
+    )
+    parser.add_argument("--ssd-path", metavar="DIR", help="where the rows beyond that limit go")
+
+
+def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
+    add = parser.add_argument_group("reading files").add_argument
+    add(
+        "--format",
+        choices=formats.FORMATS,
+        metavar="F",
+        help=f"{', '.join(formats.FORMATS)} (default: {default_format})",
+    )
+    add("--delimiter", metavar="CHAR", help="between a CSV's cells (default: found by itself)")
+    add(
+        "--no-quotes",
+        dest="quotes",
+        action="store_false",
+        default=None,
+        help="take a CSV's double quotes as plain text",
+    )
+    add("--skip-rows", type=int, metavar="N", help="lines above a CSV's header")
+    add("--decimal-comma", action="store_true", default=None, help="read 1,5 as one and a half")
+    add("--encoding", metavar="NAME", help="of text that is not UTF-8, such as cp1252 or utf-16")
+    add("--pipe-command", metavar="CMD", help="a bash command that each file goes through")
+
+
+def add_saved_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="the --out folder of boxps train")
+    parser.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
+    add_reading(parser, "the one that was trained on")
+    add_tier(parser)
+
+
+def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the options that the user has set."""
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def tier(options: argparse.Namespace) -> dict[str, Any]:
+    return given(options, "memory_limit", "ssd_path")
+
+
+def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
+    """For `add_saved_model`'s options: the model in test mode, and a dataset of the files."""
+    files, device = _inputs.expand(options.files), options.device or DEFAULT_DEVICE
+    trainer = Trainer.load(
+        options.dir, device=device, threads=options.threads, config=tier(options), sharded=False
+    )
+    data = share_threads(trainer).dataset()
+    data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))
+    data._source = FileSource(files)
+    trainer.box.set_test_mode(True)
+    return trainer, data
+
+
+def share_threads(trainer: Trainer) -> Trainer:
+    if trainer._recipe.network:
+        import torch
+
+        # Left alone, torch ignores a container's quota of cores.
+        torch.set_num_threads(trainer.box._native.threads)
+    return trainer

@@ -1,0 +1,73 @@
+"""`boxps predict`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps._cli import options as common
+from boxps._sources.paths import locate
+from boxps.trainer import _defaults, _inputs, _scoring
+
+HELP = "print a saved model's click probability for each record, one to a line"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    common.add_saved_model(parser)
+    parser.add_argument("--output", metavar="FILE", help="write to this file, and not to stdout")
+    parser.add_argument(
+        "--pass-rows",
+        type=common.positive,
+        default=_defaults.PASS_ROWS,
+        metavar="N",
+        help="records in a pass (default: %(default)s)",
+    )
+    common.add_device(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    import pyarrow as pa
+    import pyarrow.csv
+
+    trainer, data = common.load_model(options)
+    output = None if options.output is None else locate(options.output)
+    if output is not None and output.site is not None:
+        raise ValueError(f"--output must be a local file, and not {output}")
+    sources = {file.absolute() for file in _inputs.expand(options.files)}
+    if output is not None and output.absolute() in sources:
+        raise ValueError(f"--output would overwrite {output}, which is an input")
+    no_header = pyarrow.csv.WriteOptions(include_header=False)
+
+    def write(predictions: NDArray[np.float32]) -> None:
+        text = pa.BufferOutputStream()
+        pyarrow.csv.write_csv(pa.table({"pred": predictions}), text, no_header)
+        sink.write(text.getvalue())
+
+    with (
+        nullcontext(sys.stdout.buffer) if output is None else _replacing(Path(output.path)) as sink
+    ):
+        _scoring.score(trainer, data, options.pass_rows, write)
+        sink.flush()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """An error must leave neither a short file, nor a hole where the last good one was."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            yield device
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

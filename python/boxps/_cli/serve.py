@@ -1,0 +1,63 @@
+"""`boxps serve`."""
+
+import argparse
+import ctypes
+import logging
+import os
+import platform
+from contextlib import suppress
+
+from boxps._cli import options as common
+from boxps.serving import Server, ServerDef
+
+HELP = "serve a run or its exports over the network, and take new ones as they appear"
+
+_TOKEN = "BOXPS_TOKEN"
+_M_ARENA_MAX = -8
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"If the variable {_TOKEN} is set, clients must present it as their token."
+    add = parser.add_argument
+    add("dir", metavar="DIR", help="the --out folder of boxps train, or a folder of exports")
+    add("--host", default="127.0.0.1", help="the address to bind (default: %(default)s)")
+    add("--port", type=int, metavar="N", help="0 takes a free one (default: 8815)")
+    add("--cluster", metavar="HOST:PORT,...", help="the addresses of all tasks, in place of --host")
+    add("--task", type=int, default=0, metavar="N", help="which of those this is, from 0")
+    add("--tls", nargs=2, metavar=("CERT", "KEY"), help="the PEM files to serve TLS with")
+    add("--insecure", action="store_true", help="serve beyond loopback without a token")
+    add(
+        "--poll",
+        type=float,
+        default=1.0,
+        metavar="SECONDS",
+        help="between two looks at DIR (default: 1)",
+    )
+    add("--threads", type=common.positive, metavar="N", help="threads to use (default: all cores)")
+
+
+def run(options: argparse.Namespace) -> None:
+    host = f"[{options.host.strip('[]')}]" if ":" in options.host else options.host
+    own = f"{host}:{8815 if options.port is None else options.port}"
+    tasks = [address.strip() for address in (options.cluster or own).split(",")]
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        # gRPC's threads come and go, and glibc would keep freed memory in an arena for each.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    # SIGTERM arrives as this, and is the usual way to end a server.
+    with suppress(SystemExit):
+        server = Server(
+            ServerDef({"serve": tasks}, "serve", options.task, port=options.port or 0),
+            options.dir,
+            token=os.environ.get(_TOKEN),
+            tls=options.tls,
+            insecure=options.insecure,
+            poll_seconds=options.poll,
+            threads=options.threads,
+        )
+        with suppress(SystemExit), server:
+            print(server.target, flush=True)
+            server.join()
+        if server._has_stuck_calls or not server._has_stopped.is_set():
+            # After the grace or a second SIGTERM, a normal exit would wait for those calls again.
+            os._exit(0)

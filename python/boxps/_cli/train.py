@@ -1,0 +1,215 @@
+"""`boxps train`."""
+
+import argparse
+import math
+import tomllib
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+
+from boxps import _arguments
+from boxps._cli import display
+from boxps._cli import options as common
+from boxps._cli.options import given, positive
+from boxps._distributed.launch import find_ranks
+from boxps._sources.paths import AnyPath, Location, locate
+from boxps._sources.settings import MAX_BAD_SHARE
+from boxps.errors import DataError, DataWarning
+from boxps.trainer import Job, JobResult, Result, _daily, _defaults
+
+HELP = "train a model on click logs, and score it on others"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(usage_error=parser.error)
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help=common.FILES_HELP)
+    add(
+        "--test",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="those to score after training; may be repeated",
+    )
+    add(
+        "--model",
+        choices=list(_defaults.MODELS),
+        help="logistic regression (the default), a factorization machine, or a torch network",
+    )
+    add(
+        "--pass-rows",
+        type=positive,
+        metavar="N",
+        help=f"records in a pass; two are in memory at a time (default: {_defaults.PASS_ROWS})",
+    )
+    add(
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help="records in a step (default: from 16 to 4096, by the number of records)",
+    )
+    add(
+        "--skip-bad-lines",
+        action="store_true",
+        default=None,
+        help="count lines that are not records and go on, instead of stopping at the first",
+    )
+    add(
+        "--max-bad-share",
+        type=float,
+        metavar="SHARE",
+        help=f"the most that may be skipped so, of all lines (default: {MAX_BAD_SHARE})",
+    )
+    add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
+    add("--config", metavar="FILE.toml", help="the table's settings, such as its ageing")
+    common.add_tier(parser)
+    common.add_common(parser)
+    _add_columns(parser)
+    common.add_reading(parser, "by the files' extension")
+
+    add = parser.add_argument_group("saving and resuming").add_argument
+    add("--out", metavar="DIR", help="save after each pass; the same command then resumes")
+    add("--init", metavar="DIR", help="start a new run from this checkpoint")
+    add("--keep-checkpoints", type=positive, metavar="N", help="how many to keep (default: 3)")
+    add("--resume-from", type=positive, metavar="PASS", help="roll back to the end of this pass")
+
+    add = parser.add_argument_group("training day by day").add_argument
+    add(
+        "--days",
+        metavar="FIRST..LAST",
+        help="fill {date} in the paths with each YYYYMMDD; export a delta a pass and a base a day",
+    )
+    add("--done-marker", metavar="FILE", help="a path with {date} that each day waits for")
+    add("--wait", type=float, metavar="SECONDS", help="the longest such wait (default: no limit)")
+    add("--float16", action="store_true", default=None, help="export vectors at half precision")
+
+
+def _add_columns(parser: argparse.ArgumentParser) -> None:
+    rule = "Each is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
+    add = parser.add_argument_group("columns", rule).add_argument
+    add("--label", metavar="COL", help="0 and 1, -1 and +1, or false and true (default: label)")
+    lists = {
+        "--ignore": "not read",
+        "--dense": "numbers",
+        "--bucketed": "integers, of which each above 2 stands for its power of two",
+        "--keys": "integers that are keys already, and are not hashed",
+        "--categories": "categories; all columns that are named nowhere are then ignored",
+    }
+    for name, meaning in lists.items():
+        add(name, type=_names, action="extend", metavar="COL,...", help=meaning)
+    add(
+        "--split",
+        type=_split,
+        action="append",
+        metavar="COL=SEP",
+        help="a column of several values, and the text that divides them; may be repeated",
+    )
+    add("--weight", metavar="COL", help="what each record's loss is multiplied by")
+    add("--group", metavar="COL", help="the user, for an AUC per user")
+    add("--slots", metavar="FILE", help="a Paddle feed description, with MultiSlot's slots")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _split(text: str) -> tuple[str, str]:
+    name, _, separator = text.partition("=")
+    if not (name and separator):
+        raise argparse.ArgumentTypeError(f"must be such as 'history=^', not {text!r}")
+    return name, separator
+
+
+def run(options: argparse.Namespace) -> None:
+    start = perf_counter()
+    if not (is_first := find_ranks(None).is_first):
+        warnings.simplefilter("ignore", DataWarning)
+    job, observer = _job(options), _Terminal() if is_first else _daily.Observer()
+    training = _daily.Run(job, observer)
+    table = common.share_threads(training.trainer).box.table
+    result = training.complete()
+    _check(result.train, job.files, observer.note)
+    if result.test is not None:
+        _check(result.test, job.test, observer.note)
+    keys, fingerprint = table.total_len(), table.fingerprint()
+    if is_first:
+        _print(job, result, (keys, fingerprint), options.json, perf_counter() - start)
+
+
+def _job(options: argparse.Namespace) -> Job:
+    options.files, options.split = options.files or None, options.split and dict(options.split)
+    config = {}
+    if options.config is not None:
+        _arguments.local_path("--config", options.config)
+        try:
+            config = tomllib.loads(Path(options.config).read_text("utf-8-sig"))
+        except ValueError as error:
+            raise ValueError(f"{options.config}: {error}") from None
+    settings = given(options, *vars(options).keys() & Job.__dataclass_fields__.keys())
+    settings["config"] = config | common.tier(options) | given(options, "keep_checkpoints")
+    if options.job is not None:
+        return Job.from_toml(options.job, **settings)
+    if "files" not in settings:
+        options.usage_error("without --job, FILE is required")
+    return replace(Job(**settings), device=options.device or common.DEFAULT_DEVICE)
+
+
+class _Terminal(_daily.Observer):
+    def note(self, text: str) -> None:
+        display.note(text)
+
+    def pass_done(self, number: int, date: str, result: Result) -> None:
+        display.pass_line(f"pass {number}" + (f" ({date})" if date else ""), result)
+
+    def progress(
+        self, title: str, files: list[Location]
+    ) -> AbstractContextManager[Callable[[float], None] | None]:
+        return display.progress_bar(title, files)
+
+
+def _print(
+    job: Job, result: JobResult, model: tuple[int, str], as_json: bool, seconds: float
+) -> None:
+    trained, tested, (keys, fingerprint) = result.train, result.test, model
+    if as_json:
+        display.print_json(
+            {
+                "model": job.model,
+                "rows": trained.records,
+                "keys": keys,
+                "ranks": result.trainer.box.ranks,
+                "passes": result.passes,
+                "resumed_passes": result.resumed_passes,
+                "train_auc": trained.auc,
+                "train_logloss": trained.log_loss,
+                "test_rows": tested.records if tested else 0,
+                "test_auc": tested and tested.auc,
+                "test_logloss": tested and tested.log_loss,
+                "test_copc": tested and tested.copc,
+                "test_uauc": tested and tested.uauc,
+                "test_wuauc": tested and tested.wuauc,
+                "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
+                "seconds": seconds,
+                "fingerprint": fingerprint,
+            }
+        )
+        return
+    print(f"train: {trained.records:,} records, {display.scores(trained)}")
+    if tested:
+        print(f"test:  {tested.records:,} records, {display.scores(tested)}")
+    print(f"model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
+
+
+def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]) -> None:
+    names = str(locate(files[0])) + (f" and {len(files) - 1} more" if files[1:] else "")
+    if result.skipped_lines:
+        note(f"skipped {result.skipped_lines:,} bad line(s), starting with:")
+        for example in result.skipped_examples:
+            note(f"  {example}")
+    if not result.records:
+        raise DataError(f"there are no records in {names}")
+    if math.isnan(result.auc):
+        note(f"warning: every record in {names} has the same label, so there is no AUC")

@@ -1,0 +1,47 @@
+"""Whether this process is one rank of several, and its share of the machine."""
+
+import os
+import sys
+
+from boxps import _arguments, _core
+from boxps._distributed.ranks import ALONE, Ranks
+from boxps.errors import RankError
+
+
+def find_ranks(sharded: bool | None) -> Ranks:
+    if not (_is_one_of_several() if sharded is None else _arguments.flag("sharded", sharded)):
+        return ALONE
+    from boxps._distributed.transport import connect
+
+    return connect()
+
+
+def should_report(error: Exception) -> bool:
+    """A mistake reaches all ranks, and one message on a machine is enough."""
+    world = sys.modules.get("boxps.ops._world")
+    # Past a cut link, the ranks' store would not answer.
+    return world is None or isinstance(error, RankError) or bool(world.is_first_to("failure"))
+
+
+def threads_of_rank() -> int:
+    return max(_core.default_threads(None) // max(_variable("LOCAL_WORLD_SIZE", 1), 1), 1)
+
+
+def gpu_of_rank(ranks: Ranks) -> str:
+    """Ranks share GPUs if there are too few."""
+    _, gpus = _core.probe_cuda()
+    return f"cuda:{_variable('LOCAL_RANK', ranks.rank) % max(len(gpus), 1)}"
+
+
+def _is_one_of_several() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return bool(dist.get_world_size() > 1)
+    return "RANK" in os.environ and _variable("WORLD_SIZE", 1) > 1
+
+
+def _variable(name: str, default: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not text.isdecimal():
+        raise ValueError(f"{name} must be a whole number, not {text!r}")
+    return int(text)

@@ -1,0 +1,59 @@
+"""Takes a table's calls by raw key to the keys' owners."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _core
+from boxps._distributed.ranks import Ranks
+
+
+class Update(NamedTuple):
+    keys: NDArray[np.uint64]
+    grads: NDArray[np.float32]
+    shows: NDArray[np.float64] | None
+    clicks: NDArray[np.float64] | None
+    slots: NDArray[np.uint32] | None
+
+
+# What the core takes a missing column for.
+_DEFAULTS = (np.float64(1), np.float64(0), np.uint32(2**32 - 1))
+
+
+class Route:
+    """One rank's keys, by owner. `keys` are those of all ranks that this one owns."""
+
+    def __init__(self, ranks: Ranks, what: str, keys: NDArray[np.uint64]) -> None:
+        owners = _core.owners(keys, ranks.count)
+        self._ranks, self._what, self._order = ranks, what, np.argsort(owners, kind="stable")
+        self._ends = np.bincount(owners, minlength=ranks.count).cumsum()[:-1]
+        parts = self._send(keys)
+        self.keys, self._origins = np.concatenate(parts), np.cumsum(list(map(len, parts)))[:-1]
+
+    def forth(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From a row for each key given, to one for each of `keys`."""
+        return np.concatenate(self._send(values))
+
+    def back(self, values: NDArray[Any]) -> NDArray[Any]:
+        by_owner = np.concatenate(self._ranks.trade(self._what, np.split(values, self._origins)))
+        rows = np.empty_like(by_owner)
+        rows[self._order] = by_owner
+        return rows
+
+    def _send(self, values: NDArray[Any]) -> list[NDArray[Any]]:
+        return self._ranks.trade(self._what, np.split(values[self._order], self._ends))
+
+
+def push(table: _core.Table, ranks: Ranks, update: Update) -> None:
+    """One update from the gradients of all ranks, unless any is bad."""
+    what, (keys, grads, *counts) = "table.push", update
+    if not all(ranks.gather(what, lambda: table.accepts(update))):
+        return
+    route = Route(ranks, what, keys)
+    columns = [
+        np.full(len(keys), default) if column is None else column
+        for column, default in zip(counts, _DEFAULTS, strict=True)
+    ]
+    own = Update(route.keys, *map(route.forth, [grads, *columns]))
+    ranks.together(what, lambda: table.push(own))

@@ -1,0 +1,56 @@
+"""Splits runs of a CSV's rows into columns. The core finds the rows, and calls on many threads."""
+
+import codecs
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+
+from boxps._sources import arrays
+from boxps._sources.header import Layout
+from boxps._sources.schema import pick_columns
+from boxps._sources.settings import ReadSettings
+
+
+class Splitter:
+    def __init__(self, layout: Layout, settings: ReadSettings) -> None:
+        self._layout, self._has_quotes = layout, settings.quotes
+        self._picks = pick_columns(settings, layout.header)
+        # The header's own names may be empty or repeated.
+        self._names = [str(position) for position in range(len(layout.header.names))]
+        wanted = {
+            str(pick.position): pa.binary() for pick in self._picks if pick.position is not None
+        }
+        self._conversion = pyarrow.csv.ConvertOptions(
+            column_types=wanted, include_columns=list(wanted), check_utf8=False
+        )
+
+    def __call__(self, text: bytes) -> tuple[arrays.Batch, list[tuple[int, str]]]:
+        """Also returns the number and the fault of each row that it has left out."""
+        uneven = []
+
+        def leave_out(row: Any) -> str:
+            cause = (
+                f"it has {row.actual_columns} cell(s), and the header has {row.expected_columns}"
+            )
+            uneven.append((row.number - 1, cause))
+            return "skip"
+
+        # Within a file this is part of a cell, and pyarrow would drop it.
+        text = b"\n" + text if text.startswith(codecs.BOM_UTF8) else text
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(
+                column_names=self._names, use_threads=False, block_size=len(text) + 1
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._layout.delimiter,
+                quote_char='"' if self._has_quotes else False,
+                invalid_row_handler=leave_out,
+            ),
+            self._conversion,
+        )
+        if not table.num_rows:
+            return arrays.EMPTY, uneven
+        (batch,) = table.combine_chunks().to_batches()
+        return arrays.to_batch(batch, self._names, self._picks, self._layout.header.origin), uneven

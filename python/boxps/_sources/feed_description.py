@@ -1,0 +1,64 @@
+"""The slots of a Paddle feed description."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from boxps import _arguments
+from boxps._slot import Slot
+
+_DTYPES = {"uint64": "uint64", "float": "float32"}
+# The part of Paddle's DataFeedDesc that says what a line holds. Text needs no true field numbers.
+_MESSAGES = """
+name: "feed.proto"
+message_type { name: "Feed" field { name: "multi_slot_desc" number: 1 type_name: "Slots" } }
+message_type {
+  name: "Slots"
+  field { name: "slots" number: 1 type_name: "Slot" label: LABEL_REPEATED }
+}
+message_type {
+  name: "Slot"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "type" number: 2 type: TYPE_STRING }
+  field { name: "is_dense" number: 3 type: TYPE_BOOL }
+  field { name: "is_used" number: 4 type: TYPE_BOOL }
+  field { name: "shape" number: 5 type: TYPE_INT32 label: LABEL_REPEATED }
+}
+"""
+
+
+def read_feed_description(path: str | os.PathLike[str]) -> list[Slot]:
+    """The slots of a `DataFeedDesc` in protobuf's text format, for `set_use_var`.
+
+    If it marks no slot as used, all are. Its other settings, such as a pipe command, are not taken.
+    """
+    from google.protobuf import text_format
+
+    _arguments.local_path("a feed description", path)
+    try:
+        text = Path(path).read_text("utf-8-sig")
+        slots = text_format.Parse(text, _feed()(), allow_unknown_field=True).multi_slot_desc.slots
+        if not slots:
+            raise ValueError("it has no multi_slot_desc with slots")
+        marks_use = any(slot.is_used for slot in slots)
+        return [_slot(slot, slot.is_used or not marks_use) for slot in slots]
+    except (text_format.ParseError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a feed description: {error}") from None
+
+
+def _slot(slot: Any, is_used: bool) -> Slot:
+    if slot.type not in _DTYPES:
+        raise ValueError(f"slot {slot.name!r} has the type {slot.type!r}, and not uint64 or float")
+    # The batch's own dimension is -1.
+    dense = math.prod(size for size in slot.shape if size > 0) if slot.is_dense else None
+    return Slot(slot.name, _DTYPES[slot.type], dense, is_used)
+
+
+@cache
+def _feed() -> Any:
+    from google.protobuf import descriptor_pb2, message_factory, text_format
+
+    file = text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([file])["Feed"]

@@ -1,0 +1,100 @@
+"""Reads and writes remote files for the core, and moves folders of commits."""
+
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from boxps import _core
+from boxps._sources.paths import Location
+from boxps._sources.remote import Site, missing
+from boxps.errors import CheckpointError
+
+
+def open_folder(folder: Location, for_writing: bool) -> _core.Folder:
+    if folder.site is None:
+        return _core.Folder(folder.path, for_writing)
+    try:
+        if for_writing:
+            _create(folder.site, folder)
+        elif not folder.is_folder():
+            raise missing(str(folder))
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"{folder}: {error.strerror}") from None
+    return _core.Folder.remote(str(folder), _RemoteFolder(folder.site, folder))
+
+
+def is_manifest(file: Location) -> bool:
+    return file.name.startswith("manifest-") and file.name.endswith(".json")
+
+
+def move(folder: Location, parent: Location) -> None:
+    """Moves a folder of commits into another."""
+    if (site := folder.site) is None:
+        Path(parent.path).mkdir(parents=True, exist_ok=True)
+        Path(folder.path).rename(Path(parent.path, folder.name))
+        return
+    _create(site, parent / folder.name)
+    with site.reach(folder.path) as files:
+        for file in sorted(folder.children(), key=is_manifest):
+            files.move(site.inside(file.path), site.inside((parent / folder.name / file.name).path))
+        files.delete_dir(site.inside(folder.path))
+
+
+def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
+    """The `read` of the file's bytes, as they are stored."""
+    with site.reach(path) as files:
+        stream = files.open_input_stream(site.inside(path), compression=None)
+
+    def read(count: int) -> bytes:
+        with site.reach(path):
+            return bytes(stream.read(count))
+
+    return read
+
+
+def _create(site: Site, folder: Location) -> None:
+    if not folder.is_folder():
+        with site.reach(folder.path) as files:
+            files.create_dir(site.inside(folder.path))
+
+
+@dataclass(frozen=True)
+class _RemoteFolder:
+    """The operations of the core's folder. It writes a manifest under another name, and last."""
+
+    site: Site
+    folder: Location
+
+    def __call__(self, operation: str, name: str, new_name: str) -> Any:
+        site, file, target = self.site, self.folder / name, self.folder / new_name
+        if operation == "list":
+            return [child.name for child in Location(site, self.folder.path).children()]
+        if operation == "size":
+            if (info := file.info()) is None:
+                raise missing(str(file))
+            return info.size
+        if operation == "open":
+            return open_stream(site, file.path)
+        if operation == "create":
+            return self._upload(file.path)
+        # There is no lock, but this catches nearly every second writer.
+        if operation == "rename" and target.info() is not None:
+            raise FileExistsError(errno.EEXIST, "another process is writing to this folder")
+        with site.reach(file.path) as files:
+            if operation == "rename":
+                return files.move(site.inside(file.path), site.inside(target.path))
+            return files.delete_file(site.inside(file.path))
+
+    def _upload(self, path: str) -> Callable[[bytes | None], None]:
+        with self.site.reach(path) as files:
+            stream = files.open_output_stream(self.site.inside(path), compression=None)
+
+        def write(data: bytes | None) -> None:
+            with self.site.reach(path):
+                stream.close() if data is None else stream.write(data)
+
+        return write

@@ -1,0 +1,151 @@
+"""Arrow streams and dataframes, as batches for the core."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+
+from boxps import _core
+from boxps._distributed.inputs import Turns, digest
+from boxps._sources import arrays, formats, tables
+from boxps._sources.schema import Header, Pick, pick_columns
+from boxps._sources.settings import ReadSettings
+from boxps.errors import DataError, StateError
+
+_ORIGIN = "the Arrow data"
+_PANDAS_ROWS = 16_384
+# By position, since the ranks need not have the same rows in the same batches.
+_SECTION_ROWS = 16_384
+
+
+@contextmanager
+def _converting(origin: str = _ORIGIN) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OverflowError) as error:
+        raise DataError(f"{origin}: {error}", _ORIGIN) from None
+
+
+class _Stream:
+    def __init__(self, data: Any) -> None:
+        with _converting():
+            is_reader = isinstance(data, pa.RecordBatchReader)
+            reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
+        self.names: list[str] = reader.schema.names
+        self._rest = (batch for batch in reader if batch.num_rows)
+        self._first: list[pa.RecordBatch] = []
+
+    def start(self, position: int) -> pa.Array | None:
+        self._first = self._first or list(islice(self._rest, 1))
+        return self._first[0].column(position) if self._first else None
+
+    def batches(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
+        return (batch.select(positions) for batch in chain(self._first, self._rest))
+
+
+class _Pandas:
+    """Its own stream would convert all rows at once, and columns that are ignored too."""
+
+    def __init__(self, frame: Any) -> None:
+        named = [name for name in frame.index.names if name is not None and name not in frame]
+        self._frame = frame.reset_index(named) if named else frame
+        self.names = [str(name) for name in self._frame.columns]
+
+    def start(self, position: int) -> pa.Array:
+        return self._convert(position, slice(tables.SAMPLE_ROWS), None)
+
+    def batches(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
+        kinds = {position: self._kind(position) for position in positions}
+        for start in range(0, len(self._frame), _PANDAS_ROWS):
+            rows = slice(start, start + _PANDAS_ROWS)
+            columns = [self._convert(position, rows, kind) for position, kind in kinds.items()]
+            yield pa.record_batch(columns, [self.names[position] for position in positions])
+
+    def _kind(self, position: int) -> pa.DataType | None:
+        """That of a column of objects, which a run of nulls would not tell."""
+        if (column := self._frame.iloc[:, position]).dtype != object:
+            return None
+        with _converting(f"{_ORIGIN}, column {self.names[position]!r}"):
+            return pa.infer_type(column.to_numpy(), from_pandas=True)
+
+    def _convert(self, position: int, rows: slice, kind: pa.DataType | None) -> pa.Array:
+        with _converting(f"{_ORIGIN}, column {self.names[position]!r}"):
+            array = pa.array(self._frame.iloc[rows, position], kind, from_pandas=True)
+        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+class ArrowSource:
+    """Anything with `__arrow_c_stream__`, such as a dataframe."""
+
+    is_set = True
+
+    def __init__(self, data: Any) -> None:
+        self._data = pa.table(data) if isinstance(data, dict) else data
+        self._is_pandas = hasattr(data, "iloc") and hasattr(data, "columns")
+        if not (self._is_pandas or hasattr(self._data, "__arrow_c_stream__")):
+            raise TypeError(
+                f"data must be an Arrow table or stream, or a dataframe, not {type(data).__name__}"
+            )
+        # What has no length is taken to be readable only once.
+        self._once: _Stream | None = None if hasattr(self._data, "__len__") else _Stream(self._data)
+        self._is_spent = False
+
+    def format(self) -> str:
+        return "parquet"
+
+    def header(self, settings: ReadSettings) -> Header:
+        table = self._open(settings)
+        return tables.header_of(_ORIGIN, table.names, table.start)
+
+    def first_line(self, settings: ReadSettings) -> bytes:
+        return b""
+
+    def is_empty(self) -> bool:
+        return self._once is None and not len(self._data)
+
+    def identify(self, settings: ReadSettings) -> list[tuple[str, int | None]]:
+        """It is known by its length and its first rows."""
+        table, _, positions = self._pick(settings)
+        columns = [column for at in positions if (column := table.start(at)) is not None]
+        if not any(map(len, columns)):
+            return []
+        start = digest([column[: tables.SAMPLE_ROWS].to_pylist() for column in columns])
+        return [(f"{_ORIGIN} {start}", 1 if self._once else len(self._data))]
+
+    def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]:
+        table, picks, positions = self._pick(settings)
+        self._is_spent = self._once is not None
+        section_rows = _SECTION_ROWS if turns.ranks > 1 else sys.maxsize
+
+        def slices() -> Iterator[tables.Piece]:
+            yield 0, arrays.EMPTY if turns.has(0, 0) else None
+            done = 0
+            for batch in table.batches(positions):
+                # A slice counts all of its parent's buffers, so this may be far too few.
+                size = max(tables.batch_rows(batch.num_rows, batch.get_total_buffer_size()), 1024)
+                while batch.num_rows:
+                    section, within = divmod(done, section_rows)
+                    rows = batch.slice(0, min(size, section_rows - within))
+                    batch, done = batch.slice(rows.num_rows), done + rows.num_rows
+                    is_own = turns.has(0, section)
+                    yield (
+                        section,
+                        arrays.to_batch(rows, table.names, picks, _ORIGIN) if is_own else None,
+                    )
+
+        return [tables.as_input(_ORIGIN, slices())]
+
+    def _pick(self, settings: ReadSettings) -> tuple[_Stream | _Pandas, list[Pick], list[int]]:
+        table = self._open(settings)
+        picks = pick_columns(settings, tables.header_of(_ORIGIN, table.names, table.start))
+        return table, picks, sorted({pick.position for pick in picks if pick.position is not None})
+
+    def _open(self, settings: ReadSettings) -> _Stream | _Pandas:
+        if settings.format not in (*formats.TABLES, "criteo") or settings.pipe_command:
+            raise ValueError("Arrow data has columns, so it takes no text format or pipe command")
+        if self._is_spent:
+            raise StateError("a stream can be read only once; call set_arrow() with a new one")
+        return _Pandas(self._data) if self._is_pandas else self._once or _Stream(self._data)

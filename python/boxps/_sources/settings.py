@@ -1,0 +1,104 @@
+"""How to read records."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from boxps import _arguments, _core
+from boxps._slot import Slot
+
+NAMED_ROLES = ("label", "weight", "group", "page_view", "rank", "cmatch")
+LISTED_ROLES = ("ignore", "dense", "bucketed", "keys", "categories")
+ROLES = (*NAMED_ROLES, *LISTED_ROLES, "split")
+TEXT_OPTIONS = ("delimiter", "quotes", "skip_rows", "decimal_comma", "encoding")
+MAX_BAD_SHARE = 0.1
+
+# A model must not run a command. The rest is about one run, or one file's way of writing records.
+_NOT_STORED = {
+    *("pipe_command", "skip_bad_lines", "max_bad_share", "threads"),
+    *("delimiter", "skip_rows", "decimal_comma", "encoding"),
+    *("unlabelled", "needs_label", "is_scoring", "unread_label"),
+}
+
+
+class UsedSlot(NamedTuple):
+    """A slot as records have it. Besides a `Slot`'s types, `dtype` may be `"text"`."""
+
+    name: str
+    dtype: str
+    dense: int | None
+    is_embedded: bool
+
+
+@dataclass
+class ReadSettings:
+    """A dataset's settings; and once `schema.resolve` has completed them, the core's."""
+
+    format: str | None = None
+    slots: list[Slot] = field(default_factory=list)
+    # Whether the slots were found in the data, and not declared.
+    is_inferred: bool = False
+
+    label: str | None = None
+    weight: str | None = None
+    group: str | None = None
+    page_view: str | None = None
+    rank: str | None = None
+    cmatch: str | None = None
+    ignore: list[str] = field(default_factory=list)
+    dense: list[str] = field(default_factory=list)
+    bucketed: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+    categories: list[str] = field(default_factory=list)
+    split: dict[str, str] = field(default_factory=dict)
+
+    delimiter: str | None = None
+    quotes: bool = True
+    skip_rows: int = 0
+    decimal_comma: bool = False
+    encoding: str | None = None
+
+    drop_padding: bool = True
+    parse_ins_id: bool = False
+    parse_content: bool = False
+    parse_logkey: bool = False
+    unlabelled: bool = False
+    # What `label` was, if that is why it is unset.
+    unread_label: str | None = None
+    skip_bad_lines: bool = False
+    max_bad_share: float = MAX_BAD_SHARE
+    threads: int | None = None
+    pipe_command: str | None = field(default=None, repr=False)
+
+    # From the trainer, and from the wrapper.
+    needs_label: bool = False
+    is_scoring: bool = False
+    omitted: list[str] = field(default_factory=list)
+    slot_ids: list[int] = field(default_factory=list)
+
+    @property
+    def has_all_slots(self) -> bool:
+        """Whether a new column is an error. In training, it would be lost in silence."""
+        return self.is_inferred and not (self.categories or self.is_scoring or self.unlabelled)
+
+    def used_slots(self) -> list[UsedSlot]:
+        return [UsedSlot(*slot) for slot in _core.used_slots(self)]
+
+    def fields(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def lasting(self) -> dict[str, Any]:
+        return {name: value for name, value in self.fields().items() if name not in _NOT_STORED}
+
+    def stored(self) -> dict[str, Any]:
+        """A saved model's input schema."""
+        embedded = [slot.name for slot in self.used_slots() if slot.is_embedded]
+        return self.lasting() | {"embedded": embedded}
+
+    @classmethod
+    def from_stored(cls, schema: dict[str, Any]) -> Self:
+        return cls.from_fields({name: schema[name] for name in schema.keys() - _NOT_STORED})
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        slots = [Slot(**_arguments.known_fields(Slot, slot)) for slot in fields["slots"]]
+        return replace(cls(**_arguments.known_fields(cls, fields)), slots=slots)

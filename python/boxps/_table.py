@@ -1,0 +1,223 @@
+"""The embedding table, used by raw key."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from boxps import _arguments, _core
+from boxps._distributed.ranks import ALONE, Ranks
+from boxps._distributed.rows import Route, Update, push
+from boxps.errors import StateError
+from boxps.optim import Optimizer
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MAX_SLOT = 2**31 - 1
+
+_COMMON_ACCESSOR = "CtrCommonAccessor"
+# Whether each has the column order of the GPU parameter server.
+_ACCESSORS = {_COMMON_ACCESSOR: False, "SparseAccessor": False, "CtrDymfAccessor": True}
+
+
+class Table:
+    """A map from uint64 key to row. Get one from `BoxWrapper.table`; it outlives the wrapper.
+
+    Any number of threads may call it at once. While a pass is open, everything but `len` and
+    `stats` raises `StateError`. An int64 key names the uint64 key with the same bits.
+
+    If it is sharded, `len`, `stats` and `to_arrow` are of this rank's keys. All ranks must make its
+    other calls together and in one order, each with any keys.
+    """
+
+    def __init__(self, native: _core.Table, ranks: Ranks = ALONE) -> None:
+        if not isinstance(native, _core.Table):
+            raise TypeError("a Table is not made directly; use boxps.BoxWrapper(...).table")
+        self._native, self._ranks = native, ranks
+        self._width = native.embedx_dim + native.expand_embed_dim
+
+    def __len__(self) -> int:
+        """The number of keys that have been pushed and not removed."""
+        return len(self._native)
+
+    def total_len(self) -> int:
+        """The same, over all ranks."""
+        return sum(self._ranks.gather("table.total_len", self.__len__))
+
+    def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
+        """Rows [n, 3 + D + E]: show, click, embed_w, embedx, expand. An unknown key gives zeros."""
+        keys = _arguments.bits("keys", keys)
+        if self._ranks.is_alone:
+            return self._pull_own(keys)
+        with self._ranks.calling:
+            route = Route(self._ranks, what := "table.pull", keys)
+            return route.back(self._ranks.together(what, lambda: self._pull_own(route.keys)))
+
+    def _pull_own(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
+        rows = np.empty((len(keys), 3 + self._width), np.float32)
+        self._native.pull(keys, rows)
+        return rows
+
+    def push(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        *,
+        shows: ArrayLike | None = None,
+        clicks: ArrayLike | None = None,
+        slots: ArrayLike | None = None,
+    ) -> None:
+        """Updates the keys, creating those that are new. A repeated key is summed first.
+
+        Args:
+            keys: n keys.
+            grads: [n, 1 + D + E], the gradients of the *summed* loss for embed_w, embedx, expand.
+            shows: n counts to add; one each by default.
+            clicks: n counts to add; none by default.
+            slots: n slot numbers to store in the rows.
+
+        Raises:
+            DataError: A gradient or count is not finite or out of range. Nothing has changed.
+        """
+        keys = _arguments.bits("keys", keys)
+        grads = _arguments.floats("grads", grads, np.float32, 2)
+        if grads.shape != (shape := (len(keys), 1 + self._width)):
+            raise ValueError(f"grads must have shape {shape} (keys, 1 + D + E), not {grads.shape}")
+        if slots is not None:
+            slots = _arguments.bits("slots", slots)
+            if slots.max(initial=0) > MAX_SLOT:
+                raise ValueError(f"slots must be from 0 to {MAX_SLOT}")
+        update = Update(
+            keys,
+            grads,
+            None if shows is None else _arguments.floats("shows", shows, np.float64, 1),
+            None if clicks is None else _arguments.floats("clicks", clicks, np.float64, 1),
+            None if slots is None else slots.astype(np.uint32),
+        )
+        if self._ranks.is_alone:
+            self._native.push(update)
+        else:
+            with self._ranks.calling:
+                push(self._native, self._ranks, update)
+
+    def remove(self, keys: ArrayLike) -> int:
+        """Removes the keys, and returns how many of them existed."""
+        keys = _arguments.bits("keys", keys)
+        if self._ranks.is_alone:
+            return self._native.remove(keys)
+        with self._ranks.calling:
+            own = Route(self._ranks, what := "table.remove", keys).keys
+            return sum(self._ranks.gather(what, lambda: self._native.remove(own)))
+
+    def to_arrow(self) -> pa.Table:
+        """A copy of every row at one moment, sorted by key. `docs/table.md` lists the columns."""
+        from boxps import _arrow
+
+        return _arrow.to_arrow(self._native)
+
+    def import_arrow(self, data: Any) -> int:
+        """Adds rows, or replaces those of the same keys, and returns how many were given.
+
+        Every rank must be given the same rows, and keeps those that it owns.
+
+        Args:
+            data: An Arrow table or stream, or a dict of arrays or tensors, with any of `to_arrow`'s
+                columns and at least `key`. Missing values are zeros; missing state starts afresh.
+
+        Raises:
+            DataError: A key is repeated, or a value is null or out of range. Nothing has changed.
+        """
+        from boxps import _arrow
+
+        return _arrow.import_arrow(self._native, self._ranks, data)
+
+    def import_paddle(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        accessor: str = _COMMON_ACCESSOR,
+        optimizer: Optimizer | None = None,
+        embedx_optimizer: Optimizer | None = None,
+        table_id: int = 0,
+        skip_bad_lines: bool = False,
+    ) -> int:
+        """As `import_arrow`, from the text files of a Paddle parameter server, plain or gzipped.
+
+        Args:
+            dir: The model's folder, which holds `000/`.
+            accessor: Or `"SparseAccessor"`, or `"CtrDymfAccessor"`.
+            optimizer: The rule that the files were trained with, if it is of another kind than the
+                table's. Their optimizer state is then left behind.
+            embedx_optimizer: The same for the vectors, if it is not `optimizer`.
+            table_id: The number of the folder within `dir`.
+            skip_bad_lines: Warn of them, as of rows that have diverged to `nan`, and go on.
+        """
+        folder, skips = (
+            _arguments.local_path("dir", dir),
+            _arguments.flag("skip_bad_lines", skip_bad_lines),
+        )
+        format = _paddle_format(accessor, optimizer, embedx_optimizer, table_id)
+        rows, skipped = self._ranks.together(
+            "table.import_paddle", lambda: _core.import_paddle(self._native, folder, format, skips)
+        )
+        if skipped:
+            warnings.warn(f"skipped {skipped:,} bad line(s) in {dir}", stacklevel=2)
+        return rows
+
+    def export_paddle(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        shard_num: int = 1000,
+        accessor: str = _COMMON_ACCESSOR,
+        optimizer: Optimizer | None = None,
+        embedx_optimizer: Optimizer | None = None,
+        table_id: int = 0,
+    ) -> int:
+        """Writes every row as Paddle's text, in a new `dir/000/`, and returns how many.
+
+        `shard_num` must be that of the Paddle table. The other keywords are `import_paddle`'s.
+        """
+        self._check_whole("export_paddle")
+        return _core.export_paddle(
+            self._native,
+            _arguments.local_path("dir", dir),
+            _paddle_format(accessor, optimizer, embedx_optimizer, table_id),
+            _arguments.integer("shard_num", shard_num, 1),
+        )
+
+    def fingerprint(self) -> str:
+        """A hex digest of all keys, counts, weights and optimizer state, in whatever order."""
+        parts = self._ranks.gather("table.fingerprint", self._native.fingerprint)
+        return f"{sum(int(part, 16) for part in parts) % 2**128:032x}"
+
+    def stats(self) -> dict[str, int]:
+        """Keys and bytes, in all and by tier, and other counters. `docs/table.md` lists them."""
+        return self._native.stats()
+
+    def __repr__(self) -> str:
+        dims = f"{self._native.embedx_dim} + {self._native.expand_embed_dim}"
+        return f"<boxps.Table of {len(self)} keys, dim {dims}>"
+
+    def _check_whole(self, user: str) -> None:
+        if not self._ranks.is_alone:
+            raise StateError(
+                f"{user} needs a whole table, and this one is sharded; save it, and use that"
+            )
+
+
+def _paddle_format(
+    accessor: str, embed: Optimizer | None, embedx: Optimizer | None, table_id: int
+) -> tuple[bool, list[Optimizer | None], int]:
+    if accessor not in _ACCESSORS:
+        raise ValueError(f"accessor must be one of {', '.join(_ACCESSORS)}, not {accessor!r}")
+    for rule in (embed, embedx):
+        if rule is not None:
+            _arguments.instance("an optimizer", rule, Optimizer)
+    rules = [embed, embedx or embed]
+    return _ACCESSORS[accessor], rules, _arguments.integer("table_id", table_id, 0, 999)

@@ -1,0 +1,249 @@
+"""`Client`: one table over the tasks of a job."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from boxps import _arguments, _core
+from boxps._sources.paths import AnyPath
+from boxps.errors import StateError
+from boxps.serving import _forks, _wire
+from boxps.serving._definition import Cluster, ServerDef, split_address
+from boxps.serving._server import check_token
+from boxps.wrapper import BoxWrapper
+
+Reply = tuple[dict[str, Any], Any]
+
+_CALLS_PER_TASK = 16
+
+
+class Client:
+    """Calls a server, or all tasks of a job as one. Any number of threads may share it.
+
+    Args:
+        target: A server's `target`; a list of them in the tasks' order; a cluster; a `ServerDef`.
+        job_name: The job to call, in a cluster of several.
+        timeout: The most seconds that a call takes, retries included.
+        token: The servers'.
+        tls_roots: A PEM file of the certificates to trust. With it, a bare address means TLS.
+    """
+
+    def __init__(
+        self,
+        target: str | Sequence[str] | Cluster | ServerDef,
+        *,
+        job_name: str | None = None,
+        timeout: float = 10.0,
+        token: str | None = None,
+        tls_roots: AnyPath | None = None,
+    ) -> None:
+        from boxps.serving._connection import Connection
+
+        _arguments.number("timeout", timeout)
+        if not 0 < timeout <= 1e8:
+            raise ValueError(f"timeout must be above 0 and finite, not {timeout}")
+        path = None if tls_roots is None else _arguments.local_path("tls_roots", tls_roots)
+        roots, self._timeout = None if path is None else Path(path).read_bytes(), timeout
+        targets = [_as_target(one, roots is not None) for one in _addresses(target, job_name)]
+        self._tasks = [Connection(one, check_token(token), roots) for one in targets]
+        self._pool = ThreadPoolExecutor(_CALLS_PER_TASK * len(targets), "boxps-client")
+        self._is_closed = False
+
+    def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
+        """Rows [n, 3 + D + E] of one version, as `Table.pull` gives them."""
+        return self.pull_versioned(keys)[0]
+
+    def pull_versioned(self, keys: ArrayLike) -> tuple[NDArray[np.float32], str]:
+        """The rows, and the version that all of them are of."""
+        keys = _arguments.bits("keys", keys)
+        places = self._divide(keys)
+        replies = self._agreeing("pull", {task: keys[at] for task, at in places.items()})
+        header = next(iter(replies.values()))[0]
+        rows = np.empty((len(keys), header["width"]), np.float32)
+        for task, (_, values) in replies.items():
+            rows[places[task]] = np.frombuffer(values, np.float32).reshape(-1, header["width"])
+        return rows, header["version"]
+
+    def push(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        *,
+        shows: ArrayLike | None = None,
+        clicks: ArrayLike | None = None,
+        slots: ArrayLike | None = None,
+    ) -> None:
+        """As `Table.push`. After a lost reply it is not sent again, so it never applies twice."""
+        import pyarrow as pa
+
+        keys, grads = (
+            _arguments.bits("keys", keys),
+            _arguments.floats("grads", grads, np.float32, 2),
+        )
+        columns: dict[str, NDArray[Any]] = {"key": keys}
+        for name, values in {"show": shows, "click": clicks}.items():
+            if values is not None:
+                columns[name] = _arguments.floats(f"{name}s", values, np.float64, 1)
+        if slots is not None:
+            columns["slot"] = _arguments.bits("slots", slots)
+        if (
+            any(len(values) != len(keys) for values in (grads, *columns.values()))
+            or not grads.shape[1]
+        ):
+            raise ValueError(
+                f"each array of a push must have one item for each of {len(keys)} keys"
+            )
+        if len(places := self._divide(keys)) > 1:
+            _rehearse(grads, columns)
+
+        def encode(at: Any) -> Any:
+            own = pa.FixedSizeListArray.from_arrays(grads[at].reshape(-1), grads.shape[1])
+            return _as_ipc(
+                pa.table({name: one[at] for name, one in columns.items()} | {"grad": own})
+            )
+
+        self._call("push", {task: encode(at) for task, at in places.items()}, self._deadline())
+
+    def predict(self, records: Any) -> NDArray[np.float32]:
+        """A click probability for each row of an Arrow table, a dataframe or a dict of columns."""
+        import pyarrow as pa
+
+        ((_, scores),) = self._call(
+            "predict", {0: _as_ipc(pa.table(records))}, self._deadline()
+        ).values()
+        return np.frombuffer(scores, np.float32).copy()
+
+    def status(self) -> dict[str, Any]:
+        """The `keys`, `counters` and `faults` of all tasks, and each one's own in `tasks`.
+
+        `version` is `None` while they differ.
+        """
+        replies = self._call(
+            "status", dict.fromkeys(range(len(self._tasks)), b""), self._deadline()
+        )
+        tasks, counters = [header for header, _ in replies.values()], Counter[str]()
+        for task in tasks:
+            counters.update(task["counters"])
+        versions = {task["version"] for task in tasks}
+        return {
+            "version": versions.pop() if len(versions) == 1 else None,
+            "keys": sum(task["keys"] for task in tasks),
+            "counters": dict(counters),
+            "faults": [fault for task in tasks for fault in task["faults"]],
+            "tasks": tasks,
+        }
+
+    def close(self) -> None:
+        self._is_closed = True
+        if _forks.is_in_child():
+            return
+        self._pool.shutdown()
+        for task in self._tasks:
+            task.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<boxps.Client of {', '.join(task.target for task in self._tasks)}>"
+
+    def _deadline(self) -> Any:
+        from boxps.serving._connection import Deadline
+
+        return Deadline(self._timeout)
+
+    def _divide(self, keys: NDArray[np.uint64]) -> dict[int, Any]:
+        """Where in `keys` those of each task are. A task that has none is not called."""
+        if len(self._tasks) == 1 or not len(keys):
+            return {0: slice(None)}
+        owners = _core.owners(keys, len(self._tasks))
+        return {
+            int(task): np.flatnonzero(owners == task)
+            for task in np.flatnonzero(np.bincount(owners))
+        }
+
+    def _agreeing(self, action: str, bodies: dict[int, Any]) -> dict[int, Reply]:
+        deadline = self._deadline()
+        while True:
+            replies = self._call(action, bodies, deadline)
+            if len(versions := {header["version"] for header, _ in replies.values()}) == 1:
+                return replies
+            if not deadline.pause():
+                raise TimeoutError(
+                    f"the tasks still serve different versions: {', '.join(versions)}"
+                )
+
+    def _call(self, action: str, bodies: dict[int, Any], deadline: Any) -> dict[int, Reply]:
+        _forks.check()
+        if self._is_closed:
+            raise StateError("the client has been closed")
+        for body in bodies.values():
+            _wire.check_size("the request's size in bytes", memoryview(body).nbytes)
+        first, *others = bodies
+
+        def call(task: int) -> Reply:
+            return self._tasks[task].call(action, bodies[task], deadline)
+
+        if not others:
+            return {first: call(first)}
+        # All end before any error is raised, so that no part of a push lands after it.
+        calls = {task: self._pool.submit(call, task) for task in bodies}
+        errors = {task: error for task, one in calls.items() if (error := one.exception())}
+        if errors and action == "push" and len(errors) < len(calls):
+            error, done = (
+                next(iter(errors.values())),
+                [task for task in calls if task not in errors],
+            )
+            # Unlike a busy server's, this error must not invite another try.
+            kind = TimeoutError if isinstance(error, _wire.BusyError) else type(error)
+            raise kind(f"only task(s) {done} are known to have applied the push: {error}")
+        return {task: one.result() for task, one in calls.items()}
+
+
+def _rehearse(grads: NDArray[np.float32], columns: dict[str, NDArray[Any]]) -> None:
+    """Raises what any task would, before another has taken its part."""
+    box = BoxWrapper(0, device="cpu", threads=1, sharded=False)
+    box.finalize()
+    more = {f"{name}s": columns.get(name) for name in ("show", "click", "slot")}
+    box.table.push(np.zeros(len(grads), np.uint64), np.abs(grads).max(1, keepdims=True), **more)
+
+
+def _as_ipc(table: Any) -> Any:
+    import pyarrow as pa
+
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def _addresses(
+    target: str | Sequence[str] | Cluster | ServerDef, job_name: str | None
+) -> list[str]:
+    if isinstance(target, ServerDef):
+        job_name, target = job_name or target.job_name, target.cluster
+    if isinstance(target, Mapping):
+        if job_name is None and len(target) != 1:
+            raise ValueError(f"job_name must be one of the cluster's jobs: {', '.join(target)}")
+        return list(ServerDef(target, job_name or next(iter(target)))._job().values())
+    if not (
+        addresses := [target] if isinstance(target, str) else _arguments.names("target", target)
+    ):
+        raise ValueError("a client needs a server")
+    return addresses
+
+
+def _as_target(address: str, has_roots: bool) -> str:
+    scheme, _, rest = address.rpartition("://")
+    split_address(rest)
+    if scheme not in ("", "grpc+tls", *(() if has_roots else ("grpc",))):
+        raise ValueError("a target starts with grpc+tls://, or without tls_roots with grpc://")
+    return f"{scheme or ('grpc+tls' if has_roots else 'grpc')}://{rest}"

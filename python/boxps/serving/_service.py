@@ -1,0 +1,177 @@
+"""The Flight service: it checks each request, and answers it from the model."""
+
+import hmac
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import flight
+
+from boxps import _arguments, _arrow
+from boxps.errors import StateError
+from boxps.serving import _models, _wire
+from boxps.serving._models import Live, Model, Share
+from boxps.serving._watcher import Watcher
+
+Reply = tuple[dict[str, Any], NDArray[np.float32] | None]
+
+
+class _TokenCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}".encode()
+
+    def start_call(self, info: Any, headers: dict[str, list[str]]) -> None:
+        given = headers.get("authorization", [""])[0].encode()
+        if not hmac.compare_digest(given, self._expected):
+            raise flight.FlightUnauthenticatedError("the token is missing or wrong")
+
+
+class Service(flight.FlightServerBase):  # type: ignore[misc]
+    """It listens from the moment that it is made."""
+
+    def __init__(
+        self,
+        location: str,
+        source: Live | Watcher,
+        share: Share,
+        token: str | None,
+        certificates: list[tuple[bytes, bytes]],
+    ) -> None:
+        self._source, self._share = source, share
+        self._counters, self._counting = Counter[str](), threading.Lock()
+        self._actions: dict[str, Callable[[pa.Buffer], Reply]] = {
+            "pull": self._pull,
+            "push": self._push,
+            "predict": self._predict,
+            "status": self._status,
+        }
+        middleware = {} if token is None else {"token": _TokenCheck(token)}
+        super().__init__(location, tls_certificates=certificates, middleware=middleware)
+
+    def list_actions(self, context: Any) -> list[tuple[str, str]]:
+        return [(name, "") for name in self._actions]
+
+    def do_action(self, context: Any, action: Any) -> list[Any]:
+        try:
+            if action.type not in self._actions:
+                raise ValueError(f"the actions are: {', '.join(self._actions)}")
+            _wire.check_size("the request's size in bytes", action.body.size)
+            header, values = self._actions[action.type](action.body)
+        except tuple(_wire.ERRORS.values()) as error:
+            self._count(errors=1)
+            is_busy = isinstance(error, _wire.BusyError)
+            kind = flight.FlightUnavailableError if is_busy else flight.FlightServerError
+            # Both travel in gRPC's headers, which are small.
+            error.args = (str(error)[:1000],)
+            raise kind(str(error)[:200], _wire.describe(error)) from None
+        return [json.dumps(header).encode(), *([] if values is None else [pa.py_buffer(values)])]
+
+    def _pull(self, body: pa.Buffer) -> Reply:
+        if body.size % 8:
+            raise ValueError(f"keys have 8 bytes each, and the request has {body.size}")
+        keys = self._own(np.require(np.frombuffer(body, np.uint64), None, "A"))
+        size = 4 * len(keys) * (3 + self._model.table._width)
+        _wire.check_size("the reply's size in bytes", size, _wire.MAX_REPLY_BYTES)
+        with self._unless_busy():
+            version, rows = self._of_one_version(lambda model: model.table.pull(keys))
+        self._count(pulls=1, pulled_keys=len(keys))
+        return {"version": version, "width": rows.shape[1]}, rows.reshape(-1)
+
+    def _push(self, body: pa.Buffer) -> Reply:
+        if not isinstance(self._source, Live):
+            raise StateError("this server serves a folder, which is read-only")
+        table = _read_table(body, _wire.MAX_REQUEST_BYTES // 8)
+        names, known = table.column_names, {"key", "grad", "show", "click", "slot"}
+        if not {"key", "grad"} <= set(names) <= known or len(set(names)) < len(names):
+            raise ValueError(
+                "a push has the columns key and grad, and may have show, click and slot"
+            )
+        columns = {name: _arrow.flat(name, table[name]) for name in names}
+        declared = getattr(table["grad"].type, "list_size", 1 + self._model.table._width)
+        width = len(columns["grad"]) // len(table) if len(table) else declared
+        keys = self._own(_arguments.bits("keys", columns["key"]))
+        with self._unless_busy():
+            self._source.table.push(
+                keys,
+                columns["grad"].reshape(len(table), width),
+                **{f"{name}s": columns.get(name) for name in ("show", "click", "slot")},
+            )
+        self._count(pushes=1, pushed_keys=len(keys))
+        return {"version": self._source.version()}, None
+
+    def _predict(self, body: pa.Buffer) -> Reply:
+        if self._share.tasks > 1:
+            raise StateError("only a server that has all the keys predicts, and this has a share")
+        records = _read_table(body, _wire.MAX_RECORDS)
+        version, scores = self._of_one_version(lambda model: _models.predict(model, records))
+        self._count(predicts=1, predicted_records=len(scores))
+        return {"version": version}, scores
+
+    def _status(self, body: pa.Buffer) -> Reply:
+        model, source = self._model, self._source
+        with self._counting:
+            counters = self._counters.copy()
+        if isinstance(source, Watcher):
+            counters.update(source.counters.copy())
+        status = {
+            "version": model.version(),
+            "keys": len(model.table),
+            **self._share._asdict(),
+            "counters": {name: counters[name] for name in _COUNTERS},
+            "faults": source.faults() if isinstance(source, Watcher) else [],
+        }
+        return status, None
+
+    @property
+    def _model(self) -> Model:
+        return self._source.model if isinstance(self._source, Watcher) else self._source
+
+    def _of_one_version(
+        self, read: Callable[[Model], NDArray[np.float32]]
+    ) -> tuple[str, NDArray[np.float32]]:
+        while True:
+            model = self._model
+            version, values = model.version(), read(model)
+            if model.version() == version:
+                return version, values
+
+    def _own(self, keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Another task's key would pull as zeros, and hide that a client has the wrong cluster."""
+        task, tasks = self._share
+        if tasks > 1 and len(others := keys[~self._share.has(keys)]):
+            raise ValueError(f"key {others[0]} does not belong to task {task} of {tasks}")
+        return keys
+
+    @contextmanager
+    def _unless_busy(self) -> Iterator[None]:
+        try:
+            yield
+        except StateError as error:
+            raise _wire.BusyError(f"the server is busy: {error}") from None
+
+    def _count(self, **counts: int) -> None:
+        with self._counting:
+            self._counters.update(counts)
+
+
+_COUNTERS = (
+    *("pulls", "pulled_keys", "pushes", "pushed_keys", "predicts", "predicted_records"),
+    *("errors", "deltas", "swaps", "refused"),
+)
+
+
+def _read_table(body: pa.Buffer, most_rows: int) -> pa.Table:
+    try:
+        table = pa.ipc.open_stream(body).read_all()
+        _wire.check_size("the number of rows", table.num_rows, most_rows)
+        table.validate(full=True)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"the request is not an Arrow IPC stream: {error}") from None
+    _wire.check_size("the unpacked request's size in bytes", table.nbytes)
+    return table

@@ -1,0 +1,114 @@
+"""The table as a torch module."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from boxps import _arguments
+from boxps._batch import Batch
+from boxps.errors import StateError
+from boxps.torch._optimizer import Clicks, SparseOptimizer
+from boxps.torch._pulling import pull_pooled, pull_sequences, records_of, untraced
+from boxps.wrapper import BoxWrapper
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """One slot's rows, unpooled: record `i` has `values[offsets[i]:offsets[i + 1]]`.
+
+    The offsets are on the CPU, wherever the values are.
+    """
+
+    values: Tensor
+    offsets: Tensor
+
+    def padded(self, length: int | None = None) -> tuple[Tensor, Tensor]:
+        """Rows [B, length, width] with zeros at the end, and a mask [B, length] of the real ones.
+
+        By default `length` is the longest record's. A longer record keeps its first rows.
+        """
+        lengths, records = self.offsets.diff(), records_of(self.offsets)
+        length = (
+            int(lengths.numpy().max(initial=0))
+            if length is None
+            else _arguments.integer("length", length, 0)
+        )
+        places = torch.arange(len(records)) - self.offsets[records]
+        (fitting,) = (places < length).nonzero(as_tuple=True)
+        rows = self.values.new_zeros(len(lengths), length, self.values.shape[1])
+        mask = torch.arange(length) < lengths[:, None]
+        indices = records[fitting].to(rows.device), places[fitting].to(rows.device)
+        return rows.index_put(indices, self.values[fitting]), mask.to(rows.device)
+
+
+class Embedding(nn.Module):
+    """Looks a batch's keys up in the wrapper's table, with autograd.
+
+    The rows are not among the module's parameters. A backward pass leaves their gradients with the
+    wrapper, until `step()` applies those of all its pulls at once.
+
+    Args:
+        box: The wrapper whose batches it will be called with.
+        slots: The names of S embedded slots; all of them, in declared order, by default.
+        pooling: `"sum"` or `"mean"` gives a tensor [B, S, width], with zeros for an empty slot. A
+            slot's weights multiply its rows, and the mean divides by the number of keys. `None`
+            gives each slot's unweighted `Sequences`, by name.
+        counts: Whether a row starts with its show and click, which have no gradient.
+
+    Attributes:
+        width: The columns of a row: the two counts if asked for, embed_w, embedx, expand.
+    """
+
+    def __init__(
+        self,
+        box: BoxWrapper,
+        slots: Iterable[str] | None = None,
+        *,
+        pooling: Literal["sum", "mean"] | None = "sum",
+        counts: bool = False,
+    ) -> None:
+        super().__init__()
+        if pooling not in ("sum", "mean", None):
+            raise ValueError(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
+        self.box = _arguments.instance("box", box, BoxWrapper)
+        self.slots = None if slots is None else _arguments.names("slots", slots)
+        self.pooling, self.counts = pooling, _arguments.flag("counts", counts)
+        self.width = 2 * self.counts + 1 + box.embedx_dim + box.expand_embed_dim
+
+    @untraced
+    def forward(self, batch: Batch) -> Any:
+        if _arguments.instance("batch", batch, Batch)._box is not self.box:
+            raise StateError("this batch belongs to a pass of another BoxWrapper")
+        if self.pooling is None:
+            slots = batch._native.embedded_names() if self.slots is None else self.slots
+            pulled = zip(slots, pull_sequences(batch, slots, self.counts), strict=True)
+            return {slot: Sequences(*sequences) for slot, sequences in pulled}
+        sums = pull_pooled(batch, self.slots, self.counts)
+        if self.pooling == "sum":
+            return sums
+        lengths = torch.from_numpy(batch._native.lengths(self.slots)).to(sums)
+        return sums / lengths.clamp(min=1)[..., None]
+
+    def step(
+        self, *, clicks: Clicks = None, count: bool | None = None, loss_scale: float = 1.0
+    ) -> bool:
+        """The sparse step, as in `SparseOptimizer`, for every pull on this wrapper."""
+        return SparseOptimizer(self.box, clicks=clicks).step(count=count, loss_scale=loss_scale)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the wrapper's held gradients without applying them. `step` leaves none."""
+        SparseOptimizer(self.box).zero_grad()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a model has its own dense parameters, and shares the table."""
+        memo[id(self.box)] = self.box
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def extra_repr(self) -> str:
+        return f"slots={self.slots or 'all'}, pooling={self.pooling!r}, width={self.width}"

@@ -1,0 +1,219 @@
+"""Ready-made networks. `docs/training.md` gives the reasons for their settings."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from boxps import _arguments
+from boxps._batch import Batch
+from boxps.dataset import BoxPSDataset
+from boxps.errors import DataError
+from boxps.metrics import read_floats
+from boxps.torch._embedding import Embedding
+from boxps.torch._optimizer import SparseOptimizer
+
+_MOST_DEVIATIONS = 5.0
+# The first records of a step, which update the means and variances.
+_SAMPLE = 256
+_LEARNING_RATE = 1e-3
+
+
+class _Standardize(nn.Module):
+    """Makes each column's units not matter, by the mean and variance of the records so far."""
+
+    count: Tensor
+    mean: Tensor
+    squares: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        for name, shape in {"count": (), "mean": (columns,), "squares": (columns,)}.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+
+    def forward(self, values: Tensor, batch: Batch) -> Tensor:
+        if self.training and torch.is_grad_enabled():
+            sample = _sample(values, batch)
+            deviations = sample - self.mean
+            self.count += len(sample)
+            self.mean += deviations.sum(0) / self.count
+            self.squares += (deviations * (sample - self.mean)).sum(0)
+        scale = (self.count / self.squares).sqrt().where(self.squares > 0, 0).to(values.dtype)
+        scaled = (values - self.mean.to(values.dtype)).mul_(scale)
+        return scaled.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+
+def _sample(values: Tensor, batch: Batch) -> Tensor:
+    """Every rank gets the same one."""
+    if (ranks := batch._box._ranks).is_alone:
+        return values[:_SAMPLE].double()
+    size = min(batch._native.step_len(), _SAMPLE)
+    positions = torch.tensor(batch._native.leading_positions(ranks.rank, size), dtype=torch.int64)
+    sample = values.new_zeros(size, values.shape[1])
+    sample[positions] = values[: len(positions)]
+    return ranks.transport.all_reduce("the running statistics", sample).double()
+
+
+def _check_labels(labels: Tensor | None) -> None:
+    if labels is not None and len(bad := labels[(labels != 0) & (labels != 1)]):
+        raise DataError(f"a label must be 0 or 1, not {bad[0]:g}")
+
+
+class DNN(nn.Module):
+    """A multilayer perceptron on every embedded slot's pooled row, and on the dense floats.
+
+    It returns `logit`, `pred` and, if the records have their label, `loss`.
+
+    Args:
+        dataset: It gives the wrapper and the slots, and need not be loaded.
+        label: The name of a slot with `dense=1` that holds 0 or 1.
+        hidden: The widths of the hidden layers.
+    """
+
+    def __init__(
+        self, dataset: BoxPSDataset, *, label: str = "label", hidden: Sequence[int] = (256, 128)
+    ) -> None:
+        super().__init__()
+        settings = _arguments.instance("dataset", dataset, BoxPSDataset)._read_settings()
+        slots, self.weight = settings.used_slots(), settings.weight
+        if [slot.dense for slot in slots if slot.name == label] != [1]:
+            raise ValueError(f"the label needs a slot {label!r} with dense=1")
+        embedded = [slot.name for slot in slots if slot.is_embedded]
+        floats = [
+            slot
+            for slot in slots
+            if slot.dtype == "float32" and slot.name not in (label, self.weight)
+        ]
+        self.label, self.dense = label, [slot.name for slot in floats if slot.dense]
+        self.embedding = Embedding(dataset._bind(), embedded)
+        self.sparse_width = len(embedded) * self.embedding.width
+        self.dense_width = sum(slot.dense or 0 for slot in floats)
+        self.standardize = _Standardize(self.dense_width)
+        widths = [_arguments.integer("each of hidden", width, 1) for width in hidden]
+        if not widths or not self.sparse_width + self.dense_width:
+            raise ValueError("a network needs a hidden layer, and a slot besides the label")
+        self.first = nn.Linear(self.sparse_width + self.dense_width, widths[0])
+        self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
+        self.last = nn.Linear(widths[-1], 1)
+        self._is_started, self.embedding.box._has_network = False, True
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        labels, rows = self._labels(batch), self.embedding(batch)
+        # Other ranks count on this one until the end.
+        if is_alone := batch._box._ranks.is_alone:
+            _check_labels(labels)
+        dense = rows.new_empty(len(batch), 0)
+        if self.dense:
+            dense = self.standardize(
+                torch.cat([batch.tensor(name) for name in self.dense], 1), batch
+            )
+        logit = self.logit(rows, dense)
+        outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
+        if labels is not None:
+            weights = (
+                batch.tensor(self.weight).to(rows) if self.weight and self.weight in batch else None
+            )
+            outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
+                logit, labels.to(rows), weights
+            )
+            self._start_from(labels == 1)
+        if not is_alone:
+            _check_labels(labels)
+        return outputs
+
+    def logit(self, rows: Tensor, dense: Tensor) -> Tensor:
+        """[B, 1], from pooled rows [B, S, 1 + D + E] and standardized floats [B, n]."""
+        # Two products, because joining the inputs would copy the rows, and then their gradient.
+        sparse_weight, dense_weight = self.first.weight.split(
+            [self.sparse_width, self.dense_width], 1
+        )
+        values = torch.addmm(self.first.bias, rows.flatten(1), sparse_weight.T)
+        values = values.addmm_(dense, dense_weight.T).relu_()
+        for layer in self.hidden:
+            values = layer(values).relu_()
+        logit: Tensor = self.last(values)
+        return logit
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._is_started)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._is_started = bool(state)
+
+    def _labels(self, batch: Batch) -> Tensor | None:
+        if self.label not in batch:
+            return None
+        return torch.from_numpy(read_floats(batch, self.label))[:, None]
+
+    def _start_from(self, clicks: Tensor) -> None:
+        """Where clicks are rare, small steps would take thousands of batches to find their rate."""
+        if self.training and torch.is_grad_enabled() and not self._is_started:
+            self._is_started = True
+            counts, ranks = (
+                torch.tensor([float(clicks.sum()), len(clicks)]),
+                self.embedding.box._ranks,
+            )
+            if not ranks.is_alone:
+                counts = ranks.transport.all_reduce("the base rate", counts)
+            self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))
+
+
+class DeepFM(DNN):
+    """`DNN`, plus a factorization machine on the same rows (Guo et al., 2017)."""
+
+    def logit(self, rows: Tensor, dense: Tensor) -> Tensor:
+        sums = rows.sum(1)
+        pairs = sums[:, 1:].square().sum(1) - rows[..., 1:].square().sum((1, 2))
+        return super().logit(rows, dense) + (sums[:, 0] + pairs / 2)[:, None]
+
+
+class DCN(DNN):
+    """`DNN` beside a cross network with low-rank matrices (DCN V2; Wang et al., 2021).
+
+    Args:
+        crosses: The cross layers.
+        rank: The rank of each one's matrix.
+    """
+
+    def __init__(
+        self,
+        dataset: BoxPSDataset,
+        *,
+        label: str = "label",
+        hidden: Sequence[int] = (256, 128),
+        crosses: int = 2,
+        rank: int = 32,
+    ) -> None:
+        super().__init__(dataset, label=label, hidden=hidden)
+        width, rank = self.first.in_features, _arguments.integer("rank", rank, 1)
+        self.crosses = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+            for _ in range(_arguments.integer("crosses", crosses, 1))
+        )
+        self.crossed = nn.Linear(width, 1, bias=False)
+
+    def logit(self, rows: Tensor, dense: Tensor) -> Tensor:
+        inputs = values = torch.cat([rows.flatten(1), dense], 1)
+        for cross in self.crosses:
+            values = torch.addcmul(values, inputs, cross(values))
+        logit: Tensor = super().logit(rows, dense) + self.crossed(values)
+        return logit
+
+
+def ready_to_train(name: str, dataset: BoxPSDataset, label: str) -> tuple[DNN, SparseOptimizer]:
+    """The network of that class, seeded by the wrapper's config, and its optimizer."""
+    box = dataset._bind()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(box.config.seed)
+        model = {"DNN": DNN, "DeepFM": DeepFM, "DCN": DCN}[name](dataset, label=label)
+    if box.device != "cpu" and not torch.cuda.is_available():
+        warnings.warn(
+            f"this torch cannot use CUDA, so the network runs on the CPU and not on {box.device}",
+            stacklevel=1,
+        )
+    else:
+        model.to(box.device)
+    dense = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
+    return model, SparseOptimizer(box, dense, clicks=label)

@@ -1,0 +1,125 @@
+"""Pulls as tensors, whose gradients end up on the wrapper's tape."""
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from time import perf_counter
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from boxps._batch import Batch, Pull
+from boxps._tape import Held
+from boxps.torch import _gpu, _lone_optimizers
+from boxps.torch._team import team_for
+
+# Changes a pull's values in place, in columns that have no gradient.
+Finish = Callable[[Tensor], None]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_numbers = count()
+
+
+def untraced(function: Function) -> Function:
+    """Makes torch.compile run it as it is. Tracing would lose the hook that holds a gradient."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+class _Attach(torch.autograd.Function):
+    """Gives the values, and passes their gradient on to a sink.
+
+    Were the values a leaf themselves, they could not be changed in place, and would stay in memory
+    for as long as their gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, sink: Tensor, values: list[Tensor], batch: Batch) -> Tensor:
+        ctx.pulled_from = batch
+        return values.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
+
+
+def _values(batch: Batch, pull: Pull) -> Tensor:
+    box = batch._box
+    if not _gpu.is_shared(box, batch._device):
+        return torch.from_numpy(box._native.pull(pull, None, team_for(box))).to(batch._device)
+    slots = batch._native.embedded_names() if pull.slots is None else pull.slots
+    rows = (len(batch), len(slots)) if pull.keys is None else (pull.keys, 1)
+    columns = 2 * pull.has_counts + 1 + box.embedx_dim + box.expand_embed_dim
+    values = torch.empty(*rows, columns, dtype=torch.float32, device=batch._device)
+    box._native.pull_on_device(pull, _gpu.by_address(values))
+    return values
+
+
+def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
+    tape, start = batch._box._tape, perf_counter()
+    values = _values(batch, pull)
+    if finish is not None:
+        finish(values)
+    tape.mode.pull_seconds += perf_counter() - start
+    if tape.mode.is_frozen or not torch.is_grad_enabled():
+        return values
+    number = next(_numbers)
+    if not batch._box._ranks.is_alone:
+        _lone_optimizers.follow(batch._box)
+
+    # Nothing is held before a backward pass gets here, so a pull that is only read costs nothing.
+    def hold(sink: Tensor) -> None:
+        tape.held[number] = Held(batch, pull, sink)
+
+    sink = values.new_empty(()).expand(values.shape).requires_grad_()
+    sink.register_post_accumulate_grad_hook(hold)
+    attached: Tensor = _Attach.apply(sink, [values], batch)
+    return attached
+
+
+@untraced
+def pull_pooled(
+    batch: Batch, slots: list[str] | None, has_counts: bool, finish: Finish | None = None
+) -> Tensor:
+    """[records, slots, columns]."""
+    return _pull(batch, Pull(batch._native, slots, None, has_counts), finish)
+
+
+@untraced
+def pull_sequences(batch: Batch, slots: list[str], has_counts: bool) -> list[tuple[Tensor, Tensor]]:
+    """For each slot, one row for each key, and the offsets, on the CPU, of each record's."""
+    offsets = np.zeros((len(slots), len(batch) + 1), np.int64)
+    np.cumsum(batch._native.lengths(slots).T, axis=1, out=offsets[:, 1:])
+    sizes = offsets[:, -1].tolist()
+    rows = _pull(batch, Pull(batch._native, slots, sum(sizes), has_counts)).squeeze(1)
+    parts = [rows] if len(slots) == 1 else torch.split(rows, sizes)
+    return list(zip(parts, torch.from_numpy(offsets), strict=True))
+
+
+def graph_of(tensor: Tensor) -> Iterator[Any]:
+    """Each autograd node that the tensor depends on."""
+    waiting: list[Any] = [tensor.grad_fn]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+            yield node
+
+
+def batch_of(tensor: Tensor) -> Batch | None:
+    """The one batch whose pulls would get the tensor's gradient."""
+    batches = {node.pulled_from for node in graph_of(tensor) if hasattr(node, "pulled_from")}
+    return batches.pop() if len(batches) == 1 else None
+
+
+def records_of(offsets: Tensor) -> Tensor:
+    """The record of each row."""
+    return torch.repeat_interleave(offsets.diff())
+
+
+def add_up(rows: Tensor, offsets: Tensor) -> Tensor:
+    """The sum of each record's rows."""
+    sums = rows.new_zeros(len(offsets) - 1, *rows.shape[1:])
+    return sums.index_add(0, records_of(offsets).to(rows.device), rows)

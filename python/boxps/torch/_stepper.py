@@ -1,0 +1,128 @@
+"""One step of a torch model, for the training loop."""
+
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from boxps._batch import Batch
+from boxps.errors import DataError
+from boxps.torch._embedding import Sequences
+from boxps.torch._optimizer import SparseOptimizer
+from boxps.torch._pulling import graph_of
+from boxps.trainer._steps import GRADIENT_SUFFIX, Model, Plan, named
+from boxps.wrapper import BoxWrapper
+
+
+class TorchStepper:
+    def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
+        self._model, self._box, self._plan = model, box, plan
+        self.module = model if isinstance(model, nn.Module) else nn.Module()
+        given = plan.optimizer
+        self.optimizer = (
+            given if isinstance(given, SparseOptimizer) else SparseOptimizer(box, given)
+        )
+        if self.optimizer._box is not box:
+            raise ValueError("the SparseOptimizer belongs to another BoxWrapper than the dataset")
+        self._trained = self.optimizer._parameters()
+        self._may_lack_optimizer = self.optimizer._dense is None
+        first = next(chain(self.module.parameters(), self.module.buffers(), self._trained), None)
+        self._device = None if first is None else first.device
+
+    def step(self, batch: Batch) -> dict[str, Any] | None:
+        if not self._plan.is_training:
+            return self._forward(batch)
+        clock = self._plan.clock
+        self.optimizer.zero_grad()
+        outputs, is_finite = self._differentiate(batch)
+        if not is_finite:
+            self._box._tape.take()
+            if self._box.config.skip_bad_gradients:
+                return None
+            loss = f"is {outputs['loss'].item():g}, and it" if self._box.ranks == 1 else "of a rank"
+            raise DataError(
+                f"the loss {loss} or a dense gradient is not finite; nothing was learned from this "
+                "batch"
+            )
+        clock.charge("backward")
+        is_applied = self._push(batch)
+        clock.charge("push")
+        if is_applied:
+            self.optimizer._step_dense(1.0)
+        # Inside a caller's autocast, the next batch would still see casts of the old weights.
+        torch.clear_autocast_cache()
+        clock.charge("optimizer")
+        return outputs if is_applied else None
+
+    def _differentiate(self, batch: Batch) -> tuple[dict[str, Any], bool]:
+        """The outputs, and whether the loss and its dense gradients are finite."""
+        outputs = self._forward(batch)
+        loss = _loss(outputs)
+        if self._may_lack_optimizer:
+            self._may_lack_optimizer = False
+            _check_no_parameters(loss)
+        watched = {name: _rows(outputs.get(name)) for name in sorted(self._plan.watched)}
+        for rows in watched.values():
+            if rows is not None and rows.requires_grad:
+                rows.retain_grad()
+        loss.backward()
+        for name, rows in watched.items():
+            if rows is not None and rows.requires_grad and rows.grad is not None:
+                offsets = getattr(outputs[name], "offsets", None)
+                gradient = rows.grad if offsets is None else Sequences(rows.grad, offsets)
+                outputs[name + GRADIENT_SUFFIX] = gradient
+        if not self._plan.update_sparse:
+            self._box._tape.take()
+        return outputs, self._is_finite(loss)
+
+    def _push(self, batch: Batch) -> bool:
+        return self.optimizer._step_sparse(None, 1.0)
+
+    def parameters(self) -> dict[str, Any]:
+        values: dict[str, Any] = dict(self.module.named_buffers())
+        for name, parameter in self.module.named_parameters():
+            values[name] = parameter
+            if parameter.grad is not None and self._plan.is_training:
+                values[name + GRADIENT_SUFFIX] = parameter.grad
+        return values
+
+    def _is_finite(self, loss: Tensor) -> bool:
+        """One sum stands for all, so that a GPU is asked only once."""
+        gradients = (parameter.grad for parameter in self._trained if parameter.grad is not None)
+        sums = [values.detach().sum(dtype=torch.float32) for values in (loss, *gradients)]
+        return bool(torch.stack([total.to(loss.device) for total in sums]).isfinite().all())
+
+    def _forward(self, batch: Batch) -> dict[str, Any]:
+        mode, clock = self._box._tape.mode, self._plan.clock
+        mode.pull_seconds = 0.0
+        outputs = named(self._model(batch if self._device is None else batch.to(self._device)))
+        clock.seconds["pull"] += mode.pull_seconds
+        clock.seconds["forward"] -= mode.pull_seconds
+        clock.charge("forward")
+        return outputs
+
+
+def _loss(outputs: dict[str, Any]) -> Tensor:
+    loss = outputs.get("loss")
+    if loss is None:
+        known = ", ".join(outputs) or "none"
+        raise ValueError(f"to train, a model must return an output named 'loss'; it has: {known}")
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ValueError("'loss' must be a tensor of one value: the mean over the batch's records")
+    if not loss.requires_grad:
+        raise ValueError("the loss depends on nothing that this sweep could train")
+    return loss
+
+
+def _check_no_parameters(loss: Tensor) -> None:
+    if any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in graph_of(loss)):
+        raise ValueError(
+            "the model has dense parameters, so it needs an optimizer, such as "
+            "torch.optim.Adam(model.parameters()); or freeze them with requires_grad_(False)"
+        )
+
+
+def _rows(output: Any) -> Tensor | None:
+    rows = output.values if isinstance(output, Sequences) else output
+    return rows if isinstance(rows, Tensor) else None

@@ -1,0 +1,77 @@
+"""The model that runs wholly in Rust, and needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from boxps import _arguments, _core
+from boxps._batch import Batch
+from boxps._saving import Tensors
+from boxps.trainer._steps import Plan
+
+
+class FactorizationMachine:
+    """A model for `train_from_dataset`. On a wrapper without vectors it is logistic regression.
+
+    It uses every embedded slot and every dense float slot, and has its own dense optimizer. Its
+    outputs are `pred` and, if the records have their label, `loss`.
+
+    Args:
+        label: The name of a slot with `dense=1` that holds 0 or 1.
+    """
+
+    def __init__(self, *, label: str = "label") -> None:
+        self._label = _arguments.instance("label", label, str)
+        self._native = _core.Model(label)
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        """Scores the batch, and learns nothing."""
+        return BuiltInStepper(self, Plan()).step(_arguments.instance("batch", batch, Batch))
+
+    def state_dict(self) -> Tensors:
+        """All that it has learned outside the table, as `tensors` for `box.save`."""
+        scalars, features, means = self._native.state()
+        return {
+            "scalars": np.array(scalars),
+            "features": np.array(features).reshape(-1, 4),
+            "slot_means": np.array(means, np.float32),
+        }
+
+    def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
+        names = ("scalars", "features", "slot_means")
+        if missing := [name for name in names if name not in tensors]:
+            raise ValueError(
+                f"these are not the built-in model's tensors: they lack {missing[0]!r}"
+            )
+        self._native.restore(*(np.ravel(tensors[name]).tolist() for name in names))
+
+
+@dataclass
+class BuiltInStepper:
+    model: FactorizationMachine
+    plan: Plan
+    # Whether all ranks first check their whole pass, as is worth it for a sweep.
+    checks_pass: bool = False
+
+    def __post_init__(self) -> None:
+        if self.plan.optimizer is not None:
+            raise ValueError("the built-in model has its own optimizer, and takes no other")
+
+    def step(self, batch: Batch) -> dict[str, Any]:
+        plan, label = self.plan, self.model._label
+        if self.checks_pass:
+            self.checks_pass, check = False, self.model._native.check_pass
+            batch._box._ranks.together("the labels", lambda: check(batch._native, plan.is_training))
+        predictions, labels, loss = self.model._native.step(
+            batch._box._native, batch._native, plan.is_training, plan.update_sparse
+        )
+        plan.clock.charge("step")
+        if label not in batch:
+            return {"pred": predictions}
+        return {label: labels, "pred": predictions, "loss": np.float64(loss)}
+
+    def parameters(self) -> dict[str, Any]:
+        bias, weights = self.model._native.dense_parameters()
+        return {"bias": np.array([bias]), "weight": np.array(weights)}

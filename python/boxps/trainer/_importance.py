@@ -1,0 +1,146 @@
+"""What each slot is worth to a model: the AUC that it loses when the slot is shuffled."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _arguments
+from boxps.dataset import BoxPSDataset
+from boxps.errors import DataError, StateError
+from boxps.metrics import read_floats
+from boxps.trainer._loop import stepping
+from boxps.trainer._steps import Model, Plan, Variables
+
+_Standings = tuple[NDArray[np.float64], NDArray[np.float64]]
+
+
+@dataclass(frozen=True)
+class Importance:
+    """The worth of one slot, or of a group that was shuffled together.
+
+    Attributes:
+        name: The slot's, or the group's slots joined by `+`.
+        auc_loss: `baseline_auc`, less the AUC with these slots taken from other records.
+        error: One standard error of `auc_loss`, from the choice of records and of the shuffle. A
+            loss within about two of these may well be none.
+    """
+
+    name: str
+    auc_loss: float
+    error: float
+    baseline_auc: float
+
+
+def slot_importance(
+    model: Model,
+    dataset: BoxPSDataset,
+    slots: Iterable[str | Iterable[str]] | None = None,
+    *,
+    label: str = "label",
+    pred: str = "pred",
+    seed: int | None = None,
+) -> list[Importance]:
+    """Scores the loaded records once as they are, and once for each slot with that slot shuffled.
+
+    Afterwards the records, the table, the phase and the metrics are as they were. Use records
+    that the model has not learned from, or a slot of ids that it has memorized will look useful.
+
+    Args:
+        model: As for `infer_from_dataset`.
+        dataset: It must be loaded. Its pass may be open; then earlier batches of it can no longer
+            be used, and any `slots_shuffle` ends.
+        slots: Names of uint64 slots, or lists of them to shuffle together. By default, each
+            embedded slot.
+        label: With `pred`, the variables that the AUC is of.
+        seed: The config's by default.
+
+    Returns:
+        One for each item of `slots`, the most important first.
+    """
+    native = _arguments.instance("dataset", dataset, BoxPSDataset)._native
+    box, groups = dataset._bind(), _groups(dataset, slots)
+    if box._tape.held:
+        raise StateError("the wrapper holds sparse gradients; call step() or zero_grad() first")
+    seed = _arguments.seed(seed, box.config.seed)
+    was_open, was_testing = native.has_open_pass(), box._native.is_testing
+
+    def score(group: list[str]) -> _Standings:
+        native.replace_slots(group, None, None, seed)
+        labels, predictions = [np.empty(0, np.float32)], [np.empty(0, np.float32)]
+        for batch in dataset._sweep(looks_ahead=True):
+            variables = Variables(batch, stepper.step(batch) or {})
+            if len(batch):
+                labels.append(read_floats(variables, label))
+                predictions.append(read_floats(variables, pred))
+        return _standings(of_all_ranks(labels), of_all_ranks(predictions))
+
+    def of_all_ranks(parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+        own = [np.concatenate(parts)] * box.ranks
+        return np.concatenate(box._ranks.trade("slot_importance", own))
+
+    box.set_test_mode(True)
+    try:
+        if not was_open:
+            native.begin_pass(None)
+        with stepping(model, box, Plan()) as stepper:
+            baseline = score([])
+            results = [_compare("+".join(group), baseline, score(group)) for group in groups]
+    finally:
+        box.set_test_mode(was_testing)
+        # A GPU that fails has ended the pass.
+        if native.has_open_pass() and was_open:
+            native.replace_slots([], None, None, seed)
+        elif native.has_open_pass():
+            native.end_pass(False)
+    return sorted(results, key=lambda result: -result.auc_loss)
+
+
+def _groups(dataset: BoxPSDataset, slots: Iterable[str | Iterable[str]] | None) -> list[list[str]]:
+    used = dataset._used_slots()
+    if slots is None:
+        return [[slot.name] for slot in used if slot.is_embedded]
+    items = _arguments.items("slots", slots)
+    groups = [
+        [item] if isinstance(item, str) else _arguments.names("slots", item) for item in items
+    ]
+    known = [slot.name for slot in used if slot.dtype == "uint64"]
+    if unknown := [name for group in groups for name in group if name not in known]:
+        raise ValueError(f"{unknown[0]!r} is not a uint64 slot; those are: {', '.join(known)}")
+    return groups
+
+
+def _standings(labels: NDArray[np.float32], predictions: NDArray[np.float32]) -> _Standings:
+    """For each click and each miss, the share of the other kind that it is rightly ranked against.
+
+    The mean of either is the AUC.
+    """
+    if len(labels) != len(predictions) or np.isnan(predictions).any():
+        raise DataError("there must be one prediction for each label, and none may be NaN")
+    clicks, misses = predictions[labels == 1], predictions[labels == 0]
+    if len(clicks) + len(misses) < len(labels):
+        raise DataError(f"a label must be 0 or 1, not {labels[(labels != 0) & (labels != 1)][0]}")
+    if min(len(clicks), len(misses)) < 2:
+        raise DataError("an AUC and its error need at least two records with each label")
+
+    def share_below(
+        values: NDArray[np.float32], others: NDArray[np.float32]
+    ) -> NDArray[np.float64]:
+        # Searching in order keeps both arrays in the cache.
+        order, others, shares = np.argsort(values), np.sort(others), np.empty(len(values))
+        rising = values[order]
+        places = others.searchsorted(rising, "left") + others.searchsorted(rising, "right")
+        shares[order] = places / (2 * len(others))
+        return shares
+
+    return share_below(clicks, misses), 1 - share_below(misses, clicks)
+
+
+def _compare(name: str, baseline: _Standings, shuffled: _Standings) -> Importance:
+    """The error is that of DeLong, DeLong and Clarke-Pearson (1988) for two paired AUCs."""
+    if len(baseline[0]) != len(shuffled[0]) or len(baseline[1]) != len(shuffled[1]):
+        raise DataError(f"shuffling {name} changed the labels")
+    drops = [before - after for before, after in zip(baseline, shuffled, strict=True)]
+    error = sum(drop.var(ddof=1) / len(drop) for drop in drops) ** 0.5
+    return Importance(name, float(drops[0].mean()), float(error), float(baseline[0].mean()))

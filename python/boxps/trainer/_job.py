@@ -1,0 +1,192 @@
+"""`Job`: the options of `boxps train`, as one value."""
+
+import datetime
+import math
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from boxps import _arguments
+from boxps._dataset_settings import DatasetSettings
+from boxps._slot import Slot
+from boxps._sources import remote
+from boxps._sources.feed_description import read_feed_description
+from boxps._sources.paths import AnyPath
+from boxps._sources.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
+from boxps.config import keywords
+from boxps.trainer import _defaults
+
+DATE = "{date}"
+
+_UNITS = "KMGT"
+_NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
+# The command line has an option for each, so a job file may have them outside its config.
+_IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")
+_READING = (
+    *("format", "label", "weight", "group", "split", *LISTED_ROLES, *TEXT_OPTIONS),
+    *("parse_ins_id", "parse_content", "parse_logkey", "drop_padding"),
+    *("pipe_command", "skip_bad_lines", "max_bad_share"),
+)
+
+
+def byte_size(text: str) -> int:
+    """Such as `500M` or `8GiB`. Every unit is a power of 1024."""
+    if match := re.fullmatch(f"([0-9]+(?:[.][0-9]+)?) ?(?:([{_UNITS}])I?)?B?", text.upper()):
+        return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
+    raise ValueError(f"memory_limit must be a size such as 500M or 8G, not {text!r}")
+
+
+@dataclass(frozen=True, repr=False)
+class Job:
+    """What `run_job` trains on, and where it saves. `docs/daily.md` has the details.
+
+    Attributes:
+        files: Files, globs or folders, local or remote, read in order.
+        test: Those to score at the end. In them, `{date}` is the last day.
+        format: With `label` and all up to `max_bad_share`, as for a dataset's `update_settings`.
+        slots: As for `set_use_var`, or the path of a Paddle feed description.
+        model: With `device`, `threads`, `seed` and `config`, as for `Trainer`.
+        pass_rows: With `batch_size`, as for `Trainer.fit`.
+        out: A folder that gets a checkpoint after each pass, and from which the job resumes.
+        init: A checkpoint that a new run starts from.
+        resume_from: Rolls the run in `out` back to the end of this pass.
+        days: `"YYYYMMDD..YYYYMMDD"`. Each day in turn fills `{date}` in the paths.
+        done_marker: A file, with `{date}` in its path, that a day waits for.
+        wait: The most seconds to wait for one.
+        float16: The precision of the vectors in the serving exports.
+    """
+
+    files: Sequence[AnyPath]
+    _: KW_ONLY
+    test: Sequence[AnyPath] = ()
+    slots: Sequence[Slot] | AnyPath = ()
+    format: str | None = None
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    dense: Sequence[str] = ()
+    bucketed: Sequence[str] = ()
+    keys: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    split: Mapping[str, str] = field(default_factory=dict)
+    weight: str | None = None
+    group: str | None = None
+    delimiter: str | None = None
+    quotes: bool = True
+    skip_rows: int = 0
+    decimal_comma: bool = False
+    encoding: str | None = None
+    parse_ins_id: bool = False
+    parse_content: bool = False
+    parse_logkey: bool = False
+    drop_padding: bool = True
+    pipe_command: str = ""
+    skip_bad_lines: bool = False
+    max_bad_share: float = MAX_BAD_SHARE
+    model: str = "lr"
+    pass_rows: int = _defaults.PASS_ROWS
+    batch_size: int | None = None
+    device: str = "cpu"
+    threads: int | None = None
+    seed: int = 0
+    config: Mapping[str, Any] = field(default_factory=dict)
+    out: AnyPath | None = None
+    init: AnyPath | None = None
+    resume_from: int | None = None
+    days: str | None = None
+    done_marker: AnyPath | None = None
+    wait: float = math.inf
+    float16: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("files", "test"):
+            paths = _arguments.items(name, getattr(self, name))
+            object.__setattr__(self, name, [_arguments.path(f"each of {name}", p) for p in paths])
+        for name in ("out", "init", "done_marker"):
+            if getattr(self, name) is not None:
+                _arguments.path(name, getattr(self, name))
+        for name in ("batch_size", "threads", "resume_from"):
+            if getattr(self, name) is not None:
+                _arguments.integer(name, getattr(self, name), 1)
+        _arguments.integer("pass_rows", self.pass_rows, 1)
+        _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
+        for name in ("model", "device"):
+            _arguments.instance(name, getattr(self, name), str)
+        _arguments.flag("float16", self.float16)
+        if isinstance(self.slots, str | os.PathLike):
+            object.__setattr__(self, "slots", read_feed_description(self.slots))
+        DatasetSettings().update_settings(**self._reading())
+        _arguments.number("wait", self.wait)
+        try:
+            replace(
+                _defaults.config(0), **keywords(_arguments.instance("config", self.config, dict))
+            )
+        except TypeError as error:
+            # The settings may come from a file, where a wrong type is a wrong value.
+            raise ValueError(f"config: {error}") from None
+        if not self.wait >= 0:
+            raise ValueError(f"wait must be 0 or more seconds, not {self.wait}")
+        if not self.files:
+            raise ValueError("there are no files to train on")
+        for name, needed in _NEEDS.items():
+            if getattr(self, name) and getattr(self, needed) is None:
+                raise ValueError(f"--{name.replace('_', '-')} needs --{needed}")
+        if self.days is not None and not any(DATE in os.fspath(path) for path in self.files):
+            raise ValueError(f"with --days, a path must have {DATE} in it")
+        self._dates()
+
+    @classmethod
+    def from_toml(cls, path: AnyPath, **overrides: Any) -> Self:
+        """Reads the options from a file, with a `[config]` table and `[[slots]]` tables."""
+        _arguments.local_path("a job file", path)
+        try:
+            stored = tomllib.loads(Path(path).read_text("utf-8-sig"))
+            options = {name.replace("-", "_"): value for name, value in stored.items()}
+            config = dict(_arguments.instance("config", options.pop("config", {}), dict))
+            config |= {name: options.pop(name) for name in _IN_CONFIG if name in options}
+            if isinstance(config.get("memory_limit"), str):
+                config["memory_limit"] = byte_size(config["memory_limit"])
+            if unknown := options.keys() - (known := cls.__dataclass_fields__.keys()):
+                raise ValueError(
+                    f"{min(unknown)!r} is not an option; those are: {', '.join(known)}"
+                )
+            for name in ("files", "test", *LISTED_ROLES):
+                if isinstance(options.get(name), str):
+                    options[name] = [options[name]]
+            if not isinstance(slots := options.get("slots", ()), str):
+                options["slots"] = [Slot(**slot) for slot in slots]
+            options |= overrides | {"config": config | overrides.get("config", {})}
+            if "files" not in options:
+                raise ValueError("the job needs 'files'")
+            return cls(**options)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def __repr__(self) -> str:
+        """Without the pipe command or a path's credentials."""
+
+        def shown(value: object) -> object:
+            if isinstance(value, list):
+                return [shown(item) for item in value]
+            return remote.shown(value) if isinstance(value, str) else value
+
+        options = vars(self) | {"pipe_command": self.pipe_command and "..."}
+        return f"Job({', '.join(f'{name}={shown(value)!r}' for name, value in options.items())})"
+
+    def _reading(self) -> dict[str, Any]:
+        """A dataset's settings."""
+        return {name: getattr(self, name) for name in _READING} | {"use_var": self.slots}
+
+    def _dates(self) -> list[str]:
+        """The days in order. A job without any has one, which is empty."""
+        if self.days is None:
+            return [""]
+        first, dots, last = _arguments.instance("days", self.days, str).partition("..")
+        start, end = _arguments.date(first), _arguments.date(last if dots else first)
+        if end < start:
+            raise ValueError(f"days must be FIRST..LAST, but {first} is after {last}")
+        days = (start + datetime.timedelta(n) for n in range((end - start).days + 1))
+        return [day.isoformat().replace("-", "") for day in days]

@@ -1,0 +1,152 @@
+"""The one loop over a pass, for every kind of model."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, Unpack
+
+from boxps import _arguments, _events
+from boxps._batch import Batch
+from boxps._distributed.ranks import Deferred
+from boxps.dataset import BoxPSDataset
+from boxps.trainer._builtin import BuiltInStepper, FactorizationMachine
+from boxps.trainer._dumps import Dumper, DumpOptions
+from boxps.trainer._progress import Progress, SweepReport
+from boxps.trainer._steps import Model, Plan, Stepper, Variables, named
+from boxps.wrapper import BoxWrapper
+
+
+class _LoopOptions(TypedDict, total=False):
+    batch_size: int | None
+    print_period: int | None
+    fetch_list: Iterable[str] | None
+    fetch_info: Iterable[str] | None
+    debug: bool
+    on_batch: Callable[[Batch, Mapping[str, Any]], object] | None
+
+
+class Options(_LoopOptions, DumpOptions, total=False):
+    """The keywords that both loops take."""
+
+
+def train_from_dataset(
+    model: Model,
+    dataset: BoxPSDataset,
+    optimizer: Any = None,
+    *,
+    update_sparse: bool = True,
+    **options: Unpack[Options],
+) -> SweepReport:
+    """Trains on every batch of the open pass, and feeds the wrapper's metrics of this phase.
+
+    Each occurrence of a key counts its show and click once in a pass, however many sweeps push it.
+
+    Args:
+        model: A torch module or a function, which takes a `Batch` and returns a dict of named
+            tensors, with the batch's mean loss as `"loss"`. Or the built-in `FactorizationMachine`.
+        dataset: Its pass must be open.
+        optimizer: A torch optimizer for the dense parameters, or a `SparseOptimizer` around one.
+        update_sparse: If false, the table stays as it is, as in a join phase.
+
+    Keyword Args:
+        batch_size: Instead of the dataset's, for batches that are not of page views.
+        print_period: Batches between two lines on stderr. By default there are none, or with
+            `fetch_list` or `debug`, one in 100.
+        fetch_list: Variables whose mean in the batch those lines show.
+        fetch_info: The titles to show them under.
+        debug: Also print the time by stage.
+        on_batch: Called after each step with the batch and all its variables by name.
+        dump_fields_path: With `dump_fields`, `dump_param`, `enable_random_dump`, `dump_interval`
+            and `random_with_lineid`, as in `docs/dumps.md`.
+    """
+    plan = Plan(True, _arguments.flag("update_sparse", update_sparse), optimizer)
+    return _run(model, dataset, plan, options)
+
+
+def infer_from_dataset(
+    model: Model, dataset: BoxPSDataset, **options: Unpack[Options]
+) -> SweepReport:
+    """As `train_from_dataset`, but neither the model nor the table changes.
+
+    A torch module runs in `eval()` mode and without gradients. It need not return a loss. A
+    function runs without gradients too, but the modules that it calls keep their mode.
+    """
+    return _run(model, dataset, Plan(), options)
+
+
+def _run(model: Model, dataset: BoxPSDataset, plan: Plan, options: Options) -> SweepReport:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"unknown keyword {min(unknown)!r}; the options are: {known}")
+    size, on_batch, clock = options.get("batch_size"), options.get("on_batch"), plan.clock
+    size = None if size is None else _arguments.integer("batch_size", size, 1)
+    batches = _arguments.instance("dataset", dataset, BoxPSDataset)._sweep(size, looks_ahead=True)
+    box, hooks = dataset._bind(), dataset._hook_owners()
+    dumper = Dumper(box, options)
+    progress = Progress(
+        clock,
+        box._ranks,
+        period=options.get("print_period"),
+        fetch_list=options.get("fetch_list"),
+        fetch_info=options.get("fetch_info"),
+        debug=options.get("debug", False),
+    )
+    deferred = Deferred(box._ranks)
+    with stepping(model, box, replace(plan, watched=dumper.watched, deferred=deferred)) as stepper:
+        box._ranks.together("the start of a sweep", dumper.start)
+        for number, batch in enumerate(batches):
+            clock.charge("batch")
+            if (outputs := stepper.step(batch)) is None:
+                progress.skip(batch)
+                continue
+            variables = Variables(batch, outputs)
+            if len(batch) and deferred.error is None:
+                with deferred:
+                    if box._metrics:
+                        box.update_metrics(variables)
+                        clock.charge("metrics")
+                    if dumper.is_on:
+                        dumper.write(number, variables, stepper.parameters)
+                        clock.charge("dump")
+            if deferred.error is not None or not (len(batch) or outputs):
+                progress.pass_over(batch)
+                continue
+            _events.fire(hooks, "after_batch", batch, variables.outputs)
+            if on_batch is not None:
+                on_batch(batch, variables)
+            progress.add(variables)
+            clock.charge("hooks")
+    deferred.meet("the last step of a sweep")
+    return progress.finish()
+
+
+@contextmanager
+def stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[Stepper]:
+    if isinstance(model, FactorizationMachine):
+        yield BuiltInStepper(model, plan, checks_pass=not box._ranks.is_alone)
+    elif not callable(model):
+        raise TypeError(f"model must be a torch module or a function, not {type(model).__name__}")
+    elif plan.is_training or "torch" in sys.modules:
+        from boxps.torch._stepping import torch_stepping
+
+        with torch_stepping(model, box, plan) as stepper:
+            yield stepper
+    else:
+        yield _FunctionStepper(model, plan)
+
+
+@dataclass(frozen=True)
+class _FunctionStepper:
+    """Scores with a plain function, in a process without torch."""
+
+    model: Model
+    plan: Plan
+
+    def step(self, batch: Batch) -> dict[str, Any]:
+        outputs = named(self.model(batch))
+        self.plan.clock.charge("forward")
+        return outputs
+
+    def parameters(self) -> dict[str, Any]:
+        return {}

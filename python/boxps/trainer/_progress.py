@@ -1,0 +1,105 @@
+"""A sweep's totals, and the lines that it prints on the way."""
+
+import math
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from boxps import _arguments
+from boxps._batch import Batch
+from boxps._distributed.ranks import Ranks
+from boxps.trainer._steps import Clock, Variables
+
+_PERIOD = 100
+
+
+@dataclass(frozen=True)
+class SweepReport:
+    """What `train_from_dataset` or `infer_from_dataset` did, on all ranks.
+
+    Attributes:
+        skipped_records: Those of the records whose batch had a loss or a gradient that was not
+            finite, after `Config(skip_bad_gradients=True)`.
+        loss: The mean over the other records; NaN if the model returned none.
+        seconds: This rank's time by stage.
+    """
+
+    records: int
+    batches: int
+    skipped_records: int
+    loss: float
+    seconds: dict[str, float]
+
+
+class Progress:
+    def __init__(
+        self,
+        clock: Clock,
+        ranks: Ranks,
+        *,
+        period: int | None,
+        fetch_list: Iterable[str] | None,
+        fetch_info: Iterable[str] | None,
+        debug: bool,
+    ) -> None:
+        names = [] if fetch_list is None else _arguments.names("fetch_list", fetch_list)
+        titles = names if fetch_info is None else _arguments.names("fetch_info", fetch_info)
+        if len(titles) != len(names):
+            raise ValueError(f"fetch_info has {len(titles)} title(s) for {len(names)} variable(s)")
+        self._clock, self._fetched = clock, list(zip(titles, names, strict=True))
+        self._ranks = ranks
+        self._debug = _arguments.flag("debug", debug)
+        if period is None:
+            self._period = _PERIOD if names or debug else 0
+        else:
+            self._period = _arguments.integer("print_period", period, 1)
+        self._records = self._batches = self._skipped = self._records_with_loss = 0
+        self._loss = 0.0
+
+    def pass_over(self, batch: Batch) -> None:
+        self._batches += 1
+        self._records += batch._native.step_len()
+
+    def skip(self, batch: Batch) -> None:
+        self.pass_over(batch)
+        self._skipped += batch._native.step_len()
+
+    def add(self, variables: Variables) -> None:
+        self.pass_over(variables.batch)
+        if not (records := len(variables.batch)):
+            return
+        if (loss := variables.outputs.get("loss")) is not None:
+            is_scalar = getattr(loss, "ndim", None) == 0
+            self._loss += records * float(loss.item() if is_scalar else _mean(loss))
+            self._records_with_loss += records
+        if self._batches == 1 and (absent := [n for _, n in self._fetched if n not in variables]):
+            known = ", ".join(variables)
+            raise ValueError(f"fetch_list names {absent[0]!r}, but the variables are: {known}")
+        if self._period and self._batches % self._period == 0:
+            fetched = [f"{title} {_mean(variables[name]):.6g}" for title, name in self._fetched]
+            self._print(f"batch {self._batches:,}", fetched)
+
+    def finish(self) -> SweepReport:
+        parts = self._ranks.gather("a sweep's loss", lambda: (self._loss, self._records_with_loss))
+        self._loss, self._records_with_loss = sum(p[0] for p in parts), sum(p[1] for p in parts)
+        if self._debug:
+            self._print(f"all {self._batches:,} batches", [])
+        seconds = dict(self._clock.seconds)
+        return SweepReport(self._records, self._batches, self._skipped, self._mean_loss(), seconds)
+
+    def _mean_loss(self) -> float:
+        return self._loss / self._records_with_loss if self._records_with_loss else math.nan
+
+    def _print(self, title: str, fetched: list[str]) -> None:
+        loss = [f"mean loss {self._mean_loss():.6g}"] if self._records_with_loss else []
+        line = ", ".join([f"{title}: {self._records:,} records", *loss, *fetched])
+        if self._debug:
+            stages = self._clock.seconds.items()
+            line += "; " + ", ".join(f"{stage} {seconds:.3f}s" for stage, seconds in stages)
+        if self._ranks.is_first:
+            print(line, file=sys.stderr, flush=True)
+
+
+def _mean(values: object) -> float:
+    flat, _ = _arguments.ragged(values)
+    return float(flat.mean()) if flat.size else math.nan

@@ -1,0 +1,94 @@
+"""The figures of a pass, and their running totals."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from boxps._distributed.ranks import Ranks
+from boxps._saving import Tensors
+from boxps.metrics import Metric
+
+_EXAMPLES = 5
+_SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
+_COUNTS = ("records", "new_keys", "skipped_lines")
+_TIMES = ("parse_seconds", "feed_seconds", "wait_seconds", "compute_seconds")
+_HISTOGRAM = ("totals.gaps", "totals.misses", "totals.clicks")
+
+
+@dataclass(frozen=True)
+class Result:
+    """The figures of one pass, or of several together. Each batch is scored before it is learned.
+
+    A figure that is undefined, such as the AUC of records with only one label, is NaN.
+
+    Attributes:
+        auc: From a histogram of a million equal steps.
+        copc: Clicks over predicted clicks; 1 if the model is calibrated on the whole.
+        bucket_error: The mean relative gap between the two, over narrow windows of predictions.
+        uauc: With a group column, the mean AUC of the users who have both labels. `wuauc` weights
+            each by its records. Training has them for each pass, and not for the whole.
+        skipped_examples: The messages of the first few skipped lines.
+        parse_seconds: With `feed_seconds`, spent in the background.
+        wait_seconds: How long the loop stood waiting for those two.
+    """
+
+    auc: float
+    log_loss: float
+    copc: float
+    bucket_error: float
+    uauc: float
+    wuauc: float
+    records: int
+    new_keys: int
+    skipped_lines: int
+    skipped_examples: list[str]
+    parse_seconds: float
+    feed_seconds: float
+    wait_seconds: float
+    compute_seconds: float
+
+
+@dataclass
+class Totals:
+    """Its sums are those of all ranks, and its metrics this rank's part."""
+
+    ranks: Ranks
+    metric: Metric = field(default_factory=Metric)
+    by_user: Metric = field(default_factory=lambda: Metric("WuAucCalculator", uid_varname="user"))
+    sums: Counter[str] = field(default_factory=Counter)
+    examples: list[str] = field(default_factory=list)
+
+    def add(self, figures: dict[str, Any], examples: list[str]) -> None:
+        self.sums.update(figures)
+        self.examples = [*self.examples, *examples][:_EXAMPLES]
+
+    def take(self) -> Result:
+        """The figures so far. It then starts anew."""
+        summary = self.by_user._take_figures(self.ranks) | self.metric._take_figures(self.ranks)
+        figures: dict[str, Any] = {name: summary[name] for name in _SCORES}
+        figures |= {name: self.sums[name] for name in _COUNTS + _TIMES}
+        result = Result(**figures, skipped_examples=self.examples)
+        self.sums, self.examples = Counter(), []
+        return result
+
+    def stored(self) -> tuple[dict[str, Any], Tensors]:
+        """Every checkpoint has the histogram anew, so each column takes its smallest type."""
+        self.metric._move_to_first(self.ranks)
+        state = self.metric._native.state()
+        buckets, misses, clicks = state[4:].reshape(-1, 3).T
+        columns = (np.diff(buckets, prepend=np.uint64(0)), misses, clicks)
+        tensors = {
+            name: column.astype(np.min_scalar_type(column.max(initial=0)))
+            for name, column in zip(_HISTOGRAM, columns, strict=True)
+        }
+        notes = {name: self.sums[name] for name in _COUNTS} | {"examples": self.examples}
+        return notes, tensors | {"totals.sums": state[:4]}
+
+    def restore(self, notes: dict[str, Any], tensors: Tensors) -> None:
+        self.add({name: notes[name] for name in _COUNTS}, notes["examples"])
+        gaps, *counts = (tensors[name].astype(np.uint64) for name in _HISTOGRAM)
+        histogram = np.stack([gaps.cumsum(), *counts], 1).reshape(-1)
+        if self.ranks.is_first:
+            self.metric._native.merge(np.concatenate([tensors["totals.sums"], histogram]))
