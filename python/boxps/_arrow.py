@@ -1,6 +1,5 @@
 """A table's rows to and from Arrow columns."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
+from boxps._digest import digest
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError
 
@@ -44,8 +44,8 @@ def import_arrow(table: _core.Table, ranks: Ranks, data: Any) -> int:
     keys, *columns = ranks.together(what, lambda: _columns(data))
     if not ranks.is_alone:
         # A key that only another rank than its owner is given would be lost.
-        digest = hashlib.blake2b(np.sort(keys).data, digest_size=8).hexdigest()
-        ranks.check_same("the rows to import", {"the count": len(keys), "the keys' digest": digest})
+        own = {"the count": len(keys), "the keys' digest": digest(np.sort(keys).data)}
+        ranks.check_same("the rows to import", own)
     if len(keys):
         ranks.together(what, lambda: _core.import_columns(table, keys, *columns))
     return len(keys)

@@ -8,8 +8,9 @@ import numpy as np
 
 from boxps import _arguments, _core
 from boxps._distributed.ranks import Ranks
+from boxps._variables import Fields
 from boxps.config import Config
-from boxps.metrics import BUCKETS, Fields, Metric, MetricMsg, UserMetricMsg
+from boxps.metrics import _BUCKETS, Metric, MetricMsg, UserMetricMsg
 
 JOIN_PHASE = 1
 EVERY_PHASE = -1
@@ -101,7 +102,7 @@ class Phases:
             uid_varname=uid_varname,
             cmatch_rank_group=cmatch_rank_group,
             ignore_rank=False if ignore_rank is None else ignore_rank,
-            bucket_size=BUCKETS if bucket_size is None else bucket_size,
+            bucket_size=_BUCKETS if bucket_size is None else bucket_size,
         )
         self._metrics[name], self._metric_phases[name] = metric, phase
 

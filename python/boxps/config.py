@@ -1,6 +1,5 @@
 """The settings of a table."""
 
-import math
 import os
 import tomllib
 from collections.abc import Mapping
@@ -8,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from boxps import _arguments, _core
 from boxps.optim import SGD, AdaGrad, Adam, Ftrl, Optimizer, SharedAdam, StdAdaGrad
+
+__all__ = ["Config"]
 
 _RULES = {rule.__name__: rule for rule in (AdaGrad, StdAdaGrad, Adam, SharedAdam, SGD, Ftrl)}
 
@@ -96,12 +95,12 @@ class Config:
         """Reads the keywords from a file. An optimizer is a table, with its class as `name`."""
         _arguments.local_path("a config file", path)
         try:
-            return cls(**keywords(tomllib.loads(Path(path).read_text("utf-8-sig"))))
+            return cls(**_keywords(tomllib.loads(Path(path).read_text("utf-8-sig"))))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
 
 
-def keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`Config`'s keywords, from settings in which an optimizer may be a dict."""
     if unknown := settings.keys() - (known := Config.__dataclass_fields__.keys()):
         raise ValueError(f"{min(unknown)!r} is not a setting; those are: {', '.join(known)}")
@@ -115,34 +114,3 @@ def keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def to_stored(value: Any) -> Any:
-    """A config as a manifest has it: without this machine's limit, and with JSON's numbers."""
-    if isinstance(value, Config):
-        names = [name for name in vars(value) if name not in ("memory_limit", "ssd_path")]
-        return {name: to_stored(getattr(value, name)) for name in names}
-    if isinstance(value, Optimizer):
-        name = next(name for name, rule in _RULES.items() if isinstance(value, rule))
-        return {"name": name} | {key: to_stored(item) for key, item in vars(value).items()}
-    if isinstance(value, tuple):
-        return [to_stored(item) for item in value]
-    if isinstance(value, np.generic):
-        return to_stored(value.item())
-    return str(value) if value in (math.inf, -math.inf) else value
-
-
-def from_stored(stored: dict[str, Any]) -> dict[str, Any]:
-    """The settings that `to_stored` was given, as far as this release has them, for `keywords`."""
-    settings = _arguments.known_fields(Config, _with_infinities(stored))
-    for key in ("optimizer", "embedx_optimizer"):
-        if (rule := settings.get(key)) and rule["name"] in _RULES:
-            known = _arguments.known_fields(_RULES[rule["name"]], rule)
-            settings[key] = known | {"name": rule["name"]}
-    return settings
-
-
-def _with_infinities(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_infinities(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_infinities(item) for item in value]
-    return float(value) if value in ("inf", "-inf") else value

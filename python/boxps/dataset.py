@@ -15,15 +15,15 @@ from boxps._distributed import inputs
 from boxps._phases import JOIN_PHASE
 from boxps._sources import formats, schema
 from boxps._sources.files import CsvOpener
-from boxps._sources.settings import ReadSettings, UsedSlot
+from boxps._sources.settings import Bookmark, ReadSettings, UsedSlot
+from boxps._sources.turns import Turns
 from boxps.errors import DataWarning, StateError
 from boxps.wrapper import BoxWrapper, _registry
 
-# The whole files that have been read, the records of the next, and the digest of those.
-Bookmark = tuple[int, int, int]
+__all__ = ["BoxPS", "BoxPSDataset", "DatasetFactory", "LoadReport"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadReport:
     """What the latest load found on all ranks, and how long it took.
 
@@ -273,7 +273,7 @@ class BoxPSDataset(DatasetSettings):
         is_shared = inputs.is_shared(ranks, source, settings, self._shared_input)
 
         def open_reader() -> _core.Reader:
-            turns = inputs.Turns(ranks.rank, ranks.count) if is_shared else inputs.Turns()
+            turns = Turns(ranks.rank, ranks.count) if is_shared else Turns()
             opened, csv = source.inputs(settings, turns), CsvOpener(settings)
             return _core.Reader(opened, settings, csv, hook, start, ranks.native, is_shared)
 

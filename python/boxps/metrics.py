@@ -1,19 +1,19 @@
 """Streaming metrics under PaddleBox's names. `docs/metrics.md` defines them."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
 from boxps._distributed.ranks import Ranks
+from boxps._variables import Fields, read_floats, read_ids
 
 __all__ = ["Metric", "MetricMsg", "UserMetricMsg"]
 
-METHODS = (
+_METHODS = (
     "AucCalculator",
     "MaskAucCalculator",
     "CmatchRankAucCalculator",
@@ -21,18 +21,10 @@ METHODS = (
     "CmatchRankMaskAucCalculator",
     "WuAucCalculator",
 )
-BUCKETS = 1_000_000
+_BUCKETS = 1_000_000
 
 # PaddleBox's AUC of records that do not have both labels.
 _NO_AUC = -0.5
-
-
-class Fields(Protocol):
-    """Variables by name, as a dict or a `Batch` has them."""
-
-    def __getitem__(self, name: str, /) -> Any: ...
-    def __contains__(self, name: object, /) -> bool: ...
-    def keys(self) -> Iterable[str]: ...
 
 
 class _Figures(NamedTuple):
@@ -103,10 +95,10 @@ class Metric:
         uid_varname: str = "",
         cmatch_rank_group: str = "",
         ignore_rank: bool = False,
-        bucket_size: int = BUCKETS,
+        bucket_size: int = _BUCKETS,
     ) -> None:
-        if method not in METHODS:
-            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+        if method not in _METHODS:
+            raise ValueError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
 
         def text(name: str, value: str, is_used: bool = True) -> str:
             if not _arguments.instance(name, value, str).strip() and is_used:
@@ -158,8 +150,6 @@ class Metric:
         return ranks.decide("a metric's figures", lambda: self._native.figures(True))
 
     def _move_to_first(self, ranks: Ranks) -> None:
-        if ranks.is_alone:
-            return
         parts = [np.empty(0, np.uint64)] * ranks.count
         if not ranks.is_first:
             parts[0] = self._native.state()
@@ -197,24 +187,9 @@ class Metric:
         return self._native.sample(
             [read_floats(fields, name) for name in named.predictions],
             read_floats(fields, named.label),
-            _read_ids(fields, named.cmatch_rank) if named.cmatch_rank else None,
+            read_ids(fields, named.cmatch_rank) if named.cmatch_rank else None,
             read_floats(fields, named.mask) if named.mask else None,
-            _read_ids(fields, named.uid) if named.uid else None,
+            read_ids(fields, named.uid) if named.uid else None,
         )
 
 
-def read_floats(fields: Fields, name: str) -> NDArray[np.float32]:
-    values = _read(fields, name)
-    # A label of -1 is read as a uint64, and should be named as what it was.
-    signed = values.view(np.int64) if values.dtype == np.uint64 else values
-    return _arguments.floats(repr(name), signed, np.float32, 1)
-
-
-def _read_ids(fields: Fields, name: str) -> NDArray[np.uint64]:
-    return _arguments.bits(repr(name), _read(fields, name))
-
-
-def _read(fields: Fields, name: str) -> NDArray[Any]:
-    if name not in fields:
-        raise ValueError(f"there is no variable {name!r}; there are: {', '.join(fields.keys())}")
-    return _arguments.per_record(repr(name), fields[name])

@@ -18,9 +18,10 @@ from boxps._saving import Commit, Extras, Saved
 from boxps._sources import remote
 from boxps._sources.paths import AnyPath, locate
 from boxps._sources.settings import ReadSettings
+from boxps._stored_config import to_stored
 from boxps._table import MAX_SLOT, Table
 from boxps._tape import Tape
-from boxps.config import Config, to_stored
+from boxps.config import Config
 from boxps.errors import StateError
 
 

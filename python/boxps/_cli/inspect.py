@@ -10,7 +10,8 @@ from boxps._keys import hash_keys
 from boxps._saving import Commit
 from boxps._sources.paths import locate
 from boxps._sources.schema import fold
-from boxps.config import Config, from_stored, keywords
+from boxps._stored_config import from_stored
+from boxps.config import Config, _keywords
 from boxps.errors import CheckpointError
 from boxps.serving import ServingTable
 from boxps.wrapper import BoxWrapper
@@ -75,7 +76,7 @@ def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
             return None
         return ServingTable(options.dir)._native.table
     entry, settings = commit.table, from_stored(commit.notes["config"]) | common.tier(options)
-    config = Config(**keywords(settings))
+    config = Config(**_keywords(settings))
     box = BoxWrapper(
         entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu", sharded=False
     )

@@ -1,29 +1,19 @@
 """Whether the ranks have one input to split among them, or one each."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from boxps import _core
+from boxps._digest import digest_of_json
 from boxps._distributed.ranks import Ranks
 from boxps._sources import schema
 from boxps._sources.settings import ReadSettings
+from boxps._sources.turns import Turns
 from boxps.errors import DataError
 
 _WHAT = "the start of a load"
-
-
-class Turns(NamedTuple):
-    """Which sections of a shared file are this rank's. The core counts the same way."""
-
-    rank: int = 0
-    ranks: int = 1
-
-    def has(self, file: int, section: int) -> bool:
-        return (file + section) % self.ranks == self.rank
 
 
 class Source(schema.Source, Protocol):
@@ -56,10 +46,8 @@ def is_shared(ranks: Ranks, source: Source, settings: ReadSettings, claim: bool 
     if claim is False:
         return False
     # The whole lists travel only if they differ.
-    if (
-        len(set(ranks.gather(_WHAT, lambda: digest([size for _, size in own] if claim else own))))
-        == 1
-    ):
+    compared = [size for _, size in own] if claim else own
+    if len(set(ranks.gather(_WHAT, lambda: digest_of_json(compared)))) == 1:
         return True
     lists = ranks.gather(_WHAT, lambda: own)
     if claim:
@@ -77,10 +65,6 @@ def is_shared(ranks: Ranks, source: Source, settings: ReadSettings, claim: bool 
                     "own data under the same names, call set_shared_input(False)"
                 )
     return False
-
-
-def digest(value: Any) -> str:
-    return hashlib.blake2b(json.dumps(value, default=str).encode(), digest_size=8).hexdigest()
 
 
 def _differ(first: Sequence[Any], other: Sequence[Any]) -> bool:

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from boxps import _core
-from boxps._distributed.inputs import Turns
 from boxps._sources import formats, paths, remote
 from boxps._sources.folder import open_stream
 from boxps._sources.header import read_layout
 from boxps._sources.paths import Location
 from boxps._sources.schema import Header, fold
 from boxps._sources.settings import ReadSettings
+from boxps._sources.turns import Turns
 from boxps.errors import DataError, StateError
 
 # How far into the first file the columns, or the slots of a format of pairs, are looked for.

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from boxps import _core
-from boxps._distributed.inputs import Turns, digest
+from boxps._digest import digest_of_json
 from boxps._sources import arrays, formats, tables
 from boxps._sources.schema import Header, Pick, pick_columns
 from boxps._sources.settings import ReadSettings
+from boxps._sources.turns import Turns
 from boxps.errors import DataError, StateError
 
 _ORIGIN = "the Arrow data"
@@ -112,7 +113,7 @@ class ArrowSource:
         columns = [column for at in positions if (column := table.start(at)) is not None]
         if not any(map(len, columns)):
             return []
-        start = digest([column[: tables.SAMPLE_ROWS].to_pylist() for column in columns])
+        start = digest_of_json([column[: tables.SAMPLE_ROWS].to_pylist() for column in columns])
         return [(f"{_ORIGIN} {start}", 1 if self._once else len(self._data))]
 
     def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]:

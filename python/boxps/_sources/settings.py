@@ -12,6 +12,9 @@ ROLES = (*NAMED_ROLES, *LISTED_ROLES, "split")
 TEXT_OPTIONS = ("delimiter", "quotes", "skip_rows", "decimal_comma", "encoding")
 MAX_BAD_SHARE = 0.1
 
+# The whole files that have been read, the records of the next, and the digest of those.
+Bookmark = tuple[int, int, int]
+
 # A model must not run a command. The rest is about one run, or one file's way of writing records.
 _NOT_STORED = {
     *("pipe_command", "skip_bad_lines", "max_bad_share", "threads"),

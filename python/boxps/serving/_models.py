@@ -11,8 +11,9 @@ from boxps._saving import Commit, Tensors
 from boxps._sources import formats
 from boxps._sources.paths import Location
 from boxps._sources.settings import ReadSettings
+from boxps._stored_config import from_stored
 from boxps._table import Table
-from boxps.config import Config, from_stored, keywords
+from boxps.config import Config, _keywords
 from boxps.errors import StateError
 from boxps.trainer import Trainer, _defaults, _scoring
 from boxps.wrapper import BoxWrapper
@@ -59,7 +60,7 @@ class Export:
 class Checkpoint:
     def __init__(self, commit: Commit, share: Share, threads: int | None) -> None:
         dims = commit.table["embedx_dim"], commit.table["expand_embed_dim"]
-        config = Config(**keywords(from_stored(commit.notes["config"])))
+        config = Config(**_keywords(from_stored(commit.notes["config"])))
         box = BoxWrapper(*dims, config=config, device="cpu", threads=threads, sharded=False)
         box.finalize()
         self._commit, self._tensors = commit, commit.saved().tensors

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from boxps import _arguments
 from boxps._batch import Batch
+from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
-from boxps.metrics import read_floats
 from boxps.torch._embedding import Embedding
 from boxps.torch._optimizer import SparseOptimizer
 

@@ -10,8 +10,8 @@ from boxps import _arguments
 from boxps._batch import Batch
 from boxps._distributed.ranks import Deferred
 from boxps._tape import Held
+from boxps._variables import read_floats
 from boxps.errors import DataError, DeviceError, RankError
-from boxps.metrics import read_floats
 from boxps.torch import _gpu, _lone_optimizers, _replicas
 from boxps.torch._team import team_for
 from boxps.wrapper import BoxWrapper

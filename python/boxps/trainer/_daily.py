@@ -1,6 +1,5 @@
 """Runs a job day by day and pass by pass, so that it can be killed at any moment."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +10,14 @@ from itertools import zip_longest
 from typing import Any
 
 from boxps import _arguments, _core, _saving
+from boxps._digest import digest
 from boxps._saving import Commit, Extras
 from boxps._sources import formats
 from boxps._sources.files import FileSource
 from boxps._sources.folder import is_manifest, move
 from boxps._sources.paths import AnyPath, Location, locate
 from boxps._sources.schema import is_among
-from boxps.config import to_stored
+from boxps._stored_config import to_stored
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError
 from boxps.trainer import _inputs
@@ -308,7 +308,7 @@ class Run:
 
 
 def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest())
+    return int(digest(os.fsencode(text)), 16)
 
 
 def _check_same(commit: Commit, earlier: dict[str, Any], now: dict[str, Any], advice: str) -> None:

@@ -12,9 +12,10 @@ from boxps._batch import Batch
 from boxps._distributed.launch import find_ranks
 from boxps._saving import Commit, Extras, Tensors
 from boxps._sources.paths import AnyPath
-from boxps._sources.settings import ReadSettings
-from boxps.config import from_stored, keywords
-from boxps.dataset import Bookmark, BoxPSDataset
+from boxps._sources.settings import Bookmark, ReadSettings
+from boxps._stored_config import from_stored
+from boxps.config import _keywords
+from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError, StateError
 from boxps.trainer import _defaults
 from boxps.trainer._builtin import FactorizationMachine
@@ -58,7 +59,7 @@ class Trainer:
         if self._recipe.network:
             # Without torch, this fails now and not after the first load.
             import boxps.torch  # noqa: F401
-        settings = replace(_defaults.config(seed), **keywords(config or {}))
+        settings = replace(_defaults.config(seed), **_keywords(config or {}))
         self.box = BoxWrapper(
             self._recipe.dim, 0, config=settings, device=device, threads=threads, sharded=sharded
         )

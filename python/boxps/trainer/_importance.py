@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments
+from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError, StateError
-from boxps.metrics import read_floats
 from boxps.trainer._loop import stepping
 from boxps.trainer._steps import Model, Plan, Variables
 

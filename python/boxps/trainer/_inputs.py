@@ -12,7 +12,7 @@ from boxps import _arguments, _core
 from boxps._distributed.ranks import Ranks
 from boxps._sources import paths, remote
 from boxps._sources.paths import AnyPath, Location
-from boxps.dataset import Bookmark
+from boxps._sources.settings import Bookmark
 from boxps.errors import DataError, DataWarning
 from boxps.trainer._job import DATE
 

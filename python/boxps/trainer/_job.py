@@ -17,7 +17,7 @@ from boxps._sources import remote
 from boxps._sources.feed_description import read_feed_description
 from boxps._sources.paths import AnyPath
 from boxps._sources.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
-from boxps.config import keywords
+from boxps.config import _keywords
 from boxps.trainer import _defaults
 
 DATE = "{date}"
@@ -122,7 +122,7 @@ class Job:
         _arguments.number("wait", self.wait)
         try:
             replace(
-                _defaults.config(0), **keywords(_arguments.instance("config", self.config, dict))
+                _defaults.config(0), **_keywords(_arguments.instance("config", self.config, dict))
             )
         except TypeError as error:
             # The settings may come from a file, where a wrong type is a wrong value.

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps._batch import Batch
+from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
-from boxps.metrics import read_floats
 from boxps.trainer import _defaults
 from boxps.trainer._fit import Trainer
 from boxps.trainer._loop import infer_from_dataset
