@@ -174,3 +174,15 @@ def test_a_cancelled_load_ends_its_command(box, dataset, tmp_path):
     assert os.getpgid(shell) == shell
     data.release_memory()
     wait_until(lambda: not Path(f"/proc/{shell}").exists())
+
+
+@pytest.mark.cpu_only
+def test_a_refused_load_leaves_the_slots_that_a_model_is_saved_with(box, dataset, tmp_path):
+    data = dataset(box, random_records(0, 5))
+    data.begin_pass()
+    data.set_use_var([Slot("other")])
+    with pytest.raises(boxps.StateError):
+        data.load_into_memory()
+    data.end_pass()
+    box.save(tmp_path / "model")
+    assert boxps._saving.open_commit(tmp_path / "model").notes["schema"]["embedded"] == ["a", "b"]

@@ -65,7 +65,7 @@ def test_pooling_and_its_step_match_embedding_bag(dataset, dims, pooling, slots)
     for slot in slots or "ab":
         keys, offsets = bag_inputs(batch[slot])
         factors = torch.tensor(batch["w"].values) if weight and slot == "b" else None
-        options = {"mode": embedding.pooling, "per_sample_weights": factors}
+        options = {"mode": embedding._pooling, "per_sample_weights": factors}
         expected.append(functional.embedding_bag(keys, weights, offsets[:-1], **options))
     pooled, expected = embedding(batch), torch.stack(expected, 1)
     torch.testing.assert_close(pooled, expected)
@@ -156,7 +156,7 @@ def test_a_grad_scaler_steps_both_parts_or_neither(dataset, overflow):
     weight = torch.nn.Parameter(torch.ones(()))
 
     def step(embedding, losses):
-        optimizer = SparseOptimizer(embedding.box, torch.optim.SGD([weight], 0.25))
+        optimizer = SparseOptimizer(embedding._box, torch.optim.SGD([weight], 0.25))
         scaler = torch.amp.GradScaler("cpu", init_scale=1024)
         factors = [torch.inf if overflow == part else 1 for part in ("sparse", "dense")]
         scaler.scale(sum(losses) * factors[0] + weight * factors[1]).backward()

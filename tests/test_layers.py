@@ -97,7 +97,7 @@ def test_rank_attention_matches_its_formula(max_rank):
             sum((x[row] @ blocks[own - 1, rank - 1] for rank, row in pairs), torch.zeros(5))
         )
     same_gradients(layer(x, matrix.numpy()), torch.stack(rows), [x, layer.rank_param])
-    layer.input_grad = False
+    layer._input_grad = False
     layer(x, matrix).sum().backward()
     assert x.grad is None
     with pytest.raises(ValueError, match="outside the batch"):

@@ -149,8 +149,8 @@ def test_shuffles_are_seeded_and_keep_records_whole(box, dataset):
     records = random_records(0, 500)
     data = dataset(box, records, batch_size=64)
 
-    def order(*seed):
-        data.local_shuffle(*seed)
+    def order(seed=None):
+        data.local_shuffle(seed=seed)
         return [list(record) for record in zip(column(data, "a"), column(data, "b"), strict=True)]
 
     first, second = order(), order()
@@ -165,7 +165,7 @@ def test_shuffles_are_uniform(box, dataset):
     data, orders = dataset(box, RECORDS[:3]), Counter()
     data.begin_pass()
     for seed in range(3000):
-        data.local_shuffle(seed)
+        data.local_shuffle(seed=seed)
         orders[tuple(next(iter(data))["a"].values)] += 1
     assert len(orders) == 6
     assert all(420 < count < 580 for count in orders.values())

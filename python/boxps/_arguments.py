@@ -96,6 +96,11 @@ def date(text: str) -> datetime.date:
         raise ValueError(f"{text!r} is not a date: {error}") from None
 
 
+def days(day: datetime.date | None) -> int | None:
+    """Since 1970, as the core counts them."""
+    return None if day is None else (day - EPOCH).days
+
+
 def array(values: Any) -> NDArray[Any]:
     """Also takes a torch tensor, on any device and with any gradient, without importing torch."""
     if hasattr(values, "detach"):

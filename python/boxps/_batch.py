@@ -52,10 +52,10 @@ class Batch:
 
     __slots__ = ("_box", "_cvm", "_device", "_native", "_rank_offset")
 
-    def __init__(self, native: _core.Batch, box: BoxWrapper, rank_offset: RankOffset) -> None:
-        self._native = native
-        self._box = box
-        self._rank_offset = rank_offset
+    def __init__(self, _native: _core.Batch, _box: BoxWrapper, _rank_offset: RankOffset) -> None:
+        self._native = _native
+        self._box = _box
+        self._rank_offset = _rank_offset
         # The shows and clicks that a CVM layer was given for these records.
         self._cvm: torch.Tensor | None = None
         self._device: torch.device | None = None

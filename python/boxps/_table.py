@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
 from boxps._distributed.ranks import ALONE, Ranks
-from boxps._distributed.rows import Route, Update, push
+from boxps._distributed.rows import ShardedRows, Update
 from boxps.errors import StateError
 from boxps.optim import Optimizer
 
@@ -35,11 +35,11 @@ class Table:
     other calls together and in one order, each with any keys.
     """
 
-    def __init__(self, native: _core.Table, ranks: Ranks = ALONE) -> None:
-        if not isinstance(native, _core.Table):
+    def __init__(self, _native: _core.Table, _ranks: Ranks = ALONE) -> None:
+        if not isinstance(_native, _core.Table):
             raise TypeError("a Table is not made directly; use boxps.BoxWrapper(...).table")
-        self._native, self._ranks = native, ranks
-        self._width = native.embedx_dim + native.expand_embed_dim
+        self._native, self._ranks = _native, _ranks
+        self._width = _native.embedx_dim + _native.expand_embed_dim
 
     def __len__(self) -> int:
         """The number of keys that have been pushed and not removed."""
@@ -52,15 +52,8 @@ class Table:
     def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
         """Rows [n, 3 + D + E]: show, click, embed_w, embedx, expand. An unknown key gives zeros."""
         keys = _arguments.bits("keys", keys)
-        if self._ranks.is_alone:
-            return self._pull_own(keys)
-        with self._ranks.calling:
-            route = Route(self._ranks, what := "table.pull", keys)
-            return route.back(self._ranks.together(what, lambda: self._pull_own(route.keys)))
-
-    def _pull_own(self, keys: NDArray[np.uint64]) -> NDArray[np.float32]:
         rows = np.empty((len(keys), 3 + self._width), np.float32)
-        self._native.pull(keys, rows)
+        self._rows().pull(keys, rows)
         return rows
 
     def push(
@@ -99,20 +92,11 @@ class Table:
             None if clicks is None else _arguments.floats("clicks", clicks, np.float64, 1),
             None if slots is None else slots.astype(np.uint32),
         )
-        if self._ranks.is_alone:
-            self._native.push(update)
-        else:
-            with self._ranks.calling:
-                push(self._native, self._ranks, update)
+        self._rows().push(update)
 
     def remove(self, keys: ArrayLike) -> int:
         """Removes the keys, and returns how many of them existed."""
-        keys = _arguments.bits("keys", keys)
-        if self._ranks.is_alone:
-            return self._native.remove(keys)
-        with self._ranks.calling:
-            own = Route(self._ranks, what := "table.remove", keys).keys
-            return sum(self._ranks.gather(what, lambda: self._native.remove(own)))
+        return self._rows().remove(_arguments.bits("keys", keys))
 
     def to_arrow(self) -> pa.Table:
         """A copy of every row at one moment, sorted by key. `docs/table.md` lists the columns."""
@@ -157,10 +141,8 @@ class Table:
             table_id: The number of the folder within `dir`.
             skip_bad_lines: Warn of them, as of rows that have diverged to `nan`, and go on.
         """
-        folder, skips = (
-            _arguments.local_path("dir", dir),
-            _arguments.flag("skip_bad_lines", skip_bad_lines),
-        )
+        folder = _arguments.local_path("dir", dir)
+        skips = _arguments.flag("skip_bad_lines", skip_bad_lines)
         format = _paddle_format(accessor, optimizer, embedx_optimizer, table_id)
         rows, skipped = self._ranks.together(
             "table.import_paddle", lambda: _core.import_paddle(self._native, folder, format, skips)
@@ -203,6 +185,9 @@ class Table:
     def __repr__(self) -> str:
         dims = f"{self._native.embedx_dim} + {self._native.expand_embed_dim}"
         return f"<boxps.Table of {len(self)} keys, dim {dims}>"
+
+    def _rows(self) -> _core.Table | ShardedRows:
+        return self._native if self._ranks.is_alone else ShardedRows(self._native, self._ranks)
 
     def _check_whole(self, user: str) -> None:
         if not self._ranks.is_alone:

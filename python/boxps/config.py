@@ -112,5 +112,3 @@ def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"{key} must be one of {', '.join(_RULES)}, not {name!r}")
             result[key] = _RULES[name](**options)
     return result
-
-

@@ -6,19 +6,19 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import Self
+from typing import NamedTuple, Self
 
-from boxps import _arguments, _core, _events, _records_hook
+from boxps import _arguments, _core, _events, _open_wrappers, _records_hook
 from boxps._batch import Batch
 from boxps._dataset_settings import DatasetSettings
 from boxps._distributed import inputs
 from boxps._phases import JOIN_PHASE
-from boxps._sources import formats, schema
+from boxps._sources import schema
 from boxps._sources.files import CsvOpener
 from boxps._sources.settings import Bookmark, ReadSettings, UsedSlot
 from boxps._sources.turns import Turns
 from boxps.errors import DataWarning, StateError
-from boxps.wrapper import BoxWrapper, _registry
+from boxps.wrapper import BoxWrapper
 
 __all__ = ["BoxPS", "BoxPSDataset", "DatasetFactory", "LoadReport"]
 
@@ -44,6 +44,11 @@ class LoadReport:
     skipped_examples: list[str]
     parse_seconds: float
     feed_seconds: float
+
+
+class _Reader(NamedTuple):
+    native: _core.Reader
+    settings: ReadSettings
 
 
 class BoxPSDataset(DatasetSettings):
@@ -76,6 +81,7 @@ class BoxPSDataset(DatasetSettings):
 
     @property
     def load_report(self) -> LoadReport:
+        """What the latest load found."""
         return LoadReport(**self._native.report())
 
     def set_current_phase(self, current_phase: int) -> None:
@@ -87,25 +93,39 @@ class BoxPSDataset(DatasetSettings):
 
     def load_into_memory(self) -> None:
         """Replaces the records with those of the files, and gives their keys rows."""
-        BoxPS(self).load_into_memory()
+        self.preload_into_memory()
+        try:
+            self._wait()
+        except BaseException:
+            # Ctrl-C ends only the wait, and nobody is left to wait for this load.
+            self.release_memory()
+            raise
 
     def preload_into_memory(self) -> None:
         """Starts `load_into_memory` in the background."""
-        BoxPS(self).preload_into_memory()
+        self._preload(self._reader(), None)
 
     def wait_preload_done(self) -> None:
         """Waits for the preload, and raises its error if it had one."""
-        BoxPS(self).wait_feed_pass_done()
+        self._wait()
 
     def begin_pass(self) -> None:
         """Opens the pass. It sees all earlier updates, however long ago it was loaded."""
-        BoxPS(self).begin_pass()
+        self._native.begin_pass(_arguments.days(self._date))
+        try:
+            _events.fire(self._hook_owners(), "pass_begin", self)
+        except BaseException:
+            if self._native.has_open_pass():
+                self._native.end_pass(False)
+            raise
 
     def end_pass(self, need_save_delta: bool = True) -> None:
         """Closes the pass and lets go of its rows. The records stay."""
-        BoxPS(self).end_pass(need_save_delta)
+        self._native.end_pass(_arguments.flag("need_save_delta", need_save_delta))
+        self._bind()._tape.end_pass()
+        _events.fire(self._hook_owners(), "pass_end", self)
 
-    def local_shuffle(self, seed: int | None = None) -> None:
+    def local_shuffle(self, *, seed: int | None = None) -> None:
         """Puts the records, or whole page views, in a random order for later iterations.
 
         The order depends only on the records and on `seed`. Without one, it depends on the
@@ -137,7 +157,16 @@ class BoxPSDataset(DatasetSettings):
         Each call starts from the records as they were loaded, so an empty list brings those back.
         It needs `box.initialize_auc_runner`, and then first flips the phase, or `set_fea_eval`.
         """
-        BoxPS(self).slots_shuffle(slots)
+        names, box = _arguments.names("slots", slots), self._bind()
+        if box._auc_runner is not None:
+            self._native.replace_slots(names, box._auc_runner.reservoirs, None, 0)
+            box.flip_phase()
+        elif self._candidate_size is not None:
+            self._native.replace_slots(names, None, self._candidate_size, box.config.seed)
+        else:
+            raise StateError(
+                "slots_shuffle needs box.initialize_auc_runner() or set_fea_eval() first"
+            )
 
     def release_memory(self) -> None:
         """Drops the records, or cancels the preload."""
@@ -180,7 +209,7 @@ class BoxPSDataset(DatasetSettings):
             # A last pass may hold nothing but skipped lines, which must still be reported.
             while (report := self.load_report).records or report.skipped_lines:
                 self.begin_pass()
-                spare.preload(self._bind()._native, reader, pass_rows)
+                spare.preload(self._bind()._native, reader.native, pass_rows)
                 yield self
                 if self._turn is not turn:
                     raise StateError("the dataset was loaded anew in the middle of passes()")
@@ -196,9 +225,12 @@ class BoxPSDataset(DatasetSettings):
                     self._end_any_pass()
                     self.release_memory()
 
-    def _preload(self, reader: _core.Reader, limit: int | None) -> object:
-        box = self._bind()
-        self._native.preload(box._native, reader, limit)
+    def _preload(self, reader: _Reader, limit: int | None) -> object:
+        box, settings = self._bind(), reader.settings
+        self._native.preload(box._native, reader.native, limit)
+        self._on_trial = None
+        if box._schema is None or not (settings.is_scoring or settings.unlabelled):
+            self._on_trial, box._schema = (settings, box._schema), settings
         box._has_loaded, self._turn = True, object()
         self._load_has_hook = bool(_events.ids(self._hook_owners(), "records_loaded"))
         return self._turn
@@ -216,23 +248,8 @@ class BoxPSDataset(DatasetSettings):
             raise
         self._on_trial = None
         if trial is not None and (trial[1] is None or trial[1].slots != trial[0].slots):
-            self._warn_of_columns(trial[0])
-
-    def _warn_of_columns(self, settings: ReadSettings) -> None:
-        doubts = [
-            f"there is no column {pattern!r} to ignore"
-            for pattern in settings.ignore
-            if not any(schema.is_among(slot.name, [pattern]) for slot in settings.slots)
-            and settings.format != "criteo"
-        ]
-        if settings.is_inferred and settings.format in formats.TABLES and not settings.is_scoring:
-            doubts += [
-                f"the column {name!r} is nearly unique in each record, as a row id is, and so of "
-                "little use; name it with --ignore, or with --dense if it is a quantity"
-                for name in self._native.nearly_unique_slots()
-            ]
-        for doubt in doubts:
-            warnings.warn(doubt, DataWarning, stacklevel=2)
+            for doubt in schema.doubts(trial[0], self._native.nearly_unique_slots):
+                warnings.warn(doubt, DataWarning, stacklevel=1)
 
     def _end_any_pass(self) -> None:
         if self._native.has_open_pass():
@@ -264,7 +281,7 @@ class BoxPSDataset(DatasetSettings):
     def _used_slots(self) -> list[UsedSlot]:
         return self._read_settings().used_slots()
 
-    def _reader(self, start: Bookmark | None = None) -> _core.Reader:
+    def _reader(self, start: Bookmark | None = None) -> _Reader:
         settings, hook, box = self._read_settings(), None, self._bind()
         if ids := _events.ids(self._hook_owners(), "records_loaded"):
             _records_hook.check_not_inside()
@@ -277,15 +294,11 @@ class BoxPSDataset(DatasetSettings):
             opened, csv = source.inputs(settings, turns), CsvOpener(settings)
             return _core.Reader(opened, settings, csv, hook, start, ranks.native, is_shared)
 
-        reader = ranks.together("the opening of a load", open_reader)
-        self._on_trial = None
-        if box._schema is None or not (settings.is_scoring or settings.unlabelled):
-            self._on_trial, box._schema = (settings, box._schema), settings
-        return reader
+        return _Reader(ranks.together("the opening of a load", open_reader), settings)
 
     def _bind(self) -> BoxWrapper:
         if self._box is None:
-            self._box = _registry.only_wrapper()
+            self._box = _open_wrappers.only(lambda: BoxWrapper(8, 0))
             if self._early_phase is not None:
                 self._box.set_phase(self._early_phase)
         return self._box
@@ -317,61 +330,34 @@ class BoxPS:
 
     def load_into_memory(self) -> None:
         """Parses the files and gives their keys rows. After an error the dataset is empty."""
-        self.preload_into_memory()
-        try:
-            self.wait_feed_pass_done()
-        except BaseException:
-            # Ctrl-C ends only the wait, and nobody is left to wait for this load.
-            self._dataset.release_memory()
-            raise
+        self._dataset.load_into_memory()
 
     def preload_into_memory(self) -> None:
         """Starts `load_into_memory` in the background."""
-        self._dataset._preload(self._dataset._reader(), None)
+        self._dataset.preload_into_memory()
 
     def wait_feed_pass_done(self) -> None:
         """Waits for the preload, and raises its error if it had one."""
-        self._dataset._wait()
+        self._dataset.wait_preload_done()
 
     def begin_pass(self) -> None:
         """Opens the pass. A wrapper has one open pass at most."""
-        data = self._dataset
-        data._native.begin_pass(
-            None if data._date is None else (data._date - _arguments.EPOCH).days
-        )
-        try:
-            _events.fire(data._hook_owners(), "pass_begin", data)
-        except BaseException:
-            if data._native.has_open_pass():
-                data._native.end_pass(False)
-            raise
+        self._dataset.begin_pass()
 
     def end_pass(self, need_save_delta: bool = True) -> None:
         """Closes the pass. Without `need_save_delta`, its changes wait for a later pass's delta."""
-        data = self._dataset
-        data._native.end_pass(_arguments.flag("need_save_delta", need_save_delta))
-        data._bind()._tape.end_pass()
-        _events.fire(data._hook_owners(), "pass_end", data)
+        self._dataset.end_pass(need_save_delta)
 
     def slots_shuffle(self, slots: Iterable[str]) -> None:
         """As the dataset's `slots_shuffle`."""
-        data, names = self._dataset, _arguments.names("slots", slots)
-        box = data._bind()
-        if box._auc_runner is not None:
-            data._native.replace_slots(names, box._auc_runner.reservoirs, None, 0)
-            box.flip_phase()
-        elif data._candidate_size is not None:
-            data._native.replace_slots(names, None, data._candidate_size, box.config.seed)
-        else:
-            raise StateError(
-                "slots_shuffle needs box.initialize_auc_runner() or set_fea_eval() first"
-            )
+        self._dataset.slots_shuffle(slots)
 
 
 class DatasetFactory:
     """Makes a dataset by the name of its class, as in Paddle."""
 
     def create_dataset(self, datafeed_class: str = "BoxPSDataset") -> BoxPSDataset:
+        """A new dataset, which finds its wrapper at its first load."""
         if datafeed_class != "BoxPSDataset":
             raise ValueError(f"unknown dataset class {datafeed_class!r}; use 'BoxPSDataset'")
         return BoxPSDataset()

@@ -1,5 +1,16 @@
 """The exceptions that boxps raises besides Python's own."""
 
+__all__ = [
+    "BoxPSError",
+    "CheckpointError",
+    "DataError",
+    "DataWarning",
+    "DeviceError",
+    "MemoryLimitError",
+    "RankError",
+    "StateError",
+]
+
 
 class BoxPSError(Exception):
     """The root of all boxps exceptions."""

@@ -191,5 +191,3 @@ class Metric:
             read_floats(fields, named.mask) if named.mask else None,
             read_ids(fields, named.uid) if named.uid else None,
         )
-
-

@@ -2,30 +2,28 @@
 
 import datetime
 import os
-import threading
-import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from boxps import _arguments, _core, _events, _saving
+from boxps import _arguments, _events, _open_wrappers, _saving
 from boxps._batch import Batch, Pull
 from boxps._distributed import launch
 from boxps._phases import Phases
-from boxps._saving import Commit, Extras, Saved
+from boxps._saving import Saved
 from boxps._sources import remote
-from boxps._sources.paths import AnyPath, locate
 from boxps._sources.settings import ReadSettings
-from boxps._stored_config import to_stored
 from boxps._table import MAX_SLOT, Table
 from boxps._tape import Tape
+from boxps._wrapper_saving import WrapperSaving
 from boxps.config import Config
 from boxps.errors import StateError
 
+__all__ = ["BoxWrapper"]
 
-class BoxWrapper(Phases):
+
+class BoxWrapper(Phases, WrapperSaving):
     """An embedding table, and the device on which passes train it.
 
     Several wrappers can live side by side.
@@ -53,12 +51,14 @@ class BoxWrapper(Phases):
     ) -> None:
         super().__init__()
         self._config = Config() if config is None else _arguments.instance("config", config, Config)
-        embedx_dim = _arguments.integer("embedx_dim", embedx_dim, 0)
-        expand_embed_dim = _arguments.integer("expand_embed_dim", expand_embed_dim, 0)
+        dims = (
+            _arguments.integer("embedx_dim", embedx_dim, 0),
+            _arguments.integer("expand_embed_dim", expand_embed_dim, 0),
+        )
         _arguments.instance("device", device, str)
         threads = None if threads is None else _arguments.integer("threads", threads, 1)
         self._ranks = launch.find_ranks(sharded)
-        self._native = self._open((embedx_dim, expand_embed_dim), self._config, device, threads)
+        self._native = launch.open_share(self._ranks, dims, self._config, device, threads)
         self._table = Table(self._native.table, self._ranks)
         # A ready-made network calls other ranks as it runs, and any function may hide one.
         self._has_network = False
@@ -69,15 +69,16 @@ class BoxWrapper(Phases):
         self._omitted: list[str] = []
         self._hooks: _events.Attached = {}
         self._tape = Tape()
-        with _registry.lock:
-            _registry.wrappers.add(self)
+        _open_wrappers.add(self)
 
     @property
     def table(self) -> Table:
+        """The rows, by raw key. It stays usable after `finalize`."""
         return self._table
 
     @property
     def config(self) -> Config:
+        """How the table learns."""
         return self._config
 
     @property
@@ -98,10 +99,12 @@ class BoxWrapper(Phases):
 
     @property
     def embedx_dim(self) -> int:
+        """D, the width of a key's main vector."""
         return self._native.table.embedx_dim
 
     @property
     def expand_embed_dim(self) -> int:
+        """E, the width of its second one."""
         return self._native.table.expand_embed_dim
 
     @property
@@ -146,98 +149,6 @@ class BoxWrapper(Phases):
             raise
         self._slot_ids, self._omitted = slot_ids, omitted
         return saved
-
-    def save(
-        self,
-        dir: AnyPath,
-        *,
-        tensors: Mapping[str, Any] | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        full: bool = False,
-    ) -> str:
-        """Commits a checkpoint, all or nothing, and returns a one-line report.
-
-        If the folder has this table's previous checkpoint, only what has changed is written.
-
-        Args:
-            dir: It is created if need be, and keeps the config's `keep_checkpoints` latest.
-            tensors: Arrays or torch tensors by name, such as `boxps.torch.state_tensors` gives.
-            metadata: Plain JSON values by name, such as the position in the data.
-            full: Write every row, so that it shares no file with earlier checkpoints.
-
-        Raises:
-            CheckpointError: It cannot be written. Earlier checkpoints are whole.
-        """
-        extras, is_full = self._extras(tensors, metadata), _arguments.flag("full", full)
-        with _saving.for_writing(dir, self._ranks) as folder:
-            return _saving.report("checkpoint", dir, self._save(folder, extras, is_full))
-
-    def load(self, dir: AnyPath, *, commit: int | None = None) -> Saved:
-        """Replaces the table with a checkpoint, and returns its tensors and metadata.
-
-        The wrapper keeps its config, which must have the checkpoint's kinds of optimizer.
-
-        Args:
-            dir: A folder of `save`, or a batch model of `save_base`.
-            commit: The number of an earlier checkpoint that the folder still keeps.
-
-        Raises:
-            CheckpointError: A file is damaged, or the model does not fit. Nothing has changed.
-        """
-        self._native.check_usable()
-        if commit is None:
-            return _saving.read_latest(dir, self._load, self._ranks)
-        return self._load(_saving.open_commit(dir, commit, self._ranks))
-
-    def save_base(
-        self,
-        batch_model_path: AnyPath,
-        xbox_model_path: AnyPath,
-        date: str = "",
-        *,
-        tensors: Mapping[str, Any] | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        dtype: str = "float32",
-    ) -> str:
-        """Saves a checkpoint and a base for serving, of one moment. Returns a one-line report.
-
-        Args:
-            batch_model_path: As for `save`.
-            xbox_model_path: Another folder, for the keys that pass the config's thresholds.
-            date: `"YYYYMMDD"`. If it is later than the last, every key first gains an unseen day.
-            tensors: With `metadata`, as for `save`. They go into both.
-            dtype: Or `"float16"`, for the vectors of the base and of the deltas that follow it.
-        """
-        day = None if date == "" else _arguments.date(date)
-        if dtype not in ("float32", "float16"):
-            raise ValueError(f"dtype must be 'float32' or 'float16', not {dtype!r}")
-        if locate(batch_model_path).absolute() == locate(xbox_model_path).absolute():
-            raise ValueError("the batch model and the xbox model each need a folder of their own")
-        extras = self._extras(tensors, metadata)
-        with (
-            _saving.for_writing(batch_model_path, self._ranks) as batch,
-            _saving.for_writing(xbox_model_path, self._ranks) as xbox,
-        ):
-            base, checkpoint = self._save_base([xbox, batch], [extras] * 2, day, dtype == "float16")
-        first = _saving.report("base", xbox_model_path, base)
-        return f"{first}; {_saving.report('checkpoint', batch_model_path, checkpoint)}"
-
-    def save_delta(
-        self,
-        xbox_model_path: AnyPath,
-        *,
-        tensors: Mapping[str, Any] | None = None,
-        metadata: Mapping[str, Any] | None = None,
-    ) -> str:
-        """Exports what serving lacks since the last base or delta. Returns a one-line report.
-
-        That is the removals, and the keys that pass the config's thresholds and have changed up to
-        the latest `end_pass(True)`. The keywords are `save`'s.
-        """
-        extras = self._extras(tensors, metadata)
-        with _saving.for_writing(xbox_model_path, self._ranks) as folder:
-            figures = _core.save_delta(self._native.table, folder, extras, False, None)
-        return _saving.report("delta", xbox_model_path, figures)
 
     def shrink_table(self) -> int:
         """Decays all counts once, removes the keys that are then too rare or too long unseen, and
@@ -342,62 +253,6 @@ class BoxWrapper(Phases):
         rank = "" if self._ranks.is_alone else f", rank {self.rank} of {self.ranks}"
         return f"<boxps.BoxWrapper({dims}) on {self.device}, {host}{rank}>"
 
-    def _open(
-        self, dims: tuple[int, int], config: Config, device: str, threads: int | None
-    ) -> _core.BoxWrapper:
-        if (ranks := self._ranks).is_alone:
-            return _core.BoxWrapper(*dims, config, device, threads, None)
-
-        def open_share() -> _core.BoxWrapper:
-            own = launch.gpu_of_rank(ranks) if device == "cuda" else device
-            cores = threads or launch.threads_of_rank()
-            return _core.BoxWrapper(*dims, config, own, cores, ranks.native)
-
-        ranks.check_same("a wrapper's settings", {"the width": dims, **to_stored(config)})
-        native = ranks.together("the making of a wrapper", open_share)
-        ranks.transport.use_gpu(ranks, native.ordinal)
-        return native
-
-    def _extras(
-        self,
-        tensors: Mapping[str, Any] | None,
-        metadata: Mapping[str, Any] | None,
-        trainer: dict[str, Any] | None = None,
-    ) -> Extras:
-        self._native.check_usable()
-        return Extras(
-            _saving.to_json("the config", to_stored(self._config)),
-            _saving.to_json("slots", self._schema and self._schema.stored()),
-            _saving.to_json("the trainer's state", trainer),
-            _saving.encode_metadata(metadata),
-            _saving.encode_tensors(tensors),
-        )
-
-    def _save(
-        self, folder: _core.Folder, extras: Extras, is_full: bool = False
-    ) -> tuple[int, int, int, int]:
-        keep = self._config.keep_checkpoints
-        return _core.save(self._native.table, folder, extras, keep, is_full)
-
-    def _save_base(
-        self,
-        folders: list[_core.Folder],
-        extras: list[Extras],
-        date: datetime.date | None,
-        is_float16: bool,
-    ) -> list[tuple[int, int, int, int]]:
-        """Each list is for the base and for the checkpoint."""
-        day = None if date is None else (date - _arguments.EPOCH).days
-        keep = self._config.keep_checkpoints
-        return _core.save_base(self._native.table, folders, extras, day, is_float16, keep)
-
-    def _load(self, commit: Commit) -> Saved:
-        saved, stored = commit.saved(), commit.notes["schema"]
-        schema = None if stored is None else ReadSettings.from_stored(stored)
-        _core.load(self._native.table, commit.native)
-        self._schema = schema
-        return saved
-
     def _reconfigure(self, config: Config) -> None:
         """The config decides the layout of a row, so this takes a new table."""
         if config == self._config:
@@ -405,7 +260,7 @@ class BoxWrapper(Phases):
         if self._has_loaded or self._table.total_len():
             raise StateError("a conf_file must come before the wrapper's first load or push")
         dims, old = (self.embedx_dim, self.expand_embed_dim), self._native
-        self._native = self._open(dims, config, self.device, old.threads)
+        self._native = launch.open_share(self._ranks, dims, config, self.device, old.threads)
         self._native.set_test_mode(old.is_testing)
         self._config, self._table._native = config, self._native.table
 
@@ -413,29 +268,3 @@ class BoxWrapper(Phases):
 def _pooled(batch: Batch, slots: Iterable[str] | None) -> Pull:
     names = None if slots is None else _arguments.names("slots", slots)
     return Pull(_arguments.instance("batch", batch, Batch)._native, names)
-
-
-class _Registry:
-    """The wrappers of this process, for datasets that were made without one."""
-
-    def __init__(self) -> None:
-        self.reset(is_forked=False)
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self, is_forked: bool = True) -> None:
-        self.is_forked = is_forked
-        self.lock = threading.RLock()
-        self.wrappers: weakref.WeakSet[BoxWrapper] = weakref.WeakSet()
-
-    def only_wrapper(self) -> BoxWrapper:
-        with self.lock:
-            candidates = [box for box in self.wrappers if box._native.is_usable]
-            if len(candidates) > 1:
-                raise StateError(
-                    f"{len(candidates)} BoxWrappers are open, so the dataset must be told which to "
-                    "use: make it with BoxPSDataset(box), or finalize() the others"
-                )
-            return candidates[0] if candidates else BoxWrapper(8, 0)
-
-
-_registry = _Registry()

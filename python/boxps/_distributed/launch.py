@@ -5,6 +5,8 @@ import sys
 
 from boxps import _arguments, _core
 from boxps._distributed.ranks import ALONE, Ranks
+from boxps._stored_config import to_stored
+from boxps.config import Config
 from boxps.errors import RankError
 
 
@@ -23,11 +25,30 @@ def should_report(error: Exception) -> bool:
     return world is None or isinstance(error, RankError) or bool(world.is_first_to("failure"))
 
 
-def threads_of_rank() -> int:
+def open_share(
+    ranks: Ranks, dims: tuple[int, int], config: Config, device: str, threads: int | None
+) -> _core.BoxWrapper:
+    """This rank's part of a wrapper, which on one rank is all of it."""
+    if ranks.is_alone:
+        return _core.BoxWrapper(*dims, config, device, threads, None)
+    opened: list[_core.BoxWrapper] = []
+
+    def open_own() -> str | None:
+        own = _gpu_of_rank(ranks) if device == "cuda" else device
+        cores = threads or _threads_of_rank()
+        opened.append(_core.BoxWrapper(*dims, config, own, cores, ranks.native))
+        return ranks.transport.identify_gpu(opened[0].ordinal)
+
+    ranks.check_same("a wrapper's settings", {"the width": dims, **to_stored(config)})
+    ranks.transport.use_gpus(ranks.gather("the making of a wrapper", open_own), opened[0].ordinal)
+    return opened[0]
+
+
+def _threads_of_rank() -> int:
     return max(_core.default_threads(None) // max(_variable("LOCAL_WORLD_SIZE", 1), 1), 1)
 
 
-def gpu_of_rank(ranks: Ranks) -> str:
+def _gpu_of_rank(ranks: Ranks) -> str:
     """Ranks share GPUs if there are too few."""
     _, gpus = _core.probe_cuda()
     return f"cuda:{_variable('LOCAL_RANK', ranks.rank) % max(len(gpus), 1)}"

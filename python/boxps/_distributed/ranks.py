@@ -13,19 +13,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps import _core, errors
+from boxps import _core, _failures, errors
 
 if TYPE_CHECKING:
     from boxps._distributed.transport import Transport
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-
-# On other ranks, an error is the first of these that it is.
-_KINDS = (
-    *(errors.DataError, errors.StateError, errors.CheckpointError, errors.MemoryLimitError),
-    *(errors.DeviceError, FileNotFoundError, TimeoutError, OSError, TypeError, ValueError),
-)
 
 
 class Ranks:
@@ -52,13 +46,16 @@ class Ranks:
         try:
             message = json.dumps([make(), None])
         except Exception as error:
-            failure, message = error, json.dumps([None, _describe(error)])
+            failure, message = error, json.dumps([None, _failures.describe(error)])
         replies = list(map(json.loads, self._exchange(what, [message.encode()] * self.count)))
         if failure is not None:
             raise failure
-        for rank, (_, description) in enumerate(replies):
-            if description is not None:
-                raise _revive(rank, *description)
+        for rank, (_, fields) in enumerate(replies):
+            if fields is not None:
+                suffix = f" (on rank {rank})"
+                raise _failures.revive(fields, suffix) or errors.RankError(
+                    f"{fields['error']}: {fields['message']}{suffix}"
+                )
         return [value for value, _ in replies]
 
     def together(self, what: str, work: Callable[[], T]) -> T:
@@ -131,14 +128,3 @@ class Deferred:
                 raise self.error
 
         self._ranks.together(what, check)
-
-
-def _describe(error: Exception) -> tuple[int | None, str, list[Any]]:
-    kind = next((n for n, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
-    where = [error.file, error.line, error.slot] if isinstance(error, errors.DataError) else []
-    return kind, f"{type(error).__name__}: {error}" if kind is None else str(error), where
-
-
-def _revive(rank: int, kind: int | None, message: str, where: list[Any]) -> Exception:
-    make: Callable[..., Exception] = errors.RankError if kind is None else _KINDS[kind]
-    return make(f"{message} (on rank {rank})", *where)

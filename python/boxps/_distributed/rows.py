@@ -21,7 +21,7 @@ class Update(NamedTuple):
 _DEFAULTS = (np.float64(1), np.float64(0), np.uint32(2**32 - 1))
 
 
-class Route:
+class _Route:
     """One rank's keys, by owner. `keys` are those of all ranks that this one owns."""
 
     def __init__(self, ranks: Ranks, what: str, keys: NDArray[np.uint64]) -> None:
@@ -35,25 +35,45 @@ class Route:
         """From a row for each key given, to one for each of `keys`."""
         return np.concatenate(self._send(values))
 
-    def back(self, values: NDArray[Any]) -> NDArray[Any]:
-        by_owner = np.concatenate(self._ranks.trade(self._what, np.split(values, self._origins)))
-        rows = np.empty_like(by_owner)
-        rows[self._order] = by_owner
-        return rows
+    def back(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        by_owner = self._ranks.trade(self._what, np.split(values, self._origins))
+        out[self._order] = np.concatenate(by_owner)
 
     def _send(self, values: NDArray[Any]) -> list[NDArray[Any]]:
         return self._ranks.trade(self._what, np.split(values[self._order], self._ends))
 
 
-def push(table: _core.Table, ranks: Ranks, update: Update) -> None:
-    """One update from the gradients of all ranks, unless any is bad."""
-    what, (keys, grads, *counts) = "table.push", update
-    if not all(ranks.gather(what, lambda: table.accepts(update))):
-        return
-    route = Route(ranks, what, keys)
-    columns = [
-        np.full(len(keys), default) if column is None else column
-        for column, default in zip(counts, _DEFAULTS, strict=True)
-    ]
-    own = Update(route.keys, *map(route.forth, [grads, *columns]))
-    ranks.together(what, lambda: table.push(own))
+class ShardedRows:
+    """The calls of the core's table, on the keys of all ranks."""
+
+    def __init__(self, table: _core.Table, ranks: Ranks) -> None:
+        self._table, self._ranks = table, ranks
+
+    def pull(self, keys: NDArray[np.uint64], out: NDArray[np.float32]) -> None:
+        def pull_own() -> NDArray[np.float32]:
+            rows = np.empty((len(route.keys), out.shape[1]), np.float32)
+            self._table.pull(route.keys, rows)
+            return rows
+
+        with self._ranks.calling:
+            route = _Route(self._ranks, what := "table.pull", keys)
+            route.back(self._ranks.together(what, pull_own), out)
+
+    def push(self, update: Update) -> None:
+        """One update from the gradients of all ranks, unless any is bad."""
+        what, (keys, grads, *counts) = "table.push", update
+        with self._ranks.calling:
+            if not all(self._ranks.gather(what, lambda: self._table.accepts(update))):
+                return
+            route = _Route(self._ranks, what, keys)
+            columns = [
+                np.full(len(keys), default) if column is None else column
+                for column, default in zip(counts, _DEFAULTS, strict=True)
+            ]
+            own = Update(route.keys, *map(route.forth, [grads, *columns]))
+            self._ranks.together(what, lambda: self._table.push(own))
+
+    def remove(self, keys: NDArray[np.uint64]) -> int:
+        with self._ranks.calling:
+            own = _Route(self._ranks, what := "table.remove", keys).keys
+            return sum(self._ranks.gather(what, lambda: self._table.remove(own)))

@@ -48,21 +48,17 @@ class Transport:
         self._failure: str | None = None
         atexit.register(self._close, os.getpid())
 
-    def use_gpu(self, ranks: Ranks, ordinal: int | None) -> None:
-        """Moves the steps to NCCL, which needs a GPU of its own for each rank."""
+    @staticmethod
+    def identify_gpu(ordinal: int | None) -> str | None:
+        """`None` unless NCCL could use it."""
+        if ordinal is None or not dist.is_nccl_available() or ordinal >= torch.cuda.device_count():
+            return None
+        return str(torch.cuda.get_device_properties(ordinal).uuid)
 
-        def identify() -> str | None:
-            if ordinal is None or ordinal >= torch.cuda.device_count():
-                return None
-            return str(torch.cuda.get_device_properties(ordinal).uuid)
-
-        gpus = ranks.gather("the choice of GPUs", identify if dist.is_nccl_available() else str)
-        if (
-            ordinal is not None
-            and all(gpus)
-            and len(set(gpus)) == self.count
-            and self._device.type == "cpu"
-        ):
+    def use_gpus(self, gpus: list[str | None], ordinal: int | None) -> None:
+        """Moves the steps to NCCL, if each rank has identified a GPU of its own."""
+        is_apart = all(gpus) and len(set(gpus)) == self.count
+        if ordinal is not None and is_apart and self._device.type == "cpu":
             self._groups[_STEPS], self._device = _new_group("nccl"), torch.device("cuda", ordinal)
 
     def all_to_all(

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from boxps._sources.schema import Pick
+from boxps._sources.picks import Pick
 from boxps.errors import DataError
 
 # Text as offsets and bytes; floats, and where they stop being exact; the bits of integers,

@@ -8,7 +8,7 @@ import pyarrow.csv
 
 from boxps._sources import arrays
 from boxps._sources.header import Layout
-from boxps._sources.schema import pick_columns
+from boxps._sources.picks import pick_columns
 from boxps._sources.settings import ReadSettings
 
 

@@ -2,11 +2,11 @@
 
 import math
 import os
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from boxps import _arguments
+from boxps._protobuf import message_class
 from boxps._slot import Slot
 
 _DTYPES = {"uint64": "uint64", "float": "float32"}
@@ -39,7 +39,8 @@ def read_feed_description(path: str | os.PathLike[str]) -> list[Slot]:
     _arguments.local_path("a feed description", path)
     try:
         text = Path(path).read_text("utf-8-sig")
-        slots = text_format.Parse(text, _feed()(), allow_unknown_field=True).multi_slot_desc.slots
+        feed = message_class(_MESSAGES, "Feed")()
+        slots = text_format.Parse(text, feed, allow_unknown_field=True).multi_slot_desc.slots
         if not slots:
             raise ValueError("it has no multi_slot_desc with slots")
         marks_use = any(slot.is_used for slot in slots)
@@ -54,11 +55,3 @@ def _slot(slot: Any, is_used: bool) -> Slot:
     # The batch's own dimension is -1.
     dense = math.prod(size for size in slot.shape if size > 0) if slot.is_dense else None
     return Slot(slot.name, _DTYPES[slot.type], dense, is_used)
-
-
-@cache
-def _feed() -> Any:
-    from google.protobuf import descriptor_pb2, message_factory, text_format
-
-    file = text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto())
-    return message_factory.GetMessages([file])["Feed"]

@@ -11,7 +11,8 @@ import pyarrow as pa
 from boxps import _core
 from boxps._digest import digest_of_json
 from boxps._sources import arrays, formats, tables
-from boxps._sources.schema import Header, Pick, pick_columns
+from boxps._sources.picks import Pick, pick_columns
+from boxps._sources.schema import Header
 from boxps._sources.settings import ReadSettings
 from boxps._sources.turns import Turns
 from boxps.errors import DataError, StateError

@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 from boxps import _core
 from boxps._sources import arrays, tables
 from boxps._sources.paths import Location
-from boxps._sources.schema import Header, pick_columns
+from boxps._sources.picks import pick_columns
+from boxps._sources.schema import Header
 from boxps._sources.settings import ReadSettings
 from boxps.errors import DataError
 

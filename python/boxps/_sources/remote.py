@@ -156,6 +156,5 @@ def _connect(site: Site, *_renewed_by: object) -> Any:
         user = f"{'&' if site.query else '?'}user={quote(site.user, '')}" if site.user else ""
         return fs.FileSystem.from_uri(f"{site}/{site.query}{user}")[0]
     user = ":".join(quote(part, "") for part in (site.user, site.password) if part)
-    return fs.FileSystem.from_uri(f"{site.scheme}://{user and user + '@'}{site.host}{site.query}")[
-        0
-    ]
+    uri = f"{site.scheme}://{user and user + '@'}{site.host}{site.query}"
+    return fs.FileSystem.from_uri(uri)[0]

@@ -87,6 +87,23 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
     return _without_answers(settings, source) if settings.unlabelled else settings
 
 
+def doubts(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> list[str]:
+    """What a load has accepted, though it is probably a mistake."""
+    found = [
+        f"there is no column {pattern!r} to ignore"
+        for pattern in settings.ignore
+        if not any(is_among(slot.name, [pattern]) for slot in settings.slots)
+        and settings.format != "criteo"
+    ]
+    if settings.is_inferred and settings.format in formats.TABLES and not settings.is_scoring:
+        found += [
+            f"the column {name!r} is nearly unique in each record, as a row id is, and so of "
+            "little use; name it with --ignore, or with --dense if it is a quantity"
+            for name in nearly_unique()
+        ]
+    return found
+
+
 def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> str:
     # In Paddle, the command's usual job is to turn any file into MultiSlot.
     format = None if own.slots and (own.pipe_command or not source.is_set) else source.format()
@@ -244,53 +261,3 @@ def _count_slots(line: bytes) -> int:
     while at < len(words) and words[at].isdigit() and len(words[at]) < 10:
         at, count = at + 1 + int(words[at]), count + 1
     return count if at == len(words) else 0
-
-
-@dataclass(frozen=True)
-class Pick:
-    """What one column of the core's batch is made of: a position in the header, or a constant."""
-
-    name: str
-    position: int | None
-    constant: int = 0
-
-
-def pick_columns(settings: ReadSettings, header: Header) -> list[Pick]:
-    """The columns that the core needs, in its order."""
-    positions: dict[str, list[int]] = {}
-    for position, name in enumerate(header.names):
-        positions.setdefault(fold(name), []).append(position)
-
-    def pick(name: str | None, constant: int | None = None) -> Pick:
-        found = [] if name is None else positions.get(fold(name), [])
-        if len(found) > 1:
-            message = f"{header.origin}: {len(found)} columns are named {name!r}"
-            raise DataError(message, header.origin, slot=name)
-        if not found and constant is None:
-            raise header.lacks(str(name))
-        return Pick(name or "", found[0] if found else None, constant or 0)
-
-    picks = []
-    if settings.page_view:
-        # The default is the first cmatch that `set_rank_offset` ranks.
-        cmatch = pick(settings.cmatch, None if settings.cmatch else 222)
-        picks = [
-            pick(settings.page_view),
-            cmatch,
-            pick(settings.rank, None if settings.rank else 0),
-        ]
-    for slot in settings.slots:
-        if slot.used:
-            is_idle = settings.is_scoring and slot.name == settings.weight
-            picks.append(pick(slot.column or slot.name, 1 if is_idle else None))
-    if settings.has_all_slots:
-        known = {"", *(fold(one.name) for one in picks), *(fold(s.name) for s in settings.slots)}
-        for name in header.names:
-            if fold(name) not in known and not is_among(name, settings.ignore):
-                raise DataError(
-                    f"{header.origin}: the column {name!r} was not in the first file; to go on "
-                    "without it, name it with --ignore",
-                    header.origin,
-                    slot=name,
-                )
-    return picks

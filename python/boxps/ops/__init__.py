@@ -8,7 +8,8 @@ except ModuleNotFoundError as _error:
     ) from None
 
 from boxps.ops._base import BackwardGraph, apply
-from boxps.ops._collective import CollectiveComm, CollectiveCommMode
+from boxps.ops._collective import CollectiveComm
+from boxps.ops._modes import CollectiveCommMode
 from boxps.ops._packing import ParamPackConcat, ParamPackSplit
 from boxps.ops._remote import RemoteRecv, RemoteSend
 from boxps.ops._small import CondTake, GetVarShape, NMSKeep, OprAttr

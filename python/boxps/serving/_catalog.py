@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from boxps import _saving
 from boxps._saving import Commit
+from boxps._sources.folder import is_manifest
 from boxps._sources.paths import Location
 from boxps.errors import CheckpointError
 from boxps.trainer._daily import INITIAL, SERVING
@@ -47,7 +48,7 @@ def read(folder: Location) -> Found:
 def is_run(root: Location) -> bool:
     return any(
         day.name == INITIAL or day.name.isdigit() for day in (root / SERVING).children()
-    ) and any(child.name.startswith("manifest-") for child in root.children())
+    ) and any(map(is_manifest, root.children()))
 
 
 def run_folders(root: Location) -> Iterator[Location]:

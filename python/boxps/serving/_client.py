@@ -14,7 +14,6 @@ from boxps._sources.paths import AnyPath
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
 from boxps.serving._definition import Cluster, ServerDef, split_address
-from boxps.serving._server import check_token
 from boxps.wrapper import BoxWrapper
 
 Reply = tuple[dict[str, Any], Any]
@@ -50,7 +49,7 @@ class Client:
         path = None if tls_roots is None else _arguments.local_path("tls_roots", tls_roots)
         roots, self._timeout = None if path is None else Path(path).read_bytes(), timeout
         targets = [_as_target(one, roots is not None) for one in _addresses(target, job_name)]
-        self._tasks = [Connection(one, check_token(token), roots) for one in targets]
+        self._tasks = [Connection(one, _wire.check_token(token), roots) for one in targets]
         self._pool = ThreadPoolExecutor(_CALLS_PER_TASK * len(targets), "boxps-client")
         self._is_closed = False
 
@@ -139,6 +138,7 @@ class Client:
         }
 
     def close(self) -> None:
+        """Closes the connections. Later calls raise `StateError`."""
         self._is_closed = True
         if _forks.is_in_child():
             return

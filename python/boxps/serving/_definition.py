@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from boxps import _arguments
+from boxps._protobuf import message_class
 
 Cluster: TypeAlias = Mapping[str, Sequence[str] | Mapping[int, str]]
 
@@ -74,7 +74,7 @@ class ServerDef:
         from google.protobuf.message import DecodeError
 
         try:
-            found = _message().FromString(serialized)
+            found = message_class(_MESSAGES, "Server").FromString(serialized)
         except DecodeError as error:
             raise TypeError(f"the bytes are not a serialized ServerDef: {error}") from None
         cluster = {job.name: dict(job.tasks) for job in found.cluster.job}
@@ -83,8 +83,9 @@ class ServerDef:
         return cls(cluster, found.job_name, found.task_index, found.protocol, port=found.port)
 
     def to_bytes(self) -> bytes:
+        """As TensorFlow would serialize it."""
         jobs = [{"name": name, "tasks": self.cluster[name]} for name in sorted(self.cluster)]
-        message = _message()(**vars(self) | {"cluster": {"job": jobs}})
+        message = message_class(_MESSAGES, "Server")(**vars(self) | {"cluster": {"job": jobs}})
         return bytes(message.SerializeToString(deterministic=True))
 
     def _job(self) -> dict[int, str]:
@@ -115,11 +116,3 @@ def _tasks(tasks: Sequence[str] | Mapping[int, str]) -> dict[int, str]:
         for index, address in pairs
     }
     return dict(sorted(checked.items()))
-
-
-@cache
-def _message() -> Any:
-    from google.protobuf import descriptor_pb2, message_factory, text_format
-
-    file = text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto())
-    return message_factory.GetMessages([file])["Server"]

@@ -4,7 +4,6 @@ import atexit
 import errno
 import ipaddress
 import os
-import re
 import socket
 import threading
 from pathlib import Path
@@ -14,7 +13,7 @@ from boxps import _arguments
 from boxps._sources.paths import AnyPath, Location, locate
 from boxps._table import Table
 from boxps.errors import StateError
-from boxps.serving import _forks
+from boxps.serving import _forks, _wire
 from boxps.serving._definition import ServerDef, split_address
 from boxps.serving._models import Live, Share
 from boxps.serving._watcher import Watcher
@@ -54,13 +53,13 @@ class Server:
     ) -> None:
         if isinstance(server_def, bytes):
             server_def = ServerDef.from_bytes(server_def)
-        self.server_def = _arguments.instance("server_def", server_def, ServerDef)
+        server_def = _arguments.instance("server_def", server_def, ServerDef)
         tasks, index = server_def._job(), server_def.task_index
         if index not in tasks:
             raise ValueError(f"the job {server_def.job_name!r} has no task {index}")
         self._share = Share(list(tasks).index(index), len(tasks))
         self._host, port = split_address(tasks[index])
-        self._port, self._token = server_def.port or port, check_token(token)
+        self._port, self._token = server_def.port or port, _wire.check_token(token)
         is_loopback = all(
             ipaddress.ip_address(found[4][0]).is_loopback for found in self._resolve()
         )
@@ -95,11 +94,9 @@ class Server:
             self.start()
 
     @classmethod
-    def create_local_server(
-        cls, source: Table | AnyPath, start: bool = True, **options: Any
-    ) -> Self:
-        """The one task of its cluster, on a free port of the loopback address."""
-        return cls(ServerDef({"local": ["127.0.0.1:0"]}, "local"), source, start, **options)
+    def create_local_server(cls, source: Table | AnyPath, **options: Any) -> Self:
+        """The one task of its cluster, on a free loopback port. The keywords are the class's."""
+        return cls(ServerDef({"local": ["127.0.0.1:0"]}, "local"), source, **options)
 
     @property
     def target(self) -> str:
@@ -204,9 +201,3 @@ class Server:
         _forks.check()
         if os.getpid() != self._process:
             raise StateError("a server cannot be used in a forked child")
-
-
-def check_token(token: str | None) -> str | None:
-    if token is not None and not re.fullmatch("[!-~]+", _arguments.instance("token", token, str)):
-        raise ValueError("a token must be visible ASCII characters, and not empty")
-    return token

@@ -13,13 +13,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import flight
 
-from boxps import _arguments, _arrow
+from boxps import _arguments, _arrow, _failures
 from boxps.errors import StateError
 from boxps.serving import _models, _wire
 from boxps.serving._models import Live, Model, Share
 from boxps.serving._watcher import Watcher
 
 Reply = tuple[dict[str, Any], NDArray[np.float32] | None]
+
+
+_COUNTERS = (
+    *("pulls", "pulled_keys", "pushes", "pushed_keys", "predicts", "predicted_records"),
+    *("errors", "deltas", "swaps", "refused"),
+)
 
 
 class _TokenCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
@@ -63,12 +69,10 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
                 raise ValueError(f"the actions are: {', '.join(self._actions)}")
             _wire.check_size("the request's size in bytes", action.body.size)
             header, values = self._actions[action.type](action.body)
-        except tuple(_wire.ERRORS.values()) as error:
+        except _failures.KINDS as error:
             self._count(errors=1)
             is_busy = isinstance(error, _wire.BusyError)
             kind = flight.FlightUnavailableError if is_busy else flight.FlightServerError
-            # Both travel in gRPC's headers, which are small.
-            error.args = (str(error)[:1000],)
             raise kind(str(error)[:200], _wire.describe(error)) from None
         return [json.dumps(header).encode(), *([] if values is None else [pa.py_buffer(values)])]
 
@@ -158,12 +162,6 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def _count(self, **counts: int) -> None:
         with self._counting:
             self._counters.update(counts)
-
-
-_COUNTERS = (
-    *("pulls", "pulled_keys", "pushes", "pushed_keys", "predicts", "predicted_records"),
-    *("errors", "deltas", "swaps", "refused"),
-)
 
 
 def _read_table(body: pa.Buffer, most_rows: int) -> pa.Table:

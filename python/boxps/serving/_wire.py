@@ -1,37 +1,19 @@
 """What a server and a client agree on. `docs/serving.md` describes it."""
 
 import json
-from typing import Any
+import re
 
-from boxps import errors
+from boxps import _arguments, _failures, errors
 
 MAX_REQUEST_BYTES = 64 << 20
 MAX_REPLY_BYTES = 512 << 20
 MAX_RECORDS = 1 << 18
 
+_BUSY = "Busy"
+
 
 class BusyError(errors.StateError):
     """A live table's pass is open. Nothing was done, so any call can be made again."""
-
-
-# An error travels as the first of these that it is.
-ERRORS: dict[str, type[Exception]] = {
-    "Busy": BusyError,
-    **{
-        kind.__name__: kind
-        for kind in (
-            errors.DataError,
-            errors.StateError,
-            errors.CheckpointError,
-            errors.MemoryLimitError,
-            errors.BoxPSError,
-            TypeError,
-            ValueError,
-            MemoryError,
-            OSError,
-        )
-    },
-}
 
 
 def check_size(what: str, size: int, limit: int = MAX_REQUEST_BYTES) -> None:
@@ -39,17 +21,24 @@ def check_size(what: str, size: int, limit: int = MAX_REQUEST_BYTES) -> None:
         raise ValueError(f"{what} is {size:,}, and the limit is {limit:,}; divide the call")
 
 
+def check_token(token: str | None) -> str | None:
+    if token is not None and not re.fullmatch("[!-~]+", _arguments.instance("token", token, str)):
+        raise ValueError("a token must be visible ASCII characters, and not empty")
+    return token
+
+
 def describe(error: Exception) -> bytes:
-    name = next(name for name, kind in ERRORS.items() if isinstance(error, kind))
-    where = vars(error) if isinstance(error, errors.DataError) else {}
-    return json.dumps({"error": name, "message": str(error), **where}).encode()
+    # It travels in gRPC's headers, which are small.
+    fields = _failures.describe(error) | {"message": str(error)[:1000]}
+    return json.dumps(
+        fields | {"error": _BUSY} if isinstance(error, BusyError) else fields
+    ).encode()
 
 
 def revive(description: bytes) -> Exception | None:
     try:
-        fields: dict[str, Any] = json.loads(description)
-        kind = ERRORS[fields["error"]]
+        fields = json.loads(description)
+        is_busy = fields["error"] == _BUSY
+        return BusyError(fields["message"]) if is_busy else _failures.revive(fields)
     except (ValueError, KeyError, TypeError):
         return None
-    where = [fields.get(name) for name in ("file", "line", "slot")]
-    return kind(fields["message"], *(where if kind is errors.DataError else ()))

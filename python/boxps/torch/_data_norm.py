@@ -130,7 +130,7 @@ class DataNorm(nn.Module):
         shape = (_arguments.integer("features", features, 1),)
         if not (batch_size > 0 and batch_square > 0):
             raise ValueError("batch_size and batch_square must be positive")
-        self.epsilon, self.slot_dim, self.summary_decay_rate = epsilon, slot_dim, summary_decay_rate
+        self._epsilon, self._slot_dim, self._decay_rate = epsilon, slot_dim, summary_decay_rate
         # In float32, a decay of 0.9999999 would be off by a fifth.
         starts = {
             "batch_size": batch_size,
@@ -143,14 +143,15 @@ class DataNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(shape)) if enable_scale_and_shift else None
 
     def forward(self, input: Tensor) -> Tensor:
+        """From [B, C] to [B, C]."""
         return data_norm(
             input,
             self.batch_size,
             self.batch_sum,
             self.batch_square_sum,
-            epsilon=self.epsilon,
-            slot_dim=self.slot_dim,
-            summary_decay_rate=self.summary_decay_rate,
+            epsilon=self._epsilon,
+            slot_dim=self._slot_dim,
+            summary_decay_rate=self._decay_rate,
             scale_w=self.scale_w,
             bias=self.bias,
             update=self.training,

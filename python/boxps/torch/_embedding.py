@@ -74,41 +74,42 @@ class Embedding(nn.Module):
         super().__init__()
         if pooling not in ("sum", "mean", None):
             raise ValueError(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
-        self.box = _arguments.instance("box", box, BoxWrapper)
-        self.slots = None if slots is None else _arguments.names("slots", slots)
-        self.pooling, self.counts = pooling, _arguments.flag("counts", counts)
-        self.width = 2 * self.counts + 1 + box.embedx_dim + box.expand_embed_dim
+        self._box = _arguments.instance("box", box, BoxWrapper)
+        self._slots = None if slots is None else _arguments.names("slots", slots)
+        self._pooling, self._counts = pooling, _arguments.flag("counts", counts)
+        self.width = 2 * self._counts + 1 + box.embedx_dim + box.expand_embed_dim
 
     @untraced
     def forward(self, batch: Batch) -> Any:
-        if _arguments.instance("batch", batch, Batch)._box is not self.box:
+        """The rows of the batch's keys, in the form that `pooling` gives."""
+        if _arguments.instance("batch", batch, Batch)._box is not self._box:
             raise StateError("this batch belongs to a pass of another BoxWrapper")
-        if self.pooling is None:
-            slots = batch._native.embedded_names() if self.slots is None else self.slots
-            pulled = zip(slots, pull_sequences(batch, slots, self.counts), strict=True)
+        if self._pooling is None:
+            slots = batch._native.embedded_names() if self._slots is None else self._slots
+            pulled = zip(slots, pull_sequences(batch, slots, self._counts), strict=True)
             return {slot: Sequences(*sequences) for slot, sequences in pulled}
-        sums = pull_pooled(batch, self.slots, self.counts)
-        if self.pooling == "sum":
+        sums = pull_pooled(batch, self._slots, self._counts)
+        if self._pooling == "sum":
             return sums
-        lengths = torch.from_numpy(batch._native.lengths(self.slots)).to(sums)
+        lengths = torch.from_numpy(batch._native.lengths(self._slots)).to(sums)
         return sums / lengths.clamp(min=1)[..., None]
 
     def step(
         self, *, clicks: Clicks = None, count: bool | None = None, loss_scale: float = 1.0
     ) -> bool:
         """The sparse step, as in `SparseOptimizer`, for every pull on this wrapper."""
-        return SparseOptimizer(self.box, clicks=clicks).step(count=count, loss_scale=loss_scale)
+        return SparseOptimizer(self._box, clicks=clicks).step(count=count, loss_scale=loss_scale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the wrapper's held gradients without applying them. `step` leaves none."""
-        SparseOptimizer(self.box).zero_grad()
+        SparseOptimizer(self._box).zero_grad()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a model has its own dense parameters, and shares the table."""
-        memo[id(self.box)] = self.box
+        memo[id(self._box)] = self._box
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def extra_repr(self) -> str:
-        return f"slots={self.slots or 'all'}, pooling={self.pooling!r}, width={self.width}"
+        return f"slots={self._slots or 'all'}, pooling={self._pooling!r}, width={self.width}"

@@ -94,14 +94,15 @@ class RankAttention(nn.Module):
         self, in_features: int, out_features: int, *, max_rank: int = 3, input_grad: bool = False
     ) -> None:
         super().__init__()
-        self.max_rank, self.input_grad = _arguments.integer("max_rank", max_rank, 1), input_grad
+        self._max_rank, self._input_grad = _arguments.integer("max_rank", max_rank, 1), input_grad
         inputs = max_rank * _arguments.integer("in_features", in_features, 1)
         self.rank_param = _uniform(inputs, max_rank * inputs, out_features)
 
     def forward(self, input: Tensor, rank_offset: Any) -> Tensor:
+        """`rank_offset` is the matrix of the input's batch of page views."""
         weights = self.rank_param
         return rank_attention(
-            input, rank_offset, weights, self.max_rank, input_grad=self.input_grad
+            input, rank_offset, weights, self._max_rank, input_grad=self._input_grad
         )
 
 
@@ -115,7 +116,8 @@ class BatchFC(nn.Module):
         inputs = _arguments.integer("in_features", in_features, 1)
         self.weight = _uniform(inputs, slots, inputs, out_features)
         self.bias = _uniform(inputs, slots, out_features)
-        self.act = act
+        self._act = act
 
     def forward(self, input: Tensor) -> Tensor:
-        return batch_fc(input, self.weight, self.bias, self.act)
+        """Applies each slot's own layer to its rows."""
+        return batch_fc(input, self.weight, self.bias, self._act)

@@ -51,7 +51,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         return
     if not (batches := box._tape.batches() or box._tape.stepped):
         return
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = _replicas.parameters_of(optimizer)
     if optimizer not in _started:
         _replicas.copy_from_first(box._ranks, parameters)
         _started.add(optimizer)

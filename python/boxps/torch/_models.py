@@ -77,43 +77,46 @@ class DNN(nn.Module):
     ) -> None:
         super().__init__()
         settings = _arguments.instance("dataset", dataset, BoxPSDataset)._read_settings()
-        slots, self.weight = settings.used_slots(), settings.weight
+        slots, self._weight = settings.used_slots(), settings.weight
         if [slot.dense for slot in slots if slot.name == label] != [1]:
             raise ValueError(f"the label needs a slot {label!r} with dense=1")
         embedded = [slot.name for slot in slots if slot.is_embedded]
         floats = [
             slot
             for slot in slots
-            if slot.dtype == "float32" and slot.name not in (label, self.weight)
+            if slot.dtype == "float32" and slot.name not in (label, self._weight)
         ]
-        self.label, self.dense = label, [slot.name for slot in floats if slot.dense]
-        self.embedding = Embedding(dataset._bind(), embedded)
-        self.sparse_width = len(embedded) * self.embedding.width
-        self.dense_width = sum(slot.dense or 0 for slot in floats)
-        self.standardize = _Standardize(self.dense_width)
+        self._label, self._dense = label, [slot.name for slot in floats if slot.dense]
+        self._embedding = Embedding(box := dataset._bind(), embedded)
+        self._sparse_width = len(embedded) * self._embedding.width
+        self._dense_width = sum(slot.dense or 0 for slot in floats)
+        self.standardize = _Standardize(self._dense_width)
         widths = [_arguments.integer("each of hidden", width, 1) for width in hidden]
-        if not widths or not self.sparse_width + self.dense_width:
+        if not widths or not self._sparse_width + self._dense_width:
             raise ValueError("a network needs a hidden layer, and a slot besides the label")
-        self.first = nn.Linear(self.sparse_width + self.dense_width, widths[0])
+        self.first = nn.Linear(self._sparse_width + self._dense_width, widths[0])
         self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
         self.last = nn.Linear(widths[-1], 1)
-        self._is_started, self.embedding.box._has_network = False, True
+        self._is_started, box._has_network = False, True
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        labels, rows = self._labels(batch), self.embedding(batch)
+        """`logit` and `pred` are [B, 1], and `loss` is the mean over the batch."""
+        labels, rows = self._labels(batch), self._embedding(batch)
         # Other ranks count on this one until the end.
         if is_alone := batch._box._ranks.is_alone:
             _check_labels(labels)
         dense = rows.new_empty(len(batch), 0)
-        if self.dense:
+        if self._dense:
             dense = self.standardize(
-                torch.cat([batch.tensor(name) for name in self.dense], 1), batch
+                torch.cat([batch.tensor(name) for name in self._dense], 1), batch
             )
-        logit = self.logit(rows, dense)
+        logit = self._logit(rows, dense)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
         if labels is not None:
             weights = (
-                batch.tensor(self.weight).to(rows) if self.weight and self.weight in batch else None
+                batch.tensor(self._weight).to(rows)
+                if self._weight and self._weight in batch
+                else None
             )
             outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
                 logit, labels.to(rows), weights
@@ -123,11 +126,11 @@ class DNN(nn.Module):
             _check_labels(labels)
         return outputs
 
-    def logit(self, rows: Tensor, dense: Tensor) -> Tensor:
+    def _logit(self, rows: Tensor, dense: Tensor) -> Tensor:
         """[B, 1], from pooled rows [B, S, 1 + D + E] and standardized floats [B, n]."""
         # Two products, because joining the inputs would copy the rows, and then their gradient.
         sparse_weight, dense_weight = self.first.weight.split(
-            [self.sparse_width, self.dense_width], 1
+            [self._sparse_width, self._dense_width], 1
         )
         values = torch.addmm(self.first.bias, rows.flatten(1), sparse_weight.T)
         values = values.addmm_(dense, dense_weight.T).relu_()
@@ -143,19 +146,16 @@ class DNN(nn.Module):
         self._is_started = bool(state)
 
     def _labels(self, batch: Batch) -> Tensor | None:
-        if self.label not in batch:
+        if self._label not in batch:
             return None
-        return torch.from_numpy(read_floats(batch, self.label))[:, None]
+        return torch.from_numpy(read_floats(batch, self._label))[:, None]
 
     def _start_from(self, clicks: Tensor) -> None:
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
         if self.training and torch.is_grad_enabled() and not self._is_started:
             self._is_started = True
-            counts, ranks = (
-                torch.tensor([float(clicks.sum()), len(clicks)]),
-                self.embedding.box._ranks,
-            )
-            if not ranks.is_alone:
+            counts = torch.tensor([float(clicks.sum()), len(clicks)])
+            if not (ranks := self._embedding._box._ranks).is_alone:
                 counts = ranks.transport.all_reduce("the base rate", counts)
             self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))
 
@@ -163,10 +163,10 @@ class DNN(nn.Module):
 class DeepFM(DNN):
     """`DNN`, plus a factorization machine on the same rows (Guo et al., 2017)."""
 
-    def logit(self, rows: Tensor, dense: Tensor) -> Tensor:
+    def _logit(self, rows: Tensor, dense: Tensor) -> Tensor:
         sums = rows.sum(1)
         pairs = sums[:, 1:].square().sum(1) - rows[..., 1:].square().sum((1, 2))
-        return super().logit(rows, dense) + (sums[:, 0] + pairs / 2)[:, None]
+        return super()._logit(rows, dense) + (sums[:, 0] + pairs / 2)[:, None]
 
 
 class DCN(DNN):
@@ -194,11 +194,11 @@ class DCN(DNN):
         )
         self.crossed = nn.Linear(width, 1, bias=False)
 
-    def logit(self, rows: Tensor, dense: Tensor) -> Tensor:
+    def _logit(self, rows: Tensor, dense: Tensor) -> Tensor:
         inputs = values = torch.cat([rows.flatten(1), dense], 1)
         for cross in self.crosses:
             values = torch.addcmul(values, inputs, cross(values))
-        logit: Tensor = super().logit(rows, dense) + self.crossed(values)
+        logit: Tensor = super()._logit(rows, dense) + self.crossed(values)
         return logit
 
 

@@ -17,6 +17,8 @@ from boxps.torch._team import team_for
 from boxps.wrapper import BoxWrapper
 
 Clicks = str | Literal[False] | None
+# By batch, each record's shows and clicks. `None` is one show, or no click.
+Counts = dict[Batch, tuple[Tensor | None, Tensor | None]]
 
 
 class SparseOptimizer:
@@ -78,13 +80,13 @@ class SparseOptimizer:
             raise ValueError(f"loss_scale must be positive and finite, not {loss_scale}")
         count = None if count is None else _arguments.flag("count", count)
         if self._box._ranks.is_alone:
-            dense_scale = loss_scale
+            dense_scale, counts = loss_scale, None
         else:
             scale, found_inf = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
             loss_scale, dense_scale = loss_scale * (1.0 if scale is None else float(scale)), 1.0
-            if not self._average_own_batches(loss_scale, bool(found_inf)):
+            if (counts := self._average_own_batches(loss_scale, bool(found_inf))) is None:
                 return False
-        if is_applied := self._step_sparse(count, loss_scale):
+        if is_applied := self._step_sparse(count, loss_scale, counts):
             self._step_dense(dense_scale)
         return is_applied
 
@@ -96,17 +98,17 @@ class SparseOptimizer:
             self._dense.zero_grad(set_to_none)
 
     def _parameters(self) -> list[Tensor]:
-        groups = self._dense.param_groups if self._dense else []
-        return [parameter for group in groups for parameter in group["params"]]
+        return [] if self._dense is None else _replicas.parameters_of(self._dense)
 
-    def _average_own_batches(self, loss_scale: float, has_overflown: bool) -> bool:
-        """Returns false if any rank's gradients have overflown."""
+    def _average_own_batches(self, loss_scale: float, has_overflown: bool) -> Counts | None:
+        """Returns the batches' counts, or `None` if any rank's gradients have overflown."""
         ranks, tape = self._box._ranks, self._box._tape
         batches = tape.stepped = tape.batches()
         share = _replicas.share_of(batches, ranks)
         failure = Deferred(ranks)
+        counts: Counts = {}
         with failure:
-            self._check_counts()
+            counts = self._counts_of(batches)
         # The ranks agree if the count has no variance. A small one keeps the sums exact.
         counters = [failure.error is not None, has_overflown, count := len(batches) % 16, count**2]
         failed, overflown, total, squares = _replicas.average(
@@ -120,19 +122,17 @@ class SparseOptimizer:
                 "the ranks hold sparse gradients of different numbers of batches; each must pull "
                 "and call backward() for every batch, even an empty one"
             )
-        return not overflown
+        return None if overflown else counts
 
-    def _check_counts(self) -> None:
-        for batch in self._box._tape.batches():
-            self._counts(batch)
-
-    def _step_sparse(self, count: bool | None, loss_scale: float) -> bool:
+    def _step_sparse(self, count: bool | None, loss_scale: float, counts: Counts | None) -> bool:
+        """Several ranks have read their `counts` already, to share any error before the push."""
         tape = self._box._tape
         before = tape.held
         if not (held := tape.take()):
             return True
+        counts = counts or self._counts_of({entry.batch for entry in held})
         try:
-            is_applied = self._push(held, count, loss_scale)
+            is_applied = self._push(held, counts, count, loss_scale)
         except DeviceError:
             # Nothing has changed, so the step can be tried again once there is memory.
             tape.held = before
@@ -141,8 +141,9 @@ class SparseOptimizer:
             entry.sink.grad = None
         return is_applied
 
-    def _push(self, held: list[Held], count: bool | None, loss_scale: float) -> bool:
-        counts = {batch: self._counts(batch) for batch in {entry.batch for entry in held}}
+    def _push(
+        self, held: list[Held], counts: Counts, count: bool | None, loss_scale: float
+    ) -> bool:
         # The core may be given only addresses, so this keeps the tensors alive.
         tensors = [(sink.grad.detach().contiguous(), *counts[batch]) for batch, _, sink in held]
         parts = []
@@ -160,8 +161,10 @@ class SparseOptimizer:
         with _lone_optimizers.averaged():
             self._dense.step()
 
+    def _counts_of(self, batches: set[Batch]) -> Counts:
+        return {batch: self._counts(batch) for batch in batches}
+
     def _counts(self, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
-        """Each record's shows and clicks. `None` is one show, or no click."""
         if self._clicks is None and batch._cvm is not None:
             shows, clicks = batch._cvm.T[:2].contiguous()
             # The CPU has a faster path for steps without shows.

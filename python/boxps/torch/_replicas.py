@@ -11,6 +11,10 @@ from boxps._batch import Batch
 from boxps._distributed.ranks import Ranks
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def copy_from_first(ranks: Ranks, tensors: Iterable[Tensor]) -> None:
     what, own = "the dense model", [tensor.detach() for tensor in tensors]
     kinds = [f"{tensor.dtype} {list(tensor.shape)}" for tensor in own]

@@ -13,6 +13,7 @@ from boxps._batch import Batch, Pull
 from boxps._distributed.ranks import Deferred
 from boxps.torch import _replicas
 from boxps.torch._models import DNN, _Standardize
+from boxps.torch._optimizer import Counts
 from boxps.torch._stepper import TorchStepper
 from boxps.trainer._steps import Model, Plan
 from boxps.wrapper import BoxWrapper
@@ -32,6 +33,7 @@ class ShardedStepper(TorchStepper):
         may_hide_one = box._has_network and not isinstance(model, nn.Module)
         self._always_runs = may_hide_one or any(isinstance(m, _COLLECTIVE) for m in self._modules)
         self._has_pushers = False
+        self._counts: Counts = {}
         _replicas.copy_from_first(box._ranks, [*whole.parameters(), *whole.buffers()])
 
     def _forward(self, batch: Batch) -> dict[str, Any]:
@@ -50,7 +52,7 @@ class ShardedStepper(TorchStepper):
     def _differentiate(self, batch: Batch) -> tuple[dict[str, Any], bool]:
         ranks, before = self._box._ranks, [buffer.clone() for buffer in self._statistics()]
         outputs: dict[str, Any] = {}
-        is_finite, failure = True, Deferred(ranks)
+        is_finite, failure, self._counts = True, Deferred(ranks), {}
         with failure, ExitStack() as stack:
             # Its own average would take no heed of how many records a rank has.
             for module in self._modules:
@@ -58,7 +60,7 @@ class ShardedStepper(TorchStepper):
                     stack.enter_context(module.no_sync())
             if len(batch) or self._always_runs:
                 outputs, is_finite = super()._differentiate(batch)
-                self.optimizer._check_counts()
+                self._counts = self.optimizer._counts_of(self._box._tape.batches())
             else:
                 self._forward(batch)
         self._plan.clock.charge("backward")
@@ -81,7 +83,7 @@ class ShardedStepper(TorchStepper):
 
     def _push(self, batch: Batch) -> bool:
         if self._box._tape.held or not self._has_pushers:
-            return super()._push(batch)
+            return self.optimizer._step_sparse(None, 1.0, self._counts)
         nothing = (Pull(batch._native, []), self._no_slots, None, None)
         return self._box._native.push([nothing], None, 1.0, None)
 
@@ -108,9 +110,8 @@ def _modules_of(model: object, seen: set[int]) -> Iterator[nn.Module]:
         named = [*(model.__defaults__ or ()), *_variables_of(model)]
     for value in named:
         # Another file's function is a library's, and not a part of the model.
-        if not inspect.isfunction(value) or value.__module__ == getattr(
-            model, "__module__", value.__module__
-        ):
+        home = value.__module__ if inspect.isfunction(value) else None
+        if home is None or home == getattr(model, "__module__", home):
             yield from _modules_of(value, seen)
 
 

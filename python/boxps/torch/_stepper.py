@@ -77,7 +77,7 @@ class TorchStepper:
         return outputs, self._is_finite(loss)
 
     def _push(self, batch: Batch) -> bool:
-        return self.optimizer._step_sparse(None, 1.0)
+        return self.optimizer._step_sparse(None, 1.0, None)
 
     def parameters(self) -> dict[str, Any]:
         values: dict[str, Any] = dict(self.module.named_buffers())

@@ -4,8 +4,8 @@ import ctypes
 
 import torch
 
-from boxps import _core
-from boxps.wrapper import BoxWrapper, _registry
+from boxps import _core, _open_wrappers
+from boxps.wrapper import BoxWrapper
 
 # Through torch's own extension, so that among several OpenMP runtimes this is the one it uses.
 _parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
@@ -17,4 +17,4 @@ def team_for(box: BoxWrapper) -> _core.Team | None:
     """`None` leaves the work to the wrapper's own threads."""
     is_large_enough = torch.get_num_threads() >= box._native.threads
     # A forked child has the runtime without its threads.
-    return _team if is_large_enough and not _registry.is_forked else None
+    return _team if is_large_enough and not _open_wrappers.is_forked else None
