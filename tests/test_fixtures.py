@@ -1,6 +1,7 @@
 """Models that earlier versions saved. If a test here fails, mend the code, and not the files."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -55,3 +56,14 @@ def test_a_run_predicts_as_it_did_and_resumes(expected, model):
     np.testing.assert_allclose(predictions(model), expected[model], atol=1e-6)
     result = run_job(replace(job(model), skip_bad_lines=True))
     assert (result.resumed_passes, result.passes, result.train.records) == (1, 2, 40)
+
+
+def test_a_run_s_figures_are_still_drawn(expected, run):
+    assert run("report", "figures") == (0, "figures/report.html\n", "")
+    page = Path("figures/report.html").read_text()
+    rows = [re.findall("<td>(.*?)</td>", row) for row in page.split("<tr>")]
+    test = json.loads(Path("figures/tests.jsonl").read_text())
+    assert ["2026-01-02", "4", "40", "35%"] in [row[:4] for row in rows]
+    assert ["20260102", "4", "40", "35%", f"{test['auc']:.4f}"] in [row[:5] for row in rows]
+    assert ["item", "6", "100.0%"] in [[row[0], row[3], row[5]] for row in rows if len(row) == 6]
+    assert "n/a" not in page

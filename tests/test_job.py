@@ -114,6 +114,10 @@ class TestOnAnyDevice:
             resumed.append(result["resumed_passes"])
             assert result == expected | {"resumed_passes": resumed[-1]}
             assert [serve(day).version for day in DAYS] == [serve(d, "whole").version for d in DAYS]
+            for log, field in (("passes", "log_loss"), ("days", "keys")):
+                texts = [Path(out, f"{log}.jsonl").read_text() for out in ("run", "whole")]
+                ours, whole = ([json.loads(n)[field] for n in t.splitlines()] for t in texts)
+                assert ours == whole
 
     def test_more_files_continue_it_under_any_name(self, train):
         train("b", "--out", "run")
@@ -338,6 +342,7 @@ class TestOnAnyDevice:
         assert first["name"] == "c1"
         assert first["baseline_auc"] == pytest.approx(result["test_auc"], abs=1e-3)
         assert run("importance", "run", "test")[1].splitlines()[3].startswith("c1 ")
+        Path("run/importance.json").unlink()
         assert contents("run") == before
 
     def test_inspect_shows_history_slots_and_rows(self, train, run, box):

@@ -54,6 +54,10 @@ def test_a_killed_rank_stops_the_others_and_a_restart_resumes(tmp_path, report):
     assert 3 <= resumed["resumed_passes"] <= 16
     assert [resumed[name] for name in ("rows", "passes", "keys")] == [4500, 24, alone["keys"]]
     assert resumed["train_logloss"] == pytest.approx(alone["train_logloss"], abs=1e-5)
+    texts = [(tmp_path / out / "passes.jsonl").read_text() for out in ("run", "alone")]
+    for line, other in zip(*(map(json.loads, text.splitlines()) for text in texts), strict=True):
+        assert all(line[name] == other[name] for name in ("pass", "records", "clicks", "keys"))
+        assert line["log_loss"] == pytest.approx(other["log_loss"], abs=1e-4)
     again = report(*job, tmp_path / "run", "--format", "criteo")
     assert (again["resumed_passes"], again["fingerprint"]) == (24, resumed["fingerprint"])
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import boxps
-from boxps._cli import demo, display, doctor, importance, inspect, predict, serve, train
+from boxps._cli import demo, display, doctor, importance, inspect, predict, report, serve, train
 from boxps._distributed import launch
 from boxps._sources import remote
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="boxps", description=boxps.__doc__)
     parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, train, predict, serve, importance, inspect, doctor):
+    for module in (demo, train, predict, serve, report, importance, inspect, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_options(command)

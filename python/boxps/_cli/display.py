@@ -1,6 +1,5 @@
 """What the commands print: progress on stderr, and results on stdout."""
 
-import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from boxps._sources import formats
 from boxps._sources.paths import Location
 from boxps.trainer import Result
+from boxps.trainer._figures import strict_json
 
 
 def note(text: str) -> None:
@@ -73,9 +73,4 @@ def progress_bar(title: str, files: Iterable[Location]) -> Iterator[Callable[[fl
 
 
 def print_json(fields: dict[str, Any]) -> None:
-    """JSON has no NaN, so an undefined figure is null."""
-    known = {
-        name: None if isinstance(value, float) and math.isnan(value) else value
-        for name, value in fields.items()
-    }
-    print(json.dumps(known))
+    print(strict_json(fields))

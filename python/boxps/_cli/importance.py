@@ -8,12 +8,14 @@ from boxps._cli import display
 from boxps._cli import options as common
 from boxps._sources.paths import locate
 from boxps.errors import DataError
-from boxps.trainer import _defaults, slot_importance
+from boxps.trainer import Importance, Trainer, _defaults, _figures, slot_importance
+from boxps.trainer._notes import run_notes, usage_by_slot
 
 HELP = "rank the slots by the AUC that a saved model loses without each; use held-out records"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"The result is also kept in DIR/{_figures.IMPORTANCE}, for boxps report."
     common.add_saved_model(parser)
     parser.add_argument(
         "--rows",
@@ -35,6 +37,7 @@ def run(options: argparse.Namespace) -> None:
         slots = slot_importance(
             trainer.model, data, label=str(trainer._label), seed=options.seed or 0
         )
+    _keep(options, trainer, records, slots)
     if options.json:
         display.print_json({"rows": records, "slots": [asdict(slot) for slot in slots]})
         return
@@ -42,3 +45,23 @@ def run(options: argparse.Namespace) -> None:
         print(f"AUC {display.figure(slots[0].baseline_auc)} on the first {records:,} records\n")
     rows = [(slot.name, slot.auc_loss, slot.error) for slot in slots]
     display.print_table(("slot", "AUC lost", "standard error"), rows)
+
+
+def _keep(
+    options: argparse.Namespace, trainer: Trainer, records: int, slots: list[Importance]
+) -> None:
+    commit = trainer._origin
+    assert commit is not None
+    usage = {row.pop("slot"): row for row in usage_by_slot(trainer.box._native.table, commit)}
+    unused = {"keys": 0, "vectors": 0, "bytes": 0}
+    fields = {
+        "pass": run_notes(commit).get("position", {}).get("passes"),
+        "files": [str(locate(file)) for file in options.files],
+        "records": records,
+        "slots": [asdict(slot) | usage.get(slot.name, unused) for slot in slots],
+    }
+    try:
+        _figures.write_importance(locate(options.dir), fields)
+    except OSError as error:
+        # Others' runs are often read-only, and the result took long to get.
+        display.note(f"warning: the result is not kept: {error.filename}: {error.strerror}")

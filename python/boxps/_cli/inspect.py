@@ -14,12 +14,12 @@ from boxps._stored_config import from_stored
 from boxps.config import Config, _keywords
 from boxps.errors import CheckpointError
 from boxps.serving import ServingTable
+from boxps.trainer._notes import run_notes, usage_by_slot
 from boxps.wrapper import BoxWrapper
 
 HELP = "show a saved model's history, its keys and bytes by slot, or one key's row"
 
 _HISTORY = ("commit", "kind", "pass", "date", "keys", "new_bytes", "id")
-_SLOTS = ("slot", "keys", "vectors", "bytes")
 _SERVED = ("key", "slot", "show", "click", "embed_w", "has_embedx", "embedx", "expand")
 
 
@@ -56,7 +56,7 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
             print("\n".join(f"{name}: {value}" for name, value in row.items()))
         return
     history = [_summary(folder, number) for number in folder.numbers()]
-    slots = [] if table is None else _slots(table, latest)
+    slots = [] if table is None else usage_by_slot(table, latest)
     if options.json:
         fields = {"keys": history[-1]["keys"], "history": history, "slots": slots}
         display.print_json(fields | {"fingerprint": table and table.fingerprint()})
@@ -65,7 +65,7 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
     display.print_table([name.replace("_", " ") for name in _HISTORY], rows)
     if slots:
         print()
-        display.print_table(_SLOTS, [list(slot.values()) for slot in slots])
+        display.print_table(list(slots[0]), [list(slot.values()) for slot in slots])
 
 
 def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
@@ -90,7 +90,7 @@ def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
     except CheckpointError:
         return dict.fromkeys(_HISTORY) | {"commit": number, "kind": "unreadable"}
     manifest, layer = commit.manifest, commit.table["layers"][-1]
-    position = (commit.notes["trainer"] or {}).get("run", {}).get("position", {})
+    position = run_notes(commit).get("position", {})
     files = [*layer["removed"], *(file for group in layer["rows"].values() for file in group)]
     return {
         "commit": number,
@@ -102,16 +102,6 @@ def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
         "id": manifest["id"],
         "parent": manifest["parent"],
     }
-
-
-def _slots(table: _core.Table, commit: Commit) -> list[dict[str, Any]]:
-    schema = commit.notes["schema"] or {"embedded": [], "slot_ids": []}
-    ids = schema["slot_ids"] or range(len(schema["embedded"]))
-    names = dict(zip(ids, schema["embedded"], strict=True))
-    return [
-        dict(zip(_SLOTS, [names.get(slot, str(slot)), *usage], strict=True))
-        for slot, usage in table.usage_by_slot().items()
-    ]
 
 
 def _key(text: str, commit: Commit) -> int:

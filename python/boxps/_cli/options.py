@@ -11,6 +11,7 @@ from boxps.trainer import Trainer, _inputs
 from boxps.trainer._job import byte_size
 
 DEFAULT_DEVICE = "cpu"
+RUN_HELP = "the --out folder of boxps train"
 FILES_HELP = "files, globs or folders, local or remote, read in order"
 
 
@@ -73,7 +74,7 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
 
 
 def add_saved_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", metavar="DIR", help="the --out folder of boxps train")
+    parser.add_argument("dir", metavar="DIR", help=RUN_HELP)
     parser.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
     add_reading(parser, "the one that was trained on")
     add_tier(parser)

@@ -1,12 +1,9 @@
 """`boxps predict`."""
 
 import argparse
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +11,7 @@ from numpy.typing import NDArray
 from boxps._cli import options as common
 from boxps._sources.paths import locate
 from boxps.trainer import _defaults, _inputs, _scoring
+from boxps.trainer._files import replacing
 
 HELP = "print a saved model's click probability for each record, one to a line"
 
@@ -49,25 +47,6 @@ def run(options: argparse.Namespace) -> None:
         pyarrow.csv.write_csv(pa.table({"pred": predictions}), text, no_header)
         sink.write(text.getvalue())
 
-    with (
-        nullcontext(sys.stdout.buffer) if output is None else _replacing(Path(output.path)) as sink
-    ):
+    with nullcontext(sys.stdout.buffer) if output is None else replacing(Path(output.path)) as sink:
         _scoring.score(trainer, data, options.pass_rows, write)
         sink.flush()
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """An error must leave neither a short file, nor a hole where the last good one was."""
-    if path.exists() and not path.is_file():
-        with path.open("wb") as device:
-            yield device
-        return
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from boxps.errors import CheckpointError
 from boxps.trainer import _inputs
 from boxps.trainer._fit import Trainer
 from boxps.trainer._job import DATE, Job
+from boxps.trainer._recorder import Recorder
 from boxps.trainer._results import Result, Totals
 
 SERVING = "serving"
@@ -93,6 +94,7 @@ class Run:
             inside = f"{self._out.absolute()}/".removeprefix(f"{folder}/")
             if inside != f"{self._out.absolute()}/" and not inside.startswith((".", "_")):
                 raise ValueError(f"--out is within {folder}, so its files would be read as input")
+        self._recorder = Recorder(self._out, self.trainer.box)
         self._folder: _core.Folder | None = None
         self._init = None if job.init is None else locate(job.init).absolute()
         self._initial: Commit | None = None
@@ -111,22 +113,32 @@ class Run:
         }
 
     def complete(self) -> JobResult:
-        job, tested = self._job, None
+        job = self._job
         with ExitStack() as stack:
             if job.out is not None:
                 self._folder = stack.enter_context(_saving.for_writing(job.out, self._ranks))
             self._start()
             resumed = self._position.passes
-            for date in self._dates:
-                if not (date and self._position.check_day(date, job.files, self._ranks)):
-                    self._train_day(date)
-        if files := self._expand(job.test, self._dates[-1]):
-            self._data._source = FileSource(files)
-            with self._observer.progress("testing", files) as advance:
-                tested = self.trainer.evaluate(
-                    self._data, pass_rows=job.pass_rows, on_progress=advance
-                )
+            for date in self._days_left(self._position):
+                self._train_day(date)
+            tested = self._test(self._dates[-1]) if job.test else None
         return JobResult(self.trainer, self._totals.take(), tested, self._position.passes, resumed)
+
+    def _days_left(self, position: _inputs.Position) -> Iterator[str]:
+        """A day can be checked only once the one before it is finished."""
+        for date in self._dates:
+            if not (date and position.check_day(date, self._job.files, self._ranks)):
+                yield date
+
+    def _test(self, date: str) -> Result:
+        files = self._expand(self._job.test, date)
+        self._data._source = FileSource(files)
+        with self._observer.progress("testing", files) as advance:
+            totals = self.trainer._score(self._data, self._job.pass_rows, advance)
+        if self._folder is None:
+            return totals.take()
+        named = [_inputs.fill(pattern, date) for pattern in self._job.test]
+        return self._recorder.take_test(self._position.passes, named, totals)
 
     def _expand(self, patterns: Sequence[AnyPath], date: str) -> list[Location]:
         return self._ranks.together("finding the files", lambda: _inputs.expand(patterns, date))
@@ -140,6 +152,8 @@ class Run:
             self.trainer._restore(self._initial)
             if self._initial.notes["trainer"] is None:
                 self.trainer.box._schema = None
+        if folder is not None:
+            self._recorder.rewind(self._position)
         self._keep_format()
 
     def _keep_format(self) -> None:
@@ -167,6 +181,7 @@ class Run:
         self._totals.restore(notes["totals"], self.trainer._restore(commit))
         position = _arguments.known_fields(_inputs.Position, notes["position"])
         self._position, self._init = _inputs.Position(**position), notes["init"]
+        self._recorder.latest = notes.get("figures", {})
         self._observer.note(f"resuming after pass {self._position.passes} of {self._out}")
         if wanted is not None:
             self._check_can_go_on()
@@ -179,14 +194,10 @@ class Run:
     def _check_can_go_on(self) -> None:
         """A rollback cannot be undone, so a command that would fail must not commit one."""
         job, position = self._job, deepcopy(self._position)
-        dates = [
-            date
-            for date in self._dates
-            if not (date and position.check_day(date, job.files, self._ranks))
-        ]
-        if dates and position.date is not None:
-            files = self._expand(job.files, dates[0])
-            start, _ = position.enter(dates[0], files, self._ranks)
+        date = next(self._days_left(position), None)
+        if date is not None and position.date is not None:
+            files = self._expand(job.files, date)
+            start, _ = position.enter(date, files, self._ranks)
             self._data._source = FileSource(files)
             self.trainer._settings_of(self._data)
             self._data._preload(self._data._reader(start), 1)
@@ -237,15 +248,18 @@ class Run:
             self._data.set_date(date)
         start, stamps = (None, []) if folder is None else position.enter(date, files, self._ranks)
 
-        def pass_done(result: Result) -> None:
+        def pass_done(latest: Totals) -> None:
             position.passes += 1
             position.day_passes += 1
-            if folder is not None:
-                position.advance(self._data._native.bookmark(), files, stamps, self._ranks)
-                # The delta comes first: made again after a crash, it is the very same one.
-                if date:
-                    self._save_delta()
-                self.trainer.box._save(folder, self._checkpoint())
+            if folder is None:
+                result = latest.take()
+            else:
+                with self._recorder.saving_pass(position, latest) as result:
+                    position.advance(self._data._native.bookmark(), files, stamps, self._ranks)
+                    # The delta comes first: made again after a crash, it is the very same one.
+                    if date:
+                        self._save_delta()
+                    self.trainer.box._save(folder, self._checkpoint())
             self._observer.pass_done(position.passes, date, result)
 
         with self._observer.progress("training", files[len(position.files) :]) as advance:
@@ -279,10 +293,13 @@ class Run:
 
     def _end_day(self, date: str, checkpoints: _core.Folder) -> None:
         box, path, export = self.trainer.box, self._export_path(None), self._export()
-        removed = box.shrink_table()
+        since, removed = time.perf_counter(), box.shrink_table()
         self._position.finish_day(date)
-        extras, day = [export, self._checkpoint()], _arguments.date(date)
-        with _saving.for_writing(path, self._ranks) as folder:
+        with (
+            self._recorder.saving_day(self._position, removed, since),
+            _saving.for_writing(path, self._ranks) as folder,
+        ):
+            extras, day = [export, self._checkpoint()], _arguments.date(date)
             base, _ = box._save_base([folder, checkpoints], extras, day, self._job.float16)
         report = _saving.report("base", path, base)
         self._observer.note(f"day {date}: shrink removed {removed:,} keys; {report}")
@@ -303,6 +320,7 @@ class Run:
             "position": self._position.stored(),
             "totals": totals,
             "rolled_back": rolled_back,
+            "figures": self._recorder.latest,
         }
         return self.trainer._extras(self.trainer._tensors() | tensors, None, run=run)
 

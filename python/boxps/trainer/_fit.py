@@ -67,6 +67,8 @@ class Trainer:
         self._model: Model | None = None
         self._optimizer: Any = None
         self._records_learned = 0
+        # The commit that it was loaded from.
+        self._origin: Commit | None = None
 
     @classmethod
     def load(
@@ -91,6 +93,7 @@ class Trainer:
                 notes["model"], device=device, threads=threads, config=settings, sharded=sharded
             )
             trainer._restore(commit)
+            trainer._origin = commit
             return trainer
 
         loaded: Self = _saving.read_latest(dir, restore, find_ranks(sharded))
@@ -136,7 +139,8 @@ class Trainer:
             on_progress: Called after each batch with the bytes of text that it stands for.
         """
         totals = Totals(self.box._ranks)
-        self._run(dataset, totals, True, pass_rows, batch_size, on_pass, on_progress)
+        pass_done = (lambda latest: on_pass(latest.take())) if on_pass else None
+        self._run(dataset, totals, True, pass_rows, batch_size, pass_done, on_progress)
         return totals.take()
 
     def evaluate(
@@ -147,13 +151,18 @@ class Trainer:
         on_progress: Callable[[float], None] | None = None,
     ) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
+        return self._score(dataset, pass_rows, on_progress).take()
+
+    def _score(
+        self, dataset: BoxPSDataset, pass_rows: int, on_progress: Callable[[float], None] | None
+    ) -> Totals:
         was_testing, totals = self.box._native.is_testing, Totals(self.box._ranks)
         self.box.set_test_mode(True)
         try:
             self._run(dataset, totals, False, pass_rows, _defaults.SCORING_BATCH, None, on_progress)
         finally:
             self.box.set_test_mode(was_testing)
-        return totals.take()
+        return totals
 
     def _run(
         self,
@@ -162,10 +171,11 @@ class Trainer:
         learn: bool,
         pass_rows: int,
         batch_size: int | None,
-        on_pass: Callable[[Result], None] | None,
+        on_pass: Callable[[Totals], None] | None,
         on_progress: Callable[[float], None] | None,
         start: Bookmark | None = None,
     ) -> None:
+        """`on_pass` gets the totals of each pass alone, and must `take` them."""
         pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
         if batch_size is not None:
             batch_size = _arguments.integer("batch_size", batch_size, 1)
@@ -216,7 +226,7 @@ class Trainer:
                 for each in counted:
                     each.add(figures, load.skipped_examples)
                 if on_pass:
-                    on_pass(latest.take())
+                    on_pass(latest)
                 waiting_since = perf_counter()
 
     def _settings_of(self, dataset: BoxPSDataset) -> ReadSettings:

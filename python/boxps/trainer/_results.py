@@ -2,19 +2,26 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from boxps._distributed.ranks import Ranks
 from boxps._saving import Tensors
-from boxps.metrics import Metric
+from boxps.metrics import _BUCKETS, Metric
 
 _EXAMPLES = 5
-_SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
+SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
 _COUNTS = ("records", "new_keys", "skipped_lines")
-_TIMES = ("parse_seconds", "feed_seconds", "wait_seconds", "compute_seconds")
+TIMES = ("parse_seconds", "feed_seconds", "wait_seconds", "compute_seconds")
 _HISTOGRAM = ("totals.gaps", "totals.misses", "totals.clicks")
+# A quarter wide in log odds, and so about as fine at a click rate of 0.1% as at one of 10%.
+_BIN_NUMBERS = np.arange(-60, 61)
+_BIN_EDGES = 1 / (1 + np.exp(-_BIN_NUMBERS / 4))
+
+# For each bin of predictions in use: its number, records, clicks and predicted clicks.
+Bins: TypeAlias = list[tuple[int, int, int, float]]
 
 
 @dataclass(frozen=True)
@@ -67,24 +74,43 @@ class Totals:
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
         summary = self.by_user._take_figures(self.ranks) | self.metric._take_figures(self.ranks)
-        figures: dict[str, Any] = {name: summary[name] for name in _SCORES}
-        figures |= {name: self.sums[name] for name in _COUNTS + _TIMES}
+        figures: dict[str, Any] = {name: summary[name] for name in SCORES}
+        figures |= {name: self.sums[name] for name in _COUNTS + TIMES}
         result = Result(**figures, skipped_examples=self.examples)
         self.sums, self.examples = Counter(), []
         return result
 
-    def stored(self) -> tuple[dict[str, Any], Tensors]:
-        """Every checkpoint has the histogram anew, so each column takes its smallest type."""
+    def calibration(self) -> Bins:
+        """Of the records so far. Only the first rank gets any."""
+        buckets, misses, clicks = self._histogram()[1]
+        records, predictions = misses + clicks, (buckets + 0.5) / _BUCKETS
+        ends = np.searchsorted(predictions, _BIN_EDGES)
+        is_used = ends[:-1] < ends[1:]
+        columns = (records, clicks, records * predictions)
+        sums = [np.add.reduceat(column, ends[:-1][is_used]) for column in columns]
+        return [
+            (int(number), int(count), int(clicked), float(f"{predicted:.7g}"))
+            for number, count, clicked, predicted in zip(
+                _BIN_NUMBERS[:-1][is_used], *sums, strict=True
+            )
+        ]
+
+    def _histogram(self) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        """The bits of the metric's sums; and its buckets in use, their misses and their clicks."""
         self.metric._move_to_first(self.ranks)
         state = self.metric._native.state()
-        buckets, misses, clicks = state[4:].reshape(-1, 3).T
+        return state[:4], state[4:].reshape(-1, 3).T
+
+    def stored(self) -> tuple[dict[str, Any], Tensors]:
+        """Every checkpoint has the histogram anew, so each column takes its smallest type."""
+        sums, (buckets, misses, clicks) = self._histogram()
         columns = (np.diff(buckets, prepend=np.uint64(0)), misses, clicks)
         tensors = {
             name: column.astype(np.min_scalar_type(column.max(initial=0)))
             for name, column in zip(_HISTOGRAM, columns, strict=True)
         }
         notes = {name: self.sums[name] for name in _COUNTS} | {"examples": self.examples}
-        return notes, tensors | {"totals.sums": state[:4]}
+        return notes, tensors | {"totals.sums": sums}
 
     def restore(self, notes: dict[str, Any], tensors: Tensors) -> None:
         self.add({name: notes[name] for name in _COUNTS}, notes["examples"])

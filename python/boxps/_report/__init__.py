@@ -1,0 +1,1 @@
+"""The page that `boxps report` writes. `history` works without matplotlib."""

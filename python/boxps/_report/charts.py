@@ -1,0 +1,277 @@
+"""Each function draws one chart of a run's history on the axes that it is given."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Bbox
+
+from boxps._report import history, wording
+from boxps._report.canvas import BLUE, GREEN, GREY, INK, ORANGE, say
+from boxps._report.history import Floats, History, column, mean, total
+from boxps.trainer._figures import Line
+
+# More passes than this are pooled, so that neither the ink nor the page grows with the run.
+MOST_POINTS = 200
+
+_MOST_MARKERS = 40
+_MOST_NAMES = 12
+_LONGEST_NAME = 18
+_NAME_PLACES = (
+    ((5, 0), "left", "center"),
+    ((-5, 0), "right", "center"),
+    ((0, 5), "center", "bottom"),
+    ((0, -6), "center", "top"),
+)
+_STAGES = (
+    ("wait", "wait_seconds", ORANGE),
+    ("train", "compute_seconds", BLUE),
+    ("save", "save_seconds", GREEN),
+)
+
+_Figure = Callable[[Sequence[Line]], float]
+
+
+def auc(run: History, axes: Axes) -> None:
+    if np.isnan(column(run.passes + run.tests, "auc")).all():
+        say(axes, "No pass had both labels, so there is no AUC.")
+        return
+    _by_pass(run, axes, partial(mean, name="auc"), "training", BLUE, spread="auc")
+    _by_pass(run, axes, partial(mean, name="wuauc"), "per user", GREEN)
+    _tests(run, axes, "auc")
+
+
+def log_loss(run: History, axes: Axes) -> None:
+    _by_pass(run, axes, partial(mean, name="log_loss"), "training", BLUE, spread="log_loss")
+    _by_pass(run, axes, history.constant_log_loss, "constant model", GREY)
+    _tests(run, axes, "log_loss")
+
+
+def copc(run: History, axes: Axes) -> None:
+    axes.axhline(1, color=GREY, linewidth=1)
+    _by_pass(run, axes, history.copc, "training", BLUE, spread="copc")
+    _tests(run, axes, "copc")
+
+
+def calibration(run: History, axes: Axes) -> None:
+    series = [(run.tests[-1:], "test", ORANGE)]
+    if recent := run.recent:
+        series.insert(0, (recent, wording.passes(recent[0]["pass"], recent[-1]["pass"]), BLUE))
+    rates: list[float] = []
+    for lines, label, color in series:
+        predicted, actual, error = history.calibration(lines)
+        # A rate of 0 has no place on these axes.
+        if (shown := actual > 0).any():
+            points = predicted[shown], actual[shown], 2 * error[shown]
+            axes.errorbar(*points, fmt="o-", color=color, ecolor=(color, 0.3), label=label)
+            rates += [*predicted[shown], *actual[shown]]
+    if not rates:
+        say(axes, "These records had no clicks.")
+        return
+    ends = min(rates) / 1.3, min(max(rates) * 1.3, 1.05)
+    axes.plot(ends, ends, color=GREY, linewidth=1, zorder=1)
+    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="predicted click rate")
+    axes.grid(axis="x")
+    for axis in (axes.xaxis, axes.yaxis):
+        decades = math.log10(ends[1] / ends[0])
+        steps = (1,) if decades > 3 else (1, 2, 5) if decades > 0.8 else (1, 1.5, 2, 3, 5, 7)
+        axis.set_major_locator(LogLocator(subs=steps))
+        axis.set_minor_locator(NullLocator())
+        _label(axis, wording.percent)
+
+
+def keys(run: History, axes: Axes) -> None:
+    places, ends = _periods(run, axes), _ends(run)
+    every = column(ends, "keys")
+    _line(axes, places, every, "all keys", BLUE)
+    for name, label, color in (("vectors", "with a vector", GREEN), ("ssd_keys", "on SSD", ORANGE)):
+        if np.nansum(part := column(ends, name)) and not np.array_equal(part, every):
+            _line(axes, places, part, label, color)
+    _from_zero(axes, wording.short)
+
+
+def memory(run: History, axes: Axes) -> None:
+    places, ends = _periods(run, axes), _ends(run)
+    _line(axes, places, column(ends, "ram_bytes"), "in RAM", BLUE)
+    if total(ends, "ssd_bytes"):
+        _line(axes, places, column(ends, "ssd_bytes"), "on SSD", ORANGE)
+    _from_zero(axes, wording.size)
+    # Round numbers of MiB, and not of bytes.
+    unit = 1024 ** int(math.log(max(axes.get_ylim()[1], 1), 1024))
+    axes.set_yticks(MaxNLocator(5).tick_values(0, axes.get_ylim()[1] / unit) * unit)
+
+
+def turnover(run: History, axes: Axes) -> None:
+    places = _periods(run, axes)
+    _line(axes, places, _per_period(run, "new_keys"), "new keys", BLUE)
+    _line(axes, places, column(_ends(run), "removed_keys"), "removed by the shrink", ORANGE)
+    _from_zero(axes, wording.short)
+
+
+def click_rate(run: History, axes: Axes) -> None:
+    rates = np.array([history.click_rate(lines) for lines in _groups(run)])
+    _line(axes, _periods(run, axes), rates, "actual click rate", BLUE)
+    _from_zero(axes, wording.percent)
+
+
+def time_by_pass(run: History, axes: Axes) -> None:
+    groups = _pools(run)
+    edges = [lines[0]["pass"] - 0.5 for lines in groups] + [run.passes[-1]["pass"] + 0.5]
+    below = np.zeros(len(groups))
+    for label, name, color in _STAGES:
+        above = below + [total(lines, name) / len(lines) for lines in groups]
+        axes.stairs(above, edges, baseline=below, fill=True, color=color, label=label, linewidth=0)
+        below = above
+    _pass_axis(run, axes)
+    _from_zero(axes, wording.seconds)
+
+
+def time_by_stage(run: History, axes: Axes) -> None:
+    stages = [(label, total(run.passes, name), color) for label, name, color in _STAGES]
+    if finished := [day.end for day in run.days if day.is_finished]:
+        stages.append(("day end", total(finished, "save_seconds"), INK))
+    whole = sum(seconds for _, seconds, _ in stages)
+    notes = [wording.percent(round(history.ratio(stage[1], whole), 3)) for stage in stages]
+    for label in ("parse", "feed"):
+        stages.append((label, total(run.passes, f"{label}_seconds"), "#c5ccd6"))
+        notes.append("in the background")
+    labels, seconds, colors = zip(*stages, strict=True)
+    bars = axes.barh(labels, seconds, 0.62, color=colors)
+    texts = [f"{wording.seconds(time)}, {note}" for time, note in zip(seconds, notes, strict=True)]
+    axes.bar_label(bars, texts, padding=5)
+    axes.set(xlim=(0, 1.9 * max(seconds) or 1), xticks=[])
+    axes.set_position((0.16, 0.05, 0.82, 0.9))
+    axes.invert_yaxis()
+    axes.grid(False)
+    axes.spines["bottom"].set_visible(False)
+
+
+def importance(slots: Sequence[Line], axes: Axes) -> None:
+    """The slots come with the most important first."""
+    if not (slots := [slot for slot in slots if history.number(slot, "bytes") > 0]):
+        say(axes, "No slot has any keys.")
+        return
+    sizes, losses, errors = (column(slots, name) for name in ("bytes", "auc_loss", "error"))
+    matters = losses > 2 * errors
+    axes.axhline(0, color=GREY, linewidth=1)
+    for shown, label, color in ((matters, "matters", BLUE), (~matters, "within the noise", GREY)):
+        if shown.any():
+            points = sizes[shown], losses[shown], 2 * errors[shown]
+            axes.errorbar(*points, fmt="o", color=color, ecolor=(color, 0.25), label=label, ms=4.5)
+    axes.set(xscale="log", xlim=(sizes.min() / 2.5, sizes.max() * 2.5), xlabel="bytes in the table")
+    axes.xaxis.set_major_locator(LogLocator(2, numticks=6))
+    axes.xaxis.set_minor_locator(NullLocator())
+    _label(axes.xaxis, wording.size)
+    axes.set_ymargin(0.1)
+    # The best slots are named, and the largest, since those are what one might drop.
+    best, largest = range(len(slots)), np.argsort(-sizes).tolist()
+    order = list(dict.fromkeys([*best[: _MOST_NAMES - 4], *largest]))[:_MOST_NAMES]
+    _name_points(axes, np.stack([sizes, losses], 1), {n: slots[n].get("name") for n in order})
+
+
+def _name_points(axes: Axes, points: Floats, names: dict[int, object]) -> None:
+    """A name that would cover a point, or an earlier name, is left to the table."""
+    axes.autoscale_view()
+    taken = [Bbox([point - 2, point + 2]) for point in axes.transData.transform(points)]
+    for index, name in names.items():
+        text = wording.name(name)
+        text = text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 1]}…"
+        for offset, side, level in _NAME_PLACES:
+            place: dict[str, Any] = {"textcoords": "offset points", "ha": side, "va": level}
+            label = axes.annotate(text, tuple(points[index]), offset, fontsize=9, **place)
+            box = label.get_window_extent()
+            if axes.bbox.x0 < box.x0 and box.x1 < axes.bbox.x1 and not box.count_overlaps(taken):
+                taken.append(box)
+                break
+            label.remove()
+
+
+def _pools(run: History) -> list[Sequence[Line]]:
+    return history.pools(run.passes, MOST_POINTS)
+
+
+def _by_pass(
+    run: History, axes: Axes, figure: _Figure, label: str, color: str, spread: str | None = None
+) -> None:
+    """Where passes are pooled, a band shows the range of their field `spread`."""
+    groups = _pools(run)
+    places = np.array([column(lines, "pass").mean() for lines in groups])
+    _line(axes, places, np.array([figure(lines) for lines in groups]), label, color)
+    if spread and len(groups) < len(run.passes):
+        values = [column(lines, spread) for lines in groups]
+        low, high = ([edge.reduce(each) for each in values] for edge in (np.fmin, np.fmax))
+        axes.fill_between(places, low, high, color=color, alpha=0.18, linewidth=0)
+    _pass_axis(run, axes)
+
+
+def _tests(run: History, axes: Axes, name: str) -> None:
+    if not np.isnan(values := column(run.tests, name)).all():
+        size = 6 if len(values) <= _MOST_MARKERS else 2.5
+        axes.plot(column(run.tests, "pass"), values, "D", color=ORANGE, ms=size, label="test")
+
+
+def _line(axes: Axes, places: Floats, values: Floats, label: str, color: str) -> None:
+    if not (known := ~np.isnan(values)).any():
+        return
+    # A value between two gaps has no line, and would not show.
+    around = np.pad(known, 1)
+    marked = known if len(values) <= _MOST_MARKERS else known & ~around[:-2] & ~around[2:]
+    look: dict[str, Any] = {
+        "ms": 7 if len(values) == 1 else 3.5,
+        "zorder": 1.9 if color == GREY else 2,
+    }
+    axes.plot(places, values, "o-", markevery=marked, color=color, label=label, **look)
+
+
+def _pass_axis(run: History, axes: Axes) -> None:
+    numbers = [line["pass"] for line in run.passes or run.tests]
+    margin = max(0.5, (numbers[-1] - numbers[0]) / 40)
+    axes.set(xlim=(numbers[0] - margin, numbers[-1] + margin), xlabel="pass")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    _label(axes.xaxis, wording.count)
+
+
+def _groups(run: History) -> list[Sequence[Line]]:
+    """The passes of each period: a day, or without days a pool of passes."""
+    return [day.passes for day in run.days] or _pools(run)
+
+
+def _ends(run: History) -> list[Line]:
+    return [day.end for day in run.days] or [lines[-1] for lines in _pools(run)]
+
+
+def _per_period(run: History, name: str) -> Floats:
+    """The sum of each day, or the mean of each pool's passes."""
+    return np.array(
+        [total(lines, name) / (1 if run.days else len(lines)) for lines in _groups(run)]
+    )
+
+
+def _periods(run: History, axes: Axes) -> Floats:
+    """Sets up the x axis, and returns each period's place on it."""
+    if not run.days:
+        _pass_axis(run, axes)
+        return column(_ends(run), "pass")
+    count = len(run.days)
+    ticks = range(0, count, math.ceil(count / 6))
+    dates = [wording.date(run.days[tick].date) for tick in ticks]
+    years = " to ".join(dict.fromkeys(day.date[:4] for day in (run.days[0], run.days[-1])))
+    axes.set_xticks(ticks, [date[5:] for date in dates])
+    margin = max(0.5, count / 40)
+    axes.set(xlim=(-margin, count - 1 + margin), xlabel=f"day, {wording.name(years)}")
+    return np.arange(count, dtype=np.float64)
+
+
+def _from_zero(axes: Axes, words: Callable[[float], str]) -> None:
+    axes.set_ylim(0, 1.08 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    _label(axes.yaxis, words)
+
+
+def _label(axis: Axis, words: Callable[[float], str]) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: words(value)))

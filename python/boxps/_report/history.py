@@ -1,0 +1,177 @@
+"""Reads a run's figures, and pools those of many passes."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _saving
+from boxps._sources import remote
+from boxps._sources.folder import is_manifest
+from boxps._sources.paths import Location
+from boxps.errors import CheckpointError, DataError, DataWarning
+from boxps.trainer import _figures
+from boxps.trainer._figures import Line
+from boxps.trainer._notes import run_notes
+
+Floats: TypeAlias = NDArray[np.float64]
+
+# A point of the calibration curve has this many predicted clicks, and so is known to about 20%.
+_LEAST_CLICKS = 25
+
+
+def number(line: Line, name: str) -> float:
+    """NaN for a figure that is undefined, or that the line's writer did not keep."""
+    value = line.get(name)
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
+
+
+def column(lines: Sequence[Line], name: str) -> Floats:
+    return np.array([number(line, name) for line in lines], np.float64)
+
+
+def total(lines: Sequence[Line], name: str) -> float:
+    return float(np.nansum(column(lines, name)))
+
+
+def ratio(above: float, below: float) -> float:
+    return above / below if below else math.nan
+
+
+def mean(lines: Sequence[Line], name: str) -> float:
+    """Weighted by records, over the lines that have the figure."""
+    values, records = column(lines, name), column(lines, "records")
+    return ratio(float(np.nansum(values * records)), float(np.nansum(records[~np.isnan(values)])))
+
+
+def click_rate(lines: Sequence[Line]) -> float:
+    return ratio(total(lines, "clicks"), total(lines, "records"))
+
+
+def constant_log_loss(lines: Sequence[Line]) -> float:
+    """That of a model which always predicts these records' click rate."""
+    rate = click_rate(lines)
+    return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else math.nan
+
+
+def copc(lines: Sequence[Line]) -> float:
+    _, clicks, predicted = _bins(lines).sum(axis=0)
+    return ratio(float(clicks), float(predicted))
+
+
+class Curve(NamedTuple):
+    """Click rates of records with like predictions, and one standard error of the actual one."""
+
+    predicted: Floats
+    actual: Floats
+    error: Floats
+
+
+def calibration(lines: Sequence[Line]) -> Curve:
+    """Neighbouring bins are joined until they say something."""
+    points: list[Floats] = []
+    for sums in _bins(lines):
+        if points and points[-1][2] < _LEAST_CLICKS:
+            points[-1] += sums
+        else:
+            points.append(sums)
+    if len(points) > 1 and points[-1][2] < _LEAST_CLICKS:
+        points[-2:] = [points[-2] + points[-1]]
+    records, clicks, predicted = np.array(points).reshape(-1, 3).T
+    actual = clicks / records
+    return Curve(predicted / records, actual, np.sqrt(actual * (1 - actual) / records))
+
+
+def _bins(lines: Sequence[Line]) -> Floats:
+    """Records, clicks and predicted clicks of each bin, by rising prediction."""
+    try:
+        stored = [row[:4] for line in lines for row in line.get("calibration") or []]
+        rows = np.array(stored, np.float64).reshape(len(stored), 4)
+    except (KeyError, TypeError, ValueError):
+        raise DataError("in the run's figures, a 'calibration' is not a list of bins") from None
+    numbers, places = np.unique(rows[:, 0], return_inverse=True)
+    sums = np.zeros((len(numbers), 3))
+    np.add.at(sums, places, rows[:, 1:])
+    return sums
+
+
+@dataclass(frozen=True)
+class Day:
+    """`end` has the table's size at its end, or so far."""
+
+    date: str
+    passes: list[Line]
+    end: Line
+
+    @property
+    def is_finished(self) -> bool:
+        return "day" in self.end
+
+
+@dataclass(frozen=True)
+class History:
+    folder: Location
+    passes: list[Line]
+    days: list[Day]
+    tests: list[Line]
+    importance: Line | None
+    settings: dict[str, Any]
+
+    @property
+    def recent(self) -> list[Line]:
+        """The last tenth of the records, in whole passes: the model as it is now."""
+        records = np.nancumsum(column(self.passes, "records")[::-1])
+        count = 1 + int(np.searchsorted(records, total(self.passes, "records") / 10))
+        return self.passes[-count:]
+
+
+def pools(lines: Sequence[Line], most: int) -> list[Sequence[Line]]:
+    """Neighbours in groups of one size, but for the last."""
+    size = max(1, math.ceil(len(lines) / most))
+    return [lines[start : start + size] for start in range(0, len(lines), size)]
+
+
+def read(folder: Location) -> History:
+    if (info := folder.info()) is None:
+        raise remote.missing(str(folder))
+    if not info.is_folder:
+        raise DataError(f"{folder} is a file; name the folder that boxps train had as --out")
+    damaged: list[str] = []
+    # Days first: a job that is running writes a day's line after those of its passes.
+    days, tests, passes = (
+        log.read(folder, damaged.append) for log in (_figures.DAYS, _figures.TESTS, _figures.PASSES)
+    )
+    importance = _figures.read_importance(folder, damaged.append)
+    if damaged:
+        more = f", and {len(damaged) - 1:,} more line(s)" if damaged[1:] else ""
+        warnings.warn(f"left out, as not readable: {damaged[0]}{more}", DataWarning, stacklevel=2)
+    has_model = any(map(is_manifest, folder.children()))
+    if not (passes or tests or importance):
+        found = "a saved model, but no figures" if has_model else "no figures of a run"
+        raise DataError(f"{folder} has {found}; boxps train writes them to --out after each pass")
+    settings = _settings(folder) if has_model else {}
+    return History(folder, passes, _days(passes, days), tests, importance, settings)
+
+
+def _days(passes: list[Line], days: list[Line]) -> list[Day]:
+    by_date = defaultdict[str, list[Line]](list)
+    for line in passes:
+        by_date[str(line.get("date") or "")].append(line)
+    ends = {date: lines[-1] for date, lines in by_date.items()}
+    ends |= {str(line.get("date") or ""): line for line in days}
+    return [Day(date, by_date[date], ends[date]) for date in sorted(ends) if date]
+
+
+def _settings(folder: Location) -> dict[str, Any]:
+    try:
+        latest = _saving.Commit(_saving.for_reading(folder).commit(None))
+        return dict(run_notes(latest).get("settings", {}))
+    except CheckpointError as error:
+        # The figures may well tell what went wrong.
+        warnings.warn(f"the run's settings are left out: {error}", DataWarning, stacklevel=2)
+        return {}

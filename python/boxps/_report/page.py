@@ -1,0 +1,289 @@
+"""Lays a run's history out as one HTML page, which needs no other file and has no script."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from html import escape
+from importlib.resources import files
+
+from matplotlib.axes import Axes
+
+from boxps import _core
+from boxps._report import canvas, charts, history, wording
+from boxps._report.history import History, mean, number, total
+from boxps._report.wording import count, figure
+from boxps.trainer._defaults import MODELS
+from boxps.trainer._figures import Line
+
+_SCORES = ("Records", "Click rate", "AUC", "Log loss", "Clicks / predicted")
+
+
+def render(run: History) -> str:
+    sections = [_summary(run)]
+    if run.passes:
+        sections += [_quality(run), _calibration(run), _table_size(run), _time(run)]
+    sections += [_importance(run), _days(run), _tests(run), _settings(run)]
+    style = files(__package__).joinpath("style.css").read_text("utf-8")
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{_text(run.folder)} · boxps report</title>
+<style>
+{style}</style>
+</head>
+<body>
+<header><p>boxps report</p><h1>{_text(run.folder)}</h1><p>{_subtitle(run)}</p></header>
+<main>
+{"".join(sections)}</main>
+<footer>Made by boxps {_text(_core.VERSION)}.</footer>
+</body>
+</html>
+"""
+
+
+def _subtitle(run: History) -> str:
+    recipe = MODELS.get(str(run.settings.get("model")))
+    parts = [recipe.title[0].upper() + recipe.title[1:]] if recipe else []
+    if run.days:
+        dates = dict.fromkeys(wording.date(day.date) for day in (run.days[0], run.days[-1]))
+        parts.append(" to ".join(dates))
+    if run.passes:
+        last = run.passes[-1]
+        parts.append(_span(run.passes))
+        if number(last, "ranks") > 1:
+            parts.append(f"{last['ranks']} ranks")
+        if time := last.get("time"):
+            parts.append(f"last pass at {str(time)[:16].replace('T', ' ')} UTC")
+    return " · ".join(f"<span>{_text(part)}</span>" for part in parts)
+
+
+def _summary(run: History) -> str:
+    tiles = []
+    # A test is of the model as it is now only if no pass has followed.
+    is_tested = run.tests and run.tests[-1]["pass"] >= (run.passes or run.tests)[-1]["pass"]
+    if lines := run.tests[-1:] if is_tested else run.recent:
+        source = "on the test" if is_tested else _span(lines)
+        loss = mean(lines, "log_loss")
+        entropy = figure(history.ratio(loss, history.constant_log_loss(lines)), ".3f")
+        tiles += [
+            ("AUC", figure(mean(lines, "auc")), source),
+            ("Log loss", figure(loss), f"normalized: {entropy}"),
+            ("Clicks / predicted", figure(history.copc(lines), ".3f"), source),
+        ]
+    if run.passes:
+        end, rate = run.days[-1].end if run.days else run.passes[-1], history.click_rate(run.passes)
+        memory = f"{wording.size(number(end, 'ram_bytes'))} of RAM"
+        if on_disk := total([end], "ssd_bytes"):
+            memory += f", {wording.size(on_disk)} of SSD"
+        records, clicked = total(run.passes, "records"), f"{wording.percent(rate)} clicked"
+        if skipped := total(run.passes, "skipped_lines"):
+            clicked += f"; {count(skipped)} bad line(s) skipped"
+        seconds = sum(
+            total(run.passes, f"{stage}_seconds") for stage in ("wait", "compute", "save")
+        )
+        seconds += total([day.end for day in run.days if day.is_finished], "save_seconds")
+        speed = f"{wording.short(history.ratio(records, seconds))} records/s"
+        tiles += [
+            ("Records", wording.short(records), clicked),
+            ("Keys", wording.short(number(end, "keys")), memory),
+            ("Time", wording.seconds(seconds), speed),
+        ]
+    items = (
+        f"<div><dt>{name}</dt><dd><b>{_text(value)}</b>{_text(note)}</dd></div>"
+        for name, value, note in tiles
+    )
+    return f'<dl class="tiles">{"".join(items)}</dl>\n'
+
+
+def _quality(run: History) -> str:
+    note = "Each batch is scored before it is learned, so all figures are on unseen records."
+    if (size := len(history.pools(run.passes, charts.MOST_POINTS)[0])) > 1:
+        note += f" A point is the mean of {size:,} passes, and the band is their range."
+    if len(run.passes) == 1:
+        note += " There is only one pass; a smaller --pass-rows gives more points."
+    if undefined := sum(math.isnan(number(line, "auc")) for line in run.passes):
+        note += f" There is no AUC for {undefined:,} pass(es), which did not have both labels."
+    return _section(
+        "Quality",
+        note,
+        _chart("AUC by pass", "Higher is better; chance is 0.5.", partial(charts.auc, run)),
+        _chart(
+            "Log loss by pass",
+            "Lower is better. The constant model predicts the click rate.",
+            partial(charts.log_loss, run),
+        ),
+    )
+
+
+def _calibration(run: History) -> str:
+    return _section(
+        "Calibration",
+        "",
+        _chart(
+            "Clicks over predicted clicks",
+            "Above 1, the model predicts too few.",
+            partial(charts.copc, run),
+        ),
+        _chart(
+            "Actual against predicted click rate",
+            "A calibrated model is on the diagonal. Bars are two standard errors.",
+            partial(charts.calibration, run),
+        ),
+    )
+
+
+def _table_size(run: History) -> str:
+    period, when = ("day", "After the day's shrink.") if run.days else ("pass", "At its end.")
+    note = ""
+    if run.days and not run.days[-1].is_finished:
+        note = f"The last day, {wording.date(run.days[-1].date)}, is not finished."
+    return _section(
+        "Keys and memory",
+        note,
+        _chart(f"Keys by {period}", when, partial(charts.keys, run)),
+        _chart(f"Memory by {period}", "The table's rows and index.", partial(charts.memory, run)),
+        _chart(
+            f"New keys by {period}",
+            "A jump may mean that a column has changed upstream.",
+            partial(charts.turnover, run),
+        ),
+        _chart(
+            f"Click rate by {period}", "Of the records trained on.", partial(charts.click_rate, run)
+        ),
+    )
+
+
+def _time(run: History) -> str:
+    return _section(
+        "Time",
+        "The next pass is parsed and fed in the background. Wait is how long training stood still "
+        "for that.",
+        _chart("Time by stage", "Over the whole run.", partial(charts.time_by_stage, run)),
+        _chart(
+            "Time by pass",
+            "Of the stages that hold training up.",
+            partial(charts.time_by_pass, run),
+        ),
+    )
+
+
+def _importance(run: History) -> str:
+    if run.importance is None:
+        note = "Not computed. Run boxps importance on this folder, and then boxps report again."
+        return _section("Slot importance", note)
+    stored, slots = run.importance, run.importance["slots"]
+    note = f"The AUC lost when a slot is shuffled, on {count(number(stored, 'records'))} records"
+    note += f" of {_files(stored)}"
+    if not math.isnan(after := number(stored, "pass")):
+        note += f", after pass {count(after)}"
+    note += (
+        f". Unshuffled, the AUC is {figure(number(slots[0], 'baseline_auc'))}." if slots else "."
+    )
+    whole = total(slots, "bytes")
+    rows = [
+        (
+            slot.get("name"),
+            figure(number(slot, "auc_loss"), "z.4f"),
+            figure(number(slot, "error")),
+            count(number(slot, "keys")),
+            wording.size(number(slot, "bytes")),
+            figure(history.ratio(number(slot, "bytes"), whole), ".1%"),
+        )
+        for slot in slots
+    ]
+    return _section(
+        "Slot importance",
+        note,
+        _chart(
+            "AUC lost against bytes",
+            "Lower right: costly, and worth little. Bars are two standard errors.",
+            partial(charts.importance, slots),
+        ),
+        _table(("Slot", "AUC lost", "Error", "Keys", "Bytes", "Of all"), rows, "beside"),
+    )
+
+
+def _days(run: History) -> str:
+    if not run.days:
+        return ""
+    rows = [
+        (
+            wording.date(day.date) + ("" if day.is_finished else " (so far)"),
+            count(number(day.end, "pass")),
+            *_scores(day.passes),
+            count(total(day.passes, "new_keys")),
+            count(number(day.end, "removed_keys")),
+            count(number(day.end, "keys")),
+            wording.size(number(day.end, "ram_bytes")),
+        )
+        for day in reversed(run.days)
+    ]
+    header = ("Day", "Last pass", *_SCORES, "New keys", "Removed", "Keys", "RAM")
+    note = "The latest first. A day's AUC is the mean of its passes', weighted by records."
+    return _section("Days", note, _table(header, rows))
+
+
+def _tests(run: History) -> str:
+    if not run.tests:
+        return ""
+    header = ["Files", "After pass", *_SCORES, "AUC per user"]
+    rows = [
+        [_files(line), count(line["pass"]), *_scores([line]), figure(number(line, "wuauc"))]
+        for line in reversed(run.tests)
+    ]
+    if math.isnan(mean(run.tests, "wuauc")):
+        header, rows = header[:-1], [row[:-1] for row in rows]
+    return _section("Tests", "", _table(header, rows))
+
+
+def _settings(run: History) -> str:
+    rows = [
+        (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for name, value in run.settings.items()
+        if value not in (None, "", [], {})
+    ]
+    table = _table(("Setting", "Value"), rows, "wide prose")
+    return f"<details><summary>Settings</summary>{table}</details>\n" if rows else ""
+
+
+def _scores(lines: Sequence[Line]) -> list[str]:
+    figures = mean(lines, "auc"), mean(lines, "log_loss"), history.copc(lines)
+    rate = wording.percent(history.click_rate(lines))
+    return [count(total(lines, "records")), rate, *map(figure, figures)]
+
+
+def _span(lines: Sequence[Line]) -> str:
+    return wording.passes(lines[0]["pass"], lines[-1]["pass"])
+
+
+def _files(line: Line) -> str:
+    names = line.get("files")
+    first, *more = names if isinstance(names, list) and names else [wording.MISSING]
+    return f"{first} and {len(more):,} more" if more else str(first)
+
+
+def _text(value: object) -> str:
+    """All that comes from a run's folder goes through this, or through matplotlib's escaping."""
+    return escape(wording.name(value))
+
+
+def _section(title: str, note: str, *cards: str) -> str:
+    heading = f"<h2>{title}</h2>" + (f"<p>{_text(note)}</p>" if note else "")
+    return f'<section>{heading}<div class="cards">\n{"".join(cards)}</div></section>\n'
+
+
+def _chart(title: str, note: str, draw: Callable[[Axes], None]) -> str:
+    caption = f"<figcaption><h3>{title}</h3>{note}</figcaption>"
+    return f"<figure>{caption}\n{canvas.svg(title, draw)}</figure>\n"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]], kind: str = "wide") -> str:
+    head = "".join(f"<th>{name}</th>" for name in header)
+    cells = ("".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows)
+    body = "".join(f"<tr>{row}</tr>\n" for row in cells)
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
+    return f'<div class="table {kind}" tabindex="0">{table}</div>\n'

@@ -1,0 +1,106 @@
+"""The files of figures in a run's folder. `docs/format.md` has their fields."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from boxps._sources.paths import Location
+from boxps.trainer import _files
+
+Line: TypeAlias = dict[str, Any]
+
+IMPORTANCE = "importance.json"
+
+# A remote file cannot grow, so there a log is kept in parts of this many numbers.
+_PART = 100
+
+
+def strict_json(fields: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so an undefined figure is null."""
+    known = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in fields.items()
+    }
+    return json.dumps(known, allow_nan=False)
+
+
+@dataclass(frozen=True)
+class Log:
+    """JSON lines, each with a number of its own in the field `key`."""
+
+    name: str
+    key: str
+
+    def read(
+        self, folder: Location, on_damage: Callable[[str], object] = lambda _: None
+    ) -> list[Line]:
+        """In order. A last line with no end is being written, or was, so it is no damage."""
+        lines = {}
+        for file in self._parts(folder):
+            for place, text in enumerate(_files.read(file).splitlines(keepends=True), 1):
+                if (line := self._parse(text)) is not None:
+                    lines[line[self.key]] = line
+                elif text.endswith(b"\n") and text.strip():
+                    on_damage(f"{file}, line {place}")
+        return [lines[number] for number in sorted(lines)]
+
+    def append(self, folder: Location, line: Line) -> None:
+        part = "" if folder.site is None else f"-{(line[self.key] - 1) // _PART:06}"
+        _files.append(folder / f"{self.name}{part}.jsonl", f"{strict_json(line)}\n".encode())
+
+    def cut(self, folder: Location, last: int) -> set[int]:
+        """Removes a torn line, and those after number `last`. Returns the numbers that stay."""
+        numbers = set()
+        for file in self._parts(folder):
+            content, kept = _files.read(file), []
+            for text in content.splitlines(keepends=True):
+                if (line := self._parse(text)) is None:
+                    # Its owner may yet mend a damaged line.
+                    kept += [text] if text.endswith(b"\n") else []
+                elif line[self.key] <= last:
+                    numbers.add(line[self.key])
+                    kept.append(text.removesuffix(b"\n") + b"\n")
+            if not kept:
+                _files.remove(file)
+            elif b"".join(kept) != content:
+                _files.write(file, b"".join(kept))
+        return numbers
+
+    def _parts(self, folder: Location) -> list[Location]:
+        pattern = re.compile(rf"{self.name}(-[0-9]+)?\.jsonl")
+        return [child for child in folder.children() if pattern.fullmatch(child.name)]
+
+    def _parse(self, text: bytes) -> Line | None:
+        line = _object(text)
+        return line if line is not None and type(line.get(self.key)) is int else None
+
+
+PASSES, DAYS, TESTS = Log("passes", "pass"), Log("days", "day"), Log("tests", "pass")
+
+
+def read_importance(
+    folder: Location, on_damage: Callable[[str], object] = lambda _: None
+) -> Line | None:
+    if not (content := _files.read(folder / IMPORTANCE)):
+        return None
+    stored = _object(content) or {}
+    slots = stored.get("slots")
+    if isinstance(slots, list) and all(isinstance(slot, dict) for slot in slots):
+        return stored
+    on_damage(str(folder / IMPORTANCE))
+    return None
+
+
+def write_importance(folder: Location, fields: Line) -> None:
+    _files.write(folder / IMPORTANCE, f"{strict_json(fields)}\n".encode())
+
+
+def _object(text: bytes) -> Line | None:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

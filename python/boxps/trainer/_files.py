@@ -1,0 +1,78 @@
+"""Reads and replaces small files whole, here or on a remote file system."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from boxps._sources.paths import Location
+
+
+def read(file: Location) -> bytes:
+    """A file that is not there is empty."""
+    try:
+        if (site := file.site) is None:
+            return Path(file.path).read_bytes()
+        with site.reach(file.path) as files, files.open_input_stream(site.inside(file.path)) as src:
+            return bytes(src.read())
+    except FileNotFoundError:
+        return b""
+
+
+def write(file: Location, content: bytes) -> None:
+    """A reader sees the old content or the new, and so does a process that comes after a crash."""
+    if (site := file.site) is None:
+        with replacing(Path(file.path)) as sink:
+            sink.write(content)
+        return
+    with site.reach(file.path) as files:
+        target = site.inside(file.path)
+        with files.open_output_stream(f"{target}.partial") as sink:
+            sink.write(content)
+        files.move(f"{target}.partial", target)
+
+
+def append(file: Location, content: bytes) -> None:
+    """A remote file is uploaded anew, so keep it short."""
+    if file.site is not None:
+        write(file, read(file) + content)
+        return
+    with Path(file.path).open("ab") as sink:
+        sink.write(content)
+        _sync(sink)
+
+
+def remove(file: Location) -> None:
+    if (site := file.site) is None:
+        Path(file.path).unlink()
+        return
+    with site.reach(file.path) as files:
+        files.delete_file(site.inside(file.path))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """An error must leave neither a short file, nor a hole where the last good one was."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            yield device
+        return
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        file = partial.open("wb")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        with file:
+            yield file
+            _sync(file)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
