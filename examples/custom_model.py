@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import boxps
 from boxps.torch import Embedding
-from boxps.trainer import synthetic
+from boxps.trainer import _synthetic as synthetic  # The demo's data, in place of your logs.
 
 
 class Network(nn.Module):

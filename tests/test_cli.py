@@ -72,6 +72,16 @@ def test_a_terminal_gets_a_progress_bar(write):
     assert json.loads(done.stdout)["test_auc"] is None
 
 
+@pytest.mark.cpu_only
+def test_a_reader_that_has_left_ends_a_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "boxps", "doctor"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
 def test_globs_and_repeated_tests_and_split_files(train, write, tmp_path):
     half = len(LINES) // 2
     first, _ = write(LINES[:half]), write(LINES[half:])
@@ -95,6 +105,7 @@ def test_bad_lines_can_be_skipped_and_are_counted(train, write):
         (LINES, ["--test", "absent.tsv"], "absent.tsv: No such file"),
         (LINES, ["--device", "abacus"], "abacus"),
         (LINES, ["--threads", "0"], "--threads"),
+        (LINES, ["--memory-limit", "lots"], "--memory-limit: must be such as 500M or 8G"),
         (LINES, ["--seed", "-1"], "seed"),
         (LINES, ["--batch-size", "9" * 30], "batch_size"),
     ],

@@ -15,7 +15,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 import boxps
-from boxps.trainer import Job, Trainer, _daily, run_job
+from boxps.trainer import Job, Trainer, _exports, run_job
 from helpers import contents, criteo_text
 
 DAYS = ("20260130", "20260131", "20260201")
@@ -252,13 +252,13 @@ class TestOnAnyDevice:
         def move_once(*arguments):
             monkeypatch.undo()
             monkeypatch.chdir(folder)
-            _daily.move(*arguments)
+            _exports.move(*arguments)
             raise StopError
 
         options, folder = (*BY_DAYS, "--out", "run", "--keep-checkpoints", 6), Path.cwd()
         train(*options)
         Path(DAYS[2], "y").write_text(criteo_text(60, seed=99))
-        monkeypatch.setattr(_daily, "move", move_once)
+        monkeypatch.setattr(_exports, "move", move_once)
         with pytest.raises(StopError):
             train(*options, "--resume-from", 7)
         train(*options)

@@ -113,7 +113,7 @@ def test_a_batch_is_scored_before_it_is_learned_and_evaluation_learns_nothing(da
     lines = [[[label], [key + 1]] for key, label in enumerate(labels)]
     trainer, passes, progress = Trainer("fm"), [], []
     data = dataset(trainer.box, lines, [LABEL, "a"], load=False)
-    total = trainer.fit(data, pass_rows=2000, on_pass=passes.append, on_progress=progress.append)
+    total = trainer.fit(data, pass_rows=2000, on_pass=passes.append, _on_progress=progress.append)
     assert [(p.records, p.new_keys) for p in passes] == [(2000, 2000), (2000, 2000), (1000, 1000)]
     assert (total.records, total.auc) == (5000, pytest.approx(0.5, abs=0.03))
     assert sum(progress) == pytest.approx(sum(len(f"1 0 1 {n}\n") for n in range(1, 5001)))

@@ -42,6 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ):
             warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
             options.run(options)
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # A reader such as `head` has seen enough. Python would complain as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         if arguments is not None or launch.should_report(error):
             display.note(f"boxps: error: {_describe(error)}")

@@ -9,11 +9,10 @@ from time import perf_counter
 
 from boxps._cli import display
 from boxps._cli import options as common
-from boxps._cli.options import add_common, given, share_threads
 from boxps._sources.paths import locate
 from boxps.dataset import BoxPSDataset
 from boxps.serving import Client, Server
-from boxps.trainer import Result, Trainer, _defaults, synthetic
+from boxps.trainer import Result, Trainer, _defaults, _synthetic
 
 HELP = "train logistic regression and a better model on a few days of synthetic clicks"
 
@@ -28,15 +27,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         choices=[model for model in _defaults.MODELS if model != "lr"],
         help="the model to set against logistic regression (default: fm); the others need torch",
     )
-    add_common(parser)
+    common.add_common(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     start = perf_counter()
-    settings = given(options, "device", "threads", "seed")
+    settings = common.given(options, "device", "threads", "seed")
     settings.setdefault("device", common.DEFAULT_DEVICE)
     trainers = {
-        model: share_threads(Trainer(model, sharded=False, **settings))
+        model: common.share_threads(Trainer(model, sharded=False, **settings))
         for model in ("lr", options.model)
     }
     display.note(
@@ -45,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
         "The last day is the test."
     )
     with TemporaryDirectory(prefix="boxps-demo-") as folder:
-        days = synthetic.write_days(
+        days = _synthetic.write_days(
             Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed or 0
         )
         tested = {model: _train_and_test(model, trainers[model], days) for model in trainers}
@@ -75,14 +74,14 @@ def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
     title = _defaults.MODELS[model].title
     display.note(f"\nTraining the {title}; each batch is scored before it is learned.")
     data, numbers = BoxPSDataset(trainer.box), count(1)
-    data.set_use_var(synthetic.SLOTS)
+    data.set_use_var(_synthetic.SLOTS)
     data.set_filelist(days[:-1])
     with display.progress_bar("training", map(locate, days[:-1])) as advance:
         trainer.fit(
             data,
             pass_rows=_RECORDS_PER_DAY,
             on_pass=lambda result: display.pass_line(f"day {next(numbers)}", result),
-            on_progress=advance,
+            _on_progress=advance,
         )
     data.set_filelist(days[-1:])
     return trainer.evaluate(data)
@@ -90,7 +89,7 @@ def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
 
 def _serve(trainer: Trainer, folder: Path, day: Path) -> list[float]:
     trainer.save(folder)
-    features = [slot.name for slot in synthetic.SLOTS[1:]]
+    features = [slot.name for slot in _synthetic.SLOTS[1:]]
     data = trainer.dataset()
     data.set_filelist([day])
     with closing(data.passes(3)) as passes:

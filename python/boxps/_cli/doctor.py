@@ -8,12 +8,13 @@ from typing import Any
 import boxps
 from boxps import _core
 from boxps._cli import display
+from boxps._cli import options as common
 
 HELP = "print the version, and what this machine offers: SIMD, threads, driver and GPUs"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print it as one JSON object")
+    common.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -31,7 +31,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--verify",
         action="store_true",
-        help="only read every file that is kept, here and in the folders below, and check it",
+        help="instead, check every saved file in DIR and below against its checksum",
     )
     common.add_tier(parser)
     common.add_json(parser)

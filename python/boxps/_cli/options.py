@@ -8,6 +8,7 @@ from boxps._sources.files import FileSource
 from boxps._sources.settings import TEXT_OPTIONS
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import Trainer, _inputs
+from boxps.trainer._defaults import PASS_ROWS
 from boxps.trainer._job import byte_size
 
 DEFAULT_DEVICE = "cpu"
@@ -24,14 +25,28 @@ def positive(text: str) -> int:
     raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
 
 
+def _size(text: str) -> int:
+    try:
+        return byte_size(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be such as 500M or 8G, not {text!r}") from None
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", metavar="D", help="cpu (the default), cuda or cuda:N")
     parser.add_argument(
-        "--threads",
-        type=positive,
-        metavar="N",
-        help="threads to use (default: all cores); only a torch network's result depends on it",
+        "--device", metavar="D", help="where to compute: cpu (the default), cuda or cuda:N"
     )
+    add_threads(parser, "; only a torch network's result depends on it")
+
+
+def add_threads(parser: argparse.ArgumentParser, remark: str = "") -> None:
+    meaning = f"threads to use (default: all cores){remark}"
+    parser.add_argument("--threads", type=positive, metavar="N", help=meaning)
+
+
+def add_pass_rows(parser: argparse.ArgumentParser) -> None:
+    meaning = f"records in a pass; two passes are in memory at a time (default: {PASS_ROWS})"
+    parser.add_argument("--pass-rows", type=positive, metavar="N", help=meaning)
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +61,14 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_tier(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--memory-limit", type=byte_size, metavar="SIZE", help="the table's most RAM, such as 8G"
+        "--memory-limit",
+        type=_size,
+        metavar="SIZE",
+        help="the most RAM for the table, such as 8G; needs --ssd-path",
     )
-    parser.add_argument("--ssd-path", metavar="DIR", help="where the rows beyond that limit go")
+    parser.add_argument(
+        "--ssd-path", metavar="DIR", help="a local folder for the rows beyond --memory-limit"
+    )
 
 
 def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
@@ -59,7 +79,11 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
         metavar="F",
         help=f"{', '.join(formats.FORMATS)} (default: {default_format})",
     )
-    add("--delimiter", metavar="CHAR", help="between a CSV's cells (default: found by itself)")
+    add(
+        "--delimiter",
+        metavar="CHAR",
+        help="the character between a CSV's cells (default: detected)",
+    )
     add(
         "--no-quotes",
         dest="quotes",
@@ -67,10 +91,18 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
         default=None,
         help="take a CSV's double quotes as plain text",
     )
-    add("--skip-rows", type=int, metavar="N", help="lines above a CSV's header")
+    add("--skip-rows", type=int, metavar="N", help="lines to skip above a CSV's header")
     add("--decimal-comma", action="store_true", default=None, help="read 1,5 as one and a half")
-    add("--encoding", metavar="NAME", help="of text that is not UTF-8, such as cp1252 or utf-16")
-    add("--pipe-command", metavar="CMD", help="a bash command that each file goes through")
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="the text's encoding, such as cp1252 or utf-16 (default: UTF-8)",
+    )
+    add(
+        "--pipe-command",
+        metavar="CMD",
+        help="a bash command that gets each file on stdin, and whose output is read in its place",
+    )
 
 
 def add_saved_model(parser: argparse.ArgumentParser) -> None:

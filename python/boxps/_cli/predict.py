@@ -19,13 +19,7 @@ HELP = "print a saved model's click probability for each record, one to a line"
 def add_options(parser: argparse.ArgumentParser) -> None:
     common.add_saved_model(parser)
     parser.add_argument("--output", metavar="FILE", help="write to this file, and not to stdout")
-    parser.add_argument(
-        "--pass-rows",
-        type=common.positive,
-        default=_defaults.PASS_ROWS,
-        metavar="N",
-        help="records in a pass (default: %(default)s)",
-    )
+    common.add_pass_rows(parser)
     common.add_device(parser)
 
 
@@ -48,5 +42,5 @@ def run(options: argparse.Namespace) -> None:
         sink.write(text.getvalue())
 
     with nullcontext(sys.stdout.buffer) if output is None else replacing(Path(output.path)) as sink:
-        _scoring.score(trainer, data, options.pass_rows, write)
+        _scoring.score(trainer, data, options.pass_rows or _defaults.PASS_ROWS, write)
         sink.flush()

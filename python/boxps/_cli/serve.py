@@ -13,6 +13,7 @@ from boxps.serving import Server, ServerDef
 HELP = "serve a run or its exports over the network, and take new ones as they appear"
 
 _TOKEN = "BOXPS_TOKEN"
+_PORT = 8815
 _M_ARENA_MAX = -8
 
 
@@ -21,9 +22,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("dir", metavar="DIR", help="the --out folder of boxps train, or a folder of exports")
     add("--host", default="127.0.0.1", help="the address to bind (default: %(default)s)")
-    add("--port", type=int, metavar="N", help="0 takes a free one (default: 8815)")
+    add(
+        "--port",
+        type=int,
+        metavar="N",
+        help=f"the port to bind; 0 takes a free one (default: {_PORT})",
+    )
     add("--cluster", metavar="HOST:PORT,...", help="the addresses of all tasks, in place of --host")
-    add("--task", type=int, default=0, metavar="N", help="which of those this is, from 0")
+    add(
+        "--task",
+        type=int,
+        default=0,
+        metavar="N",
+        help="which address of --cluster this is (default: 0)",
+    )
     add("--tls", nargs=2, metavar=("CERT", "KEY"), help="the PEM files to serve TLS with")
     add("--insecure", action="store_true", help="serve beyond loopback without a token")
     add(
@@ -31,14 +43,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=1.0,
         metavar="SECONDS",
-        help="between two looks at DIR (default: 1)",
+        help="how often to look for new exports in DIR (default: 1)",
     )
-    add("--threads", type=common.positive, metavar="N", help="threads to use (default: all cores)")
+    common.add_threads(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     host = f"[{options.host.strip('[]')}]" if ":" in options.host else options.host
-    own = f"{host}:{8815 if options.port is None else options.port}"
+    own = f"{host}:{_PORT if options.port is None else options.port}"
     tasks = [address.strip() for address in (options.cluster or own).split(",")]
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         # gRPC's threads come and go, and glibc would keep freed memory in an arena for each.

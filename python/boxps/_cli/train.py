@@ -32,24 +32,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="FILE",
-        help="those to score after training; may be repeated",
+        help="files to score after training; may be repeated",
     )
     add(
         "--model",
         choices=list(_defaults.MODELS),
         help="logistic regression (the default), a factorization machine, or a torch network",
     )
-    add(
-        "--pass-rows",
-        type=positive,
-        metavar="N",
-        help=f"records in a pass; two are in memory at a time (default: {_defaults.PASS_ROWS})",
-    )
+    common.add_pass_rows(parser)
     add(
         "--batch-size",
         type=positive,
         metavar="N",
-        help="records in a step (default: from 16 to 4096, by the number of records)",
+        help="records in a step, over all ranks (default: 16 to 4096, growing with the input)",
     )
     add(
         "--skip-bad-lines",
@@ -61,7 +56,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--max-bad-share",
         type=float,
         metavar="SHARE",
-        help=f"the most that may be skipped so, of all lines (default: {MAX_BAD_SHARE})",
+        help=f"the share of all lines that --skip-bad-lines may skip (default: {MAX_BAD_SHARE})",
     )
     add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
     add("--config", metavar="FILE.toml", help="the table's settings, such as its ageing")
@@ -71,10 +66,24 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     common.add_reading(parser, "by the files' extension")
 
     add = parser.add_argument_group("saving and resuming").add_argument
-    add("--out", metavar="DIR", help="save after each pass; the same command then resumes")
-    add("--init", metavar="DIR", help="start a new run from this checkpoint")
-    add("--keep-checkpoints", type=positive, metavar="N", help="how many to keep (default: 3)")
-    add("--resume-from", type=positive, metavar="PASS", help="roll back to the end of this pass")
+    add(
+        "--out",
+        metavar="DIR",
+        help="save the model and its figures there after each pass; the same command then resumes",
+    )
+    add("--init", metavar="DIR", help="start a new run from the model in that folder")
+    add(
+        "--keep-checkpoints",
+        type=positive,
+        metavar="N",
+        help="how many of the latest checkpoints to keep (default: 3)",
+    )
+    add(
+        "--resume-from",
+        type=positive,
+        metavar="PASS",
+        help="roll --out back to the end of this pass, and go on from there",
+    )
 
     add = parser.add_argument_group("training day by day").add_argument
     add(
@@ -82,21 +91,36 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="FIRST..LAST",
         help="fill {date} in the paths with each YYYYMMDD; export a delta a pass and a base a day",
     )
-    add("--done-marker", metavar="FILE", help="a path with {date} that each day waits for")
-    add("--wait", type=float, metavar="SECONDS", help="the longest such wait (default: no limit)")
+    add(
+        "--done-marker",
+        metavar="FILE",
+        help="a file, with {date} in its path, that each day waits for",
+    )
+    add(
+        "--wait",
+        type=float,
+        metavar="SECONDS",
+        help="the longest wait for a --done-marker (default: no limit)",
+    )
     add("--float16", action="store_true", default=None, help="export vectors at half precision")
 
 
 def _add_columns(parser: argparse.ArgumentParser) -> None:
-    rule = "Each is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
+    rule = (
+        "A column is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
+    )
     add = parser.add_argument_group("columns", rule).add_argument
-    add("--label", metavar="COL", help="0 and 1, -1 and +1, or false and true (default: label)")
+    add(
+        "--label",
+        metavar="COL",
+        help="the column to predict: 0 and 1, -1 and +1, or false and true (default: label)",
+    )
     lists = {
-        "--ignore": "not read",
-        "--dense": "numbers",
-        "--bucketed": "integers, of which each above 2 stands for its power of two",
-        "--keys": "integers that are keys already, and are not hashed",
-        "--categories": "categories; all columns that are named nowhere are then ignored",
+        "--ignore": "columns that are not read",
+        "--dense": "columns of numbers, used by their size and not as ids",
+        "--bucketed": "columns of counts; each count above 2 stands for its power of two",
+        "--keys": "columns of integers that are keys already, and are not hashed",
+        "--categories": "columns of categories; all that no option names are then ignored",
     }
     for name, meaning in lists.items():
         add(name, type=_names, action="extend", metavar="COL,...", help=meaning)
@@ -107,8 +131,8 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
         metavar="COL=SEP",
         help="a column of several values, and the text that divides them; may be repeated",
     )
-    add("--weight", metavar="COL", help="what each record's loss is multiplied by")
-    add("--group", metavar="COL", help="the user, for an AUC per user")
+    add("--weight", metavar="COL", help="the column that each record's loss is multiplied by")
+    add("--group", metavar="COL", help="the column with the user, for an AUC per user")
     add("--slots", metavar="FILE", help="a Paddle feed description, with MultiSlot's slots")
 
 

@@ -8,7 +8,7 @@ from boxps._saving import Commit
 from boxps._sources.folder import is_manifest
 from boxps._sources.paths import Location
 from boxps.errors import CheckpointError
-from boxps.trainer._daily import INITIAL, SERVING
+from boxps.trainer._exports import ABANDONED, INITIAL, SERVING
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def run_folders(root: Location) -> Iterator[Location]:
 
 
 def rollbacks(root: Location) -> list[str]:
-    return [child.name for child in root.children() if child.name.startswith("abandoned-")]
+    return [child.name for child in root.children() if child.name.startswith(ABANDONED)]
 
 
 def successors(version: str, found: list[Found]) -> Iterator[Found]:

@@ -40,6 +40,7 @@ class FactorizationMachine:
         }
 
     def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` gave. Other tensors are passed over."""
         names = ("scalars", "features", "slot_means")
         if missing := [name for name in names if name not in tensors]:
             raise ValueError(

@@ -127,7 +127,7 @@ class Trainer:
         pass_rows: int = _defaults.PASS_ROWS,
         batch_size: int | None = None,
         on_pass: Callable[[Result], None] | None = None,
-        on_progress: Callable[[float], None] | None = None,
+        _on_progress: Callable[[float], None] | None = None,
     ) -> Result:
         """Streams the dataset's files once, and learns from them.
 
@@ -136,22 +136,15 @@ class Trainer:
             pass_rows: Records in a pass.
             batch_size: By default it grows from 16 to 4096 with the number of records.
             on_pass: Called with the figures of each pass, once it has ended.
-            on_progress: Called after each batch with the bytes of text that it stands for.
         """
         totals = Totals(self.box._ranks)
         pass_done = (lambda latest: on_pass(latest.take())) if on_pass else None
-        self._run(dataset, totals, True, pass_rows, batch_size, pass_done, on_progress)
+        self._run(dataset, totals, True, pass_rows, batch_size, pass_done, _on_progress)
         return totals.take()
 
-    def evaluate(
-        self,
-        dataset: BoxPSDataset,
-        *,
-        pass_rows: int = _defaults.PASS_ROWS,
-        on_progress: Callable[[float], None] | None = None,
-    ) -> Result:
+    def evaluate(self, dataset: BoxPSDataset, *, pass_rows: int = _defaults.PASS_ROWS) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
-        return self._score(dataset, pass_rows, on_progress).take()
+        return self._score(dataset, pass_rows, None).take()
 
     def _score(
         self, dataset: BoxPSDataset, pass_rows: int, on_progress: Callable[[float], None] | None
@@ -175,7 +168,10 @@ class Trainer:
         on_progress: Callable[[float], None] | None,
         start: Bookmark | None = None,
     ) -> None:
-        """`on_pass` gets the totals of each pass alone, and must `take` them."""
+        """`on_pass` gets the totals of each pass alone, and must `take` them.
+
+        `on_progress` is called after each batch, with the bytes of text that it stands for.
+        """
         pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
         if batch_size is not None:
             batch_size = _arguments.integer("batch_size", batch_size, 1)

@@ -16,7 +16,7 @@ from boxps.trainer._steps import Model, Plan, Variables
 _Standings = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Importance:
     """The worth of one slot, or of a group that was shuffled together.
 
@@ -143,4 +143,9 @@ def _compare(name: str, baseline: _Standings, shuffled: _Standings) -> Importanc
         raise DataError(f"shuffling {name} changed the labels")
     drops = [before - after for before, after in zip(baseline, shuffled, strict=True)]
     error = sum(drop.var(ddof=1) / len(drop) for drop in drops) ** 0.5
-    return Importance(name, float(drops[0].mean()), float(error), float(baseline[0].mean()))
+    return Importance(
+        name=name,
+        auc_loss=float(drops[0].mean()),
+        error=float(error),
+        baseline_auc=float(baseline[0].mean()),
+    )

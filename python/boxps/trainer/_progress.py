@@ -13,7 +13,7 @@ from boxps.trainer._steps import Clock, Variables
 _PERIOD = 100
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SweepReport:
     """What `train_from_dataset` or `infer_from_dataset` did, on all ranks.
 
@@ -84,8 +84,13 @@ class Progress:
         self._loss, self._records_with_loss = sum(p[0] for p in parts), sum(p[1] for p in parts)
         if self._debug:
             self._print(f"all {self._batches:,} batches", [])
-        seconds = dict(self._clock.seconds)
-        return SweepReport(self._records, self._batches, self._skipped, self._mean_loss(), seconds)
+        return SweepReport(
+            records=self._records,
+            batches=self._batches,
+            skipped_records=self._skipped,
+            loss=self._mean_loss(),
+            seconds=dict(self._clock.seconds),
+        )
 
     def _mean_loss(self) -> float:
         return self._loss / self._records_with_loss if self._records_with_loss else math.nan

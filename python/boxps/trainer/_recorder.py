@@ -13,7 +13,7 @@ from time import perf_counter
 from boxps._sources.paths import Location
 from boxps.trainer import _figures, _files
 from boxps.trainer._figures import DAYS, PASSES, TESTS, Line, Log
-from boxps.trainer._inputs import Position
+from boxps.trainer._position import Position
 from boxps.trainer._results import SCORES, TIMES, Bins, Result, Totals
 from boxps.wrapper import BoxWrapper
 

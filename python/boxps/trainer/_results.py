@@ -24,7 +24,7 @@ _BIN_EDGES = 1 / (1 + np.exp(-_BIN_NUMBERS / 4))
 Bins: TypeAlias = list[tuple[int, int, int, float]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """The figures of one pass, or of several together. Each batch is scored before it is learned.
 

@@ -1,0 +1,100 @@
+"""Which checkpoint a job goes on from, and whether it may."""
+
+import os
+from itertools import zip_longest
+from typing import Any
+
+from boxps import _core
+from boxps._digest import digest
+from boxps._saving import Commit
+from boxps._sources import formats
+from boxps._sources.schema import is_among
+from boxps._sources.settings import ReadSettings
+from boxps._stored_config import to_stored
+from boxps.config import Config
+from boxps.errors import CheckpointError
+from boxps.trainer._job import Job
+from boxps.trainer._notes import run_notes
+
+_ADVICE = "run it as before, or start a new --out with --init"
+
+
+def lasting_settings(job: Job, config: Config, reading: ReadSettings) -> dict[str, Any]:
+    """Those that a resume must repeat. The ids of exports follow from them, and their order."""
+    of_table, command = to_stored(config), reading.pipe_command
+    del of_table["keep_checkpoints"]
+    return {
+        **{name: getattr(job, name) for name in ("model", "pass_rows", "batch_size", "float16")},
+        "by_days": job.days is not None,
+        **reading.lasting(),
+        "format": None if reading.format in formats.TABLES else reading.format,
+        # The command may hold a password.
+        "pipe_command": command and f"digest {digest(os.fsencode(command))}",
+        **of_table,
+    }
+
+
+def find(folder: _core.Folder, after_pass: int | None) -> Commit:
+    return Commit(folder.commit(None)) if after_pass is None else _after_pass(folder, after_pass)
+
+
+def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> None:
+    notes = _run_notes(commit)
+    slots = [slot["name"] for slot in commit.notes["schema"]["slots"]]
+    # A column that has appeared since may be ignored.
+    earlier, now = (
+        one | {"ignore": [name for name in slots if is_among(name, one["ignore"])]}
+        for one in (notes["settings"], settings)
+    )
+    for name, value in earlier.items():
+        if (other := now.get(name, value)) != value:
+            if name == "slots":
+                value, other = next(
+                    (old, new) for old, new in zip_longest(value, other) if old != new
+                )
+            raise CheckpointError(
+                f"{commit.path}: it was trained with {name} = {value}, and this job has {other}; "
+                f"{_ADVICE}"
+            )
+    if init not in (None, notes["init"]):
+        raise CheckpointError(f"{commit.path}: the run did not start from {init}; {_ADVICE}")
+
+
+def check_same_slots(commit: Commit, trained: ReadSettings, reading: ReadSettings) -> None:
+    """For a new run that starts from the commit."""
+    earlier, now = ([slot for slot in one.slots if slot.used] for one in (trained, reading))
+    if earlier != now or trained.weight != reading.weight:
+        other = [slot.name for slot in earlier + now if (slot in earlier) != (slot in now)]
+        what = f"the slot {other[0]!r}" if other else "the weight, or the slots' order,"
+        raise CheckpointError(f"{commit.path}: in this job, {what} is not as in that model")
+
+
+def _run_notes(commit: Commit) -> dict[str, Any]:
+    if not (notes := run_notes(commit)):
+        raise CheckpointError(
+            f"{commit.path}: this is not the checkpoint of a job; to go on from it, name it with "
+            "--init, and another folder with --out"
+        )
+    return notes
+
+
+def _after_pass(folder: _core.Folder, number: int) -> Commit:
+    """The latest checkpoint of that pass; of a day's last, the one before the day's end if kept."""
+    kept: dict[int, Commit] = {}
+    for commit_number in folder.numbers():
+        try:
+            commit = Commit(folder.commit(commit_number))
+        except CheckpointError:
+            # Going back is the very remedy for a damaged checkpoint.
+            continue
+        position = _run_notes(commit)["position"]
+        passes, is_day_end = position["passes"], position["date"] is None
+        # A commit that goes back abandons those after the one that it repeats.
+        kept = {n: other for n, other in kept.items() if n < passes or (n == passes and is_day_end)}
+        kept.setdefault(passes, commit)
+    if number not in kept:
+        known = ", ".join(map(str, kept)) or "none"
+        raise CheckpointError(
+            f"there is no checkpoint of pass {number} to resume from; the passes kept are: {known}"
+        )
+    return kept[number]
