@@ -211,8 +211,8 @@ def _by_pass(
 
 def _tests(run: History, axes: Axes, name: str) -> None:
     if not np.isnan(values := column(run.tests, name)).all():
-        size = 6 if len(values) <= _MOST_MARKERS else 2.5
-        axes.plot(column(run.tests, "pass"), values, "D", color=ORANGE, ms=size, label="test")
+        places, look = column(run.tests, "pass"), "D" if len(values) <= _MOST_MARKERS else "-"
+        axes.plot(places, values, look, color=ORANGE, ms=6, lw=0.9, zorder=1.95, label="test")
 
 
 def _line(axes: Axes, places: Floats, values: Floats, label: str, color: str) -> None:
@@ -258,12 +258,13 @@ def _periods(run: History, axes: Axes) -> Floats:
         _pass_axis(run, axes)
         return column(_ends(run), "pass")
     count = len(run.days)
-    ticks = range(0, count, math.ceil(count / 6))
+    year = wording.name(run.days[0].date[:4])
+    is_one_year = run.days[-1].date.startswith(year)
+    ticks = range(0, count, math.ceil(count / (7 if is_one_year else 4)))
     dates = [wording.date(run.days[tick].date) for tick in ticks]
-    years = " to ".join(dict.fromkeys(day.date[:4] for day in (run.days[0], run.days[-1])))
-    axes.set_xticks(ticks, [date[5:] for date in dates])
+    axes.set_xticks(ticks, [date[5:] for date in dates] if is_one_year else dates)
     margin = max(0.5, count / 40)
-    axes.set(xlim=(-margin, count - 1 + margin), xlabel=f"day, {wording.name(years)}")
+    axes.set(xlim=(-margin, count - 1 + margin), xlabel=f"day of {year}" if is_one_year else "day")
     return np.arange(count, dtype=np.float64)
 
 

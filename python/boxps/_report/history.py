@@ -97,7 +97,7 @@ def _bins(lines: Sequence[Line]) -> Floats:
     numbers, places = np.unique(rows[:, 0], return_inverse=True)
     sums = np.zeros((len(numbers), 3))
     np.add.at(sums, places, rows[:, 1:])
-    return sums
+    return sums[sums[:, 0] > 0]
 
 
 @dataclass(frozen=True)
