@@ -8,12 +8,15 @@ The clicks are made up, with planted effects, and are written to a temporary fol
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import boxps
 from boxps.torch import Embedding
-from boxps.trainer import _synthetic as synthetic  # The demo's data, in place of your logs.
+
+# Each slot's number of ids, and how far an id sways a click.
+SLOTS = {"user": (5000, 0.2), "ad": (300, 1.0), "site": (50, 0.5)}
 
 
 class Network(nn.Module):
@@ -29,21 +32,32 @@ class Network(nn.Module):
         return {"loss": loss, "pred": logit.sigmoid()}
 
 
+def write_clicks(path: Path, records: int, day: int) -> Path:
+    """A CSV in place of your own logs. An id has the same effect on every day."""
+    effects, rng = np.random.default_rng(0), np.random.default_rng(day)
+    ids = [rng.integers(count, size=records) for count, _ in SLOTS.values()]
+    tables = [effects.normal(0, spread, count) for count, spread in SLOTS.values()]
+    logit = sum(table[column] for table, column in zip(tables, ids, strict=True)) - 2
+    rows = np.column_stack([rng.logistic(size=records) < logit, *ids])
+    np.savetxt(path, rows, "%d", ",", header=",".join(["label", *SLOTS]), comments="")
+    return path
+
+
 def main(folder: Path) -> None:
     torch.manual_seed(0)
-    *training_days, test_day = synthetic.write_days(folder, days=4, records=100_000, seed=0)
+    *training_days, test_day = (write_clicks(folder / f"{n}.csv", 50_000, n) for n in range(1, 5))
 
     config = boxps.Config(optimizer=boxps.optim.Ftrl(learning_rate=0.1), initial_range=0.1)
     box = boxps.BoxWrapper(8, config=config)
     box.init_metric("AucCalculator", "auc")
     data = boxps.BoxPSDataset(box)
-    data.init(use_var=synthetic.SLOTS, batch_size=512)
-    model = Network(box, [slot.name for slot in synthetic.SLOTS[1:]])
+    data.init(label="label", batch_size=512)
+    model = Network(box, list(SLOTS))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 
     # Each pass trains while the next is read.
     data.set_filelist(training_days)
-    for _ in data.passes(100_000):
+    for _ in data.passes(50_000):
         boxps.train_from_dataset(model, data, optimizer)
         print(f"train AUC {box.get_metric_msg('auc')[0]:.4f}")
 

@@ -18,9 +18,8 @@ def run(name):
 
 def test_the_custom_model_learns_and_needs_the_ad_more_than_the_user():
     output = run("custom_model.py")
-    assert float(re.search("test AUC (.*)", output)[1]) > 0.67
-    slots = re.findall("(.*) is worth", output)
-    assert (len(slots), slots.index("ad") < slots.index("user")) == (7, True)
+    assert float(re.search("test AUC (.*)", output)[1]) > 0.72
+    assert re.findall("(.*) is worth", output) == ["ad", "site", "user"]
 
 
 def test_the_join_network_gains_from_page_views_and_each_key_counts_once():
