@@ -1,98 +1,34 @@
 """Runs boxps and its peers in alternation, and prints the ratios. `make bench-peers` calls this.
 
 Each peer gets an environment of its own, and the workloads are generated once; together they take
-about 12 GB under the cache folder. Linux only.
+about 15 GB under the cache folder. Linux only.
 """
 
 import argparse
+import functools
 import json
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
+from contests import CONTESTS, Contest, Side
 from worker import Figures
 from workload import Workload
 
 HERE = Path(__file__).parent
+# The arguments of each call of pip.
 REQUIREMENTS = {
-    "fbgemm": ["torch==2.13.0", "fbgemm-gpu-cpu==1.8.0", "numpy"],
-    "paddle": ["paddlepaddle==3.3.1", "setuptools"],
-    "vw": ["vowpalwabbit==9.11.9", "numpy"],
+    "fbgemm": ["torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy"],
+    "paddle": ["paddlepaddle==3.3.1 setuptools"],
+    "tfra": ["tensorflow-recommenders-addons==0.8.1", "--no-deps tf-keras==2.16.0"],
+    "vw": ["vowpalwabbit==9.11.9 numpy"],
 }
-
-
-@dataclass(frozen=True)
-class Row:
-    """One line of the report: a figure of ours, and the peer's figure to set it against."""
-
-    title: str
-    ours: str
-    theirs: str | None = None
-
-
-@dataclass(frozen=True)
-class Contest:
-    job: str
-    workload: str
-    peer: str | None
-    rows: list[Row]
-    # A warm job keeps its process between runs, and its first run is not counted.
-    is_warm: bool = False
-
-
-def step_contest(workload: str) -> Contest:
-    rows = [
-        Row(f"Step, {workload} (M keys/s)", "step", "step"),
-        Row(f"Warm pass from raw keys, {workload} (M keys/s)", "pass", "step"),
-    ]
-    return Contest("step", workload, "fbgemm", rows, is_warm=True)
-
-
-CONTESTS = {
-    "step": step_contest("zipf"),
-    "uniform": step_contest("uniform"),
-    "bags": step_contest("bags"),
-    "load": Contest(
-        "load",
-        "zipf",
-        "paddle",
-        [
-            Row("MultiSlot load (MB/s)", "speed", "speed"),
-            Row("Memory after the load (bytes/record)", "bytes", "bytes"),
-            Row("Memory after begin_pass, new rows included (bytes/record)", "bytes with rows"),
-        ],
-    ),
-    "lr": Contest(
-        "logistic_regression",
-        "zipf",
-        "vw",
-        [
-            Row("Logistic regression from text (k records/s)", "speed", "speed"),
-            Row("Its progressive log loss", "log_loss", "log_loss"),
-        ],
-    ),
-    "dnn": Contest(
-        "dnn",
-        "zipf",
-        "dense_part",
-        [
-            Row("DNN from raw keys (k records/s)", "speed", "speed"),
-            Row("Its time outside torch (%)", "sparse"),
-        ],
-        is_warm=True,
-    ),
-    "memory": Contest(
-        "table_memory",
-        "zipf",
-        None,
-        [Row(f"Table of {n} million keys (bytes/key)", f"{n} million") for n in (7, 10, 13)],
-    ),
-}
+ENVIRONMENT = {"FLAGS_enable_pir_api": "0", "TF_USE_LEGACY_KERAS": "1"}
 
 
 def python_of(contestant: str, cache: Path) -> Path:
@@ -100,20 +36,31 @@ def python_of(contestant: str, cache: Path) -> Path:
         return Path(sys.executable)
     folder, wanted = cache / contestant, REQUIREMENTS[contestant]
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
-    if not stamp.exists() or stamp.read_text().split() != wanted:
-        print(f"installing {' '.join(wanted)}", file=sys.stderr)
+    if not stamp.exists() or stamp.read_text().splitlines() != wanted:
+        print(f"installing {contestant}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
-        stamp.write_text(" ".join(wanted))
+        for line in wanted:
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *line.split()], check=True)
+        stamp.write_text("\n".join(wanted))
     return python
 
 
+@functools.cache
+def program(contestant: str, cache: Path) -> list[Path]:
+    """Installs or builds it first."""
+    if contestant != "limit":
+        return [python_of(contestant, cache), HERE / f"with_{contestant}.py"]
+    build = ["cargo", "build", "--release", "--locked", "--bench=limit", "--message-format=json"]
+    lines = subprocess.check_output(build, cwd=HERE).splitlines()
+    return [Path(path) for line in lines if (path := json.loads(line).get("executable"))]
+
+
 @contextmanager
-def started(contestant: str, contest: Contest, cache: Path) -> Iterator[Iterator[Figures]]:
+def started(side: Side, workload: str, cache: Path) -> Iterator[Iterator[Figures]]:
     """A process that makes one run each time the iterator is advanced."""
-    script, log = HERE / f"with_{contestant}.py", cache / f"{contestant}.log"
-    command = [python_of(contestant, cache), script, contest.job, cache / "data" / contest.workload]
-    environment = os.environ | {"FLAGS_enable_pir_api": "0"}
+    contestant, log = side.contestant, cache / f"{side.contestant}.log"
+    arguments = [side.job, cache / "data" / workload, json.dumps(asdict(side.settings))]
+    command, environment = [*program(contestant, cache), *arguments], os.environ | ENVIRONMENT
     pipe = subprocess.PIPE
     with (
         log.open("w") as errors,
@@ -133,31 +80,35 @@ def started(contestant: str, contest: Contest, cache: Path) -> Iterator[Iterator
 
 
 def measure(contest: Contest, rounds: int, cache: Path) -> dict[str, list[Figures]]:
-    figures: dict[str, list[Figures]] = {name: [] for name in ("boxps", contest.peer) if name}
+    sides = contest.sides
+    figures: dict[str, list[Figures]] = {role: [] for role in sides}
     with ExitStack() as stack:
         warm = {}
-        for name in figures if contest.is_warm else ():
-            warm[name] = stack.enter_context(started(name, contest, cache))
-            next(warm[name])
-        for number in range(rounds if contest.peer else 1):
-            for name in reversed(figures) if number % 2 else figures:
+        for role in sides if contest.is_warm else ():
+            warm[role] = stack.enter_context(started(sides[role], contest.workload, cache))
+            next(warm[role])
+        for number in range(rounds if contest.theirs else 1):
+            for role in reversed(sides) if number % 2 else sides:
                 if contest.is_warm:
-                    figures[name].append(next(warm[name]))
+                    figures[role].append(next(warm[role]))
                 else:
-                    with started(name, contest, cache) as runs:
-                        figures[name].append(next(runs))
+                    with started(sides[role], contest.workload, cache) as runs:
+                        figures[role].append(next(runs))
     return figures
 
 
 def report(contest: Contest, figures: dict[str, list[Figures]]) -> None:
     for row in contest.rows:
-        ours = [run[row.ours] for run in figures["boxps"]]
-        cells = [row.title, f"{median(ours):.4g}", "", ""]
-        if row.theirs and contest.peer:
-            theirs = [run[row.theirs] for run in figures[contest.peer]]
+        ours = [run[row.ours] for run in figures["ours"]]
+        cells = [row.title, f"{median(ours):.4g}", "", "", ""]
+        if row.theirs and contest.theirs:
+            theirs = [run[row.theirs] for run in figures["theirs"]]
             ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
-            cells[2] = f"{median(theirs):.4g} ({contest.peer})"
+            cells[2] = f"{median(theirs):.4g} ({contest.theirs.contestant})"
             cells[3] = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        if limits := [run[row.ours] for run in figures.get("limit", []) if row.ours in run]:
+            shares = [mine / limit for mine, limit in zip(ours, limits, strict=True)]
+            cells[4] = f"{median(shares):.0%} of {median(limits):.4g}"
         print("|", " | ".join(cells), "|", flush=True)
 
 
@@ -173,8 +124,10 @@ def main() -> None:
     cache = options.cache.absolute()
     for contest in contests:
         Workload(cache / "data" / contest.workload).generate()
-        python_of(contest.peer or "boxps", cache)
-    print("| Figure (median) | boxps | Peer | Ratio: median (range) |\n|---|---|---|---|")
+        for side in contest.sides.values():
+            program(side.contestant, cache)
+    print("| Figure (median) | boxps | Peer | Ratio: median (range) | Share of the limit |")
+    print("|---|---|---|---|---|")
     for contest in contests:
         report(contest, measure(contest, options.rounds, cache))
 

@@ -1,6 +1,7 @@
 """The jobs in boxps, through its Python API."""
 
 from collections.abc import Iterator
+from itertools import islice
 from time import perf_counter
 
 import numpy as np
@@ -16,7 +17,7 @@ def dataset(box: boxps.BoxWrapper, workload: Workload) -> boxps.BoxPSDataset:
     dense = [boxps.Slot("label", "float32", dense=1), boxps.Slot("dense", "float32", dense=DENSE)]
     data.set_use_var(dense + [boxps.Slot(f"s{slot}") for slot in range(SLOTS)])
     data.set_filelist(workload.multislot_files)
-    data.set_batch_size(BATCH)
+    data.set_batch_size(workload.settings.batch)
     return data
 
 
@@ -26,10 +27,21 @@ def insert(table: boxps.Table, keys: np.ndarray, zeros: np.ndarray) -> None:
         table.push(part, zeros[: len(part)])
 
 
+def filled(workload: Workload) -> boxps.BoxWrapper:
+    """Its table has every key. Any others are mixed in, so the records' rows are far apart."""
+    settings, keys = workload.settings, workload.array("distinct")
+    if settings.keys > len(keys):
+        others = splitmix64(np.arange(settings.keys - len(keys), dtype=np.uint64) + (1 << 48))
+        keys = np.random.default_rng(0).permutation(np.concatenate([keys, others]))
+    box = boxps.BoxWrapper(settings.dim, 0, threads=settings.threads)
+    insert(box.table, keys, np.zeros((1 << 16, 1 + settings.dim), np.float32))
+    assert len(box.table) == len(keys)
+    return box
+
+
 def warm(workload: Workload) -> tuple[boxps.BoxWrapper, boxps.BoxPSDataset]:
-    """A table that has every key, and records in memory whose next pass must look them up."""
-    box = boxps.BoxWrapper(DIM, 0, threads=THREADS)
-    insert(box.table, workload.array("distinct"), np.zeros((1 << 16, 1 + DIM), np.float32))
+    """A full table, and records in memory whose next pass must look their keys up."""
+    box = filled(workload)
     data = dataset(box, workload)
     data.load_into_memory()
     data.begin_pass()
@@ -65,20 +77,36 @@ def dnn(workload: Workload) -> Iterator[Figures]:
 def step(workload: Workload) -> Iterator[Figures]:
     """A whole pass on a warm table, from raw keys. The steps inside it are also timed alone."""
     box, data = warm(workload)
-    grad = np.random.default_rng(0).normal(0, 1e-5, (BATCH, SLOTS, 3 + DIM)).astype(np.float32)
+    settings = workload.settings
+    shape = (settings.batch, SLOTS, 3 + settings.dim)
+    grad = np.random.default_rng(0).normal(0, 1e-5, shape).astype(np.float32)
+    keys = int(workload.array("lengths")[: settings.batch * settings.batches].sum())
     while True:
         start = perf_counter()
         data.begin_pass()
         fed = perf_counter()
-        for batch in data:
+        for batch in islice(data, settings.batches):
             pooled = box.pull(batch)
             box.push(batch, grad, clicks=batch["label"])
         trained = perf_counter()
         data.end_pass()
         ended = perf_counter()
         assert pooled[..., 0].all(), "every key should have been shown before"
-        keys = data.load_report.keys
         yield {"step": keys / (trained - fed) / 1e6, "pass": keys / (ended - start) / 1e6}
+
+
+def raw(workload: Workload) -> Iterator[Figures]:
+    """Steps on a full table with no pass, so that each call looks its keys up."""
+    table, batches = filled(workload).table, workload.raw_batches()
+    grads = np.random.default_rng(0).normal(0, 1e-5, (BATCH * SLOTS, 1 + DIM)).astype(np.float32)
+    while True:
+        start = perf_counter()
+        for keys in batches:
+            rows = table.pull(keys)
+            table.push(keys, grads)
+        seconds = perf_counter() - start
+        assert rows[:, 0].all(), "every key should have been shown before"
+        yield {"speed": batches.size / seconds / 1e6}
 
 
 def load(workload: Workload) -> Iterator[Figures]:
@@ -98,7 +126,7 @@ def load(workload: Workload) -> Iterator[Figures]:
     }
 
 
-def logistic_regression(workload: Workload) -> Iterator[Figures]:
+def regression(workload: Workload) -> Iterator[Figures]:
     warm_up_memory()
     start = perf_counter()
     trainer = Trainer("lr", threads=THREADS)
@@ -123,4 +151,4 @@ def table_memory(_: Workload) -> Iterator[Figures]:
 
 
 if __name__ == "__main__":
-    serve(step, dnn, load, logistic_regression, table_memory)
+    serve(step, raw, dnn, load, regression, table_memory)

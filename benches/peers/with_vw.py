@@ -9,7 +9,7 @@ from worker import Figures, serve, warm_up_memory
 from workload import Workload
 
 
-def logistic_regression(workload: Workload) -> Iterator[Figures]:
+def regression(workload: Workload) -> Iterator[Figures]:
     options = ["--data", str(workload.vw_file), "--loss_function", "logistic", "-b", "24"]
     warm_up_memory()
     start = perf_counter()
@@ -24,4 +24,4 @@ def logistic_regression(workload: Workload) -> Iterator[Figures]:
 
 
 if __name__ == "__main__":
-    serve(logistic_regression)
+    serve(regression)

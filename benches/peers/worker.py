@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from workload import Workload
+from workload import Settings, Workload
 
 Figures = dict[str, float]
 Job = Callable[[Workload], Iterator[Figures]]
@@ -29,11 +29,11 @@ def warm_up_memory() -> None:
 
 
 def serve(*jobs: Job) -> None:
-    """Answers each line on stdin with one run's figures. The arguments name job and workload."""
+    """Answers each line on stdin with one run's figures. Arguments: job, workload, settings."""
     # Some peers log to stdout from C++, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     job = next(job for job in jobs if job.__name__ == sys.argv[1])
-    runs = job(Workload(Path(sys.argv[2])))
+    runs = job(Workload(Path(sys.argv[2]), Settings(**json.loads(sys.argv[3]))))
     for _ in sys.stdin:
         print(json.dumps(next(runs)), file=answers, flush=True)

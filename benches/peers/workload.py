@@ -3,7 +3,7 @@
 Reading a workload needs only NumPy, so that every peer's environment can import this.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,22 @@ def splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 @dataclass(frozen=True)
+class Settings:
+    dim: int = DIM
+    batch: int = BATCH
+    threads: int = THREADS
+    # The most that one run of steps takes.
+    batches: int = RECORDS // BATCH
+    # Keys that no record has bring the table up to this size.
+    keys: int = 0
+
+
+@dataclass(frozen=True)
 class Workload:
     """A folder named `zipf`, `uniform` or `bags`."""
 
     folder: Path
+    settings: Settings = field(default_factory=Settings)
 
     @property
     def records(self) -> int:
@@ -49,6 +61,11 @@ class Workload:
         - `lengths`: the size of each bag, [records, slots].
         """
         return np.load(self.folder / f"{name}.npy")
+
+    def raw_batches(self) -> NDArray[np.uint64]:
+        """The keys of each batch, where every bag has one."""
+        chosen = self.array("indices").reshape(-1, BATCH * SLOTS)[: self.settings.batches]
+        return self.array("distinct")[chosen]
 
     @property
     def multislot_files(self) -> list[str]:

@@ -1,0 +1,98 @@
+"""What is measured against what. `docs/performance.md` describes each job."""
+
+from dataclasses import dataclass, field, replace
+
+from workload import Settings
+
+
+@dataclass(frozen=True)
+class Side:
+    """A process, which runs `with_<contestant>.py`, or the program in `limit.rs`."""
+
+    contestant: str
+    job: str
+    settings: Settings = field(default_factory=Settings)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the report: a figure of ours, and the peer's figure to set it against."""
+
+    title: str
+    ours: str
+    theirs: str | None = None
+
+
+@dataclass(frozen=True)
+class Contest:
+    workload: str
+    rows: list[Row]
+    ours: Side
+    theirs: Side | None = None
+    # A warm job keeps its process between runs, and its first run is not counted.
+    is_warm: bool = False
+    has_limit: bool = True
+
+    @property
+    def sides(self) -> dict[str, Side]:
+        limit = replace(self.ours, contestant="limit") if self.has_limit else None
+        sides = {"ours": self.ours, "theirs": self.theirs, "limit": limit}
+        return {role: side for role, side in sides.items() if side}
+
+
+def against(
+    peer: str, job: str, rows: list[Row], workload: str = "zipf", **settings: int
+) -> Contest:
+    ours, theirs = (Side(name, job, Settings(**settings)) for name in ("boxps", peer))
+    return Contest(workload, rows, ours, theirs, is_warm=job not in ("load", "regression"))
+
+
+def step(workload: str, dim: int) -> Contest:
+    rows = [
+        Row(f"Step, {workload}, dim {dim} (M keys/s)", "step", "step"),
+        Row(f"Warm pass from raw keys, {workload}, dim {dim} (M keys/s)", "pass", "step"),
+    ]
+    return against("fbgemm", "step", rows, workload, dim=dim)
+
+
+def against_itself(title: str, **settings: int) -> Contest:
+    rows = [
+        Row(f"{name}, {title} (M keys/s)", key, key)
+        for name, key in [("Step", "step"), ("Warm pass", "pass")]
+    ]
+    ours, usual = Side("boxps", "step", Settings(**settings)), Side("boxps", "step")
+    return Contest("zipf", rows, ours, usual, is_warm=True, has_limit="keys" in settings)
+
+
+_SMALL = [Row("Step, batches of 32 (M keys/s)", "step", "step")]
+_RAW = [Row("Raw-key pull and push (M keys/s)", "speed", "speed")]
+_LOAD = [
+    Row("MultiSlot load (MB/s)", "speed", "speed"),
+    Row("Memory after the load (bytes/record)", "bytes", "bytes"),
+    Row("Memory after begin_pass, new rows included (bytes/record)", "bytes with rows"),
+]
+_REGRESSION = [
+    Row("Logistic regression from text (k records/s)", "speed", "speed"),
+    Row("Its progressive log loss", "log_loss", "log_loss"),
+]
+_DNN = [
+    Row("DNN from raw keys (k records/s)", "speed", "speed"),
+    Row("Its time outside torch (%)", "sparse"),
+]
+_MEMORY = [Row(f"Table of {n} million keys (bytes/key)", f"{n} million") for n in (7, 10, 13)]
+
+CONTESTS = {
+    **{
+        f"{workload}{dim}": step(workload, dim)
+        for workload in ("zipf", "uniform", "bags")
+        for dim in (16, 64)
+    },
+    "raw": against("tfra", "raw", _RAW, batches=128),
+    "load": against("paddle", "load", _LOAD),
+    "lr": against("vw", "regression", _REGRESSION),
+    "large": against_itself("in a table of 50 million keys", keys=50_000_000),
+    "threads": against_itself("16 threads", threads=16),
+    "small": replace(against("fbgemm", "step", _SMALL, batch=32, batches=8192), has_limit=False),
+    "dnn": replace(against("dense_part", "dnn", _DNN), has_limit=False),
+    "memory": Contest("zipf", _MEMORY, Side("boxps", "table_memory"), has_limit=False),
+}
