@@ -4,9 +4,10 @@ use std::hint::select_unpredictable;
 
 use super::chunk::{Chunk, MAX_VALUES, quoted};
 use super::keys::canonical;
-use super::number::{integer_bits, leading_digits};
+use super::number::integer_bits;
 use super::{DataType, KeySpace, Place, Schema};
 use crate::error::{Result, require};
+use crate::simd::leading_digits;
 
 const NOT_AN_ID: &str = "has a fraction, or is a float too large to be an exact id; name the \
                          column with --dense or --ignore";

@@ -143,7 +143,9 @@ impl Intake {
     pub fn new(inputs: Vec<Input>, schema: &Arc<Schema>, options: &ReadOptions) -> Result<Self> {
         let ReadOptions { format, drop_padding, cells, .. } = options;
         let parsers: Vec<Arc<dyn LineParser>> = match *format {
-            Format::MultiSlot => vec![Arc::new(MultiSlot::new(schema, *drop_padding, cells))],
+            Format::MultiSlot => {
+                vec![Arc::new(MultiSlot::new(schema, *drop_padding, cells, options.simd))]
+            }
             Format::Criteo => {
                 Criteo::variants(schema)?.into_iter().map(|parser| Arc::new(parser) as _).collect()
             }

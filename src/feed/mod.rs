@@ -20,6 +20,7 @@ mod number;
 mod order;
 mod output;
 mod pairs;
+mod plain;
 mod prefix;
 mod rank_offset;
 mod reader;

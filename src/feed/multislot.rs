@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::cells::{Cell, CellOptions};
 use super::chunk::{Cells, Chunk, Fault, LineParser, MAX_VALUES, quoted};
-use super::number::{integer_bits, leading_digits, leading_short_float};
+use super::number::integer_bits;
+use super::plain::{PlainFloats, PlainKeys};
 use super::{Place, Prefix, Schema, Slot};
+use crate::simd::{Lanes, Simd, leading_digits};
 
 /// Paddle treats a sparse float as padding up to this size.
 const PADDING_FLOAT: f32 = 1e-6;
@@ -23,10 +25,16 @@ pub struct MultiSlot {
     drop_padding: bool,
     /// The slot that is known to be the label.
     label: Option<usize>,
+    simd: Simd,
 }
 
 impl MultiSlot {
-    pub fn new(schema: &Arc<Schema>, drop_padding: bool, options: &CellOptions) -> Self {
+    pub fn new(
+        schema: &Arc<Schema>,
+        drop_padding: bool,
+        options: &CellOptions,
+        simd: Simd,
+    ) -> Self {
         let places = schema.places();
         let mut runs = Vec::<Run>::new();
         for slot in schema.first_declared()..places.len() {
@@ -48,22 +56,25 @@ impl MultiSlot {
             slot.used && slot.dense == Some(1) && Some(&slot.name) == options.label.as_ref()
         };
         let label = schema.slots().iter().position(is_label);
-        Self { schema: Arc::clone(schema), runs, drop_padding, label }
+        Self { schema: Arc::clone(schema), runs, drop_padding, label, simd }
     }
 
-    /// Reads a run of key slots, where nearly all the time goes. Fails with the number of the bad
+    /// Reads a run of key slots. Fails with the number of the bad
     /// slot within the run, and the text where it begins.
-    #[inline(never)]
     fn parse_keys<'a>(
-        run: &Run,
-        mut line: Line<'a>,
+        &self,
+        &Run { ref slots, drops_padding }: &Run,
+        Line(text): Line<'a>,
         keys: &mut Cells<u64>,
     ) -> Result<Line<'a>, (usize, Line<'a>)> {
-        for slot in 0..run.slots.len() {
+        let slots = slots.len();
+        let (done, rest) = self.simd.run(PlainKeys { text, slots, drops_padding, keys });
+        let mut line = Line(rest);
+        for slot in done..slots {
             let failure = (slot, line);
             for _ in 0..line.count().ok_or(failure)? {
                 let key = line.integer().ok_or(failure)?;
-                if key != 0 || !run.drops_padding {
+                if key != 0 || !drops_padding {
                     keys.values.push(key);
                 }
             }
@@ -73,6 +84,7 @@ impl MultiSlot {
     }
 
     fn parse_other<'a>(
+        &self,
         run: &Run,
         place: &Place,
         mut line: Line<'a>,
@@ -97,9 +109,15 @@ impl MultiSlot {
                     chunk.dense_ints.values.push(line.integer()?);
                 }
             }
-            Place::DenseFloats(_) => {
-                for _ in 0..count {
-                    chunk.dense_floats.values.push(line.float()?);
+            Place::DenseFloats(cells) => {
+                let (mut count, floats) = (cells.len(), &mut chunk.dense_floats.values);
+                while count > 0 {
+                    let (done, rest) = self.simd.run(PlainFloats { text: line.0, count, floats });
+                    (count, line) = (count - done, Line(rest));
+                    if count > 0 {
+                        floats.push(line.float()?);
+                        count -= 1;
+                    }
                 }
             }
             _ => {
@@ -132,9 +150,9 @@ impl LineParser for MultiSlot {
                 continue;
             }
             let outcome = match place {
-                Place::Keys(_) => Self::parse_keys(run, line, &mut chunk.keys),
-                Place::Ints(_) => Self::parse_keys(run, line, &mut chunk.ints),
-                _ => Self::parse_other(run, place, line, chunk).ok_or((0, line)),
+                Place::Keys(_) => self.parse_keys(run, line, &mut chunk.keys),
+                Place::Ints(_) => self.parse_keys(run, line, &mut chunk.ints),
+                _ => self.parse_other(run, place, line, chunk).ok_or((0, line)),
             };
             line = outcome.map_err(|(slot, at)| Fault::new(first + slot, explain(at, place)))?;
         }
@@ -214,7 +232,8 @@ impl<'a> Line<'a> {
     #[inline(always)]
     fn token(&mut self) -> Option<&'a [u8]> {
         let (token, rest) = split_token(self.0);
-        self.0 = rest;
+        // Otherwise no later number would start at once.
+        self.0 = rest.strip_prefix(b" ").unwrap_or(rest);
         (!token.is_empty()).then_some(token)
     }
 
@@ -257,7 +276,7 @@ impl<'a> Line<'a> {
 
     #[inline(always)]
     fn float(&mut self) -> Option<f32> {
-        if let Some((value, len)) = leading_short_float(self.0)
+        if let Some((value, len)) = self.0.first_chunk().and_then(f32::leading_float)
             && self.accept(len)
         {
             return Some(value);

@@ -27,6 +27,7 @@ use super::{
 };
 use crate::error::{Error, Result, require};
 use crate::ranks::Ranks;
+use crate::simd::Simd;
 use crate::threads::{Cancel, Pool, lock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +66,7 @@ pub struct ReadOptions {
     pub chunk_bytes: usize,
     /// The most threads that parse at once.
     pub threads: usize,
+    pub simd: Simd,
     pub transport: Transport,
     pub transform: Option<Transform>,
     /// Where to begin. Only a reader that is given one makes bookmarks that can be checked.
@@ -88,6 +90,7 @@ impl ReadOptions {
             max_bad_share: 1.0,
             chunk_bytes: 256 << 10,
             threads: usize::MAX,
+            simd: Simd::fastest(),
             transport: Transport::default(),
             transform: None,
             start: None,

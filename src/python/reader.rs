@@ -15,6 +15,7 @@ use crate::feed::{
 };
 use crate::pass::SharedReader;
 use crate::ranks::Channel;
+use crate::simd::Simd;
 
 /// Calling Python costs so much that it is given more records at a time than fit a cache.
 const PYTHON_CHUNK_BYTES: usize = 2 << 20;
@@ -129,6 +130,7 @@ impl TryFrom<Settings> for ReadOptions {
             has_all_slots: settings.has_all_slots,
             max_bad_share: settings.max_bad_share,
             transport,
+            simd: Simd::from_env()?,
             ..Self::new(format, settings.slots.into_iter().map(Into::into).collect())
         })
     }

@@ -3,18 +3,20 @@
 //! Every path has sixteen lanes, adds them in the same order and never fuses a multiply with an
 //! add, so all give the same bits.
 
+mod digits;
 mod portable;
 mod prefetch;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_digits;
 
 use std::ops::{Add, Div, Mul, Range, Sub};
 
+pub use digits::leading_digits;
 pub use prefetch::{
     BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch, prefetch_for, prefetch_span,
 };
-#[cfg(target_arch = "x86_64")]
-pub use x86::sixteen_digits;
 
 use crate::error::{Error, Result};
 
@@ -41,6 +43,20 @@ pub trait Lanes:
     #[inline(always)]
     fn match_keys(keys: &[u64; 5], key: u64) -> u32 {
         (0..5).fold(0, |mask, i| mask | u32::from(keys[i] == key) << i)
+    }
+
+    /// The value and number of the digits at the start of `text`. `None` if there are none or if
+    /// they overflow, and perhaps if there are more than twenty.
+    #[inline(always)]
+    fn leading_integer(text: &[u8; 32]) -> Option<(u64, usize)> {
+        leading_digits(text).filter(|&(_, len)| len > 0)
+    }
+
+    /// The value and length of a short number such as `-12.345` at the start of `text`. It may stop
+    /// early, so the caller must check that the number really ends there.
+    #[inline(always)]
+    fn leading_float(text: &[u8; 32]) -> Option<(f32, usize)> {
+        digits::leading_short_float(text)
     }
 
     /// Calls `body` on `0..len`, at most `COUNT` at a time.
@@ -91,6 +107,10 @@ impl Simd {
             x86::has_avx512().then_some(Level::Avx512),
         ];
         levels.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn fastest() -> Self {
+        Self::available().pop().unwrap_or(Self(Level::Portable))
     }
 
     /// The one that `BOXPS_SIMD` names, or else the fastest.

@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{Kernel, Lanes};
+use super::{Kernel, Lanes, x86_digits};
 
 pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
@@ -69,6 +69,22 @@ operators!(
     Div div _mm256_div_ps _mm512_div_ps
 );
 
+macro_rules! number_readers {
+    () => {
+        #[inline(always)]
+        fn leading_integer(text: &[u8; 32]) -> Option<(u64, usize)> {
+            // SAFETY: the features are present.
+            unsafe { x86_digits::leading_integer(text) }
+        }
+
+        #[inline(always)]
+        fn leading_float(text: &[u8; 32]) -> Option<(f32, usize)> {
+            // SAFETY: the features are present.
+            unsafe { x86_digits::leading_float(text) }
+        }
+    };
+}
+
 impl Avx2 {
     #[inline(always)]
     fn first_lanes(len: usize) -> __m256i {
@@ -106,6 +122,8 @@ impl Avx2 {
 
 impl Lanes for Avx2 {
     const COUNT: usize = 16;
+
+    number_readers!();
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -170,6 +188,8 @@ impl Lanes for Avx2 {
 impl Lanes for Avx512 {
     const COUNT: usize = 16;
 
+    number_readers!();
+
     #[inline(always)]
     fn splat(value: f32) -> Self {
         // SAFETY: the features are present.
@@ -233,22 +253,4 @@ impl Lanes for Avx512 {
             _mm512_mask_cmpeq_epi64_mask(0b1_1111, loaded, _mm512_set1_epi64(key as i64)).into()
         }
     }
-}
-
-/// The value of sixteen ASCII digits, or `None` if any byte is something else.
-#[inline(always)]
-pub fn sixteen_digits(text: &[u8; 16]) -> Option<u64> {
-    // SAFETY: SSE2 is part of x86-64, and exactly the sixteen bytes are read.
-    let halves = unsafe {
-        let digits = _mm_sub_epi8(_mm_loadu_si128(text.as_ptr().cast()), _mm_set1_epi8(b'0' as i8));
-        if _mm_movemask_epi8(_mm_adds_epu8(digits, _mm_set1_epi8(127 - 9))) != 0 {
-            return None;
-        }
-        let pairs = _mm_srli_epi16::<8>(_mm_mullo_epi16(digits, _mm_set1_epi16(1 + (10 << 8))));
-        let fours = _mm_madd_epi16(pairs, _mm_set1_epi32(100 + (1 << 16)));
-        let eights =
-            _mm_madd_epi16(_mm_packs_epi32(fours, fours), _mm_set1_epi32(10_000 + (1 << 16)));
-        _mm_cvtsi128_si64(eights) as u64
-    };
-    Some((halves & 0xffff_ffff) * 100_000_000 + (halves >> 32))
 }

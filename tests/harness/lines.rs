@@ -1,6 +1,7 @@
 //! The formats with one record to a line.
 
 use boxps::feed::{Format, Notation, Prefix, ReadOptions, Slot};
+use boxps::simd::Simd;
 
 use super::{Dice, Division, Parsed, Record, bits, floats, key, plain, widened};
 
@@ -36,12 +37,16 @@ pub fn multislot(bytes: &[u8]) {
         Slot::keys("keys"),
         Slot { used: false, ..Slot::keys("unused") },
         floats("floats"),
+        Slot::dense_floats("dense", 3),
+        Slot::keys("first"),
+        Slot::keys("second"),
     ];
     let mut options = ReadOptions::new(Format::MultiSlot, slots);
     let prefix = Prefix { ins_id: dice.flag(), content: dice.flag(), logkey: dice.flag() };
     (options.schema.prefix, options.drop_padding) = (prefix, dice.flag());
     options.schema.omitted.extend(dice.flag().then(|| "keys".into()));
     options.cells.label = dice.flag().then(|| "label".into());
+    options.simd = dice.pick(&Simd::available());
     let keeps_zero = !options.drop_padding;
     check(dice, &options, |dice| {
         let (id, content) = (dice.id().0, dice.id().0);
@@ -68,6 +73,15 @@ pub fn multislot(bytes: &[u8]) {
         floats.retain(|&value| keeps_zero || value != 0.0);
         let (weighted, weights): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         record.extend([bits(&label), bits(&weights), weighted, keys, bits(&floats)]);
+        let dense = [dice.float(), dice.float() / 1000.0, dice.float()];
+        fields.push(counted(&dense));
+        record.push(bits(&dense));
+        for most in [12, 2] {
+            let mut keys = dice.several(most, Dice::integer);
+            fields.push(counted(&keys));
+            keys.retain(|&key| keeps_zero || key != 0);
+            record.push(keys);
+        }
         (fields.join(dice.pick(&[" ", "\t", "  "])), record)
     });
 }
