@@ -1,9 +1,10 @@
 //! The model's forward and backward step on the pooled rows.
 
-use crate::optimizer::PULLED_SCALARS;
 use crate::simd::{Kernel, Lanes};
 
-const EMBED_W: usize = PULLED_SCALARS - 1;
+/// A row is embed_w, and then the vector.
+const EMBED_W: usize = 0;
+const VECTOR: usize = 1;
 
 /// The most records that the means remember.
 const MEMORY: usize = 256;
@@ -51,7 +52,7 @@ impl Kernel for Score<'_> {
     fn run<V: Lanes>(self) {
         let Self { pooled, means, width, logits, labels, damping, gradient_scale } = self;
         let record_len = means.len();
-        let mut totals = vec![0.0; width - PULLED_SCALARS];
+        let mut totals = vec![0.0; width - VECTOR];
         for (record, (logit, label)) in logits.iter_mut().zip(labels).enumerate() {
             let rows = &mut pooled[record * record_len..][..record_len];
             let linear: f32 = rows.chunks_exact(width).map(|row| row[EMBED_W]).sum();
@@ -60,9 +61,13 @@ impl Kernel for Score<'_> {
             *logit = 1.0 / (1.0 + libm::expf(-sum));
             let Some(scale) = gradient_scale else { continue };
             let slope = (*logit - label) * scale * damping;
+            if width == VECTOR {
+                rows.fill(slope);
+                continue;
+            }
             for row in rows.chunks_exact_mut(width) {
                 row[EMBED_W] = slope;
-                let vector = &mut row[PULLED_SCALARS..];
+                let vector = &mut row[VECTOR..];
                 V::for_spans(
                     totals.len(),
                     #[inline(always)]
@@ -88,8 +93,8 @@ fn pairs<V: Lanes>(rows: &mut [f32], means: &[f32], width: usize, totals: &mut [
         |span| {
             let mut total = V::splat(0.0);
             for (row, mean) in rows.chunks_exact_mut(width).zip(means.chunks_exact(width)) {
-                let values = &mut row[PULLED_SCALARS..][span.clone()];
-                let vector = V::load(values) - V::load(&mean[PULLED_SCALARS..][span.clone()]);
+                let values = &mut row[VECTOR..][span.clone()];
+                let vector = V::load(values) - V::load(&mean[VECTOR..][span.clone()]);
                 vector.store(values);
                 products = products + total * vector;
                 total = total + vector;

@@ -27,6 +27,8 @@ const USUAL_KEYS: f32 = 40.0;
 /// The first records of a step, which update the running means and variances.
 const SAMPLE: usize = 256;
 
+const WEIGHTS: Pick<'static> = Pick { has_counts: false, ..Pick::ALL };
+
 pub struct FactorizationMachine {
     label: String,
     damping: f32,
@@ -121,7 +123,7 @@ impl FactorizationMachine {
         let (labels, mut features, columns) =
             self.read_dense(pass.records(), &batch.records(), learn)?;
 
-        let width = table.layout().pulled_width();
+        let width = table.layout().columns(WEIGHTS.has_counts);
         let record_len = pass.records().schema.widths().keys * width;
         if self.dense.is_new() {
             self.means.values.resize(record_len, 0.0);
@@ -134,7 +136,7 @@ impl FactorizationMachine {
         );
         self.dense.expect(columns)?;
         self.pooled.resize(batch.len() * record_len, 0.0);
-        wrapper.pull(batch, Pick::ALL, Output::Host(&mut self.pooled))?;
+        wrapper.pull(batch, WEIGHTS, Output::Host(&mut self.pooled))?;
         if learn {
             self.observe(batch, table, &features, columns)?;
         }
@@ -161,7 +163,7 @@ impl FactorizationMachine {
             }
         }
         let (values, clicks) = (Input::Host(&self.pooled), Some(Input::Host(&labels)));
-        let gradient = Gradient { batch, pick: Pick::ALL, values, shows: None, clicks };
+        let gradient = Gradient { batch, pick: WEIGHTS, values, shows: None, clicks };
         let options = StepOptions::default();
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
