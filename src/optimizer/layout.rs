@@ -213,6 +213,7 @@ impl Layout {
             })+};
         }
         try_layouts!(ADAGRAD 16 true, ADAGRAD 16 false, ADAGRAD 8 true, ADAGRAD 8 false);
+        try_layouts!(ADAGRAD 64 true);
         // The built-in models.
         try_layouts!(FTRL 0 true, FTRL 8 true);
         body(self)

@@ -2,6 +2,7 @@
 
 use super::Table;
 use super::index::{Buckets, Hasher, NO_ROW};
+use super::shard::Shard;
 use crate::simd::{BURST, Intent, Kernel, Lanes, burst_ahead, prefetch, prefetch_span};
 use crate::threads::read;
 
@@ -22,6 +23,18 @@ impl Table {
         let shards: Vec<_> = guards.iter().map(|shard| shard.index.buckets()).collect();
         self.simd.run(Lookup { shards: &shards, hasher: self.shards.hasher, keys, rows, missing });
         then(rows);
+    }
+
+    /// The same, for keys of one shard whose lock the caller has.
+    pub(super) fn look_up_in(
+        &self,
+        shard: &Shard,
+        keys: &[u64],
+        rows: &mut [u32],
+        missing: impl FnMut(usize),
+    ) {
+        let shards = &[shard.index.buckets()];
+        self.simd.run(Lookup { shards, hasher: self.shards.hasher, keys, rows, missing });
     }
 }
 

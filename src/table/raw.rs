@@ -146,14 +146,29 @@ impl Table {
         let step = Step { scale: 1.0, count: true, learn: true };
         let outcomes = self.map_shards(keys, |number| {
             let mut shard = write(&self.shards[number]);
-            let mut occurrences = Vec::new();
+            let (mut keys, mut rows, mut occurrences) = (Vec::new(), Vec::new(), Vec::new());
             for group in chosen.clone().skip(number).step_by(self.shards.len()) {
+                keys.clear();
                 occurrences.clear();
-                let keys = groups.bin(group).collect::<Vec<_>>().concat();
-                shard.find_or_reserve(self, &keys, |entry, row, _| {
-                    occurrences.push(Occurrence { row, source: entry.position });
-                })?;
-                self.prepare_to_write(&Cancel::default())?;
+                for list in groups.bin(group) {
+                    keys.extend(list.iter().map(|entry| entry.key));
+                    let unplaced = |entry: &Placed| Occurrence { row: 0, source: entry.position };
+                    occurrences.extend(list.iter().map(unplaced));
+                }
+                if keys.is_empty() {
+                    continue;
+                }
+                rows.resize(keys.len(), NO_ROW);
+                let mut missing = Vec::new();
+                self.look_up_in(&shard, &keys, &mut rows, |position| {
+                    missing.push(Placed { key: keys[position], position: position as u32 });
+                });
+                if !missing.is_empty() {
+                    let found = |entry: Placed, row, _| rows[entry.position as usize] = row;
+                    shard.find_or_reserve(self, &missing, found)?;
+                    self.prepare_to_write(&Cancel::default())?;
+                }
+                occurrences.iter_mut().zip(&rows).for_each(|(entry, &row)| entry.row = row);
                 let lists = &[&*occurrences];
                 // With no pass open, the shard's write lock covers its rows.
                 self.simd.run(Update { table: self, lists, gradients, step })?;

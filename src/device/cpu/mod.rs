@@ -14,11 +14,14 @@ use terms::Terms;
 
 use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
 use crate::error::Result;
+use crate::simd::{Intent, prefetch_span};
 use crate::table::{Bags, Gradients, Occurrence, PassRows, RowGroups, Step, Table};
 use crate::threads::Cancel;
 
 /// The least number of key occurrences that is worth a task.
 const GRAIN: usize = 2048;
+/// Values of a gradient. Two such blocks fit the first cache.
+const CHECKED_AT_ONCE: usize = 1024;
 
 #[derive(Default)]
 pub struct Cpu {
@@ -156,27 +159,34 @@ fn group(
 ) -> Option<Refusal> {
     let (bags, width) = (push.bags.view(), push.columns);
     let (tasks, size) = cut(table, bags);
-    let parts = push.gradient.chunks(size * width).zip(groups.writers(tasks, bags.rows.len()));
-    let faults = table.pool().map(parts.enumerate(), |(task, (gradient, mut writer))| {
-        let first = task * size;
-        let bags = bags.slice(first..first + gradient.len() / width);
-        if bags.offsets.is_none() {
-            for (&row, source) in bags.rows.iter().zip(first as u32..) {
-                writer.add(Occurrence { row, source });
-            }
-        } else {
-            for (bag, source) in (0..bags.len()).zip(first as u32..) {
-                for &row in &bags.rows[bags.start(bag)..bags.start(bag + 1)] {
-                    writer.add(Occurrence { row, source });
+    let writers = groups.writers(table, tasks, bags.rows.len());
+    let block = (CHECKED_AT_ONCE / width).max(1);
+    let parts = push.gradient.chunks(size * width).zip(writers).zip((0..).step_by(size));
+    let faults = table.pool().map(parts, |((gradient, mut writer), first)| {
+        let mut blocks = gradient.chunks(block * width).zip((first..).step_by(block));
+        blocks.find_map(|(gradient, first)| {
+            // Grouping only computes and checking only waits, so each block's grouping is done
+            // while the next block's gradient arrives.
+            let (mut next, end) = (gradient.as_ptr_range().end, first + gradient.len() / width);
+            for bag in first..end {
+                prefetch_span(Intent::Read, next, width * size_of::<f32>());
+                next = next.wrapping_add(width);
+                let source = bag as u32;
+                match bags.offsets {
+                    None => writer.add(Occurrence { row: bags.rows[bag], source }),
+                    Some(_) => {
+                        let rows = &bags.rows[bags.start(bag)..bags.start(bag + 1)];
+                        rows.iter().for_each(|&row| writer.add(Occurrence { row, source }));
+                    }
                 }
             }
-        }
-        // One sweep over all columns is fastest, and nearly always finds nothing.
-        table.find_bad_gradient(gradient, scale)?;
-        gradient.chunks(width).zip(first..).find_map(|(values, bag)| {
-            let values = &values[width - table.layout().columns(false)..];
-            let value = values[table.find_bad_gradient(values, scale)?];
-            Some(Refusal::Gradient { push: 0, row: bag, value })
+            // One sweep over all columns is fastest, and nearly always finds nothing.
+            table.find_bad_gradient(gradient, scale)?;
+            gradient.chunks(width).zip(first..).find_map(|(values, bag)| {
+                let values = &values[width - table.layout().columns(false)..];
+                let value = values[table.find_bad_gradient(values, scale)?];
+                Some(Refusal::Gradient { push: 0, row: bag, value })
+            })
         })
     });
     faults.flatten().next()

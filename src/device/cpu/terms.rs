@@ -61,7 +61,7 @@ impl Terms {
                 });
             }
         }
-        let writers = groups.writers(tasks.len(), occurrences);
+        let writers = groups.writers(table, tasks.len(), occurrences);
         let faults = table.pool().map(tasks.into_iter().zip(writers), |(mut task, writer)| {
             let push = &pushes[task.push];
             task.write(push, width, writer);
