@@ -1,8 +1,8 @@
 //! The crate's one error type.
 
 use std::collections::TryReserveError;
-use std::fmt;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -11,7 +11,7 @@ pub enum Error {
     /// An argument that no state of the program would make right.
     #[error("{0}")]
     Argument(String),
-    /// Bad values that did not come from a file, such as a NaN gradient.
+    /// Bad values that no one line is to blame for, such as a NaN gradient or a damaged gzip.
     #[error("{0}")]
     Data(String),
     #[error("{0}")]
@@ -22,7 +22,7 @@ pub enum Error {
     #[error("{0}")]
     Device(String),
     #[error("{}: {source}", path.display())]
-    File { path: PathBuf, source: std::io::Error },
+    File { path: PathBuf, source: io::Error },
     /// A saved model, or a file of the SSD tier, cannot be written or read.
     #[error("{}: {cause}", path.display())]
     Checkpoint { path: PathBuf, cause: String },
@@ -47,21 +47,32 @@ impl Error {
         Self::State(message.to_owned())
     }
 
-    pub fn file(path: &Path) -> impl Fn(std::io::Error) -> Self {
-        move |source| Self::File { path: path.to_owned(), source }
+    /// What an error in the use of a user's file means.
+    pub fn file(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| match source.downcast::<Self>() {
+            Ok(own) => own,
+            Err(source) if source.kind() == io::ErrorKind::InvalidData => {
+                Self::Data(format!("{}: {source}", path.display()))
+            }
+            Err(source) => Self::File { path: path.to_owned(), source },
+        }
     }
 
     pub fn checkpoint(path: &Path, cause: impl fmt::Display) -> Self {
         Self::Checkpoint { path: path.to_owned(), cause: cause.to_string() }
     }
 
-    pub fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Self {
+    pub fn unreadable(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::checkpoint(path, format!("cannot be read: {cause}"))
+    }
+
+    pub fn unwritable(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| {
             Self::checkpoint(path, format!("cannot be written: {cause}; earlier saves are whole"))
         }
     }
 
-    pub fn no_thread(cause: std::io::Error) -> Self {
+    pub fn no_thread(cause: io::Error) -> Self {
         Self::Exhausted(format!("cannot start a thread: {cause}"))
     }
 }
@@ -69,6 +80,13 @@ impl Error {
 impl From<TryReserveError> for Error {
     fn from(error: TryReserveError) -> Self {
         Self::Exhausted(error.to_string())
+    }
+}
+
+/// Carries an error through layers of [`io::Read`], for [`Error::file`] to take out again.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
     }
 }
 

@@ -4,7 +4,11 @@
 #[path = "support/threads.rs"]
 mod threads;
 
+use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
+use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use boxps::error::{Error, Result};
@@ -13,6 +17,8 @@ use boxps::feed::{
 };
 use boxps::ranks::Ranks;
 use boxps::threads::{Cancel, Pool};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -324,4 +330,29 @@ fn csv_lines_that_each_close_a_quote_and_open_another_take_linear_time() {
         assert_eq!(rows.iter().filter(|row| row.fault.is_some()).count(), 50_000);
         assert!(start.elapsed() < Duration::from_secs(5), "it should take milliseconds");
     }
+}
+
+/// Reads records of one slot from a named pipe, while `write` has its other end.
+fn read_pipe(cancel: &Cancel, write: impl FnOnce(File) + Send) -> Result<Records> {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("pipe");
+    assert!(Command::new("mkfifo").arg(&path).status().unwrap().success());
+    let options = ReadOptions::new(Format::MultiSlot, vec![Slot::keys("a")]);
+    let (mut reader, pool) = (Reader::new(vec![Input::local(&path)], options)?, Pool::new(1)?);
+    thread::scope(|scope| {
+        scope.spawn(|| write(File::create(&path).unwrap()));
+        reader.read(None, None, &pool, cancel)
+    })
+}
+
+#[test]
+fn a_cancel_within_a_compressed_file_is_not_taken_for_damage() {
+    let cancel = &Cancel::default();
+    let outcome = read_pipe(cancel, |pipe| {
+        let mut packed = GzEncoder::new(pipe, Compression::none());
+        // More than a pipe holds, so the reader is well inside the file when this returns.
+        packed.write_all(&b"1 5\n".repeat(50_000)).and_then(|()| packed.flush()).unwrap();
+        cancel.cancel();
+    });
+    assert!(matches!(outcome, Err(Error::Cancelled)), "{:?}", outcome.err());
 }

@@ -64,7 +64,7 @@ impl Filter {
     /// Waits for a command whose output has ended, and fails unless it succeeded.
     pub fn finish(&mut self, cancel: &Cancel) -> io::Result<()> {
         let status = loop {
-            cancel.check().map_err(io::Error::other)?;
+            cancel.check()?;
             match self.child.try_wait()? {
                 Some(status) => break status,
                 None => thread::sleep(Duration::from_millis(1)),

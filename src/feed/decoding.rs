@@ -1,10 +1,11 @@
 //! Layers that turn a file's bytes into plain UTF-8 lines.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding};
 
 use super::file::Bytes;
+use crate::error::Error;
 
 const DECODED_BYTES: usize = 32 << 10;
 
@@ -24,19 +25,15 @@ pub struct Decoding<R>(pub &'static str, pub R);
 
 impl<R: Read> Read for Decoding<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.1.read(buffer).map_err(|error| match error.raw_os_error() {
-            Some(_) => error,
-            None if matches!(
-                error.kind(),
-                io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
-            ) =>
-            {
-                error
+        self.1.read(buffer).map_err(|error| {
+            let is_of_source = error.raw_os_error().is_some()
+                || matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted)
+                || error.get_ref().is_some_and(|inner| inner.is::<Error>());
+            if is_of_source {
+                return error;
             }
-            None => io::Error::new(
-                io::ErrorKind::InvalidData,
-                format!("its {} is cut short or damaged: {error}", self.0),
-            ),
+            let cause = format!("its {} is cut short or damaged: {error}", self.0);
+            io::Error::new(ErrorKind::InvalidData, cause)
         })
     }
 }
@@ -70,7 +67,7 @@ impl Read for Transcoding {
                     "it is not valid {}; name its true --encoding",
                     decoder.encoding().name()
                 );
-                return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+                return Err(io::Error::new(ErrorKind::InvalidData, cause));
             }
             self.source.consume(read);
             text.truncate(len);

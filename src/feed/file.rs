@@ -65,7 +65,7 @@ impl InputFile {
         let source = match stream {
             Some(open) => {
                 let open = Arc::clone(open);
-                Stdin::Stream(cancel.abandoning(move || open()).map_err(io::Error::other)??)
+                Stdin::Stream(cancel.abandoning(move || open())??)
             }
             None => Stdin::File(rustix::fs::open(path, flags, Mode::empty())?.into()),
         };
@@ -177,7 +177,7 @@ impl Read for Fetching {
                 block.clear();
                 lock(&source).by_ref().take(FETCHED_BYTES).read_to_end(&mut block).map(|_| block)
             };
-            self.block = Cursor::new(cancel.abandoning(fetch).map_err(io::Error::other)??);
+            self.block = Cursor::new(cancel.abandoning(fetch)??);
         }
         self.block.read(buffer)
     }
@@ -187,7 +187,7 @@ fn wait_until_readable(file: &File, cancel: &Cancel) -> io::Result<()> {
     loop {
         let mut events = [PollFd::new(file, PollFlags::IN)];
         let ready = rustix::io::retry_on_intr(|| poll(&mut events, Some(&PATIENCE)))?;
-        cancel.check().map_err(io::Error::other)?;
+        cancel.check()?;
         if ready > 0 {
             return Ok(());
         }

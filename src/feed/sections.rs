@@ -49,7 +49,7 @@ impl Sections {
             return Ok(0);
         };
         while position < limit {
-            cancel.check().map_err(io::Error::other)?;
+            cancel.check()?;
             let len = (limit - position).min(block.len() as u64) as usize;
             self.file.read_exact_at(&mut block[..len], position)?;
             if let Some(end) = memchr::memchr(b'\n', &block[..len]) {

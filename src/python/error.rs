@@ -31,9 +31,6 @@ impl From<Error> for PyErr {
                 Ok(raised) => *raised,
                 Err(_) => StateError::new_err(message),
             },
-            Error::File { source, .. } if source.kind() == std::io::ErrorKind::InvalidData => {
-                DataError::new_err(message)
-            }
             // Given an errno, `OSError` picks the subclass, such as `FileNotFoundError`.
             Error::File { path, source } => match source.raw_os_error() {
                 Some(errno) => {

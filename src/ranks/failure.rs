@@ -35,9 +35,6 @@ impl Failure {
                 Self::Line(BadLine { path, ..(**line).clone() })
             }
             Error::State(_) => Self::State(message),
-            Error::File { source, .. } if source.kind() == io::ErrorKind::InvalidData => {
-                Self::Data(message)
-            }
             Error::File { path, source } => match source.raw_os_error() {
                 Some(errno) => Self::File { path: path.display().to_string(), errno },
                 None => Self::Other(message),

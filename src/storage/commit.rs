@@ -26,7 +26,7 @@ pub struct Commit {
 fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
         io::ErrorKind::NotFound => Error::checkpoint(path, "the file is missing"),
-        _ => Error::checkpoint(path, format!("cannot be read: {cause}")),
+        _ => Error::unreadable(path)(cause),
     }
 }
 

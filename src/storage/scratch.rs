@@ -105,7 +105,7 @@ impl ScratchFile {
         spans: &[Range<usize>],
         mut take: impl FnMut(usize, &[f32]) -> Result<()>,
     ) -> Result<()> {
-        let failed = |cause| Error::checkpoint(&self.path, format!("cannot be read: {cause}"));
+        let failed = &Error::unreadable(&self.path);
         let file = File::open(&self.path).map_err(failed)?;
         // Announcing every span first lets the disk work on all of them at once.
         #[cfg(target_os = "linux")]

@@ -40,7 +40,7 @@ impl Cancel {
     ) -> Result<T> {
         let (report, outcome) = mpsc::channel();
         let started = std::thread::Builder::new().spawn(move || drop(report.send(work())));
-        started.map_err(|error| Error::Exhausted(format!("cannot start a thread: {error}")))?;
+        started.map_err(Error::no_thread)?;
         loop {
             match outcome.recv_timeout(Duration::from_millis(20)) {
                 Ok(value) => return Ok(value),

@@ -60,14 +60,14 @@ pub fn transport(bytes: &[u8]) {
     // Cut between two members, it is a whole file, and no reader could tell.
     let cut = dice.below(file.len());
     let outcome = read(&file[..cut]);
-    assert!(ends.contains(&cut) || matches!(outcome, Err(Error::File { .. })), "{outcome:?}");
+    assert!(ends.contains(&cut) || matches!(outcome, Err(Error::Data(_))), "{outcome:?}");
 
     let (mut flipped, at) = (file.clone(), 4 + dice.below(file.len() - 4));
     flipped[at] ^= 1 << dice.below(8);
     match read(&flipped) {
         // A skippable frame's length has no checksum, and may come to cover the frames after it.
         _ if file[0] == 0x50 && at < 8 => {}
-        Err(Error::File { .. }) => {}
+        Err(Error::Data(_)) => {}
         outcome => assert_eq!(outcome.unwrap(), expected),
     }
 
@@ -76,6 +76,6 @@ pub fn transport(bytes: &[u8]) {
     let mut ruined = stream(name, &dice.ruin(file));
     match ruined.peek(1 << 16, &options.transport, &Cancel::default()) {
         Ok(text) => assert!(text.len() <= 1 << 16),
-        Err(error) => assert!(matches!(error, Error::File { .. })),
+        Err(error) => assert!(matches!(error, Error::Data(_))),
     }
 }

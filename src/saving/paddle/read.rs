@@ -1,7 +1,7 @@
 //! Imports Paddle's text tables.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -85,14 +85,12 @@ impl Parser<'_> {
         let is_gzip = path.extension().is_some_and(|extension| extension == "gz");
         let source: Box<dyn Read> =
             if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-        let unreadable =
-            |cause: io::Error| Error::checkpoint(path, format!("cannot be read: {cause}"));
         let (mut source, mut importer) = (BufReader::new(source), Importer::new(self.whole));
         let (mut text, mut numbers, mut counts) = (Vec::new(), Default::default(), [0, 0]);
         for line in 1.. {
             text.clear();
             let len = (&mut source).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut text);
-            let len = len.map_err(unreadable)?;
+            let len = len.map_err(Error::unreadable(path))?;
             let bad = |cause| {
                 Error::Line(Box::new(BadLine {
                     path: path.into(),
