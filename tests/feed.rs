@@ -356,3 +356,14 @@ fn a_cancel_within_a_compressed_file_is_not_taken_for_damage() {
     });
     assert!(matches!(outcome, Err(Error::Cancelled)), "{:?}", outcome.err());
 }
+
+#[test]
+fn a_named_pipe_ends_when_its_writer_goes_and_not_when_it_pauses() {
+    let write = |mut pipe: File| {
+        for text in ["", "1 5\n1 ", "6\n"] {
+            pipe.write_all(text.as_bytes()).unwrap();
+            thread::sleep(Duration::from_millis(70));
+        }
+    };
+    assert_eq!(*read_pipe(&Cancel::default(), write).unwrap().keys.values, [5, 6]);
+}

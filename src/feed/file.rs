@@ -59,7 +59,8 @@ impl InputFile {
     ) -> io::Result<Self> {
         let current = Arc::new(Mutex::new(cancel.clone()));
         let waiting = |file, filter| {
-            Opened::Other(Box::new(Waiting { file, filter, cancel: Arc::clone(&current) }))
+            let cancel = Arc::clone(&current);
+            Opened::Other(Box::new(Waiting { file, filter, needs_no_poll: false, cancel }))
         };
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let source = match stream {
@@ -80,7 +81,7 @@ impl InputFile {
             (source, Some(command)) => {
                 if let Stdin::File(file) = &source {
                     // To the command, a pipe that has no writer yet would look like an empty file.
-                    wait_until_readable(file, cancel)?;
+                    while !becomes_readable(file, cancel)? {}
                     rustix::fs::fcntl_setfl(file, OFlags::empty())?;
                 }
                 let (filter, output) = Filter::start(command, source)?;
@@ -183,21 +184,20 @@ impl Read for Fetching {
     }
 }
 
-fn wait_until_readable(file: &File, cancel: &Cancel) -> io::Result<()> {
-    loop {
-        let mut events = [PollFd::new(file, PollFlags::IN)];
-        let ready = rustix::io::retry_on_intr(|| poll(&mut events, Some(&PATIENCE)))?;
-        cancel.check()?;
-        if ready > 0 {
-            return Ok(());
-        }
-    }
+/// Waits for at most [`PATIENCE`].
+fn becomes_readable(file: &File, cancel: &Cancel) -> io::Result<bool> {
+    let mut events = [PollFd::new(file, PollFlags::IN)];
+    let ready = rustix::io::retry_on_intr(|| poll(&mut events, Some(&PATIENCE)))?;
+    cancel.check()?;
+    Ok(ready > 0)
 }
 
 struct Waiting {
     file: File,
     /// The command that `file` is the output of.
     filter: Option<Filter>,
+    /// A read cannot block, and a writer has come, so that no bytes can only mean the end.
+    needs_no_poll: bool,
     cancel: Arc<Mutex<Cancel>>,
 }
 
@@ -205,7 +205,11 @@ impl Read for Waiting {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let cancel = &lock(&self.cancel).clone();
         loop {
-            wait_until_readable(&self.file, cancel)?;
+            // On macOS, only a read finds that a named pipe's last writer has gone.
+            if !(becomes_readable(&self.file, cancel)? || self.needs_no_poll) {
+                continue;
+            }
+            self.needs_no_poll = rustix::fs::fcntl_getfl(&self.file)?.contains(OFlags::NONBLOCK);
             match (self.file.read(buffer), &mut self.filter) {
                 (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => {}
                 // Before the last lines are parsed, since a command that died may have cut one short.
