@@ -4,6 +4,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+
 use crate::error::{Error, Result};
 use crate::threads::Process;
 
@@ -72,7 +74,7 @@ impl Write for Streamed {
 
 impl NewFile for Streamed {
     fn sync(&mut self) -> io::Result<()> {
-        self.file.sync_all()
+        sync_file(&self.file)
     }
 }
 
@@ -146,8 +148,18 @@ impl Folder for LocalFolder {
     }
 }
 
+/// On macOS `sync_all` also flushes the drive's cache, which shares and some drives refuse to do.
+pub fn sync_file(file: &File) -> io::Result<()> {
+    file.sync_all().or_else(|error| match Errno::from_io_error(&error) {
+        Some(Errno::NOTSUP | Errno::NOTTY | Errno::INVAL) if cfg!(target_os = "macos") => {
+            Ok(rustix::fs::fsync(file)?)
+        }
+        _ => Err(error),
+    })
+}
+
 pub fn sync_folder(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+    sync_file(&File::open(path)?)
 }
 
 /// Creates the folder and its missing parents, so that they outlast a crash.

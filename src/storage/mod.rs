@@ -14,7 +14,8 @@ use std::hash::{BuildHasher, RandomState};
 
 pub use commit::Commit;
 pub use draft::{Draft, Series};
-pub use folder::{Folder, LocalFolder, NewFile, create_folder, sync_folder};
+pub use folder::{Folder, LocalFolder, NewFile};
+pub(crate) use folder::{create_folder, sync_file, sync_folder};
 pub use manifest::{Clock, Column, Exports, FileEntry, Kind, Layer, Manifest, Notes, TableEntry};
 pub use scratch::{Scratch, ScratchFile};
 

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use super::{Accessor, PaddleFormat, Widths};
 use crate::error::{Error, Result, require};
-use crate::storage::{Clock, create_folder, sync_folder};
+use crate::storage::{Clock, create_folder, sync_file, sync_folder};
 use crate::table::{Fields, RecordFormat, Table};
 use crate::threads::{Cancel, lock};
 
@@ -66,7 +66,7 @@ pub fn export_paddle(
     )?;
     table.pool().try_for_each(&parts, |part| {
         cancel.check()?;
-        let sync = |file: &File| if file.metadata()?.len() > 0 { file.sync_all() } else { Ok(()) };
+        let sync = |file: &File| if file.metadata()?.len() > 0 { sync_file(file) } else { Ok(()) };
         lock(part).flush(sync)
     })?;
     sync_folder(staged.path())
