@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::load::{FedPass, Load, Recycled};
+use super::wrapper::no_open_pass;
 use super::{BatchSizes, LoadReport, Pass, Portion, SharedReader, Sweep, Wrapper};
 use crate::error::{Error, Result};
 use crate::feed::{Donors, Grouping, Order, Records, Reservoirs, scatter};
@@ -66,10 +67,6 @@ impl Default for Dataset {
     fn default() -> Self {
         Self { stage: Mutex::default(), process: Process::current() }
     }
-}
-
-pub(super) fn no_open_pass() -> Error {
-    Error::state("this dataset has no open pass; call begin_pass() first")
 }
 
 impl Dataset {

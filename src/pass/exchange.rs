@@ -4,8 +4,8 @@
 
 use std::sync::Arc;
 
+use super::gradients::{Prepared, Survey, refuse};
 use super::plan::Plan;
-use super::step::{Prepared, Survey, refuse};
 use super::{Batch, Pass};
 use crate::buffer::Shared;
 use crate::device::{Cpu, Device, Gathered, Input, Lookup, Output, Pick, Push, SUM_FIELDS};

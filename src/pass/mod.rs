@@ -3,6 +3,7 @@
 mod batch;
 mod dataset;
 mod exchange;
+mod gradients;
 mod ledger;
 mod load;
 mod plan;
@@ -15,8 +16,8 @@ use std::sync::Arc;
 
 pub use batch::Batch;
 pub use dataset::{Dataset, DonorSource, Shuffle};
+pub use gradients::{Counting, Gradient, StepOptions};
 pub use load::{LoadReport, SharedReader};
-pub use step::{Counting, Gradient, StepOptions};
 pub use sweep::{BatchSizes, Sweep};
 pub use wrapper::Wrapper;
 

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock, Weak};
 
 use super::batch::pass_has_ended;
+use super::gradients::check_len;
 use super::ledger::Ledger;
 use super::{Batch, Gradient, Pass, Portion, StepOptions, exchange, step};
 use crate::device::{self, Cpu, Device, Output, Pick};
@@ -135,7 +136,7 @@ impl Wrapper {
     pub(super) fn end_pass(&self, pass: &Weak<Pass>, need_save_delta: bool) -> Result<()> {
         let mut state = write(&self.state);
         if !state.open.as_ref().is_some_and(|open| open.is(pass)) {
-            return Err(super::dataset::no_open_pass());
+            return Err(no_open_pass());
         }
         state.close(need_save_delta, self.is_testing())
     }
@@ -149,7 +150,7 @@ impl Wrapper {
     ) -> Result<Weak<Pass>> {
         let state = &mut *write(&self.state);
         let open = state.open.take_if(|open| open.is(pass));
-        let mut old = open.ok_or_else(super::dataset::no_open_pass)?;
+        let mut old = open.ok_or_else(no_open_pass)?;
         let pass = self.new_pass(portion, &hold);
         state.device.end_pass(&mut old.rows)?;
         // Not cancelled, since that too would end the pass.
@@ -170,7 +171,7 @@ impl Wrapper {
         let open = open.ok_or_else(|| foreign(batch))?;
         let lookup = batch.lookup(&open.pass, &records, pick)?;
         let columns = self.table.layout().columns(pick.has_counts);
-        step::check_len("out", out.len(), lookup.rows() * columns)?;
+        check_len("out", out.len(), lookup.rows() * columns)?;
         let Some(plan) = &batch.plan else { return state.device.pull(&open.rows, lookup, out) };
         let rows = exchange::fetch(&open.pass, &*state.device, &open.rows, plan, open.pushes)?;
         Cpu::pool_fetched(&self.table, bytemuck::cast_slice(&rows), lookup, out.on_host()?);
@@ -216,6 +217,10 @@ impl OpenPass {
     fn is(&self, pass: &Weak<Pass>) -> bool {
         Arc::as_ptr(&self.pass) == pass.as_ptr()
     }
+}
+
+pub(super) fn no_open_pass() -> Error {
+    Error::state("this dataset has no open pass; call begin_pass() first")
 }
 
 /// Why a batch is not one of the open pass.
