@@ -1,6 +1,6 @@
 //! The formats whose lines are tokens with colons: PaddleRec's two, libsvm and libffm.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::cells::{Cell, CellOptions, SlotWriter};
@@ -23,15 +23,29 @@ const LABEL: &[u8] = b"label";
 const FEATURES: &[u8] = b"features";
 
 /// A slot's name in the file, a value, and that value's weight.
-pub type Token<'a> = (&'a [u8], &'a [u8], Option<&'a [u8]>);
+type Token<'a> = (&'a [u8], &'a [u8], Option<&'a [u8]>);
 
 impl Notation {
     fn has_comments(self) -> bool {
         matches!(self, Self::Libsvm | Self::Libffm)
     }
 
+    /// Each slot in these lines, and how many values it has where it first occurs.
+    pub fn slots_in(self, text: &[u8]) -> BTreeMap<String, usize> {
+        let mut slots = BTreeMap::new();
+        for (number, line) in text.split(|&byte| byte == b'\n').enumerate() {
+            // A line that will be refused must not add a slot.
+            for (slot, ..) in self.tokens(line).collect::<Result<Vec<_>, _>>().unwrap_or_default() {
+                let (first, count) = slots.entry(slot).or_insert((number, 0));
+                *count += usize::from(*first == number);
+            }
+        }
+        let named = |(slot, (_, count))| (String::from_utf8_lossy(slot).into(), count);
+        slots.into_iter().map(named).collect()
+    }
+
     /// An error has the token that is not of this notation.
-    pub fn tokens(self, line: &[u8]) -> impl Iterator<Item = Result<Token<'_>, &[u8]>> {
+    fn tokens(self, line: &[u8]) -> impl Iterator<Item = Result<Token<'_>, &[u8]>> {
         let end = memchr::memchr(b'#', line).filter(|_| self.has_comments()).unwrap_or(line.len());
         // A carriage return inside a line may hide a second record, so it separates nothing.
         let words = line[..end].trim_ascii().split(|byte| matches!(byte, b' ' | b'\t'));

@@ -16,6 +16,9 @@ pub const SLICE: Duration = Duration::from_millis(20);
 /// Work on fewer values than this ends too soon to be worth interrupting.
 const LONG_WORK: usize = 1 << 22;
 
+/// As a number of values: work whose size is not known, or that may wait for a disk.
+pub const LONG: usize = usize::MAX;
+
 /// Runs `work`, which handles about `values` values, without the GIL.
 ///
 /// Long work gets a thread of its own while this one watches for signals. A signal handler is

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use super::arrays::{optional_values, values};
-use super::gil::interruptible;
+use super::gil::{LONG, interruptible};
 use crate::error::Result;
 use crate::metrics::{self, ClickMetrics, Fields, Filter, Mask, Positions, UserAuc};
 use crate::threads::{Cancel, Process, lock};
@@ -140,7 +140,7 @@ impl Metric {
     }
 
     fn figures<'py>(&self, py: Python<'py>, reset: bool) -> PyResult<Bound<'py, PyDict>> {
-        let figures = interruptible(py, self.buckets.unwrap_or(usize::MAX), |cancel| {
+        let figures = interruptible(py, self.buckets.unwrap_or(LONG), |cancel| {
             self.with_totals(|totals| {
                 let figures = totals.figures(cancel)?;
                 cancel.check()?;

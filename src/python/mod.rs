@@ -2,6 +2,7 @@
 //! maps its error; the Python package above it checks types and adds conveniences.
 
 mod arrays;
+mod arrow;
 mod batch;
 mod callback;
 mod config;
@@ -19,9 +20,11 @@ mod ranks;
 mod reader;
 mod remote;
 mod saving;
+mod settings;
 mod slot_data;
 mod sources;
 mod storage;
+mod stream;
 mod table;
 mod wrapper;
 
@@ -42,11 +45,12 @@ mod extension {
         metrics::{Metric, Sample},
         model::Model,
         ranks::Ranks,
-        reader::{Reader, used_slots},
+        reader::Reader,
         saving::{
             ServingTable, export_paddle, import_columns, import_paddle, load, save, save_base,
             save_delta,
         },
+        settings::used_slots,
         sources::{Input, file_digest, slots_in},
         storage::{Commit, Folder},
         table::Table,

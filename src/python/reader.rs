@@ -2,157 +2,18 @@
 
 use std::sync::{Arc, Mutex};
 
-use encoding_rs::Encoding;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use super::callback::transform;
 use super::ranks::Ranks;
+use super::settings::Settings;
 use super::sources::{Input, csv_opener};
-use crate::feed::{
-    self, Bookmark, CellOptions, DataType, Format, Notation, Place, Prefix, ReadOptions,
-    SchemaOptions, Transport,
-};
+use crate::feed::{self, Bookmark, Format, ReadOptions};
 use crate::pass::SharedReader;
 use crate::ranks::Channel;
-use crate::simd::Simd;
 
 /// Calling Python costs so much that it is given more records at a time than fit a cache.
 const PYTHON_CHUNK_BYTES: usize = 2 << 20;
-
-/// The fields of `boxps.Slot`.
-#[derive(FromPyObject)]
-struct Slot {
-    name: String,
-    dtype: String,
-    dense: Option<usize>,
-    used: bool,
-    key_space: Option<String>,
-    weight: Option<String>,
-    column: Option<String>,
-    hashed: bool,
-    bucketed: bool,
-    separator: Option<String>,
-}
-
-impl From<Slot> for feed::Slot {
-    fn from(slot: Slot) -> Self {
-        let Slot {
-            name, dense, used, key_space, weight, column, hashed, bucketed, separator, ..
-        } = slot;
-        let dtype = if slot.dtype == "float32" { DataType::Float32 } else { DataType::Uint64 };
-        Self { name, dtype, dense, used, key_space, weight, column, hashed, bucketed, separator }
-    }
-}
-
-/// The fields of the package's `ReadSettings`.
-#[derive(FromPyObject)]
-pub struct Settings {
-    format: String,
-    slots: Vec<Slot>,
-    drop_padding: bool,
-    label: Option<String>,
-    weight: Option<String>,
-    page_view: Option<String>,
-    decimal_comma: bool,
-    encoding: Option<String>,
-    has_all_slots: bool,
-    skip_bad_lines: bool,
-    max_bad_share: f64,
-    parse_ins_id: bool,
-    parse_content: bool,
-    parse_logkey: bool,
-    threads: Option<usize>,
-    pipe_command: Option<String>,
-    omitted: Vec<String>,
-    slot_ids: Vec<u32>,
-}
-
-pub fn format(name: &str) -> PyResult<Format> {
-    Ok(match name {
-        "multislot" => Format::MultiSlot,
-        "criteo" => Format::Criteo,
-        "csv" | "tsv" | "parquet" => Format::Table,
-        "slot:value" => Format::Pairs(Notation::SlotValue),
-        "feasign:slot" => Format::Pairs(Notation::FeasignSlot),
-        "libsvm" => Format::Pairs(Notation::Libsvm),
-        "libffm" => Format::Pairs(Notation::Libffm),
-        other => return Err(PyValueError::new_err(format!("unknown format '{other}'"))),
-    })
-}
-
-impl Settings {
-    pub fn transport(&self) -> PyResult<Transport> {
-        let known = |name: &String| {
-            // Python's names differ from the web's by their hyphens, as in latin-1.
-            let labels = [name.replace('_', "-"), name.replace(['-', '_'], "")];
-            let found = labels
-                .iter()
-                .find_map(|label| Encoding::for_label_no_replacement(label.as_bytes()));
-            found.ok_or_else(|| {
-                PyValueError::new_err(format!(
-                    "unknown encoding '{name}'; try one such as cp1252, gbk or utf-16"
-                ))
-            })
-        };
-        // Decoding UTF-8 would only hide its errors.
-        let encoding = self
-            .encoding
-            .as_ref()
-            .map(known)
-            .transpose()?
-            .filter(|&known| known != encoding_rs::UTF_8);
-        Ok(Transport { command: self.pipe_command.clone(), encoding })
-    }
-}
-
-impl TryFrom<Settings> for ReadOptions {
-    type Error = PyErr;
-
-    fn try_from(settings: Settings) -> PyResult<Self> {
-        let (format, transport) = (format(&settings.format)?, settings.transport()?);
-        let prefix = Prefix {
-            ins_id: settings.parse_ins_id,
-            content: settings.parse_content,
-            logkey: settings.parse_logkey || settings.page_view.is_some(),
-        };
-        Ok(Self {
-            schema: SchemaOptions {
-                prefix,
-                omitted: settings.omitted,
-                slot_ids: settings.slot_ids,
-                record_weight: settings.weight,
-            },
-            drop_padding: settings.drop_padding,
-            skip_bad_lines: settings.skip_bad_lines,
-            threads: settings.threads.unwrap_or(usize::MAX),
-            cells: CellOptions { label: settings.label, decimal_comma: settings.decimal_comma },
-            has_all_slots: settings.has_all_slots,
-            max_bad_share: settings.max_bad_share,
-            transport,
-            simd: Simd::from_env()?,
-            ..Self::new(format, settings.slots.into_iter().map(Into::into).collect())
-        })
-    }
-}
-
-/// A slot's name, dtype and `dense`, and whether it is embedded.
-type Description = (String, &'static str, Option<usize>, bool);
-
-/// The slots that records read with these settings have.
-#[pyfunction]
-pub fn used_slots(settings: Settings) -> PyResult<Vec<Description>> {
-    let schema = ReadOptions::try_from(settings)?.schema()?;
-    let describe = |(slot, place): (&feed::Slot, &Place)| {
-        let dtype = match slot.dtype {
-            DataType::Uint64 => "uint64",
-            DataType::Float32 => "float32",
-            DataType::Text => "text",
-        };
-        (slot.name.clone(), dtype, slot.dense, matches!(place, Place::Keys(_)))
-    };
-    Ok(schema.used().map(describe).collect())
-}
 
 #[pyclass(module = "boxps._core", frozen)]
 pub struct Reader(pub SharedReader);

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::callback::call_back;
-use super::sources::{io_error, stream};
+use super::stream::{io_error, stream};
 use crate::storage::{Folder, NewFile};
 
 /// `operate` is `sources.folder.RemoteFolder`: it takes the name of an operation, and two of files.

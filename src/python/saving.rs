@@ -10,14 +10,11 @@ use pyo3::types::PyBytes;
 
 use super::arrays::{optional_values, values};
 use super::config::{default_threads, optimizer};
-use super::gil::interruptible;
+use super::gil::{LONG, interruptible};
 use super::storage::{Commit, Folder, PyExtras};
 use super::table::Table;
 use crate::saving::{self, Accessor, BaseOptions, Columns, PaddleFormat, Written};
 use crate::simd::Simd;
-
-/// Whatever touches a disk may take long.
-const LONG: usize = usize::MAX;
 
 /// The commit's number, and its rows, removals and bytes.
 type Figures = (u64, u64, u64, u64);

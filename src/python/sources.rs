@@ -2,105 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, BufReader, Read};
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use xxhash_rust::xxh3::Xxh3Default;
 
+use super::arrow::take_batch;
 use super::callback::call_back;
-use super::gil::interruptible;
-use super::lent::lend;
-use super::reader::{Settings, format};
+use super::gil::{LONG, interruptible};
+use super::settings::{Settings, format};
+use super::stream::open_stream;
 use crate::error::{Error, Result};
-use crate::feed::{
-    self, Array, Bytes, CsvFile, CsvOpener, Ending, Format, SourceBatch, SourceColumn,
-};
+use crate::feed::{self, CsvFile, CsvOpener, Ending, Format};
 use crate::threads::lock;
-
-/// A remote file is asked for this much at a time.
-const BLOCK_BYTES: usize = 8 << 20;
-
-/// An error that the package has raised, as one of a file. Its message has no secrets.
-pub fn io_error(error: Error) -> io::Error {
-    let message = match &error {
-        Error::Hook(raised) => raised.to_string(),
-        other => other.to_string(),
-    };
-    match message.split_once(": ") {
-        Some(("FileNotFoundError", _)) => io::ErrorKind::NotFound.into(),
-        parts => io::Error::new(
-            io::ErrorKind::ConnectionAborted,
-            parts.map_or(&*message, |(_, text)| text),
-        ),
-    }
-}
-
-/// A function that takes a number of bytes, and returns up to that many.
-struct Stream(Py<PyAny>);
-
-impl Read for Stream {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = buffer.len();
-        call_back(
-            &self.0,
-            |py| (count,).into_pyobject(py),
-            |bytes| Ok(bytes.extract::<&[u8]>()?.read(buffer)?),
-        )
-        .map_err(io_error)
-    }
-}
-
-pub fn stream(read: Py<PyAny>) -> Bytes {
-    Box::new(BufReader::with_capacity(BLOCK_BYTES, Stream(read)))
-}
-
-/// Calls a function that opens a file, and gives its `read`.
-fn open_stream(open: &Py<PyAny>) -> io::Result<Bytes> {
-    call_back(open, |py| Ok(PyTuple::empty(py)), |read| Ok(stream(read.unbind()))).map_err(io_error)
-}
-
-type Of<'py, T> = Bound<'py, PyArray1<T>>;
-
-/// The forms that `sources.arrays` gives an Arrow array.
-#[derive(FromPyObject)]
-enum PyValues<'py> {
-    Text(Of<'py, i32>, Of<'py, u8>),
-    Floats(Of<'py, f64>, f64),
-    Integers(Of<'py, u64>, bool, Of<'py, bool>),
-    /// The indices, and one of these forms.
-    Dictionary(Of<'py, u32>, Bound<'py, PyTuple>),
-}
-
-type PyBatch<'py> = (usize, Vec<(PyValues<'py>, Option<Of<'py, i64>>)>);
-
-fn take_array(values: PyValues<'_>) -> PyResult<Array> {
-    Ok(match values {
-        PyValues::Text(offsets, bytes) => {
-            Array::Text { offsets: lend(offsets)?, bytes: lend(bytes)? }
-        }
-        PyValues::Floats(values, exact_below) => {
-            Array::Floats { values: lend(values)?, exact_below }
-        }
-        PyValues::Integers(bits, is_signed, is_null) => {
-            Array::Integers { bits: lend(bits)?, is_signed, is_null: lend(is_null)? }
-        }
-        PyValues::Dictionary(indices, values) => {
-            Array::dictionary(take_array(values.extract()?)?, lend(indices)?)
-        }
-    })
-}
-
-fn take_batch((rows, columns): PyBatch<'_>) -> PyResult<SourceBatch> {
-    let take = |(values, lists): (PyValues<'_>, Option<Of<'_, i64>>)| {
-        let lists = lists.map(|lists| lists.to_vec()).transpose()?;
-        Ok(SourceColumn { array: take_array(values)?, lists })
-    };
-    Ok(SourceBatch::new(rows, columns.into_iter().map(take).collect::<PyResult<_>>()?))
-}
 
 /// `open` is `sources.delimited.Opener`.
 pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
@@ -182,7 +99,7 @@ impl Input {
         settings: Settings,
     ) -> PyResult<Bound<'py, PyBytes>> {
         let transport = settings.transport()?;
-        let head = interruptible(py, usize::MAX, |cancel| match &mut *lock(&self.0) {
+        let head = interruptible(py, LONG, |cancel| match &mut *lock(&self.0) {
             Some(input) => input.peek(count, &transport, cancel).map(<[u8]>::to_vec),
             None => Ok(Vec::new()),
         })?;
@@ -190,33 +107,19 @@ impl Input {
     }
 }
 
-/// For a format of pairs: each slot in these lines, and how many values it has where it first occurs.
+/// Empty unless the format is one of pairs.
 #[pyfunction]
 pub fn slots_in(py: Python<'_>, name: &str, text: &[u8]) -> PyResult<BTreeMap<String, usize>> {
-    let (Format::Pairs(notation), mut slots) = (format(name)?, BTreeMap::new()) else {
-        return Ok(BTreeMap::new());
-    };
-    py.detach(|| {
-        for (number, line) in text.split(|&byte| byte == b'\n').enumerate() {
-            // A line that will be refused must not add a slot.
-            for (slot, ..) in
-                notation.tokens(line).collect::<Result<Vec<_>, _>>().unwrap_or_default()
-            {
-                let (first, count) = slots.entry(slot).or_insert((number, 0));
-                *count += usize::from(*first == number);
-            }
-        }
-    });
-    Ok(slots
-        .into_iter()
-        .map(|(slot, (_, count))| (String::from_utf8_lossy(slot).into(), count))
-        .collect())
+    Ok(match format(name)? {
+        Format::Pairs(notation) => py.detach(|| notation.slots_in(text)),
+        _ => BTreeMap::new(),
+    })
 }
 
 /// XXH3-128 of a local file.
 #[pyfunction]
 pub fn file_digest(py: Python<'_>, name: PathBuf) -> PyResult<String> {
-    interruptible(py, usize::MAX, |cancel| {
+    interruptible(py, LONG, |cancel| {
         let mut file = std::fs::File::open(&name).map_err(Error::file(&name))?;
         let (mut hasher, mut piece) = (Xxh3Default::new(), vec![0; 256 << 10]);
         loop {

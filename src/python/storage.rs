@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use serde_json::value::RawValue;
 
-use super::gil::interruptible;
+use super::gil::{LONG, interruptible};
 use super::remote::RemoteFolder;
 use crate::error::{Error, Result};
 use crate::saving::Extras;
@@ -72,7 +72,7 @@ impl Commit {
     }
 
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let bytes = interruptible(py, usize::MAX, |cancel| self.0.tensors(cancel))?;
+        let bytes = interruptible(py, LONG, |cancel| self.0.tensors(cancel))?;
         Ok(PyBytes::new(py, &bytes.unwrap_or_default()))
     }
 
@@ -82,7 +82,7 @@ impl Commit {
         py: Python<'_>,
         known: Vec<String>,
     ) -> PyResult<Vec<(String, Option<String>)>> {
-        interruptible(py, usize::MAX, |cancel| {
+        interruptible(py, LONG, |cancel| {
             let files = self.0.manifest.files().filter(|file| !known.contains(&file.name));
             let faults = files.map(|file| (file.name.clone(), self.0.verify(file, cancel).err()));
             let faults = faults.map(|(name, fault)| (name, fault.map(|fault| fault.to_string())));

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use super::arrays::{optional_values, values};
-use super::gil::interruptible;
+use super::gil::{LONG, interruptible};
 use crate::error::Result;
 use crate::table::{self, KeyGradients};
 
@@ -27,7 +27,7 @@ impl Table {
     fn values_in(&self, keys: usize) -> usize {
         // Any call may have to wait for the disk, or for a feed that does.
         if self.0.has_tier() {
-            return usize::MAX;
+            return LONG;
         }
         keys.saturating_mul(self.0.layout().pulled_width())
     }
