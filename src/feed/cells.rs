@@ -220,7 +220,7 @@ impl SlotWriter {
         let weight = schema.weight_cell().map(|cell| Place::DenseFloats(cell..cell + 1));
         let writer = |(number, (slot, place)): (usize, (&super::Slot, &Place))| {
             let (name, is_dense) = (Some(&slot.name), slot.dense.is_some());
-            let space = KeySpace::new(slot.key_space.as_deref().unwrap_or(&slot.name));
+            let space = slot.space();
             // Keys and their weights lose their padding together, once both have been read.
             let drops_zero = padding == Some(true) && !is_dense && slot.weight.is_none();
             let kind = match slot.dtype {

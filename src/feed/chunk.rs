@@ -17,6 +17,9 @@ pub const MAX_LINE_BYTES: usize = 64 << 20;
 /// In one slot of one record.
 pub const MAX_VALUES: usize = 1 << 20;
 
+/// More could overflow the offsets of its cells.
+pub const MAX_CHUNK_VALUES: usize = 1 << 31;
+
 /// Only this many skipped lines are described; the rest are just counted.
 pub const EXAMPLES: usize = 5;
 
@@ -88,6 +91,12 @@ impl Fault {
     pub fn new(slot: impl Into<Option<usize>>, cause: String) -> Box<Self> {
         Box::new(Self { slot: slot.into(), cause })
     }
+}
+
+/// Without its newline.
+#[inline]
+pub fn first_line(text: &[u8]) -> &[u8] {
+    &text[..memchr::memchr(b'\n', text).unwrap_or(text.len())]
 }
 
 /// A token as it can safely appear in a message.
@@ -212,7 +221,7 @@ impl Chunk {
         let (mut start, mut lines, has_comments) = (0, 0, parser.has_comments());
         while start + PADDING < text.len() {
             let rest = &text[start..];
-            let line = || &rest[..memchr::memchr(b'\n', rest).unwrap_or(rest.len())];
+            let line = || first_line(rest);
             let indent = rest.iter().take_while(|byte| b" \t\r\x0c".contains(byte)).count();
             if rest[indent] == b'\n' || (has_comments && rest[indent] == b'#') {
                 start += line().len() + 1;

@@ -5,12 +5,9 @@ use std::sync::Arc;
 
 use super::arrays::{Array, SourceBatch, SourceColumn};
 use super::cells::{Cell, CellOptions, KeyRule, SlotWriter};
-use super::chunk::{Chunk, Fault};
-use super::{KeySpace, Schema};
+use super::chunk::{Chunk, Fault, MAX_CHUNK_VALUES};
+use super::{KeySpace, Prefix, Schema};
 use crate::error::{Result, require};
-
-/// A batch with more would overflow a chunk's offsets.
-const MAX_CHUNK_VALUES: usize = 1 << 31;
 
 /// The keys of so many rows are written a column at a time, and should stay in the cache.
 const BLOCK_ROWS: usize = 256;
@@ -166,6 +163,6 @@ fn add_page_view([id, cmatch, rank]: [Cell<'_>; 3], chunk: &mut Chunk) -> Result
         other => other.shown(),
     };
     chunk.texts.push_cell(text.as_bytes());
-    chunk.dense_ints.values.extend([key, cmatch, rank, cmatch << 32 | rank]);
+    chunk.dense_ints.values.extend(Prefix::page_view_cells(key, cmatch, rank));
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Criteo's click logs: a label, 13 integers and 26 categories, separated by tabs.
 
 use super::cells::{Buckets, Cell};
-use super::chunk::{Chunk, Fault, LineParser, quoted};
+use super::chunk::{Chunk, Fault, LineParser, first_line, quoted};
 use super::{KeySpace, Place, Prefix, Schema, Slot};
 use crate::error::{Error, Result, require};
 
@@ -67,7 +67,7 @@ impl Criteo {
         for (index, (slot, place)) in schema.slots().iter().zip(schema.places()).enumerate() {
             let name = slot.name.trim_ascii();
             let field = fields.iter().position(|field| field.name.eq_ignore_ascii_case(name));
-            let space = KeySpace::new(slot.key_space.as_deref().unwrap_or(name));
+            let space = slot.space();
             let (field, reading) = match (field, place) {
                 (Some(_), Place::Unused) => continue,
                 (Some(0), Place::DenseFloats(cells)) if cells.len() == 1 => {
@@ -114,7 +114,7 @@ impl LineParser for Criteo {
         chunk: &mut Chunk,
     ) -> Result<usize, Box<Fault>> {
         let text = &text[start..];
-        let line = &text[..memchr::memchr(b'\n', text).unwrap_or(text.len())];
+        let line = first_line(text);
         let ends = field_ends(line);
         let expected = FIELDS - usize::from(!self.has_label);
         let extra = line.get(ends[expected - 1] + 1..).unwrap_or_default().trim_ascii_end();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::cells::{Cell, CellOptions, SlotWriter};
-use super::chunk::{Chunk, Fault, LineParser, MAX_LINE_BYTES, quoted};
+use super::chunk::{Chunk, Fault, LineParser, MAX_LINE_BYTES, first_line, quoted};
 use super::{Prefix, Schema};
 use crate::error::{Result, require};
 
@@ -202,8 +202,7 @@ impl LineParser for Pairs {
         start: usize,
         chunk: &mut Chunk,
     ) -> Result<usize, Box<Fault>> {
-        let line = &text[start..];
-        let line = &line[..memchr::memchr(b'\n', line).unwrap_or(line.len())];
+        let line = first_line(&text[start..]);
         let mut cells = std::mem::take(&mut chunk.scratch);
         cells.clear();
         let outcome = self.add(line, &mut cells, chunk);

@@ -42,7 +42,6 @@ impl Prefix {
     }
 }
 
-/// The search id, cmatch, rank, and the last two packed as the metrics take them.
 fn logkey_fields(logkey: &[u8]) -> Option<[u64; 4]> {
     let logkey: &[u8; LOGKEY_LEN] = logkey.try_into().ok()?;
     let number = |digits: &[u8]| {
@@ -50,5 +49,5 @@ fn logkey_fields(logkey: &[u8]) -> Option<[u64; 4]> {
         digits.iter().try_fold(0, |value, &byte| Some(value << 4 | digit(byte)?))
     };
     let (cmatch, rank) = (number(&logkey[11..14])?, number(&logkey[14..16])?);
-    Some([number(&logkey[16..])?, cmatch, rank, cmatch << 32 | rank])
+    Some(Prefix::page_view_cells(number(&logkey[16..])?, cmatch, rank))
 }

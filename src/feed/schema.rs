@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::KeySpace;
 use crate::error::{Error, Result, require};
 
 const MAX_DENSE: usize = 1 << 20;
@@ -52,6 +53,11 @@ impl Slot {
     pub fn dense_floats(name: &str, count: usize) -> Self {
         Self { dtype: DataType::Float32, dense: Some(count), ..Self::keys(name) }
     }
+
+    /// Where its values are hashed.
+    pub(super) fn space(&self) -> KeySpace {
+        KeySpace::new(self.key_space.as_deref().unwrap_or(&self.name))
+    }
 }
 
 /// What a MultiSlot line has before its slots.
@@ -67,6 +73,11 @@ impl Prefix {
     pub const SEARCH_ID: usize = 0;
     pub const CMATCH: usize = 1;
     pub const RANK: usize = 2;
+
+    /// Those three, and then the last two packed as the metrics take them.
+    pub(super) fn page_view_cells(search_id: u64, cmatch: u64, rank: u64) -> [u64; 4] {
+        [search_id, cmatch, rank, cmatch << 32 | rank]
+    }
 
     /// The text cells of the id and of the content. A logkey takes the id's place.
     pub fn text_cells(self) -> [Option<usize>; 2] {

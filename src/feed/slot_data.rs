@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::chunk::Chunk;
+use super::chunk::{Chunk, MAX_CHUNK_VALUES};
 use super::{Column, Place, Records, Schema, Selection};
 use crate::error::{Error, Result};
 
@@ -89,7 +89,7 @@ impl Chunk {
             _ => return Err(unfit),
         };
         let held = [self.keys.values.len(), self.ints.values.len(), self.floats.values.len()];
-        if held.iter().sum::<usize>() + self.texts.values.len() + span.len() >= 1 << 31 {
+        if held.iter().sum::<usize>() + self.texts.values.len() + span.len() >= MAX_CHUNK_VALUES {
             return Err("one call may return fewer than 2^31 values");
         }
         match &data.values {

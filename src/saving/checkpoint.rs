@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::parts::{Part, route};
-use super::{Extras, LayerWriter, Written, describe, read_keys, table_of, write_keys};
+use super::{Extras, LayerWriter, Written, append_keys, describe, read_keys, table_of, write_keys};
 use crate::error::{Error, Result};
 use crate::ranks::Ranks;
 use crate::storage::{
@@ -232,12 +232,8 @@ fn fill(whole: &Whole<'_>, commit: &Commit, entry: &TableEntry, cancel: &Cancel)
     whole.expect_keys(entry.keys.min(bytes / size_of::<Fields>() as u64) / ranks.count() as u64)?;
     let own_keys = |files: &[FileEntry]| {
         let mut keys = Vec::new();
-        route(commit, files, size_of::<u64>(), ranks, cancel, |bytes| {
-            keys.try_reserve(bytes.len() / size_of::<u64>())?;
-            keys.extend_from_slice(bytemuck::cast_slice(bytes));
-            Ok(())
-        })
-        .map(|()| keys)
+        route(commit, files, size_of::<u64>(), ranks, cancel, |bytes| append_keys(&mut keys, bytes))
+            .map(|()| keys)
     };
     for layer in &entry.layers {
         whole.remove(&own_keys(&layer.removed)?, cancel)?;

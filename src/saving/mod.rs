@@ -83,13 +83,15 @@ fn read_keys<'a>(
 ) -> Result<Vec<u64>> {
     let mut keys = Vec::new();
     for file in files {
-        commit.stream(file, size_of::<u64>(), cancel, |bytes| {
-            keys.try_reserve(bytes.len() / size_of::<u64>())?;
-            keys.extend_from_slice(bytemuck::cast_slice(bytes));
-            Ok(())
-        })?;
+        commit.stream(file, size_of::<u64>(), cancel, |bytes| append_keys(&mut keys, bytes))?;
     }
     Ok(keys)
+}
+
+fn append_keys(keys: &mut Vec<u64>, bytes: &[u8]) -> Result<()> {
+    keys.try_reserve(bytes.len() / size_of::<u64>())?;
+    keys.extend_from_slice(bytemuck::cast_slice(bytes));
+    Ok(())
 }
 
 /// Writes the tensors, and describes the commit.
