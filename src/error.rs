@@ -32,7 +32,7 @@ pub enum Error {
     /// The system refused memory or a thread, or a fixed capacity is used up.
     #[error("{0}")]
     Exhausted(String),
-    /// What a user's function raised, on its way back to that user.
+    /// What a user's function or one of the package's raised, on its way back to Python.
     #[error("a hook failed")]
     Hook(Box<dyn std::error::Error + Send + Sync>),
     /// Another rank has failed, or is out of step.

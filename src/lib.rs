@@ -1,6 +1,7 @@
 //! The core of boxps: a file feed, a sharded embedding table, and passes that train on both.
 //!
-//! The modules are declared in dependency order; each uses only those before it.
+//! The modules are declared in dependency order; each uses only those before it. Those that
+//! only the bindings use are private, so that the compiler finds what is dead in them.
 
 pub mod error;
 
@@ -10,9 +11,9 @@ pub mod buffer;
 
 pub mod random;
 
-pub mod ranks;
-
 pub mod simd;
+
+pub mod ranks;
 
 pub mod optimizer;
 
@@ -28,11 +29,14 @@ pub mod device;
 
 pub mod pass;
 
-pub mod metrics;
+#[cfg(feature = "python")]
+mod metrics;
 
-pub mod model;
+#[cfg(feature = "python")]
+mod model;
 
-pub mod dump;
+#[cfg(feature = "python")]
+mod dump;
 
 #[cfg(feature = "python")]
 mod python;

@@ -170,10 +170,6 @@ impl Numbers<'_> {
         }
     }
 
-    pub fn is_empty(self) -> bool {
-        self.len() == 0
-    }
-
     /// Each after a colon.
     fn write(self, span: Range<usize>, out: &mut Vec<u8>) {
         let mut digits = itoa::Buffer::new();

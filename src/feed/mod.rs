@@ -37,7 +37,7 @@ pub use arrays::{Array, SourceBatch, SourceColumn};
 pub use bookmark::Bookmark;
 pub use cells::CellOptions;
 pub use chunk::MAX_VALUES;
-pub use column::{Column, Selection, Shape};
+pub use column::{Column, Selection};
 pub use csv::{CsvFile, CsvOpener};
 pub use deal::scatter;
 pub use donors::{Donors, Reservoirs};

@@ -4,9 +4,9 @@ mod clicks;
 mod filter;
 mod users;
 
-pub use clicks::{ClickMetrics, Summary, log_loss};
+pub use clicks::{ClickMetrics, log_loss};
 pub use filter::{Fields, Filter, Mask, Positions, Sample, check_labels};
-pub use users::{UserAuc, UserSummary};
+pub use users::UserAuc;
 
 use crate::error::Error;
 

@@ -11,7 +11,7 @@ mod queue;
 use std::sync::Arc;
 
 pub use interleaving::Interleaving;
-pub use message::{Parcels, cast};
+pub use message::cast;
 use queue::{Queue, Ticket};
 
 use crate::buffer::Shared;

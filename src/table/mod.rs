@@ -1,7 +1,7 @@
 //! The concurrent sharded map from key to row.
 //!
-//! A key's shard maps it to a *row number*, and rows never move, so a pass can train by number
-//! while a preload inserts keys. Who may touch a row follows from the gate:
+//! A key's shard maps it to a *row number*, and no row moves while a pass is open, so a pass can
+//! train by number while a preload inserts keys. Who may touch a row follows from the gate:
 //!
 //! - With no pass open, a row belongs to its key's shard and is guarded by that shard's lock.
 //!   Raw-key calls share the gate; calls that need the whole table at one moment take it alone.
@@ -46,16 +46,14 @@ pub use bins::Bins;
 use bitmap::Bitmap;
 pub use config::Config;
 pub use copies::{Compaction, RowCopy};
-pub use distinct::Distinct;
 pub use gather::Bags;
 pub use groups::{GroupWriter, Occurrence, RowGroups};
 pub use guard::GRADIENT_BOUND;
-pub use hold::{ExpectedFeed, Hold, PassRows, RowNumbers};
+pub use hold::{Hold, PassRows, RowNumbers};
 pub use journal::Published;
 pub use raw::KeyGradients;
-pub use record::{Block, FIELD_WORDS, Fields, RecordFormat};
+pub use record::{Block, Fields, RecordFormat};
 pub use share::{Share, owner};
-pub use snapshot::{SlotUsage, Snapshot};
 pub use sums::{Gradients, NO_SLOT};
 pub use tier::Tier;
 pub(crate) use tier::not_beside_open_pass;

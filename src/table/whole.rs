@@ -53,7 +53,7 @@ impl Table {
     }
 
     /// Appends these rows' records to those without or with a vector, and hands on full blocks.
-    pub(super) fn encode(
+    fn encode(
         &self,
         rows: &Rows<'_>,
         (fields, numbers): (&[Fields], &[u32]),
