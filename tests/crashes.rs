@@ -110,11 +110,7 @@ fn the_last_checkpoint_always_loads() {
 #[test]
 fn a_failed_delta_loses_no_change() {
     let (cancel, extras) = (&Cancel::default(), &Extras::default());
-    let pulled = |table: &Table| {
-        let mut out = vec![0.0; 70 * (3 + DIM)];
-        table.pull(&(0..70).collect::<Vec<_>>(), &mut out, cancel).unwrap();
-        out
-    };
+    let pulled = |table: &Table| support::pulled(table, 0..70);
     let served = |disk: &Disk| {
         pulled(
             ServingTable::open(&disk.folder(), Share::ALL, 1, Simd::from_env().unwrap(), cancel)

@@ -100,9 +100,7 @@ impl Side {
 }
 
 fn pulled(table: &Table) -> Vec<f32> {
-    let mut out = vec![f32::NAN; KEYS as usize * (3 + DIM)];
-    table.pull(&(0..KEYS).collect::<Vec<_>>(), &mut out, &Cancel::default()).unwrap();
-    out
+    support::pulled(table, 0..KEYS)
 }
 
 proptest! {

@@ -18,18 +18,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Dice;
 use super::transport::gzip;
-use crate::support::{Disk, rows};
+use crate::support::{Disk, pulled, rows};
 
 const ADAM: Rule = Rule::Adam(Moments { beta1: 0.9, beta2: 0.999, epsilon: 1e-8 });
 
 fn new_table(config: Config) -> Arc<Table> {
     Table::new(Config { embedx_threshold: 0.25, ..config }, 1, Simd::from_env().unwrap()).unwrap()
-}
-
-fn pulled(table: &Table, keys: &[u64]) -> Vec<f32> {
-    let mut out = vec![0.0; keys.len() * table.layout().pulled_width()];
-    table.pull(keys, &mut out, &Cancel::default()).unwrap();
-    out
 }
 
 pub fn paddle(bytes: &[u8]) {
@@ -71,7 +65,7 @@ pub fn paddle(bytes: &[u8]) {
     let (name, file) = dice.pick(&[("part-000-00000", &text), ("part-000-00000.gz", &packed)]);
     assert_eq!(import(name, file, false).unwrap(), [lines.len() as u64, 0]);
     let (keys, expected): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
-    assert_eq!((table.len(), pulled(&table, &keys)), (keys.len() as u64, expected.concat()));
+    assert_eq!((table.len(), pulled(&table, keys.clone())), (keys.len() as u64, expected.concat()));
 
     let (skip_bad_lines, end, before) = (dice.below(4) < 3, dice.pick(&["\n", ""]), rows(&table));
     let text = [&dice.ruin(text), end.as_bytes()].concat();
@@ -83,7 +77,7 @@ pub fn paddle(bytes: &[u8]) {
         Ok([imported, skipped]) => {
             assert_eq!(imported + skipped, filled.count() as u64);
             assert!(skip_bad_lines || skipped == 0);
-            assert!(pulled(&table, &keys).iter().all(|value| value.is_finite()));
+            assert!(pulled(&table, keys.clone()).iter().all(|value| value.is_finite()));
         }
         Err(error) => {
             assert!(matches!(error, Error::Line(_)) && !(skip_bad_lines && text.ends_with(b"\n")));
@@ -170,7 +164,7 @@ pub fn manifest(bytes: &[u8]) {
         assert!(
             !is_refused(serving.apply(&delta, cancel).map(drop)) || rows(serving.table()) == before
         );
-        return drop(pulled(serving.table(), &keys));
+        return drop(pulled(serving.table(), keys));
     }
 
     let embedx_optimizer = Optimizer { rule: ADAM, ..Optimizer::default() };

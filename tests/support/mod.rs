@@ -1,4 +1,5 @@
-//! A folder in memory whose operations can fail, and whose power can be cut.
+//! A folder in memory whose operations can fail, and whose power can be cut; and a table's
+//! contents, to compare.
 #![allow(dead_code)]
 
 use std::collections::BTreeMap;
@@ -194,4 +195,11 @@ pub fn rows(table: &Table) -> Vec<Vec<u32>> {
         record.iter().map(|word| word.to_bits()).collect()
     };
     copy.order.iter().map(bits).collect()
+}
+
+pub fn pulled(table: &Table, keys: impl IntoIterator<Item = u64>) -> Vec<f32> {
+    let keys = Vec::from_iter(keys);
+    let mut out = vec![f32::NAN; keys.len() * table.layout().pulled_width()];
+    table.pull(&keys, &mut out, &Cancel::default()).unwrap();
+    out
 }
