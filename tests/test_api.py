@@ -3,7 +3,6 @@
 After adding one, write the listing anew with `python tests/test_api.py`.
 """
 
-import argparse
 import ast
 import enum
 import importlib
@@ -13,12 +12,11 @@ import re
 import textwrap
 import typing
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 import boxps
-from boxps._cli import main
+from boxps._cli import make_parser
 
 pytestmark = pytest.mark.cpu_only
 
@@ -103,12 +101,7 @@ def flags(parser):
 
 
 def command_line():
-    parse = mock.patch.object(
-        argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit
-    )
-    with parse as parse_args, pytest.raises(SystemExit):
-        main([])
-    return sorted(flags(parse_args.call_args.args[0]))
+    return sorted(flags(make_parser()))
 
 
 def listing():

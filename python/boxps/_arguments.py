@@ -1,6 +1,7 @@
 """Checks users' arguments, and converts them to the exact types that the core takes."""
 
 import datetime
+import difflib
 import operator
 import os
 import re
@@ -21,6 +22,11 @@ def instance(name: str, value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
     return value
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """What a misspelt name may have been meant as."""
+    return next(iter(difflib.get_close_matches(name, list(known), 1)), None)
 
 
 def flag(name: str, value: object) -> bool:

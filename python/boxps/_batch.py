@@ -50,12 +50,15 @@ class Batch:
     On several ranks it is this rank's part of a step's records, and may be empty.
     """
 
-    __slots__ = ("_box", "_cvm", "_device", "_native", "_rank_offset")
+    __slots__ = ("_box", "_cvm", "_device", "_label", "_native", "_rank_offset")
 
-    def __init__(self, _native: _core.Batch, _box: BoxWrapper, _rank_offset: RankOffset) -> None:
+    def __init__(
+        self, _native: _core.Batch, _box: BoxWrapper, _rank_offset: RankOffset, _label: str
+    ) -> None:
         self._native = _native
         self._box = _box
         self._rank_offset = _rank_offset
+        self._label = _label
         # The shows and clicks that a CVM layer was given for these records.
         self._cvm: torch.Tensor | None = None
         self._device: torch.device | None = None

@@ -69,6 +69,8 @@ class BoxPSDataset(DatasetSettings):
         # A phase that was set before there was a wrapper to have it.
         self._early_phase: int | None = None
         self._load_has_hook = False
+        # The slot that has the clicks of the records in memory, if they have it.
+        self._label = "label"
         # Names the latest load or stream, so that an older stream leaves the dataset alone.
         self._turn = object()
         # What the latest load has made the wrapper's schema, and what that was, until it is done.
@@ -228,7 +230,7 @@ class BoxPSDataset(DatasetSettings):
     def _preload(self, reader: _Reader, limit: int | None) -> object:
         box, settings = self._bind(), reader.settings
         self._native.preload(box._native, reader.native, limit)
-        self._on_trial = None
+        self._on_trial, self._label = None, settings.label or "label"
         if box._schema is None or not (settings.is_scoring or settings.unlabelled):
             self._on_trial, box._schema = (settings, box._schema), settings
         box._has_loaded, self._turn = True, object()
@@ -267,7 +269,8 @@ class BoxPSDataset(DatasetSettings):
         is_join = box is not None and (box.phase == JOIN_PHASE or box._auc_runner is not None)
         page_views = self._pv_batch_size if is_join and self._enable_pv_merge else None
         batches = self._native.sweep(batch_size or self._batch_size, page_views, looks_ahead)
-        return map(Batch, batches, repeat(self._bind()), repeat(self._rank_offset))
+        shared = self._bind(), self._rank_offset, self._label
+        return map(Batch, batches, *map(repeat, shared))
 
     def _hook_owners(self) -> list[_events.Attached]:
         return [self._hooks] if self._box is None else [self._box._hooks, self._hooks]

@@ -1,6 +1,5 @@
 """The `boxps` command."""
 
-import argparse
 import os
 import signal
 import sys
@@ -8,33 +7,32 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
 
 import boxps
 from boxps._cli import demo, display, doctor, importance, inspect, predict, report, serve, train
+from boxps._cli.parser import Parser
 from boxps._distributed import launch
 from boxps._sources import remote
 
 _INTERRUPTED = 130
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """It may quote an argument, and that may have credentials."""
-        super().error(remote.redact(message))
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status."""
-    parser = _Parser(prog="boxps", description=boxps.__doc__)
+def make_parser() -> Parser:
+    start = "To see it work, run boxps demo. For a command's options, run boxps COMMAND --help."
+    parser = Parser(prog="boxps", description=boxps.__doc__, epilog=start)
     parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in (demo, train, predict, serve, report, importance, inspect, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_options(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns the exit status."""
+    options = make_parser().parse_args(arguments)
     try:
         with (
             _ending_cleanly(),

@@ -49,7 +49,7 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
     key = None if options.key is None else _key(options.key, latest)
     table = _open(latest, options)
     if key is not None:
-        row = _row(table, key, latest)
+        row = _row(table, key, options.key, latest)
         if options.json:
             display.print_json(row)
         else:
@@ -115,13 +115,17 @@ def _key(text: str, commit: Commit) -> int:
     return int(_arguments.bits("--key", [int(text)])[0])
 
 
-def _row(table: _core.Table | None, key: int, commit: Commit) -> dict[str, Any]:
+def _row(table: _core.Table | None, key: int, text: str, commit: Commit) -> dict[str, Any]:
     from boxps import _arrow
 
     if table is None:
         raise ValueError("--key needs a checkpoint or a base, and this is a delta")
     if not (rows := _arrow.to_arrow(table, key).to_pylist()):
-        raise ValueError(f"the model has no key {key}")
+        name, is_hashed, _ = text.partition("=")
+        slots = (commit.notes["schema"] or {}).get("embedded", [])
+        if is_hashed and slots and fold(name) not in map(fold, slots):
+            raise ValueError(f"{name!r} is not a slot of keys; those are: {', '.join(slots)}")
+        raise ValueError(f"the model has no key {key}" + (f", for {text}" if is_hashed else ""))
     is_whole = commit.manifest["kind"] == "checkpoint"
     return {name: value for name, value in rows[0].items() if is_whole or name in _SERVED}
 

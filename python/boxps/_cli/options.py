@@ -5,6 +5,7 @@ from typing import Any
 
 from boxps._sources import formats
 from boxps._sources.files import FileSource
+from boxps._sources.paths import locate
 from boxps._sources.settings import TEXT_OPTIONS
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import Trainer, _inputs
@@ -64,7 +65,7 @@ def add_tier(parser: argparse.ArgumentParser) -> None:
         "--memory-limit",
         type=_size,
         metavar="SIZE",
-        help="the most RAM for the table, such as 8G; needs --ssd-path",
+        help="the most RAM for the table, such as 8G; needs --ssd-path (default: no limit)",
     )
     parser.add_argument(
         "--ssd-path", metavar="DIR", help="a local folder for the rows beyond --memory-limit"
@@ -91,7 +92,7 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
         default=None,
         help="take a CSV's double quotes as plain text",
     )
-    add("--skip-rows", type=int, metavar="N", help="lines to skip above a CSV's header")
+    add("--skip-rows", type=int, metavar="N", help="lines above a CSV's header (default: 0)")
     add("--decimal-comma", action="store_true", default=None, help="read 1,5 as one and a half")
     add(
         "--encoding",
@@ -106,6 +107,7 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
 
 
 def add_saved_model(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DIR FILE [FILE ...] [options]"
     parser.add_argument("dir", metavar="DIR", help=RUN_HELP)
     parser.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
     add_reading(parser, "the one that was trained on")
@@ -123,6 +125,9 @@ def tier(options: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
     """For `add_saved_model`'s options: the model in test mode, and a dataset of the files."""
+    folder = locate(options.dir)
+    if (info := folder.info()) is not None and not info.is_folder:
+        raise ValueError(f"{folder} is a file; name the model's folder first, and then the files")
     files, device = _inputs.expand(options.files), options.device or DEFAULT_DEVICE
     trainer = Trainer.load(
         options.dir, device=device, threads=options.threads, config=tier(options), sharded=False

@@ -17,8 +17,9 @@ HELP = "print a saved model's click probability for each record, one to a line"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The lines are in the order of the records, which need no label."
     common.add_saved_model(parser)
-    parser.add_argument("--output", metavar="FILE", help="write to this file, and not to stdout")
+    parser.add_argument("--output", metavar="FILE", help="the file to write (default: stdout)")
     common.add_pass_rows(parser)
     common.add_device(parser)
 

@@ -18,7 +18,11 @@ _M_ARENA_MAX = -8
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"If the variable {_TOKEN} is set, clients must present it as their token."
+    parser.epilog = (
+        "It prints its address. From Python, boxps.Client(address).predict(records) gives click "
+        f"probabilities, and .pull(keys) gives rows. If the variable {_TOKEN} is set, clients must "
+        "present it as their token."
+    )
     add = parser.add_argument
     add("dir", metavar="DIR", help="the --out folder of boxps train, or a folder of exports")
     add("--host", default="127.0.0.1", help="the address to bind (default: %(default)s)")
@@ -28,15 +32,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the port to bind; 0 takes a free one (default: {_PORT})",
     )
-    add("--cluster", metavar="HOST:PORT,...", help="the addresses of all tasks, in place of --host")
+    add(
+        "--cluster",
+        metavar="HOST:PORT,...",
+        help="the addresses of all servers that share the keys, in place of --host",
+    )
     add(
         "--task",
         type=int,
         default=0,
         metavar="N",
-        help="which address of --cluster this is (default: 0)",
+        help="which address of --cluster this is, counted from 0 (default: 0)",
     )
-    add("--tls", nargs=2, metavar=("CERT", "KEY"), help="the PEM files to serve TLS with")
+    add("--tls", nargs=2, metavar=("CERT", "KEY"), help="PEM files for TLS (default: no TLS)")
     add("--insecure", action="store_true", help="serve beyond loopback without a token")
     add(
         "--poll",

@@ -19,12 +19,15 @@ from boxps._sources.paths import AnyPath, Location, locate
 from boxps._sources.settings import MAX_BAD_SHARE
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import Job, JobResult, Result, _daily, _defaults
+from boxps.trainer._job import column_names, each_day
 
 HELP = "train a model on click logs, and score it on others"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(usage_error=parser.error)
+    parser.usage = "%(prog)s FILE [FILE ...] [options]\n       %(prog)s --job FILE.toml [options]"
+    parser.epilog = "For example: boxps train clicks.csv --label click --test later.csv --out run"
     add = parser.add_argument
     add("files", nargs="*", metavar="FILE", help=common.FILES_HELP)
     add(
@@ -37,7 +40,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         choices=list(_defaults.MODELS),
-        help="logistic regression (the default), a factorization machine, or a torch network",
+        help="lr is logistic regression, and fm a factorization machine; the others are networks, "
+        "and need torch (default: lr)",
     )
     common.add_pass_rows(parser)
     add(
@@ -59,7 +63,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help=f"the share of all lines that --skip-bad-lines may skip (default: {MAX_BAD_SHARE})",
     )
     add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
-    add("--config", metavar="FILE.toml", help="the table's settings, such as its ageing")
+    add(
+        "--config",
+        metavar="FILE.toml",
+        help="keywords of boxps.Config, such as the table's ageing (default: nothing ages)",
+    )
     common.add_tier(parser)
     common.add_common(parser)
     _add_columns(parser)
@@ -69,9 +77,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--out",
         metavar="DIR",
-        help="save the model and its figures there after each pass; the same command then resumes",
+        help="save the model and its figures there after each pass; the same command then resumes "
+        "(default: nothing is saved)",
     )
-    add("--init", metavar="DIR", help="start a new run from the model in that folder")
+    add(
+        "--init",
+        metavar="DIR",
+        help="start a new run from the model in that folder; it needs the same --model and columns",
+    )
     add(
         "--keep-checkpoints",
         type=positive,
@@ -82,19 +95,21 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--resume-from",
         type=positive,
         metavar="PASS",
-        help="roll --out back to the end of this pass, and go on from there",
+        help="roll --out back to the end of this pass, and go on from there (default: the latest)",
     )
 
     add = parser.add_argument_group("training day by day").add_argument
     add(
         "--days",
+        type=_days,
         metavar="FIRST..LAST",
-        help="fill {date} in the paths with each YYYYMMDD; export a delta a pass and a base a day",
+        help="such as 20260101..20260107, or one day; each fills {date} in the paths. It needs "
+        "--out, where it exports a delta for serving after each pass, and a base after each day",
     )
     add(
         "--done-marker",
         metavar="FILE",
-        help="a file, with {date} in its path, that each day waits for",
+        help="a file, with {date} in its path, that each day waits for (default: no waiting)",
     )
     add(
         "--wait",
@@ -102,7 +117,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the longest wait for a --done-marker (default: no limit)",
     )
-    add("--float16", action="store_true", default=None, help="export vectors at half precision")
+    add(
+        "--float16",
+        action="store_true",
+        default=None,
+        help="export the vectors of --days at half precision (default: float32)",
+    )
 
 
 def _add_columns(parser: argparse.ArgumentParser) -> None:
@@ -123,7 +143,7 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
         "--categories": "columns of categories; all that no option names are then ignored",
     }
     for name, meaning in lists.items():
-        add(name, type=_names, action="extend", metavar="COL,...", help=meaning)
+        add(name, type=column_names, action="extend", metavar="COL,...", help=meaning)
     add(
         "--split",
         type=_split,
@@ -136,8 +156,12 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
     add("--slots", metavar="FILE", help="a Paddle feed description, with MultiSlot's slots")
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+def _days(text: str) -> str:
+    try:
+        each_day(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -177,7 +201,9 @@ def _job(options: argparse.Namespace) -> Job:
     if options.job is not None:
         return Job.from_toml(options.job, **settings)
     if "files" not in settings:
-        options.usage_error("without --job, FILE is required")
+        options.usage_error("name the files to train on, or a --job")
+    if options.files[0].endswith(".toml"):
+        options.usage_error("a job file goes after --job")
     return replace(Job(**settings), device=options.device or common.DEFAULT_DEVICE)
 
 

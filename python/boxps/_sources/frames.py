@@ -1,9 +1,10 @@
 """Arrow streams and dataframes, as batches for the core."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, islice
+from numbers import Number
 from typing import Any
 
 import pyarrow as pa
@@ -29,6 +30,19 @@ def _converting(origin: str = _ORIGIN) -> Iterator[None]:
         yield
     except (pa.ArrowException, OverflowError) as error:
         raise DataError(f"{origin}: {error}", _ORIGIN) from None
+
+
+def as_table(data: Any) -> pa.Table:
+    """Of a list of records, a dict of columns, or whatever else pyarrow takes."""
+    if isinstance(data, list) and all(isinstance(record, Mapping) for record in data):
+        # pyarrow's own way would drop the columns that the first record lacks.
+        names = dict.fromkeys(name for record in data for name in record)
+        data = {name: [record.get(name) for record in data] for name in names}
+    for name, column in data.items() if isinstance(data, dict) else ():
+        # pyarrow would make a record of each letter of a text.
+        if column is None or isinstance(column, str | bytes | Number):
+            raise TypeError(f"the column {name!r} must be a list, with a value for each record")
+    return pa.table(data)
 
 
 class _Stream:
@@ -85,7 +99,7 @@ class ArrowSource:
     is_set = True
 
     def __init__(self, data: Any) -> None:
-        self._data = pa.table(data) if isinstance(data, dict) else data
+        self._data = as_table(data) if isinstance(data, dict) else data
         self._is_pandas = hasattr(data, "iloc") and hasattr(data, "columns")
         if not (self._is_pandas or hasattr(self._data, "__arrow_c_stream__")):
             raise TypeError(

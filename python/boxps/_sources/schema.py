@@ -39,10 +39,8 @@ class Header:
     hint: Callable[[str], str] = lambda name: ""
 
     def lacks(self, name: str, role: str = "column") -> DataError:
-        names = ", ".join(repr(name[:40]) for name in self.names[:_SHOWN_NAMES])
-        more = f" and {len(self.names) - _SHOWN_NAMES} more" * (len(self.names) > _SHOWN_NAMES)
         hint = self.hint(name) or ("name the label with --label" if role == "label" else "")
-        message = f"{self.origin}: there is no {role} {name!r} among {names}{more}"
+        message = f"{self.origin}: there is no {role} {name!r} among {_listed(self.names)}"
         return DataError(f"{message}; {hint}" if hint else message, self.origin, slot=name)
 
 
@@ -104,6 +102,22 @@ def doubts(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> li
     return found
 
 
+def describe_roles(settings: ReadSettings) -> str:
+    """The columns that a model learns from, in one line."""
+    answers = (settings.label, settings.weight)
+    features = [slot for slot in settings.slots if slot.used and slot.name not in answers]
+    roles = {
+        "categories": [slot.name for slot in features if slot.dtype == "uint64" and not slot.dense],
+        "dense": [slot.name for slot in features if slot.dtype == "float32"],
+    }
+    return "; ".join(f"{role}: {_listed(names) or 'none'}" for role, names in roles.items())
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN_NAMES} more" * (len(names) > _SHOWN_NAMES)
+    return ", ".join(repr(name[:40]) for name in names[:_SHOWN_NAMES]) + more
+
+
 def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> str:
     # In Paddle, the command's usual job is to turn any file into MultiSlot.
     format = None if own.slots and (own.pipe_command or not source.is_set) else source.format()
@@ -114,7 +128,7 @@ def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> st
     if format is None:
         raise StateError(
             "the files' names do not tell their format; name it with --format or set_format(), as "
-            f"one of {', '.join(formats.FORMATS)}; for MultiSlot, call set_use_var()"
+            f"one of {', '.join(formats.FORMATS)}; MultiSlot needs --slots or set_use_var()"
         )
     return format
 

@@ -109,12 +109,14 @@ class Client:
         self._call("push", {task: encode(at) for task, at in places.items()}, self._deadline())
 
     def predict(self, records: Any) -> NDArray[np.float32]:
-        """A click probability for each row of an Arrow table, a dataframe or a dict of columns."""
-        import pyarrow as pa
+        """A click probability for each record.
 
-        ((_, scores),) = self._call(
-            "predict", {0: _as_ipc(pa.table(records))}, self._deadline()
-        ).values()
+        `records` is a list of dicts, a dict of columns, a dataframe or an Arrow table.
+        """
+        from boxps._sources.frames import as_table
+
+        request = {0: _as_ipc(as_table(records))}
+        ((_, scores),) = self._call("predict", request, self._deadline()).values()
         return np.frombuffer(scores, np.float32).copy()
 
     def status(self) -> dict[str, Any]:
@@ -245,5 +247,6 @@ def _as_target(address: str, has_roots: bool) -> str:
     scheme, _, rest = address.rpartition("://")
     split_address(rest)
     if scheme not in ("", "grpc+tls", *(() if has_roots else ("grpc",))):
-        raise ValueError("a target starts with grpc+tls://, or without tls_roots with grpc://")
+        schemes = "grpc+tls://, since tls_roots is given" if has_roots else "grpc:// or grpc+tls://"
+        raise ValueError(f"a target starts with {schemes}, not {scheme}://")
     return f"{scheme or ('grpc+tls' if has_roots else 'grpc')}://{rest}"

@@ -89,7 +89,10 @@ def predict(model: Model, records: Any) -> NDArray[np.float32]:
     commit, tensors = model.dense()
     notes = commit.notes["trainer"]
     if notes is None or _defaults.MODELS[notes["model"]].network:
-        raise StateError("only the built-in models, lr and fm, are scored by a server")
+        raise StateError(
+            "only the built-in models, lr and fm, are scored by a server; for a torch network, "
+            "pull() its rows and run it in your own process"
+        )
     config = from_stored(commit.notes["config"])
     trainer = Trainer(notes["model"], device="cpu", threads=1, config=config, sharded=False)
     try:

@@ -34,7 +34,7 @@ class SparseOptimizer:
         box: The wrapper. Its config has the sparse rule and rate.
         dense: A torch optimizer for the other parameters.
         clicks: The slot that has each record's click. By default, the `cvm` that a CVM layer was
-            given, or else the slot `label` if there is one. `False` counts no clicks.
+            given, or else the dataset's label, or else a slot `label`. `False` counts no clicks.
     """
 
     def __init__(
@@ -169,9 +169,9 @@ class SparseOptimizer:
             shows, clicks = batch._cvm.T[:2].contiguous()
             # The CPU has a faster path for steps without shows.
             return None if shows.is_cpu and (shows == 1).all() else shows, clicks
-        if self._clicks is False or (self._clicks is None and "label" not in batch):
+        if self._clicks is False or (self._clicks is None and batch._label not in batch):
             return None, None
-        labels = read_floats(batch, name := self._clicks or "label")
+        labels = read_floats(batch, name := self._clicks or batch._label)
         if len(bad := labels[(labels < 0) | (labels > 1)]):
             raise DataError(
                 f"slot {name!r} gives the clicks, so it must be from 0 to 1, not {bad[0]:g}; name "

@@ -37,6 +37,9 @@ def load_state(
     tensors: Mapping[str, Any], model: nn.Module, optimizer: AnyOptimizer = None
 ) -> None:
     """Restores what `state_tensors` gave, such as from `box.load(dir).tensors`."""
+    if not isinstance(tensors, Mapping):
+        kind = type(tensors).__name__
+        raise TypeError(f"tensors must be a dict, such as box.load(dir).tensors, not {kind}")
 
     def named(prefix: str) -> dict[str, Tensor]:
         chosen = (name for name in tensors if name.startswith(prefix))

@@ -1,15 +1,15 @@
 """Runs a job day by day and pass by pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 
 from boxps import _arguments, _saving
 from boxps._saving import Commit
-from boxps._sources import formats
+from boxps._sources import formats, schema
 from boxps._sources.files import FileSource
-from boxps._sources.paths import AnyPath, Location, locate
+from boxps._sources.paths import Location, locate
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import _inputs, _resuming
 from boxps.trainer._fit import Trainer
@@ -128,7 +128,7 @@ class Run:
         patterns, position = self._job.files, deepcopy(self._state.position)
         date = next(position.days_left(self._dates, patterns, self._ranks), None)
         if date is not None and position.date is not None:
-            start, _ = position.enter(date, self._read_next(patterns, date), self._ranks)
+            start, _ = position.enter(date, self._read_next(date), self._ranks)
             self.trainer._settings_of(self._data)
             self._data._preload(self._data._reader(start), 1)
             self._data._wait()
@@ -149,7 +149,7 @@ class Run:
         if job.done_marker is not None:
             marker = _inputs.fill(job.done_marker, date)
             _inputs.wait_for(marker, job.wait, ranks, self._observer.note)
-        files = self._read_next(job.files, date)
+        files = self._read_next(date)
         if self._initial is not None:
             self._adopt_initial(self._initial)
         if date:
@@ -165,6 +165,8 @@ class Run:
             else:
                 with store.saving_pass(latest) as result:
                     position.advance(self._data._native.bookmark(), files, stamps, ranks)
+            if position.passes == 1:
+                self._note_roles()
             self._observer.pass_done(position.passes, date, result)
 
         with self._observer.progress("training", files[len(position.files) :]) as advance:
@@ -176,18 +178,31 @@ class Run:
             self._observer.note(f"day {date}: {store.end_day(date)}")
 
     def _test(self, date: str) -> Result:
-        with self._observer.progress("testing", self._read_next(self._job.test, date)) as advance:
+        with self._observer.progress("testing", self._read_next(date, is_test=True)) as advance:
             totals = self.trainer._score(self._data, self._job.pass_rows, advance)
         if self._store is None:
             return totals.take()
         named = [_inputs.fill(pattern, date) for pattern in self._job.test]
         return self._store.recorder.take_test(self._state.position.passes, named, totals)
 
-    def _read_next(self, patterns: Sequence[AnyPath], date: str) -> list[Location]:
+    def _read_next(self, date: str, is_test: bool = False) -> list[Location]:
         """Makes that day's files the dataset's, and returns them."""
-        files = self._ranks.together("finding the files", lambda: _inputs.expand(patterns, date))
+
+        def find() -> list[Location]:
+            job = self._job
+            return (
+                _inputs.expand(job.test, date) if is_test else _inputs.expand_day(job.files, date)
+            )
+
+        files = self._ranks.together("finding the files", find)
         self._data._source = FileSource(files)
         return files
+
+    def _note_roles(self) -> None:
+        """A price that is read as an id gives no error, so the user must get to see it."""
+        known = self.trainer.box._schema
+        if known is not None and known.format in formats.TABLES:
+            self._observer.note(schema.describe_roles(known))
 
     def _keep_format(self) -> None:
         """The name of a later file must not make it a table, if the first ones were not."""

@@ -83,6 +83,11 @@ class Trainer:
         """The trainer that `save`, or a job, has left in the folder. `config` amends its own."""
 
         def restore(commit: Commit) -> Any:
+            if commit.manifest["kind"] != "checkpoint":
+                raise CheckpointError(
+                    f"{commit.path}: this is a serving export, which is for a server or a "
+                    "ServingTable; name the folder of checkpoints, such as a run's --out"
+                )
             if (notes := commit.notes["trainer"]) is None:
                 raise CheckpointError(
                     f"{commit.path}: this is not a ready-made model, so only the program that "

@@ -10,6 +10,7 @@ from boxps._sources.paths import AnyPath, Location
 from boxps.trainer._job import DATE, Job
 
 _POLL_SECONDS = 0.5
+_LATE_DAY = "wait for a late day with --done-marker, or leave it out by starting --days after it"
 
 
 def fill(pattern: AnyPath, date: str) -> Location:
@@ -22,6 +23,15 @@ def expand(patterns: Iterable[AnyPath], date: str = "") -> list[Location]:
         if DATE in pattern.path and not paths.matches(pattern):
             raise remote.missing(str(pattern), f"; {DATE} needs --days")
     return paths.expand(filled)
+
+
+def expand_day(patterns: Iterable[AnyPath], date: str) -> list[Location]:
+    try:
+        return expand(patterns, date)
+    except FileNotFoundError as error:
+        if date:
+            error.strerror = f"{error.strerror}; {_LATE_DAY}"
+        raise
 
 
 def check(job: Job) -> None:

@@ -40,6 +40,19 @@ def byte_size(text: str) -> int:
     raise ValueError(f"memory_limit must be a size such as 500M or 8G, not {text!r}")
 
 
+def column_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def each_day(days: str) -> list[str]:
+    first, dots, last = _arguments.instance("days", days, str).partition("..")
+    start, end = _arguments.date(first), _arguments.date(last if dots else first)
+    if end < start:
+        raise ValueError(f"days must be FIRST..LAST, but {first} is after {last}")
+    dates = (start + datetime.timedelta(n) for n in range((end - start).days + 1))
+    return [date.isoformat().replace("-", "") for date in dates]
+
+
 @dataclass(frozen=True, repr=False)
 class Job:
     """What `run_job` trains on, and where it saves. `docs/daily.md` has the details.
@@ -129,6 +142,8 @@ class Job:
             raise ValueError(f"config: {error}") from None
         if not self.wait >= 0:
             raise ValueError(f"wait must be 0 or more seconds, not {self.wait}")
+        if self.wait < math.inf and self.done_marker is None:
+            raise ValueError("--wait needs --done-marker")
         if not self.files:
             raise ValueError("there are no files to train on")
         for name, needed in _NEEDS.items():
@@ -149,13 +164,13 @@ class Job:
             config |= {name: options.pop(name) for name in _IN_CONFIG if name in options}
             if isinstance(config.get("memory_limit"), str):
                 config["memory_limit"] = byte_size(config["memory_limit"])
-            if unknown := options.keys() - (known := cls.__dataclass_fields__.keys()):
-                raise ValueError(
-                    f"{min(unknown)!r} is not an option; those are: {', '.join(known)}"
-                )
+            if unknown := options.keys() - (known := [*cls.__dataclass_fields__, *_IN_CONFIG]):
+                meant = _arguments.closest(min(unknown), known)
+                hint = f"is it {meant!r}?" if meant else f"those are: {', '.join(known)}"
+                raise ValueError(f"{min(unknown)!r} is not an option; {hint}")
             for name in ("files", "test", *LISTED_ROLES):
-                if isinstance(options.get(name), str):
-                    options[name] = [options[name]]
+                if isinstance(text := options.get(name), str):
+                    options[name] = column_names(text) if name in LISTED_ROLES else [text]
             if not isinstance(slots := options.get("slots", ()), str):
                 options["slots"] = [Slot(**slot) for slot in slots]
             options |= overrides | {"config": config | overrides.get("config", {})}
@@ -182,11 +197,4 @@ class Job:
 
     def _dates(self) -> list[str]:
         """The days in order. A job without any has one, which is empty."""
-        if self.days is None:
-            return [""]
-        first, dots, last = _arguments.instance("days", self.days, str).partition("..")
-        start, end = _arguments.date(first), _arguments.date(last if dots else first)
-        if end < start:
-            raise ValueError(f"days must be FIRST..LAST, but {first} is after {last}")
-        days = (start + datetime.timedelta(n) for n in range((end - start).days + 1))
-        return [day.isoformat().replace("-", "") for day in days]
+        return [""] if self.days is None else each_day(self.days)

@@ -3,7 +3,7 @@
 import datetime
 import hashlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -70,10 +70,21 @@ class Position:
     digest: int = 0
 
     def days_left(
-        self, dates: Iterable[str], patterns: Iterable[AnyPath], ranks: Ranks
+        self, dates: Sequence[str], patterns: Iterable[AnyPath], ranks: Ranks
     ) -> Iterator[str]:
         """A day can be checked only once the one before it is finished, so this is lazy."""
-        return (date for date in dates if not (date and self._check_day(date, patterns, ranks)))
+        for date in dates:
+            if self._was_left_out(date) and dates[-1] >= (self.date or max(self.days)):
+                # Or one lost day would stop every later run of `--days FIRST..YESTERDAY`.
+                message = f"day {date} was left out, and the run is past it"
+                warnings.warn(message, DataWarning, stacklevel=2)
+            elif not (date and self._check_day(date, patterns, ranks)):
+                yield date
+
+    def _was_left_out(self, date: str) -> bool:
+        if not self.days or date in self.days:
+            return False
+        return min(self.days) < date < (self.date or max(self.days))
 
     def _check_day(self, date: str, patterns: Iterable[AnyPath], ranks: Ranks) -> bool:
         """Whether the day is finished. Its files may have been deleted since, but not changed."""
@@ -81,7 +92,10 @@ class Position:
             if self.date not in (None, date):
                 raise ValueError(f"day {self.date} is not finished, so --days must include it")
             if self.days and date < max(self.days):
-                raise ValueError(f"day {date} was not trained, and the run is past it")
+                raise ValueError(
+                    f"day {date} was not trained, and the run is past it; to train its files now, "
+                    f"put them with those of a day after {max(self.days)}"
+                )
             return False
         files = [file for pattern in patterns for file in paths.matches(fill(pattern, date))]
         stamps, digests, count = self.days[date][:3]

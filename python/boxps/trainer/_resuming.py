@@ -9,14 +9,16 @@ from boxps._digest import digest
 from boxps._saving import Commit
 from boxps._sources import formats
 from boxps._sources.schema import is_among
-from boxps._sources.settings import ReadSettings
+from boxps._sources.settings import ROLES, ReadSettings
 from boxps._stored_config import to_stored
 from boxps.config import Config
 from boxps.errors import CheckpointError
 from boxps.trainer._job import Job
 from boxps.trainer._notes import run_notes
 
-_ADVICE = "run it as before, or start a new --out with --init"
+_ADVICE = "run it as before, or name a new --out"
+# With another of these, `--init` may not take the model.
+_SHAPING = ("model", "slots", *ROLES)
 
 
 def lasting_settings(job: Job, config: Config, reading: ReadSettings) -> dict[str, Any]:
@@ -52,9 +54,10 @@ def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> No
                 value, other = next(
                     (old, new) for old, new in zip_longest(value, other) if old != new
                 )
+            keeping = "" if name in _SHAPING else ", with --init to keep what it has learned"
             raise CheckpointError(
                 f"{commit.path}: it was trained with {name} = {value}, and this job has {other}; "
-                f"{_ADVICE}"
+                f"{_ADVICE}{keeping}"
             )
     if init not in (None, notes["init"]):
         raise CheckpointError(f"{commit.path}: the run did not start from {init}; {_ADVICE}")

@@ -1,0 +1,109 @@
+"""What a newcomer gets wrong, and what the message then says."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import boxps
+import boxps.torch
+from boxps._cli import make_parser
+from boxps.trainer import Job
+
+JOB = "train {date}.csv --label click --dense price --out run --days"
+
+
+@pytest.fixture(autouse=True)
+def command(run, tmp_path, monkeypatch):
+    """Runs a command line in a folder with the logs of 1, 3 and 4 January."""
+    monkeypatch.chdir(tmp_path)
+    for day in (1, 3, 4):
+        Path(f"2026010{day}.csv").write_text("click,ad,price\n" + "1,hat,1.5\n0,cap,2.5\n" * 20)
+    return lambda line: run(*shlex.split(line))
+
+
+@pytest.mark.cpu_only
+def test_every_option_has_a_line_of_help():
+    commands = next(one.choices for one in make_parser()._actions if one.choices)
+    helps = {(name, one.dest): one.help for name in commands for one in commands[name]._actions}
+    assert [option for option, line in helps.items() if not line] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train a.csv --lable click", "train: error: --lable is not an option; is it --label?"),
+        ("predict run a.csv --out=scores", "--out is not an option; is it --output?"),
+        ("train a.csv --epochs 3", "--epochs is not an option (see boxps train --help)"),
+        ("train a.csv --ignore a b", "unexpected arguments: b"),
+        ("train job.toml", "a job file goes after --job"),
+        ("train --job job.toml --days 2026-01-01", "--days: date must be written YYYYMMDD"),
+        (f"{JOB} 20260101 --wait 5", "--wait needs --done-marker"),
+        ("predict 20260101.csv .", "name the model's folder first"),
+    ],
+)
+def test_a_wrong_command_line_gets_one_line(command, line, message):
+    status, _, error = command(line)
+    assert (bool(status), len(error.splitlines())) == (True, 1)
+    assert message in error
+
+
+def test_a_job_file_takes_columns_as_the_command_line_does_and_guesses_at_a_typo(write):
+    assert Job.from_toml(write("files = 'a,b'\nignore = 'id, time'")).ignore == ["id", "time"]
+    with pytest.raises(ValueError, match="is it 'memory_limit'"):
+        Job.from_toml(write("files = 'a'\nmemory_limt = '1G'"))
+
+
+def test_a_run_says_once_what_it_takes_each_column_for(command):
+    error = command("train 20260101.csv --label click --pass-rows 20")[2]
+    assert error.count("categories: 'ad', 'price'; dense: none\n") == 1
+
+
+def test_a_changed_setting_is_sent_to_init_only_if_that_would_work(command):
+    command(f"{JOB} 20260101")
+    assert command(f"{JOB} 20260101 --model fm")[2].endswith("name a new --out\n")
+    assert "with --init" in command(f"{JOB} 20260101 --pass-rows 7")[2]
+
+
+def test_a_lost_day_stops_the_job_only_until_it_is_left_out(command):
+    status, _, error = command(f"{JOB} 20260101..20260103")
+    assert (status, "leave it out by starting --days after it" in error) == (1, True)
+    assert command(f"{JOB} 20260103")[0] == 0
+    status, out, error = command(f"{JOB} 20260101..20260104")
+    assert (status, "train: 120 records" in out) == (0, True)
+    assert "warning: day 20260102 was left out" in error
+    assert "with those of a day after 20260104" in command(f"{JOB} 20260102")[2]
+
+
+def test_a_wrong_folder_or_key_is_explained(command):
+    command(f"{JOB} 20260101")
+    assert "a run's --out" in command("predict run/serving/20260101/base 20260103.csv")[2]
+    assert "'price' is not a slot of keys; those are: ad" in command("inspect run --key price=1")[2]
+    assert "for ad=scarf" in command("inspect run --key ad=scarf")[2]
+
+
+def test_a_client_takes_records_as_dicts_and_refuses_a_lone_one(command):
+    command(f"{JOB} 20260101")
+    with boxps.Server.create_local_server("run") as server, boxps.Client(server.target) as client:
+        expected = client.predict({"ad": ["hat", "cap"], "price": [None, 2.5]})
+        records = [{"ad": "hat"}, {"ad": "cap", "price": 2.5}]
+        np.testing.assert_array_equal(client.predict(records), expected)
+        for take in (client.predict, boxps.BoxPSDataset().set_arrow):
+            with pytest.raises(TypeError, match="'ad' must be a list"):
+                take({"ad": "hat", "price": "1.5"})
+
+
+def test_a_network_counts_clicks_whatever_the_label_is_named(box):
+    data, embedding = boxps.BoxPSDataset(box), boxps.torch.Embedding(box)
+    data.init(filelist=["20260101.csv"], label="click", dense=["price"], batch_size=40)
+    for _ in data.passes(100):
+        boxps.train_from_dataset(lambda batch: embedding(batch).mean(), data)
+    counts = box.table.pull(boxps.hash_keys("ad", ["hat", "cap"]))[:, :2]
+    assert counts.tolist() == [[20, 20], [20, 0]]
+
+
+def test_load_state_asks_for_the_tensors_of_what_was_saved():
+    with pytest.raises(TypeError, match=r"box\.load\(dir\)\.tensors"):
+        boxps.torch.load_state(boxps.Saved({}, {}), torch.nn.Linear(1, 1))
