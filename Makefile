@@ -86,7 +86,7 @@ format: install
 bench:
 	cargo bench --locked --features bench
 
-# Pass options as in: make bench-peers ARGS="step load --rounds 9"
+# Pass options as in: make bench-peers ARGS="zipf16 load --rounds 9"
 bench-peers: install
 	$(BIN)/python benches/peers/run.py $(ARGS)
 
