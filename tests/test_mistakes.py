@@ -77,6 +77,16 @@ def test_a_lost_day_stops_the_job_only_until_it_is_left_out(command):
     assert "with those of a day after 20260104" in command(f"{JOB} 20260102")[2]
 
 
+def test_a_day_before_the_first_is_refused_even_in_the_middle_of_a_day(command):
+    advice = "start --days at 20260103"
+    with Path("20260103.csv").open("a") as file:
+        file.write("bad\n")
+    assert "line 42" in command(f"{JOB} 20260103 --pass-rows 10")[2]
+    assert advice in command(f"{JOB} 20260102..20260104 --pass-rows 10")[2]
+    assert command(f"{JOB} 20260103 --pass-rows 10 --skip-bad-lines")[0] == 0
+    assert advice in command(f"{JOB} 20260102..20260104 --pass-rows 10")[2]
+
+
 def test_a_wrong_folder_or_key_is_explained(command):
     command(f"{JOB} 20260101")
     assert "a run's --out" in command("predict run/serving/20260101/base 20260103.csv")[2]
@@ -93,6 +103,42 @@ def test_a_client_takes_records_as_dicts_and_refuses_a_lone_one(command):
         for take in (client.predict, boxps.BoxPSDataset().set_arrow):
             with pytest.raises(TypeError, match="'ad' must be a list"):
                 take({"ad": "hat", "price": "1.5"})
+
+
+def test_a_client_takes_ids_of_any_size_and_among_text(command):
+    ids = [2**64 - 1, -7, "hat", ""]
+    lines = (f"{int(n < 2)},{ad},1\n" * (10 + 10 * n) for n, ad in enumerate(ids))
+    Path("20260101.csv").write_text("click,ad,price\n" + "".join(lines))
+    command(f"{JOB} 20260101")
+    with boxps.Server.create_local_server("run") as server, boxps.Client(server.target) as client:
+
+        def predict(ads):
+            return client.predict([{"ad": ad, "price": 1} for ad in ads]).tolist()
+
+        expected = predict(map(str, ids))
+        assert len({*expected, *predict(["unseen"])}) == 5
+        assert predict([*ids[:3], float("nan")]) == predict([ad] for ad in ids) == expected
+        assert (predict(ids[:1]), predict([])) == (expected[:1], [])
+        with pytest.raises(boxps.DataError, match="column 'ad'"):
+            predict(["hat", 1.5])
+
+
+def test_a_dict_of_columns_takes_keys_of_any_size(box):
+    data, keys = boxps.BoxPSDataset(box), [[2**64 - 1, 7], [2**63]]
+    data.set_arrow({"label": [1, 0], "ad": keys})
+    data.init(keys=["ad"], batch_size=2)
+    found = [batch["ad"].values.tolist() for _ in data.passes(2) for batch in data]
+    assert found == [keys[0] + keys[1]]
+
+
+def test_the_networks_and_slot_importance_find_the_datasets_label(box):
+    data = boxps.BoxPSDataset(box)
+    data.init(filelist=["20260101.csv"], label="click", dense=["price"], batch_size=40)
+    for network in (boxps.torch.DeepFM, boxps.torch.DCN):
+        model = network(data)
+        for _ in data.passes(100):
+            assert boxps.infer_from_dataset(model, data).loss > 0
+            assert [slot.name for slot in boxps.slot_importance(model, data)] == ["ad"]
 
 
 def test_a_network_counts_clicks_whatever_the_label_is_named(box):

@@ -1,10 +1,11 @@
 """Arrow streams and dataframes, as batches for the core."""
 
+import math
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any
 
 import pyarrow as pa
@@ -38,11 +39,30 @@ def as_table(data: Any) -> pa.Table:
         # pyarrow's own way would drop the columns that the first record lacks.
         names = dict.fromkeys(name for record in data for name in record)
         data = {name: [record.get(name) for record in data] for name in names}
-    for name, column in data.items() if isinstance(data, dict) else ():
-        # pyarrow would make a record of each letter of a text.
-        if column is None or isinstance(column, str | bytes | Number):
-            raise TypeError(f"the column {name!r} must be a list, with a value for each record")
+    if isinstance(data, dict):
+        data = {name: _as_column(name, values) for name, values in data.items()}
     return pa.table(data)
+
+
+def _as_column(name: str, values: Any) -> Any:
+    # pyarrow would make a record of each letter of a text.
+    if values is None or isinstance(values, str | bytes | Number):
+        raise TypeError(f"the column {name!r} must be a list, with a value for each record")
+    if not isinstance(values, list | tuple):
+        return values
+    with suppress(pa.ArrowException, OverflowError):
+        return pa.array(values)
+    with _converting(f"{_ORIGIN}, column {name!r}"):
+        return pa.array(_as_logged(values))
+
+
+def _as_logged(value: Any) -> Any:
+    """Arrow finds no type for integers from 2^63, nor for text with integers or NaN among it."""
+    if isinstance(value, list | tuple):
+        return [_as_logged(item) for item in value]
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return str(value)
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 class _Stream:

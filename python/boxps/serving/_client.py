@@ -115,6 +115,9 @@ class Client:
         """
         from boxps._sources.frames import as_table
 
+        if isinstance(records, list) and not records:
+            # It has no columns either, which the server would refuse.
+            return np.empty(0, np.float32)
         request = {0: _as_ipc(as_table(records))}
         ((_, scores),) = self._call("predict", request, self._deadline()).values()
         return np.frombuffer(scores, np.float32).copy()

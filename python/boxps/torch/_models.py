@@ -68,16 +68,18 @@ class DNN(nn.Module):
 
     Args:
         dataset: It gives the wrapper and the slots, and need not be loaded.
-        label: The name of a slot with `dense=1` that holds 0 or 1.
+        label: The name of a slot with `dense=1` that holds 0 or 1. By default the dataset's label,
+            or else `label`.
         hidden: The widths of the hidden layers.
     """
 
     def __init__(
-        self, dataset: BoxPSDataset, *, label: str = "label", hidden: Sequence[int] = (256, 128)
+        self, dataset: BoxPSDataset, *, label: str | None = None, hidden: Sequence[int] = (256, 128)
     ) -> None:
         super().__init__()
         settings = _arguments.instance("dataset", dataset, BoxPSDataset)._read_settings()
         slots, self._weight = settings.used_slots(), settings.weight
+        label = label or settings.label or "label"
         if [slot.dense for slot in slots if slot.name == label] != [1]:
             raise ValueError(f"the label needs a slot {label!r} with dense=1")
         embedded = [slot.name for slot in slots if slot.is_embedded]
@@ -181,7 +183,7 @@ class DCN(DNN):
         self,
         dataset: BoxPSDataset,
         *,
-        label: str = "label",
+        label: str | None = None,
         hidden: Sequence[int] = (256, 128),
         crosses: int = 2,
         rank: int = 32,

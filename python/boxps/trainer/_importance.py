@@ -38,7 +38,7 @@ def slot_importance(
     dataset: BoxPSDataset,
     slots: Iterable[str | Iterable[str]] | None = None,
     *,
-    label: str = "label",
+    label: str | None = None,
     pred: str = "pred",
     seed: int | None = None,
 ) -> list[Importance]:
@@ -53,7 +53,8 @@ def slot_importance(
             be used, and any `slots_shuffle` ends.
         slots: Names of uint64 slots, or lists of them to shuffle together. By default, each
             embedded slot.
-        label: With `pred`, the variables that the AUC is of.
+        label: With `pred`, the variables that the AUC is of. By default the dataset's label, or
+            else `label`.
         seed: The config's by default.
 
     Returns:
@@ -72,7 +73,7 @@ def slot_importance(
         for batch in dataset._sweep(looks_ahead=True):
             variables = Variables(batch, stepper.step(batch) or {})
             if len(batch):
-                labels.append(read_floats(variables, label))
+                labels.append(read_floats(variables, label or dataset._label))
                 predictions.append(read_floats(variables, pred))
         return _standings(of_all_ranks(labels), of_all_ranks(predictions))
 

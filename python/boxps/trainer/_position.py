@@ -89,6 +89,11 @@ class Position:
     def _check_day(self, date: str, patterns: Iterable[AnyPath], ranks: Ranks) -> bool:
         """Whether the day is finished. Its files may have been deleted since, but not changed."""
         if date not in self.days:
+            if date < (first := min(self.days, default=self.date or date)):
+                raise ValueError(
+                    f"day {date} was not trained, and the run is past it; start --days at "
+                    f"{first}, the run's first day"
+                )
             if self.date not in (None, date):
                 raise ValueError(f"day {self.date} is not finished, so --days must include it")
             if self.days and date < max(self.days):
