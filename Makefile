@@ -8,7 +8,7 @@ ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint format kernels dist bench bench-peers bench-storage bench-tables bench-serving bench-ranks fuzz
+.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-serving bench-ranks fuzz
 .PHONY: test test-rust test-cpu test-standin test-long test-gpu
 
 $(VENV)/.ready: pyproject.toml
@@ -24,7 +24,7 @@ demo: $(VENV)/.ready
 	$(DEVELOP)
 	$(BIN)/boxps demo
 
-test: test-standin test-cpu test-rust
+test: test-cpu test-standin test-rust
 
 test-rust:
 	cargo test --locked
@@ -64,11 +64,13 @@ test-gpu:
 kernels: install
 	$(BIN)/python tools/kernels.py
 
-lint: install
+lint-rust: $(VENV)/.ready
 	cargo fmt --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --all-targets --all-features -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
+
+lint: install lint-rust
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

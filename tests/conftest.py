@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(config, items):
         unwanted.add("real_gpu" if standin.controls() else "standin")
         if standin.controls() and config.getoption("-m") != "heavy":
             unwanted.add("heavy")
+    if config.getoption("--hypothesis-profile") != "long":
+        unwanted.add("long")
     is_wanted = {item: not unwanted & {mark.name for mark in item.iter_markers()} for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])
     items[:] = [item for item in items if is_wanted[item]]
