@@ -6,13 +6,9 @@ use std::sync::{Arc, Mutex, Weak};
 use super::Pass;
 use super::plan::Plan;
 use crate::device::{Gathered, Lookup, Pick};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::feed::{Order, Place, RankRule, Selection, SlotData};
 use crate::threads::lock;
-
-pub(super) fn pass_has_ended() -> Error {
-    Error::state("the pass that this batch belongs to has ended")
-}
 
 pub struct Batch {
     pub(super) pass: Weak<Pass>,
@@ -62,7 +58,7 @@ impl Batch {
     }
 
     pub fn pass(&self) -> Result<Arc<Pass>> {
-        self.pass.upgrade().ok_or_else(pass_has_ended)
+        Pass::if_open(&self.pass)
     }
 
     pub fn records(&self) -> Selection<'_> {

@@ -12,7 +12,8 @@ mod step;
 mod sweep;
 mod wrapper;
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 pub use batch::Batch;
 pub use dataset::{Dataset, DonorSource, Shuffle};
@@ -24,7 +25,7 @@ pub use wrapper::Wrapper;
 use routing::Routing;
 
 use crate::device::PassData;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::feed::Records;
 use crate::ranks::Ranks;
 use crate::table::{Hold, RowNumbers, Table};
@@ -69,9 +70,20 @@ pub struct Pass {
     portion: Portion,
     numbers: Arc<RowNumbers>,
     is_on_cpu: bool,
+    /// A thread that is preparing a batch can keep the data alive past the end.
+    has_ended: AtomicBool,
+}
+
+fn pass_has_ended() -> Error {
+    Error::state("the pass that this batch belongs to has ended")
 }
 
 impl Pass {
+    fn if_open(pass: &Weak<Self>) -> Result<Arc<Self>> {
+        let is_open = |pass: &Arc<Self>| !pass.has_ended.load(Ordering::Relaxed);
+        pass.upgrade().filter(is_open).ok_or_else(pass_has_ended)
+    }
+
     pub fn records(&self) -> &Records {
         &self.portion.records
     }

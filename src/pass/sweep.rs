@@ -5,7 +5,6 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Weak};
 use std::thread;
 
-use super::batch::pass_has_ended;
 use super::plan::plan;
 use super::{Batch, Pass};
 use crate::error::{Error, Result, require};
@@ -59,7 +58,7 @@ impl Iterator for Cutter {
 impl Cutter {
     /// The next few batches, each with its plan.
     fn planned(&mut self, table: &Table) -> Result<Vec<Batch>> {
-        let (ranks, pass) = (table.ranks(), self.pass.upgrade().ok_or_else(pass_has_ended)?);
+        let (ranks, pass) = (table.ranks(), Pass::if_open(&self.pass)?);
         let count = (PLANNED.0 * ranks.count()).div_ceil(self.size).min(PLANNED.1);
         let with_first = || {
             let first = self.left.start % ranks.count();

@@ -1,9 +1,9 @@
 //! A table, its device, and the one pass that may be open on them.
 
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock, Weak};
 
-use super::batch::pass_has_ended;
 use super::gradients::check_len;
 use super::ledger::Ledger;
 use super::{Batch, Gradient, Pass, Portion, StepOptions, exchange, step};
@@ -12,8 +12,25 @@ use crate::error::{Error, Result};
 use crate::table::{Hold, PassRows, Table};
 use crate::threads::{Cancel, read, write};
 
+/// The pass ends when this is dropped.
+struct Owner(Arc<Pass>);
+
+impl Deref for Owner {
+    type Target = Arc<Pass>;
+
+    fn deref(&self) -> &Arc<Pass> {
+        &self.0
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.has_ended.store(true, Ordering::Relaxed);
+    }
+}
+
 struct OpenPass {
-    pass: Arc<Pass>,
+    pass: Owner,
     ledger: Ledger,
     pushes: u64,
     // Dropped in this order, so that closing the rows frees what the hold leaves behind.
@@ -123,9 +140,10 @@ impl Wrapper {
         Ok(Some(handle))
     }
 
-    fn new_pass(&self, portion: &Portion, hold: &Hold) -> Arc<Pass> {
+    fn new_pass(&self, portion: &Portion, hold: &Hold) -> Owner {
         let (portion, numbers) = (portion.clone(), Arc::clone(hold.row_numbers()));
-        Arc::new(Pass { portion, numbers, is_on_cpu: self.ordinal.is_none() })
+        let is_on_cpu = self.ordinal.is_none();
+        Owner(Arc::new(Pass { portion, numbers, is_on_cpu, has_ended: false.into() }))
     }
 
     /// Whether this is the open pass, and has had a push.
@@ -227,6 +245,6 @@ pub(super) fn no_open_pass() -> Error {
 fn foreign(batch: &Batch) -> Error {
     match batch.pass() {
         Ok(_) => Error::state("this batch belongs to a pass of another BoxWrapper"),
-        Err(_) => pass_has_ended(),
+        Err(has_ended) => has_ended,
     }
 }
