@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from boxps import _core
-from boxps._sources import formats, paths, remote
+from boxps._sources import formats, globs, paths, remote
 from boxps._sources.folder import open_stream
 from boxps._sources.header import read_layout
 from boxps._sources.paths import Location
@@ -80,9 +80,9 @@ class FileSource:
         files = []
         for pattern in map(paths.locate, self._patterns):
             # The core finds a missing text file itself, in the background.
-            is_plain = not (pattern.site or paths.has_wildcard(pattern.path) or pattern.is_folder())
+            is_plain = not (pattern.site or globs.has_wildcard(pattern.path) or pattern.is_folder())
             is_text = formats.of_file(pattern) != "parquet"
-            files += [pattern] if is_plain and is_text else paths.expand([pattern])
+            files += [pattern] if is_plain and is_text else globs.expand([pattern])
         return files
 
     def _text(self, file: Location, settings: ReadSettings) -> _core.Input:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from boxps._slot import Slot
 from boxps._sources import formats
-from boxps._sources.paths import has_wildcard
+from boxps._sources.globs import has_wildcard
 from boxps._sources.settings import ROLES, ReadSettings
 from boxps.errors import DataError, StateError
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from boxps._distributed.ranks import Ranks
-from boxps._sources import paths, remote
+from boxps._sources import globs, paths, remote
 from boxps._sources.paths import AnyPath, Location
 from boxps.trainer._job import DATE, Job
 
@@ -20,9 +20,9 @@ def fill(pattern: AnyPath, date: str) -> Location:
 def expand(patterns: Iterable[AnyPath], date: str = "") -> list[Location]:
     filled = [fill(pattern, date) for pattern in patterns]
     for pattern in filled:
-        if DATE in pattern.path and not paths.matches(pattern):
+        if DATE in pattern.path and not globs.matches(pattern):
             raise remote.missing(str(pattern), f"; {DATE} needs --days")
-    return paths.expand(filled)
+    return globs.expand(filled)
 
 
 def expand_day(patterns: Iterable[AnyPath], date: str) -> list[Location]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from boxps import _arguments, _core
 from boxps._distributed.ranks import Ranks
-from boxps._sources import paths, remote
+from boxps._sources import globs, remote
 from boxps._sources.paths import AnyPath, Location
 from boxps._sources.settings import Bookmark
 from boxps.errors import DataError, DataWarning
@@ -102,7 +102,7 @@ class Position:
                     f"put them with those of a day after {max(self.days)}"
                 )
             return False
-        files = [file for pattern in patterns for file in paths.matches(fill(pattern, date))]
+        files = [file for pattern in patterns for file in globs.matches(fill(pattern, date))]
         stamps, digests, count = self.days[date][:3]
         if len(files) >= count and (now := _summary(_stamps(files, ranks))) != stamps:
             if _summary(_digests(files, ranks)) != digests:
