@@ -193,29 +193,4 @@ impl Layout {
         let vector = if self.is_joined { 4 * self.vector_len() } else { 0 };
         (self.head_bytes() + vector).next_multiple_of(align_of::<Head>())
     }
-
-    /// Calls `body` with this layout, as a constant if it is a common one. The compiler then
-    /// makes a copy of the loop inside with no width arithmetic and no bounds checks.
-    #[inline(always)]
-    pub fn specialize<R>(self, body: impl FnOnce(Layout) -> R) -> R {
-        macro_rules! try_layouts {
-            ($($shape:ident $embedx_dim:literal $is_joined:literal),+) => {$({
-                const COMMON: Layout = Layout {
-                    embedx_dim: $embedx_dim,
-                    expand_dim: 0,
-                    embed_state: StateShape::$shape,
-                    vector_state: StateShape::$shape,
-                    is_joined: $is_joined,
-                };
-                if self == COMMON {
-                    return body(COMMON);
-                }
-            })+};
-        }
-        try_layouts!(ADAGRAD 16 true, ADAGRAD 16 false, ADAGRAD 8 true, ADAGRAD 8 false);
-        try_layouts!(ADAGRAD 64 true);
-        // The built-in models.
-        try_layouts!(FTRL 0 true, FTRL 8 true);
-        body(self)
-    }
 }

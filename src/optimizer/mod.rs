@@ -2,6 +2,8 @@
 
 mod layout;
 mod rules;
+mod specialize;
 
 pub use layout::{COUNTS, Head, Layout, MAX_WIDTH, Now, PULLED_SCALARS, Part, StateShape};
 pub use rules::{Moments, Optimizer, Rule, Scale, Weights};
+pub use specialize::RowKernel;

@@ -140,7 +140,7 @@ impl Simd {
     #[allow(unsafe_code)]
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
-            Level::Portable => kernel.run::<portable::Portable>(),
+            Level::Portable => portable::run(kernel),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: only `available` makes this value, after detecting the features.
             Level::Avx2 => unsafe { x86::run_avx2(kernel) },

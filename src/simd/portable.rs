@@ -2,7 +2,12 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::Lanes;
+use super::{Kernel, Lanes};
+
+#[inline(never)]
+pub(super) fn run<K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Portable>()
+}
 
 impl Lanes for f32 {
     const COUNT: usize = 1;
@@ -44,7 +49,7 @@ impl Lanes for f32 {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Portable([f32; 16]);
+struct Portable([f32; 16]);
 
 impl Portable {
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Table;
 use super::rows::Rows;
-use crate::optimizer::{Head, Layout, PULLED_SCALARS};
+use crate::optimizer::{Head, Layout, PULLED_SCALARS, RowKernel};
 use crate::simd::{Intent, Kernel, Lanes, ROW_BURST};
 
 /// Row numbers in bags. A bag is one slot of one record.
@@ -123,7 +123,7 @@ fn add_up<V: Lanes>(
     }
 }
 
-/// Writes one pulled row per bag. Whoever builds this kernel must have the right to read the rows.
+/// Writes one pulled row per bag. Whoever builds this must have the right to read the rows.
 pub(super) struct Gather<'a> {
     pub table: &'a Table,
     pub bags: Bags<'a>,
@@ -131,31 +131,52 @@ pub(super) struct Gather<'a> {
     pub out: &'a mut [f32],
 }
 
-impl Kernel for Gather<'_> {
+impl Gather<'_> {
+    pub fn run(self) {
+        let Table { layout, simd, .. } = *self.table;
+        match self.bags.weights {
+            Some(weights) => simd.run(Weighted { gather: self, weights }),
+            None => layout.run(simd, Unweighted(self)),
+        }
+    }
+}
+
+struct Weighted<'a> {
+    gather: Gather<'a>,
+    weights: &'a [f32],
+}
+
+impl Kernel for Weighted<'_> {
     type Output = ();
 
     #[inline(always)]
     #[allow(unsafe_code)]
     fn run<V: Lanes>(self) {
-        let (table, bags) = (self.table, self.bags);
-        if let Some(weights) = bags.weights {
-            // SAFETY: the kernel's maker may read the rows.
-            let rows = unsafe { table.store.access(table.layout) };
-            return add_up::<V>(&rows, table.layout, self, |position| weights[position]);
+        let Self { gather, weights } = self;
+        let table = gather.table;
+        // SAFETY: the kernel's maker may read the rows.
+        let rows = unsafe { table.store.access(table.layout) };
+        add_up::<V>(&rows, table.layout, gather, |position| weights[position]);
+    }
+}
+
+struct Unweighted<'a>(Gather<'a>);
+
+impl RowKernel for Unweighted<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn run<V: Lanes>(self, layout: Layout) {
+        let Self(gather) = self;
+        // SAFETY: the layout equals the table's, and the kernel's maker may read the rows.
+        let rows = unsafe { gather.table.store.access(layout) };
+        if gather.bags.offsets.is_some() {
+            add_up::<V>(&rows, layout, gather, |_| 1.0);
+        } else if gather.has_counts {
+            copy::<V, PULLED_SCALARS>(&rows, layout.width(), gather.bags.rows, gather.out);
+        } else {
+            copy::<V, 1>(&rows, layout.width(), gather.bags.rows, gather.out);
         }
-        table.layout.specialize(
-            #[inline(always)]
-            |layout| {
-                // SAFETY: the layout equals the table's, and the kernel's maker may read the rows.
-                let rows = unsafe { table.store.access(layout) };
-                if bags.offsets.is_some() {
-                    add_up::<V>(&rows, layout, self, |_| 1.0);
-                } else if self.has_counts {
-                    copy::<V, PULLED_SCALARS>(&rows, layout.width(), bags.rows, self.out);
-                } else {
-                    copy::<V, 1>(&rows, layout.width(), bags.rows, self.out);
-                }
-            },
-        );
     }
 }

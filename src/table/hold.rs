@@ -303,7 +303,7 @@ impl PassRows {
 
     /// Writes one pulled row per bag, on this thread.
     pub(crate) fn gather(&self, bags: Bags<'_>, has_counts: bool, out: &mut [f32]) {
-        self.table.simd.run(Gather { table: &self.table, bags, has_counts, out });
+        Gather { table: &self.table, bags, has_counts, out }.run();
     }
 
     /// Updates every row in the groups once, on all threads.
@@ -317,7 +317,7 @@ impl PassRows {
         // No row is in two groups, so no two threads write the same one.
         table.pool.try_for_each(0..groups.bin_count(), |group| {
             let lists = &groups.bin(group).collect::<Vec<_>>();
-            table.simd.run(Update { table, lists, gradients, step })
+            Update { table, lists, gradients, step }.run()
         })
     }
 }

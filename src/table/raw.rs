@@ -90,12 +90,7 @@ impl Table {
                     *row = if *row == NO_ROW { ZERO_ROW } else { *row };
                 }
                 // With no pass open, the shards' read locks cover their rows.
-                self.simd.run(Gather {
-                    table: self,
-                    bags: Bags::singles(rows),
-                    has_counts: true,
-                    out,
-                });
+                Gather { table: self, bags: Bags::singles(rows), has_counts: true, out }.run();
             });
             if missing.is_empty() { Ok(()) } else { self.pull_cold(keys, &missing, out, cancel) }
         })
@@ -171,7 +166,7 @@ impl Table {
                 occurrences.iter_mut().zip(&rows).for_each(|(entry, &row)| entry.row = row);
                 let lists = &[&*occurrences];
                 // With no pass open, the shard's write lock covers its rows.
-                self.simd.run(Update { table: self, lists, gradients, step })?;
+                Update { table: self, lists, gradients, step }.run()?;
             }
             Ok(())
         });

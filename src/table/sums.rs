@@ -5,8 +5,9 @@ use std::hint::select_unpredictable;
 use bytemuck::{Pod, Zeroable};
 
 use super::Occurrence;
+use crate::optimizer::{Layout, RowKernel};
 use crate::simd::{
-    BURST, CACHE_LINE, Intent, Lanes, ROW_BURST, burst_ahead, prefetch, prefetch_span,
+    BURST, CACHE_LINE, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch, prefetch_span,
 };
 
 /// As an occurrence's slot, leaves the row's as it is.
@@ -69,7 +70,7 @@ impl Adder {
 
     /// Starts a group by finding its distinct rows.
     #[inline(always)]
-    pub fn number_rows(&mut self, lists: &[&[Occurrence]]) {
+    fn number_rows(&mut self, lists: &[&[Occurrence]]) {
         let mut count = 0;
         for list in lists {
             count += list.len();
@@ -106,7 +107,7 @@ impl Adder {
     }
 
     #[inline(always)]
-    pub fn add_up<V: Lanes>(&mut self, gradients: impl Gradients, width: usize) -> Totals<'_> {
+    fn add_up<V: Lanes>(&mut self, gradients: impl Gradients, width: usize) -> Totals<'_> {
         let terms = &*self.terms;
         let sums = zeroed(&mut self.sums, self.distinct, Sum::default());
         let lines =
@@ -137,6 +138,35 @@ impl Adder {
             }
         }
         Totals { rows: &self.rows[1..=self.distinct], sums, vectors }
+    }
+}
+
+pub(super) struct NumberRows<'a> {
+    pub adder: &'a mut Adder,
+    pub lists: &'a [&'a [Occurrence]],
+}
+
+impl Kernel for NumberRows<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        self.adder.number_rows(self.lists);
+    }
+}
+
+/// Comes after [`NumberRows`].
+pub(super) struct AddUp<'a, G> {
+    pub adder: &'a mut Adder,
+    pub gradients: G,
+}
+
+impl<'a, G: Gradients> RowKernel for AddUp<'a, G> {
+    type Output = Totals<'a>;
+
+    #[inline(always)]
+    fn run<V: Lanes>(self, layout: Layout) -> Totals<'a> {
+        self.adder.add_up::<V>(self.gradients, layout.width())
     }
 }
 

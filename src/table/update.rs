@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering;
 
 use super::groups::GROUP_SIZE;
 use super::rows::{RowMut, VectorSupply};
-use super::sums::{Adder, Sum, Totals};
+use super::sums::{AddUp, Adder, NumberRows, Sum, Totals};
 use super::{Config, Gradients, Occurrence, Table};
 use crate::error::Result;
-use crate::optimizer::{Head, Layout, Scale, Weights};
+use crate::optimizer::{Head, Layout, RowKernel, Scale, Weights};
 use crate::simd::{Intent, Kernel, Lanes, ROW_BURST};
 
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ thread_local! {
     static ADDER: RefCell<Adder> = RefCell::default();
 }
 
-/// Whoever builds this kernel must have the right to write the group's rows.
+/// Whoever builds this must have the right to write the group's rows.
 pub(super) struct Update<'a, G> {
     pub table: &'a Table,
     pub lists: &'a [&'a [Occurrence]],
@@ -34,63 +34,62 @@ pub(super) struct Update<'a, G> {
     pub step: Step,
 }
 
-impl<G: Gradients> Kernel for Update<'_, G> {
-    type Output = Result<()>;
-
-    #[inline(always)]
-    fn run<V: Lanes>(self) -> Result<()> {
+impl<G: Gradients> Update<'_, G> {
+    /// In three kernels, so that the optimizers are not compiled again for each kind of gradient.
+    pub fn run(self) -> Result<()> {
         let Self { table, lists, gradients, step } = self;
         let mut adder = ADDER.take();
-        adder.number_rows(lists);
-        let due = table.layout.specialize(
-            #[inline(always)]
-            |layout| {
-                let totals = adder.add_up::<V>(gradients, layout.width());
-                update_rows::<V>(table, layout, totals, step)
-            },
-        );
+        table.simd.run(NumberRows { adder: &mut adder, lists });
+        let totals = table.layout.run(table.simd, AddUp { adder: &mut adder, gradients });
+        let due = table.layout.run(table.simd, UpdateRows { table, totals, step });
         // One freak group should not keep its memory for good.
         if adder.capacity() <= 64 * GROUP_SIZE {
             ADDER.set(adder);
         }
-        add_vectors(table, &due)
+        if due.is_empty() { Ok(()) } else { table.simd.run(AddVectors { table, due: &due }) }
     }
 }
 
-/// Returns the rows that have just earned a vector. Such a vector gets none of this step's
-/// gradient, which was taken while it still read as zeros.
-#[inline(always)]
-fn update_rows<V: Lanes>(
-    table: &Table,
-    layout: Layout,
-    totals: Totals<'_>,
+struct UpdateRows<'a> {
+    table: &'a Table,
+    totals: Totals<'a>,
     step: Step,
-) -> Vec<u32> {
-    let config = Config {
-        optimizer: table.config.optimizer.for_shape(layout.embed_state),
-        embedx_optimizer: table.config.embedx_optimizer.for_shape(layout.vector_state),
-        ..table.config
-    };
-    // SAFETY: the layout equals the table's, and the kernel's maker may write the rows.
-    let mut rows = unsafe { table.store.access(layout) };
-    let (numbers, width) = (totals.rows, layout.width());
-    let (mut new_keys, mut due, now) = (0, Vec::new(), table.now());
-    for (place, (&number, sum)) in numbers.iter().zip(totals.sums).enumerate() {
-        if place % ROW_BURST == 0 {
-            rows.look_ahead(Intent::Write, place, numbers, layout.vector_len());
+}
+
+impl RowKernel for UpdateRows<'_> {
+    /// The rows that have just earned a vector. Such a vector gets none of this step's gradient,
+    /// which was taken while it still read as zeros.
+    type Output = Vec<u32>;
+
+    #[inline(always)]
+    fn run<V: Lanes>(self, layout: Layout) -> Vec<u32> {
+        let Self { table, totals, step } = self;
+        let config = Config {
+            optimizer: table.config.optimizer.for_shape(layout.embed_state),
+            embedx_optimizer: table.config.embedx_optimizer.for_shape(layout.vector_state),
+            ..table.config
+        };
+        // SAFETY: the layout equals the table's, and the kernel's maker may write the rows.
+        let mut rows = unsafe { table.store.access(layout) };
+        let (numbers, width) = (totals.rows, layout.width());
+        let (mut new_keys, mut due, now) = (0, Vec::new(), table.now());
+        for (place, (&number, sum)) in numbers.iter().zip(totals.sums).enumerate() {
+            if place % ROW_BURST == 0 {
+                rows.look_ahead(Intent::Write, place, numbers, layout.vector_len());
+            }
+            let row = rows.row_mut(number);
+            new_keys += u64::from(!row.head.exists());
+            row.head.touch(now);
+            let gradient = &totals.vectors[place * width..][..width];
+            if update_row::<V>(row, sum, gradient, &config, layout, step) {
+                due.push(number);
+            }
         }
-        let row = rows.row_mut(number);
-        new_keys += u64::from(!row.head.exists());
-        row.head.touch(now);
-        let gradient = &totals.vectors[place * width..][..width];
-        if update_row::<V>(row, sum, gradient, &config, layout, step) {
-            due.push(number);
+        if new_keys > 0 {
+            table.len.fetch_add(new_keys, Ordering::Relaxed);
         }
+        due
     }
-    if new_keys > 0 {
-        table.len.fetch_add(new_keys, Ordering::Relaxed);
-    }
-    due
 }
 
 /// Returns whether the row is due a vector.
@@ -143,18 +142,28 @@ fn update_row<V: Lanes>(
     false
 }
 
-#[inline(always)]
-fn add_vectors(table: &Table, due: &[u32]) -> Result<()> {
-    // SAFETY: the kernel's maker may write the rows.
-    let mut rows = unsafe { table.store.access(table.layout) };
-    let mut supply = VectorSupply::new(&table.store);
-    for &row in due {
-        rows.add_vector(row, &mut supply)?;
-        rows.draw_vector(row, table.config.initial_range);
-        let state = rows.row_mut(row).state;
-        table.layout.for_parts(|part| {
-            table.config.embedx_optimizer.initialize(&mut state[part.shared]);
-        });
+struct AddVectors<'a> {
+    table: &'a Table,
+    due: &'a [u32],
+}
+
+impl Kernel for AddVectors<'_> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn run<V: Lanes>(self) -> Result<()> {
+        let Self { table, due } = self;
+        // SAFETY: the kernel's maker may write the rows.
+        let mut rows = unsafe { table.store.access(table.layout) };
+        let mut supply = VectorSupply::new(&table.store);
+        for &row in due {
+            rows.add_vector(row, &mut supply)?;
+            rows.draw_vector(row, table.config.initial_range);
+            let state = rows.row_mut(row).state;
+            table.layout.for_parts(|part| {
+                table.config.embedx_optimizer.initialize(&mut state[part.shared]);
+            });
+        }
+        Ok(())
     }
-    Ok(())
 }
