@@ -9,7 +9,6 @@ import time
 import numpy as np
 import pyarrow as pa
 import pytest
-import trustme
 import xxhash
 from pyarrow import flight
 
@@ -236,6 +235,7 @@ def test_malformed_and_oversized_requests_are_refused_and_the_server_lives(box, 
 
 
 def test_tokens_and_tls(box, tmp_path):
+    trustme = pytest.importorskip("trustme")
     authority, (roots, pem, others) = trustme.CA(), (tmp_path / name for name in "abc")
     authority.cert_pem.write_to_path(roots)
     trustme.CA().cert_pem.write_to_path(others)

@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute
 import pyarrow.csv
@@ -112,6 +111,7 @@ def test_columns_of_single_keys_are_right_around_a_bad_row(read, start):
 
 
 def test_dataframes_streams_and_files_give_the_same_records(read, save):
+    pl = pytest.importorskip("polars")
     table = clicks(40_000).append_column("bag", pa.array(BAGS * 8000))
     roles = {"label": "click", "dense": ["price"]}
     expected, frame = read(table, **roles), table.to_pandas()
