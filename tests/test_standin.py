@@ -144,6 +144,42 @@ def test_memory_goes_back_at_the_end_of_a_pass_and_all_of_it_at_finalize(control
     assert controls.bytes_to_host == copied, "a pass without a push has nothing to bring back"
 
 
+@pytest.mark.parametrize("is_open", [False, True])
+def test_finalize_waits_for_the_whole_gpu_at_most_once(controls, dataset, is_open):
+    box = boxps.BoxWrapper(4)
+    data = dataset(box, random_records(0, 100))
+    train(box, data)
+    if is_open:
+        data.begin_pass()
+        sweep(box, data)
+    before = controls.context_syncs
+    box.finalize()
+    assert controls.context_syncs - before == is_open
+
+
+def test_memory_outlives_a_pull_that_is_still_queued(controls, dataset):
+    box, out = sgd_box(0, keys=[5, 6]), np.zeros(2, np.float32)
+    data = dataset(box, [[[5], [6]]])
+    data.begin_pass()
+    (batch,) = data
+    box._native.pull_on_device(Pull(batch._native, None, None, False), (out.ctypes.data, 2, 0x1230))
+    assert not out.any()
+    data.end_pass()
+    assert out.tolist() == box.table.pull([5, 6])[:, 2].tolist()
+
+
+def test_a_toolkit_s_stub_in_front_of_the_driver_is_named(tmp_path):
+    (stubs := tmp_path / "cuda 13" / "stubs").mkdir(parents=True)
+    # As in NVIDIA's, every function gives CUDA_ERROR_STUB_LIBRARY.
+    names = ("cuInit", "cuDriverGetVersion", "cuGetErrorName", "cuGetErrorString")
+    source = "".join(f'extern "C" int {name}() {{ return 34; }}' for name in names)
+    compiler = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-xc++", "-"]
+    subprocess.run([*compiler, "-o", stubs / "libcuda.so"], input=source, text=True, check=True)
+    environment = os.environ | {"LD_LIBRARY_PATH": f"{stubs}:{os.environ['LD_LIBRARY_PATH']}"}
+    out = subprocess.check_output([sys.executable, "-m", "boxps", "doctor"], env=environment)
+    assert f"driver: {stubs}/libcuda.so is a CUDA toolkit's stub" in out.decode()
+
+
 def test_the_thread_s_own_context_is_left_as_it_was():
     script = """
         import ctypes

@@ -26,6 +26,7 @@ class Controls(ctypes.Structure):
             *("driver_version", "devices", "capability", "memory_bytes", "seed", "is_eager"),
             *("ignores_stream_waits", "allocations_until_failure", "is_lost", "live_objects"),
             *("live_bytes", "bytes_to_host", "bytes_to_device", "launches", "latest_launch_stream"),
+            "context_syncs",
         )
     )
 

@@ -45,6 +45,7 @@ struct Controls {
     int64_t bytes_to_device = 0;
     int64_t launches = 0;
     int64_t latest_launch_stream = 0;
+    int64_t context_syncs = 0;
 };
 
 extern "C" {
@@ -219,6 +220,7 @@ EXPORT Status cuCtxGetCurrent(void** context) {
 
 EXPORT Status cuCtxSynchronize() {
     return in_context([] {
+        ++controls.context_syncs;
         for (auto& [handle, stream] : state.streams) wait_for(end_of(handle));
         return wait_for({});
     });

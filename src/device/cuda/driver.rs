@@ -5,6 +5,7 @@
 
 use std::ffi::CString;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
@@ -26,11 +27,34 @@ pub trait During<T> {
 impl<T> During<T> for Result<T, DriverError> {
     fn during(self, work: &str) -> Result<T> {
         self.map_err(|error| {
+            if error.0 == CUresult::CUDA_ERROR_STUB_LIBRARY {
+                return stub_error();
+            }
             let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
             let name = error.error_name().map(|name| name.to_string_lossy()).unwrap_or_default();
             Error::Device(format!("CUDA failed to {work}: {text} ({name})"))
         })
     }
+}
+
+/// cudarc opens `libcuda.so` before `libcuda.so.1`, so a toolkit's stub wins over the driver.
+fn stub_error() -> Error {
+    let file = library_file().unwrap_or_else(|| "the libcuda.so that was loaded".into());
+    Error::Device(format!(
+        "{file} is a CUDA toolkit's stub, which is only for linking, and not the NVIDIA driver; \
+         take its folder out of LD_LIBRARY_PATH and /etc/ld.so.conf.d, and start again"
+    ))
+}
+
+/// The file that cudarc has loaded. Torch may have loaded another of the same name.
+fn library_file() -> Option<String> {
+    // SAFETY: the library has been loaded already, and the address is only compared.
+    let address = unsafe { *sys::culib().get::<*const u8>(b"cuInit").ok()? }.addr();
+    std::fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|mapping| {
+        let mut bounds = mapping.split(['-', ' ']).map(|hex| usize::from_str_radix(hex, 16).ok());
+        let range = bounds.next()??..bounds.next()??;
+        range.contains(&address).then_some(mapping[mapping.find('/')?..].to_owned())
+    })
 }
 
 pub struct GpuInfo {
@@ -96,6 +120,8 @@ pub struct Context {
     device: sys::CUdevice,
     handle: sys::CUcontext,
     process: Process,
+    /// Whether work has been queued since the last wait for all of it.
+    has_work: AtomicBool,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -132,7 +158,13 @@ impl Context {
         let device = result::device::get(ordinal as i32).during("find the GPU")?;
         // SAFETY: the driver has just given this handle.
         let handle = unsafe { result::primary_ctx::retain(device) }.during("open the GPU")?;
-        Ok(Arc::new(Self { ordinal, device, handle, process: Process::current() }))
+        let (process, has_work) = (Process::current(), AtomicBool::new(false));
+        Ok(Arc::new(Self { ordinal, device, handle, process, has_work }))
+    }
+
+    /// Must come before each launch or copy, so that nothing it uses is released too early.
+    pub fn note_work(&self) {
+        self.has_work.store(true, Ordering::Relaxed);
     }
 
     /// Fails in a forked child, which must not call the driver at all.
@@ -153,7 +185,7 @@ impl Drop for Context {
     }
 }
 
-/// Something of the driver's, which is given back once the GPU has finished all it was doing.
+/// Something of the driver's, which is given back once the work that may use it has finished.
 pub struct Owned<H: Copy> {
     pub handle: H,
     release: unsafe fn(H) -> Result<(), DriverError>,
@@ -166,7 +198,10 @@ unsafe impl<H: Copy> Send for Owned<H> {}
 impl<H: Copy> Drop for Owned<H> {
     fn drop(&mut self) {
         if let Ok(_current) = self.context.enter() {
-            let _ = result::ctx::synchronize();
+            // This waits for torch's streams too, so what is released together shares one wait.
+            if self.context.has_work.swap(false, Ordering::Relaxed) {
+                let _ = result::ctx::synchronize();
+            }
             // SAFETY: each constructor pairs its handle with the function that releases it, and no
             // work that uses it is left.
             let _ = unsafe { (self.release)(self.handle) };

@@ -144,7 +144,7 @@ impl Queue<'_> {
                 (blocks, 1, 1),
                 (THREADS as u32, 1, 1),
                 0,
-                self.stream,
+                self.stream_for_work(),
                 arguments,
             )
         }
@@ -152,8 +152,9 @@ impl Queue<'_> {
     }
 
     pub fn zero(&mut self, address: u64, bytes: usize) -> Result<()> {
+        let stream = self.stream_for_work();
         // SAFETY: only the GPU's memory is written.
-        unsafe { result::memset_d8_async(address, 0, bytes, self.stream) }.during("clear memory")
+        unsafe { result::memset_d8_async(address, 0, bytes, stream) }.during("clear memory")
     }
 
     pub fn upload<T: Pod>(&mut self, address: u64, values: &[T]) -> Result<()> {
@@ -172,7 +173,7 @@ impl Queue<'_> {
         mut fill: impl FnMut(Range<usize>, &mut [T]) -> Result<()>,
     ) -> Result<()> {
         for span in spans::<T>(items, width) {
-            let (stream, stage) = (self.stream, self.take_stage());
+            let (stream, stage) = (self.stream_for_work(), self.take_stage());
             let stage = &mut self.gpu.stages[stage];
             let (copied, values) = (stage.copied.handle, stage.values::<T>(span.len() * width)?);
             let target = address + (span.start * width * size_of::<T>()) as u64;
@@ -206,7 +207,7 @@ impl Queue<'_> {
         let mut arriving = None;
         for span in spans::<T>(items, width).map(Some).chain([None]) {
             let request = |span: Range<usize>| -> Result<_> {
-                let (stream, number) = (self.stream, self.take_stage());
+                let (stream, number) = (self.stream_for_work(), self.take_stage());
                 let stage = &mut self.gpu.stages[number];
                 let (copied, values) =
                     (stage.copied.handle, stage.values::<T>(span.len() * width)?);
@@ -226,6 +227,11 @@ impl Queue<'_> {
             }
         }
         Ok(())
+    }
+
+    fn stream_for_work(&self) -> CUstream {
+        self.gpu.context.note_work();
+        self.stream
     }
 
     fn take_stage(&mut self) -> usize {
