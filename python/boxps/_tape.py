@@ -2,6 +2,8 @@
 
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,14 +17,17 @@ class Held(NamedTuple):
     sink: Any
 
 
-class SweepMode(threading.local):
-    """What the sweep that is running on this thread asks of pulls."""
+@dataclass
+class SweepMode:
+    """What a sweep asks of pulls."""
 
     # They then need no gradient, which spares the backward pass its first layer.
-    is_frozen = False
+    is_frozen: bool = False
     # A dump wants gradients, so no pulled tensor may be bypassed.
-    is_watched = False
-    pull_seconds = 0.0
+    is_watched: bool = False
+    pull_seconds: float = 0.0
+    # Those of the step that is under way.
+    batches: set[Batch] = field(default_factory=set)
 
 
 @dataclass
@@ -31,9 +36,33 @@ class Tape:
 
     # By the order in which they were pulled, which fixes the order of the sums.
     held: dict[int, Held] = field(default_factory=dict)
-    mode: SweepMode = field(default_factory=SweepMode)
+    # By thread, the sweep that it is running.
+    sweeps: dict[int, SweepMode] = field(default_factory=dict)
     # On several ranks, the batches of the latest step that the user's own loop has taken.
     stepped: set[Batch] = field(default_factory=set)
+
+    @contextmanager
+    def sweeping(self, mode: SweepMode) -> Iterator[None]:
+        outer = self.sweeps.get(thread := threading.get_ident())
+        self.sweeps[thread] = mode
+        try:
+            yield
+        finally:
+            if outer is None:
+                del self.sweeps[thread]
+            else:
+                self.sweeps[thread] = outer
+
+    def mode_for(self, batch: Batch) -> SweepMode:
+        """That of this thread's sweep, or else of the sweep whose step has the batch.
+
+        On a GPU, the backward pass runs on a thread of torch's, where a checkpoint pulls again.
+        """
+        if (own := self.sweeps.get(threading.get_ident())) is not None:
+            own.batches.add(batch)
+            return own
+        others = (mode for mode in list(self.sweeps.values()) if batch in mode.batches)
+        return next(others, SweepMode())
 
     def batches(self) -> set[Batch]:
         return {entry.batch for entry in self.held.values() if entry.sink.grad is not None}

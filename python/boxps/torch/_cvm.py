@@ -138,10 +138,9 @@ def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str
         elif (origin := origin_of(item)) and origin.version == version_of(item):
             batch, name = origin.batch, origin.slot
             # Someone may be waiting for the gradient of these very rows, or want them to have none.
-            is_learning = torch.is_grad_enabled() and not batch._box._tape.mode.is_frozen
-            is_watched = (
-                batch._box._tape.mode.is_watched or item.retains_grad or item._backward_hooks
-            )
+            mode = batch._box._tape.mode_for(batch)
+            is_learning = torch.is_grad_enabled() and not mode.is_frozen
+            is_watched = mode.is_watched or item.retains_grad or item._backward_hooks
             if is_watched or item.requires_grad != is_learning:
                 return None
         else:

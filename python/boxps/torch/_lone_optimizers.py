@@ -6,20 +6,22 @@ A loop with `embedding.step()` and `optimizer.step()` then needs no change to ru
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from boxps._batch import Batch
 from boxps.torch import _replicas
 from boxps.wrapper import BoxWrapper
 
 
 class _Thread(threading.local):
-    # The sharded wrapper that it has pulled from last.
-    box: Callable[[], BoxWrapper | None] = staticmethod(lambda: None)
-    is_averaged = False
+    def __init__(self) -> None:
+        # The sharded wrappers that it has pulled from, by their id, with the latest last.
+        self.boxes: weakref.WeakValueDictionary[int, BoxWrapper] = weakref.WeakValueDictionary()
+        self.is_averaged = False
 
 
 _thread = _Thread()
@@ -28,7 +30,7 @@ _started: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def follow(box: BoxWrapper) -> None:
     _install()
-    _thread.box = weakref.ref(box)
+    _thread.boxes[id(box)] = _thread.boxes.pop(id(box), box)
 
 
 @contextmanager
@@ -47,10 +49,15 @@ def _install() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if _thread.is_averaged or (box := _thread.box()) is None:
+    if _thread.is_averaged:
         return
-    if not (batches := box._tape.batches() or box._tape.stepped):
-        return
+    for box in reversed(list(_thread.boxes.values())):
+        if batches := box._tape.batches() or box._tape.stepped:
+            _average(optimizer, box, batches)
+            return
+
+
+def _average(optimizer: Optimizer, box: BoxWrapper, batches: set[Batch]) -> None:
     parameters = _replicas.parameters_of(optimizer)
     if optimizer not in _started:
         _replicas.copy_from_first(box._ranks, parameters)

@@ -61,12 +61,15 @@ def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
     values = _values(batch, pull)
     if finish is not None:
         finish(values)
-    tape.mode.pull_seconds += perf_counter() - start
-    if tape.mode.is_frozen or not torch.is_grad_enabled():
+    mode = tape.mode_for(batch)
+    mode.pull_seconds += perf_counter() - start
+    # Also without gradients: a reentrant checkpoint pulls with them only in the backward pass,
+    # which on a GPU is another thread's.
+    if not (mode.is_frozen or batch._box._ranks.is_alone):
+        _lone_optimizers.follow(batch._box)
+    if mode.is_frozen or not torch.is_grad_enabled():
         return values
     number = next(_numbers)
-    if not batch._box._ranks.is_alone:
-        _lone_optimizers.follow(batch._box)
 
     # Nothing is held before a backward pass gets here, so a pull that is only read costs nothing.
     def hold(sink: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from boxps._batch import Batch
+from boxps._tape import SweepMode
 from boxps.errors import DataError
 from boxps.torch._embedding import Sequences
 from boxps.torch._optimizer import SparseOptimizer
@@ -19,6 +20,7 @@ class TorchStepper:
     def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
         self._model, self._box, self._plan = model, box, plan
         self.module = model if isinstance(model, nn.Module) else nn.Module()
+        self.mode = SweepMode(not (plan.update_sparse or plan.watched), bool(plan.watched))
         given = plan.optimizer
         self.optimizer = (
             given if isinstance(given, SparseOptimizer) else SparseOptimizer(box, given)
@@ -94,8 +96,8 @@ class TorchStepper:
         return bool(torch.stack([total.to(loss.device) for total in sums]).isfinite().all())
 
     def _forward(self, batch: Batch) -> dict[str, Any]:
-        mode, clock = self._box._tape.mode, self._plan.clock
-        mode.pull_seconds = 0.0
+        mode, clock = self.mode, self._plan.clock
+        mode.pull_seconds, mode.batches = 0.0, {batch}
         outputs = named(self._model(batch if self._device is None else batch.to(self._device)))
         clock.seconds["pull"] += mode.pull_seconds
         clock.seconds["forward"] -= mode.pull_seconds

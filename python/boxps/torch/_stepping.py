@@ -15,19 +15,13 @@ from boxps.wrapper import BoxWrapper
 def torch_stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[TorchStepper]:
     kind = TorchStepper if box._ranks.is_alone else ShardedStepper
     stepper, tape = kind(model, box, plan), box._tape
-    flags = tape.mode.is_frozen, tape.mode.is_watched
     modes = {module: module.training for module in stepper.module.modules()}
-    tape.mode.is_frozen, tape.mode.is_watched = (
-        not (plan.update_sparse or plan.watched),
-        bool(plan.watched),
-    )
     if not plan.is_training:
         stepper.module.eval()
     try:
-        with torch.set_grad_enabled(plan.is_training):
+        with tape.sweeping(stepper.mode), torch.set_grad_enabled(plan.is_training):
             yield stepper
     finally:
-        tape.mode.is_frozen, tape.mode.is_watched = flags
         if plan.is_training:
             tape.take()
         else:
