@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from boxps import _arguments
 
@@ -18,6 +18,11 @@ T = TypeVar("T")
 
 _BUCKETS = ("s3", "gs", "gcs")
 _HADOOP = ("hdfs", "viewfs", "afs")
+# The others in a query are Hadoop's own settings.
+_HDFS_OPTIONS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("user", "kerb_ticket"), str),
+    **dict.fromkeys(("replication", "buffer_size", "default_block_size"), int),
+}
 # A secret may have a `/` or an `@` that was not escaped, but only Hadoop's hosts have a port.
 # A lone `?` is a wildcard, and not a query.
 _URI = re.compile(
@@ -152,6 +157,12 @@ def _connect(site: Site, *_renewed_by: object) -> Any:
         host, _, port = site.host.partition(":")
         ugi = {"hadoop.job.ugi": f"{site.user},{site.password}"}
         return fs.HadoopFileSystem(host, int(port or 0), user=site.user, extra_conf=ugi)
+    # Before version 22, pyarrow takes `default` in a URI for the name of a machine.
+    host, _, port = site.host.partition(":")
+    if site.scheme in _HADOOP and host == "default":
+        conf = dict(parse_qsl(site.query[1:])) | ({"user": site.user} if site.user else {})
+        named = {name: kind(conf.pop(name)) for name, kind in _HDFS_OPTIONS.items() if name in conf}
+        return fs.HadoopFileSystem(host, int(port or 0), **named, extra_conf=conf)
     if site.scheme in _HADOOP:
         user = f"{'&' if site.query else '?'}user={quote(site.user, '')}" if site.user else ""
         return fs.FileSystem.from_uri(f"{site}/{site.query}{user}")[0]
