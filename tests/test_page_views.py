@@ -55,7 +55,7 @@ def test_paddlebox_s_records_give_its_page_views_and_matrix(data, merge_by_sid, 
     np.testing.assert_array_equal(batch["rank_offset"], expected, strict=True)
     assert batch["search_id"][0, 0] == 12498660291035352093
     assert batch["cmatch"][:, 0].tolist() == [405] * 3 + [222, 223, 223] + [546] * 3 + [545] * 4
-    assert batch["cmatch_rank"][5, 0] == 223 << 32 | batch["rank"][5, 0] == 223 << 32 | 2
+    assert batch["cmatch_rank"][5, 0] == 223 << 32 | int(batch["rank"][5, 0]) == 223 << 32 | 2
     assert batch["ins_id"] == [line.split()[1] for line in LINES]
 
 

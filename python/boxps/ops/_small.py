@@ -11,6 +11,9 @@ from boxps import _arguments, hooks
 from boxps.ops import _fields
 from boxps.ops._base import Operator, Tensors, exactly
 
+# Older torch cannot index these.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def _index_dtype(largest: int) -> torch.dtype:
     """MegEngine's, wherever it is wide enough."""
@@ -45,7 +48,12 @@ class CondTake(Operator):
         if mask.shape != data.shape:
             raise ValueError(f"the mask has shape {list(mask.shape)}, not {list(data.shape)}")
         indices = mask.flatten().nonzero()[:, 0].to(data.device)
-        return data.flatten()[indices], indices.to(_index_dtype(data.numel()))
+        flat = data.flatten()
+        if signed := _SIGNED.get(data.dtype):
+            values = flat.view(signed)[indices].view(data.dtype)
+        else:
+            values = flat[indices]
+        return values, indices.to(_index_dtype(data.numel()))
 
 
 @dataclasses.dataclass(slots=True)
