@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
@@ -17,20 +18,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def loopback_store():
+def loopback_store(port=0):
     """Torch's own store listens on every interface, unless it is handed a socket."""
-    from torch.distributed import TCPStore
+    from boxps.ops._world import store_on
 
-    listener = socket.create_server((LOOPBACK, 0))
-    return TCPStore(
-        LOOPBACK,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=datetime.timedelta(seconds=120),
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-    )
+    listener = socket.create_server((LOOPBACK, port))
+    return store_on(listener, datetime.timedelta(seconds=120), multi_tenant=True)
 
 
 def _start(arguments, env):
@@ -76,6 +69,18 @@ def torchrun(ranks, *arguments, timeout=120, env=None):
     return subprocess.CompletedProcess(agent.args, agent.returncode, out, error)
 
 
+def torchrun_on_machines(machines, *arguments, timeout=240):
+    """Runs an agent for each machine, with one rank, as `torchrun --nnodes machines` does."""
+    env = {"STORE_PORT": free_port(), "BOXPS_RANK_TIMEOUT": timeout // 2}
+
+    def run(machine):
+        place = ("--nnodes", machines, "--node-rank", machine, "--local-addr", LOOPBACK)
+        return torchrun(1, *place, *arguments, timeout=timeout, env=env | {"MACHINE": machine})
+
+    with ThreadPoolExecutor(machines) as threads:
+        return list(threads.map(run, range(machines)))
+
+
 @contextlib.contextmanager
 def start_ranks(ranks, *arguments, env=None):
     """Gives a list of `python *arguments` processes, with torchrun's variables but no agent.
@@ -107,7 +112,10 @@ def start_ranks(ranks, *arguments, env=None):
 if __name__ == "__main__":
     import runpy
 
-    # The agent shares a multi-tenant store that its own process already has on that port.
-    _store = loopback_store()
-    sys.argv[1:1] = ["--master-addr", LOOPBACK, "--master-port", str(_store.port)]
+    _port = int(os.environ.get("STORE_PORT", 0))
+    if os.environ.get("MACHINE", "0") == "0":
+        # The agent shares a multi-tenant store that its own process already has on that port.
+        _store = loopback_store(_port)
+        _port = _store.port
+    sys.argv[1:1] = ["--master-addr", LOOPBACK, "--master-port", str(_port)]
     runpy.run_module("torch.distributed.run", run_name="__main__", alter_sys=True)

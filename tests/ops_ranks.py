@@ -492,3 +492,19 @@ def test_a_destroyed_group_is_started_again():
     dist.destroy_process_group()
     send("again", torch.tensor([RANK]))
     assert receive("again").tolist() == [PREVIOUS]
+
+
+def test_messages_travel_in_a_group_that_takes_no_cpu_tensors_as_with_nccl_alone():
+    dist.barrier()
+    store = dist.PrefixStore("no cpu", _world._stores[0])
+    dist.destroy_process_group()
+    dist.init_process_group("cuda:gloo", store=store, rank=RANK, world_size=RANKS)
+    # No send waits for its receiver, which makes its first call only after all have sent.
+    if RANK == 0:
+        send("early", torch.tensor([7]), LAST)
+        store.set("has sent", "")
+    store.wait(["has sent"])
+    test_a_gradient_flows_back_around_a_ring()
+    test_one_key_keeps_its_order_and_each_sender_apart()
+    test_threads_each_get_their_own_key()
+    assert RANK != LAST or receive("early", 0).tolist() == [7]

@@ -15,11 +15,15 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.utils.checkpoint import checkpoint
 
 import boxps
 import boxps.torch
+import standin
+from boxps import ops
 from boxps.trainer import Trainer
 from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box
+from standin.tensors import on_gpus
 
 SLOTS = [LABEL, boxps.Slot("x", "float32", dense=2), boxps.Slot("a"), boxps.Slot("b")]
 CLICKS = 1300
@@ -52,14 +56,15 @@ def error_of(function, *arguments, **keywords):
     return caught.value
 
 
-def ready_made(folder):
+def ready_made(folder, models=("lr", "fm", "dnn")):
     """The last step of a pass has one record, which leaves other ranks' batches empty."""
     seen = {}
-    for model in ("lr", "fm", "dnn"):
+    for model in models:
         trainer = Trainer(model, threads=1)
         data = dataset(trainer.box, [folder / "clicks.txt"])
         trained = trainer.fit(data, pass_rows=601, batch_size=300)
-        dense = {name: np.asarray(value).copy() for name, value in trainer._tensors(False).items()}
+        tensors = trainer._tensors(False).items()
+        dense = {name: torch.as_tensor(value).cpu().numpy().copy() for name, value in tensors}
         tested = trainer.evaluate(data)
         seen[model] = {"rows": rows_of(trainer.box), "dense": dense, "results": [trained, tested]}
         data.load_into_memory()
@@ -135,7 +140,10 @@ def own_loop(folder):
 
 
 def lone_optimizers(folder):
-    """One steps before the table and one after. Only the second starts alike on all ranks."""
+    """One steps before the table and one after. Only the second starts alike on all ranks.
+
+    The pull that has gradients is a checkpoint's, on the backward pass's thread, as on a GPU.
+    """
     box = boxps.BoxWrapper(4, config=boxps.Config(initial_range=0.1))
     torch.manual_seed(0)
     embedding, head = boxps.torch.Embedding(box), torch.nn.Linear(10, 1)
@@ -146,9 +154,10 @@ def lone_optimizers(folder):
         for batch in data:
             before.zero_grad()
             after.zero_grad()
-            logit = head(embedding(batch).flatten(1))
-            loss = binary_cross_entropy_with_logits(logit, batch.tensor("label"))
-            (loss + offset * batch.tensor("x").mean()).backward()
+            rows = checkpoint(lambda _, one: embedding(one), offset, batch, use_reentrant=True)
+            loss = binary_cross_entropy_with_logits(head(rows.flatten(1)), batch.tensor("label"))
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit((loss + offset * batch.tensor("x").mean()).backward).result()
             before.step()
             embedding.step()
             after.step()
@@ -407,6 +416,29 @@ def device(folder):
     return boxps.BoxWrapper(0).device
 
 
+def on_nccl(folder):
+    """It must be the last case, since the steps stay on NCCL."""
+    with on_gpus() as calls, pytest.MonkeyPatch.context() as patch:
+        seen = ready_made(folder, ["fm", "dnn"]) | {"calls": set(calls), "sent from": set()}
+        rank, send = int(os.environ["RANK"]), torch.distributed.ProcessGroup.send
+        own = torch.tensor([rank], device=f"cuda:{rank}")
+
+        nccl = torch.distributed.new_group(backend="nccl")
+        gather = ops.CollectiveComm("ALL_GATHER", group=nccl, comp_node="cpu")
+        seen["gathered"] = ops.apply(gather, own)[0].numpy().tolist()
+        torch.distributed.destroy_process_group(nccl)
+
+        def watched_send(group, tensors, *arguments):
+            seen["sent from"].add(tensors[0].device.type)
+            return send(group, tensors, *arguments)
+
+        patch.setattr(torch.distributed.ProcessGroup, "send", watched_send)
+        patch.setattr(torch.distributed, "get_backend_config", lambda _: "cpu:gloo,cuda:nccl")
+        ops.apply(ops.RemoteSend(rank_to=1 - rank), own)
+        (received,) = ops.apply(ops.RemoteRecv(rank_from=1 - rank, cn=own.device))
+        return seen | {"received": (received.tolist(), str(received.device))}
+
+
 def check_threads_have_ended():
     """One of Gloo's that outlived Python would now and then abort the process."""
     if any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")):
@@ -415,8 +447,6 @@ def check_threads_have_ended():
 
 
 if __name__ == "__main__":
-    import standin
-
     atexit.register(check_threads_have_ended)
     exec(USE_DEVICE)
     if (controls := standin.controls()) is not None:

@@ -16,13 +16,13 @@ from boxps.torch import (
     Embedding,
     RankAttention,
     SparseOptimizer,
-    _gpu,
     continuous_value_model,
     fused_seqpool_cvm,
     pull_box_sparse,
     sequence_pool,
 )
 from helpers import LABEL, labelled, random_records, sgd_box, sweep, train
+from standin.tensors import on_gpus
 from test_optim import RECORDED, config_of
 
 pytestmark = pytest.mark.cuda
@@ -132,16 +132,10 @@ def test_real_clicks_give_the_cpu_s_auc(criteo, capsys, model):
 
 
 @pytest.fixture
-def torch_device(monkeypatch):
+def torch_device():
     """A device whose tensors the kernels use in place, with a stream that is not the default."""
-    if controls := standin.controls():
-        monkeypatch.setattr(controls, "is_eager", 1)
-        monkeypatch.setattr(_gpu, "is_shared", lambda box, _: box.device != "cpu")
-        monkeypatch.setattr(_gpu, "current_stream", lambda _: 0x1230)
-        yield "cpu"
-    else:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            yield "cuda"
+    with on_gpus(0x1230) if standin.controls() else torch.cuda.stream(torch.cuda.Stream()):
+        yield "cuda"
 
 
 def test_tensors_that_stay_on_the_device_train_as_the_cpu_s_do(dataset, torch_device):
@@ -193,7 +187,7 @@ def test_a_step_on_the_device_uses_torch_s_stream_and_moves_one_word(box, datase
     data.begin_pass()
     before = controls.bytes_to_host, controls.bytes_to_device
     for batch in data:
-        pooled = embedding(batch)
+        pooled = embedding(batch.to(torch_device))
         assert controls.latest_launch_stream == 0x1230
         pooled.sum().backward()
         embedding.step()
@@ -235,7 +229,8 @@ def test_the_layers_and_a_grad_scaler_work_on_the_device(dataset, torch_device):
         scaler.step(optimizer)
         data.end_pass()
         outputs.append([output.cpu(), *(value.cpu() for value in layers.state_dict().values())])
-    torch.testing.assert_close(*outputs)
+    # DataNorm keeps its sums in float64, but they are of float32 means, in any order.
+    torch.testing.assert_close(*outputs, rtol=1e-5, atol=1e-5)
     assert_close(boxes[0].table, boxes[1].table)
 
 
@@ -247,9 +242,8 @@ def test_a_bad_gradient_is_named_with_its_weight_on_both_devices(dataset):
             box.push(*data, np.full((1, 1, 3), 0.5))
 
 
-@pytest.mark.real_gpu
 @pytest.mark.parametrize("model", ["dnn", "deepfm", "dcn"])
-def test_a_ready_made_network_runs_on_the_gpu(dataset, model):
+def test_a_ready_made_network_runs_on_the_gpu(dataset, torch_device, model):
     records = [[[n % 2], [1 + n % 2], [3 + n % 7]] for n in range(4000)]
     trainer = boxps.trainer.Trainer(model)
     data = dataset(trainer.box, records, [LABEL, "a", "b"], load=False)

@@ -3,16 +3,19 @@
 import functools
 import gzip
 import pickle
+import socket
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import boxps
 import ranks_cases
 import standin
+from boxps._distributed.transport import Transport
 from helpers import DEVICE, multislot_text, random_records
 from launch import torchrun
 
@@ -28,7 +31,7 @@ CASES = {
     4: ("saving", "delivery", "split_auc"),
 }
 if DEVICE != "cpu":
-    CASES = {2: (*TRAINING, "device")}
+    CASES = {2: (*TRAINING, *(("device", "on_nccl") if standin.controls() else ()))}
 TWO_AND_THREE = [2, pytest.param(3, marks=cpu_only)]
 
 
@@ -155,6 +158,37 @@ def test_so_does_a_module_within_a_function_or_ddp(seen, kind, ranks):
 def test_each_rank_takes_a_gpu_of_its_own(seen):
     assert standin.controls()
     assert seen("device", 2) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("model", ["fm", "dnn"])
+def test_each_rank_hands_nccl_its_own_gpu(seen, model):
+    parts = seen("on_nccl", 2)
+    assert_same_model([part[model] for part in parts], seen("ready_made", 1)[0][model])
+    for part in parts:
+        assert part["calls"] >= {"all_to_all_single", "all_reduce", "broadcast"}
+        assert part["gathered"] == [0, 1]
+
+
+@pytest.mark.standin
+def test_messages_between_gpus_keep_off_nccl_where_two_sends_would_deadlock(seen):
+    for rank, part in enumerate(seen("on_nccl", 2)):
+        assert (part["sent from"], part["received"]) == ({"cpu"}, ([1 - rank], f"cuda:{rank}"))
+
+
+@cpu_only
+def test_gpus_are_told_apart_where_torch_has_no_uuid(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: object())
+
+    def identify(ordinal, visible, host="a"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(socket, "gethostname", lambda: host)
+        return Transport.identify_gpu(ordinal)
+
+    assert identify(1, "2,3") == identify(0, "3") != identify(0, "2,3")
+    assert identify(0, "3") != identify(0, "3", "b")
 
 
 @cpu_only

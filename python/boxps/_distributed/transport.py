@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +54,13 @@ class Transport:
         """`None` unless NCCL could use it."""
         if ordinal is None or not dist.is_nccl_available() or ordinal >= torch.cuda.device_count():
             return None
-        return str(torch.cuda.get_device_properties(ordinal).uuid)
+        if uuid := getattr(torch.cuda.get_device_properties(ordinal), "uuid", None):
+            return str(uuid)
+        # Torch 2.4 does not tell it.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return (
+            f"{socket.gethostname()} {visible.split(',')[ordinal].strip() if visible else ordinal}"
+        )
 
     def use_gpus(self, gpus: list[str | None], ordinal: int | None) -> None:
         """Moves the steps to NCCL, if each rank has identified a GPU of its own."""
@@ -96,9 +103,9 @@ class Transport:
     def _run(self, op: ops.CollectiveComm, tensor: Tensor, channel: int = _STEPS) -> Tensor:
         if self._failure is not None:
             raise RankError(self._failure)
-        op.group, op.comp_node = self._groups[channel], tensor.device
+        op.group, device = self._groups[channel], self._device if channel == _STEPS else "cpu"
         try:
-            return ops.apply(op, tensor.to(self._device) if channel == _STEPS else tensor)[0]
+            return ops.apply(op, tensor.to(device))[0].to(tensor.device)
         except BaseException as error:
             # Whatever is still under way would be taken for the answer to the next call.
             cause = error if isinstance(error, RankError) else f"{op.key} was interrupted"

@@ -68,9 +68,15 @@ class Call:
             backend=op.backend,
         )
         self.rank, self.ranks = self.group.rank(), self.group.size()
-        self.carrier = _wire.carrier(self.group, self.device)
+        self._devices = [self.device, *(tensor.device for tensor in tensors)]
+        self.carrier = self._carrier_for(self.device)
         if self.sizes is not None:
             self._check_sizes(*self.sizes)
+
+    def _carrier_for(self, device: torch.device) -> torch.device:
+        """The device from which the group sends what is wanted on this one."""
+        is_on_gpu = _wire.carries(self.group, device) == (device.type == "cuda")
+        return _wire.own_gpu(self.group, self._devices) if is_on_gpu else _wire.CPU
 
     def _check_sizes(self, sent: list[int], received: list[int]) -> None:
         if not len(sent) == len(received) == self.ranks:
@@ -97,7 +103,7 @@ class Call:
             self.carrier.type == "cuda",
             self.is_root,
         )
-        device = _wire.carrier(self.group, _wire.CPU)
+        device = self._carrier_for(_wire.CPU)
         encoded = torch.empty(self.ranks, _wire.HEADER_BYTES, dtype=torch.uint8, device=device)
         with _world.reporting(self.name):
             _wire.finish(self._all_gather(encoded, own.encode().to(device)), self.group, device)
@@ -122,7 +128,7 @@ class Call:
         # A rank that needs no gradient must still give its share of another's.
         self.needs_grad = any(header.needs_grad for header in headers)
         if any(header.is_on_gpu for header in headers):
-            self.carrier = _wire.gpu(self.device)
+            self.carrier = _wire.own_gpu(self.group, self._devices)
 
     def _accept(self, dtype: torch.dtype, shape: Sequence[int]) -> None:
         self.dtype, self.shape = dtype, tuple(shape)

@@ -29,9 +29,9 @@ class RemoteSend(Operator):
         key = _fields.key(self.key)
         (tensor,) = exactly(1, self, tensors)
         group, rank = _peer("rank_to", self.rank_to, self.addr, self.port)
-        values = _wire.outgoing(tensor, _wire.carrier(group, tensor.device), copy=True)
+        values = _wire.outgoing(tensor, _wire.CPU, copy=True)
         dtype, is_tracked = _wire.dtype_name(tensor.dtype), needs_grad(tensors)
-        header = _wire.Header(_subject(key), dtype, list(tensor.shape), is_tracked, values.is_cuda)
+        header = _wire.Header(_subject(key), dtype, list(tensor.shape), is_tracked, False)
         _mail.send(group, rank, (header, values), f"RemoteSend {key!r} to rank {rank}")
         outputs = (tensor.new_empty(0),)
         return track(self, tensors, outputs) if is_tracked else outputs

@@ -5,6 +5,7 @@ import ctypes
 import datetime
 import json
 import threading
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import torch
@@ -52,17 +53,23 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def carrier(group: dist.ProcessGroup, device: torch.device) -> torch.device:
-    """The device from which the group sends a tensor that is on this one."""
+def carries(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group sends from this kind of device."""
     backends = dist.get_backend_config(group)
-    if device.type == "cuda":
-        # Gloo takes GPU tensors in some operations only.
-        return device if "cuda:" in backends and "cuda:gloo" not in backends else CPU
-    return CPU if "cpu:" in backends else torch.device("cuda")
+    # Gloo takes GPU tensors in some operations only.
+    is_gloo_on_gpu = device.type == "cuda" and "cuda:gloo" in backends
+    return f"{device.type}:" in backends and not is_gloo_on_gpu
 
 
-def gpu(wanted: torch.device) -> torch.device:
-    return wanted if wanted.type == "cuda" else torch.device("cuda")
+def own_gpu(group: dist.ProcessGroup, devices: Iterable[torch.device]) -> torch.device:
+    """The first GPU among the devices, or else the group's.
+
+    Torch's current GPU comes last. It is number 0 on every rank and in every thread until it is
+    set, and NCCL refuses two ranks on one GPU.
+    """
+    known = (*devices, group.bound_device_id)
+    numbered = (one for one in known if one and one.type == "cuda" and one.index is not None)
+    return next(numbered, torch.device("cuda"))
 
 
 def outgoing(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:

@@ -3,12 +3,12 @@
 import atexit
 import contextlib
 import datetime
-import itertools
 import os
 import re
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from boxps import _arguments
 from boxps.errors import DeviceError, RankError, StateError
-from boxps.ops import _address
+from boxps.ops import _address, _meeting
 
 # Headers travel by Gloo either way, so that reading one does not wait for the GPU.
 _BACKENDS = {None: "gloo", "gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
@@ -26,7 +26,6 @@ _TORCHRUN = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LONGEST_SECONDS = 1e9
 
 _starting = threading.Lock()
-_starts = itertools.count()
 # That of the group which was started here.
 _stores: list[Store] = []
 
@@ -110,12 +109,17 @@ def _torchrun_store() -> tuple[Store, int, int]:
             f"no process group is running, and {missing[0]} is not set: start the script with "
             "torchrun, or give a CollectiveComm its addr, port, rank and nr_devices"
         )
-    store, rank, ranks = next(rendezvous("env://", timeout=deadline()))
-    # The agent's store outlives a restart, with the dead ranks' addresses in it. Only the ranks
-    # of one agent are sure to have counted the same restarts.
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(ranks):
-        store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    return store, rank, ranks
+    rank, ranks, host, port = (os.environ[name] for name in _TORCHRUN)
+    # Older torch would put the count of restarts in each key, though machines may differ in it.
+    if _agent_listens_on(int(port)):
+        return TCPStore(host, int(port), timeout=deadline()), int(rank), int(ranks)
+    store, _, _ = next(rendezvous("env://", timeout=deadline()))
+    return store, int(rank), int(ranks)
+
+
+def _agent_listens_on(port: int) -> bool:
+    names = ("TORCHELASTIC_USE_AGENT_STORE", "MASTER_PORT")
+    return [os.environ.get(name) for name in names] == ["True", str(port)]
 
 
 def _store_at(
@@ -135,8 +139,7 @@ def _store_at(
     # Gloo has sockets of its own, by default wherever the machine's name points.
     if "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = _address.interface_towards(family, host, port)
-    agent = ("TORCHELASTIC_USE_AGENT_STORE", "MASTER_PORT")
-    if rank != 0 or [os.environ.get(name) for name in agent] == ["True", str(port)]:
+    if rank != 0 or _agent_listens_on(port):
         return TCPStore(host, port, timeout=deadline()), rank, ranks
     timeout = deadline()
     try:
@@ -144,10 +147,18 @@ def _store_at(
         listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise RankError(f"rank 0 cannot listen on {addr}:{port}: {error.strerror}") from None
-    store = TCPStore(
-        host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
-    return store, rank, ranks
+    return store_on(listener, timeout), rank, ranks
+
+
+def store_on(listener: socket.socket, timeout: datetime.timedelta, **options: Any) -> TCPStore:
+    """A store's server, which takes the socket over."""
+    host, port = listener.getsockname()[:2]
+    options |= {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    try:
+        return TCPStore(host, port, None, True, timeout, **options)
+    except NotImplementedError:
+        # Before torch 2.8 only its older server takes a socket, and from 2.16 that one is gone.
+        return TCPStore(host, port, None, True, timeout, use_libuv=False, **options)
 
 
 def _start(meet: Callable[[], tuple[Store, int, int]], backend: str | None) -> None:
@@ -157,8 +168,9 @@ def _start(meet: Callable[[], tuple[Store, int, int]], backend: str | None) -> N
         if backend == "nccl" and not (torch.cuda.is_available() and dist.is_nccl_available()):
             raise DeviceError("backend is 'nccl', but torch has no GPU or no NCCL")
         store, rank, ranks = meet()
-        # A group that the user has destroyed leaves its addresses in the store.
-        store = PrefixStore(f"boxps/{next(_starts)}", store)
+        # Dead ranks, and a group that the user has destroyed, leave their addresses in the store.
+        store = PrefixStore("boxps", store)
+        store = PrefixStore(_meeting.fresh_prefix(store, rank, ranks, deadline()), store)
         dist.init_process_group(
             _BACKENDS[backend], store=store, rank=rank, world_size=ranks, timeout=deadline()
         )
