@@ -5,11 +5,13 @@ STANDIN := $(abspath target/standin)
 CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp tests/standin/*.h)
 DEVELOP := VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
+OLDEST := target/oldest
+OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
 .PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-serving bench-ranks fuzz
-.PHONY: test test-rust test-cpu test-standin test-long test-gpu
+.PHONY: test test-rust test-cpu test-standin test-long test-gpu test-oldest
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -44,6 +46,17 @@ test-long: install
 	PROPTEST_CASES=5000 cargo test --locked
 	$(BIN)/pytest --hypothesis-profile=long
 	$(MAKE) test-standin ARGS="-m heavy"
+	$(MAKE) test-oldest
+
+# The tests with the oldest Python and libraries that pyproject.toml allows. It takes another 6 GB.
+test-oldest: $(VENV)/.ready
+	$(OLDEST_PYTHON) -m venv --without-pip $(OLDEST)
+	rm -f $(OLDEST)/*.whl
+	$(BIN)/maturin build --release --locked --quiet --out $(OLDEST)
+	$(BIN)/python tools/oldest.py > $(OLDEST)/requirements.txt
+	$(BIN)/pip --python $(OLDEST) install --quiet --group tests --requirement $(OLDEST)/requirements.txt
+	$(BIN)/pip --python $(OLDEST) install --quiet --force-reinstall --no-deps $(OLDEST)/*.whl
+	$(OLDEST)/bin/pytest $(ARGS)
 
 # Needs a nightly toolchain and cargo-fuzz. Choose as in: make fuzz FUZZ_TARGETS=csv FUZZ_SECONDS=600
 fuzz:
@@ -54,8 +67,9 @@ fuzz:
 
 # A wheel, and those of the test tools, to carry to a machine with a GPU. ARGS goes to pip download.
 dist: $(VENV)/.ready
+	rm -f dist/*.whl
 	$(BIN)/maturin build --release --locked --out dist
-	$(BIN)/python -m pip download --quiet --only-binary :all: --dest dist pytest hypothesis xxhash rich safetensors $(ARGS)
+	$(BIN)/python -m pip download --quiet --only-binary :all: --dest dist --group gpu-carried $(ARGS)
 
 # Needs a real GPU and `make dist`'s folder, but neither Rust nor a network.
 test-gpu:
