@@ -1,25 +1,34 @@
-"""Pull and step on a GPU, against a plain copy and `torch.nn.EmbeddingBag`. Prints JSON.
+"""A whole network on a GPU against the CPU, and pull and step against torch's own. Prints JSON.
 
-`make test-gpu` runs it. It needs only NumPy and torch.
+`make test-gpu` runs it. The cases that tell most come first.
 """
 
 import argparse
 import json
-from collections.abc import Callable
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
 import boxps
-from boxps.torch import Embedding
+from boxps.torch import DNN, Embedding
 
 DIM = 64
 SLOTS = 26
+NETWORK_DIM = 16
+DENSE_COLUMNS = 13
+NETWORK_SWEEPS = 3
 LARGEST_BAG = 20
 DIGITS = 8
 ROUNDS = 7
@@ -32,6 +41,9 @@ PLAN_KERNELS = {
     "total_tiles",
     "scan_tiles",
 }
+
+Figures = dict[str, object]
+Case = tuple[str, Callable[[], Iterator[Figures]]]
 
 
 def draw_keys(kind: str, records: int, vocabulary: int) -> NDArray[np.int64]:
@@ -73,10 +85,63 @@ def plan_share(step: Callable[[], object]) -> float | None:
     return sum(times.get(name, 0) for name in PLAN_KERNELS) / total if total else None
 
 
-def measure(
-    path: Path, keys: NDArray[np.int64], batch_size: int, vocabulary: int, device: torch.device
-) -> dict[str, float | None]:
-    box = boxps.BoxWrapper(DIM, device=device.type)
+def torch_device(box: boxps.BoxWrapper) -> torch.device:
+    """Torch cannot use the stand-in for a GPU."""
+    return torch.device(box.device if torch.cuda.is_available() else "cpu")
+
+
+def clicks(keys: NDArray[np.int64]) -> pa.Table:
+    """The label follows the first slot's key and the first dense column."""
+    random = np.random.default_rng(1)
+    dense = random.standard_normal((DENSE_COLUMNS, len(keys)), np.float32)
+    logits = 2 * (keys[:, 0, 0] % 2) - 2 + dense[0]
+    labels = random.random(len(keys)) < 1 / (1 + np.exp(-logits))
+    columns = {"label": labels.astype(np.float32)}
+    columns |= {f"dense{number}": values for number, values in enumerate(dense)}
+    return pa.table(columns | {f"slot{slot}": keys[:, slot, 0] for slot in range(SLOTS)})
+
+
+def measure_network(table: pa.Table, batch_size: int, device_name: str) -> Iterator[Figures]:
+    """Shuffled sweeps of the ready-made DNN with Adam and an AUC, as a job runs them."""
+    box = boxps.BoxWrapper(NETWORK_DIM, device=device_name)
+    box.init_metric("AucCalculator", "auc")
+    data, device = boxps.BoxPSDataset(box), torch_device(box)
+    data.set_arrow(table)
+    roles = {"dense": table.column_names[1:-SLOTS], "keys": table.column_names[-SLOTS:]}
+    data.update_settings(label="label", batch_size=batch_size, **roles)
+    data.load_into_memory()
+    torch.manual_seed(0)
+    model = DNN(data).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    begin_seconds, reports = seconds(data.begin_pass, device), []
+
+    def sweep() -> None:
+        reports.append(boxps.train_from_dataset(model, data, optimizer))
+
+    data.local_shuffle()
+    first = seconds(sweep, device)
+    yield {"begin_pass_s": begin_seconds, "first_sweep_auc": box.get_metric_msg("auc").auc}
+    later = median(seconds(sweep, device) for _ in range(NETWORK_SWEEPS))
+    end_seconds, last = seconds(data.end_pass, device), reports[-1]
+    yield {
+        "first_sweep_s": first,
+        "step_ms": 1e3 * later / last.batches,
+        "records_per_s": last.records / later,
+        "records_per_s_with_begin_and_end": last.records / (begin_seconds + later + end_seconds),
+        "end_pass_s": end_seconds,
+        "host_ms_by_stage": {name: 1e3 * s / last.batches for name, s in last.seconds.items()},
+    }
+
+
+def measure_table(
+    path: Path,
+    keys: NDArray[np.int64],
+    batch_size: int,
+    options: argparse.Namespace,
+    is_profiled: bool,
+) -> Iterator[Figures]:
+    box = boxps.BoxWrapper(DIM, device=options.device)
+    device = torch_device(box)
     data = boxps.BoxPSDataset(box)
     slots = [boxps.Slot(str(slot)) for slot in range(SLOTS)]
     data.init(use_var=slots, filelist=[path], batch_size=batch_size)
@@ -86,8 +151,20 @@ def measure(
     embedding, batches = Embedding(box), [batch.to(device) for batch in data]
     gradient = torch.randn(batch_size, SLOTS, 1 + DIM, device=device) * 1e-6
 
+    def step() -> None:
+        for batch in batches:
+            # A view, so that autograd can keep it, as it would a gradient fresh from a network.
+            (embedding(batch).view(-1)).backward(gradient.view(-1))
+            embedding.step()
+
+    if is_profiled:
+        step()
+        yield {"plan_share_of_step": plan_share(step) if device.type == "cuda" else None}
+        box.finalize()
+        return
+
     # Its indices are ready on the device, and all slots go in as one feature.
-    bag = torch.nn.EmbeddingBag(vocabulary + 1, DIM, mode="sum", sparse=True, device=device)
+    bag = torch.nn.EmbeddingBag(options.vocabulary + 1, DIM, mode="sum", sparse=True, device=device)
     optimizer = torch.optim.Adagrad(bag.parameters(), 0.05)
     lookups = []
     for part in torch.from_numpy(keys).to(device).view(len(batches), -1, keys.shape[2]):
@@ -102,12 +179,6 @@ def measure(
             for batch in batches:
                 embedding(batch)
 
-    def step() -> None:
-        for batch in batches:
-            # A view, so that autograd can keep it, as it would a gradient fresh from a network.
-            (embedding(batch).view(-1)).backward(gradient.view(-1))
-            embedding.step()
-
     def bag_step() -> None:
         for indices, offsets in lookups:
             optimizer.zero_grad()
@@ -119,41 +190,81 @@ def measure(
         rounds = [{name: seconds(works[name], device) for name in works} for _ in range(1 + ROUNDS)]
     first, *rounds = rounds
     count = np.count_nonzero(keys)
-    figures = {
+    yield {
+        "begin_pass_s": begin_seconds,
         "copy_gb_per_s": 2 * source.nbytes / median(times["copy"] for times in rounds) / 1e9,
         # The copy moves as many bytes as a sweep of pulls writes; with bags, they read more.
         "pull_share_of_copy": median(times["copy"] / times["pull"] for times in rounds),
         "first_step_m_keys_per_s": count / first["step"] / 1e6,
         "step_m_keys_per_s": count / median(times["step"] for times in rounds) / 1e6,
         "step_over_embedding_bag": median(times["bag"] / times["step"] for times in rounds),
-        "plan_share_of_step": plan_share(step) if device.type == "cuda" else None,
     }
-    return figures | {"begin_pass_s": begin_seconds, "end_pass_s": seconds(data.end_pass, device)}
+    yield {"end_pass_s": seconds(data.end_pass, device)}
+
+
+def cases(options: argparse.Namespace, folder: Path) -> list[Case]:
+    sizes = sorted(options.batch_sizes, reverse=True)
+
+    @cache
+    def keys_of(kind: str) -> NDArray[np.int64]:
+        return draw_keys(kind, sizes[0] if kind == "bags" else options.records, options.vocabulary)
+
+    def network(size: int, device: str) -> Iterator[Figures]:
+        return measure_network(clicks(keys_of("zipf")), size, device)
+
+    def table(kind: str, size: int, is_profiled: bool) -> Iterator[Figures]:
+        if not (path := folder / kind).exists():
+            write_multislot(keys_of(kind), path)
+        return measure_table(path, keys_of(kind), size, options, is_profiled)
+
+    def networks(device: str) -> list[Case]:
+        return [(f"dnn on {device}, batch {n}", partial(network, n, device)) for n in sizes]
+
+    def tables(*kinds: str, is_profiled: bool = False) -> list[Case]:
+        pairs = product(kinds, sizes)
+        return [(f"{kind}, batch {n}", partial(table, kind, n, is_profiled)) for kind, n in pairs]
+
+    return [
+        *networks(options.device),
+        *tables("uniform"),
+        *networks("cpu"),
+        *tables("zipf", "bags"),
+        # Last, since the profiler may stay attached and slow each launch.
+        *tables("uniform", "zipf", "bags", is_profiled=True),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", type=torch.device, default="cuda", help="cuda, or cpu to try it"
-    )
+    parser.add_argument("--device", default="cuda", help="cuda, or cpu to try it")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4096, 65536])
     parser.add_argument(
         "--records", type=int, default=1 << 19, help="a multiple of each batch size"
     )
     parser.add_argument("--vocabulary", type=int, default=10_000_000)
-    options, figures = parser.parse_args(), {}
-    with TemporaryDirectory() as folder:
-        for kind in ("uniform", "zipf", "bags"):
-            records = max(options.batch_sizes) if kind == "bags" else options.records
-            keys, path = draw_keys(kind, records, options.vocabulary), Path(folder, kind)
-            write_multislot(keys, path)
-            for size in options.batch_sizes:
-                arguments = path, keys, size, options.vocabulary, options.device
-                figures[f"{kind}, batch {size}"] = measure(*arguments)
+    parser.add_argument("--results-fd", type=int, help="gets each result at once, as a line")
+    options, results = parser.parse_args(), dict[str, Figures]()
     # Uniform keys get no help from a cache, and the largest batch the least hindrance from Python.
-    judged = figures[f"uniform, batch {max(options.batch_sizes)}"]
-    goals_met = {name: bool((judged[name] or 0) >= goal) for name, goal in GOALS.items()}
-    print(json.dumps({**figures, "goals_met": goals_met}))
+    judged = f"uniform, batch {max(options.batch_sizes)}"
+
+    def record(case: str, figures: Figures) -> None:
+        results.setdefault(case, {}).update(figures)
+        if options.results_fd is not None:
+            os.write(options.results_fd, f"{json.dumps({case: figures})}\n".encode())
+        if case == judged and GOALS.keys() <= figures.keys():
+            record("goals_met", {name: figures[name] >= goal for name, goal in GOALS.items()})
+
+    with TemporaryDirectory() as folder:
+        for case, measure in cases(options, Path(folder)):
+            try:
+                for figures in measure():
+                    record(case, figures)
+            except Exception:
+                # The other cases may still have something to tell.
+                record(case, {"error": traceback.format_exc()})
+            torch.cuda.empty_cache()
+    print(json.dumps(results))
+    sys.exit(any("error" in figures for figures in results.values()))
 
 
 if __name__ == "__main__":

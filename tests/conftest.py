@@ -10,15 +10,31 @@ import boxps
 import standin
 from boxps._cli import main
 from helpers import DEVICE, USE_DEVICE, column, multislot_text
+from live_results import LiveResults
 
 _COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("short", max_examples=100, **_COMMON)
 settings.register_profile("long", max_examples=3000, **_COMMON)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--results-fd", type=int, help="gets each result as a line of JSON")
+
+
 def pytest_configure(config):
     settings.load_profile(config.getoption("--hypothesis-profile") or "short")
     exec(USE_DEVICE)
+    if (descriptor := config.getoption("--results-fd")) is not None:
+        config.pluginmanager.register(LiveResults(descriptor))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpu_stays_open():
+    """A GPU's context ends with its last user, and each new wrapper would wait for another."""
+    if DEVICE != "cpu" and not standin.controls():
+        import torch
+
+        torch.zeros(1, device=DEVICE)
 
 
 def pytest_collection_modifyitems(config, items):
