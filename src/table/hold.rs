@@ -14,7 +14,7 @@ use super::update::Update;
 use super::{Bags, Bins, Bitmap, Gradients, RowGroups, Step, Table};
 use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::simd::BURST;
+use crate::simd::{BURST, Intent};
 use crate::threads::{Cancel, lock, write};
 
 /// Keys in one lookup task, and tasks per thread between two rounds of inserts.
@@ -244,16 +244,20 @@ impl Table {
         }
         let held = holds.held_rows(self);
         let still_held = self.map_shards(leftovers.iter().map(Vec::len).sum(), |number| {
-            // SAFETY: with the gate taken and no feed running, nothing else touches a row.
+            // SAFETY: a row is read only once the index shows that it is still this shard's, and
+            // with no pass open the shard's lock covers those.
             let rows = unsafe { self.store.access(self.layout) };
             let mut shard = write(&self.shards[number]);
             let mut still_held = Vec::new();
             for burst in leftovers[number].chunks(BURST) {
-                let unpushed = burst.iter().filter(|entry| !rows.head(entry.row).exists());
-                unpushed.clone().for_each(|entry| shard.index.prefetch(entry.key));
-                for &Reservation { key, row } in unpushed {
-                    // The key may have been pushed and removed since, and its row freed.
-                    if shard.index.find(key) != Some(row) {
+                for entry in burst {
+                    shard.index.prefetch(entry.key);
+                    rows.prefetch_head(Intent::Read, entry.row, 0);
+                }
+                for &Reservation { key, row } in burst {
+                    // The key may have been removed or spilled since. Its row is then free, and
+                    // `bring_into_memory` may be filling it at this moment, for another shard.
+                    if shard.index.find(key) != Some(row) || rows.head(row).exists() {
                         continue;
                     }
                     if held.contains(row) {
