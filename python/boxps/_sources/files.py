@@ -13,6 +13,7 @@ from boxps._sources.header import read_layout
 from boxps._sources.paths import Location
 from boxps._sources.schema import Header, fold
 from boxps._sources.settings import ReadSettings
+from boxps._sources.table_logs import TableFinder
 from boxps._sources.turns import Turns
 from boxps.errors import DataError, StateError
 
@@ -28,6 +29,8 @@ class FileSource:
         self._patterns, self.is_set = patterns or [], patterns is not None
         # A pipe that has been looked into stays open for the load.
         self._peeked: dict[Hashable, _core.Input] = {}
+        # A load looks for its files several times, and above them only once.
+        self._tables = TableFinder()
 
     def format(self) -> str | None:
         return formats.of_files(self._files())
@@ -63,8 +66,11 @@ class FileSource:
         return [(file.absolute(), size) for file, size in sizes]
 
     def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]:
-        inputs = []
-        for number, file in enumerate(self._files()):
+        inputs, search = [], globs.Search(self._tables)
+        files = self._files(search)
+        search.warn()
+        search.warn_of_tables(files)
+        for number, file in enumerate(files):
             if _is_parquet(file, settings):
                 from boxps._sources.parquet import parquet_input
 
@@ -72,17 +78,22 @@ class FileSource:
             else:
                 inputs.append(self._text(file, settings))
         self._peeked.clear()
+        self._tables = TableFinder()
         return inputs
 
-    def _files(self) -> list[Location]:
+    def _files(self, search: globs.Search | None = None) -> list[Location]:
         if not self.is_set:
             raise StateError("the dataset has no files; call set_filelist() first")
-        files = []
+        files, search = [], search or globs.Search(self._tables)
         for pattern in map(paths.locate, self._patterns):
             # The core finds a missing text file itself, in the background.
             is_plain = not (pattern.site or globs.has_wildcard(pattern.path) or pattern.is_folder())
             is_text = formats.of_file(pattern) != "parquet"
-            files += [pattern] if is_plain and is_text else globs.expand([pattern])
+            try:
+                files += [pattern] if is_plain and is_text else search.files(pattern)
+            except DataError:
+                self._tables = TableFinder()
+                raise
         return files
 
     def _text(self, file: Location, settings: ReadSettings) -> _core.Input:

@@ -35,6 +35,11 @@ def of_file(file: Location) -> str | None:
     return _EXTENSIONS.get(extensions[-1]) if extensions else None
 
 
+def has_extension(name: str) -> bool:
+    """Whether it ends as a file of records does."""
+    return name.lower().rpartition(".")[2] in (*_EXTENSIONS, *_COMPRESSIONS, "txt")
+
+
 def is_plain_text(file: Location) -> bool:
     return of_file(file) != "parquet" and file.name.rpartition(".")[2] not in _COMPRESSIONS
 
