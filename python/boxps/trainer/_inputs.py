@@ -43,7 +43,7 @@ def check(job: Job) -> None:
     out = f"{paths.locate(job.out).absolute()}/"
     for folder in (paths.locate(path).absolute() for path in fixed):
         inside = out.removeprefix(f"{folder}/")
-        if inside != out and not inside.startswith((".", "_")):
+        if inside != out and not any(map(globs.is_hidden, inside.split("/"))):
             raise ValueError(f"--out is within {folder}, so its files would be read as input")
 
 
