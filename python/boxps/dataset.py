@@ -15,7 +15,7 @@ from boxps._distributed import inputs
 from boxps._phases import JOIN_PHASE
 from boxps._sources import schema
 from boxps._sources.files import CsvOpener
-from boxps._sources.settings import Bookmark, ReadSettings, UsedSlot
+from boxps._sources.settings import Bookmark, LoadMode, ReadSettings, UsedSlot
 from boxps._sources.turns import Turns
 from boxps.errors import DataWarning, StateError
 from boxps.wrapper import BoxWrapper
@@ -95,7 +95,7 @@ class BoxPSDataset(DatasetSettings):
 
     def load_into_memory(self) -> None:
         """Replaces the records with those of the files, and gives their keys rows."""
-        self.preload_into_memory()
+        self._preload(self._reader(), None)
         try:
             self._wait()
         except BaseException:
@@ -105,7 +105,7 @@ class BoxPSDataset(DatasetSettings):
 
     def preload_into_memory(self) -> None:
         """Starts `load_into_memory` in the background."""
-        self._preload(self._reader(), None)
+        self._preload(self._reader(mode="preload"), None)
 
     def wait_preload_done(self) -> None:
         """Waits for the preload, and raises its error if it had one."""
@@ -200,10 +200,12 @@ class BoxPSDataset(DatasetSettings):
                 for batch in data:
                     ...
         """
-        return self._stream(_arguments.integer("pass_rows", pass_rows, 1))
+        return self._stream(_arguments.integer("pass_rows", pass_rows, 1), mode="passes")
 
-    def _stream(self, pass_rows: int, start: Bookmark | None = None) -> Generator[Self, None, None]:
-        reader = self._reader(start)
+    def _stream(
+        self, pass_rows: int, start: Bookmark | None = None, mode: LoadMode = "awaited"
+    ) -> Generator[Self, None, None]:
+        reader = self._reader(start, mode)
         turn = self._preload(reader, pass_rows)
         spare = _core.BoxPS()
         try:
@@ -284,7 +286,7 @@ class BoxPSDataset(DatasetSettings):
     def _used_slots(self) -> list[UsedSlot]:
         return self._read_settings().used_slots()
 
-    def _reader(self, start: Bookmark | None = None) -> _Reader:
+    def _reader(self, start: Bookmark | None = None, mode: LoadMode = "awaited") -> _Reader:
         settings, hook, box = self._read_settings(), None, self._bind()
         if ids := _events.ids(self._hook_owners(), "records_loaded"):
             _records_hook.check_not_inside()
@@ -294,7 +296,7 @@ class BoxPSDataset(DatasetSettings):
 
         def open_reader() -> _core.Reader:
             turns = Turns(ranks.rank, ranks.count) if is_shared else Turns()
-            opened, csv = source.inputs(settings, turns), CsvOpener(settings)
+            opened, csv = source.inputs(settings, turns, mode), CsvOpener(settings)
             return _core.Reader(opened, settings, csv, hook, start, ranks.native, is_shared)
 
         return _Reader(ranks.together("the opening of a load", open_reader), settings)

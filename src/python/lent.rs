@@ -18,8 +18,8 @@ impl<T> AsRef<[T]> for Lent<T> {
     }
 }
 
-/// Only for the package's own arrays: views of Arrow's immutable buffers, or new ones that nothing
-/// else refers to.
+/// Only for arrays that nothing writes to: the package's own, or views of a user's data while the
+/// user's call waits. A load that outlasts its call is given copies, by `_sources/snapshots.py`.
 pub fn lend<T: Element + Sync + 'static>(array: Bound<'_, PyArray1<T>>) -> PyResult<Shared<T>> {
     // SAFETY: nothing writes to such an array, and its owner is kept for as long as the slice, which
     // is only ever lent out for the life of the `Lent`.

@@ -5,12 +5,10 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, Protocol
 
-from boxps import _core
 from boxps._digest import digest_of_json
 from boxps._distributed.ranks import Ranks
 from boxps._sources import schema
 from boxps._sources.settings import ReadSettings
-from boxps._sources.turns import Turns
 from boxps.errors import DataError
 
 _WHAT = "the start of a load"
@@ -20,8 +18,6 @@ class Source(schema.Source, Protocol):
     def is_empty(self) -> bool: ...
     def identify(self, settings: ReadSettings) -> Sequence[tuple[str, int | None]]:
         """The name and size of each input."""
-
-    def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]: ...
 
 
 def resolve(

@@ -12,7 +12,7 @@ from boxps._sources.folder import open_stream
 from boxps._sources.header import read_layout
 from boxps._sources.paths import Location
 from boxps._sources.schema import Header, fold
-from boxps._sources.settings import ReadSettings
+from boxps._sources.settings import LoadMode, ReadSettings
 from boxps._sources.table_logs import TableFinder
 from boxps._sources.turns import Turns
 from boxps.errors import DataError, StateError
@@ -65,7 +65,7 @@ class FileSource:
         sizes = ((file, info.size if (info := file.info()) else None) for file in self._files())
         return [(file.absolute(), size) for file, size in sizes]
 
-    def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]:
+    def inputs(self, settings: ReadSettings, turns: Turns, mode: LoadMode) -> list[_core.Input]:
         inputs, search = [], globs.Search(self._tables)
         files = self._files(search)
         search.warn()

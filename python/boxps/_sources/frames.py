@@ -2,8 +2,10 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from numbers import Integral, Number
 from typing import Any
@@ -12,17 +14,21 @@ import pyarrow as pa
 
 from boxps import _core
 from boxps._digest import digest_of_json
-from boxps._sources import arrays, formats, tables
+from boxps._sources import arrays, formats, snapshots, tables
 from boxps._sources.picks import Pick, pick_columns
 from boxps._sources.schema import Header
-from boxps._sources.settings import ReadSettings
+from boxps._sources.settings import LoadMode, ReadSettings
 from boxps._sources.turns import Turns
-from boxps.errors import DataError, StateError
+from boxps.errors import DataError, DataWarning, StateError
 
 _ORIGIN = "the Arrow data"
 _PANDAS_ROWS = 16_384
 # By position, since the ranks need not have the same rows in the same batches.
 _SECTION_ROWS = 16_384
+_IN_MEMORY = ("pyarrow", "polars")
+_COMPARED_BYTES = 4096
+_NESTED = (list, tuple, dict)
+_MAX_NESTING = 32
 
 
 @contextmanager
@@ -48,12 +54,25 @@ def _as_column(name: str, values: Any) -> Any:
     # pyarrow would make a record of each letter of a text.
     if values is None or isinstance(values, str | bytes | Number):
         raise TypeError(f"the column {name!r} must be a list, with a value for each record")
+    if str(getattr(values, "dtype", "")) == "object" or isinstance(values, list | tuple):
+        _check_nesting(name, values)
     if not isinstance(values, list | tuple):
         return values
     with suppress(pa.ArrowException, OverflowError):
         return pa.array(values)
     with _converting(f"{_ORIGIN}, column {name!r}"):
         return pa.array(_as_logged(values))
+
+
+def _check_nesting(name: str, values: Collection[Any]) -> None:
+    """pyarrow follows lists to any depth, and the process dies when its stack is full."""
+    for _ in range(_MAX_NESTING):
+        if not any(issubclass(kind, _NESTED) for kind in set(map(type, values))):
+            return
+        # By identity, since a list may hold itself.
+        nested = {id(value): value for value in values if isinstance(value, _NESTED)}.values()
+        values = list(chain.from_iterable(v.values() if isinstance(v, dict) else v for v in nested))
+    raise DataError(f"{_ORIGIN}, column {name!r}: it is nested too deeply", _ORIGIN, slot=name)
 
 
 def _as_logged(value: Any) -> Any:
@@ -91,6 +110,7 @@ class _Pandas:
         self.names = [str(name) for name in self._frame.columns]
 
     def start(self, position: int) -> pa.Array:
+        _check_nesting(self.names[position], self._frame.iloc[: tables.SAMPLE_ROWS, position])
         return self._convert(position, slice(tables.SAMPLE_ROWS), None)
 
     def batches(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
@@ -104,6 +124,7 @@ class _Pandas:
         """That of a column of objects, which a run of nulls would not tell."""
         if (column := self._frame.iloc[:, position]).dtype != object:
             return None
+        _check_nesting(self.names[position], column.to_numpy())
         with _converting(f"{_ORIGIN}, column {self.names[position]!r}"):
             return pa.infer_type(column.to_numpy(), from_pandas=True)
 
@@ -111,6 +132,14 @@ class _Pandas:
         with _converting(f"{_ORIGIN}, column {self.names[position]!r}"):
             array = pa.array(self._frame.iloc[rows, position], kind, from_pandas=True)
         return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _first_bytes(data: Any) -> list[bytes] | None:
+    """Enough of a table's memory to tell that it has been refilled."""
+    if not isinstance(data, pa.Table):
+        return None
+    chunks = (chunk for column in data.columns for chunk in column.chunks[:1])
+    return [bytes(buffer[:_COMPARED_BYTES]) for one in chunks for buffer in one.buffers() if buffer]
 
 
 class ArrowSource:
@@ -128,6 +157,10 @@ class ArrowSource:
         # What has no length is taken to be readable only once.
         self._once: _Stream | None = None if hasattr(self._data, "__len__") else _Stream(self._data)
         self._is_spent = False
+        # Anything else may compute its batches as they are asked for.
+        library = type(self._data).__module__.partition(".")[0]
+        self._is_in_memory = not self._once and (self._is_pandas or library in _IN_MEMORY)
+        self._first_bytes = _first_bytes(self._data)
 
     def format(self) -> str:
         return "parquet"
@@ -151,9 +184,32 @@ class ArrowSource:
         start = digest_of_json([column[: tables.SAMPLE_ROWS].to_pylist() for column in columns])
         return [(f"{_ORIGIN} {start}", 1 if self._once else len(self._data))]
 
-    def inputs(self, settings: ReadSettings, turns: Turns) -> list[_core.Input]:
-        table, picks, positions = self._pick(settings)
+    def inputs(self, settings: ReadSettings, turns: Turns, mode: LoadMode) -> list[_core.Input]:
+        self._warn_if_refilled()
+        read = partial(self._pieces, settings, turns)
+        pieces = read()
         self._is_spent = self._once is not None
+        if mode == "preload" and self._once is None:
+            pieces = snapshots.snapshot(pieces, math.inf, read)
+        elif not self._is_in_memory:
+            # A stream may fill the same arrays for its next batch.
+            pieces = map(snapshots.copied, pieces)
+        elif mode == "passes":
+            pieces = snapshots.snapshot(pieces, snapshots.STREAM_BYTES, read)
+        return [tables.as_input(_ORIGIN, pieces)]
+
+    def _warn_if_refilled(self) -> None:
+        """Later loads are meant to see new values, but for the first that may be a mistake."""
+        at_first, self._first_bytes = self._first_bytes, None
+        if at_first is not None and at_first != _first_bytes(self._data):
+            doubt = (
+                "the arrays have changed since set_arrow(), and are loaded as they are now; to "
+                "load what they held then, give it copies"
+            )
+            warnings.warn(doubt, DataWarning, stacklevel=1)
+
+    def _pieces(self, settings: ReadSettings, turns: Turns) -> Iterator[tables.Piece]:
+        table, picks, positions = self._pick(settings)
         section_rows = _SECTION_ROWS if turns.ranks > 1 else sys.maxsize
 
         def slices() -> Iterator[tables.Piece]:
@@ -172,7 +228,7 @@ class ArrowSource:
                         arrays.to_batch(rows, table.names, picks, _ORIGIN) if is_own else None,
                     )
 
-        return [tables.as_input(_ORIGIN, slices())]
+        return slices()
 
     def _pick(self, settings: ReadSettings) -> tuple[_Stream | _Pandas, list[Pick], list[int]]:
         table = self._open(settings)

@@ -1,7 +1,7 @@
 """How to read records."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from boxps import _arguments, _core
 from boxps._slot import Slot
@@ -14,6 +14,9 @@ MAX_BAD_SHARE = 0.1
 
 # The whole files that have been read, the records of the next, and the digest of those.
 Bookmark = tuple[int, int, int]
+
+# How a load is run: within one call, or beside the user's code as one pass or as many.
+LoadMode = Literal["awaited", "preload", "passes"]
 
 # A model must not run a command. The rest is about one run, or one file's way of writing records.
 _NOT_STORED = {
