@@ -321,12 +321,13 @@ fn csv_lines_that_each_close_a_quote_and_open_another_take_linear_time() {
         has_quotes: true,
         has_empty_records: false,
         header_lines: 0,
+        header_cells: 2,
         split,
     };
     for (end, is_last) in [("", true), ("\"x\n", false)] {
         let mut text = ("5\",\"x\n".repeat(50_000) + end).into_bytes();
         let start = Instant::now();
-        let (rows, ..) = file.find_rows(&mut text, is_last);
+        let (rows, ..) = file.find_rows(&mut text, is_last, usize::MAX);
         assert_eq!(rows.iter().filter(|row| row.fault.is_some()).count(), 50_000);
         assert!(start.elapsed() < Duration::from_secs(5), "it should take milliseconds");
     }

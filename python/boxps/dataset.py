@@ -251,6 +251,11 @@ class BoxPSDataset(DatasetSettings):
                 box._schema, self._on_trial = trial[1], None
             raise
         self._on_trial = None
+        if garbage := self._native.ignored_garbage():
+            (file, size), *others = garbage
+            doubt = f"{file}: the {size:,} bytes after its last gzip member are not gzip"
+            more = f", here and in {len(others)} more file(s)" if others else ""
+            warnings.warn(f"{doubt}, and are left unread{more}", DataWarning, stacklevel=1)
         if trial is not None and (trial[1] is None or trial[1].slots != trial[0].slots):
             for doubt in schema.doubts(trial[0], self._native.nearly_unique_slots):
                 warnings.warn(doubt, DataWarning, stacklevel=1)

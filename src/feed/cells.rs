@@ -201,6 +201,11 @@ impl KeyRule<'_> {
     }
 }
 
+#[cold]
+pub fn too_many_values() -> String {
+    format!("it has more than the limit of {MAX_VALUES} values")
+}
+
 /// Adds cells to one slot of the record that a chunk is being given.
 pub struct SlotWriter {
     /// Its position in the schema.
@@ -321,7 +326,7 @@ impl SlotWriter {
     fn add(&self, cell: Cell<'_>, count: &mut usize, chunk: &mut Chunk) -> Result<(), String> {
         *count += 1;
         if *count > MAX_VALUES {
-            return Err(format!("it has more than the limit of {MAX_VALUES} values"));
+            return Err(too_many_values());
         }
         self.convert(cell, chunk).map_err(|problem| format!("{} {problem}", cell.shown()))
     }

@@ -14,6 +14,9 @@ pub const PADDING: usize = 32;
 
 pub const MAX_LINE_BYTES: usize = 64 << 20;
 
+/// A longer line may never end, so it is an error even where bad lines are skipped.
+pub const MAX_SKIPPED_LINE_BYTES: usize = 1 << 30;
+
 /// In one slot of one record.
 pub const MAX_VALUES: usize = 1 << 20;
 
@@ -106,12 +109,14 @@ pub fn quoted(token: &[u8]) -> String {
     format!("'{}{rest}'", shown.escape_ascii())
 }
 
+/// Bad lines with no record between them. One that is described stands alone.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Rejected {
     /// How many of the chunk's records come before it.
     pub record: u32,
-    /// Counted from 0 within the chunk.
+    /// The first of them, counted from 0 within the chunk.
     pub line: u32,
+    pub count: u32,
     pub fault: Option<Box<Fault>>,
 }
 
@@ -149,7 +154,7 @@ pub struct Chunk {
     /// For a parser's use within a line.
     pub scratch: Vec<[u32; 3]>,
     widths: Widths,
-    skips_bad_lines: bool,
+    pub skips_bad_lines: bool,
 }
 
 /// Where a chunk's text came from.
@@ -167,6 +172,8 @@ pub struct Origin {
     pub bytes: usize,
     /// A line over [`MAX_LINE_BYTES`] came just before the text, and was left out.
     pub is_overlong: bool,
+    /// Those that were ignored after the file's last gzip member.
+    pub garbage_bytes: u64,
 }
 
 impl Default for Origin {
@@ -180,6 +187,7 @@ impl Default for Origin {
             has_rows: false,
             bytes: 0,
             is_overlong: false,
+            garbage_bytes: 0,
         }
     }
 }
@@ -206,14 +214,23 @@ impl Chunk {
             self.records += 1;
             return true;
         };
-        self.drop_partial_record(self.widths);
-        let fault = (self.rejected.len() < EXAMPLES).then_some(fault);
-        self.rejected.push(Rejected {
-            record: self.records as u32,
-            line: self.lines + line,
-            fault,
-        });
+        self.reject(fault, line);
         self.skips_bad_lines
+    }
+
+    #[cold]
+    fn reject(&mut self, fault: Box<Fault>, line: u32) {
+        self.drop_partial_record(self.widths);
+        let (record, line) = (self.records as u32, self.lines + line);
+        let fault = (self.rejected.len() < EXAMPLES).then_some(fault);
+        match self.rejected.last_mut() {
+            Some(last) if last.fault.is_none() && last.record == record => last.count += 1,
+            _ => self.rejected.push(Rejected { record, line, count: 1, fault }),
+        }
+    }
+
+    pub fn records_and_bad_lines(&self) -> usize {
+        self.records + self.rejected.iter().map(|run| run.count as usize).sum::<usize>()
     }
 
     /// Adds the records in `text`, which is whole lines and then [`PADDING`] bytes. Returns the lines.

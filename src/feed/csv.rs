@@ -13,8 +13,11 @@ use crate::error::{Error, Result};
 /// A quote that stays open for longer is taken for a stray one.
 const MAX_QUOTED_BYTES: usize = 16 << 20;
 
-/// The columns of some whole rows, and the number and fault of each row that was left out.
-pub type Splitter = Box<dyn Fn(&[u8]) -> Result<(SourceBatch, Vec<(usize, String)>)> + Send + Sync>;
+/// A longer row has its cells counted before it is split, which takes memory for each of them.
+const LONG_ROW_BYTES: usize = 1 << 20;
+
+/// The columns of some whole rows, or `None` if any has more or fewer cells than the header.
+pub type Splitter = Box<dyn Fn(&[u8]) -> Result<Option<SourceBatch>> + Send + Sync>;
 
 /// Reads a file's header, given its name and its first lines.
 pub type CsvOpener = Arc<dyn Fn(&Path, &[u8]) -> Result<CsvFile> + Send + Sync>;
@@ -26,36 +29,49 @@ pub struct CsvFile {
     pub has_empty_records: bool,
     /// Up to and including the header's.
     pub header_lines: usize,
+    pub header_cells: usize,
     pub split: Splitter,
 }
 
 /// A row that is not blank, with its newline.
 #[derive(Debug)]
 pub struct Row {
-    pub span: Range<usize>,
+    start: u32,
+    end: u32,
     /// Counted from 0.
     pub line: u32,
-    pub fault: Option<&'static str>,
+    pub fault: Option<RowFault>,
 }
 
-const STRAY_QUOTE: &str = "a quote opens a cell and does not close it; if quotes are plain text in \
-                           this file, pass --no-quotes";
+impl Row {
+    pub fn span(&self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowFault {
+    StrayQuote,
+    CarriageReturn,
+    NotUtf8,
+    Uneven,
+}
 
 enum Ending {
-    At(usize, Option<&'static str>),
+    At(usize, Option<RowFault>),
     /// The text ends within quotes.
     Open,
 }
 
 impl CsvFile {
-    /// The rows of `text`, which is whole lines; then the bytes and lines that they cover. Unless it
-    /// `is_last`, that leaves out a row whose quote is still open.
-    pub fn find_rows(&self, text: &mut [u8], is_last: bool) -> (Vec<Row>, usize, u32) {
+    /// At `most` so many rows of `text`, which is whole lines; then the bytes and lines that they
+    /// cover. Unless it `is_last`, that leaves out a row whose quote is still open.
+    pub fn find_rows(&self, text: &mut [u8], is_last: bool, most: usize) -> (Vec<Row>, usize, u32) {
         let (mut rows, mut start, mut line) = (Vec::new(), 0, 0);
         // How far the latest stray quote ran, and whether it was still open there. Any quote that
         // is open at a newline before that would go the same way, and to follow each is quadratic.
         let (mut stray_end, mut stays_open) = (0, false);
-        while start < text.len() {
+        while start < text.len() && rows.len() < most {
             let line_len = |text: &[u8]| {
                 memchr::memchr(b'\n', &text[start..]).map_or(text.len() - start, |end| end + 1)
             };
@@ -63,12 +79,14 @@ impl CsvFile {
             let end = if is_overrun { start + line_len(text) } else { text.len() };
             let mut lines = 1;
             let ending = match self.row_end(&mut text[start..end], &mut lines) {
-                Ending::Open if is_overrun && !stays_open => Ending::At(0, Some(STRAY_QUOTE)),
+                Ending::Open if is_overrun && !stays_open => {
+                    Ending::At(0, Some(RowFault::StrayQuote))
+                }
                 ending => ending,
             };
             let (len, fault) = match ending {
                 Ending::Open if !is_last && text.len() - start < MAX_QUOTED_BYTES => break,
-                Ending::At(len, fault) if fault != Some(STRAY_QUOTE) => (len, fault),
+                Ending::At(len, fault) if fault != Some(RowFault::StrayQuote) => (len, fault),
                 // Only its first line is lost, and not all the rows that the quote ran over.
                 _ => {
                     if !is_overrun {
@@ -78,7 +96,7 @@ impl CsvFile {
                         };
                     }
                     lines = 1;
-                    (line_len(text), Some(STRAY_QUOTE))
+                    (line_len(text), Some(RowFault::StrayQuote))
                 }
             };
             let is_filler = |byte: &u8| match [self.delimiter, b'"'].contains(byte) {
@@ -86,7 +104,7 @@ impl CsvFile {
                 false => byte.is_ascii_whitespace(),
             };
             if fault.is_some() || !text[start..start + len].iter().all(is_filler) {
-                rows.push(Row { span: start..start + len, line, fault });
+                rows.push(Row { start: start as u32, end: (start + len) as u32, line, fault });
             }
             (start, line) = (start + len, line + lines);
         }
@@ -104,7 +122,7 @@ impl CsvFile {
             }
             if byte == b'\r' {
                 if !matches!(text.get(at), Some(b'\r' | b'\n')) {
-                    fault = Some("it has a carriage return inside; lines must end with LF or CRLF");
+                    fault = Some(RowFault::CarriageReturn);
                 }
                 continue;
             }
@@ -127,7 +145,7 @@ impl CsvFile {
             }
             let next = text[at..].iter().find(|byte| !is_space(byte));
             if next.is_some_and(|byte| ![self.delimiter, b'\r', b'\n'].contains(byte)) {
-                return Ending::At(at, Some(STRAY_QUOTE));
+                return Ending::At(at, Some(RowFault::StrayQuote));
             }
         }
         Ending::At(text.len(), fault)
@@ -142,26 +160,24 @@ impl CsvFile {
         chunk: &mut Chunk,
     ) -> Result<()> {
         if str::from_utf8(text).is_err() {
-            for row in
-                rows.iter_mut().filter(|row| str::from_utf8(&text[row.span.clone()]).is_err())
-            {
-                row.fault =
-                    Some("it is not UTF-8; name the file's encoding, as in --encoding cp1252");
+            for row in rows.iter_mut().filter(|row| str::from_utf8(&text[row.span()]).is_err()) {
+                row.fault = Some(RowFault::NotUtf8);
             }
         }
-        let sound =
-            || rows.iter().filter(|row| row.fault.is_none()).map(|row| &text[row.span.clone()]);
-        let (batch, uneven) = match sound().map(<[u8]>::len).sum() {
-            0 => Default::default(),
-            len if len == text.len() => (self.split)(text)?,
-            _ => (self.split)(&sound().collect::<Vec<_>>().concat())?,
+        let mut split = |longer_than| {
+            self.mark_uneven(text, rows, longer_than);
+            let fault = rows.iter().position(|row| row.fault.is_some());
+            let wanted = fault.filter(|_| !chunk.skips_bad_lines).unwrap_or(rows.len());
+            self.split_sound(text, &rows[..wanted])
         };
-        if batch.rows + uneven.len() != sound().count() {
-            return Err(Error::Data(format!(
-                "{}: its rows cannot be told apart",
-                chunk.origin.path.display()
-            )));
-        }
+        // Counting every row's cells beforehand would slow a sound file down.
+        let batch = match split(LONG_ROW_BYTES)? {
+            None => split(0)?,
+            batch => batch,
+        };
+        let batch = batch.ok_or_else(|| {
+            Error::Data(format!("{}: its rows cannot be told apart", chunk.origin.path.display()))
+        })?;
         if batch.rows > 0 {
             columns.check(&batch)?;
         }
@@ -169,23 +185,74 @@ impl CsvFile {
             columns.add_rows(&batch, 0..batch.rows, |row| rows[row].line, chunk);
             return Ok(());
         }
-        let (mut uneven, mut numbers, mut kept) =
-            (uneven.into_iter().peekable(), 0.., 0..batch.rows);
+        let mut kept = 0..batch.rows;
         for row in &*rows {
             let outcome = match row.fault {
-                Some(cause) => Err(Fault::new(None, cause.into())),
-                None => {
-                    match numbers.next().and_then(|number| uneven.next_if(|(at, _)| *at == number))
-                    {
-                        Some((_, cause)) => Err(Fault::new(None, cause)),
-                        None => kept.next().map_or(Ok(()), |at| columns.add(&batch, at, chunk)),
-                    }
-                }
+                Some(fault) => Err(Fault::new(None, self.explain(fault, &text[row.span()]))),
+                None => kept.next().map_or(Ok(()), |at| columns.add(&batch, at, chunk)),
             };
             if !chunk.end_record(outcome, row.line) {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// The rows that have no fault, or `None` if they do not make as many rows of a table.
+    fn split_sound(&self, text: &[u8], rows: &[Row]) -> Result<Option<SourceBatch>> {
+        let sound = || rows.iter().filter(|row| row.fault.is_none()).map(|row| &text[row.span()]);
+        let batch = match sound().map(<[u8]>::len).sum() {
+            0 => Some(SourceBatch::default()),
+            len if len == text.len() => (self.split)(text)?,
+            len => {
+                let mut joined = Vec::with_capacity(len);
+                sound().for_each(|row| joined.extend_from_slice(row));
+                (self.split)(&joined)?
+            }
+        };
+        Ok(batch.filter(|batch| batch.rows == sound().count()))
+    }
+
+    fn mark_uneven(&self, text: &[u8], rows: &mut [Row], longer_than: usize) {
+        for row in rows.iter_mut().filter(|row| row.span().len() > longer_than) {
+            if row.fault.is_none() && self.count_cells(&text[row.span()]) != self.header_cells {
+                row.fault = Some(RowFault::Uneven);
+            }
+        }
+    }
+
+    /// In a row that [`Self::find_rows`] found sound, where a quote counts only at a cell's start.
+    fn count_cells(&self, row: &[u8]) -> usize {
+        let (mut cells, mut start) = (1, 0);
+        let mut is_quoted = false;
+        for at in memchr::memchr2_iter(self.delimiter, b'"', row) {
+            if row[at] == b'"' {
+                // A doubled quote closes the cell and opens it again.
+                is_quoted ^= self.has_quotes && row[start] == b'"';
+            } else if !is_quoted {
+                (cells, start) = (cells + 1, at + 1);
+            }
+        }
+        cells
+    }
+
+    fn explain(&self, fault: RowFault, row: &[u8]) -> String {
+        match fault {
+            RowFault::StrayQuote => {
+                "a quote opens a cell and does not close it; if quotes are plain \
+                                     text in this file, pass --no-quotes"
+                    .into()
+            }
+            RowFault::CarriageReturn => {
+                "it has a carriage return inside; lines must end with LF or CRLF".into()
+            }
+            RowFault::NotUtf8 => {
+                "it is not UTF-8; name the file's encoding, as in --encoding cp1252".into()
+            }
+            RowFault::Uneven => {
+                let (cells, expected) = (self.count_cells(row), self.header_cells);
+                format!("it has {cells} cell(s), and the header has {expected}")
+            }
+        }
     }
 }

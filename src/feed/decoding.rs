@@ -5,7 +5,6 @@ use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 use encoding_rs::{Decoder, DecoderResult, Encoding};
 
 use super::file::Bytes;
-use crate::error::Error;
 
 const DECODED_BYTES: usize = 32 << 10;
 
@@ -17,24 +16,6 @@ impl Read for MacLines {
         let len = self.0.read(buffer)?;
         buffer[..len].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
         Ok(len)
-    }
-}
-
-/// Tells a decoder's own errors from those of what it reads.
-pub struct Decoding<R>(pub &'static str, pub R);
-
-impl<R: Read> Read for Decoding<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.1.read(buffer).map_err(|error| {
-            let is_of_source = error.raw_os_error().is_some()
-                || matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted)
-                || error.get_ref().is_some_and(|inner| inner.is::<Error>());
-            if is_of_source {
-                return error;
-            }
-            let cause = format!("its {} is cut short or damaged: {error}", self.0);
-            io::Error::new(ErrorKind::InvalidData, cause)
-        })
     }
 }
 

@@ -6,15 +6,16 @@
 use std::fs::File;
 use std::io::{self, BufRead, Cursor, Read};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use encoding_rs::Encoding;
-use flate2::read::MultiGzDecoder;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 
 use super::command::{Filter, Stdin};
-use super::decoding::{Decoding, MacLines, Transcoding};
+use super::compression::{Codec, Decompressor, MAGIC_BYTES, refuse_other_codecs};
+use super::decoding::{MacLines, Transcoding};
 use crate::threads::{Cancel, lock};
 
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -48,6 +49,7 @@ pub struct InputFile {
     rest: Opened,
     /// That of the call under way. A file may serve many.
     cancel: Arc<Mutex<Cancel>>,
+    garbage_bytes: Arc<AtomicU64>,
 }
 
 impl InputFile {
@@ -88,24 +90,18 @@ impl InputFile {
                 waiting(output, Some(filter))
             }
         };
-        let mut file = Self { ahead: Cursor::default(), rest, cancel: current };
+        let mut file = Self::new(rest, current);
         let is_named_so = path.extension().is_some_and(|end| end == "gz" || end == "zst");
-        file = match file.peek(4, cancel)? {
-            [0x1f, 0x8b, ..] => {
-                file.through(|bytes| Ok(Decoding("gzip", MultiGzDecoder::new(bytes))))?
-            }
-            // A frame, or one of those that parallel compressors put first.
-            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-                file.through(|bytes| Ok(Decoding("zstd", zstd::Decoder::new(bytes)?)))?
-            }
-            start if start.len() < 4 && is_named_so && transport.command.is_none() => {
-                return Err(io::Error::new(
-                    io::ErrorKind::InvalidData,
-                    "the compressed file is cut short",
-                ));
-            }
-            _ => file,
-        };
+        let start = file.peek(MAGIC_BYTES, cancel)?;
+        if let Some(codec) = Codec::of(start) {
+            let garbage_bytes = Some(Arc::clone(&file.garbage_bytes));
+            file = file.through(|bytes| Decompressor::new(bytes, codec, garbage_bytes))?;
+        } else if start.len() < 4 && is_named_so && transport.command.is_none() {
+            let cause = "the compressed file is cut short";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+        } else {
+            refuse_other_codecs(start)?;
+        }
         if let Some(encoding) = transport.encoding {
             file = file.through(|bytes| Ok(Transcoding::new(bytes, encoding)))?;
         }
@@ -118,7 +114,16 @@ impl InputFile {
 
     /// Bytes that need no decoding.
     pub fn of_text(bytes: Bytes) -> Self {
-        Self { ahead: Cursor::default(), rest: Opened::Other(bytes), cancel: Arc::default() }
+        Self::new(Opened::Other(bytes), Arc::default())
+    }
+
+    fn new(rest: Opened, cancel: Arc<Mutex<Cancel>>) -> Self {
+        Self { ahead: Cursor::default(), rest, cancel, garbage_bytes: Arc::default() }
+    }
+
+    /// Once the file has been read: how many bytes after its last gzip member were ignored.
+    pub fn garbage_bytes(&self) -> u64 {
+        self.garbage_bytes.load(Ordering::Relaxed)
     }
 
     /// The file itself, if it has the very bytes that this gives, and can be read at any offset.
@@ -134,11 +139,7 @@ impl InputFile {
             Opened::Plain(file) => Box::new(self.ahead.chain(file)),
             Opened::Other(rest) => Box::new(self.ahead.chain(rest)),
         };
-        Ok(Self {
-            ahead: Cursor::default(),
-            rest: Opened::Other(Box::new(layer(bytes)?)),
-            cancel: self.cancel,
-        })
+        Ok(Self { ahead: Cursor::default(), rest: Opened::Other(Box::new(layer(bytes)?)), ..self })
     }
 
     /// The first `count` bytes, or all if there are fewer, of a file that has not been read yet.
@@ -205,6 +206,7 @@ impl Read for Waiting {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let cancel = &lock(&self.cancel).clone();
         loop {
+            self.filter.as_mut().map_or(Ok(()), Filter::trim_stderr)?;
             // On macOS, only a read finds that a named pipe's last writer has gone.
             if !(becomes_readable(&self.file, cancel)? || self.needs_no_poll) {
                 continue;

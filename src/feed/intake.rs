@@ -24,6 +24,10 @@ use crate::threads::{Cancel, lock};
 /// The chunks in a section of a plain file.
 const SECTION_CHUNKS: usize = 4;
 
+/// A piece of a CSV has at most one row for so many of a chunk's bytes. Otherwise all the rows
+/// that a stray quote has held back would come at once.
+const ROW_BYTES: usize = 8;
+
 /// What ends with a batch.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Ending {
@@ -107,8 +111,10 @@ struct Text {
     lines: Option<Lines>,
     /// It is known from the first lines that are not blank.
     dialect: Option<Dialect>,
-    /// A row whose quote is still open.
+    /// A row whose quote is still open, or the rows that the latest piece had no room for.
     carried: Vec<u8>,
+    /// In that case, whether the file has ended. No more is read until those rows are out.
+    pause: Option<bool>,
     /// This rank's, if the file is cut into any.
     sections: Option<Sections>,
     is_before_last_section: bool,
@@ -237,14 +243,20 @@ impl Intake {
                         (section.is_first, !section.is_last);
                 }
                 let Some(lines) = &mut open.lines else { return Ok(None) };
-                lines.read(text, origin, cancel).map_err(Error::file(&path))?;
+                match open.pause.take() {
+                    Some(has_ended) => {
+                        text.clear();
+                        origin.ends_file = has_ended;
+                    }
+                    None => lines.read(text, origin, cancel).map_err(Error::file(&path))?,
+                }
                 if origin.ends_file && open.is_before_last_section {
                     (origin.ends_file, origin.ends_section, open.lines) = (false, true, None);
                 }
                 if open.dialect.is_none() && !text.trim_ascii_start().is_empty() {
                     open.dialect = Some(self.choose(&path, text)?);
                 }
-                Ok(Some(cut(open.dialect.clone(), text, &mut open.carried, origin.ends_file)))
+                Ok(Some(open.cut(text, origin, self.chunk_bytes.div_ceil(ROW_BYTES))))
             }
         }
     }
@@ -327,26 +339,27 @@ impl Intake {
     }
 }
 
-fn cut(
-    dialect: Option<Dialect>,
-    text: &mut Vec<u8>,
-    carried: &mut Vec<u8>,
-    is_last: bool,
-) -> Piece {
-    match dialect {
-        None => Piece::Blank(memchr::memchr_iter(b'\n', text).count() as u32),
-        Some(Dialect::Lines(parser)) => {
-            text.extend_from_slice(&[b'\n'; PADDING]);
-            Piece::Lines(parser)
-        }
-        Some(Dialect::Csv(file)) => {
-            if !carried.is_empty() {
-                carried.append(text);
-                std::mem::swap(carried, text);
+impl Text {
+    fn cut(&mut self, text: &mut Vec<u8>, origin: &mut Origin, most_rows: usize) -> Piece {
+        match self.dialect.clone() {
+            None => Piece::Blank(memchr::memchr_iter(b'\n', text).count() as u32),
+            Some(Dialect::Lines(parser)) => {
+                text.extend_from_slice(&[b'\n'; PADDING]);
+                Piece::Lines(parser)
             }
-            let (rows, len, lines) = file.find_rows(text, is_last);
-            carried.extend(text.drain(len..));
-            Piece::Csv(file, rows, lines)
+            Some(Dialect::Csv(file)) => {
+                if !self.carried.is_empty() {
+                    self.carried.append(text);
+                    std::mem::swap(&mut self.carried, text);
+                }
+                let (rows, len, lines) = file.find_rows(text, origin.ends_file, most_rows);
+                self.carried.extend_from_slice(&text[len..]);
+                text.truncate(len);
+                if rows.len() == most_rows && !self.carried.is_empty() {
+                    self.pause = Some(std::mem::take(&mut origin.ends_file));
+                }
+                Piece::Csv(file, rows, lines)
+            }
         }
     }
 }

@@ -12,6 +12,11 @@ use crate::error::{BadLine, Error, Result};
 /// So few bad lines are skipped whatever their share.
 const FEW_BAD_LINES: u64 = 20;
 
+/// A pass of nothing but bad lines would never end. So their share is also checked after each so
+/// many of them, and once so much text has gone by without a record.
+const CHECKED_BAD_LINES: u64 = 1 << 20;
+const CHECKED_BYTES: u64 = 64 << 20;
+
 /// How far the output has got, and its rules.
 #[derive(Default)]
 pub(super) struct Position {
@@ -39,6 +44,8 @@ pub(super) struct Output<'a> {
     /// The records of the pass so far, and the most that it may have.
     len: usize,
     limit: usize,
+    /// The text since the last chunk that had a record.
+    bytes_without_record: u64,
 }
 
 impl<'a> Output<'a> {
@@ -50,7 +57,7 @@ impl<'a> Output<'a> {
     ) -> Self {
         let (records, limit) =
             (Records::new(Arc::clone(schema), recycled), limit.unwrap_or(usize::MAX));
-        Self { position, records, runs: Vec::new(), len: 0, limit }
+        Self { position, records, runs: Vec::new(), len: 0, limit, bytes_without_record: 0 }
     }
 
     pub fn room(&self) -> usize {
@@ -89,7 +96,13 @@ impl<'a> Output<'a> {
                     position.digest.wrapping_add(digest(chunk, widths, start..end, first));
             }
         }
-        self.records.text_bytes += std::mem::take(&mut chunk.origin.bytes) as u64;
+        let bytes = std::mem::take(&mut chunk.origin.bytes) as u64;
+        self.records.text_bytes += bytes;
+        self.bytes_without_record =
+            if chunk.records == 0 { self.bytes_without_record + bytes } else { 0 };
+        if let garbage @ 1.. = std::mem::take(&mut chunk.origin.garbage_bytes) {
+            self.records.skipped.garbage.push((chunk.origin.path.display().to_string(), garbage));
+        }
         (self.len, position.record) = (self.len + count, end);
         position.bookmark.records += count as u64;
         let is_used_up = end == chunk.records && position.rejected == chunk.rejected.len();
@@ -100,6 +113,9 @@ impl<'a> Output<'a> {
                 position.bookmark =
                     Bookmark { files: position.bookmark.files + 1, ..Bookmark::default() };
             }
+        }
+        if self.bytes_without_record > CHECKED_BYTES {
+            self.check_bad_share()?;
         }
         Ok(is_used_up)
     }
@@ -127,12 +143,15 @@ impl<'a> Output<'a> {
     }
 
     fn reject(&mut self, chunk: &Chunk, rejected: &Rejected) -> Result<()> {
-        // A pass of nothing but bad lines would never end.
-        if (self.records.skipped.count + 1).is_multiple_of(1 << 20) {
+        let before = self.records.skipped.count;
+        let after = before + u64::from(rejected.count);
+        // At the same counts, however the lines were cut into chunks.
+        for round in before / CHECKED_BAD_LINES..after / CHECKED_BAD_LINES {
+            self.records.skipped.count = (round + 1) * CHECKED_BAD_LINES - 1;
             self.check_bad_share()?;
         }
         let skipped = &mut self.records.skipped;
-        skipped.count += 1;
+        skipped.count = after;
         let Some(fault) = rejected.fault.as_ref().filter(|_| skipped.examples.len() < EXAMPLES)
         else {
             return Ok(());

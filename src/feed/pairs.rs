@@ -1,10 +1,11 @@
 //! The formats whose lines are tokens with colons: PaddleRec's two, libsvm and libffm.
 
 use std::collections::{BTreeMap, HashMap};
+use std::iter::repeat;
 use std::sync::Arc;
 
-use super::cells::{Cell, CellOptions, SlotWriter};
-use super::chunk::{Chunk, Fault, LineParser, MAX_LINE_BYTES, first_line, quoted};
+use super::cells::{Cell, CellOptions, SlotWriter, too_many_values};
+use super::chunk::{Chunk, Fault, LineParser, MAX_LINE_BYTES, MAX_VALUES, first_line, quoted};
 use super::{Prefix, Schema};
 use crate::error::{Result, require};
 
@@ -30,14 +31,20 @@ impl Notation {
         matches!(self, Self::Libsvm | Self::Libffm)
     }
 
-    /// Each slot in these lines, and how many values it has where it first occurs.
-    pub fn slots_in(self, text: &[u8]) -> BTreeMap<String, usize> {
+    /// Each slot in these lines, and how many values it has where it first occurs. It stops once
+    /// there are more than `most`.
+    pub fn slots_in(self, text: &[u8], most: usize) -> BTreeMap<String, usize> {
         let mut slots = BTreeMap::new();
-        for (number, line) in text.split(|&byte| byte == b'\n').enumerate() {
-            // A line that will be refused must not add a slot.
-            for (slot, ..) in self.tokens(line).collect::<Result<Vec<_>, _>>().unwrap_or_default() {
-                let (first, count) = slots.entry(slot).or_insert((number, 0));
-                *count += usize::from(*first == number);
+        let lines = text.split(|&byte| byte == b'\n').enumerate();
+        // A line that will be refused must not add a slot.
+        let sound = lines.filter(|(_, line)| self.tokens(line).all(|token| token.is_ok()));
+        let tokens =
+            sound.flat_map(|(number, line)| self.tokens(line).flatten().zip(repeat(number)));
+        for ((slot, ..), number) in tokens {
+            let (first, count) = slots.entry(slot).or_insert((number, 0));
+            *count += usize::from(*first == number);
+            if slots.len() > most {
+                break;
             }
         }
         let named = |(slot, (_, count))| (String::from_utf8_lossy(slot).into(), count);
@@ -142,13 +149,22 @@ impl Pairs {
         })
     }
 
+    /// Refuses a line that is over the limit before all of its cells have been collected.
+    #[cold]
+    fn check_counts(&self, cells: &[[u32; 3]]) -> Result<(), Box<Fault>> {
+        let mut counts = vec![0; self.writers.len()];
+        cells.iter().for_each(|cell| counts[cell[0] as usize] += 1);
+        let over = self.writers.iter().zip(counts).find(|&(_, count)| count > MAX_VALUES);
+        over.map_or(Ok(()), |(writer, _)| Err(Fault::new(writer.slot, too_many_values())))
+    }
+
     fn add(
         &self,
         line: &[u8],
         cells: &mut Vec<[u32; 3]>,
         chunk: &mut Chunk,
     ) -> Result<(), Box<Fault>> {
-        let mut last = 0;
+        let (mut last, mut next_count) = (0, MAX_VALUES);
         for token in self.notation.tokens(line) {
             let (name, value, weight) = token.map_err(|word| {
                 Fault::new(
@@ -176,6 +192,10 @@ impl Pairs {
             {
                 let start = text.as_ptr().addr() - line.as_ptr().addr();
                 cells.push([writer, start, start + text.len()].map(|number| number as u32));
+            }
+            if cells.len() > next_count {
+                self.check_counts(cells)?;
+                next_count += MAX_VALUES;
             }
         }
         cells.sort_unstable();

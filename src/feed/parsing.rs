@@ -134,8 +134,11 @@ impl Parsing {
             }
             // However far a rank gets, the passes are the same.
             let (mut backlog, mut fresh, start) = (relay.backlog(), Vec::new(), Instant::now());
+            // These are reported at once, since they may end the load.
+            let mut has_only_bad_lines = false;
             while backlog.is_none_or(|records| records < output.room().div_ceil(ranks))
                 && relay.failure.is_none()
+                && !has_only_bad_lines
                 && !self.is_spent()
                 && start.elapsed() < REPORT_PERIOD
             {
@@ -145,7 +148,8 @@ impl Parsing {
                     relay.failure = Some(error);
                     None
                 }) {
-                    backlog = Some(backlog.unwrap_or(0) + chunk.records);
+                    backlog = Some(backlog.unwrap_or(0) + chunk.records_and_bad_lines());
+                    has_only_bad_lines |= chunk.records == 0 && !chunk.rejected.is_empty();
                     fresh.push(chunk);
                 }
             }

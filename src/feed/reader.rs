@@ -150,6 +150,7 @@ fn add_up_reports(records: &mut Records, ranks: &Ranks) -> Result<()> {
         records.text_bytes += bytes;
         records.skipped.count += skipped.count;
         records.skipped.examples.extend(skipped.examples);
+        records.skipped.garbage.extend(skipped.garbage);
     }
     records.skipped.examples.truncate(EXAMPLES);
     Ok(())

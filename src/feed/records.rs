@@ -9,12 +9,14 @@ use crate::buffer::Buffer;
 use crate::error::{BadLine, Result};
 use crate::threads::Cancel;
 
-/// The bad lines that were passed over on request.
+/// The bad lines that were passed over on request, and what else was left unread.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Skipped {
     pub count: u64,
     /// The first few.
     pub examples: Vec<BadLine>,
+    /// The files that had garbage after their last gzip member, and its bytes.
+    pub garbage: Vec<(String, u64)>,
 }
 
 /// One column for each kind of slot. A record's cells lie together in each, in declared order,

@@ -20,6 +20,7 @@ struct Summary {
     lines: u32,
     rejected: Vec<Rejected>,
     bytes: usize,
+    garbage_bytes: u64,
     /// Whether it starts its file, ends it, ends a section, and has rows.
     flags: [bool; 4],
 }
@@ -57,9 +58,9 @@ impl Relay {
         self.file >= self.paths.len()
     }
 
-    /// The records that this rank has parsed ahead, or `None` if it has no chunk at all.
+    /// The records and bad lines that this rank has parsed ahead, or `None` if it has no chunk at all.
     pub fn backlog(&self) -> Option<usize> {
-        self.queues[self.ranks.rank()].iter().map(|chunk| chunk.records).reduce(|a, b| a + b)
+        self.queues[self.ranks.rank()].iter().map(Chunk::records_and_bad_lines).reduce(|a, b| a + b)
     }
 
     /// The next chunk, if it has been announced.
@@ -110,7 +111,9 @@ impl Summary {
             chunk.origin;
         let (flags, rejected) =
             ([starts_file, ends_file, ends_section, has_rows], chunk.rejected.clone());
-        Self { file, records: chunk.records, lines: chunk.lines, rejected, bytes, flags }
+        let (records, lines, garbage_bytes) =
+            (chunk.records, chunk.lines, chunk.origin.garbage_bytes);
+        Self { file, records, lines, rejected, bytes, garbage_bytes, flags }
     }
 
     fn into_chunk(self, paths: &[Arc<Path>]) -> Chunk {
@@ -126,6 +129,7 @@ impl Summary {
             has_rows,
             bytes,
             is_overlong: false,
+            garbage_bytes: self.garbage_bytes,
         };
         (chunk.records, chunk.lines, chunk.rejected) = (self.records, self.lines, self.rejected);
         chunk.is_foreign = true;

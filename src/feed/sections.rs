@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
+use super::chunk::MAX_SKIPPED_LINE_BYTES;
 use super::file::InputFile;
 use crate::threads::Cancel;
 
@@ -36,7 +37,9 @@ impl Sections {
         }
         self.next += self.step;
         let first = self.line_start(start, end, cancel)?;
-        let len = if first == end { 0 } else { self.line_start(end, self.size, cancel)? - first };
+        // A line that goes on for longer ends the load.
+        let limit = self.size.min(end + MAX_SKIPPED_LINE_BYTES as u64);
+        let len = if first == end { 0 } else { self.line_start(end, limit, cancel)? - first };
         let mut file = self.file.try_clone()?;
         file.seek(SeekFrom::Start(first))?;
         let file = InputFile::of_text(Box::new(file.take(len)));

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::chunk::{MAX_LINE_BYTES, Origin, PADDING};
+use super::chunk::{MAX_LINE_BYTES, MAX_SKIPPED_LINE_BYTES, Origin, PADDING};
 use super::file::InputFile;
 use crate::threads::Cancel;
 
@@ -12,14 +12,14 @@ pub struct Lines {
     file: InputFile,
     /// The start of a line whose end has not been read yet.
     carried: Vec<u8>,
-    /// The rest of a line that was over the limit is still to be thrown away.
-    is_in_overlong_line: bool,
+    /// What has been thrown away of a line that is over the limit, until its end comes.
+    overlong_bytes: Option<usize>,
     chunk_bytes: usize,
 }
 
 impl Lines {
     pub fn new(file: InputFile, chunk_bytes: usize) -> Self {
-        Self { file, carried: Vec::new(), is_in_overlong_line: false, chunk_bytes }
+        Self { file, carried: Vec::new(), overlong_bytes: None, chunk_bytes }
     }
 
     /// Fills `text` with whole lines, and completes their origin.
@@ -30,6 +30,7 @@ impl Lines {
         cancel: &Cancel,
     ) -> io::Result<()> {
         origin.ends_file = !self.read_lines(text, origin, cancel)?;
+        origin.garbage_bytes = if origin.ends_file { self.file.garbage_bytes() } else { 0 };
         if origin.starts_file && text.starts_with(BYTE_ORDER_MARK) {
             text.drain(..BYTE_ORDER_MARK.len());
         }
@@ -53,9 +54,13 @@ impl Lines {
             let has_more = count == self.chunk_bytes;
             let line_end = memchr::memchr(b'\n', &text[old_len..]).map(|end| old_len + end);
             let becomes_overlong = line_end.unwrap_or(text.len()) > MAX_LINE_BYTES;
-            if self.is_in_overlong_line || becomes_overlong {
+            if self.overlong_bytes.is_some() || becomes_overlong {
+                let len = self.overlong_bytes.unwrap_or(0) + line_end.unwrap_or(text.len());
+                if len > MAX_SKIPPED_LINE_BYTES {
+                    return Err(endless_line());
+                }
                 origin.is_overlong = becomes_overlong;
-                self.is_in_overlong_line = line_end.is_none();
+                self.overlong_bytes = line_end.is_none().then_some(len);
                 text.drain(..line_end.map_or(text.len(), |end| end + 1));
             } else if has_more && line_end.is_none() {
                 continue;
@@ -69,4 +74,10 @@ impl Lines {
             return Ok(has_more);
         }
     }
+}
+
+fn endless_line() -> io::Error {
+    let limit = MAX_SKIPPED_LINE_BYTES >> 30;
+    let cause = format!("a line has not ended after {limit} GiB, which is too long to skip");
+    io::Error::new(io::ErrorKind::InvalidData, cause)
 }

@@ -153,6 +153,11 @@ impl BoxPs {
         Ok((end.files, end.records, end.digest))
     }
 
+    /// The files of the latest load that had garbage after their gzip, and its bytes.
+    fn ignored_garbage(&self, py: Python<'_>) -> PyResult<Vec<(String, u64)>> {
+        Ok(py.detach(|| self.0.report())?.skipped.garbage)
+    }
+
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let report = py.detach(|| self.0.report())?;
         let examples = report.skipped.examples.iter().map(ToString::to_string);

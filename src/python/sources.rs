@@ -22,7 +22,8 @@ use crate::threads::lock;
 /// `open` is `sources.delimited.Opener`.
 pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
     Arc::new(move |path, head| {
-        let (delimiter, has_quotes, has_empty_records, header_lines, split): (
+        let (delimiter, has_quotes, has_empty_records, header_lines, header_cells, split): (
+            _,
             _,
             _,
             _,
@@ -37,13 +38,10 @@ pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
             call_back(
                 &split,
                 |py| (PyBytes::new(py, text),).into_pyobject(py),
-                |parts| {
-                    let (batch, uneven) = parts.extract()?;
-                    Ok((take_batch(batch)?, uneven))
-                },
+                |batch| batch.extract::<Option<_>>()?.map(take_batch).transpose(),
             )
         });
-        Ok(CsvFile { delimiter, has_quotes, has_empty_records, header_lines, split })
+        Ok(CsvFile { delimiter, has_quotes, has_empty_records, header_lines, header_cells, split })
     })
 }
 
@@ -109,9 +107,14 @@ impl Input {
 
 /// Empty unless the format is one of pairs.
 #[pyfunction]
-pub fn slots_in(py: Python<'_>, name: &str, text: &[u8]) -> PyResult<BTreeMap<String, usize>> {
+pub fn slots_in(
+    py: Python<'_>,
+    name: &str,
+    text: &[u8],
+    most: usize,
+) -> PyResult<BTreeMap<String, usize>> {
     Ok(match format(name)? {
-        Format::Pairs(notation) => py.detach(|| notation.slots_in(text)),
+        Format::Pairs(notation) => py.detach(|| notation.slots_in(text, most)),
         _ => BTreeMap::new(),
     })
 }

@@ -17,7 +17,7 @@ fn text_array(cells: &[impl AsRef<[u8]>]) -> Array {
 }
 
 /// Stands in for pyarrow: a quote counts only at a cell's start, and either CR or LF ends a row.
-fn split(text: &[u8], delimiter: u8, has_quotes: bool) -> (SourceBatch, Vec<(usize, String)>) {
+fn split(text: &[u8], delimiter: u8, has_quotes: bool) -> Option<SourceBatch> {
     let (mut rows, mut row, mut cell) = (Vec::new(), Vec::new(), Vec::new());
     let (mut bytes, mut is_quoted, mut is_new) = (text.iter().copied().peekable(), false, true);
     while let Some(byte) = bytes.next() {
@@ -35,14 +35,12 @@ fn split(text: &[u8], delimiter: u8, has_quotes: bool) -> (SourceBatch, Vec<(usi
             _ => cell.push(byte),
         }
     }
-    let uneven = (0..rows.len()).filter(|&number| rows[number].len() != 3);
-    let uneven = uneven.map(|number| (number, "it is uneven".into())).collect();
-    rows.retain(|row| row.len() == 3);
     let column = |at: usize| {
         let cells: Vec<_> = rows.iter().map(|row| &row[at]).collect();
         SourceColumn { array: text_array(&cells), lists: None }
     };
-    (SourceBatch::new(rows.len(), (0..3).map(column).collect()), uneven)
+    let is_even = rows.iter().all(|row| row.len() == 3);
+    is_even.then(|| SourceBatch::new(rows.len(), (0..3).map(column).collect()))
 }
 
 pub fn csv(bytes: &[u8]) {
@@ -50,7 +48,14 @@ pub fn csv(bytes: &[u8]) {
     let (delimiter, has_quotes) = (dice.pick(b",\t; "), dice.below(4) < 3);
     let file = move || {
         let split = Box::new(move |text: &[u8]| Ok(split(text, delimiter, has_quotes)));
-        CsvFile { delimiter, has_quotes, has_empty_records: false, header_lines: 1, split }
+        CsvFile {
+            delimiter,
+            has_quotes,
+            has_empty_records: false,
+            header_lines: 1,
+            header_cells: 3,
+            split,
+        }
     };
     let slots = vec![Slot::keys("a"), Slot::dense_floats("x", 1), Slot::keys("b")];
     let mut options = ReadOptions::new(Format::Table, slots);
@@ -76,16 +81,16 @@ pub fn csv(bytes: &[u8]) {
 
     let mut text = [&dice.ruin(text)[..], b"\n"].concat();
     let parsed = division.read_and_compare(|| input(&text), &options);
-    let (rows, len, lines) = file().find_rows(&mut text, true);
+    let (rows, len, lines) = file().find_rows(&mut text, true, usize::MAX);
     let newlines = |text: &[u8]| text.iter().filter(|&&byte| byte == b'\n').count() as u32;
     assert_eq!((len, lines), (text.len(), newlines(&text)));
     assert_eq!(parsed.records.len() + parsed.skipped, rows.len());
     let is_filler = |byte: &u8| byte.is_ascii_whitespace() || [delimiter, b'"'].contains(byte);
     let mut end = 0;
     for row in rows {
-        assert!(text[end..row.span.start].iter().all(is_filler), "a row is lost");
-        assert_eq!(row.line, newlines(&text[..row.span.start]));
-        end = row.span.end;
+        assert!(text[end..row.span().start].iter().all(is_filler), "a row is lost");
+        assert_eq!(row.line, newlines(&text[..row.span().start]));
+        end = row.span().end;
     }
     assert!(text[end..].iter().all(is_filler), "the last row is lost");
 }

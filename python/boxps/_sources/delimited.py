@@ -1,7 +1,6 @@
 """Splits runs of a CSV's rows into columns. The core finds the rows, and calls on many threads."""
 
 import codecs
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.csv
@@ -25,32 +24,21 @@ class Splitter:
             column_types=wanted, include_columns=list(wanted), check_utf8=False
         )
 
-    def __call__(self, text: bytes) -> tuple[arrays.Batch, list[tuple[int, str]]]:
-        """Also returns the number and the fault of each row that it has left out."""
-        uneven = []
-
-        def leave_out(row: Any) -> str:
-            cause = (
-                f"it has {row.actual_columns} cell(s), and the header has {row.expected_columns}"
-            )
-            uneven.append((row.number - 1, cause))
-            return "skip"
-
+    def __call__(self, text: bytes) -> arrays.Batch | None:
+        """`None` if a row has more or fewer cells than the header. The core then finds which."""
         # Within a file this is part of a cell, and pyarrow would drop it.
         text = b"\n" + text if text.startswith(codecs.BOM_UTF8) else text
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(text),
-            pyarrow.csv.ReadOptions(
-                column_names=self._names, use_threads=False, block_size=len(text) + 1
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._layout.delimiter,
-                quote_char='"' if self._has_quotes else False,
-                invalid_row_handler=leave_out,
-            ),
-            self._conversion,
+        reading = pyarrow.csv.ReadOptions(
+            column_names=self._names, use_threads=False, block_size=len(text) + 1
         )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self._layout.delimiter, quote_char='"' if self._has_quotes else False
+        )
+        try:
+            table = pyarrow.csv.read_csv(pa.BufferReader(text), reading, parsing, self._conversion)
+        except pa.ArrowInvalid:
+            return None
         if not table.num_rows:
-            return arrays.EMPTY, uneven
+            return arrays.EMPTY
         (batch,) = table.combine_chunks().to_batches()
-        return arrays.to_batch(batch, self._names, self._picks, self._layout.header.origin), uneven
+        return arrays.to_batch(batch, self._names, self._picks, self._layout.header.origin)

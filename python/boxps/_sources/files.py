@@ -9,16 +9,15 @@ from typing import Any
 from boxps import _core
 from boxps._sources import formats, globs, paths, remote
 from boxps._sources.folder import open_stream
-from boxps._sources.header import read_layout
+from boxps._sources.header import HEADER_BYTES, read_layout
 from boxps._sources.paths import Location
-from boxps._sources.schema import Header, fold
+from boxps._sources.schema import MAX_INFERRED_SLOTS, Header, fold
 from boxps._sources.settings import LoadMode, ReadSettings
 from boxps._sources.table_logs import TableFinder
 from boxps._sources.turns import Turns
 from boxps.errors import DataError, StateError
 
-# How far into the first file the columns, or the slots of a format of pairs, are looked for.
-_HEADER_BYTES = 2 << 20
+# How far into the first file the slots of a format of pairs are looked for.
 _SLOTS_BYTES = 16 << 20
 
 
@@ -46,7 +45,7 @@ class FileSource:
             if settings.format in formats.PAIRS:
                 header = _slots_of_pairs(file, self._head(file, _SLOTS_BYTES, settings), settings)
             else:
-                layout = read_layout(str(file), self._head(file, _HEADER_BYTES, settings), settings)
+                layout = read_layout(str(file), self._head(file, HEADER_BYTES, settings), settings)
                 header = layout.header if layout else None
             if header is not None:
                 return header
@@ -126,7 +125,7 @@ def _is_parquet(file: Location, settings: ReadSettings) -> bool:
 def _slots_of_pairs(file: Location, head: bytes, settings: ReadSettings) -> Header | None:
     if not head.strip():
         return None
-    if not (counts := _core.slots_in(str(settings.format), head)):
+    if not (counts := _core.slots_in(str(settings.format), head, MAX_INFERRED_SLOTS)):
         message = f"{file}: none of its first lines is in the {settings.format} format"
         raise DataError(message, str(file))
     widths = {fold(name): count for name, count in counts.items()}
@@ -139,12 +138,12 @@ class CsvOpener:
 
     settings: ReadSettings
 
-    def __call__(self, origin: str, head: bytes) -> tuple[int, bool, bool, int, Any]:
+    def __call__(self, origin: str, head: bytes) -> tuple[int, bool, bool, int, int, Any]:
         from boxps._sources.delimited import Splitter
 
         if (layout := read_layout(origin, head, self.settings)) is None:
             raise DataError(f"{origin}: there is no header in its first lines", origin)
         settings, names = self.settings, map(fold, layout.header.names)
         has_no_label = settings.unlabelled and fold(settings.unread_label or "label") not in names
-        split = Splitter(layout, settings)
-        return ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, split
+        split, cells = Splitter(layout, settings), len(layout.header.names)
+        return ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, cells, split

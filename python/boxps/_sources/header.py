@@ -10,6 +10,9 @@ from boxps._sources.schema import Header, fold
 from boxps._sources.settings import ReadSettings
 from boxps.errors import DataError
 
+# How far into a file its header is looked for.
+HEADER_BYTES = 2 << 20
+
 _DELIMITERS = ",\t;|"
 _SAMPLE_LINES = 30
 _CRITEO_FIELDS = range(15, 41)
@@ -17,9 +20,6 @@ _ENCODING = "name its encoding, as in --encoding"
 _OTHER_FILES = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): f"it is not UTF-8; {_ENCODING} utf-16",
     (b"PAR1",): "it is Parquet; pass --format parquet",
-    (b"PK\3\4",): "it is a zip archive or a spreadsheet; unpack it, or save it as CSV",
-    (b"BZh91AY",): "it is compressed with bzip2; pass --pipe-command bzcat",
-    (b"\xfd7zXZ",): "it is compressed with xz; pass --pipe-command xzcat",
 }
 
 
@@ -47,13 +47,15 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
         start, delimiter = _next_filled(lines, start + 1), delimiter or named[1]
     if start >= len(lines):
         return None
-    sample = [line.rstrip("\r") + "\n" for line in lines[start : start + _SAMPLE_LINES]]
+    sample = [line[:HEADER_BYTES].rstrip("\r") + "\n" for line in lines[start:][:_SAMPLE_LINES]]
     if "\0" in sample[0]:
         raise refuse(f"it is not UTF-8 text; if it is text, {_ENCODING} utf-16le", start + 1)
     if "\ufffd" in sample[0] and "\ufffd".encode() not in head:
         raise refuse(f"it is not UTF-8; {_ENCODING} cp1252", start + 1)
     if "\r" in sample[0]:
         raise refuse("it has a carriage return inside; lines must all end alike", start + 1)
+    if len(sample[0]) >= HEADER_BYTES - len(codecs.BOM_UTF8):
+        raise refuse("this is too long for a header", start + 1)
     rows_by = {one: _rows(sample, one, settings.quotes) for one in delimiter or _DELIMITERS}
     delimiter = max(rows_by, key=lambda one: _fit(rows_by[one]))
     if not (rows := rows_by[delimiter]):

@@ -12,6 +12,9 @@ from boxps._sources.globs import has_wildcard
 from boxps._sources.settings import ROLES, ReadSettings
 from boxps.errors import DataError, StateError
 
+# More than this is a file of another format, or one line that never ends.
+MAX_INFERRED_SLOTS = 100_000
+
 _SHOWN_NAMES = 12
 # Labels and floats as PaddleRec's samples name them.
 _LABELS = {
@@ -157,6 +160,12 @@ def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
 
 
 def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
+    if len(header.names) > MAX_INFERRED_SLOTS:
+        raise DataError(
+            f"{header.origin}: read as {settings.format}, it has more than {MAX_INFERRED_SLOTS:,} "
+            "slots; check its --format, or declare the slots to read",
+            header.origin,
+        )
     # A column without a name is a dataframe's index, or follows a last delimiter.
     names = [name.strip() for name in header.names if name.strip()]
     if settings.format in formats.PAIRS:
