@@ -151,6 +151,17 @@ def test_a_missing_shard_or_a_cut_archive_is_no_smaller_model(model):
     assert len(table) == 0
 
 
+def test_an_archive_may_end_with_zeros_but_not_with_unread_rows(model):
+    file = model / "000" / "part-000-00001"
+    text, rows = file.read_bytes(), new_table().import_paddle(model)
+    file.unlink()
+    file.with_suffix(".gz").write_bytes(gzip.compress(text) + bytes(512))
+    assert new_table().import_paddle(model) == rows
+    file.with_suffix(".gz").write_bytes(gzip.compress(text) + text)
+    with pytest.raises(boxps.CheckpointError, match="not a member"):
+        new_table().import_paddle(model)
+
+
 def test_a_round_trip_through_parquet_keeps_every_bit(tmp_path):
     config = boxps.Config(optimizer=optim.Adam(), embedx_threshold=0.2)
     box, other = (boxps.BoxWrapper(3, 2, config=config) for _ in "ab")

@@ -5,10 +5,9 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use flate2::read::MultiGzDecoder;
-
 use super::{Accessor, PaddleFormat, Widths};
 use crate::error::{BadLine, Error, Result};
+use crate::feed::{Codec, Decompressor};
 use crate::saving::import::{Foreign, Importer};
 use crate::table::{Table, Whole};
 use crate::threads::{Cancel, lock};
@@ -83,8 +82,12 @@ impl Parser<'_> {
     ) -> Result<[u64; 2]> {
         let file = File::open(path).map_err(Error::file(path))?;
         let is_gzip = path.extension().is_some_and(|extension| extension == "gz");
-        let source: Box<dyn Read> =
-            if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+        let source: Box<dyn Read> = match is_gzip {
+            true => {
+                Box::new(Decompressor::new(file, Codec::Gzip, None).map_err(Error::file(path))?)
+            }
+            false => Box::new(file),
+        };
         let (mut source, mut importer) = (BufReader::new(source), Importer::new(self.whole));
         let (mut text, mut numbers, mut counts) = (Vec::new(), Default::default(), [0, 0]);
         for line in 1.. {
