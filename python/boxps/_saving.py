@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from boxps import _arguments, _core
 from boxps._distributed.ranks import ALONE, Ranks
-from boxps._sources.folder import is_manifest, open_folder
+from boxps._sources.folder import is_manifest, join_folder, open_folder
 from boxps._sources.paths import AnyPath, Location, locate
 from boxps.errors import CheckpointError
 
@@ -74,11 +74,8 @@ def for_writing(path: AnyPath | Location, ranks: Ranks = ALONE) -> Iterator[_cor
     with ExitStack() as stack:
 
         def enter() -> _core.Folder:
-            if not (ranks.is_first or locate(path).is_folder()):
-                raise CheckpointError(
-                    f"{locate(path)}: the folder must be one that all ranks share"
-                )
-            folder = open_folder(locate(path, "the folder"), ranks.is_first)
+            place = locate(path, "the folder")
+            folder = open_folder(place, True) if ranks.is_first else join_folder(place)
             return stack.enter_context(closing(folder))
 
         locked = ranks.together("locking a folder", lambda: enter() if ranks.is_first else None)

@@ -8,12 +8,13 @@ use pyo3::types::PyBytes;
 
 use super::callback::call_back;
 use super::stream::{io_error, stream};
-use crate::storage::{Folder, NewFile};
+use crate::storage::{Folder, LatestCommit, NewFile};
 
 /// `operate` is `sources.folder.RemoteFolder`: it takes the name of an operation, and two of files.
 pub struct RemoteFolder {
     pub name: PathBuf,
     pub operate: Py<PyAny>,
+    pub latest_commit: Option<LatestCommit>,
 }
 
 impl RemoteFolder {
@@ -46,7 +47,8 @@ impl Folder for RemoteFolder {
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        self.ask("create", [name, ""], |write| Ok(Box::new(Upload(write.unbind())) as _))
+        let write = self.ask("create", [name, ""], |write| Ok(write.unbind()))?;
+        Ok(Box::new(Upload { write, is_open: true }))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -61,15 +63,26 @@ impl Folder for RemoteFolder {
     fn sync(&self) -> io::Result<()> {
         Ok(())
     }
+
+    fn is_exclusive(&self) -> bool {
+        false
+    }
+
+    fn latest_commit(&self) -> Option<&LatestCommit> {
+        self.latest_commit.as_ref()
+    }
 }
 
-/// A function that writes bytes, and given none closes the file.
-struct Upload(Py<PyAny>);
+struct Upload {
+    /// A function that writes bytes, and given none closes the file.
+    write: Py<PyAny>,
+    is_open: bool,
+}
 
 impl Upload {
     fn send(&self, bytes: Option<&[u8]>) -> io::Result<()> {
         call_back(
-            &self.0,
+            &self.write,
             |py| (bytes.map(|bytes| PyBytes::new(py, bytes)),).into_pyobject(py),
             |_| Ok(()),
         )
@@ -89,6 +102,17 @@ impl Write for Upload {
 
 impl NewFile for Upload {
     fn sync(&mut self) -> io::Result<()> {
+        self.is_open = false;
         self.send(None)
+    }
+}
+
+impl Drop for Upload {
+    /// pyarrow cannot abort one. Its destructor would finish it later, with the GIL held, and after
+    /// the draft had tried to remove the file.
+    fn drop(&mut self) {
+        if self.is_open {
+            let _ = self.send(None);
+        }
     }
 }

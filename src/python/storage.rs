@@ -12,7 +12,7 @@ use super::gil::{LONG, interruptible};
 use super::remote::RemoteFolder;
 use crate::error::{Error, Result};
 use crate::saving::Extras;
-use crate::storage::{self, LocalFolder, Notes};
+use crate::storage::{self, LatestCommit, LocalFolder, Notes};
 use crate::threads::lock;
 
 #[pyclass(module = "boxps._core", frozen)]
@@ -34,8 +34,9 @@ impl Folder {
     }
 
     #[staticmethod]
-    fn remote(name: PathBuf, operate: Py<PyAny>) -> Self {
-        Self(Mutex::new(Some(Arc::new(RemoteFolder { name, operate }))))
+    fn remote(name: PathBuf, operate: Py<PyAny>, for_writing: bool) -> Self {
+        let latest_commit = for_writing.then(LatestCommit::default);
+        Self(Mutex::new(Some(Arc::new(RemoteFolder { name, operate, latest_commit }))))
     }
 
     fn close(&self) {

@@ -7,7 +7,8 @@ use std::thread;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::manifest::{Unreadable, hex, manifest_name, manifest_number};
+use super::listing::{Listing, manifest_name};
+use super::manifest::{Unreadable, hex};
 use super::{FileEntry, Folder, Manifest};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
@@ -23,7 +24,7 @@ pub struct Commit {
     pub manifest: Manifest,
 }
 
-fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+pub(super) fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
         io::ErrorKind::NotFound => Error::checkpoint(path, "the file is missing"),
         _ => Error::unreadable(path)(cause),
@@ -34,13 +35,18 @@ fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::checkpoint(path, format!("the file is damaged: {cause}"))
 }
 
+pub(super) fn read_manifest(folder: &dyn Folder, number: u64) -> Result<Vec<u8>> {
+    let (name, mut bytes) = (manifest_name(number), Vec::new());
+    let file = folder.open(&name).map(|file| file.take(MAX_MANIFEST_BYTES as u64));
+    file.and_then(|mut file| file.read_to_end(&mut bytes))
+        .map_err(unreadable(&folder.path().join(name)))?;
+    Ok(bytes)
+}
+
 impl Commit {
     /// The numbers of the folder's commits, oldest first.
     pub fn numbers(folder: &dyn Folder) -> Result<Vec<u64>> {
-        let names = folder.list().map_err(unreadable(folder.path()))?;
-        let mut numbers: Vec<_> = names.iter().filter_map(|name| manifest_number(name)).collect();
-        numbers.sort_unstable();
-        Ok(numbers)
+        Listing::of(folder).map(|listing| listing.commits)
     }
 
     /// The commit of that number, or the latest. A damaged one is never passed over for an older.
@@ -55,19 +61,17 @@ impl Commit {
             let cause = format!("there is no commit {number}; those kept are {numbers:?}");
             return Err(Error::checkpoint(folder.path(), cause));
         }
-        Self::unless_too_new(folder, number)?
+        Self::decode(folder, number, &read_manifest(&**folder, number)?)?
     }
 
     /// The outer error says that a newer boxps wrote it, and the inner one that it is damaged.
-    pub(super) fn unless_too_new(folder: &Arc<dyn Folder>, number: u64) -> Result<Result<Self>> {
-        let (name, mut bytes) = (manifest_name(number), Vec::new());
-        let (path, most) = (folder.path().join(&name), MAX_MANIFEST_BYTES as u64);
-        if let Err(cause) =
-            folder.open(&name).and_then(|file| file.take(most).read_to_end(&mut bytes))
-        {
-            return Ok(Err(unreadable(&path)(cause)));
-        }
-        match Manifest::decode(&bytes) {
+    pub(super) fn decode(
+        folder: &Arc<dyn Folder>,
+        number: u64,
+        bytes: &[u8],
+    ) -> Result<Result<Self>> {
+        let path = folder.path().join(manifest_name(number));
+        match Manifest::decode(bytes) {
             Ok(manifest) => Ok(Ok(Self { folder: Arc::clone(folder), number, manifest })),
             Err(Unreadable::Damaged(cause)) => Ok(Err(damaged(&path, cause))),
             Err(Unreadable::TooNew(cause)) => {

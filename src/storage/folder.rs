@@ -1,13 +1,14 @@
 //! The few operations that a commit needs of a folder, and a local disk's version of them.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
+use super::LatestCommit;
+use super::lock::FolderLock;
 use crate::error::{Error, Result};
-use crate::threads::Process;
 
 const UNCACHED_BYTES: u64 = 16 << 20;
 
@@ -15,16 +16,21 @@ const UNCACHED_BYTES: u64 = 16 << 20;
 pub trait Folder: Send + Sync {
     /// For messages.
     fn path(&self) -> &Path;
+    /// A failure is an error, and never an empty or a short list.
     fn list(&self) -> io::Result<Vec<String>>;
     fn size(&self, name: &str) -> io::Result<u64>;
     fn open(&self, name: &str) -> io::Result<Box<dyn Read + Send>>;
     /// Fails if the name is taken.
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>>;
-    /// Atomic.
+    /// The new name has the whole file or is absent. Fails if the old one has been removed.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
     /// Makes the names durable.
     fn sync(&self) -> io::Result<()>;
+    /// Whether a lock makes it certain that there is no other writer.
+    fn is_exclusive(&self) -> bool;
+    /// `None` unless it was opened for writing.
+    fn latest_commit(&self) -> Option<&LatestCommit>;
 }
 
 pub trait NewFile: Write + Send {
@@ -80,36 +86,25 @@ impl NewFile for Streamed {
 
 pub struct LocalFolder {
     path: PathBuf,
-    /// The lock is on the folder itself, so it leaves no file behind and dies with its process.
-    lock: Option<(File, Process)>,
+    /// Only for writing.
+    lock: Option<FolderLock>,
+    latest_commit: Option<LatestCommit>,
 }
 
 impl LocalFolder {
     pub fn for_reading(path: &Path) -> Result<Self> {
         path.metadata().map_err(Error::file(path))?;
-        Ok(Self { path: path.to_owned(), lock: None })
+        Ok(Self { path: path.to_owned(), lock: None, latest_commit: None })
     }
 
     /// Creates the folder if need be, and shuts out other writers until this is dropped.
     pub fn for_writing(path: &Path) -> Result<Self> {
-        let handle = create_folder(path).and_then(|()| File::open(path));
-        let handle = handle.map_err(Error::unwritable(path))?;
-        match handle.try_lock() {
-            Ok(()) => Ok(Self { path: path.to_owned(), lock: Some((handle, Process::current())) }),
-            Err(TryLockError::WouldBlock) => {
-                Err(Error::checkpoint(path, "the folder is locked by another writer"))
-            }
-            Err(TryLockError::Error(cause)) => Err(Error::unwritable(path)(cause)),
+        let lock = create_folder(path).and_then(|()| FolderLock::acquire(path));
+        let lock = lock.map_err(Error::unwritable(path))?;
+        if lock.is_none() {
+            return Err(Error::checkpoint(path, "the folder is locked by another writer"));
         }
-    }
-}
-
-impl Drop for LocalFolder {
-    fn drop(&mut self) {
-        // Closing is not enough, since a forked child may have the handle too.
-        if let Some((handle, _)) = self.lock.as_ref().filter(|(_, owner)| owner.is_current()) {
-            let _ = handle.unlock();
-        }
+        Ok(Self { path: path.to_owned(), lock, latest_commit: Some(LatestCommit::default()) })
     }
 }
 
@@ -136,6 +131,10 @@ impl Folder for LocalFolder {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        // A listing that ran beside another writer's rename may have shown neither of its names.
+        if self.path.join(to).try_exists()? {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        }
         fs::rename(self.path.join(from), self.path.join(to))
     }
 
@@ -145,6 +144,14 @@ impl Folder for LocalFolder {
 
     fn sync(&self) -> io::Result<()> {
         sync_folder(&self.path)
+    }
+
+    fn is_exclusive(&self) -> bool {
+        self.lock.as_ref().is_some_and(FolderLock::is_certain)
+    }
+
+    fn latest_commit(&self) -> Option<&LatestCommit> {
+        self.latest_commit.as_ref()
     }
 }
 

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::listing::data_number;
+
 const FORMAT: &str = "boxps";
 const VERSION: u64 = 1;
 
@@ -197,34 +199,9 @@ impl Manifest {
         }
         let manifest: Self = serde_json::from_str(commit.get())?;
         // This also keeps a manifest from naming anything outside its folder.
-        if let Some(file) = manifest.files().find(|file| !is_data_name(&file.name)) {
+        if let Some(file) = manifest.files().find(|file| data_number(&file.name).is_none()) {
             return Err(Unreadable::Damaged(format!("{:?} is not a data file's name", file.name)));
         }
         Ok(manifest)
     }
-}
-
-pub(super) fn manifest_name(number: u64) -> String {
-    format!("manifest-{number:08}.json")
-}
-
-pub(super) fn manifest_number(name: &str) -> Option<u64> {
-    let number = name.strip_prefix("manifest-")?.strip_suffix(".json")?.parse().ok()?;
-    (name == manifest_name(number)).then_some(number)
-}
-
-pub(super) fn data_name(number: u64, token: u64, part: usize, extension: &str) -> String {
-    format!("{number:08}-{token:016x}-{part}.{extension}")
-}
-
-/// Only such files are ever deleted, so a user's own are safe in the same folder.
-pub(super) fn is_data_name(name: &str) -> bool {
-    let rebuilt = || {
-        let (stem, extension) = name.split_once('.')?;
-        let [number, token, part] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
-        let token = u64::from_str_radix(token, 16).ok()?;
-        let is_known = ["rows", "keys", "safetensors", "tmp"].contains(&extension);
-        is_known.then_some(data_name(number.parse().ok()?, token, part.parse().ok()?, extension))
-    };
-    rebuilt().is_some_and(|rebuilt| rebuilt == name)
 }

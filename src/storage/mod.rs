@@ -7,17 +7,24 @@ compile_error!("stored records are little-endian, and are read and written as th
 mod commit;
 mod draft;
 mod folder;
+mod listing;
+mod lock;
 mod manifest;
+mod publish;
+mod retire;
 mod scratch;
+mod series;
 
 use std::hash::{BuildHasher, RandomState};
 
 pub use commit::Commit;
-pub use draft::{Draft, Series};
+pub use draft::Draft;
 pub use folder::{Folder, LocalFolder, NewFile};
 pub(crate) use folder::{create_folder, sync_file, sync_folder};
+pub use listing::LatestCommit;
 pub use manifest::{Clock, Column, Exports, FileEntry, Kind, Layer, Manifest, Notes, TableEntry};
 pub use scratch::{Scratch, ScratchFile};
+pub use series::Series;
 
 /// Differs on every call, in every process.
 pub fn random_token() -> u64 {

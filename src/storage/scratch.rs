@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::lock::FolderLock;
 use super::random_token;
 use crate::error::{Error, Result};
 use crate::threads::{Process, lock};
@@ -19,7 +20,7 @@ const EXTENSION: &str = "spill";
 /// A private folder within the user's, which several tables and processes may share.
 pub struct Scratch {
     path: PathBuf,
-    lock: Mutex<File>,
+    lock: Mutex<Option<FolderLock>>,
     process: Process,
     files: AtomicU64,
     pub bytes_read: AtomicU64,
@@ -38,7 +39,7 @@ impl Scratch {
             }
             let path =
                 std::path::absolute(parent)?.join(format!("{PREFIX}{:016x}", random_token()));
-            create_locked(&path).map(|lock| (path, lock.into()))
+            create_locked(&path).map(|lock| (path, Some(lock).into()))
         };
         let (path, lock) = create().map_err(Error::file(parent))?;
         let [files, bytes_read, bytes_written] = Default::default();
@@ -50,7 +51,8 @@ impl Scratch {
         // A load must be able to replace a table whose folder has been wiped.
         let mut handle = lock(&self.lock);
         if !self.path.exists() {
-            *handle = create_locked(&self.path).map_err(Error::file(&self.path))?;
+            *handle = None;
+            *handle = Some(create_locked(&self.path).map_err(Error::file(&self.path))?);
         }
         let number = self.files.fetch_add(1, Ordering::Relaxed);
         let path = self.path.join(format!("{number}.{EXTENSION}"));
@@ -62,26 +64,34 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if self.process.is_current() {
+            *lock(&self.lock) = None;
             let _ = fs::remove_dir(&self.path);
         }
     }
 }
 
-fn create_locked(folder: &Path) -> io::Result<File> {
+fn create_locked(folder: &Path) -> io::Result<FolderLock> {
     fs::create_dir_all(folder)?;
-    let handle = File::open(folder)?;
-    handle.lock().map(|()| handle)
+    FolderLock::acquire(folder)?.ok_or(io::ErrorKind::ResourceBusy.into())
 }
 
 fn remove_if_abandoned(folder: &Path) -> io::Result<()> {
-    let lock = File::open(folder)?;
-    lock.try_lock()?;
-    let mut files: Vec<_> = fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
-    files.retain(|file| file.extension().is_some_and(|extension| extension == EXTENSION));
-    files.iter().try_for_each(fs::remove_file)?;
+    let spill_files = || -> io::Result<Vec<PathBuf>> {
+        let files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+        Ok(files.filter(|file| file.extension().is_some_and(|it| it == EXTENSION)).collect())
+    };
     // An empty one may be so new that its owner has yet to lock it.
-    let age = lock.metadata()?.modified()?.elapsed().unwrap_or_default();
-    if files.is_empty() && age < Duration::from_secs(60) { Ok(()) } else { fs::remove_dir(folder) }
+    let age = folder.metadata()?.modified()?.elapsed().unwrap_or_default();
+    if age < Duration::from_secs(60) && spill_files()?.is_empty() {
+        return Ok(());
+    }
+    // On a share, its owner may be alive on another machine.
+    let Some(lock) = FolderLock::acquire(folder)?.filter(FolderLock::is_certain) else {
+        return Ok(());
+    };
+    spill_files()?.iter().try_for_each(fs::remove_file)?;
+    drop(lock);
+    fs::remove_dir(folder)
 }
 
 /// Opened anew for each call, since a large table has more files than a process may keep open.

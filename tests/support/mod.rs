@@ -7,7 +7,7 @@ use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use boxps::storage::{Folder, NewFile};
+use boxps::storage::{Folder, LatestCommit, NewFile};
 use boxps::table::{Fields, Table};
 use boxps::threads::Cancel;
 
@@ -182,6 +182,14 @@ impl Folder for Disk {
             (state.synced_names, state.unsynced) = (state.names.clone(), Vec::new());
             Ok(())
         })
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
+    }
+
+    fn latest_commit(&self) -> Option<&LatestCommit> {
+        None
     }
 }
 

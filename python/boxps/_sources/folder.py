@@ -1,7 +1,8 @@
 """Reads and writes remote files for the core, and moves folders of commits."""
 
-import errno
+import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,23 @@ def open_folder(folder: Location, for_writing: bool) -> _core.Folder:
     try:
         if for_writing:
             _create(folder.site, folder)
-        elif not folder.is_folder():
+        elif not (folder.files() or folder.is_folder()):
             raise missing(str(folder))
     except FileNotFoundError:
         raise
     except OSError as error:
         raise CheckpointError(f"{folder}: {error.strerror}") from None
-    return _core.Folder.remote(str(folder), _RemoteFolder(folder.site, folder))
+    return _core.Folder.remote(str(folder), _RemoteFolder(folder.site, folder), for_writing)
+
+
+def join_folder(folder: Location) -> _core.Folder:
+    """For a rank that writes beside the one that has opened it for writing."""
+    # A bucket's folder may not exist before its first file. The commit checks that it is shared.
+    if folder.site is not None and folder.site.is_bucket:
+        return _core.Folder.remote(str(folder), _RemoteFolder(folder.site, folder), False)
+    if not folder.is_folder():
+        raise CheckpointError(f"{folder}: the folder must be one that all ranks share")
+    return open_folder(folder, False)
 
 
 def is_manifest(file: Location) -> bool:
@@ -39,9 +50,9 @@ def move(folder: Location, parent: Location) -> None:
         return
     _create(site, parent / folder.name)
     with site.reach(folder.path) as files:
-        for file in sorted(folder.children(), key=is_manifest):
+        # The emptied folder stays: pyarrow would delete along with it whatever came meanwhile.
+        for file in sorted(folder.files(), key=is_manifest):
             files.move(site.inside(file.path), site.inside((parent / folder.name / file.name).path))
-        files.delete_dir(site.inside(folder.path))
 
 
 def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
@@ -57,8 +68,22 @@ def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
 
 
 def _create(site: Site, folder: Location) -> None:
-    if not folder.is_folder():
+    """Also finds out, before any work is done, whether a new folder can be written."""
+    if folder.files():
+        return
+    if not site.is_bucket:
         with site.reach(folder.path) as files:
+            files.create_dir(site.inside(folder.path))
+        return
+    # `create_dir` writes a marker for every ancestor, which a policy limited to a prefix refuses.
+    # On S3, deleting a file writes the marker of its own folder alone.
+    probe = site.inside((folder / f".boxps-{secrets.token_hex(8)}").path)
+    with site.reach(folder.path) as files:
+        files.open_output_stream(probe).close()
+        files.delete_file(probe)
+    if site.is_gcs:
+        # Only a server of the first release needs them, to see the folder.
+        with suppress(OSError), site.reach(folder.path) as files:
             files.create_dir(site.inside(folder.path))
 
 
@@ -72,7 +97,7 @@ class _RemoteFolder:
     def __call__(self, operation: str, name: str, new_name: str) -> Any:
         site, file, target = self.site, self.folder / name, self.folder / new_name
         if operation == "list":
-            return [child.name for child in Location(site, self.folder.path).children()]
+            return [child.name for child in Location(site, self.folder.path).files()]
         if operation == "size":
             if (info := file.info()) is None:
                 raise missing(str(file))
@@ -81,9 +106,6 @@ class _RemoteFolder:
             return open_stream(site, file.path)
         if operation == "create":
             return self._upload(file.path)
-        # There is no lock, but this catches nearly every second writer.
-        if operation == "rename" and target.info() is not None:
-            raise FileExistsError(errno.EEXIST, "another process is writing to this folder")
         with site.reach(file.path) as files:
             if operation == "rename":
                 return files.move(site.inside(file.path), site.inside(target.path))

@@ -4,19 +4,13 @@ import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from boxps import _arguments
-from boxps._sources import remote
+from boxps._sources import listing, remote
+from boxps._sources.listing import Info as Info
 
 AnyPath: TypeAlias = str | os.PathLike[str]
-
-
-class Info(NamedTuple):
-    is_folder: bool
-    # It changes whenever the file may have. A pipe has none.
-    stamp: str | None
-    size: int
 
 
 @dataclass(frozen=True)
@@ -43,11 +37,11 @@ class Location:
         return str(self).rstrip("/") if self.site else str(Path(self.path).resolve())
 
     def info(self) -> Info | None:
-        """`None` if nothing is there."""
+        """`None` if nothing is there. If that cannot be found out, it raises `OSError`."""
         if self.listed is not None:
             return self.listed
         if self.site is not None:
-            return _remote_info(_ask(self.site, self.path, self.site.inside(self.path)))
+            return listing.info(self.site, self.path)
         try:
             found = Path(self.path).stat()
         except (FileNotFoundError, NotADirectoryError):
@@ -60,29 +54,21 @@ class Location:
         return (info := self.info()) is not None and info.is_folder
 
     def children(self) -> list["Location"]:
-        """In name order. There are none unless it is a folder."""
-        if not self.is_folder():
-            return []
+        """In name order. There are none unless it is a folder; a failure raises `OSError`."""
+        return self._list(with_folders=True)
+
+    def files(self) -> list["Location"]:
+        """The children that are not folders. GCS finds folders only by listing all below them."""
+        return [child for child in self._list(with_folders=False) if not child.is_folder()]
+
+    def _list(self, with_folders: bool) -> list["Location"]:
         if self.site is None:
-            return [self / name for name in sorted(p.name for p in Path(self.path).iterdir())]
-        from pyarrow.fs import FileSelector
-
-        entries = _ask(self.site, self.path, FileSelector(self.site.inside(self.path)))
-        return [
-            Location(self.site, (self / entry.base_name).path, _remote_info(entry))
-            for entry in sorted(entries, key=lambda entry: entry.base_name)
-        ]
-
-
-def _ask(site: remote.Site, path: str, question: Any) -> Any:
-    with site.reach(path) as files:
-        return remote.interruptibly(lambda: files.get_file_info(question))
-
-
-def _remote_info(entry: Any) -> Info | None:
-    if entry.type.name == "NotFound":
-        return None
-    return Info(not entry.is_file, f"{entry.size}:{entry.mtime_ns}", entry.size or 0)
+            names = [child.name for child in Path(self.path).iterdir()] if self.is_folder() else []
+            return [self / name for name in sorted(names)]
+        if self.listed is not None and not self.listed.is_folder:
+            return []
+        entries = listing.entries(self.site, self.path, with_folders)
+        return [Location(self.site, (self / name).path, info) for name, info in entries]
 
 
 def locate(path: AnyPath | Location, name: str = "the path") -> Location:

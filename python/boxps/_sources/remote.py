@@ -49,9 +49,17 @@ class Site:
     def __str__(self) -> str:
         return f"{self.scheme}://{self.host}"
 
+    @property
+    def is_bucket(self) -> bool:
+        return self.scheme in _BUCKETS
+
+    @property
+    def is_gcs(self) -> bool:
+        return self.scheme in ("gs", "gcs")
+
     def inside(self, path: str) -> str:
         """As pyarrow names it."""
-        return (self.host + path).rstrip("/") if self.scheme in _BUCKETS else path or "/"
+        return (self.host + path).rstrip("/") if self.is_bucket else path or "/"
 
     @contextmanager
     def reach(self, path: str) -> Iterator[Any]:

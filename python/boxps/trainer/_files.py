@@ -11,13 +11,12 @@ from boxps._sources.paths import Location
 
 def read(file: Location) -> bytes:
     """A file that is not there is empty."""
-    try:
-        if (site := file.site) is None:
-            return Path(file.path).read_bytes()
-        with site.reach(file.path) as files, files.open_input_stream(site.inside(file.path)) as src:
-            return bytes(src.read())
-    except FileNotFoundError:
+    if file.info() is None:
         return b""
+    if (site := file.site) is None:
+        return Path(file.path).read_bytes()
+    with site.reach(file.path) as files, files.open_input_stream(site.inside(file.path)) as source:
+        return bytes(source.read())
 
 
 def write(file: Location, content: bytes) -> None:

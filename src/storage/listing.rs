@@ -1,0 +1,88 @@
+//! The names of a folder's files, and what one listing of them shows.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use super::Folder;
+use super::commit::unreadable;
+use crate::error::{Error, Result};
+use crate::threads::lock;
+
+/// The extension of a manifest that has not been committed.
+pub(super) const STAGED: &str = "tmp";
+
+pub(super) fn manifest_name(number: u64) -> String {
+    format!("manifest-{number:08}.json")
+}
+
+fn manifest_number(name: &str) -> Option<u64> {
+    let number = name.strip_prefix("manifest-")?.strip_suffix(".json")?.parse().ok()?;
+    (name == manifest_name(number)).then_some(number)
+}
+
+pub(super) fn data_name(number: u64, token: u64, part: usize, extension: &str) -> String {
+    format!("{number:08}-{token:016x}-{part}.{extension}")
+}
+
+/// The commit that wrote it, if it is a data file. Only those are ever deleted, so a user's own
+/// files are safe in the same folder.
+pub(super) fn data_number(name: &str) -> Option<u64> {
+    let (stem, extension) = name.split_once('.')?;
+    let [number, token, part] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
+    let (number, token) = (number.parse().ok()?, u64::from_str_radix(token, 16).ok()?);
+    let is_known = ["rows", "keys", "safetensors", STAGED].contains(&extension);
+    (is_known && name == data_name(number, token, part.parse().ok()?, extension)).then_some(number)
+}
+
+/// The latest commit that a writer has found in its folder or made there. It lets a job that keeps
+/// the folder open notice another's commit, where no lock has kept that out.
+#[derive(Default)]
+pub struct LatestCommit(Mutex<Option<u64>>);
+
+impl LatestCommit {
+    pub(super) fn set(&self, number: u64) {
+        *lock(&self.0) = Some(number);
+    }
+}
+
+pub(super) struct Listing {
+    /// The numbers of the manifests, oldest first.
+    pub commits: Vec<u64>,
+    /// Each data file, with the number of the commit that wrote it.
+    pub data: BTreeMap<String, u64>,
+}
+
+impl Listing {
+    pub fn of(folder: &dyn Folder) -> Result<Self> {
+        let names = folder.list().map_err(unreadable(folder.path()))?;
+        let mut commits: Vec<_> = names.iter().filter_map(|name| manifest_number(name)).collect();
+        commits.sort_unstable();
+        let data = names.into_iter().filter_map(|name| data_number(&name).map(|of| (name, of)));
+        let listing = Self { commits, data: data.collect() };
+        match folder.latest_commit() {
+            Some(known) if *lock(&known.0).get_or_insert(listing.latest()) < listing.latest() => {
+                Err(overtaken(folder, listing.latest()))
+            }
+            _ => Ok(listing),
+        }
+    }
+
+    /// 0 if there is no commit.
+    pub fn latest(&self) -> u64 {
+        self.commits.last().copied().unwrap_or(0)
+    }
+
+    /// The manifests that are about to become that commit, or were when their writers died.
+    pub fn staged(&self, number: u64) -> impl Iterator<Item = &String> {
+        let is_staged = move |name: &&String| self.data[*name] == number && name.ends_with(STAGED);
+        self.data.keys().filter(is_staged)
+    }
+}
+
+pub(super) fn overtaken(folder: &dyn Folder, number: u64) -> Error {
+    let cause = format!(
+        "another process is writing to this folder, and has made commit {number}; give each \
+         writer a folder of its own"
+    );
+    Error::checkpoint(folder.path(), cause)
+}

@@ -1,0 +1,100 @@
+//! Gives a draft's manifest its name, on a folder that another writer may be using.
+//!
+//! pyarrow has no conditional write, and a rename there replaces what it finds. But it does fail
+//! without its source. So each writer stages its manifest, and only then lists the folder. Of two,
+//! at least one sees the other's, and removes it: after that, the other has either committed, which
+//! a second listing shows, or cannot. No clock is trusted, and a writer that died blocks nobody.
+
+use std::collections::HashSet;
+use std::io;
+use std::thread::sleep;
+use std::time::Duration;
+
+use super::commit::read_manifest;
+use super::listing::{Listing, STAGED, data_number, manifest_name, overtaken};
+use super::{Draft, Manifest, random_token};
+use crate::error::Result;
+
+/// Two writers can each remove the other's staged manifest. Both then try again after a random
+/// pause, whose limit doubles each time.
+const ATTEMPTS: u32 = 8;
+const FIRST_PAUSE_MS: u64 = 50;
+
+impl Draft {
+    pub(super) fn publish(&self, manifest: &Manifest, text: &[u8]) -> Result<()> {
+        for attempt in 0..ATTEMPTS {
+            let staged = self.write(STAGED, text)?.map(|file| file.name).unwrap_or_default();
+            self.sync()?;
+            if self.shut_out_others(manifest, &staged)? && self.rename(manifest, text, &staged)? {
+                return Ok(());
+            }
+            sleep(Duration::from_millis(random_token() % (FIRST_PAUSE_MS << attempt)));
+        }
+        Err(self.refuse("another process is writing to this folder, and keeps undoing this commit"))
+    }
+
+    /// `false` if it has been shut out itself.
+    fn shut_out_others(&self, manifest: &Manifest, staged: &str) -> Result<bool> {
+        let listing = self.check_folder(manifest)?;
+        if !listing.data.contains_key(staged) {
+            return Ok(false);
+        }
+        let others: Vec<_> = listing.staged(self.number).filter(|name| *name != staged).collect();
+        for name in &others {
+            match self.folder.remove(name) {
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                    return Err(self.failed(name)(cause));
+                }
+                _ => {}
+            }
+        }
+        Ok(others.is_empty() || self.check_folder(manifest)?.data.contains_key(staged))
+    }
+
+    /// `false` if another writer has removed the staged manifest, and has not committed yet.
+    fn rename(&self, manifest: &Manifest, text: &[u8], staged: &str) -> Result<bool> {
+        let name = manifest_name(self.number);
+        // A rename that reports a failure may have happened, or may yet happen.
+        self.keep_files();
+        self.folder.latest_commit().inspect(|latest| latest.set(self.number));
+        let Err(cause) = self.folder.rename(staged, &name) else { return Ok(true) };
+        let listing = Listing::of(&*self.folder)?;
+        if listing.latest() >= self.number {
+            let is_own = read_manifest(&*self.folder, self.number)? == text;
+            return if is_own { Ok(true) } else { Err(overtaken(&*self.folder, self.number)) };
+        }
+        if listing.data.contains_key(staged) {
+            return Err(self.failed(&name)(cause));
+        }
+        self.check_files(manifest, &listing).map(|()| false)
+    }
+
+    /// Lists it, and checks that the commit is still the next and would be whole.
+    fn check_folder(&self, manifest: &Manifest) -> Result<Listing> {
+        let listing = Listing::of(&*self.folder)?;
+        if listing.latest() >= self.number {
+            return Err(overtaken(&*self.folder, listing.latest()));
+        }
+        self.check_files(manifest, &listing).map(|()| listing)
+    }
+
+    /// A file of an earlier commit is safe only while a manifest that names it is there: whoever
+    /// removes that manifest later will see the staged one, and leave the files.
+    fn check_files(&self, manifest: &Manifest, listing: &Listing) -> Result<()> {
+        let standing = self.earlier().filter(|commit| listing.commits.contains(&commit.number));
+        let inherited: HashSet<_> =
+            standing.flat_map(|commit| commit.manifest.files()).map(|file| &file.name).collect();
+        let is_safe = |name: &String| {
+            listing.data.contains_key(name)
+                && (data_number(name) == Some(self.number) || inherited.contains(name))
+        };
+        match manifest.files().find(|file| !is_safe(&file.name)) {
+            None => Ok(()),
+            Some(file) => Err(self.refuse(&format!(
+                "another process has removed or retired {}, which this commit needs; nothing was \
+                 committed",
+                file.name
+            ))),
+        }
+    }
+}
