@@ -9,7 +9,6 @@ import traceback
 from itertools import count
 from pathlib import Path
 
-import boto3
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -21,6 +20,8 @@ from boxps.trainer import Job
 from helpers import push, wait_until
 
 pytestmark = pytest.mark.cpu_only
+boto3 = pytest.importorskip("boto3")
+pytest.importorskip("moto")
 
 KEY, SECRET = "AKIAEXAMPLEKEY", "very/secret+word"
 BUCKETS = count()
