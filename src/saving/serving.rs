@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::optimizer::{Optimizer, Rule};
 use crate::simd::Simd;
 use crate::storage::{Commit, Folder, Kind};
-use crate::table::{Block, Config, Fields, RecordFormat, Share, Table};
+use crate::table::{Block, Config, Fields, Patch, RecordFormat, Share, Table};
 use crate::threads::{Cancel, lock};
 
 pub struct ServingTable {
@@ -88,7 +88,8 @@ impl ServingTable {
         lock(&self.version).clone()
     }
 
-    /// Takes the folder's deltas, all at once. Returns false if it has had them already.
+    /// Takes the folder's deltas, all at once. Returns false if it has had them already. After an
+    /// error nothing has changed.
     pub fn apply(&self, folder: &Arc<dyn Folder>, cancel: &Cancel) -> Result<bool> {
         let (mut applied, current) = (lock(&self.applied), self.version().commit.manifest.id);
         let chain = chain(folder, |commit| {
@@ -140,14 +141,17 @@ impl ServingTable {
             let tensors = delta.tensors(cancel)?.map_or(version.tensors, Arc::new);
             version = Version { commit: delta.clone(), tensors };
         }
-        let (whole, never) = (table.whole(cancel)?, &Cancel::default());
-        for Changes { removed, decays, records } in all {
-            whole.remove(&removed, never)?;
-            decays.into_iter().for_each(|rate| whole.decay(rate));
-            for (format, words) in table.formats().iter().zip(&records) {
-                whole.put(Block { format, words })?;
+        let mut patch = Patch::new(table);
+        for Changes { removed, decays, records } in &all {
+            patch.remove(removed)?;
+            patch.decay(decays);
+            for (format, words) in table.formats().iter().zip(records) {
+                patch.put(Block { format, words })?;
             }
         }
+        applied.try_reserve(deltas.len())?;
+        let whole = table.whole(cancel)?;
+        whole.apply(&patch)?;
         applied.extend(deltas.into_iter().map(|delta| delta.manifest.id));
         *lock(&self.version) = version;
         Ok(())
@@ -197,6 +201,7 @@ fn read_rows(
         for file in layer.rows.get(format.group()).into_iter().flatten() {
             commit.stream(file, size, cancel, |bytes| {
                 words.clear();
+                words.try_reserve(bytes.len() / size * format.words)?;
                 let is_own = |stored: &&[u8]| share.has(bytemuck::pod_read_unaligned(&stored[..8]));
                 for stored in bytes.chunks_exact(size).filter(is_own) {
                     decode(stored, (format, decays, is_float16), &mut words);

@@ -90,6 +90,11 @@ impl RowStore {
         lock(&self.free_rows).extend(rows);
     }
 
+    /// After this, that many more vectors can be given back with no allocation.
+    pub fn expect_free_vectors(&self, count: usize) -> Result<()> {
+        Ok(lock(&self.free_vectors).try_reserve(count)?)
+    }
+
     /// Keeps that many rows and vectors, which must be exactly those in use.
     pub fn truncate(&self, rows: u32, vectors: u32) {
         (*lock(&self.free_rows), *lock(&self.free_vectors)) = Default::default();
@@ -136,18 +141,32 @@ impl<'a> VectorSupply<'a> {
         Self { store, at_hand: Vec::new(), added: 0 }
     }
 
+    /// After this, `touched` rows can change with no allocation, if at most `new` gain a vector.
+    pub fn make_room(&mut self, new: usize, touched: usize) -> Result<()> {
+        self.at_hand.try_reserve(touched + BLOCK as usize)?;
+        while self.at_hand.len() < new {
+            self.refill()?;
+        }
+        Ok(())
+    }
+
     /// A vector of zeros.
     fn take(&mut self) -> Result<u32> {
         loop {
             if let Some(vector) = self.at_hand.pop() {
                 return Ok(vector);
             }
-            let mut free = lock(&self.store.free_vectors);
-            match free.len() {
-                0 => self.at_hand.extend(self.store.vectors.extend(BLOCK)?.rev()),
-                len => self.at_hand.extend(free.drain(len.saturating_sub(BLOCK as usize)..)),
-            }
+            self.refill()?;
         }
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        let mut free = lock(&self.store.free_vectors);
+        match free.len() {
+            0 => self.at_hand.extend(self.store.vectors.extend(BLOCK)?.rev()),
+            len => self.at_hand.extend(free.drain(len.saturating_sub(BLOCK as usize)..)),
+        }
+        Ok(())
     }
 }
 

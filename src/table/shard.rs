@@ -6,12 +6,16 @@ use std::sync::RwLock;
 
 use super::Table;
 use super::index::{Hasher, Index};
-use super::record::RecordFormat;
-use super::rows::{RowStore, VectorSupply};
+use super::record::{Block, RecordFormat};
+use super::rows::{BLOCK, RowStore, VectorSupply};
 use super::tier::{Cold, Tier};
 use crate::error::Result;
 use crate::optimizer::Head;
-use crate::simd::{BURST, Kernel, Lanes, burst_ahead};
+use crate::simd::{BURST, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch_span};
+use crate::threads::Cancel;
+
+/// Records whose rows are found together, and then written.
+const BUNCH: usize = 8192;
 
 /// A key, and the position in the caller's input that it came from.
 #[derive(Clone, Copy)]
@@ -75,6 +79,63 @@ impl Shard {
         found: impl FnMut(Placed, u32, bool),
     ) -> Result<()> {
         table.simd.run(Reserve { shard: self, table, keys, found })
+    }
+
+    /// Makes the block's records at these positions their keys' rows. No pass may be open.
+    /// `new_keys` counts the keys that are gained, also before an error.
+    pub fn put(
+        &mut self,
+        table: &Table,
+        (block, entries): (Block<'_>, &[Placed]),
+        decays: &[f64],
+        supply: &mut VectorSupply<'_>,
+        new_keys: &mut i64,
+    ) -> Result<()> {
+        let mut numbers = [0; BUNCH];
+        for entries in entries.chunks(BUNCH) {
+            let mut count = 0;
+            self.find_or_reserve(table, entries, |_, row, _| {
+                numbers[count] = row;
+                count += 1;
+            })?;
+            table.prepare_to_write(&Cancel::default())?;
+            // SAFETY: with no pass open, the shard's write lock covers its rows.
+            let mut rows = unsafe { table.store.access(table.layout) };
+            for (at, (entry, &row)) in entries.iter().zip(&numbers).enumerate() {
+                if at % ROW_BURST == 0 {
+                    rows.look_ahead(
+                        Intent::Write,
+                        at,
+                        &numbers[..count],
+                        table.layout.vector_len(),
+                    );
+                }
+                if let Some(next) = entries.get(at + ROW_BURST / 2) {
+                    let record = block.record(next.position as usize);
+                    prefetch_span(Intent::Read, record.as_ptr(), size_of_val(record));
+                }
+                if rows.head(row).exists() {
+                    rows.clear(row, supply);
+                    *new_keys -= 1;
+                } else if self.cold.as_mut().is_some_and(|cold| cold.remove(entry.key)) {
+                    *new_keys -= 1;
+                }
+                let record = block.record(entry.position as usize);
+                block.format.decode(record, decays, (&mut rows, row), supply)?;
+                *new_keys += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// After this, `touched` keys can be put or freed with no allocation, if at most `new` are new.
+    pub fn make_room(&mut self, store: &RowStore, new: usize, touched: usize) -> Result<()> {
+        self.index.reserve(new)?;
+        self.free_rows.try_reserve(touched + BLOCK as usize)?;
+        while self.free_rows.len() < new {
+            store.take_rows(&mut self.free_rows)?;
+        }
+        Ok(())
     }
 
     /// Makes the row a reserved one, and returns the head that it had. No pass may be open.

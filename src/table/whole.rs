@@ -2,15 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering;
-use std::sync::{MutexGuard, RwLockWriteGuard};
+use std::sync::{Mutex, MutexGuard, RwLockWriteGuard};
 
 use super::journal::Journal;
 use super::record::{Block, Fields};
 use super::rows::{Rows, VectorSupply};
 use super::shard::{Placed, Shard};
 use super::{Share, Table};
-use crate::error::{Error, Result};
-use crate::simd::{Intent, ROW_BURST, prefetch_span};
+use crate::error::{Error, Result, require};
+use crate::simd::{Intent, ROW_BURST};
 use crate::storage::Clock;
 use crate::threads::{Cancel, lock, read, write};
 
@@ -50,6 +50,21 @@ impl Table {
             }
             visit(&keys, &numbers)?;
         }
+    }
+
+    /// For each shard, its keys and their positions. Those of other ranks are passed over.
+    pub(super) fn place_by_shard(
+        &self,
+        keys: impl ExactSizeIterator<Item = u64>,
+    ) -> Result<Vec<Vec<Placed>>> {
+        require!(keys.len() < u32::MAX as usize, "one call takes fewer than {} keys", u32::MAX);
+        let (mut by_shard, share) = (vec![Vec::new(); self.shards.len()], Share::of(&self.ranks));
+        for (key, position) in keys.zip(0..).filter(|&(key, _)| share.has(key)) {
+            let entries = &mut by_shard[self.shards.number_of(key)];
+            entries.try_reserve(1)?;
+            entries.push(Placed { key, position });
+        }
+        Ok(by_shard)
     }
 
     /// Appends these rows' records to those without or with a vector, and hands on full blocks.
@@ -180,16 +195,11 @@ impl Whole<'_> {
     /// keys are passed over.
     pub fn put(&self, block: Block<'_>) -> Result<()> {
         let (table, decays, never) = (self.table, &self.clock().decays, &Cancel::default());
-        let (mut by_shard, share) = (vec![Vec::new(); table.shards.len()], Share::of(&table.ranks));
-        for (record, position) in block.records().zip(0..) {
-            let key = Fields::of(record).key;
-            if share.has(key) {
-                by_shard[table.shards.number_of(key)].push(Placed { key, position });
-            }
-        }
+        let keys = block.records().map(|record| Fields::of(record).key);
+        let by_shard: Vec<_> = table.place_by_shard(keys)?.into_iter().map(Mutex::new).collect();
         let has_room = table.has_room_for(block.records().len());
         let outcomes = table.map_shards(block.words.len() / 8, |number| {
-            let (mut shard, mut entries) = (write(&table.shards[number]), by_shard[number].clone());
+            let (mut shard, mut entries) = (write(&table.shards[number]), lock(&by_shard[number]));
             if let Shard { index, cold: Some(cold), .. } = &mut *shard
                 && !has_room
             {
@@ -199,33 +209,8 @@ impl Whole<'_> {
                 let new_keys = cold.append(Block { words: &records.concat(), ..block })?;
                 table.len.fetch_add(new_keys, Ordering::Relaxed);
             }
-            let mut numbers = Vec::with_capacity(entries.len());
-            shard.find_or_reserve(table, &entries, |_, row, _| numbers.push(row))?;
-            table.prepare_to_write(never)?;
-            // SAFETY: nothing else touches a row, and each task has its own shard's.
-            let mut rows = unsafe { table.store.access(table.layout) };
-            let (mut supply, mut new_keys) = (VectorSupply::new(&table.store), 0i64);
-            let outcome =
-                entries.iter().zip(&numbers).enumerate().try_for_each(|(at, (entry, &row))| {
-                    if at % ROW_BURST == 0 {
-                        rows.look_ahead(Intent::Write, at, &numbers, table.layout.vector_len());
-                    }
-                    if let Some(next) = entries.get(at + ROW_BURST / 2) {
-                        let record = block.record(next.position as usize);
-                        prefetch_span(Intent::Read, record.as_ptr(), size_of_val(record));
-                    }
-                    if rows.head(row).exists() {
-                        rows.clear(row, &mut supply);
-                        new_keys -= 1;
-                    } else if shard.cold.as_mut().is_some_and(|cold| cold.remove(entry.key)) {
-                        new_keys -= 1;
-                    }
-                    let record = block.record(entry.position as usize);
-                    block
-                        .format
-                        .decode(record, decays, (&mut rows, row), &mut supply)
-                        .map(|()| new_keys += 1)
-                });
+            let (mut supply, mut new_keys) = (VectorSupply::new(&table.store), 0);
+            let outcome = shard.put(table, (block, &entries), decays, &mut supply, &mut new_keys);
             table.len.fetch_add(new_keys.cast_unsigned(), Ordering::Relaxed);
             outcome
         });

@@ -1,0 +1,104 @@
+//! Refuses each large allocation of a delta's `apply` in turn.
+#![allow(unsafe_code)]
+
+mod support;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use boxps::error::Error;
+use boxps::saving::{self, BaseOptions, Extras, ServingTable};
+use boxps::simd::Simd;
+use boxps::table::{Config, KeyGradients, Share, Table};
+use boxps::threads::Cancel;
+use support::Disk;
+
+const DIM: usize = 2;
+const KEYS: u64 = 60_000;
+
+/// Smaller allocations do not grow with the rows, and a refused one ends the process.
+const LARGE: usize = 16 << 10;
+
+/// The large allocations so far, and the number of the first to refuse.
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+static REFUSED_FROM: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+struct Refusing;
+
+// SAFETY: it passes each call on to the system's allocator, or reports a failure.
+unsafe impl GlobalAlloc for Refusing {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() >= LARGE && COUNT.fetch_add(1, Relaxed) >= REFUSED_FROM.load(Relaxed) {
+            return std::ptr::null_mut();
+        }
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the pointer came from the system's allocator.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Refusing = Refusing;
+
+/// Every other key gets a vector.
+fn train(table: &Table, keys: Range<u64>) {
+    let keys: Vec<_> = keys.clone().chain(keys.step_by(2)).collect();
+    let values = vec![0.5; keys.len() * (1 + DIM)];
+    let gradients = KeyGradients { values: &values, ..Default::default() };
+    table.push(&keys, gradients, &Cancel::default()).unwrap();
+}
+
+fn contents(table: &Table) -> (u64, Vec<f32>) {
+    let (keys, mut rows) = (Vec::from_iter(0..KEYS), vec![0.0; KEYS as usize * (3 + DIM)]);
+    table.pull(&keys, &mut rows, &Cancel::default()).unwrap();
+    (table.len(), rows)
+}
+
+#[test]
+fn deltas_are_applied_whole_or_not_at_all() {
+    let (cancel, simd) = (&Cancel::default(), Simd::from_env().unwrap());
+    let mut config = Config { embedx_threshold: 0.15, ..Config::new(DIM, 0) };
+    config.ageing.show_click_decay_rate = 0.5;
+    let table = Table::new(config, 1, simd).unwrap();
+    let [base, model, deltas] = [(); 3].map(|()| Disk::default().folder());
+    train(&table, 0..30_000);
+    let extras = Extras { tensors: b"old", ..Extras::default() };
+    let options = BaseOptions { date: None, is_float16: false, keep: 1 };
+    saving::save_base(&table, [&base, &model], [&extras; 2], &options, cancel).unwrap();
+    let old = contents(&table);
+    // The second delta brings back keys that the first removes, some of them without their vectors.
+    for (removed, trained) in [(0..20_000, 25_000..KEYS), (50_000..55_000, 10_001..35_000)] {
+        table.remove(&Vec::from_iter(removed), cancel).unwrap();
+        table.shrink(cancel).unwrap();
+        train(&table, trained);
+        let extras = Extras { tensors: b"new", ..Extras::default() };
+        saving::save_delta(&table, &deltas, &extras, false, cancel).unwrap();
+    }
+    let new = contents(&table);
+
+    for refused in 0.. {
+        let serving = ServingTable::open(&base, Share::ALL, 1, simd, cancel).unwrap();
+        let before = serving.id();
+        REFUSED_FROM.store(COUNT.load(Relaxed) + refused, Relaxed);
+        let outcome = serving.apply(&deltas, cancel);
+        REFUSED_FROM.store(usize::MAX, Relaxed);
+        if let Err(error) = &outcome {
+            assert!(matches!(error, Error::Exhausted(_)), "{error}");
+            assert!(contents(serving.table()) == old, "allocation {refused}");
+            assert_eq!((serving.id(), &serving.version().tensors[..]), (before, &b"old"[..]));
+            assert!(serving.apply(&deltas, cancel).unwrap());
+        }
+        assert!(contents(serving.table()) == new, "allocation {refused}");
+        assert_eq!(&serving.version().tensors[..], b"new");
+        if outcome.is_ok() {
+            assert!(refused > 30, "only {refused} allocations");
+            println!("{refused} allocations refused");
+            break;
+        }
+    }
+}
