@@ -1,18 +1,17 @@
 //! Refuses each large allocation of a delta's `apply` in turn.
 #![allow(unsafe_code)]
 
-mod support;
-
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use boxps::error::Error;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
+use boxps::storage::{Folder, LocalFolder};
 use boxps::table::{Config, KeyGradients, Share, Table};
 use boxps::threads::Cancel;
-use support::Disk;
 
 const DIM: usize = 2;
 const KEYS: u64 = 60_000;
@@ -65,7 +64,10 @@ fn deltas_are_applied_whole_or_not_at_all() {
     let mut config = Config { embedx_threshold: 0.15, ..Config::new(DIM, 0) };
     config.ageing.show_click_decay_rate = 0.5;
     let table = Table::new(config, 1, simd).unwrap();
-    let [base, model, deltas] = [(); 3].map(|()| Disk::default().folder());
+    let root = tempfile::tempdir().unwrap();
+    let [base, model, deltas] = ["base", "model", "deltas"].map(|name| -> Arc<dyn Folder> {
+        Arc::new(LocalFolder::for_writing(&root.path().join(name)).unwrap())
+    });
     train(&table, 0..30_000);
     let extras = Extras { tensors: b"old", ..Extras::default() };
     let options = BaseOptions { date: None, is_float16: false, keep: 1 };

@@ -2,29 +2,41 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from boxps import _saving
 from boxps._saving import Commit
-from boxps._sources.folder import is_manifest
-from boxps._sources.paths import Location
+from boxps._sources.paths import Info, Location
 from boxps.errors import CheckpointError
+from boxps.serving._listings import Listings
 from boxps.trainer._exports import ABANDONED, INITIAL, SERVING
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Found:
     """A folder with commits, oldest first."""
 
     folder: Location
     commits: list[Commit]
+    # As the listing had them before they were read.
+    manifests: dict[str, Info | None]
 
-    def ids(self, field: str = "id") -> list[str]:
-        return [commit.manifest[field] for commit in self.commits]
+    @cached_property
+    def ids(self) -> list[str]:
+        return [commit.manifest["id"] for commit in self.commits]
 
-    @property
+    @cached_property
+    def parents(self) -> list[str | None]:
+        return [commit.manifest["parent"] for commit in self.commits]
+
+    @cached_property
     def base(self) -> Commit | None:
         """The latest that needs no other."""
         return next((one for one in self.commits[::-1] if one.manifest["parent"] is None), None)
+
+    @property
+    def own_history(self) -> set[str]:
+        return set(self.ids[self.commits.index(self.base) if self.base else 0 :])
 
     @property
     def age(self) -> tuple[int, int]:
@@ -33,47 +45,82 @@ class Found:
         return clock["date"] or 0, clock["epoch"]
 
 
-def read(folder: Location) -> Found:
-    opened, commits = _saving.for_reading(folder), []
+class Catalog:
+    """Where a history forks, the first in `found` wins."""
+
+    def __init__(self, found: list[Found], rollbacks: list[str]) -> None:
+        self.found, self.rollbacks = found, rollbacks
+        self.by_id = {id: one for one in found[::-1] for id in one.ids}
+        self._by_parent: dict[str | None, list[Found]] = {}
+        for one in found:
+            for parent in one.parents:
+                self._by_parent.setdefault(parent, []).append(one)
+
+    def successors(self, version: str) -> Iterator[Found]:
+        """The folders that lead on from a version."""
+        passed = set[Found]()
+        while left := [one for one in self._by_parent.get(version, ()) if one not in passed]:
+            passed.add(left[0])
+            version = left[0].ids[-1]
+            yield left[0]
+
+    def ids_after(self, version: str) -> set[str]:
+        return {id for one in self.successors(version) for id in one.ids}
+
+    def history(self, start: Found) -> set[str]:
+        return start.own_history | self.ids_after(start.ids[-1])
+
+    def next_by_name(self, folder: Location) -> Location:
+        """Where a writer that uses its folders again and again will go next."""
+        folders = {folder, *(one.folder for one in self.found)}
+        ring = sorted(folders, key=lambda one: (len(one.path), one.path))
+        return ring[(ring.index(folder) + 1) % len(ring)]
+
+
+def read(folder: Location, manifests: dict[str, Info | None], earlier: Found | None) -> Found:
+    """Only the manifests that have changed since `earlier` are read."""
+    opened, commits, known = _saving.for_reading(folder), [], {}
+    if earlier is not None:
+        same = {name for name, _ in earlier.manifests.items() & manifests.items()}
+        known = {one.number: one for one in earlier.commits if _file_name(one) in same}
     for number in opened.numbers():
         try:
-            commits.append(Commit(opened.commit(number)))
+            commits.append(known.get(number) or Commit(opened.commit(number)))
         except CheckpointError:
             # Its writer may have retired it just now.
             if number in opened.numbers():
                 raise
-    return Found(folder, commits or [Commit(opened.commit(None))])
+    return Found(folder, commits or [Commit(opened.commit(None))], manifests)
 
 
-def is_run(root: Location) -> bool:
-    return any(
-        day.name == INITIAL or day.name.isdigit() for day in (root / SERVING).children()
-    ) and any(map(is_manifest, root.children()))
+def _file_name(commit: Commit) -> str:
+    return str(commit.path).rpartition("/")[2]
 
 
-def run_folders(root: Location) -> Iterator[Location]:
+def is_run(listings: Listings, root: Location) -> bool:
+    top = listings[root]
+    return bool(top.manifests and root / SERVING in top.folders) and any(
+        day.name == INITIAL or day.name.isdigit() for day in listings[root / SERVING].folders
+    )
+
+
+def run_folders(listings: Listings, root: Location) -> Iterator[Location]:
     """Newest first."""
-    days = sorted((root / SERVING).children(), key=lambda day: day.name != INITIAL)
+    days = sorted(listings[root / SERVING].folders, key=lambda day: day.name != INITIAL)
     for day in reversed(days):
         # A day's base comes after its deltas.
-        exports = sorted(day.children(), key=lambda export: export.name == "base")
+        exports = sorted(listings[day].folders, key=lambda export: export.name == "base")
         yield from reversed(exports)
 
 
-def rollbacks(root: Location) -> list[str]:
-    return [child.name for child in root.children() if child.name.startswith(ABANDONED)]
+def all_folders(listings: Listings, folder: Location) -> Iterator[Location]:
+    """The folder and those below it, last by name first, without what a run has set aside."""
+    listing = listings[folder]
+    for child in reversed(listing.folders):
+        if not (listing.manifests and child.name.startswith(ABANDONED)):
+            yield from all_folders(listings, child)
+    yield folder
 
 
-def successors(version: str, found: list[Found]) -> Iterator[Found]:
-    """The folders that lead on from a version. Where a history forks, the first in `found` wins."""
-    left = list(found)
-    while one := next((one for one in left if version in one.ids("parent")), None):
-        left.remove(one)
-        version = one.ids()[-1]
-        yield one
-
-
-def history(start: Found, found: list[Found]) -> set[str]:
-    later = successors(start.ids()[-1], found)
-    first = start.commits.index(start.base) if start.base else 0
-    return {*start.ids()[first:], *(id for one in later for id in one.ids())}
+def rollbacks(listings: Listings, root: Location) -> list[str]:
+    return [child.name for child in listings[root].folders if child.name.startswith(ABANDONED)]

@@ -4,21 +4,23 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from boxps import _saving
-from boxps._sources import remote
-from boxps._sources.folder import is_manifest
 from boxps._sources.paths import Location
-from boxps.errors import BoxPSError, CheckpointError
+from boxps.errors import CheckpointError
 from boxps.serving import _catalog
-from boxps.serving._catalog import Found
+from boxps.serving._catalog import Catalog, Found
+from boxps.serving._listings import Listings
 from boxps.serving._models import Checkpoint, Export, Share
 
 # What was refused may only have been half copied, so it gets another try after this many polls.
 _RETRY_POLLS = 10
-_FAILURES = (BoxPSError, OSError, MemoryError, ValueError)
+# An object store's times are whole seconds, so a manifest may be replaced this soon with no trace.
+_SAME_TIME_SECONDS = 2.0
 
 _log = logging.getLogger("boxps.serving")
 
@@ -32,20 +34,24 @@ class Watcher:
         # By what was tried on which folder: why it failed, and when.
         self._refused: dict[tuple[str, Location], tuple[str, float]] = {}
         self._tried: set[tuple[str, Location]] = set()
-        # By the stamps of their manifests, so that those are read only once.
-        self._known: dict[Hashable, Found] = {}
+        self._listings = Listings()
+        self._known: dict[Location, Found] = {}
         # The ids that have led to the version served; all that were there at the last look; and
         # those that came later and lead nowhere.
         self._taken, self._seen, self._strays = set[str](), set[str](), set[str]()
         self._age, self._rollbacks = (0, 0), list[str]()
+        # Whether the listings may have changed since the model was last chosen.
+        self._is_behind = False
+        # The folder of the version served, and when to read it once more.
+        self._second_read: tuple[Location, float] | None = None
         refused = -1
         # After a refusal, a run is looked into further back.
         while not self._taken and refused < (refused := len(self._refused)):
-            self._choose(found := self._scan())
+            self._choose(catalog := self._scan())
         if not self._taken:
             nothing = f"{root}: it has no base or checkpoint to serve"
             raise CheckpointError(next(iter(self.faults()), nothing))
-        self._seen = {id for one in found for id in one.ids()}
+        self._remember(catalog)
 
     def faults(self) -> list[str]:
         return [fault for fault, _ in self._refused.copy().values()]
@@ -55,111 +61,182 @@ class Watcher:
         self._attempt("scan", self._root, self._refresh)
 
     def _refresh(self) -> None:
-        self._tried, before = {("scan", self._root)}, self.model.version()
-        self._choose(found := self._scan())
-        if isinstance(self.model, Export):
-            self._follow(self.model, found, self._taken)
-            self._report_strays(self.model, found, has_moved=self.model.version() != before)
-        self._refused = {key: self._refused[key] for key in self._refused if key in self._tried}
+        was_behind, self._is_behind = self._is_behind, True
+        has_changed = self._listings.poll(self._likely)
+        if has_changed and self._root.site is None:
+            # This costs little here, and finds an export that was replaced under its old name.
+            self._listings.forget_stale()
+        if self._second_read and time.monotonic() >= self._second_read[1]:
+            self._distrust_latest(self._second_read[0])
+            has_changed, self._second_read = True, None
+        if was_behind or has_changed or any(map(self._is_due, self._refused)):
+            self._catch_up()
+        self._is_behind = False
 
-    def _choose(self, found: list[Found]) -> None:
+    def _catch_up(self) -> None:
+        self._tried, before = {("scan", self._root)}, self.model.version()
+        if self._is_surprising(catalog := self._scan()):
+            self._listings.forget_stale()
+            catalog = self._scan()
+        self._choose(catalog)
+        if isinstance(self.model, Export):
+            self._follow(self.model, catalog, self._taken)
+            self._report_strays(self.model, catalog, has_moved=self.model.version() != before)
+        if not (catalog.found or self._is_stuck("find")):
+            self._attempt("find", self._root, self._report_nothing)
+        self._refused = {key: self._refused[key] for key in self._refused if key in self._tried}
+        self._remember(catalog)
+
+    def _is_surprising(self, catalog: Catalog) -> bool:
+        """Whether the folders that this poll has not listed may have changed too."""
+        version, arrived = self.model.version(), catalog.by_id.keys() - self._seen
+        expected = catalog.ids_after(version)
+        for one in {catalog.by_id[id] for id in arrived}:
+            if one.base and one.age > self._age:
+                expected |= catalog.history(one)
+        is_gone = version in self._seen and version not in catalog.by_id
+        return bool(arrived - expected) or (is_gone and not expected)
+
+    def _remember(self, catalog: Catalog) -> None:
+        """Each poll lists the folders of the base and the version, and where the next may come."""
+        folders, version = [self._base], self.model.version()
+        if latest := catalog.by_id.get(version):
+            folders += [latest.folder, catalog.next_by_name(latest.folder)]
+            if self._root.site is not None and version not in self._seen:
+                self._second_read = latest.folder, time.monotonic() + _SAME_TIME_SECONDS
+        self._likely = {one: None for folder in folders for one in self._way_to(folder)}
+        self._seen = set(catalog.by_id)
+
+    def _distrust_latest(self, folder: Location) -> None:
+        if (one := self._known.get(folder)) and one.manifests:
+            self._known[folder] = replace(one, manifests=dict([*one.manifests.items()][:-1]))
+
+    def _way_to(self, folder: Location) -> Iterator[Location]:
+        yield (reached := self._root)
+        for name in filter(None, folder.path.removeprefix(self._root.path).split("/")):
+            yield (reached := reached / name)
+
+    def _choose(self, catalog: Catalog) -> None:
         """Opens the newest sound base, unless the version served lies on its history."""
-        bases = sorted((one for one in found if one.base), key=lambda one: one.age, reverse=True)
-        is_unreadable = any(action == "read" for action, _ in self._refused)
-        for base in bases:
+        bases = [one for one in catalog.found if one.base]
+        has_failed = any(action == "read" for action, _ in self._refused)
+        for base in sorted(bases, key=lambda one: one.age, reverse=True):
             if self._taken:
-                history = _catalog.history(base, found)
-                is_older = base.age < self._age
-                if self.model.version() in history or (is_older and is_unreadable):
+                history = catalog.history(base)
+                if self.model.version() in history or (base.age < self._age and has_failed):
                     return
                 # Deltas that have been applied may have been cleared away since.
-                if history <= self._taken and _catalog.rollbacks(self._root) == self._rollbacks:
+                if history <= self._taken and catalog.rollbacks == self._rollbacks:
                     return
-            if self._attempt("open", base.folder, partial(self._open, base, found)):
+            if self._attempt("open", base.folder, partial(self._open, base, catalog)):
                 return
+            has_failed = True
 
-    def _open(self, base: Found, found: list[Found]) -> None:
-        taken, rollbacks = _catalog.history(base, []), _catalog.rollbacks(self._root)
+    def _open(self, base: Found, catalog: Catalog) -> None:
+        taken = base.own_history
         if base.base is not None and base.base.manifest["kind"] == "checkpoint":
             model: Export | Checkpoint = Checkpoint(base.base, self._share, self._threads)
         else:
             model = Export(base.folder, self._share, self._threads)
-            self._follow(model, found, taken)
+            # What has been served is not given up for an earlier part of its own history.
+            for one in takewhile(self._has_taken, catalog.successors(model.version())):
+                model.native.apply(_saving.for_reading(one.folder))
+                taken.update(one.ids)
+            self._follow(model, catalog, taken)
         self.counters["swaps"] += bool(self._taken)
-        self.model, self._taken, self._age, self._rollbacks = model, taken, base.age, rollbacks
+        self.model, self._taken, self._rollbacks = model, taken, catalog.rollbacks
+        self._base, self._age = base.folder, base.age
         self._strays.clear()
         _log.info("serving version %s, from %s", model.version(), base.folder)
 
-    def _follow(self, model: Export, found: list[Found], taken: set[str]) -> None:
-        for one in _catalog.successors(model.version(), found):
-            if not self._attempt("apply", one.folder, partial(self._apply, model, one.folder)):
+    def _has_taken(self, one: Found) -> bool:
+        return one.ids[-1] in self._taken
+
+    def _follow(self, model: Export, catalog: Catalog, taken: set[str]) -> None:
+        for one in catalog.successors(model.version()):
+            if not self._attempt("apply", one.folder, partial(self._apply, model, one, catalog)):
                 return
-            taken.update(one.ids())
+            taken.update(one.ids)
 
-    def _apply(self, model: Export, folder: Location) -> None:
-        if model.native.apply(_saving.for_reading(folder)):
+    def _apply(self, model: Export, one: Found, catalog: Catalog) -> None:
+        if model.native.apply(_saving.for_reading(one.folder)):
             self.counters["deltas"] += 1
-            self._rollbacks = _catalog.rollbacks(self._root)
-            _log.info("took version %s, from %s", model.version(), folder)
+            self._rollbacks = catalog.rollbacks
+            _log.info("took version %s, from %s", model.version(), one.folder)
 
-    def _report_strays(self, model: Export, found: list[Found], has_moved: bool) -> None:
+    def _report_strays(self, model: Export, catalog: Catalog, has_moved: bool) -> None:
         def refuse(one: Found) -> None:
             if one.base is None:
                 # It says what the delta follows.
-                self._apply(model, one.folder)
+                self._apply(model, one, catalog)
             else:
                 raise CheckpointError(
                     f"{one.folder}: this base is older than the one served, by its table's date "
                     "and saves; to serve it, remove the newer ones"
                 )
 
-        ids = {id for one in found for id in one.ids()}
         # What comes along with a newer version has only been overtaken.
-        arrived = set[str]() if has_moved else ids - self._seen
-        self._strays, self._seen = ((self._strays | arrived) & ids) - self._taken, ids
-        is_stuck = any(action != "stray" for action, _ in self._refused.keys() & self._tried)
-        for one in [] if is_stuck else found:
-            if one.ids()[-1] in self._strays:
+        arrived = set[str]() if has_moved else catalog.by_id.keys() - self._seen
+        self._strays = ((self._strays | arrived) & catalog.by_id.keys()) - self._taken
+        for one in [] if self._is_stuck("stray") else catalog.found:
+            # The first of a chain speaks for the rest.
+            if one.ids[-1] in self._strays and one.parents[0] not in self._strays:
                 self._attempt("stray", one.folder, partial(refuse, one))
+
+    def _report_nothing(self) -> None:
+        raise CheckpointError(f"{self._root}: it no longer has a base or checkpoint to serve")
+
+    def _is_stuck(self, unless: str) -> bool:
+        """Whether this poll has met a fault of another action."""
+        return any(
+            action not in (unless, "scan") for action, _ in self._refused.keys() & self._tried
+        )
+
+    def _is_due(self, key: tuple[str, Location]) -> bool:
+        _, since = self._refused.get(key, ("", -math.inf))
+        return time.monotonic() - since >= _RETRY_POLLS * self._poll
 
     def _attempt(self, action: str, folder: Location, work: Callable[[], None]) -> bool:
         self._tried.add(key := (action, folder))
-        fault, since = self._refused.get(key, ("", -math.inf))
-        if time.monotonic() - since < _RETRY_POLLS * self._poll:
+        if not self._is_due(key):
             return False
         try:
             work()
-        except _FAILURES as error:
-            self._refused[key] = str(error), time.monotonic()
-            if str(error) != fault:
+        # Whatever it is, the thread that watches must live to try again.
+        except Exception as error:
+            fault = str(error) or f"{folder}: {type(error).__name__}"
+            is_news = key not in self._refused or self._refused[key][0] != fault
+            self._refused[key] = fault, time.monotonic()
+            if is_news:
                 self.counters["refused"] += 1
-                _log.warning("refused: %s", error)
+                _log.warning("refused: %s", fault)
             return False
         self._refused.pop(key, None)
         return True
 
-    def _scan(self) -> list[Found]:
+    def _scan(self) -> Catalog:
         """Newest first; in a run, only as far back as a base that has not been refused."""
 
-        def read(key: Hashable, folder: Location) -> None:
-            self._known[key] = _catalog.read(folder)
+        def read(folder: Location) -> None:
+            manifests = listings[folder].manifests
+            self._known[folder] = _catalog.read(folder, manifests, self._known.get(folder))
 
-        if not self._root.is_folder():
-            raise remote.missing(str(self._root))
-        known, self._known, is_run = self._known, {}, _catalog.is_run(self._root)
-        below = (
-            _catalog.run_folders(self._root)
-            if is_run
-            else [*_saving.model_folders(self._root)][::-1]
+        listings, root, found = self._listings, self._root, []
+        is_run = _catalog.is_run(listings, root)
+        for folder in (_catalog.run_folders if is_run else _catalog.all_folders)(listings, root):
+            if not (manifests := listings[folder].manifests):
+                continue
+            if folder not in self._known or self._known[folder].manifests != manifests:
+                # If this fails, the folder counts for what it had before.
+                self._attempt("read", folder, partial(read, folder))
+            if one := self._known.get(folder):
+                found.append(one)
+                if is_run and one.base and ("open", folder) not in self._refused:
+                    break
+        self._known, rollbacks = (
+            {one.folder: one for one in found},
+            _catalog.rollbacks(listings, root),
         )
-        for folder in below:
-            infos = [file.info() for file in folder.children() if is_manifest(file)]
-            if (key := (folder, *infos)) in known:
-                self._known[key] = known[key]
-            elif infos:
-                self._attempt("read", folder, partial(read, key, folder))
-            has_base = key in self._known and self._known[key].base is not None
-            if is_run and has_base and ("open", folder) not in self._refused:
-                break
-        found = list(self._known.values())
-        return [one for one in found if one.commits[-1].manifest["kind"] != "checkpoint"] or found
+        listings.forget_unused()
+        exports = [one for one in found if one.commits[-1].manifest["kind"] != "checkpoint"]
+        return Catalog(exports or found, rollbacks)

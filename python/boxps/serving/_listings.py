@@ -1,0 +1,146 @@
+"""The listings of a served folder and of those below it, renewed at a fixed cost for each poll."""
+
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from boxps._sources import remote
+from boxps._sources.folder import is_manifest
+from boxps._sources.paths import Info, Location
+
+# The folders of each kind that a poll lists, beside those that it is asked to.
+_FOLDERS_PER_POLL = 4
+# A larger folder is listed that much less often. An object store gives 1,000 names a request.
+_REMOTE_NAMES_PER_POLL = 1000
+# A local folder's own time shows a change sooner, except on some mounts of object stores.
+_LOCAL_NAMES_PER_POLL = 50
+# Two changes within a tick of the kernel's clock may leave a folder with the same time.
+_TICK_SECONDS = 0.02
+
+Stamp = tuple[int, ...] | None
+
+
+@dataclass
+class Listing:
+    # In name order.
+    folders: list[Location]
+    manifests: dict[str, Info | None]
+    stamp: Stamp
+    polls_to_skip: int = field(compare=False)
+
+    @property
+    def is_finished(self) -> bool:
+        """A folder of one export is seldom written to again."""
+        return len(self.manifests) == 1 and not self.folders
+
+
+class Listings:
+    """A listing that fails raises `OSError`, and so does one of a folder that is not there."""
+
+    def __init__(self) -> None:
+        # Each has first the folder that has gone longest without a look.
+        self._finished = OrderedDict[Location, Listing]()
+        self._others = OrderedDict[Location, Listing]()
+        # The latest to change that have no manifest: a writer may be at work in them.
+        self._unfinished = deque[Location](maxlen=_FOLDERS_PER_POLL)
+        self._used = set[Location]()
+
+    def __getitem__(self, folder: Location) -> Listing:
+        self._used.add(folder)
+        return self._known(folder) or self._renew(folder)
+
+    def poll(self, likely: Iterable[Location]) -> bool:
+        """Lists these again, and a few others in turn. Returns whether any has changed."""
+        chosen = dict.fromkeys([*likely, *self._unfinished])
+        for kind in (self._others, self._finished):
+            waiting = (folder for folder in kind if folder not in chosen)
+            chosen |= dict.fromkeys(islice(waiting, _FOLDERS_PER_POLL))
+        return any([self._has_changed(folder) for folder in chosen])  # noqa: C419
+
+    def forget_stale(self) -> None:
+        """Keeps only the listings that a local folder's time shows to hold still."""
+        for folder, listing in [*self._finished.items(), *self._others.items()]:
+            try:
+                if listing.stamp is None or listing.stamp != _stamp(folder):
+                    self._forget(folder)
+            except (FileNotFoundError, NotADirectoryError):
+                self._forget(folder)
+
+    def forget_unused(self) -> None:
+        """Keeps only those that have been asked for since the last call."""
+        for folder in {*self._finished, *self._others} - self._used:
+            self._forget(folder)
+        self._used.clear()
+
+    def _known(self, folder: Location) -> Listing | None:
+        return self._finished.get(folder) or self._others.get(folder)
+
+    def _forget(self, folder: Location) -> None:
+        self._finished.pop(folder, None)
+        self._others.pop(folder, None)
+        if folder in self._unfinished:
+            self._unfinished.remove(folder)
+
+    def _has_changed(self, folder: Location) -> bool:
+        if (old := self._known(folder)) is None:
+            return False
+        try:
+            if old.polls_to_skip and old.stamp == _stamp(folder):
+                old.polls_to_skip -= 1
+                (self._finished if old.is_finished else self._others).move_to_end(folder)
+                return False
+            return self._renew(folder) != old
+        except (FileNotFoundError, NotADirectoryError):
+            self._forget_with_parents(folder)
+            return True
+
+    def _renew(self, folder: Location) -> Listing:
+        old, was_unfinished = self._known(folder), folder in self._unfinished
+        try:
+            new = _list(folder, old)
+        except OSError:
+            self._forget_with_parents(folder)
+            raise
+        self._forget(folder)
+        (self._finished if new.is_finished else self._others)[folder] = new
+        if not new.manifests and (was_unfinished or new != old):
+            self._unfinished.append(folder)
+        return new
+
+    def _forget_with_parents(self, folder: Location) -> None:
+        """Only a new listing of its parent can prove that a folder is gone."""
+        for one in [folder, *self._others]:
+            if is_within(folder, one):
+                self._forget(one)
+
+
+def is_within(folder: Location, parent: Location) -> bool:
+    return f"{folder.path}/".startswith((parent / "").path)
+
+
+def _stamp(folder: Location) -> Stamp:
+    if folder.site is not None:
+        return None
+    found = Path(folder.path).stat()
+    return found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _list(folder: Location, old: Listing | None) -> Listing:
+    stamp, children = _stamp(folder), folder.children()
+    is_same = old is not None and old.stamp == stamp
+    if stamp is not None and not is_same and len(children) > _LOCAL_NAMES_PER_POLL:
+        time.sleep(_TICK_SECONDS)
+        children = folder.children()
+    if not (children or Location(folder.site, folder.path).is_folder()):
+        raise remote.missing(str(folder))
+    known = set(old.folders if old and stamp and is_same else ())
+    names_per_poll = _LOCAL_NAMES_PER_POLL if stamp else _REMOTE_NAMES_PER_POLL
+    return Listing(
+        [child for child in children if child in known or child.is_folder()],
+        {child.name: child.info() for child in children if is_manifest(child)},
+        stamp,
+        max(len(children) - 1, 0) // names_per_poll,
+    )
