@@ -166,7 +166,7 @@ class Watcher:
 
     def _report_strays(self, model: Export, catalog: Catalog, has_moved: bool) -> None:
         def refuse(one: Found) -> None:
-            if one.base is None:
+            if one.base is None or one.base.manifest["id"] not in self._strays:
                 # It says what the delta follows.
                 self._apply(model, one, catalog)
             else:
