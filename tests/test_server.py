@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -180,6 +181,62 @@ def test_a_server_that_never_answers_meets_the_deadline():
         pytest.raises(TimeoutError, match=r"0\.2 seconds"),
     ):
         client.pull([1])
+
+
+@pytest.fixture
+def relay():
+    """Forwards connections on loopback. One that is put in `dead` drops all, and stays open."""
+
+    def pump(source, sink, link):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                if link not in dead:
+                    sink.sendall(data)
+
+    def accept(port):
+        with suppress(OSError):
+            while True:
+                link = front.accept()[0], socket.create_connection(("127.0.0.1", port))
+                links.append(link)
+                for ends in (link, link[::-1]):
+                    threading.Thread(target=pump, args=(*ends, link), daemon=True).start()
+
+    def start(server):
+        port = int(server.target.rpartition(":")[2])
+        threading.Thread(target=accept, args=[port], daemon=True).start()
+        return f"127.0.0.1:{front.getsockname()[1]}", links, dead
+
+    front, links, dead = socket.create_server(("127.0.0.1", 0)), [], set()
+    yield start
+    for end in (front, *(end for link in links for end in link)):
+        with suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+        end.close()
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_client_leaves_a_connection_that_died_in_silence(box, relay, tmp_path, has_tls):
+    roots = tls = None
+    if has_tls:
+        authority, roots, tls = (
+            pytest.importorskip("trustme").CA(),
+            tmp_path / "a",
+            [tmp_path / "b"] * 2,
+        )
+        authority.cert_pem.write_to_path(roots)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tls[0])
+    with Server.create_local_server(box.table, tls=tls) as server:
+        address, links, dead = relay(server)
+        with Client(address, timeout=1, tls_roots=roots) as client:
+            for call in (client.status, lambda: client.push([1], np.ones((1, 5)))):
+                client.status()
+                dead.update(links)
+                with pytest.raises(TimeoutError):
+                    call()
+                call()
+            assert (len(links), box.table.pull([1])[0, 0]) == (3, 1)
+        for link in links:
+            link[1].shutdown(socket.SHUT_RDWR)
 
 
 def test_errors_arrive_as_they_would_locally(box, served):

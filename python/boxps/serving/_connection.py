@@ -58,19 +58,27 @@ class Connection:
             timeout=max(deadline.left(), 1e-3), headers=self._headers
         )
         doubt = "; the push may or may not have been applied" if action == "push" else ""
+        channel = self._channel
         try:
-            header, *values = self._channel.do_action(flight.Action(action, body), options)
+            header, *values = channel.do_action(flight.Action(action, body), options)
         except flight.FlightUnauthenticatedError:
             raise PermissionError(f"{self.target}: the token is missing or wrong") from None
         except flight.FlightTimedOutError:
+            # gRPC would go on using a connection that has died in silence.
+            self._replace(channel)
             message = f"{self.target} did not answer within {deadline.seconds:g} seconds{doubt}"
             raise TimeoutError(message) from None
         except flight.FlightError as error:
             if (sent := _wire.revive(error.extra_info)) is not None:
                 raise sent from None
-            self._channel = self._connect()
+            self._replace(channel)
             raise ConnectionError(f"{self.target} cannot be reached{doubt}: {error}") from None
         return json.loads(header.body.to_pybytes()), values[0].body if values else None
+
+    def _replace(self, failed: Any) -> None:
+        """It is not closed, since other threads' calls may yet be answered on it."""
+        if self._channel is failed:
+            self._channel = self._connect()
 
     def _connect(self) -> Any:
         _forks.check()
