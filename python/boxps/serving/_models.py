@@ -10,6 +10,7 @@ from boxps import _core, _saving
 from boxps._saving import Commit, Tensors
 from boxps._sources import formats
 from boxps._sources.paths import Location
+from boxps._sources.schema import fold
 from boxps._sources.settings import ReadSettings
 from boxps._stored_config import from_stored
 from boxps._table import Table
@@ -86,6 +87,8 @@ Model = Live | Export | Checkpoint
 
 def predict(model: Model, records: Any) -> NDArray[np.float32]:
     """Scores on a small table of just these records' rows, so that pulls go on meanwhile."""
+    from boxps.serving import _requests
+
     commit, tensors = model.dense()
     notes = commit.notes["trainer"]
     if notes is None or _defaults.MODELS[notes["model"]].network:
@@ -97,6 +100,7 @@ def predict(model: Model, records: Any) -> NDArray[np.float32]:
     trainer = Trainer(notes["model"], device="cpu", threads=1, config=config, sharded=False)
     try:
         trainer.box._schema = _as_table(ReadSettings.from_stored(commit.notes["schema"]))
+        records = _requests.checked(records, _columns_of(trainer.box._schema))
         trainer._restore_dense(notes, tensors)
         trainer.box.set_test_mode(True)
         data, parts = trainer.dataset(), [np.empty(0, np.float32)]
@@ -126,6 +130,16 @@ def _as_table(schema: ReadSettings) -> ReadSettings:
         ("parse_ins_id", "parse_content", "parse_logkey"), False
     )
     return replace(schema, format="parquet", slots=slots, **no_prefix)
+
+
+def _columns_of(schema: ReadSettings) -> dict[str, bool]:
+    """Those that scoring reads, and whether their cells are split."""
+    columns: dict[str, bool] = {}
+    for slot in schema.slots:
+        if slot.used and slot.name not in (schema.label, schema.weight):
+            name = fold(slot.column or slot.name)
+            columns[name] = columns.get(name, False) or bool(slot.separator)
+    return columns
 
 
 def _copy_rows(keys: NDArray[np.uint64], model: Model, box: BoxWrapper) -> None:

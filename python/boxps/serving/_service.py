@@ -15,7 +15,7 @@ from pyarrow import flight
 
 from boxps import _arguments, _arrow, _failures
 from boxps.errors import StateError
-from boxps.serving import _models, _wire
+from boxps.serving import _models, _requests, _wire
 from boxps.serving._models import Live, Model, Share
 from boxps.serving._watcher import Watcher
 
@@ -90,12 +90,13 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def _push(self, body: pa.Buffer) -> Reply:
         if not isinstance(self._source, Live):
             raise StateError("this server serves a folder, which is read-only")
-        table = _read_table(body, _wire.MAX_REQUEST_BYTES // 8)
+        table = _requests.read_table(body, _wire.MAX_REQUEST_BYTES // 8)
         names, known = table.column_names, {"key", "grad", "show", "click", "slot"}
         if not {"key", "grad"} <= set(names) <= known or len(set(names)) < len(names):
             raise ValueError(
                 "a push has the columns key and grad, and may have show, click and slot"
             )
+        table = _requests.checked(table)
         columns = {name: _arrow.flat(name, table[name]) for name in names}
         declared = getattr(table["grad"].type, "list_size", 1 + self._model.table._width)
         width = len(columns["grad"]) // len(table) if len(table) else declared
@@ -112,7 +113,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def _predict(self, body: pa.Buffer) -> Reply:
         if self._share.tasks > 1:
             raise StateError("only a server that has all the keys predicts, and this has a share")
-        records = _read_table(body, _wire.MAX_RECORDS)
+        records = _requests.read_table(body, _wire.MAX_RECORDS)
         version, scores = self._of_one_version(lambda model: _models.predict(model, records))
         self._count(predicts=1, predicted_records=len(scores))
         return {"version": version}, scores
@@ -162,14 +163,3 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def _count(self, **counts: int) -> None:
         with self._counting:
             self._counters.update(counts)
-
-
-def _read_table(body: pa.Buffer, most_rows: int) -> pa.Table:
-    try:
-        table = pa.ipc.open_stream(body).read_all()
-        _wire.check_size("the number of rows", table.num_rows, most_rows)
-        table.validate(full=True)
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"the request is not an Arrow IPC stream: {error}") from None
-    _wire.check_size("the unpacked request's size in bytes", table.nbytes)
-    return table

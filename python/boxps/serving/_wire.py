@@ -7,6 +7,7 @@ from boxps import _arguments, _failures, errors
 
 MAX_REQUEST_BYTES = 64 << 20
 MAX_REPLY_BYTES = 512 << 20
+MAX_DECODED_BYTES = 256 << 20
 MAX_RECORDS = 1 << 18
 
 _BUSY = "Busy"

@@ -1,0 +1,54 @@
+"""A request's Arrow stream as a table, within limits that are checked before it grows."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from boxps._sources.schema import fold
+from boxps.serving import _announced, _expansion, _wire
+
+
+def read_table(body: pa.Buffer, most_rows: int) -> pa.Table:
+    """Its values may be used only after `checked`."""
+    _announced.check(memoryview(body).cast("B"), most_rows)
+    with _parsing():
+        table = pa.ipc.open_stream(body).read_all()
+        table.validate()
+    return table
+
+
+def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table:
+    """`used` has the folded names of the columns to read, and whether their cells are split.
+
+    The other columns keep only their names.
+    """
+    if used is not None:
+        pairs = zip(table.column_names, table.columns, strict=True)
+        unread = pa.chunked_array([pa.nulls(table.num_rows)])
+        columns = [column if fold(name) in used else unread for name, column in pairs]
+        table = pa.Table.from_arrays(columns, table.column_names)
+    with _parsing():
+        size = 0.0
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            is_split = True if used is None else used.get(fold(name))
+            if is_split is None or _expansion.is_plain(column.type):
+                continue
+            for chunk in column.iterchunks():
+                size += _expansion.column_bytes(chunk, is_split)
+                if not size <= _wire.MAX_DECODED_BYTES:
+                    raise ValueError(
+                        f"with its column {name[:40]!r} decoded, the request's size in bytes is "
+                        f"over the limit of {_wire.MAX_DECODED_BYTES:,}; divide the call"
+                    )
+        table.validate(full=True)
+    _wire.check_size("the unpacked request's size in bytes", table.nbytes)
+    return table
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"the request is not an Arrow IPC stream: {error}") from None
