@@ -12,7 +12,7 @@ import pyarrow.fs
 import pytest
 
 import boxps
-from boxps._sources import remote
+from boxps._sources import listing, remote
 from boxps._sources.paths import locate
 from boxps.serving import _watcher
 from boxps.serving._models import Share
@@ -179,12 +179,8 @@ def test_exports_that_are_replaced_under_their_names(
 
 
 def test_a_manifest_replaced_within_the_second_of_a_store_s_clock(store, tmp_path, monkeypatch):
-    real = boxps._sources.paths._remote_info
-    monkeypatch.setattr(
-        boxps._sources.paths,
-        "_remote_info",
-        lambda entry: (info := real(entry)) and info._replace(stamp="same"),
-    )
+    real = listing._info
+    monkeypatch.setattr(listing, "_info", lambda at: (one := real(at)) and one._replace(stamp=""))
     exports = Exports(tmp_path / "served", "flat")
     exports.box.save(tmp_path / "checkpoint")
     folder = exports.delta()
