@@ -30,7 +30,12 @@ PARTS = ("smoke", "benchmark", "tests")
 SMOKE_SECONDS, BENCHMARK_SECONDS = 120, 290
 # A test file that takes longer has hung.
 FILE_SECONDS = 600
-PYTEST = ("-m", "pytest", "-q", "-p", "_hypothesis_pytestplugin", "-p", "no:cacheprovider")
+PYTEST = (
+    *("-m", "pytest", "-q", "--tb=short"),
+    *("-p", "_hypothesis_pytestplugin", "-p", "no:cacheprovider"),
+    # The machine's libraries are not pinned, and what they deprecate says nothing of its GPU.
+    *("-W", "default::FutureWarning", "-W", "default::DeprecationWarning"),
+)
 SMOKE = ("tests/test_cuda.py", "-m", "not heavy")
 # What only a GPU can tell: the kernels, torch on CUDA, and NCCL. The other files follow.
 TELLING = ("cuda", "pull_push", "loop", "ranks", "trainer", "embedding", "passes", "cli")
@@ -140,10 +145,11 @@ def check_gpu(session: Session, is_rehearsal: bool) -> None:
     facts = json.loads(session.ask("-m", "boxps", "doctor", "--json"))
     session.report.set(**facts)
     gpu = next(iter(facts["devices"]), {"name": "", "problem": "the driver sees no GPU"})
-    if problem := facts["cuda_problem"] or gpu["problem"]:
-        raise SystemExit(f"there is no GPU to test: {problem}")
-    if (gpu["name"] == "stand-in") != is_rehearsal:
-        raise SystemExit(f"the GPU is {gpu['name']!r}; --rehearse is for the stand-in, and only it")
+    problem = facts["cuda_problem"] or gpu["problem"]
+    if gpu["name"] == "stand-in" and not is_rehearsal:
+        problem = "it is the stand-in, which needs --rehearse"
+    if problem:
+        raise SystemExit(f"there is no real GPU to test: {problem}")
     if not is_rehearsal:
         session.ask("-c", "import torch; torch.ones(1, device='cuda').item()")
 
@@ -215,7 +221,9 @@ def main() -> None:
     parser.add_argument("--wheels", type=Path, default=ROOT / "dist")
     parser.add_argument("--report", type=Path, default=ROOT / "gpu-report.json")
     parser.add_argument("--only", choices=PARTS, action="append", help="may be repeated")
-    parser.add_argument("--rehearse", action="store_true", help="on the stand-in, at small sizes")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="allow the stand-in, at small sizes"
+    )
     options, pytest_arguments = parser.parse_known_args()
     parts = {part: "not begun" for part in PARTS if part in (options.only or PARTS)}
     report, ends = Report(options.report), dict[str, float]()
