@@ -7,6 +7,8 @@ import atexit
 import os
 import pickle
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,7 +24,7 @@ import boxps.torch
 import standin
 from boxps import ops
 from boxps.trainer import Trainer
-from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box
+from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box, wait_until
 from standin.tensors import on_gpus
 
 SLOTS = [LABEL, boxps.Slot("x", "float32", dense=2), boxps.Slot("a"), boxps.Slot("b")]
@@ -437,6 +439,22 @@ def on_nccl(folder):
         ops.apply(ops.RemoteSend(rank_to=1 - rank), own)
         (received,) = ops.apply(ops.RemoteRecv(rank_from=1 - rank, cn=own.device))
         return seen | {"received": (received.tolist(), str(received.device))}
+
+
+def busy_at_exit(folder):
+    """As the last case, it leaves one of Gloo's threads in need of the GIL when the groups end."""
+    ranks, is_busy = boxps.BoxWrapper(0)._ranks, threading.Event()
+    if ranks.rank:
+        wait_until((folder / "is waiting").exists)
+    work = torch.distributed.all_reduce(
+        torch.ones(1), group=ranks.transport._groups[0], async_op=True
+    )
+    if not ranks.rank:
+        work.get_future().add_done_callback(lambda _: is_busy.set() or time.sleep(0.5))
+        (folder / "is waiting").touch()
+        is_busy.wait()
+    else:
+        work.wait()
 
 
 def check_threads_have_ended():

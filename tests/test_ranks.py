@@ -26,7 +26,7 @@ CLICKS, NUMBERS = ranks_cases.CLICKS, 60_000
 TRAINING = ("ready_made", "own_model", "own_loop", "lone_optimizers", "wrapped_models", "saving")
 SHARED = ("delivery", "shuffles", "loading", "mistakes", "bad_labels")
 CASES = {
-    2: (*TRAINING, *SHARED, "split_auc"),
+    2: (*TRAINING, *SHARED, "split_auc", "busy_at_exit"),
     3: (*TRAINING, *SHARED, "uneven", "no_files", "raw_keys"),
     4: ("saving", "delivery", "split_auc"),
 }
@@ -174,6 +174,11 @@ def test_each_rank_hands_nccl_its_own_gpu(seen, model):
 def test_messages_between_gpus_keep_off_nccl_where_two_sends_would_deadlock(seen):
     for rank, part in enumerate(seen("on_nccl", 2)):
         assert (part["sent from"], part["received"]) == ({"cpu"}, ([1 - rank], f"cuda:{rank}"))
+
+
+@cpu_only
+def test_ranks_exit_while_a_thread_of_gloo_needs_the_gil(seen):
+    assert len(seen("busy_at_exit", 2)) == 2
 
 
 @cpu_only

@@ -95,10 +95,12 @@ class Transport:
             return
         self._failure = "Python is exiting"
         _ranks_of.cache_clear()
+        backends = list(map(_world.backends_of, self._groups))
         while self._groups:
             # The user may have destroyed all groups already.
             with contextlib.suppress(AssertionError, ValueError):
                 dist.destroy_process_group(self._groups.pop())
+        backends.clear()
 
     def _run(self, op: ops.CollectiveComm, tensor: Tensor, channel: int = _STEPS) -> Tensor:
         if self._failure is not None:

@@ -181,4 +181,15 @@ def _start(meet: Callable[[], tuple[Store, int, int]], backend: str | None) -> N
 def _leave(pid: int) -> None:
     # A forked child has none of the group's threads, and would wait for them.
     if os.getpid() == pid and dist.is_initialized():
+        backends = backends_of(dist.group.WORLD)
         dist.destroy_process_group()
+        backends.clear()
+
+
+def backends_of(group: Any) -> list[object]:
+    """To be kept until the group has been destroyed.
+
+    In older torch a group waits for Gloo's threads while it holds the GIL, which one of them may
+    need to free a tensor. A back end that is freed on its own lets go of the GIL.
+    """
+    return [group._get_backend(device) for device in group._device_types]
