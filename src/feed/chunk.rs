@@ -120,6 +120,13 @@ pub struct Rejected {
     pub fault: Option<Box<Fault>>,
 }
 
+/// From this record of a chunk on, so many lines have gone by that began no record.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Gap {
+    pub record: u32,
+    pub lines: u32,
+}
+
 /// One text format.
 pub trait LineParser: Send + Sync {
     /// Appends the record on the line that begins at `start`, and returns where the next line
@@ -144,6 +151,7 @@ pub struct Chunk {
     pub records: usize,
     pub lines: u32,
     pub rejected: Vec<Rejected>,
+    pub gaps: Vec<Gap>,
     pub origin: Origin,
     /// The reader's transform has replaced the records.
     pub is_transformed: bool,
@@ -198,6 +206,7 @@ impl Chunk {
         (self.records, self.lines, self.is_transformed) = (0, 0, false);
         (self.origin, self.widths, self.skips_bad_lines) = (origin, widths, skips_bad_lines);
         self.rejected.clear();
+        self.gaps.clear();
         self.drop_partial_record(widths);
         if self.origin.is_overlong {
             let cause =
@@ -211,6 +220,7 @@ impl Chunk {
     #[inline]
     pub fn end_record(&mut self, outcome: Result<(), Box<Fault>>, line: u32) -> bool {
         let Err(fault) = outcome else {
+            self.note_line(self.records, line);
             self.records += 1;
             return true;
         };
@@ -231,6 +241,15 @@ impl Chunk {
 
     pub fn records_and_bad_lines(&self) -> usize {
         self.records + self.rejected.iter().map(|run| run.count as usize).sum::<usize>()
+    }
+
+    /// Notes the line of the piece on which a record begins. Records come in order.
+    #[inline]
+    pub fn note_line(&mut self, record: usize, line: u32) {
+        let gap = Gap { record: record as u32, lines: self.lines + line - record as u32 };
+        if gap.lines != self.gaps.last().map_or(0, |last| last.lines) {
+            self.gaps.push(gap);
+        }
     }
 
     /// Adds the records in `text`, which is whole lines and then [`PADDING`] bytes. Returns the lines.

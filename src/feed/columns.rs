@@ -72,6 +72,10 @@ impl Columns {
                         is_added
                     });
                 if is_added {
+                    // In a block of consecutive lines, the first tells the others.
+                    let lines = line_of(block.end - 1) - line_of(start) + 1;
+                    let noted = if lines as usize == block.len() { 1 } else { block.len() };
+                    (0..noted).for_each(|at| chunk.note_line(first + at, line_of(start + at)));
                     continue;
                 }
                 chunk.records = first;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::chunk::{Cells, Chunk};
-use super::{Column, Prefix, Records};
+use super::origins::Positions;
+use super::{Column, Origins, Prefix, Records};
 use crate::error::{Error, Result};
 use crate::random;
 use crate::ranks::{Ranks, cast};
@@ -20,6 +21,7 @@ pub(super) struct Standing {
     /// Their positions, rising.
     pub runs: Vec<Range<usize>>,
     pub total: usize,
+    pub is_by_rank: bool,
 }
 
 impl Standing {
@@ -28,7 +30,7 @@ impl Standing {
         let counts = ranks.gather("a count of records", records.len())?;
         let start: usize = counts[..ranks.rank()].iter().sum();
         let runs = std::iter::once(start..start + records.len()).collect();
-        Ok(Self { runs, total: counts.iter().sum() })
+        Ok(Self { runs, total: counts.iter().sum(), is_by_rank: true })
     }
 }
 
@@ -60,6 +62,14 @@ pub(super) fn deal(
     let mut dealt = Records::new(Arc::clone(&records.schema), recycled);
     (dealt.skipped, dealt.text_bytes, dealt.end) =
         (records.skipped.clone(), records.text_bytes, records.end);
+    let Origins { index, positions } = &records.origins;
+    let index = match (positions, &standing.runs[..]) {
+        (Positions::AsRead, [own]) if standing.is_by_rank => {
+            Arc::new(index.join(own.start, ranks)?)
+        }
+        _ => Arc::clone(index),
+    };
+    let (is_in_turn, mut listed) = (seed.is_none() && !records.schema.prefix().logkey, Vec::new());
     let mut own = standing.runs.iter().cloned().flatten().enumerate().peekable();
     let mut parcels = vec![Vec::new(); ranks.count()];
     let mut chunks: Vec<Chunk> = (0..ranks.count()).map(|_| Chunk::default()).collect();
@@ -76,14 +86,22 @@ pub(super) fn deal(
         let received = ranks.exchange("an exchange of records", &parcels)?;
         let mut sources = vec![None; ROUND.min(standing.total - start)];
         for (rank, (parcel, chunk)) in received.iter().zip(&mut chunks).enumerate() {
-            for (record, &place) in unpack(parcel, chunk)?.iter().enumerate() {
-                sources[place as usize] = Some((rank, record));
+            let (places, as_read) = unpack(parcel, chunk)?;
+            for (record, &place) in places.iter().enumerate() {
+                let position = as_read.get(record).copied().unwrap_or(start + place as usize);
+                sources[place as usize] = Some((rank, record, position));
             }
         }
-        for (rank, record) in sources.into_iter().flatten() {
+        for (rank, record, position) in sources.into_iter().flatten() {
             dealt.append(&chunks[rank], record..record + 1)?;
+            listed.extend((!is_in_turn).then_some(position));
         }
     }
+    let positions = match is_in_turn {
+        true => Positions::InTurn { rank: ranks.rank(), ranks: ranks.count() },
+        false => Positions::Listed(Arc::new(listed)),
+    };
+    dealt.origins = Origins { index, positions };
     Ok(dealt)
 }
 
@@ -129,6 +147,12 @@ fn pack(records: &Records, chosen: &[usize], places: &[u32], parcel: &mut Vec<u8
     }
     parcel.clear();
     write_array(parcel, |parcel| parcel.extend_from_slice(bytemuck::cast_slice(places)));
+    write_array(parcel, |parcel| {
+        // A record that moves for the first time was read at the position that it has now.
+        if !matches!(records.origins.positions, Positions::AsRead) {
+            parcel.extend(chosen.iter().flat_map(|&at| records.origins.position(at).to_ne_bytes()));
+        }
+    });
     column(&records.keys, chosen, parcel)?;
     column(&records.ints, chosen, parcel)?;
     column(&records.floats, chosen, parcel)?;
@@ -137,13 +161,13 @@ fn pack(records: &Records, chosen: &[usize], places: &[u32], parcel: &mut Vec<u8
     column(&records.dense_floats, chosen, parcel)
 }
 
-/// Returns the records' places in the round.
-fn unpack<'a>(mut parcel: &'a [u8], chunk: &mut Chunk) -> Result<&'a [u32]> {
+/// Returns the records' places in the round and, if they have moved before, their positions as read.
+fn unpack<'a>(mut parcel: &'a [u8], chunk: &mut Chunk) -> Result<(&'a [u32], &'a [usize])> {
     fn column<T: Pod>(parcel: &mut &[u8], cells: &mut Cells<T>) -> Result<()> {
         read_array::<T>(parcel)?.clone_into(&mut cells.values);
         read_array::<u32>(parcel).map(|ends| ends.clone_into(&mut cells.ends))
     }
-    let places = read_array(&mut parcel)?;
+    let places = (read_array(&mut parcel)?, read_array(&mut parcel)?);
     column(&mut parcel, &mut chunk.keys)?;
     column(&mut parcel, &mut chunk.ints)?;
     column(&mut parcel, &mut chunk.floats)?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::bookmark::digest;
 use super::chunk::{Chunk, EXAMPLES, Rejected};
 use super::deal::Standing;
+use super::origins::LineIndex;
 use super::{Bookmark, Records, Schema};
 use crate::error::{BadLine, Error, Result};
 
@@ -41,6 +42,8 @@ pub(super) struct Output<'a> {
     /// Those that this rank has parsed, and their positions in the pass.
     records: Records,
     runs: Vec<Range<usize>>,
+    /// Of all the pass's records, whichever rank has parsed them.
+    index: LineIndex,
     /// The records of the pass so far, and the most that it may have.
     len: usize,
     limit: usize,
@@ -57,7 +60,15 @@ impl<'a> Output<'a> {
     ) -> Self {
         let (records, limit) =
             (Records::new(Arc::clone(schema), recycled), limit.unwrap_or(usize::MAX));
-        Self { position, records, runs: Vec::new(), len: 0, limit, bytes_without_record: 0 }
+        Self {
+            position,
+            records,
+            runs: Vec::new(),
+            index: LineIndex::default(),
+            len: 0,
+            limit,
+            bytes_without_record: 0,
+        }
     }
 
     pub fn room(&self) -> usize {
@@ -87,6 +98,7 @@ impl<'a> Output<'a> {
             )));
         }
         let position = &mut *self.position;
+        self.index.add(self.len, chunk, start, count, position.line);
         if !chunk.is_foreign {
             self.records.append(chunk, start..end)?;
             self.runs.push(self.len..self.len + count);
@@ -123,9 +135,10 @@ impl<'a> Output<'a> {
     pub fn finish(mut self) -> Result<(Records, Standing)> {
         self.check_bad_share()?;
         self.records.end = self.position.bookmark;
+        self.records.origins.index = Arc::new(self.index);
         self.position.records += self.len as u64;
         self.position.skipped += self.records.skipped.count;
-        Ok((self.records, Standing { runs: self.runs, total: self.len }))
+        Ok((self.records, Standing { runs: self.runs, total: self.len, is_by_rank: false }))
     }
 
     fn check_bad_share(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::chunk::Chunk;
-use super::{Bookmark, Column, Place, Schema, SchemaOptions, Selection, Slot};
+use super::{Bookmark, Column, Origins, Place, Schema, SchemaOptions, Selection, Slot};
 use crate::buffer::Buffer;
 use crate::error::{BadLine, Result};
 use crate::threads::Cancel;
@@ -31,6 +31,7 @@ pub struct Records {
     pub dense_ints: Column<u64>,
     pub dense_floats: Column<f32>,
     pub skipped: Skipped,
+    pub origins: Origins,
     /// The size of the text they came from, to within a chunk.
     pub text_bytes: u64,
     /// Where the next pass begins.
@@ -59,6 +60,7 @@ impl Records {
             dense_ints: column!(dense_ints),
             dense_floats: column!(dense_floats),
             skipped: Skipped::default(),
+            origins: Origins::default(),
             text_bytes: 0,
             end: Bookmark::default(),
             len: 0,

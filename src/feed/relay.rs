@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::chunk::{Chunk, Origin, Rejected};
+use super::chunk::{Chunk, Gap, Origin, Rejected};
 use crate::error::{Error, Result};
 use crate::ranks::Ranks;
 
@@ -19,6 +19,8 @@ struct Summary {
     records: usize,
     lines: u32,
     rejected: Vec<Rejected>,
+    gaps: Vec<Gap>,
+    is_transformed: bool,
     bytes: usize,
     garbage_bytes: u64,
     /// Whether it starts its file, ends it, ends a section, and has rows.
@@ -113,7 +115,8 @@ impl Summary {
             ([starts_file, ends_file, ends_section, has_rows], chunk.rejected.clone());
         let (records, lines, garbage_bytes) =
             (chunk.records, chunk.lines, chunk.origin.garbage_bytes);
-        Self { file, records, lines, rejected, bytes, garbage_bytes, flags }
+        let (gaps, is_transformed) = (chunk.gaps.clone(), chunk.is_transformed);
+        Self { file, records, lines, rejected, gaps, is_transformed, bytes, garbage_bytes, flags }
     }
 
     fn into_chunk(self, paths: &[Arc<Path>]) -> Chunk {
@@ -132,7 +135,8 @@ impl Summary {
             garbage_bytes: self.garbage_bytes,
         };
         (chunk.records, chunk.lines, chunk.rejected) = (self.records, self.lines, self.rejected);
-        chunk.is_foreign = true;
+        (chunk.gaps, chunk.is_transformed, chunk.is_foreign) =
+            (self.gaps, self.is_transformed, true);
         chunk
     }
 }
