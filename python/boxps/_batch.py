@@ -110,6 +110,11 @@ class Batch:
     def __repr__(self) -> str:
         return f"<boxps.Batch of {len(self)} records>"
 
+    def _without(self, record: int | None) -> Batch:
+        """The same step, less one record of one rank. All ranks call it."""
+        native = self._native.without(self._box._native, record)
+        return Batch(native, self._box, self._rank_offset, self._label)
+
     def _derived(self) -> list[str]:
         name = self._rank_offset.name
         return [name] if name and self._native.is_of_page_views else []

@@ -25,7 +25,7 @@ struct Feature {
     g2sum: f64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct DensePart {
     bias: f64,
     features: Vec<Feature>,

@@ -14,7 +14,7 @@ const MEMORY: usize = 256;
 /// Pairs are taken between deviations from it. That can express the same models, since what it
 /// removes is linear, but a slot that is nearly always the same, or empty, no longer drowns the
 /// gradients of all the others.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SlotMeans {
     pub values: Vec<f32>,
     pub seen: usize,

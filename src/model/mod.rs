@@ -14,7 +14,7 @@ use crate::device::{Input, Output, Pick};
 use crate::error::{Error, Result, require};
 use crate::feed::{Place, Records, Selection};
 use crate::metrics::check_labels;
-use crate::pass::{Batch, Gradient, StepOptions, Wrapper};
+use crate::pass::{Batch, Blame, Gradient, StepOptions, Wrapper, at_line};
 use crate::table::Table;
 
 /// The least number of pulled values that is worth a task.
@@ -55,6 +55,8 @@ pub struct State {
 pub struct Scored {
     pub predictions: Vec<f32>,
     pub labels: Vec<f32>,
+    /// A gradient was bad, and the config says to skip such steps.
+    pub is_skipped: bool,
 }
 
 impl FactorizationMachine {
@@ -69,9 +71,23 @@ impl FactorizationMachine {
         }
     }
 
-    /// Predicts the batch and then, if asked to, learns from it.
+    /// Predicts the batch and then, if asked to, learns from it. A step that fails or is skipped
+    /// leaves the model as it was.
     pub fn step(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
-        if learning == Learning::Nothing || !self.dense.is_new() {
+        if learning == Learning::Nothing {
+            return self.run(wrapper, batch, learning);
+        }
+        // The running statistics take in a bad record before its gradient is refused.
+        let before = (self.damping, self.dense.clone(), self.means.clone());
+        let outcome = self.learn(wrapper, batch, learning);
+        if !outcome.as_ref().is_ok_and(|scored| !scored.is_skipped) {
+            (self.damping, self.dense, self.means) = before;
+        }
+        outcome
+    }
+
+    fn learn(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
+        if !self.dense.is_new() {
             return self.run(wrapper, batch, learning);
         }
         let pass = batch.pass()?;
@@ -80,10 +96,9 @@ impl FactorizationMachine {
         // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
         // sum of squares, and slow its learning for good.
         let scored = self.run(wrapper, batch, Learning::Nothing)?;
-        let weights = read_weights(pass.records(), &batch.records())?;
+        let weights = read_weights(pass.records(), &batch.records(), blaming(batch))?;
         self.dense.start_from(&scored.labels, &weights, wrapper.table().ranks())?;
-        self.run(wrapper, batch, learning)?;
-        Ok(scored)
+        Ok(Scored { is_skipped: self.run(wrapper, batch, learning)?.is_skipped, ..scored })
     }
 
     /// Finds any label or weight in the batch's pass that a step would refuse. A rank that met one
@@ -93,9 +108,26 @@ impl FactorizationMachine {
         let records = pass.records();
         (0..records.len()).step_by(GRAIN).try_for_each(|start| {
             let chosen = Selection::Run(start..records.len().min(start + GRAIN));
-            self.read_labels(records, &chosen, learn)?;
-            if learn { read_weights(records, &chosen).map(drop) } else { Ok(()) }
+            self.check(records, &chosen, learn, |at, error| {
+                at_line(error, records, start + at, None)
+            })
         })
+    }
+
+    /// As [`Self::check_pass`], of the batch alone.
+    pub fn check_batch(&self, batch: &Batch, learn: bool) -> Result<()> {
+        self.check(batch.pass()?.records(), &batch.records(), learn, blaming(batch))
+    }
+
+    fn check(
+        &self,
+        records: &Records,
+        chosen: &Selection<'_>,
+        learn: bool,
+        refuse: impl Fn(usize, Error) -> Error,
+    ) -> Result<()> {
+        self.read_labels(records, chosen, learn, &refuse)?;
+        if learn { read_weights(records, chosen, refuse).map(drop) } else { Ok(()) }
     }
 
     /// The bias, and the weight of each standardized dense float.
@@ -120,8 +152,8 @@ impl FactorizationMachine {
     fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
         let learn = learning != Learning::Nothing;
         let (pass, table) = (batch.pass()?, wrapper.table());
-        let (labels, mut features, columns) =
-            self.read_dense(pass.records(), &batch.records(), learn)?;
+        let labels = self.read_labels(pass.records(), &batch.records(), learn, blaming(batch))?;
+        let (mut features, columns) = self.read_features(pass.records(), &batch.records());
 
         let width = table.layout().columns(WEIGHTS.has_counts);
         let record_len = pass.records().schema.widths().keys * width;
@@ -155,8 +187,11 @@ impl FactorizationMachine {
         });
         table.pool().for_each(parts, |part| table.simd().run(part));
 
-        let weights =
-            if learn { read_weights(pass.records(), &batch.records())? } else { Vec::new() };
+        let weights = if learn {
+            read_weights(pass.records(), &batch.records(), blaming(batch))?
+        } else {
+            Vec::new()
+        };
         if pass.records().schema.weight_cell().is_some() {
             for (gradient, weight) in self.pooled.chunks_mut(record_len.max(1)).zip(&weights) {
                 gradient.iter_mut().for_each(|value| *value *= weight);
@@ -171,7 +206,7 @@ impl FactorizationMachine {
             table.ranks().sum("the dense gradients", &mut sums)?;
             self.dense.learn(&sums, batch.step_len());
         }
-        Ok(Scored { predictions, labels })
+        Ok(Scored { predictions, labels, is_skipped })
     }
 
     /// Folds the step's sample into the running statistics. Each rank has zeros for the others'
@@ -215,6 +250,7 @@ impl FactorizationMachine {
         records: &Records,
         chosen: &Selection<'_>,
         learn: bool,
+        refuse: impl Fn(usize, Error) -> Error,
     ) -> Result<Vec<f32>> {
         let labels = match records.schema.place(&self.label) {
             Place::DenseInts(cell) if cell.len() == 1 => {
@@ -230,18 +266,14 @@ impl FactorizationMachine {
                 return Err(Error::Argument(message));
             }
         };
-        check_labels(&labels).map(|()| labels)
+        let first_bad = || labels.iter().position(|&label| check_labels(&[label]).is_err());
+        check_labels(&labels).map_err(|error| refuse(first_bad().unwrap_or(0), error))?;
+        Ok(labels)
     }
 
-    /// The labels, the dense features record by record, and how many of those a record has.
-    fn read_dense(
-        &self,
-        records: &Records,
-        chosen: &Selection<'_>,
-        learn: bool,
-    ) -> Result<(Vec<f32>, Vec<f32>, usize)> {
-        let (width, labels) =
-            (records.schema.widths().dense_floats, self.read_labels(records, chosen, learn)?);
+    /// The dense features record by record, and how many of those a record has.
+    fn read_features(&self, records: &Records, chosen: &Selection<'_>) -> (Vec<f32>, usize) {
+        let width = records.schema.widths().dense_floats;
         let (label, weight) = (records.schema.place(&self.label), records.schema.weight_cell());
         let is_feature =
             |&cell: &usize| *label != Place::DenseFloats(cell..cell + 1) && weight != Some(cell);
@@ -251,15 +283,26 @@ impl FactorizationMachine {
         for record in chosen.iter().map(|record| &values[record * width..][..width]) {
             features.extend(cells.iter().map(|&cell| record[cell]));
         }
-        Ok((labels, features, cells.len()))
+        (features, cells.len())
     }
 }
 
-fn read_weights(records: &Records, chosen: &Selection<'_>) -> Result<Vec<f32>> {
+/// What names the batch's record of that number in an error.
+fn blaming(batch: &Batch) -> impl Fn(usize, Error) -> Error {
+    |record, error| batch.blame(Blame::record(record))(error)
+}
+
+fn read_weights(
+    records: &Records,
+    chosen: &Selection<'_>,
+    refuse: impl Fn(usize, Error) -> Error,
+) -> Result<Vec<f32>> {
     let Some(cell) = records.schema.weight_cell() else { return Ok(vec![1.0; chosen.len()]) };
     let weights = records.dense_floats.gather(chosen, cell..cell + 1);
-    match weights.iter().find(|weight| **weight < 0.0) {
-        Some(weight) => Err(Error::Data(format!("a weight must be 0 or more, not {weight}"))),
+    match weights.iter().position(|&weight| weight < 0.0) {
+        Some(at) => {
+            Err(refuse(at, Error::Data(format!("a weight must be 0 or more, not {}", weights[at]))))
+        }
         None => Ok(weights),
     }
 }

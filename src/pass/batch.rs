@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::Pass;
-use super::plan::Plan;
+use super::plan::{Plan, plan};
+use super::{Blame, Pass};
 use crate::device::{Gathered, Lookup, Pick};
 use crate::error::Result;
 use crate::feed::{Order, Place, RankRule, Selection, SlotData};
+use crate::table::Table;
 use crate::threads::lock;
 
 pub struct Batch {
@@ -21,6 +22,7 @@ pub struct Batch {
     prepared: Mutex<Vec<(Place, SlotData)>>,
     /// Present if there are other ranks.
     pub(super) plan: Option<Plan>,
+    pub(super) blame: Mutex<Option<Blame>>,
 }
 
 impl Batch {
@@ -30,8 +32,24 @@ impl Batch {
         positions: Range<usize>,
         page_views: Option<Range<usize>>,
     ) -> Self {
-        let (gathered, prepared) = Default::default();
-        Self { pass, order, positions, page_views, gathered, prepared, plan: None }
+        let (gathered, prepared, blame) = Default::default();
+        Self { pass, order, positions, page_views, gathered, prepared, plan: None, blame }
+    }
+
+    /// The same step without one of this rank's records. All ranks call it together.
+    pub fn without(&self, record: Option<usize>, table: &Table) -> Result<Self> {
+        let (pass, own) = (self.pass()?, self.records());
+        let kept = (0..self.len()).filter(|&at| Some(at) != record).map(|at| own.get(at) as u32);
+        let order = Order { records: kept.collect(), page_views: None };
+        let positions = 0..order.records.len();
+        let rest = Self::new(self.pass.clone(), Some(Arc::new(order)), positions, None);
+        let (Some(old), Some(routing)) = (&self.plan, &pass.portion.routing) else {
+            return Ok(rest);
+        };
+        let (mut batches, ranks) = ([(rest, old.step.first)], table.ranks());
+        ranks.together("a sweep", || plan(&mut batches, &pass, routing, ranks, table.pool()))?;
+        let [(rest, _)] = batches;
+        Ok(rest)
     }
 
     pub fn len(&self) -> usize {

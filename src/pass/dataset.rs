@@ -203,10 +203,12 @@ impl Dataset {
         }
         let alter = |loaded: &mut Loaded| match slots {
             [] => Ok(None),
-            _ => loaded
-                .donors(source, cancel)?
-                .replace(&loaded.portion.records, slots, cancel)
-                .map(Some),
+            _ => {
+                let (donors, records) = (loaded.donors(source, cancel)?, &loaded.portion.records);
+                let mut altered = donors.replace(records, slots, cancel)?;
+                altered.origins = records.origins.clone();
+                Ok(Some(altered))
+            }
         };
         loaded.altered = loaded.switch_to("slots_shuffle", alter, cancel)?;
         Ok(())

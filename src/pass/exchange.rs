@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::gradients::{Prepared, Survey, refuse};
 use super::plan::Plan;
-use super::{Batch, Pass};
+use super::{Batch, Blame, Pass};
 use crate::buffer::Shared;
 use crate::device::{Cpu, Device, Gathered, Input, Lookup, Output, Pick, Push, SUM_FIELDS};
 use crate::error::{Error, Result};
@@ -108,10 +108,13 @@ impl Exchange<'_> {
             for sum in suspects.chunks(sum_words(table)).map(|sum| &sum[SUM_FIELDS..]) {
                 if let Some(bad) = table.find_bad_gradient(sum, 1.0) {
                     if let Some(refusal) = Cpu::find_refusal(table, &pushes, prepared.scale)? {
-                        return refuse(refusal, &pushes, prepared.scale, table).map(|()| None);
+                        return refuse(refusal, &pushes, |_| batch, prepared.scale, table)
+                            .map(|()| None);
                     }
+                    let error = batch.blame(Blame::default());
                     return table
                         .refuse_gradient(sum[bad], "a key, summed over the batch,")
+                        .map_err(error)
                         .map(|()| None);
                 }
             }

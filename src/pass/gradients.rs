@@ -1,7 +1,7 @@
 //! A step's gradients: their checks, and which of their occurrences count.
 
 use super::ledger::Ledger;
-use super::{Batch, Pass};
+use super::{Batch, Blame, Pass};
 use crate::device::{Input, Lookup, MOST_SHOWS, Pick, Push, Refusal};
 use crate::error::{Error, Result, require};
 use crate::feed::Selection;
@@ -147,9 +147,10 @@ impl<'a> Prepared<'a> {
 }
 
 /// Succeeds if the step is to be skipped.
-pub(super) fn refuse(
+pub(super) fn refuse<'a>(
     refusal: Refusal,
     pushes: &[Push<'_>],
+    batch_of: impl Fn(usize) -> &'a Batch,
     scale: f32,
     table: &Table,
 ) -> Result<()> {
@@ -163,7 +164,9 @@ pub(super) fn refuse(
     let (record, slot) = lookup.origin(row).unwrap_or_default();
     let slot = lookup.data.records.schema.embedded_names().nth(slot).unwrap_or_default();
     let place = format!("slot '{slot}' in record {record} of the batch, times the batch size,");
-    table.refuse_gradient(value * scale, &place)
+    let blame = Blame { record: Some(record), slot: Some(slot.to_owned()) };
+    let error = batch_of(push).blame(blame);
+    table.refuse_gradient(value * scale, &place).map_err(error)
 }
 
 pub(super) fn check_len(name: &str, len: usize, wanted: usize) -> Result<()> {
@@ -188,10 +191,11 @@ impl Gradient<'_> {
             let click = clicks.map_or(0.0, |clicks| clicks[record]);
             for (name, count, most) in [("shows", show, MOST_SHOWS), ("clicks", click, show)] {
                 if !(0.0..=most).contains(&count) {
-                    return Err(Error::Data(format!(
+                    let error = Error::Data(format!(
                         "{name} must be from 0 to {most}, but record {record} of the batch has \
                          {count}; nothing was updated"
-                    )));
+                    ));
+                    return Err(self.batch.blame(Blame::record(record))(error));
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Loads, begins and ends passes, and cuts them into batches.
 
 mod batch;
+mod blame;
 mod dataset;
 mod exchange;
 mod gradients;
@@ -16,6 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 pub use batch::Batch;
+pub use blame::{Blame, at_line};
 pub use dataset::{Dataset, DonorSource, Shuffle};
 pub use gradients::{Counting, Gradient, StepOptions};
 pub use load::{LoadReport, SharedReader};

@@ -39,7 +39,10 @@ pub(super) fn apply(
         let (pushes, survey) =
             prepared.map(|prepared| (prepared.pushes(flags), prepared.survey))?;
         match exchange.device.push(exchange.rows, &pushes, step(survey))? {
-            Some(refusal) => refuse(refusal, &pushes, scale, exchange.rows.table()).map(|()| None),
+            Some(refusal) => {
+                let batch_of = |push: usize| gradients[push].batch;
+                refuse(refusal, &pushes, batch_of, scale, exchange.rows.table()).map(|()| None)
+            }
             None => Ok(Some(survey)),
         }
     };

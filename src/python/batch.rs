@@ -1,5 +1,6 @@
 //! `Batch`, and the iterator that yields them.
 
+use std::ffi::OsString;
 use std::sync::Mutex;
 
 use numpy::{IntoPyArray, PyArray2, PyArrayMethods};
@@ -7,7 +8,8 @@ use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
 use super::slot_data::PySlotData;
-use crate::error::{Error, Result};
+use super::wrapper::BoxWrapper;
+use crate::error::{Error, Result, require};
 use crate::feed::{Place, RankRule};
 use crate::pass;
 
@@ -32,6 +34,12 @@ impl Sweep {
 pub struct Batch(pub pass::Batch);
 
 impl Batch {
+    /// The number in the pass of one of its records.
+    fn record(&self, at: usize) -> Result<usize> {
+        require!(at < self.0.len(), "the batch has no record {at}");
+        Ok(self.0.records().get(at))
+    }
+
     /// The numbers of the named embedded slots, and how many there are. No names means all.
     pub fn slot_numbers(&self, names: Option<&[String]>) -> Result<(Option<Vec<u32>>, usize)> {
         let pass = self.0.pass()?;
@@ -56,6 +64,37 @@ impl Batch {
     /// Where this rank's records stand among the first `most` of the step.
     fn leading_positions(&self, rank: usize, most: usize) -> Vec<usize> {
         self.0.leading_positions(rank, most)
+    }
+
+    /// The file of a record, its line, and whether that is a row.
+    fn locate(&self, record: usize) -> PyResult<Option<(OsString, Option<u64>, bool)>> {
+        let (pass, record) = (self.0.pass()?, self.record(record)?);
+        Ok(pass.records().origins.locate(record).map(|at| (at.path.into(), at.line, at.is_row)))
+    }
+
+    /// Says that its step has failed because of its records, or of this one.
+    fn blame(&self, record: Option<usize>) {
+        drop(self.0.blame(pass::Blame { record, slot: None }));
+    }
+
+    /// If its latest step has failed so: the record and the slot, as far as they are known.
+    fn take_blame(&self) -> Option<(Option<usize>, Option<String>)> {
+        self.0.take_blame().map(|blame| (blame.record, blame.slot))
+    }
+
+    fn largest_weights(&self, py: Python<'_>) -> PyResult<Vec<f32>> {
+        Ok(py.detach(|| self.0.largest_weights())?)
+    }
+
+    /// All ranks call it, and those that keep all their records name none.
+    fn without(
+        &self,
+        py: Python<'_>,
+        wrapper: &BoxWrapper,
+        record: Option<usize>,
+    ) -> PyResult<Self> {
+        let table = wrapper.core()?.table();
+        Ok(Self(py.detach(|| self.0.without(record, table))?))
     }
 
     /// The used slots, in order.

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use super::batch::Batch;
 use super::wrapper::BoxWrapper;
 use crate::metrics::log_loss;
-use crate::model::{FactorizationMachine, Learning, State};
+use crate::model::{FactorizationMachine, Learning, Scored, State};
 
 type Floats<'py> = Bound<'py, PyArray1<f32>>;
 
@@ -20,7 +20,8 @@ impl Model {
         Self(FactorizationMachine::new(label))
     }
 
-    /// The predictions, made before any learning, the labels, and their mean log loss.
+    /// The predictions, made before any learning, the labels, and their mean log loss. `None` if
+    /// the step was skipped.
     fn step<'py>(
         &mut self,
         py: Python<'py>,
@@ -28,7 +29,7 @@ impl Model {
         batch: &Batch,
         update_dense: bool,
         update_sparse: bool,
-    ) -> PyResult<(Floats<'py>, Floats<'py>, f64)> {
+    ) -> PyResult<Option<(Floats<'py>, Floats<'py>, f64)>> {
         let wrapper = wrapper.core()?;
         let learning = match (update_dense, update_sparse) {
             (false, _) => Learning::Nothing,
@@ -40,11 +41,16 @@ impl Model {
             scored.map(|scored| (log_loss(&scored.predictions, &scored.labels), scored))
         })?;
         let loss = loss / batch.0.len() as f64;
-        Ok((scored.predictions.into_pyarray(py), scored.labels.into_pyarray(py), loss))
+        let Scored { predictions, labels, is_skipped } = scored;
+        Ok((!is_skipped).then(|| (predictions.into_pyarray(py), labels.into_pyarray(py), loss)))
     }
 
     fn check_pass(&self, py: Python<'_>, batch: &Batch, learn: bool) -> PyResult<()> {
         Ok(py.detach(|| self.0.check_pass(&batch.0, learn))?)
+    }
+
+    fn check_batch(&self, py: Python<'_>, batch: &Batch, learn: bool) -> PyResult<()> {
+        Ok(py.detach(|| self.0.check_batch(&batch.0, learn))?)
     }
 
     fn state(&self) -> ([f64; 5], Vec<f64>, Vec<f32>) {

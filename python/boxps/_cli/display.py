@@ -29,9 +29,22 @@ def scores(result: Result) -> str:
     )
 
 
+def skipped(result: Result) -> str:
+    """Empty if nothing was."""
+    lines = [f"{result.skipped_lines:,} bad line(s)"] * bool(result.skipped_lines)
+    batches = f"{result.skipped_batches:,} batch(es) of {result.skipped_records:,} records in all"
+    return " and ".join(lines + [batches] * bool(result.skipped_batches))
+
+
+def records(result: Result) -> str:
+    return f"{result.records:,} records" + (
+        f" (skipped {what})" if (what := skipped(result)) else ""
+    )
+
+
 def pass_line(title: str, result: Result) -> None:
     note(
-        f"{title}: {result.records:,} records, {result.new_keys:,} new keys, "
+        f"{title}: {records(result)}, {result.new_keys:,} new keys, "
         f"{scores(result)}; parse {result.parse_seconds:.2f}s, "
         f"feed {result.feed_seconds:.2f}s, wait {result.wait_seconds:.2f}s, "
         f"train {result.compute_seconds:.2f}s"

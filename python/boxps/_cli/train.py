@@ -54,7 +54,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--skip-bad-lines",
         action="store_true",
         default=None,
-        help="count lines that are not records and go on, instead of stopping at the first",
+        help="count lines that are not records, or would break a step, and go on, instead of "
+        "stopping at the first",
     )
     add(
         "--max-bad-share",
@@ -242,21 +243,23 @@ def _print(
                 "test_uauc": tested and tested.uauc,
                 "test_wuauc": tested and tested.wuauc,
                 "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
+                "skipped_batches": trained.skipped_batches,
+                "skipped_records": trained.skipped_records,
                 "seconds": seconds,
                 "fingerprint": fingerprint,
             }
         )
         return
-    print(f"train: {trained.records:,} records, {display.scores(trained)}")
+    print(f"train: {display.records(trained)}, {display.scores(trained)}")
     if tested:
-        print(f"test:  {tested.records:,} records, {display.scores(tested)}")
+        print(f"test:  {display.records(tested)}, {display.scores(tested)}")
     print(f"model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
 
 
 def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]) -> None:
     names = str(locate(files[0])) + (f" and {len(files) - 1} more" if files[1:] else "")
-    if result.skipped_lines:
-        note(f"skipped {result.skipped_lines:,} bad line(s), starting with:")
+    if skipped := display.skipped(result):
+        note(f"skipped {skipped}, starting with:")
         for example in result.skipped_examples:
             note(f"  {example}")
     if not result.records:

@@ -44,13 +44,14 @@ def ratio(above: float, below: float) -> float:
 
 
 def mean(lines: Sequence[Line], name: str) -> float:
-    """Weighted by records, over the lines that have the figure."""
-    values, records = column(lines, name), column(lines, "records")
+    """Weighted by the records scored, over the lines that have the figure."""
+    values = column(lines, name)
+    records = column(lines, "records") - np.nan_to_num(column(lines, "skipped_records"))
     return ratio(float(np.nansum(values * records)), float(np.nansum(records[~np.isnan(values)])))
 
 
 def click_rate(lines: Sequence[Line]) -> float:
-    return ratio(total(lines, "clicks"), total(lines, "records"))
+    return ratio(total(lines, "clicks"), total(lines, "records") - total(lines, "skipped_records"))
 
 
 def constant_log_loss(lines: Sequence[Line]) -> float:

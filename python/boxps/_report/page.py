@@ -17,6 +17,7 @@ from boxps.trainer._defaults import MODELS
 from boxps.trainer._figures import Line
 
 _SCORES = ("Records", "Click rate", "AUC", "Log loss", "Clicks / predicted")
+_SHOWN_PASSES = 10
 
 
 def render(run: History) -> str:
@@ -82,6 +83,9 @@ def _summary(run: History) -> str:
         records, clicked = total(run.passes, "records"), f"{wording.percent(rate)} clicked"
         if skipped := total(run.passes, "skipped_lines"):
             clicked += f"; {count(skipped)} bad line(s) skipped"
+        if batches := total(run.passes, "skipped_batches"):
+            lost = count(total(run.passes, "skipped_records"))
+            clicked += f"; {count(batches)} batch(es) skipped, with {lost} records"
         seconds = sum(
             total(run.passes, f"{stage}_seconds") for stage in ("wait", "compute", "save")
         )
@@ -107,6 +111,10 @@ def _quality(run: History) -> str:
         note += " There is only one pass; a smaller --pass-rows gives more points."
     if undefined := sum(math.isnan(number(line, "auc")) for line in run.passes):
         note += f" There is no AUC for {undefined:,} pass(es), which did not have both labels."
+    if skipping := [line["pass"] for line in run.passes if number(line, "skipped_batches") > 0]:
+        shown = ", ".join(map(str, skipping[-_SHOWN_PASSES:]))
+        more = f" and {len(earlier):,} earlier" if (earlier := skipping[:-_SHOWN_PASSES]) else ""
+        note += f" Batches with a bad gradient were skipped in pass {shown}{more}."
     return _section(
         "Quality",
         note,

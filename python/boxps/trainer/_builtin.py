@@ -9,6 +9,7 @@ import numpy as np
 from boxps import _arguments, _core
 from boxps._batch import Batch
 from boxps._saving import Tensors
+from boxps.errors import DataError
 from boxps.trainer._steps import Plan
 
 
@@ -28,7 +29,7 @@ class FactorizationMachine:
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         """Scores the batch, and learns nothing."""
-        return BuiltInStepper(self, Plan()).step(_arguments.instance("batch", batch, Batch))
+        return BuiltInStepper(self, Plan()).step(_arguments.instance("batch", batch, Batch)) or {}
 
     def state_dict(self) -> Tensors:
         """All that it has learned outside the table, as `tensors` for `box.save`."""
@@ -55,20 +56,26 @@ class BuiltInStepper:
     plan: Plan
     # Whether all ranks first check their whole pass, as is worth it for a sweep.
     checks_pass: bool = False
+    # Whether they check each batch, since the pass has a bad record, which a trainer may skip.
+    checks_batches: bool = False
+    # Through the slots' means, one record's weight can spoil the gradients of all the others.
+    mixes_records = True
 
     def __post_init__(self) -> None:
         if self.plan.optimizer is not None:
             raise ValueError("the built-in model has its own optimizer, and takes no other")
 
-    def step(self, batch: Batch) -> dict[str, Any]:
+    def step(self, batch: Batch) -> dict[str, Any] | None:
         plan, label = self.plan, self.model._label
-        if self.checks_pass:
-            self.checks_pass, check = False, self.model._native.check_pass
-            batch._box._ranks.together("the labels", lambda: check(batch._native, plan.is_training))
-        predictions, labels, loss = self.model._native.step(
+        if self.checks_pass or self.checks_batches:
+            self._check(batch)
+        scored = self.model._native.step(
             batch._box._native, batch._native, plan.is_training, plan.update_sparse
         )
         plan.clock.charge("step")
+        if scored is None:
+            return None
+        predictions, labels, loss = scored
         if label not in batch:
             return {"pred": predictions}
         return {label: labels, "pred": predictions, "loss": np.float64(loss)}
@@ -76,3 +83,16 @@ class BuiltInStepper:
     def parameters(self) -> dict[str, Any]:
         bias, weights = self.model._native.dense_parameters()
         return {"bias": np.array([bias]), "weight": np.array(weights)}
+
+    def _check(self, batch: Batch) -> None:
+        native, learn, ranks = self.model._native, self.plan.is_training, batch._box._ranks
+        if self.checks_pass:
+            self.checks_pass = False
+            try:
+                ranks.together("the labels", lambda: native.check_pass(batch._native, learn))
+            except DataError:
+                if not self.plan.is_by_trainer:
+                    raise
+                self.checks_batches = True
+        if self.checks_batches:
+            ranks.together("the labels", lambda: native.check_batch(batch._native, learn))

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from time import perf_counter
 from typing import Any, Self
+
+import numpy as np
 
 from boxps import _arguments, _saving
 from boxps._batch import Batch
@@ -14,14 +15,16 @@ from boxps._saving import Commit, Extras, Tensors
 from boxps._sources.paths import AnyPath
 from boxps._sources.settings import Bookmark, ReadSettings
 from boxps._stored_config import from_stored
+from boxps._variables import read_floats, read_ids
 from boxps.config import _keywords
 from boxps.dataset import BoxPSDataset
-from boxps.errors import CheckpointError, StateError
+from boxps.errors import CheckpointError, DataError, StateError
 from boxps.trainer import _defaults
+from boxps.trainer._bad_records import BadRecords
 from boxps.trainer._builtin import FactorizationMachine
-from boxps.trainer._loop import infer_from_dataset, train_from_dataset
+from boxps.trainer._loop import Options, sweep
 from boxps.trainer._results import Result, Totals
-from boxps.trainer._steps import Model
+from boxps.trainer._steps import Model, Plan
 from boxps.wrapper import BoxWrapper
 
 
@@ -185,9 +188,6 @@ class Trainer:
         settings = self._settings_of(dataset)
         if self._model is None:
             self._build(dataset)
-        run = partial(infer_from_dataset, self.model, dataset)
-        if learn:
-            run = partial(train_from_dataset, self.model, dataset, self._optimizer)
         latest, label, group = Totals(self.box._ranks), str(settings.label), settings.group
         counted = [totals, latest] if on_pass else [totals]
         # It keeps every record, so in training it is of each pass alone.
@@ -197,11 +197,17 @@ class Trainer:
 
         def count(batch: Batch, variables: Mapping[str, Any]) -> None:
             fields = {"label": variables[label], "pred": variables["pred"]}
-            sample = totals.metric._sample(fields)
+            if group and by_user:
+                fields["user"] = batch[group]
+            try:
+                sample = totals.metric._sample(fields)
+            except DataError:
+                fields = _with_predictions(batch, fields, bad_records)
+                sample = totals.metric._sample(fields)
             for each in counted:
                 each.metric._native.add(sample)
             if group and by_user:
-                by_user.update(fields | {"user": batch[group]})
+                by_user.update(fields)
             if on_progress:
                 on_progress(load.text_bytes * batch._native.step_len() / load.records)
 
@@ -210,22 +216,31 @@ class Trainer:
             for _ in passes:
                 began, keys, load = perf_counter(), self.box.table.total_len(), dataset.load_report
                 self._records_learned += load.records if learn else 0
-                run(
-                    batch_size=batch_size or self._recipe.batch_size(self._records_learned),
-                    on_batch=count,
+                size = batch_size or self._recipe.batch_size(self._records_learned)
+                plan = Plan(learn, learn, self._optimizer if learn else None, is_by_trainer=True)
+                bad_records = BadRecords(
+                    max_share=settings.max_bad_share if settings.skip_bad_lines else None,
+                    advises=True,
+                    earlier_lines=totals.sums["records"] + totals.sums["skipped_lines"],
+                    earlier_skipped=totals.sums["skipped_lines"],
                 )
+                options = Options(batch_size=size, on_batch=count)
+                report = sweep(self.model, dataset, plan, options, bad_records)
+                bad_records.end_sweep(self.box._ranks, load.records)
                 dataset._end_any_pass()
                 figures = {
-                    "records": load.records,
+                    "records": load.records - bad_records.skipped_lines,
                     "new_keys": self.box.table.total_len() - keys,
-                    "skipped_lines": load.skipped_lines,
+                    "skipped_lines": load.skipped_lines + bad_records.skipped_lines,
+"skipped_batches": bad_records.skipped_batches,
+"skipped_records": report.skipped_records,
                     "parse_seconds": load.parse_seconds,
                     "feed_seconds": load.feed_seconds,
                     "wait_seconds": began - waiting_since,
                     "compute_seconds": perf_counter() - began,
                 }
                 for each in counted:
-                    each.add(figures, load.skipped_examples)
+                    each.add(figures, load.skipped_examples + bad_records.examples)
                 if on_pass:
                     on_pass(latest)
                 waiting_since = perf_counter()
@@ -286,3 +301,13 @@ class Trainer:
             from boxps.torch._models import ready_to_train
 
             self._model, self._optimizer = ready_to_train(self._recipe.network, dataset, label)
+
+
+def _with_predictions(batch: Batch, fields: dict[str, Any], bad_records: BadRecords) -> dict[str, Any]:
+    """A metric's fields, of only those records whose prediction is a number."""
+    is_unscored = np.isnan(read_floats(fields, "pred"))
+    bad_records.note_unscored(batch, is_unscored)
+    return {
+        name: (read_ids if name == "user" else read_floats)(fields, name)[~is_unscored]
+        for name in fields
+    }

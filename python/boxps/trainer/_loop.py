@@ -10,6 +10,8 @@ from boxps import _arguments, _events
 from boxps._batch import Batch
 from boxps._distributed.ranks import Deferred
 from boxps.dataset import BoxPSDataset
+from boxps.errors import DataError
+from boxps.trainer._bad_records import BadRecords
 from boxps.trainer._builtin import BuiltInStepper, FactorizationMachine
 from boxps.trainer._dumps import Dumper, DumpOptions
 from boxps.trainer._progress import Progress, SweepReport
@@ -61,7 +63,7 @@ def train_from_dataset(
             and `random_with_lineid`, as in `docs/dumps.md`.
     """
     plan = Plan(True, _arguments.flag("update_sparse", update_sparse), optimizer)
-    return _run(model, dataset, plan, options)
+    return sweep(model, dataset, plan, options, BadRecords())
 
 
 def infer_from_dataset(
@@ -72,10 +74,12 @@ def infer_from_dataset(
     A torch module runs in `eval()` mode and without gradients. It need not return a loss. A
     function runs without gradients too, but the modules that it calls keep their mode.
     """
-    return _run(model, dataset, Plan(), options)
+    return sweep(model, dataset, Plan(), options, BadRecords())
 
 
-def _run(model: Model, dataset: BoxPSDataset, plan: Plan, options: Options) -> SweepReport:
+def sweep(
+    model: Model, dataset: BoxPSDataset, plan: Plan, options: Options, bad_records: BadRecords
+) -> SweepReport:
     if unknown := options.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"unknown keyword {min(unknown)!r}; the options are: {known}")
@@ -97,7 +101,14 @@ def _run(model: Model, dataset: BoxPSDataset, plan: Plan, options: Options) -> S
         box._ranks.together("the start of a sweep", dumper.start)
         for number, batch in enumerate(batches):
             clock.charge("batch")
-            if (outputs := stepper.step(batch)) is None:
+            try:
+                outputs = stepper.step(batch)
+            except DataError as error:
+                if not plan.is_training:
+                    raise
+                batch, outputs = bad_records.step_without(stepper, batch, error, progress.records)
+            if outputs is None:
+                bad_records.note_skipped_batch(stepper, batch)
                 progress.skip(batch)
                 continue
             variables = Variables(batch, outputs)

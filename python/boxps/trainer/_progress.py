@@ -53,12 +53,12 @@ class Progress:
             self._period = _PERIOD if names or debug else 0
         else:
             self._period = _arguments.integer("print_period", period, 1)
-        self._records = self._batches = self._skipped = self._records_with_loss = 0
+        self.records = self._batches = self._skipped = self._records_with_loss = 0
         self._loss = 0.0
 
     def pass_over(self, batch: Batch) -> None:
         self._batches += 1
-        self._records += batch._native.step_len()
+        self.records += batch._native.step_len()
 
     def skip(self, batch: Batch) -> None:
         self.pass_over(batch)
@@ -85,7 +85,7 @@ class Progress:
         if self._debug:
             self._print(f"all {self._batches:,} batches", [])
         return SweepReport(
-            records=self._records,
+            records=self.records,
             batches=self._batches,
             skipped_records=self._skipped,
             loss=self._mean_loss(),
@@ -97,7 +97,7 @@ class Progress:
 
     def _print(self, title: str, fetched: list[str]) -> None:
         loss = [f"mean loss {self._mean_loss():.6g}"] if self._records_with_loss else []
-        line = ", ".join([f"{title}: {self._records:,} records", *loss, *fetched])
+        line = ", ".join([f"{title}: {self.records:,} records", *loss, *fetched])
         if self._debug:
             stages = self._clock.seconds.items()
             line += "; " + ", ".join(f"{stage} {seconds:.3f}s" for stage, seconds in stages)

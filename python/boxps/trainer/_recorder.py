@@ -14,7 +14,7 @@ from boxps._sources.paths import Location
 from boxps.trainer import _figures, _files
 from boxps.trainer._figures import DAYS, PASSES, TESTS, Line, Log
 from boxps.trainer._position import Position
-from boxps.trainer._results import SCORES, TIMES, Bins, Result, Totals
+from boxps.trainer._results import SCORES, SKIPPED, TIMES, Bins, Result, Totals
 from boxps.wrapper import BoxWrapper
 
 _SIZES = ("keys", "vectors", "ram_bytes", "ssd_keys", "ssd_bytes")
@@ -63,7 +63,9 @@ class Recorder:
         line = {"pass": passes, "files": list(map(str, files)), **_scores(result, bins)}
 
         def write() -> None:
-            if json.loads(_figures.strict_json(line)) not in TESTS.read(self._out):
+            # An earlier release wrote no counts of skipped batches.
+            known = (dict.fromkeys(SKIPPED, 0) | one for one in TESTS.read(self._out))
+            if json.loads(_figures.strict_json(line)) not in known:
                 TESTS.cut(self._out, passes - 1)
                 TESTS.append(self._out, line)
 
@@ -88,4 +90,4 @@ class Recorder:
 def _scores(result: Result, bins: Bins) -> Line:
     counts = {"records": result.records, "clicks": sum(clicks for _, _, clicks, _ in bins)}
     scores = {name: getattr(result, name) for name in SCORES}
-    return counts | scores | {"skipped_lines": result.skipped_lines, "calibration": bins}
+    return counts | scores | {name: getattr(result, name) for name in SKIPPED} | {"calibration": bins}

@@ -11,9 +11,10 @@ from boxps._distributed.ranks import Ranks
 from boxps._saving import Tensors
 from boxps.metrics import _BUCKETS, Metric
 
-_EXAMPLES = 5
+EXAMPLES = 5
 SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
-_COUNTS = ("records", "new_keys", "skipped_lines")
+SKIPPED = ("skipped_lines", "skipped_batches", "skipped_records")
+_COUNTS = ("records", "new_keys", *SKIPPED)
 TIMES = ("parse_seconds", "feed_seconds", "wait_seconds", "compute_seconds")
 _HISTOGRAM = ("totals.gaps", "totals.misses", "totals.clicks")
 # A quarter wide in log odds, and so about as fine at a click rate of 0.1% as at one of 10%.
@@ -36,7 +37,11 @@ class Result:
         bucket_error: The mean relative gap between the two, over narrow windows of predictions.
         uauc: With a group column, the mean AUC of the users who have both labels. `wuauc` weights
             each by its records. Training has them for each pass, and not for the whole.
-        skipped_examples: The messages of the first few skipped lines.
+        skipped_lines: Bad lines, and records that would have broken a step. They are not among the
+            `records`.
+        skipped_batches: Those with a bad gradient, after `skip_bad_gradients`. Their
+            `skipped_records` are among the `records`, but were neither scored nor learned.
+        skipped_examples: The messages of the first few skipped lines and batches.
         parse_seconds: With `feed_seconds`, spent in the background.
         wait_seconds: How long the loop stood waiting for those two.
     """
@@ -55,6 +60,8 @@ class Result:
     feed_seconds: float
     wait_seconds: float
     compute_seconds: float
+    skipped_batches: int = 0
+    skipped_records: int = 0
 
 
 @dataclass
@@ -69,7 +76,7 @@ class Totals:
 
     def add(self, figures: dict[str, Any], examples: list[str]) -> None:
         self.sums.update(figures)
-        self.examples = [*self.examples, *examples][:_EXAMPLES]
+        self.examples = [*self.examples, *examples][:EXAMPLES]
 
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
@@ -113,7 +120,7 @@ class Totals:
         return notes, tensors | {"totals.sums": sums}
 
     def restore(self, notes: dict[str, Any], tensors: Tensors) -> None:
-        self.add({name: notes[name] for name in _COUNTS}, notes["examples"])
+        self.add({name: notes.get(name, 0) for name in _COUNTS}, notes["examples"])
         gaps, *counts = (tensors[name].astype(np.uint64) for name in _HISTOGRAM)
         histogram = np.stack([gaps.cumsum(), *counts], 1).reshape(-1)
         if self.ranks.is_first:

@@ -48,6 +48,8 @@ def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> No
         one | {"ignore": [name for name in slots if is_among(name, one["ignore"])]}
         for one in (notes["settings"], settings)
     )
+    # It changes nothing until a gradient is bad, and is then a way to go on.
+    earlier.pop("skip_bad_gradients", None)
     for name, value in earlier.items():
         if (other := now.get(name, value)) != value:
             if name == "slots":

@@ -38,6 +38,8 @@ class Plan:
     # Outputs whose gradient must be kept, as `NAME@GRAD`.
     watched: frozenset[str] = frozenset()
     clock: Clock = field(default_factory=Clock)
+    # Only a `Trainer` knows that its model can take a failed step again, without a bad record.
+    is_by_trainer: bool = False
     # Takes the errors of scoring, which on several ranks wait for the end of the sweep.
     deferred: Deferred = field(default_factory=lambda: Deferred(ALONE))
 

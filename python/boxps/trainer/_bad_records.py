@@ -1,0 +1,192 @@
+"""Names the record that has broken a step, by its file and line, and skips it if told to.
+
+Nothing here runs until a step has failed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _arguments, _failures
+from boxps._batch import Batch
+from boxps._distributed.ranks import Ranks
+from boxps.errors import DataError
+from boxps.trainer._results import EXAMPLES
+from boxps.trainer._steps import Stepper
+
+# A weight this many times another record's, or 1, is taken for the cause.
+_OUTLIER = 1e5
+# As in parsing, so few are skipped whatever their share.
+_FEW = 20
+_SKIP_RECORDS = (
+    "to skip such records, pass --skip-bad-lines, or set skip_bad_lines = true in a job file, or "
+    "call the dataset's set_skip_bad_lines(True)"
+)
+_SKIP_BATCHES = "to skip such batches, set skip_bad_gradients = true in the config"
+
+
+class _Suspect(NamedTuple):
+    rank: int
+    # Its number in that rank's batch, and in the step of all ranks.
+    record: int
+    position: int
+    weight: float
+    # The arguments of a `DataError`.
+    error: tuple[str, str | None, int | None, str | None]
+
+
+@dataclass
+class BadRecords:
+    """What one sweep does about them, and what it has skipped. All ranks make its calls.
+
+    Attributes:
+        max_share: Records are skipped up to this share of all, or with `None` not at all.
+        advises: Whether an error says how to skip them, which only a `Trainer` can.
+        earlier_lines: Those of earlier passes, of which `earlier_skipped` were skipped.
+    """
+
+    max_share: float | None = None
+    advises: bool = False
+    earlier_lines: int = 0
+    earlier_skipped: int = 0
+    skipped_lines: int = 0
+    skipped_batches: int = 0
+    examples: list[str] = field(default_factory=list)
+    # This rank's records that got no prediction: how many, and the errors of the first few.
+    _unscored: int = 0
+    _unscored_errors: list[DataError] = field(default_factory=list)
+
+    def step_without(
+        self, stepper: Stepper, batch: Batch, error: DataError, records_before: int
+    ) -> tuple[Batch, Mapping[str, Any] | None]:
+        """Repeats a failed step without the records that break it, or raises the error anew."""
+        lines = self.earlier_lines + self.skipped_lines + records_before + batch._native.step_len()
+        while True:
+            is_blamed, culprit = _find(batch, stepper, error)
+            if not is_blamed:
+                raise error
+            if culprit is None:
+                cause = DataError(f"{_batch_start(batch)}: {error}")
+                raise self._advised(cause, _SKIP_BATCHES) from None
+            self._skip([DataError(*culprit.error)], 1, lines)
+            batch = batch._without(culprit.record if culprit.rank == batch._box.rank else None)
+            if not batch._native.step_len():
+                return batch, None
+            try:
+                return batch, stepper.step(batch)
+            except DataError as next_error:
+                error = next_error
+
+    def note_skipped_batch(self, stepper: Stepper, batch: Batch) -> None:
+        if not (records := batch._native.step_len()):
+            return
+        self.skipped_batches += 1
+        if self.advises and len(self.examples) < EXAMPLES:
+            cause = DataError("the loss or a gradient is not finite, or too large")
+            _, culprit = _find(batch, stepper, cause)
+            named = culprit.error[0] if culprit else f"{_batch_start(batch)}: {cause}"
+            self.examples.append(f"{named}; its batch of {records:,} records was skipped")
+
+    def note_unscored(self, batch: Batch, is_unscored: NDArray[np.bool_]) -> None:
+        """Only this rank calls it. `end_sweep` then skips those records, or raises."""
+        records = np.flatnonzero(is_unscored).tolist()
+        cause = DataError("its prediction is not a number")
+        self._unscored += len(records)
+        for record in records[: EXAMPLES - len(self._unscored_errors)]:
+            self._unscored_errors.append(DataError(*_at_record(batch, record, None, cause)))
+
+    def end_sweep(self, ranks: Ranks, records: int) -> None:
+        own = self._unscored, list(map(_failures.describe, self._unscored_errors))
+        parts = ranks.gather("the records without a prediction", lambda: own)
+        if count := sum(count for count, _ in parts):
+            revived = (_failures.revive(fields) for _, errors in parts for fields in errors)
+            errors = [error for error in revived if isinstance(error, DataError)]
+            self._skip(errors, count, self.earlier_lines + records)
+
+    def _skip(self, errors: list[DataError], count: int, lines: int) -> None:
+        if self.max_share is None:
+            raise self._advised(errors[0], _SKIP_RECORDS) from None
+        self.skipped_lines += count
+        if (skipped := self.earlier_skipped + self.skipped_lines) > max(
+            _FEW, self.max_share * lines
+        ):
+            raise DataError(
+                f"{skipped} of the first {lines} lines are bad, which is more than the "
+                f"--max-bad-share of {self.max_share}. One is {errors[0]}"
+            ) from None
+        self.examples = [*self.examples, *map(str, errors)][:EXAMPLES]
+
+    def _advised(self, error: DataError, advice: str) -> DataError:
+        message = f"{error}; {advice}" if self.advises else str(error)
+        return DataError(message, error.file, error.line, error.slot)
+
+
+def blame_outputs(batch: Batch, outputs: Mapping[str, Any]) -> None:
+    """For a torch loss that is not finite: blames the first record with such an output."""
+    tensors = (value for value in outputs.values() if hasattr(value, "isfinite"))
+    is_bad = np.zeros(len(batch), bool)
+    for tensor in tensors:
+        if len(batch) and tensor.shape[:1] == (len(batch),) and not tensor.is_sparse:
+            is_bad |= ~_arguments.array(tensor.isfinite()).reshape(len(batch), -1).all(1)
+    # If all are bad, the cause is the model, or a layer that mixes the records.
+    is_telling = is_bad.any() and (len(batch) == 1 or not is_bad.all())
+    batch._native.blame(int(is_bad.argmax()) if is_telling else None)
+
+
+def _find(batch: Batch, stepper: Stepper, error: DataError) -> tuple[bool, _Suspect | None]:
+    """Whether the records have broken the step at all, and which one if that can be told."""
+    ranks, native = batch._box._ranks, batch._native
+
+    def suspects() -> tuple[bool, _Suspect | None, _Suspect | None]:
+        blame, weights = native.take_blame(), native.largest_weights()
+        positions = native.leading_positions(ranks.rank, native.step_len())
+
+        def suspect(record: int, slot: str | None, cause: DataError) -> _Suspect:
+            named = _at_record(batch, record, slot, cause)
+            return _Suspect(ranks.rank, record, positions[record], weights[record], named)
+
+        refused = heaviest = None
+        if blame is not None and blame[0] is not None:
+            refused = suspect(blame[0], blame[1], error)
+        if weights:
+            cause = DataError(f"a weight of {max(weights):g} is too large to learn from")
+            heaviest = suspect(int(np.argmax(weights)), None, cause)
+        return blame is not None, refused, heaviest
+
+    flags, *found = zip(*ranks.gather("the search for a bad record", suspects), strict=True)
+    refused, heaviest = ([_Suspect(*one) for one in kind if one] for kind in found)
+    first = min(refused, key=lambda one: one.position, default=None)
+    # Only a bad gradient has a slot, and only that can be another record's doing.
+    if first is None or (getattr(stepper, "mixes_records", False) and first.error[3]):
+        least = _OUTLIER * max(first.weight if first else 1, 1)
+        outliers = (one for one in heaviest if one.weight > least)
+        first = max(outliers, key=lambda one: (one.weight, -one.position), default=first)
+    return any(flags), first
+
+
+def _at_record(
+    batch: Batch, record: int, slot: str | None, cause: DataError
+) -> tuple[str, str | None, int | None, str | None]:
+    file, line, _ = batch._native.locate(record) or (None, None, False)
+    # The core names the line of a record that it refuses.
+    is_named = (cause.file, cause.line) == (file, line)
+    return str(cause) if is_named else f"{_place(batch, record)}: {cause}", file, line, slot
+
+
+def _place(batch: Batch, record: int) -> str:
+    if (location := batch._native.locate(record)) is None:
+        return f"record {record} of the batch"
+    file, line, is_row = location
+    if line is None:
+        return f"{file}, a record that a hook returned"
+    return f"{file}, {'row' if is_row else 'line'} {line}"
+
+
+def _batch_start(batch: Batch) -> str:
+    places = batch._box._ranks.gather(
+        "the place of a batch", lambda: _place(batch, 0) if len(batch) else None
+    )
+    return f"the batch with {next(filter(None, places), 'no record')}"
