@@ -12,6 +12,7 @@ from boxps.errors import DataError
 from boxps.torch._embedding import Sequences
 from boxps.torch._optimizer import SparseOptimizer
 from boxps.torch._pulling import graph_of
+from boxps.trainer._bad_records import blame_outputs
 from boxps.trainer._steps import GRADIENT_SUFFIX, Model, Plan, named
 from boxps.wrapper import BoxWrapper
 
@@ -40,6 +41,7 @@ class TorchStepper:
         outputs, is_finite = self._differentiate(batch)
         if not is_finite:
             self._box._tape.take()
+            blame_outputs(batch, outputs)
             if self._box.config.skip_bad_gradients:
                 return None
             loss = f"is {outputs['loss'].item():g}, and it" if self._box.ranks == 1 else "of a rank"
