@@ -26,7 +26,15 @@ def instance(name: str, value: object, kind: type[T]) -> T:
 
 def closest(name: str, known: Iterable[str]) -> str | None:
     """What a misspelt name may have been meant as."""
-    return next(iter(difflib.get_close_matches(name, list(known), 1)), None)
+    return next(iter(difflib.get_close_matches(name[:100], list(known), 1)), None)
+
+
+def shortened(message: str) -> str:
+    """Without the middle of any word or line that quotes far too much."""
+    lines = re.sub(r"\S{1000,}", lambda word: f"{word[0][:40]}...{word[0][-40:]}", message).split(
+        "\n"
+    )
+    return "\n".join(one if len(one) <= 2000 else f"{one[:200]} ... {one[-300:]}" for one in lines)
 
 
 def flag(name: str, value: object) -> bool:

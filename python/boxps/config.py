@@ -1,13 +1,11 @@
 """The settings of a table."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, Self
 
-from boxps import _arguments, _core
+from boxps import _arguments, _core, _toml
 from boxps.optim import SGD, AdaGrad, Adam, Ftrl, Optimizer, SharedAdam, StdAdaGrad
 
 __all__ = ["Config"]
@@ -94,10 +92,8 @@ class Config:
     def from_toml(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the keywords from a file. An optimizer is a table, with its class as `name`."""
         _arguments.local_path("a config file", path)
-        try:
-            return cls(**_keywords(tomllib.loads(Path(path).read_text("utf-8-sig"))))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path}: {error}") from None
+        with _toml.settings_of(path) as settings:
+            return cls(**_keywords(settings))
 
 
 def _keywords(settings: Mapping[str, Any]) -> dict[str, Any]:

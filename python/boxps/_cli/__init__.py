@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import boxps
+from boxps import _arguments
 from boxps._cli import demo, display, doctor, importance, inspect, predict, report, serve, train
 from boxps._cli.parser import Parser
 from boxps._distributed import launch
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         if arguments is not None or launch.should_report(error):
-            display.note(f"boxps: error: {_describe(error)}")
+            display.note(f"boxps: error: {_arguments.shortened(_describe(error))}")
         return 1
     except KeyboardInterrupt:
         print("boxps: interrupted", file=sys.stderr)

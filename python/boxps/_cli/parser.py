@@ -1,6 +1,7 @@
 """An argument parser whose errors are one line."""
 
 import argparse
+import re
 from typing import Any, NoReturn
 
 from boxps import _arguments
@@ -24,5 +25,7 @@ class Parser(argparse.ArgumentParser):
         return options, []
 
     def error(self, message: str) -> NoReturn:
-        # It may quote an argument, and that may have credentials.
-        self.exit(2, f"{self.prog}: error: {remote.redact(message)} (see {self.prog} --help)\n")
+        # It may quote an argument, and that may have credentials. A huge one goes whole, since a
+        # part of it could not be searched for them.
+        shown = _arguments.shortened(remote.redact(re.sub(r"\S{1000,}", "...", message)))
+        self.exit(2, f"{self.prog}: error: {shown} (see {self.prog} --help)\n")
