@@ -127,7 +127,7 @@ def test_a_crash_that_tears_any_line_leaves_each_line_once(report, run, monkeypa
     assert [number for number, *_ in scores_of("run")[0]] == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_rollback_or_a_fresh_start_drops_the_figures_that_it_abandons(report, run):
+def test_a_rollback_drops_the_figures_that_it_abandons(report, run):
     command = (*DAILY, "--test", "test", "--keep-checkpoints", 9, "--out")
     report(*command, "run")
     assert run("importance", "run", "test")[0] == 0
@@ -140,12 +140,6 @@ def test_a_rollback_or_a_fresh_start_drops_the_figures_that_it_abandons(report, 
     assert scores_of("run") == scores_of("whole")
     assert lines_of("run/tests.jsonl") == lines_of("whole/tests.jsonl")
     assert not Path("run/importance.json").exists()
-
-    for file in Path("run").glob("manifest-*"):
-        file.unlink()
-    report("test", "--format", "criteo", "--out", "run")
-    assert [file.name for file in Path("run").glob("*.jsonl")] == ["passes.jsonl"]
-    assert [line["records"] for line in lines_of("run/passes.jsonl")] == [300]
 
 
 def test_a_pass_does_not_read_the_log_and_a_report_can_be_made_meanwhile(run, monkeypatch):

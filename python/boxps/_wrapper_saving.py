@@ -6,6 +6,7 @@ from typing import Any
 
 from boxps import _arguments, _core, _saving
 from boxps._distributed.ranks import Ranks
+from boxps._job_folders import for_own_save
 from boxps._saving import Commit, Extras, Saved
 from boxps._sources.paths import AnyPath, locate
 from boxps._sources.settings import ReadSettings
@@ -38,10 +39,11 @@ class WrapperSaving:
             full: Write every row, so that it shares no file with earlier checkpoints.
 
         Raises:
-            CheckpointError: It cannot be written. Earlier checkpoints are whole.
+            CheckpointError: It cannot be written, or the folder is a job's. Earlier checkpoints
+                are whole.
         """
         extras, is_full = self._extras(tensors, metadata), _arguments.flag("full", full)
-        with _saving.for_writing(dir, self._ranks) as folder:
+        with for_own_save(dir, self._ranks) as folder:
             return _saving.report("checkpoint", dir, self._save(folder, extras, is_full))
 
     def load(self, dir: AnyPath, *, commit: int | None = None) -> Saved:
@@ -87,8 +89,8 @@ class WrapperSaving:
             raise ValueError("the batch model and the xbox model each need a folder of their own")
         extras = self._extras(tensors, metadata)
         with (
-            _saving.for_writing(batch_model_path, self._ranks) as batch,
-            _saving.for_writing(xbox_model_path, self._ranks) as xbox,
+            for_own_save(batch_model_path, self._ranks) as batch,
+            for_own_save(xbox_model_path, self._ranks) as xbox,
         ):
             base, checkpoint = self._save_base([xbox, batch], [extras] * 2, day, dtype == "float16")
         first = _saving.report("base", xbox_model_path, base)
@@ -107,7 +109,7 @@ class WrapperSaving:
         the latest `end_pass(True)`. The keywords are `save`'s.
         """
         extras = self._extras(tensors, metadata)
-        with _saving.for_writing(xbox_model_path, self._ranks) as folder:
+        with for_own_save(xbox_model_path, self._ranks) as folder:
             figures = _core.save_delta(self._native.table, folder, extras, False, None)
         return _saving.report("delta", xbox_model_path, figures)
 

@@ -6,6 +6,7 @@ from typing import Any
 from boxps import _arguments, _core, _saving
 from boxps._cli import display
 from boxps._cli import options as common
+from boxps._job_folders import run_notes
 from boxps._keys import hash_keys
 from boxps._saving import Commit
 from boxps._sources.paths import locate
@@ -14,7 +15,8 @@ from boxps._stored_config import from_stored
 from boxps.config import Config, _keywords
 from boxps.errors import CheckpointError
 from boxps.serving import ServingTable
-from boxps.trainer._notes import run_notes, usage_by_slot
+from boxps.trainer import _figures
+from boxps.trainer._notes import usage_by_slot
 from boxps.wrapper import BoxWrapper
 
 HELP = "show a saved model's history, its keys and bytes by slot, or one key's row"
@@ -136,6 +138,8 @@ def _verify(root: str, as_json: bool) -> None:
     if not folders:
         # For its error.
         _saving.open_commit(root)
+    if (run := locate(root)) not in folders and any(map(_figures.is_figures, run.children())):
+        faults.append(f"{run}: it has the figures of a run, but no manifest-*.json file")
     for path in folders:
         folder, seen = _saving.for_reading(path), list[str]()
         for number in folder.numbers():

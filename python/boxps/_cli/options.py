@@ -5,10 +5,10 @@ from typing import Any
 
 from boxps._sources import formats
 from boxps._sources.files import FileSource
-from boxps._sources.paths import locate
+from boxps._sources.paths import AnyPath, Location, locate
 from boxps._sources.settings import TEXT_OPTIONS
 from boxps.dataset import BoxPSDataset
-from boxps.trainer import Trainer, _inputs
+from boxps.trainer import Trainer, _damage, _inputs
 from boxps.trainer._defaults import PASS_ROWS
 from boxps.trainer._job import byte_size
 
@@ -137,6 +137,13 @@ def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
     data._source = FileSource(files)
     trainer.box.set_test_mode(True)
     return trainer, data
+
+
+def check_output(output: Location, run: AnyPath) -> None:
+    if _damage.is_part_of_run(output) and output.absolute().startswith(
+        f"{locate(run).absolute()}/"
+    ):
+        raise ValueError(f"--output would overwrite {output}, which is a part of the saved model")
 
 
 def share_threads(trainer: Trainer) -> Trainer:

@@ -35,6 +35,8 @@ def run(options: argparse.Namespace) -> None:
     sources = {file.absolute() for file in _inputs.expand(options.files)}
     if output is not None and output.absolute() in sources:
         raise ValueError(f"--output would overwrite {output}, which is an input")
+    if output is not None:
+        common.check_output(output, options.dir)
     no_header = pyarrow.csv.WriteOptions(include_header=False)
 
     def write(predictions: NDArray[np.float32]) -> None:

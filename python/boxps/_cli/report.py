@@ -26,6 +26,7 @@ def run(options: argparse.Namespace) -> None:
         )
     folder = locate(options.dir, "DIR")
     output = folder / "report.html" if options.output is None else locate(options.output)
+    common.check_output(output, options.dir)
     figures = history.read(folder)
     from boxps._report import page
 

@@ -2,24 +2,23 @@
 
 import argparse
 import math
-import tomllib
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 from time import perf_counter
 
-from boxps import _arguments
+from boxps import _arguments, _toml
 from boxps._cli import display
 from boxps._cli import options as common
 from boxps._cli.options import given, positive
 from boxps._distributed.launch import find_ranks
 from boxps._sources.paths import AnyPath, Location, locate
 from boxps._sources.settings import MAX_BAD_SHARE
+from boxps.config import _keywords
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import Job, JobResult, Result, _daily, _defaults
-from boxps.trainer._job import column_names, each_day
+from boxps.trainer._job import Days, column_names
 
 HELP = "train a model on click logs, and score it on others"
 
@@ -159,7 +158,7 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
 
 def _days(text: str) -> str:
     try:
-        each_day(text)
+        Days(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
@@ -193,10 +192,8 @@ def _job(options: argparse.Namespace) -> Job:
     config = {}
     if options.config is not None:
         _arguments.local_path("--config", options.config)
-        try:
-            config = tomllib.loads(Path(options.config).read_text("utf-8-sig"))
-        except ValueError as error:
-            raise ValueError(f"{options.config}: {error}") from None
+        with _toml.settings_of(options.config) as config:
+            _keywords(config)
     settings = given(options, *vars(options).keys() & Job.__dataclass_fields__.keys())
     settings["config"] = config | common.tier(options) | given(options, "keep_checkpoints")
     if options.job is not None:

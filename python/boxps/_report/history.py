@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _saving
+from boxps._job_folders import run_notes
 from boxps._sources import remote
 from boxps._sources.folder import is_manifest
 from boxps._sources.paths import Location
 from boxps.errors import CheckpointError, DataError, DataWarning
 from boxps.trainer import _figures
 from boxps.trainer._figures import Line
-from boxps.trainer._notes import run_notes
 
 Floats: TypeAlias = NDArray[np.float64]
 

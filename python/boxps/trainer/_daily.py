@@ -13,8 +13,7 @@ from boxps._sources.paths import Location, locate
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import _inputs, _resuming
 from boxps.trainer._fit import Trainer
-from boxps.trainer._job import Job
-from boxps.trainer._notes import run_notes
+from boxps.trainer._job import Days, Job
 from boxps.trainer._results import Result, Totals
 from boxps.trainer._store import State, Store
 
@@ -66,7 +65,7 @@ def run_job(job: Job, *, on_pass: Callable[[Result], None] | None = None) -> Job
 class Run:
     def __init__(self, job: Job, observer: Observer) -> None:
         _inputs.check(job)
-        self._job, self._observer, self._dates = job, observer, job._dates()
+        self._job, self._observer, self._dates = job, observer, Days(job.days)
         self.trainer = Trainer(
             job.model, device=job.device, threads=job.threads, seed=job.seed, config=job.config
         )
@@ -84,12 +83,16 @@ class Run:
         with ExitStack() as stack:
             if job.out is not None:
                 folder = stack.enter_context(_saving.for_writing(job.out, self._ranks))
-                self._store = Store(locate(job.out), folder, self.trainer, state)
+                self._store = Store(
+                    locate(job.out), folder, self.trainer, state, self._observer.note
+                )
             self._start()
             resumed = state.position.passes
             for date in state.position.days_left(self._dates, job.files, self._ranks):
                 self._train_day(date)
-            tested = self._test(self._dates[-1]) if job.test else None
+            if self._store is not None:
+                self._store.finish()
+            tested = self._test(self._dates.last) if job.test else None
         return JobResult(
             trainer=self.trainer,
             train=state.totals.take(),
@@ -100,7 +103,9 @@ class Run:
 
     def _start(self) -> None:
         job, store = self._job, self._store
-        if store is not None and (store.folder.numbers() or job.resume_from):
+        if store is not None and not store.latest:
+            store.check_is_new()
+        if store is not None and (store.latest or job.resume_from):
             self._resume(store)
         elif job.init is not None:
             self._initial = _saving.open_commit(job.init, None, self._ranks)
@@ -108,20 +113,22 @@ class Run:
             if self._initial.notes["trainer"] is None:
                 self.trainer.box._schema = None
         if store is not None:
-            store.recorder.rewind(self._state.position)
+            store.start()
         self._keep_format()
 
     def _resume(self, store: Store) -> None:
-        commit = _resuming.find(store.folder, self._job.resume_from)
+        commit = self._ranks.together(
+            "finding the checkpoint",
+            lambda: _resuming.find(store.folder, store.latest, self._job.resume_from),
+        )
         _resuming.check_same(commit, self._state.settings, self._state.init)
         store.restore(commit)
         self._observer.note(f"resuming after pass {self._state.position.passes} of {store.out}")
         if self._job.resume_from is not None:
             self._check_can_go_on()
             store.roll_back()
-        elif run_notes(commit).get("rolled_back"):
-            # It may have been killed while it did so.
-            store.set_aside_exports(commit.number)
+        else:
+            store.check_is_latest()
 
     def _check_can_go_on(self) -> None:
         """A rollback cannot be undone, so a command that would fail must not commit one."""
@@ -183,7 +190,7 @@ class Run:
         if self._store is None:
             return totals.take()
         named = [_inputs.fill(pattern, date) for pattern in self._job.test]
-        return self._store.recorder.take_test(self._state.position.passes, named, totals)
+        return self._store.save_test(named, totals)
 
     def _read_next(self, date: str, is_test: bool = False) -> list[Location]:
         """Makes that day's files the dataset's, and returns them."""

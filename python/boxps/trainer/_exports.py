@@ -1,12 +1,19 @@
-"""Where a run's exports lie in its folder."""
+"""Where a run's exports lie in its folder, and which of them no checkpoint stands behind."""
 
+import re
+from collections.abc import Iterator
+from itertools import count
+
+from boxps._job_folders import DAY, INITIAL, SERVING
 from boxps._sources.folder import is_manifest, move
 from boxps._sources.paths import Location
 from boxps.trainer._position import Position
 
-SERVING = "serving"
-INITIAL = "init"
+__all__ = ["ABANDONED", "INITIAL", "SERVING"]
+
 ABANDONED = "abandoned-"
+
+_EXPORT = re.compile("base|delta-[0-9]+")
 
 
 def base(out: Location, day: str) -> Location:
@@ -17,12 +24,43 @@ def delta(out: Location, day: str, day_pass: int) -> Location:
     return out / SERVING / day / f"delta-{day_pass:04}"
 
 
-def set_aside(out: Location, position: Position, commit: int) -> None:
-    """Moves those from after the position. Called again after a crash, it moves the rest."""
-    current = {delta(out, str(position.date), n) for n in range(1, position.day_passes + 1)}
-    for day in (out / SERVING).children():
-        aside = out / f"{ABANDONED}{commit}" / day.name
-        for export in [] if day.name in (INITIAL, *position.days) else day.children():
-            is_moved = any(map(is_manifest, (aside / export.name).children()))
-            if export not in current and not is_moved:
-                move(export, aside)
+def orphans(out: Location, position: Position | None) -> Iterator[tuple[str, Location]]:
+    """The day and folder of each export from after the position, or of all; the newest first."""
+    finished, current = set[str](), set[Location]()
+    if position is not None:
+        finished = {INITIAL, *position.days}
+        current = {delta(out, str(position.date), n + 1) for n in range(position.day_passes)}
+    days = [day for day in (out / SERVING).children() if DAY.fullmatch(day.name)]
+    for day in sorted(days, key=lambda day: (day.name != INITIAL, day.name), reverse=True):
+        exports = [] if day.name in finished else day.children()
+        for export in sorted(exports, key=lambda one: (one.name == "base", one.name), reverse=True):
+            if _EXPORT.fullmatch(export.name) and export not in current and _has_files(export):
+                yield day.name, export
+
+
+def set_aside(out: Location, position: Position | None, commit: int) -> list[Location]:
+    """Moves the orphans, and returns where to. Called again after a crash, it moves the rest.
+
+    The newest goes first, so that what is left is always a history that can be served.
+    """
+    moved = []
+    for day, export in list(orphans(out, position)):
+        # A job may crash more than once after the same commit.
+        names = (f"{ABANDONED}{commit}" + (f"-{n}" if n > 1 else "") for n in count(1))
+        aside = next(out / name / day for name in names if _has_room(out / name / day, export))
+        move(export, aside)
+        moved.append(aside / export.name)
+    return moved
+
+
+def _has_files(folder: Location) -> bool:
+    return any(not file.name.startswith(".") for file in folder.children())
+
+
+def _has_room(aside: Location, export: Location) -> bool:
+    """A remote folder moves file by file, so a part of this very export may be there already."""
+    there = (aside / export.name).children()
+    if export.site is None:
+        return not there
+    manifests = {file.name for file in there if is_manifest(file)}
+    return not any(file.name in manifests for file in export.children())

@@ -48,8 +48,15 @@ class Log:
         return [lines[number] for number in sorted(lines)]
 
     def append(self, folder: Location, line: Line) -> None:
-        part = "" if folder.site is None else f"-{(line[self.key] - 1) // _PART:06}"
-        _files.append(folder / f"{self.name}{part}.jsonl", f"{strict_json(line)}\n".encode())
+        text = f"{strict_json(line)}\n".encode()
+        if folder.site is None:
+            _files.append(folder / f"{self.name}.jsonl", text)
+            return
+        file = folder / f"{self.name}-{(line[self.key] - 1) // _PART:06}.jsonl"
+        # With no lock, a second job may have put in the checkpoint's copy of this line.
+        earlier = _files.read(file).splitlines(keepends=True)
+        kept = [one for one in earlier if (self._parse(one) or {}).get(self.key) != line[self.key]]
+        _files.write(file, b"".join([*kept, text]))
 
     def cut(self, folder: Location, last: int) -> set[int]:
         """Removes a torn line, and those after number `last`. Returns the numbers that stay."""
@@ -63,15 +70,17 @@ class Log:
                 elif line[self.key] <= last:
                     numbers.add(line[self.key])
                     kept.append(text.removesuffix(b"\n") + b"\n")
-            if not kept:
+            if content and not kept:
                 _files.remove(file)
             elif b"".join(kept) != content:
                 _files.write(file, b"".join(kept))
         return numbers
 
+    def has_part(self, file: Location) -> bool:
+        return re.fullmatch(rf"{self.name}(-[0-9]+)?\.jsonl", file.name) is not None
+
     def _parts(self, folder: Location) -> list[Location]:
-        pattern = re.compile(rf"{self.name}(-[0-9]+)?\.jsonl")
-        return [child for child in folder.children() if pattern.fullmatch(child.name)]
+        return list(filter(self.has_part, folder.children()))
 
     def _parse(self, text: bytes) -> Line | None:
         line = _object(text)
@@ -79,6 +88,10 @@ class Log:
 
 
 PASSES, DAYS, TESTS = Log("passes", "pass"), Log("days", "day"), Log("tests", "pass")
+
+
+def is_figures(file: Location) -> bool:
+    return file.name == IMPORTANCE or any(log.has_part(file) for log in (PASSES, DAYS, TESTS))
 
 
 def read_importance(
@@ -101,6 +114,6 @@ def write_importance(folder: Location, fields: Line) -> None:
 def _object(text: bytes) -> Line | None:
     try:
         value = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

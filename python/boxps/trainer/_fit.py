@@ -11,6 +11,7 @@ import numpy as np
 from boxps import _arguments, _saving
 from boxps._batch import Batch
 from boxps._distributed.launch import find_ranks
+from boxps._job_folders import for_own_save
 from boxps._saving import Commit, Extras, Tensors
 from boxps._sources.paths import AnyPath
 from boxps._sources.settings import Bookmark, ReadSettings
@@ -110,7 +111,7 @@ class Trainer:
     def save(self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None) -> str:
         """As `box.save`, with the dense model and its optimizer. `on_pass` may call it."""
         extras = self._extras(self._tensors(), metadata)
-        with _saving.for_writing(dir, self.box._ranks) as folder:
+        with for_own_save(dir, self.box._ranks) as folder:
             return _saving.report("checkpoint", dir, self.box._save(folder, extras))
 
     def dataset(self) -> BoxPSDataset:
@@ -232,8 +233,8 @@ class Trainer:
                     "records": load.records - bad_records.skipped_lines,
                     "new_keys": self.box.table.total_len() - keys,
                     "skipped_lines": load.skipped_lines + bad_records.skipped_lines,
-"skipped_batches": bad_records.skipped_batches,
-"skipped_records": report.skipped_records,
+                    "skipped_batches": bad_records.skipped_batches,
+                    "skipped_records": report.skipped_records,
                     "parse_seconds": load.parse_seconds,
                     "feed_seconds": load.feed_seconds,
                     "wait_seconds": began - waiting_since,
@@ -303,7 +304,9 @@ class Trainer:
             self._model, self._optimizer = ready_to_train(self._recipe.network, dataset, label)
 
 
-def _with_predictions(batch: Batch, fields: dict[str, Any], bad_records: BadRecords) -> dict[str, Any]:
+def _with_predictions(
+    batch: Batch, fields: dict[str, Any], bad_records: BadRecords
+) -> dict[str, Any]:
     """A metric's fields, of only those records whose prediction is a number."""
     is_unscored = np.isnan(read_floats(fields, "pred"))
     bad_records.note_unscored(batch, is_unscored)

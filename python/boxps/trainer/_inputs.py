@@ -49,7 +49,7 @@ def check(job: Job) -> None:
 
 def wait_for(marker: Location, seconds: float, ranks: Ranks, note: Callable[[str], None]) -> None:
     deadline = time.monotonic() + seconds
-    if marker.info() is None:
+    if ranks.decide("the wait for a marker", lambda: marker.info() is None):
         note(f"waiting for {marker}")
 
     def is_missing() -> bool:

@@ -4,13 +4,11 @@ import datetime
 import math
 import os
 import re
-import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
-from boxps import _arguments
+from boxps import _arguments, _toml
 from boxps._dataset_settings import DatasetSettings
 from boxps._slot import Slot
 from boxps._sources import remote
@@ -23,6 +21,7 @@ from boxps.trainer import _defaults
 DATE = "{date}"
 
 _UNITS = "KMGT"
+_MOST_PATTERN = 2000
 _NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
 # The command line has an option for each, so a job file may have them outside its config.
 _IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")
@@ -35,7 +34,7 @@ _READING = (
 
 def byte_size(text: str) -> int:
     """Such as `500M` or `8GiB`. Every unit is a power of 1024."""
-    if match := re.fullmatch(f"([0-9]+(?:[.][0-9]+)?) ?(?:([{_UNITS}])I?)?B?", text.upper()):
+    if match := re.fullmatch(f"([0-9]{{1,20}}(?:[.][0-9]+)?) ?(?:([{_UNITS}])I?)?B?", text.upper()):
         return int(float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0))
     raise ValueError(f"memory_limit must be a size such as 500M or 8G, not {text!r}")
 
@@ -44,13 +43,26 @@ def column_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def each_day(days: str) -> list[str]:
-    first, dots, last = _arguments.instance("days", days, str).partition("..")
-    start, end = _arguments.date(first), _arguments.date(last if dots else first)
-    if end < start:
-        raise ValueError(f"days must be FIRST..LAST, but {first} is after {last}")
-    dates = (start + datetime.timedelta(n) for n in range((end - start).days + 1))
-    return [date.isoformat().replace("-", "") for date in dates]
+class Days:
+    """The dates of `FIRST..LAST`, made one at a time: a job that waits for each may end in 9999.
+
+    Without any, there is one, which is empty.
+    """
+
+    def __init__(self, days: str | None) -> None:
+        self.last, self._ordinals = "", range(0)
+        if days is None:
+            return
+        first, dots, last = _arguments.instance("days", days, str).partition("..")
+        self.last = last if dots else first
+        start, end = _arguments.date(first), _arguments.date(self.last)
+        if end < start:
+            raise ValueError(f"days must be FIRST..LAST, but {first} is after {last}")
+        self._ordinals = range(start.toordinal(), end.toordinal() + 1)
+
+    def __iter__(self) -> Iterator[str]:
+        dates = map(datetime.date.fromordinal, self._ordinals)
+        return (date.isoformat().replace("-", "") for date in dates) if self.last else iter([""])
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,15 +144,19 @@ class Job:
         if isinstance(self.slots, str | os.PathLike):
             object.__setattr__(self, "slots", read_feed_description(self.slots))
         DatasetSettings().update_settings(**self._reading())
+        for name in (*LISTED_ROLES, "split"):
+            # Compiling a pattern can take quadratic time.
+            if any(len(pattern) > _MOST_PATTERN for pattern in getattr(self, name) or ()):
+                raise ValueError(f"{name} has a name of more than {_MOST_PATTERN:,} characters")
         _arguments.number("wait", self.wait)
         try:
             replace(
                 _defaults.config(0), **_keywords(_arguments.instance("config", self.config, dict))
             )
-        except TypeError as error:
+        except (TypeError, OverflowError) as error:
             # The settings may come from a file, where a wrong type is a wrong value.
             raise ValueError(f"config: {error}") from None
-        if not self.wait >= 0:
+        if not float(self.wait) >= 0:
             raise ValueError(f"wait must be 0 or more seconds, not {self.wait}")
         if self.wait < math.inf and self.done_marker is None:
             raise ValueError("--wait needs --done-marker")
@@ -151,14 +167,13 @@ class Job:
                 raise ValueError(f"--{name.replace('_', '-')} needs --{needed}")
         if self.days is not None and not any(DATE in os.fspath(path) for path in self.files):
             raise ValueError(f"with --days, a path must have {DATE} in it")
-        self._dates()
+        Days(self.days)
 
     @classmethod
     def from_toml(cls, path: AnyPath, **overrides: Any) -> Self:
         """Reads the options from a file, with a `[config]` table and `[[slots]]` tables."""
         _arguments.local_path("a job file", path)
-        try:
-            stored = tomllib.loads(Path(path).read_text("utf-8-sig"))
+        with _toml.settings_of(path) as stored:
             options = {name.replace("-", "_"): value for name, value in stored.items()}
             config = dict(_arguments.instance("config", options.pop("config", {}), dict))
             config |= {name: options.pop(name) for name in _IN_CONFIG if name in options}
@@ -177,8 +192,6 @@ class Job:
             if "files" not in options:
                 raise ValueError("the job needs 'files'")
             return cls(**options)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{path}: {error}") from None
 
     def __repr__(self) -> str:
         """Without the pipe command or a path's credentials."""
@@ -194,7 +207,3 @@ class Job:
     def _reading(self) -> dict[str, Any]:
         """A dataset's settings."""
         return {name: getattr(self, name) for name in _READING} | {"use_var": self.slots}
-
-    def _dates(self) -> list[str]:
-        """The days in order. A job without any has one, which is empty."""
-        return [""] if self.days is None else each_day(self.days)

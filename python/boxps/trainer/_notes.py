@@ -6,12 +6,6 @@ from boxps import _core
 from boxps._saving import Commit
 
 
-def run_notes(commit: Commit) -> dict[str, Any]:
-    """Empty unless it is the checkpoint of a job."""
-    notes: dict[str, Any] = (commit.notes["trainer"] or {}).get("run", {})
-    return notes
-
-
 def usage_by_slot(table: _core.Table, commit: Commit) -> list[dict[str, Any]]:
     """What each slot takes of the table, under the name that the commit has for it."""
     schema = commit.notes["schema"] or {"embedded": [], "slot_ids": []}

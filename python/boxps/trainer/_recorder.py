@@ -43,6 +43,17 @@ class Recorder:
 
         self._ranks.decide(_WHAT, rewind_files)
 
+    def mend(self) -> None:
+        """Only puts in the checkpoint's line if it is missing, which can harm no other job."""
+
+        def append_missing() -> None:
+            for log in (PASSES, DAYS):
+                line = self.latest.get(log.name)
+                if line and line[log.key] not in (one[log.key] for one in log.read(self._out)):
+                    log.append(self._out, line)
+
+        self._ranks.decide(_WHAT, append_missing)
+
     @contextmanager
     def saving_pass(self, position: Position, latest: Totals) -> Iterator[Result]:
         since, bins, result = perf_counter(), latest.calibration(), latest.take()
@@ -90,4 +101,6 @@ class Recorder:
 def _scores(result: Result, bins: Bins) -> Line:
     counts = {"records": result.records, "clicks": sum(clicks for _, _, clicks, _ in bins)}
     scores = {name: getattr(result, name) for name in SCORES}
-    return counts | scores | {name: getattr(result, name) for name in SKIPPED} | {"calibration": bins}
+    return (
+        counts | scores | {name: getattr(result, name) for name in SKIPPED} | {"calibration": bins}
+    )

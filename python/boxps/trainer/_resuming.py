@@ -6,6 +6,7 @@ from typing import Any
 
 from boxps import _core
 from boxps._digest import digest
+from boxps._job_folders import run_notes, undamaged
 from boxps._saving import Commit
 from boxps._sources import formats
 from boxps._sources.schema import is_among
@@ -14,7 +15,6 @@ from boxps._stored_config import to_stored
 from boxps.config import Config
 from boxps.errors import CheckpointError
 from boxps.trainer._job import Job
-from boxps.trainer._notes import run_notes
 
 _ADVICE = "run it as before, or name a new --out"
 # With another of these, `--init` may not take the model.
@@ -36,8 +36,8 @@ def lasting_settings(job: Job, config: Config, reading: ReadSettings) -> dict[st
     }
 
 
-def find(folder: _core.Folder, after_pass: int | None) -> Commit:
-    return Commit(folder.commit(None)) if after_pass is None else _after_pass(folder, after_pass)
+def find(folder: _core.Folder, latest: int, after_pass: int | None) -> Commit:
+    return Commit(folder.commit(latest)) if after_pass is None else _after_pass(folder, after_pass)
 
 
 def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> None:
@@ -78,7 +78,8 @@ def _run_notes(commit: Commit) -> dict[str, Any]:
     if not (notes := run_notes(commit)):
         raise CheckpointError(
             f"{commit.path}: this is not the checkpoint of a job; to go on from it, name it with "
-            "--init, and another folder with --out"
+            "--init, and another folder with --out. If a job's are still kept before it, "
+            "--resume-from goes back to one"
         )
     return notes
 
@@ -86,13 +87,9 @@ def _run_notes(commit: Commit) -> dict[str, Any]:
 def _after_pass(folder: _core.Folder, number: int) -> Commit:
     """The latest checkpoint of that pass; of a day's last, the one before the day's end if kept."""
     kept: dict[int, Commit] = {}
-    for commit_number in folder.numbers():
-        try:
-            commit = Commit(folder.commit(commit_number))
-        except CheckpointError:
-            # Going back is the very remedy for a damaged checkpoint.
-            continue
-        position = _run_notes(commit)["position"]
+    # Going back is the very remedy for a damaged checkpoint, or for another program's.
+    for commit in filter(run_notes, undamaged(folder, folder.numbers())):
+        position = run_notes(commit)["position"]
         passes, is_day_end = position["passes"], position["date"] is None
         # A commit that goes back abandons those after the one that it repeats.
         kept = {n: other for n, other in kept.items() if n < passes or (n == passes and is_day_end)}

@@ -1,19 +1,27 @@
-"""Saves a run to its folder, in an order that makes a crash at any moment harmless."""
+"""Saves a run to its folder, in an order that makes a crash at any moment harmless.
+
+A remote folder has no lock, so what looks like the remains of a crash may be the work of a job that
+is running. There nothing is tidied until this job has something to save, and it saves only while
+the latest commit is the one that it knows.
+"""
 
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 from boxps import _arguments, _core, _saving
 from boxps._digest import digest
+from boxps._job_folders import run_notes
 from boxps._saving import Commit, Extras
 from boxps._sources.paths import Location
-from boxps.trainer import _exports
+from boxps.errors import CheckpointError, DataWarning
+from boxps.trainer import _damage, _exports
 from boxps.trainer._fit import Trainer
-from boxps.trainer._notes import run_notes
 from boxps.trainer._position import Position
 from boxps.trainer._recorder import Recorder
 from boxps.trainer._results import Result, Totals
@@ -32,49 +40,143 @@ class State:
 class Store:
     """All ranks make its calls. `folder` is `out`, opened for writing."""
 
-    def __init__(self, out: Location, folder: _core.Folder, trainer: Trainer, state: State) -> None:
+    def __init__(
+        self,
+        out: Location,
+        folder: _core.Folder,
+        trainer: Trainer,
+        state: State,
+        note: Callable[[str], None],
+    ) -> None:
         self.out, self.folder, self._trainer, self._state = out, folder, trainer, state
         self._box, self._ranks = trainer.box, trainer.box._ranks
         self._is_float16: bool = state.settings["float16"]
-        self.recorder = Recorder(out, trainer.box)
+        self._recorder, self._note = Recorder(out, trainer.box), note
+        # The number of the folder's latest commit as far as this job knows, or 0.
+        self.latest = self._look_at_latest()
+        # That of the checkpoint that it goes on from.
+        self._resumed: Position | None = None
+        self._is_tidy = self._is_rolled_back = False
+
+    def check_is_new(self) -> None:
+        self._inspect(lambda: _damage.check_is_new(self.out))
+
+    def check_is_latest(self) -> None:
+        """Whether the checkpoint that was restored is the last that the run has saved."""
+        # A rollback that was cut short leaves later figures and exports too.
+        if not self._is_rolled_back:
+            position = self._state.position
+            self._inspect(lambda: _damage.lost_commit(self.out, self.latest, position))
 
     def restore(self, commit: Commit) -> None:
         state, notes = self._state, run_notes(commit)
         state.totals.restore(notes["totals"], self._trainer._restore(commit))
         state.position = Position(**_arguments.known_fields(Position, notes["position"]))
-        state.init, self.recorder.latest = notes["init"], notes.get("figures", {})
+        state.init, self._recorder.latest = notes["init"], notes.get("figures", {})
+        self._resumed, self._is_rolled_back = (
+            deepcopy(state.position),
+            bool(notes.get("rolled_back")),
+        )
 
     def roll_back(self) -> None:
         """Makes the state that was restored the latest."""
-        number, *_ = self._box._save(self.folder, self._checkpoint(rolled_back=True))
-        self.set_aside_exports(number)
+        self._save_checkpoint(rolled_back=True)
+        self._tidy()
 
-    def set_aside_exports(self, commit: int) -> None:
-        position = self._state.position
-        self._ranks.decide("a rollback", lambda: _exports.set_aside(self.out, position, commit))
+    def start(self) -> None:
+        if self.out.site is None:
+            self._tidy()
+
+    def finish(self) -> None:
+        """Tidies what is safe to, if the job has had nothing to save."""
+        if self._is_tidy or self._look_at_latest() != self.latest:
+            return
+        if self._is_rolled_back:
+            self._tidy()
+        else:
+            self._recorder.mend()
+
+    def save_test(self, files: list[Location], totals: Totals) -> Result:
+        self._check_is_alone()
+        return self._recorder.take_test(self._state.position.passes, files, totals)
 
     def save_initial(self) -> None:
         """Gives the first delta of a run with `--init` its base."""
+        self._prepare_to_save()
         self._save_base(_exports.INITIAL, self._export())
 
     @contextmanager
     def saving_pass(self, latest: Totals) -> Iterator[Result]:
         """The block brings the position up to the end of the pass."""
         position = self._state.position
-        with self.recorder.saving_pass(position, latest) as result:
+        self._prepare_to_save()
+        with self._recorder.saving_pass(position, latest) as result:
             yield result
             # The delta comes first: made again after a crash, it is the very same one.
             if position.date:
                 self._save_delta(_exports.delta(self.out, position.date, position.day_passes))
-            self._box._save(self.folder, self._checkpoint())
+            self._save_checkpoint()
 
     def end_day(self, date: str) -> str:
         """Returns what it did, in words."""
+        self._prepare_to_save()
         position, export, since = self._state.position, self._export(), perf_counter()
         removed = self._box.shrink_table()
         position.finish_day(date)
-        with self.recorder.saving_day(position, removed, since):
+        with self._recorder.saving_day(position, removed, since):
             return f"shrink removed {removed:,} keys; {self._save_base(date, export)}"
+
+    def _prepare_to_save(self) -> None:
+        self._check_is_alone()
+        self._tidy()
+
+    def _tidy(self) -> None:
+        """Leaves the exports and figures up to the checkpoint that the run goes on from."""
+        if self._is_tidy:
+            return
+
+        def set_aside() -> list[str]:
+            return list(map(str, _exports.set_aside(self.out, self._resumed, self.latest)))
+
+        if self._resumed is None or self._state.settings["by_days"]:
+            moved = self._ranks.decide("setting exports aside", set_aside)
+            if moved:
+                self._note(f"set aside {len(moved)} export(s) of later work, such as {moved[0]}")
+        self._recorder.rewind(self._resumed or Position())
+        self._is_tidy = True
+
+    def _inspect(self, look: Callable[[], str | None]) -> None:
+        """A job that is running leaves the same traces as lost manifests, so it is ruled out."""
+        try:
+            warning = self._ranks.decide("a look at the run's folder", look)
+        except CheckpointError:
+            self._check_is_alone()
+            raise
+        if warning:
+            self._check_is_alone()
+            warnings.warn(warning, DataWarning, stacklevel=2)
+
+    def _look_at_latest(self) -> int:
+        return self._ranks.decide(
+            "the latest commit", lambda: max(self.folder.numbers(), default=0)
+        )
+
+    def _check_is_alone(self) -> None:
+        if (latest := self._look_at_latest()) != self.latest:
+            cause = (
+                "another process is writing to"
+                if latest > self.latest
+                else "manifests have gone from"
+            )
+            raise CheckpointError(
+                f"{self.out}: {cause} this folder: its latest commit is {latest}, and no longer "
+                f"{self.latest}"
+            )
+
+    def _save_checkpoint(self, rolled_back: bool = False) -> None:
+        extras = self._checkpoint(rolled_back)
+        self._check_is_alone()
+        self.latest, *_ = self._box._save(self.folder, extras)
 
     def _save_delta(self, path: Location) -> None:
         origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
@@ -87,7 +189,10 @@ class Store:
         path, extras = _exports.base(self.out, day), [export, self._checkpoint()]
         date = None if day == _exports.INITIAL else _arguments.date(day)
         with _saving.for_writing(path, self._ranks) as folder:
-            base, _ = self._box._save_base([folder, self.folder], extras, date, self._is_float16)
+            base, saved = self._box._save_base(
+                [folder, self.folder], extras, date, self._is_float16
+            )
+        self.latest = saved[0]
         return _saving.report("base", path, base)
 
     def _export(self) -> Extras:
@@ -103,6 +208,6 @@ class Store:
             "position": vars(state.position),
             "totals": totals,
             "rolled_back": rolled_back,
-            "figures": self.recorder.latest,
+            "figures": self._recorder.latest,
         }
         return self._trainer._extras(self._trainer._tensors() | tensors, None, run=run)

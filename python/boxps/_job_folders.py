@@ -1,0 +1,86 @@
+"""Tells the folders of a job from others, since only the job may save into them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from boxps import _core, _saving
+from boxps._distributed.ranks import Ranks
+from boxps._saving import Commit
+from boxps._sources.paths import AnyPath, Location, locate
+from boxps.errors import CheckpointError
+
+SERVING = "serving"
+INITIAL = "init"
+DAY = re.compile(f"[0-9]{{8}}|{INITIAL}")
+
+_EXPORT = re.compile(f"(?P<run>.*)/{SERVING}/(?:{DAY.pattern})/[^/]+/*", re.DOTALL)
+_WHAT = "a look at the folder"
+
+
+def run_notes(commit: Commit) -> dict[str, Any]:
+    """Empty unless it is the checkpoint of a job."""
+    notes: dict[str, Any] = (commit.notes["trainer"] or {}).get("run", {})
+    return notes
+
+
+def undamaged(folder: _core.Folder, numbers: Iterable[int]) -> Iterator[Commit]:
+    """Raises if a manifest cannot be read, since another try may show it to be whole."""
+    for number in numbers:
+        try:
+            yield Commit(folder.commit(number))
+        except CheckpointError as error:
+            if "the file is damaged" not in str(error):
+                raise
+
+
+@contextmanager
+def for_own_save(path: AnyPath, ranks: Ranks) -> Iterator[_core.Folder]:
+    """As `for_writing`, but refuses a job's folder, and those of its exports."""
+    location = locate(path, "the folder")
+    run = _run_above(location)
+    among_exports = CheckpointError(
+        f"{location}: this is among the exports of a job, and its servers would take what is "
+        "saved here for the job's; save to another folder"
+    )
+    if ranks.decide(_WHAT, lambda: run is not None and _is_daily_job(run)):
+        raise among_exports
+    with _saving.for_writing(path, ranks) as folder:
+
+        def check() -> None:
+            if (latest := _latest(folder)) is None:
+                return
+            if run_notes(latest):
+                raise CheckpointError(
+                    f"{location}: this is the folder of a job, which could not go on after "
+                    "another program's save; save to another folder"
+                )
+            if run and latest.manifest["kind"] != "checkpoint" and latest.notes["trainer"]:
+                raise among_exports
+
+        ranks.decide(_WHAT, check)
+        yield folder
+
+
+def _latest(folder: _core.Folder) -> Commit | None:
+    return next(undamaged(folder, reversed(folder.numbers())), None)
+
+
+def _run_above(folder: Location) -> Location | None:
+    """The folder that a job would have, if this were one of its exports."""
+    path = folder.path if folder.site else str(Path(folder.path).resolve())
+    return (
+        Location(folder.site, found["run"] or "/") if (found := _EXPORT.fullmatch(path)) else None
+    )
+
+
+def _is_daily_job(run: Location) -> bool:
+    try:
+        latest = _latest(_saving.for_reading(run))
+    except (OSError, CheckpointError):
+        # The user's rights may end below it. An export that a job has made is still known by its
+        # own manifest.
+        return False
+    return latest is not None and bool(run_notes(latest).get("settings", {}).get("by_days"))
