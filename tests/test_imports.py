@@ -13,10 +13,11 @@ ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "python" / "boxps"
 
 PYTHON = [
-    *("errors", "_core", "_arguments", "_digest", "_failures", "_protobuf", "_variables"),
+    *("errors", "_core", "_arguments", "_digest", "_failures", "_protobuf", "_variables", "_toml"),
     *("optim", "config", "_stored_config", "hooks", "_events", "_slot", "_keys"),
     *("_sources", "ops", "_distributed"),
     *("metrics", "_batch", "_tape", "_records_hook", "_arrow", "_table", "_saving"),
+    "_job_folders",
     *("_open_wrappers", "_phases", "_wrapper_saving", "wrapper", "_dataset_settings", "dataset"),
     *("trainer", "torch", "serving", "_report", "__init__", "_cli", "__main__"),
 ]

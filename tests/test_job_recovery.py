@@ -195,17 +195,17 @@ class TestOrphanedExports:
         assert exports(out, "serving") == exports("whole", "serving")
 
     def test_a_remote_move_that_is_cut_short_is_finished(self, bucket, monkeypatch, run):  # noqa: F811
-        def move_one_file(export, aside):
-            name = export.children()[0].name
-            source = f"run/serving/{DAYS[0]}/base/{name}"
-            bucket.put(f"{aside.path[1:]}/base/{name}", bucket.contents(source)[source])
-            bucket.client.delete_object(Bucket=bucket.name, Key=source)
+        def leave_the_manifest(export, aside):
+            for source, content in bucket.contents(export.path[1:]).items():
+                bucket.put(f"{aside.path[1:]}/base/{Path(source).name}", content)
+                if "manifest" not in source:
+                    bucket.client.delete_object(Bucket=bucket.name, Key=source)
             raise CrashError
 
         crash_before_commit(3, out=(out := f"{bucket.url}/run"))
         orphan = exports(out, "serving")[f"serving/{DAYS[0]}/base"]
         with monkeypatch.context() as patch:
-            patch.setattr(_exports, "move", move_one_file)
+            patch.setattr(_exports, "move", leave_the_manifest)
             with pytest.raises(CrashError):
                 train(out=out)
         train(out=out)

@@ -73,7 +73,7 @@ def _traces_of_checkpoints(out: Location) -> Iterator[Location]:
 
 def _is_first(export: Location) -> bool:
     """Whether it is the export that comes before a run's first checkpoint."""
-    if not any(map(is_manifest, export.children())):
+    if not any(map(is_manifest, export.files())):
         return export.name in ("base", "delta-0001")
     commit = _saving.Commit(_saving.for_reading(export).commit(None))
     passes: object = commit.notes["metadata"].get("passes")

@@ -7,6 +7,7 @@ from itertools import count
 from boxps._job_folders import DAY, INITIAL, SERVING
 from boxps._sources.folder import is_manifest, move
 from boxps._sources.paths import Location
+from boxps.trainer import _files
 from boxps.trainer._position import Position
 
 __all__ = ["ABANDONED", "INITIAL", "SERVING"]
@@ -54,13 +55,13 @@ def set_aside(out: Location, position: Position | None, commit: int) -> list[Loc
 
 
 def _has_files(folder: Location) -> bool:
-    return any(not file.name.startswith(".") for file in folder.children())
+    return any(not file.name.startswith(".") for file in folder.files())
 
 
 def _has_room(aside: Location, export: Location) -> bool:
-    """A remote folder moves file by file, so a part of this very export may be there already."""
-    there = (aside / export.name).children()
+    """A remote move copies file by file, so this very export may be there, whole or in part."""
+    target = aside / export.name
     if export.site is None:
-        return not there
-    manifests = {file.name for file in there if is_manifest(file)}
-    return not any(file.name in manifests for file in export.children())
+        return not target.children()
+    manifests = filter(is_manifest, export.files())
+    return all(_files.read(target / file.name) in (b"", _files.read(file)) for file in manifests)

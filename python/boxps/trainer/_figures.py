@@ -80,7 +80,7 @@ class Log:
         return re.fullmatch(rf"{self.name}(-[0-9]+)?\.jsonl", file.name) is not None
 
     def _parts(self, folder: Location) -> list[Location]:
-        return list(filter(self.has_part, folder.children()))
+        return list(filter(self.has_part, folder.files()))
 
     def _parse(self, text: bytes) -> Line | None:
         line = _object(text)
