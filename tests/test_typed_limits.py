@@ -8,6 +8,7 @@ import pytest
 
 import boxps
 from boxps import _toml
+from boxps._sources import globs
 from boxps.trainer import Job, run_job
 
 pytestmark = pytest.mark.cpu_only
@@ -106,3 +107,13 @@ def test_a_nested_line_of_figures_is_only_a_damaged_line():
         file.write("[" * 100_000 + "\n")
     Path("run/importance.json").write_text("[" * 100_000)
     assert run_job(job).resumed_passes == 1
+
+
+def test_a_glob_of_many_double_stars_looks_at_each_folder_once_for_each(monkeypatch):
+    deep = Path("logs", *"abcdef")
+    deep.mkdir(parents=True)
+    Path("20260101.csv").rename(deep / "z.csv")
+    match, calls = globs.fnmatchcase, []
+    monkeypatch.setattr(globs, "fnmatchcase", lambda *texts: calls.append(1) or match(*texts))
+    (found,) = globs.expand(["logs/" + "**/" * 10 + "z.csv"])
+    assert (found.path, len(calls) <= 7 * 11) == (str(deep / "z.csv"), True)

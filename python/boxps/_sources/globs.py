@@ -54,8 +54,8 @@ class Search:
         if info is None and (wildcard := _WILDCARD.search(pattern.path)):
             fixed = pattern.path.rfind("/", 0, wildcard.start()) + 1
             parts = [part for part in pattern.path[fixed:].split("/") if part]
-            return self._walk(Location(pattern.site, pattern.path[:fixed]), parts)
-        return self._walk(Location(pattern.site, pattern.path, info), [])
+            return self._walk(Location(pattern.site, pattern.path[:fixed]), parts, set())
+        return self._walk(Location(pattern.site, pattern.path, info), [], set())
 
     def files(self, pattern: Location) -> list[Location]:
         """Its matches in name order, if there are any and they can be read as they stand."""
@@ -97,16 +97,22 @@ class Search:
         more = f", as are {len(others)} more" if others else ""
         return [f"{first} is left out{more}: its name says that it is still being written"]
 
-    def _walk(self, folder: Location, parts: list[str]) -> Iterator[Location]:
+    def _walk(
+        self, folder: Location, parts: list[str], seen: set[tuple[Location, int]]
+    ) -> Iterator[Location]:
+        # Several `**` reach a folder in exponentially many ways.
+        if (folder, len(parts)) in seen:
+            return
+        seen.add((folder, len(parts)))
         part, *later = parts or ["*"]
         if part == "**":
-            yield from self._walk(folder, later)
+            yield from self._walk(folder, later, seen)
         for child in self._listings.children(folder):
             name = child.name
             if _is_left_out(name, part) or not (name == part or fnmatchcase(name, part)):
                 continue
             if child.is_folder():
-                yield from self._walk(child, parts if part == "**" else later)
+                yield from self._walk(child, parts if part == "**" else later, seen)
             elif not later and _is_unfinished(name) and not part.endswith(name.split(".")[-1]):
                 self._unfinished[child] = None
             elif not later:
