@@ -6,7 +6,7 @@ import threading
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from email import message_from_bytes
-from itertools import count
+from itertools import count, groupby
 from typing import NamedTuple
 
 from werkzeug import Request, Response
@@ -103,7 +103,12 @@ class GCS:
     def _list(self, query):
         prefix, items, prefixes = query.get("prefix", ""), [], set()
         after = query.get("pageToken", "")
-        names = sorted(name for name in self._objects if name.startswith(prefix) and name > after)
+        names = sorted(name for name in self._objects if name.startswith(prefix))
+        if "delimiter" in query:
+            # A folder takes one place in a page, however much it holds.
+            folders = groupby(names, lambda name: name[len(prefix) :].partition("/")[:2])
+            names = [next(within) for _, within in folders]
+        names = [name for name in names if name > after]
         for name in names[: self.page_size]:
             end = name.find("/", len(prefix)) + 1 if "delimiter" in query else 0
             if end:

@@ -44,8 +44,15 @@ def info(site: Site, path: str) -> Info | None:
 
 def entries(site: Site, path: str, with_folders: bool = True) -> list[tuple[str, Info]]:
     """What a folder holds, in name order. Without `with_folders`, some of those may be left out."""
+    return counted_entries(site, path, with_folders)[0]
+
+
+def counted_entries(
+    site: Site, path: str, with_folders: bool
+) -> tuple[list[tuple[str, Info]], int]:
+    """Also gives the number of names that the store had to list."""
     if not site.is_bucket and not ((found := info(site, path)) and found.is_folder):
-        return []
+        return [], 0
     # Unless it is recursive, pyarrow's listing of GCS drops the folders that have no marker object.
     is_recursive = with_folders and site.is_gcs
     listed = _select(site, path, recursive=is_recursive, allow_not_found=site.is_bucket)
@@ -58,7 +65,7 @@ def entries(site: Site, path: str, with_folders: bool = True) -> list[tuple[str,
             cause = "a name with two slashes in a row cannot be read"
             raise OSError(errno.EINVAL, cause, f"{site.scheme}://{entry.path}")
         children.add((name, _FOLDER if is_deeper else _info(entry) or _FOLDER))
-    return sorted(children)
+    return sorted(children), len(listed)
 
 
 def _select(site: Site, path: str, **options: bool) -> Any:
