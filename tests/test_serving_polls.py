@@ -1,6 +1,7 @@
 """What one poll of a served folder costs and notices, and what it does when a request fails."""
 
 import errno
+import math
 import shutil
 import sys
 from collections import Counter
@@ -12,9 +13,10 @@ import pyarrow.fs
 import pytest
 
 import boxps
+import stores
 from boxps._sources import listing, remote
 from boxps._sources.paths import locate
-from boxps.serving import _watcher
+from boxps.serving import _listings, _watcher
 from boxps.serving._models import Share
 from helpers import push, run_python
 
@@ -130,6 +132,36 @@ def test_an_idle_poll_costs_no_more_with_many_deltas(watch, store, tmp_path, lay
     for _ in range(deltas // 1000 + 1 if requests else 1):
         many.refresh()
     assert (long.is_served_by(many), many.faults()) == (True, [])
+
+
+@pytest.mark.parametrize("has_markers", [pytest.param(False, marks=pytest.mark.long), True])
+def test_polls_of_gcs_do_not_list_all_that_is_below_each_time(tmp_path, monkeypatch, has_markers):
+    def upload(folder):
+        for path in (folder, *folder.rglob("*")):
+            name = str(path.relative_to(tmp_path))
+            if (path.is_file() or has_markers) and name not in uploaded:
+                uploaded.add(name)
+                bucket.put(*(name, path.read_bytes()) if path.is_file() else (f"{name}/", b""))
+
+    monkeypatch.setattr(_listings, "_REMOTE_NAMES_PER_POLL", 10)
+    monkeypatch.setattr(_watcher, "_SAME_TIME_SECONDS", math.inf)
+    exports, costs, uploaded = Exports(tmp_path / "served", "run"), [], set()
+    with stores.running("gcs") as bucket:
+        bucket.page_size = 10
+        upload(exports.root)
+        watcher = _watcher.Watcher(locate(bucket.url("served")), Share(0, 1), 1, 1)
+        for deltas in (5, 15):
+            for _ in range(deltas):
+                exports.delta()
+            upload(exports.root)
+            for _ in range(2 if has_markers else 16):
+                watcher.refresh()
+            assert (exports.is_served_by(watcher), watcher.faults()) == (True, [])
+            with bucket.requests.watched() as log:
+                for _ in range(18):
+                    watcher.refresh()
+            costs.append(len(log))
+    assert costs[1] <= 1.25 * costs[0]
 
 
 @pytest.mark.parametrize("layout", ["run", "flat", "one folder"])

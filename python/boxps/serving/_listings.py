@@ -3,11 +3,11 @@
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from boxps._sources import remote
+from boxps._sources import listing, remote
 from boxps._sources.folder import is_manifest
 from boxps._sources.paths import Info, Location
 
@@ -29,7 +29,11 @@ class Listing:
     folders: list[Location]
     manifests: dict[str, Info | None]
     stamp: Stamp
-    polls_to_skip: int = field(compare=False)
+    # How many of its turns are passed over for each that is taken, and how many still are.
+    rest: int = field(compare=False)
+    rest_left: int = field(compare=False)
+    # GCS shows a folder without a marker only in a listing of all below. These turns do without it.
+    glances_left: int = field(compare=False)
 
     @property
     def is_finished(self) -> bool:
@@ -62,9 +66,9 @@ class Listings:
 
     def forget_stale(self) -> None:
         """Keeps only the listings that a local folder's time shows to hold still."""
-        for folder, listing in [*self._finished.items(), *self._others.items()]:
+        for folder, known in [*self._finished.items(), *self._others.items()]:
             try:
-                if listing.stamp is None or listing.stamp != _stamp(folder):
+                if known.stamp is None or known.stamp != _stamp(folder):
                     self._forget(folder)
             except (FileNotFoundError, NotADirectoryError):
                 self._forget(folder)
@@ -88,14 +92,13 @@ class Listings:
         if (old := self._known(folder)) is None:
             return False
         try:
-            if old.polls_to_skip and old.stamp == _stamp(folder):
-                old.polls_to_skip -= 1
-                (self._finished if old.is_finished else self._others).move_to_end(folder)
-                return False
-            return self._renew(folder) != old
+            if not _seems_same(folder, old):
+                return self._renew(folder) != old
         except (FileNotFoundError, NotADirectoryError):
             self._forget_with_parents(folder)
             return True
+        (self._finished if old.is_finished else self._others).move_to_end(folder)
+        return False
 
     def _renew(self, folder: Location) -> Listing:
         old, was_unfinished = self._known(folder), folder in self._unfinished
@@ -113,12 +116,8 @@ class Listings:
     def _forget_with_parents(self, folder: Location) -> None:
         """Only a new listing of its parent can prove that a folder is gone."""
         for one in [folder, *self._others]:
-            if is_within(folder, one):
+            if f"{folder.path}/".startswith((one / "").path):
                 self._forget(one)
-
-
-def is_within(folder: Location, parent: Location) -> bool:
-    return f"{folder.path}/".startswith((parent / "").path)
 
 
 def _stamp(folder: Location) -> Stamp:
@@ -128,19 +127,44 @@ def _stamp(folder: Location) -> Stamp:
     return found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
 
 
+def _seems_same(folder: Location, old: Listing) -> bool:
+    """Spends one of the folder's turns on less than a whole listing, if it has such a turn left."""
+    if old.rest_left:
+        old.rest_left -= 1
+        return old.stamp == _stamp(folder)
+    if not (old.glances_left and folder.site):
+        return False
+    old.glances_left, old.rest_left = old.glances_left - 1, old.rest
+    entries = listing.entries(folder.site, folder.path, with_folders=False)
+    manifests = {name: info for name, info in entries if is_manifest(folder / name)}
+    folders = {folder / name for name, info in entries if info.is_folder}
+    return manifests == old.manifests and folders <= set(old.folders)
+
+
+def _children(folder: Location) -> tuple[list[Location], int]:
+    """Also gives the number of names that were listed to find them."""
+    if folder.site is None or not folder.site.is_gcs:
+        return (children := folder.children()), len(children)
+    entries, count = listing.counted_entries(folder.site, folder.path, with_folders=True)
+    return [replace(folder / name, listed=info) for name, info in entries], count
+
+
 def _list(folder: Location, old: Listing | None) -> Listing:
-    stamp, children = _stamp(folder), folder.children()
+    stamp, (children, count) = _stamp(folder), _children(folder)
     is_same = old is not None and old.stamp == stamp
-    if stamp is not None and not is_same and len(children) > _LOCAL_NAMES_PER_POLL:
+    if stamp is not None and not is_same and count > _LOCAL_NAMES_PER_POLL:
         time.sleep(_TICK_SECONDS)
-        children = folder.children()
-    if not (children or Location(folder.site, folder.path).is_folder()):
+        children, count = _children(folder)
+    if not (children or replace(folder, listed=None).is_folder()):
         raise remote.missing(str(folder))
     known = set(old.folders if old and stamp and is_same else ())
     names_per_poll = _LOCAL_NAMES_PER_POLL if stamp else _REMOTE_NAMES_PER_POLL
+    rest, whole_rest = (max(names - 1, 0) // names_per_poll for names in (len(children), count))
     return Listing(
-        [child for child in children if child in known or child.is_folder()],
-        {child.name: child.info() for child in children if is_manifest(child)},
-        stamp,
-        max(len(children) - 1, 0) // names_per_poll,
+        folders=[child for child in children if child in known or child.is_folder()],
+        manifests={child.name: child.info() for child in children if is_manifest(child)},
+        stamp=stamp,
+        rest=rest,
+        rest_left=rest,
+        glances_left=whole_rest if whole_rest > rest else 0,
     )
