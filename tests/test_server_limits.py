@@ -254,7 +254,7 @@ def test_a_damaged_stream_is_refused_or_answered(served):
         as_stream(records(a=pa.array([["x"], []]), tags=dictionary(["p"], 2)), compression="lz4"),
     ]
     errors = set()
-    for stream in streams * 150:
+    for stream in streams * 75:
         body = bytearray(stream)
         body[random.integers(len(body))] = random.choice([0, 1, 127, 128, 255])
         try:

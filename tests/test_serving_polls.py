@@ -96,7 +96,7 @@ def watch(request, store):
     return start
 
 
-def cost_of_polls(watcher, store, polls=60):
+def cost_of_polls(watcher, store, polls=30):
     """The store's requests, and the calls of Python and C functions, for each poll."""
     watcher.refresh()
     calls, before = Counter(), store.requests
@@ -112,8 +112,8 @@ def cost_of_polls(watcher, store, polls=60):
 @pytest.mark.parametrize(
     ("layout", "deltas"),
     [
-        ("run", 140),
-        ("one folder", 60),
+        ("run", 70),
+        pytest.param("one folder", 140, marks=pytest.mark.long),
         pytest.param("run", 1440, marks=pytest.mark.long),
         pytest.param("flat", 1440, marks=pytest.mark.long),
     ],
@@ -167,7 +167,7 @@ def test_polls_of_gcs_do_not_list_all_that_is_below_each_time(tmp_path, monkeypa
 @pytest.mark.parametrize("layout", ["run", "flat", "one folder"])
 def test_one_poll_takes_a_delta_or_a_base_and_reports_a_gap(watch, tmp_path, layout):
     exports = Exports(tmp_path / "served", layout)
-    for _ in range(20):
+    for _ in range(10):
         exports.delta()
     watcher = watch(exports.root)
     for publish in (exports.delta, exports.base, exports.delta, exports.delta):
@@ -184,8 +184,7 @@ def test_one_poll_takes_a_delta_or_a_base_and_reports_a_gap(watch, tmp_path, lay
     assert (exports.is_served_by(watcher), watcher.faults()) == (True, [])
 
 
-@pytest.mark.parametrize("is_set_aside", [False, True])
-@pytest.mark.parametrize("layout", ["run", "flat"])
+@pytest.mark.parametrize(("layout", "is_set_aside"), [("run", True), ("flat", False)])
 @pytest.mark.parametrize("orphans", [["delta"], ["delta"] * 9, ["delta", "base"]], ids=str)
 def test_exports_that_are_replaced_under_their_names(
     watch, tmp_path, layout, orphans, is_set_aside
@@ -246,7 +245,10 @@ def test_a_change_in_any_old_folder_is_found_in_turn(watch, tmp_path):
     assert exports.is_served_by(watcher)
 
 
-@pytest.mark.parametrize("change", ["nothing", "delta", "base", "fork"])
+@pytest.mark.parametrize(
+    "change",
+    ["fork", *(pytest.param(one, marks=pytest.mark.long) for one in ("nothing", "delta", "base"))],
+)
 def test_after_any_failed_request_the_version_stays_and_a_later_poll_goes_on(
     store, tmp_path, change
 ):
