@@ -142,7 +142,8 @@ class Store:
     def children(self, folder):
         self.listed.append(prefix := f"{folder.path.rstrip('/')}/")
         if prefix in self.failures:
-            raise OSError(errno.EIO, self.failures[prefix], str(folder))
+            number = errno.EINVAL if "slashes" in self.failures[prefix] else errno.EIO
+            raise OSError(number, self.failures[prefix], str(folder))
         inside = [key.removeprefix(prefix) for key in self.keys if key.startswith(prefix)]
         return [folder / name for name in sorted({key.split("/")[0] for key in inside})]
 
@@ -175,6 +176,14 @@ def test_no_remote_folder_is_listed_twice(monkeypatch):
     store = Store(monkeypatch, *(f"/logs/d={d}/h={h}/a" for d in range(3) for h in range(4)))
     assert len(remote_files("/logs/d=0/", "/logs/d=1", "/logs/**/a")) == 4 + 4 + 12
     assert len(store.listed) == len(set(store.listed)) == 2 + 3 + 12
+
+
+def test_a_malformed_name_above_the_input_neither_stops_it_nor_hides_a_table(monkeypatch):
+    store = Store(monkeypatch, "/logs/a", "/t/d=1/a", f"/t/{LOGS['Delta']}")
+    store.failures = dict.fromkeys(["/", "/t/"], "a name with two slashes in a row cannot be read")
+    assert remote_files("/logs") == ["/logs/a"]
+    with pytest.raises(DataError, match="Delta"):
+        remote_files("/t/d=1")
 
 
 def test_only_a_lack_of_rights_above_the_input_is_passed_over(monkeypatch):

@@ -53,9 +53,14 @@ class Listings:
 
     def subfolder(self, folder: Location, name: str) -> Location | None:
         """One listing answers for all names, but on GCS it would be of everything below."""
-        is_cheap = folder.site is not None and folder.site.scheme not in ("gs", "gcs")
-        is_listed = is_cheap or (folder.site is not None and _key(folder) in self._children)
-        children = self.children(folder) if is_listed else [folder / name]
+        children = [folder / name]
+        if folder.site is not None and (not folder.site.is_gcs or _key(folder) in self._children):
+            try:
+                children = self.children(folder)
+            except OSError as error:
+                # A malformed name elsewhere in the folder is no concern of this input's.
+                if error.errno != errno.EINVAL:
+                    raise
         return next((child for child in children if child.name == name and child.is_folder()), None)
 
 
