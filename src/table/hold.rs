@@ -14,7 +14,7 @@ use super::update::Update;
 use super::{Bags, Bins, Bitmap, Gradients, RowGroups, Step, Table};
 use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::simd::{BURST, Intent};
+use crate::simd::BURST;
 use crate::threads::{Cancel, lock, write};
 
 /// Keys in one lookup task, and tasks per thread between two rounds of inserts.
@@ -242,19 +242,24 @@ impl Table {
         if leftovers.is_empty() || self.stats().reserved_rows == 0 {
             return;
         }
-        let held = holds.held_rows(self);
+        let (held, has_tier) = (holds.held_rows(self), self.has_tier());
         let still_held = self.map_shards(leftovers.iter().map(Vec::len).sum(), |number| {
-            // SAFETY: a row is read only once the index shows that it is still this shard's, and
-            // with no pass open the shard's lock covers those.
+            // SAFETY: with the gate taken and no feed running, only a move between the tiers can touch
+            // a row. So with a tier, a row is read only once the index shows that it is still this
+            // shard's, whose lock covers it.
             let rows = unsafe { self.store.access(self.layout) };
             let mut shard = write(&self.shards[number]);
-            let mut still_held = Vec::new();
+            let (mut still_held, mut unsure) = (Vec::new(), Vec::with_capacity(BURST));
             for burst in leftovers[number].chunks(BURST) {
-                for entry in burst {
-                    shard.index.prefetch(entry.key);
-                    rows.prefetch_head(Intent::Read, entry.row, 0);
+                unsure.clear();
+                for &entry in burst {
+                    // Most have been pushed, which their rows tell much sooner than the index.
+                    if has_tier || !rows.head(entry.row).exists() {
+                        shard.index.prefetch(entry.key);
+                        unsure.push(entry);
+                    }
                 }
-                for &Reservation { key, row } in burst {
+                for &Reservation { key, row } in &unsure {
                     // The key may have been removed or spilled since. Its row is then free, and
                     // `bring_into_memory` may be filling it at this moment, for another shard.
                     if shard.index.find(key) != Some(row) || rows.head(row).exists() {

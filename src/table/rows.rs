@@ -346,7 +346,7 @@ impl Rows<'_> {
     }
 
     #[inline(always)]
-    pub fn prefetch_head(&self, intent: Intent, row: u32, vector_len: usize) {
+    fn prefetch_head(&self, intent: Intent, row: u32, vector_len: usize) {
         let joined = if self.layout.is_joined { 4 * vector_len } else { 0 };
         prefetch_span(intent, self.head_address(row), self.layout.head_bytes() + joined);
     }
