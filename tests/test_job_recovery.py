@@ -17,6 +17,7 @@ from test_remote import bucket, server  # noqa: F401
 pytestmark = pytest.mark.cpu_only
 
 DAYS = ("20260101", "20260102", "20260103")
+LONG_S3 = pytest.param("s3", marks=pytest.mark.long)
 
 
 class CrashError(Exception):
@@ -32,7 +33,7 @@ def logs(tmp_path, monkeypatch):
             write(f"{day}/{part}.csv")
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture
 def out(request):
     return "run" if request.param == "local" else f"{request.getfixturevalue('bucket').url}/run"
 
@@ -184,6 +185,7 @@ class TestOrphanedExports:
             assert serves(new)
         assert exports(out, "aband") == {name.replace("serving", f"abandoned-{commit - 1}"): orphan}
 
+    @pytest.mark.parametrize("out", ["local", LONG_S3], indirect=True)
     def test_each_crash_after_the_same_commit_keeps_its_own(self, out):
         orphans = []
         for count in (41, 42, 43):
@@ -288,6 +290,7 @@ class TestLostManifests:
 
 
 class TestOtherWriters:
+    @pytest.mark.parametrize("out", ["local", LONG_S3], indirect=True)
     def test_no_save_goes_into_a_job_s_folders(self, out):
         train(out=out)
         trainer, before = Trainer.load(out), stored(out)
