@@ -27,6 +27,11 @@ def info(site: Site, path: str) -> Info | None:
             return _FOLDER
         parent, _, name = path.rstrip("/").rpartition("/")
         return dict(entries(site, parent)).get(name)
+    if found == _FOLDER and site.is_gcs and _takes_failure_for_folder():
+        if entries(site, path, with_folders=False) or entries(site, path):
+            return found
+        # A folder with a marker may be empty, so pyarrow is asked again, now that GCS answers.
+        found = _info(_ask(site, path, site.inside(path)))
     if found is not None or site.scheme == "s3":
         return found
     # pyarrow says "not found" after a failed listing on GCS, and after any error on HDFS. Asked for
@@ -66,6 +71,13 @@ def counted_entries(
             raise OSError(errno.EINVAL, cause, f"{site.scheme}://{entry.path}")
         children.add((name, _FOLDER if is_deeper else _info(entry) or _FOLDER))
     return sorted(children), len(listed)
+
+
+def _takes_failure_for_folder() -> bool:
+    """Older pyarrow calls any path on GCS a folder if the listing below it fails."""
+    from pyarrow import cpp_version_info
+
+    return bool(cpp_version_info.major < 22)
 
 
 def _select(site: Site, path: str, **options: bool) -> Any:
