@@ -25,7 +25,7 @@ _LIMITS = {
     "arrays": ("the number of batches times that of columns", 1 << 19),
     "empty": ("the number of batches without rows", 1 << 14),
 }
-# Arrow parses an extension type's JSON with a call for each level.
+# Arrow parses an extension type's JSON, to whatever depth its parser allows.
 _MAX_BRACKETS = 256
 
 _U16, _U32, _I32, _I64 = (struct.Struct(f"<{code}").unpack_from for code in "HIiq")
