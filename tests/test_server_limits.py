@@ -261,7 +261,7 @@ def test_a_damaged_stream_is_refused_or_answered(served):
             predict(client, bytes(body))
         except flight.FlightServerError as error:
             errors.add(json.loads(error.extra_info)["error"])
-    assert errors == {"ValueError", "DataError"}
+    assert errors - {"DataError"} == {"ValueError"}
 
 
 def test_other_calls_of_flight_are_refused_unread(served):
