@@ -170,12 +170,28 @@ def test_a_job_goes_on_past_the_records_as_if_it_had_skipped_them_from_the_start
 
 @cpu_only
 @pytest.mark.parametrize("weight", [-1, 1e30])
-def test_a_record_s_own_weight_is_named_by_its_row(weight):
-    weights = np.where(np.arange(500) == 432, weight, 1.0)
-    pq.write_table(pa.table({"label": [0, 1] * 250, "a": [1, 2] * 250, "w": weights}), "a.parquet")
+def test_a_record_s_own_weight_is_named_also_after_a_shuffle(weight, hook):
+    def fit(**settings):
+        trainer = Trainer("fm", config={"memory_limit": 1 << 20, "ssd_path": "ssd"})
+        trainer.box.set_hook("pass_begin", hook(lambda data: data.local_shuffle()))
+        data = trainer.dataset()
+        data.update_settings(filelist=["w.txt"], use_var=slots, weight="w", **settings)
+        return trainer.fit(data, **SIZES)
+
+    slots = [boxps.Slot("label", dense=1), boxps.Slot("a"), boxps.Slot("w", "float32", dense=1)]
+    Path("w.txt").write_text("1 1 1 7 1 1\n" * 432 + f"1 0 1 7 1 {weight}\n" + "1 0 1 8 1 1\n" * 67)
+    with pytest.raises(boxps.DataError, match=r"^w\.txt, line 433"):
+        fit()
+    assert fit(skip_bad_lines=True).records == 499
+
+
+@cpu_only
+def test_a_record_of_parquet_is_named_by_its_row():
+    slots = [boxps.Slot("label", dense=1), boxps.Slot("a", weight="w"), boxps.Slot("w", "float32")]
+    weights = np.where(np.arange(500) == 432, 1e30, 1.0)
+    pq.write_table(pa.table({"label": [0, 1] * 250, "a": range(500), "w": weights}), "a.parquet")
     with pytest.raises(boxps.DataError, match=r"^a\.parquet, row 433"):
-        fitted("lr", "a.parquet", weight="w")
-    assert fitted("lr", "a.parquet", weight="w", skip_bad_lines=True)[1].records == 499
+        fitted("lr", "a.parquet", use_var=slots, format="parquet")
 
 
 @cpu_only
@@ -235,10 +251,11 @@ def trained(*files, **options):
     return [figures.records, figures.skipped_lines, figures.skipped_records, shows]
 
 seen = {}
+slots = [boxps.Slot("label", dense=1), boxps.Slot("a"), boxps.Slot("w", "float32", dense=1)]
 for name, files, options in [
     ("fm", ["a.ffm", "b.ffm"], {"model": "fm"}),
     ("dnn", ["a.ffm", "b.ffm"], {"model": "dnn"}),
-    ("weight", ["w.csv"], {"weight": "w"}),
+    ("weight", ["w.txt"], {"weight": "w", "slots": slots}),
     ("test", ["a.ffm"], {"model": "fm", "test": ["b.ffm"]}),
 ]:
     seen[name] = [outcome(lambda: trained(*files, **options, skip_bad_lines=s)) for s in (0, 1)]
@@ -266,7 +283,7 @@ with open(f"seen-{box.rank}", "w") as file:
 @cpu_only
 def test_all_ranks_name_and_skip_the_same_record():
     ffm("a.ffm", 301), ffm("b.ffm", 699, {351: 3e38})
-    Path("w.csv").write_text("label,a,w\n" + "1,x,1\n0,y,1\n" * 70 + "1,x,-2\n1,x,1\n")
+    Path("w.txt").write_text("1 1 1 7 1 1\n" * 141 + "1 0 1 8 1 -2\n")
     Path("ids-0").write_text("".join(f"1 {n} 1 5\n" for n in range(1, 90)))
     Path("ids-1").write_text("\n" + "".join(f"1 {n} 1 5\n" for n in range(200, 230)))
     Path("ranks.py").write_text(_ON_RANKS)
@@ -276,7 +293,7 @@ def test_all_ranks_name_and_skip_the_same_record():
         assert json.loads(Path(f"seen-{rank}").read_text()) == {
             "fm": [["b.ffm", 351], [999, 1, 0, 2 * 999]],
             "dnn": [["b.ffm", 351], [999, 1, 0, 2 * 999]],
-            "weight": [["w.csv", 142], [141, 1, 0, 141]],
+            "weight": [["w.txt", 142], [141, 1, 0, 141]],
             "test": [["b.ffm", 351], [698, 1, 0, 2 * 301]],
             "batch": [1000, 0, 100, 2 * 900],
             "shared": [["ids-0", 37], ["ids-1", 9]],

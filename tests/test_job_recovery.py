@@ -196,6 +196,7 @@ class TestOrphanedExports:
         assert list(exports(out, "abandoned").values()) == orphans
         assert exports(out, "serving") == exports("whole", "serving")
 
+    @pytest.mark.long
     def test_a_remote_move_that_is_cut_short_is_finished(self, bucket, monkeypatch, run):  # noqa: F811
         def leave_the_manifest(export, aside):
             for source, content in bucket.contents(export.path[1:]).items():
@@ -279,13 +280,13 @@ class TestLostManifests:
 
     def test_a_rollback_passes_over_a_damaged_one_but_not_over_a_failed_read(self):
         train()
-        latest = max(Path("run").glob("manifest-*"))
-        latest.rename("manifest")
-        latest.mkdir()
+        second = Path("run/manifest-00000002.json")
+        second.rename("manifest")
+        second.mkdir()
         with pytest.raises(CheckpointError, match="cannot be read"):
             train(resume_from=1)
-        latest.rmdir()
-        latest.write_text(Path("manifest").read_text()[:-9])
+        second.rmdir()
+        second.write_text(Path("manifest").read_text()[:-9])
         assert train(resume_from=1).resumed_passes == 1
 
 
@@ -345,7 +346,9 @@ class TestOtherWriters:
         train(out=out)
         assert starts == [True, True]
 
-    @pytest.mark.parametrize("step", ["_prepare_to_save", "_save_checkpoint"])
+    @pytest.mark.parametrize(
+        "step", [pytest.param("_prepare_to_save", marks=pytest.mark.long), "_save_checkpoint"]
+    )
     def test_the_job_that_is_overtaken_stops_and_spoils_nothing(self, bucket, monkeypatch, step):  # noqa: F811
         def let_another_pass(store, *arguments):
             monkeypatch.setattr(Store, step, real)
