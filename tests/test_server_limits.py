@@ -87,6 +87,8 @@ def nulls(count):
 
 def views(text, count=ROWS):
     _, view, data = pa.array([text], pa.string_view()).buffers()
+    if pa.cpp_version_info.major < 20:
+        pytest.skip("this pyarrow cannot make an array of views from buffers")
     return pa.Array.from_buffers(
         pa.string_view(), count, [None, pa.py_buffer(view.to_pybytes() * count), data]
     )

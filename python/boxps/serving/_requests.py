@@ -42,8 +42,16 @@ def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table
                         f"over the limit of {_wire.MAX_DECODED_BYTES:,}; divide the call"
                     )
         table.validate(full=True)
-    _wire.check_size("the unpacked request's size in bytes", table.nbytes)
+    _wire.check_size("the unpacked request's size in bytes", sum(map(_bytes, table.columns)))
     return table
+
+
+def _bytes(column: pa.ChunkedArray) -> int:
+    try:
+        return int(column.nbytes)
+    except pa.ArrowTypeError:
+        # Older pyarrow cannot tell which part of its buffers an array of views uses.
+        return int(column.get_total_buffer_size())
 
 
 @contextmanager
