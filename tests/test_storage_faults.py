@@ -264,20 +264,32 @@ def test_a_writer_that_died_before_its_commit_blocks_nobody(store, disk):
     assert unused_files(store.contents("run")) == []
 
 
-def test_a_job_stops_once_another_has_committed_to_its_folder(store, disk, write):
+def test_a_job_commits_nothing_once_another_has_committed_to_its_folder(store, write, sample):
     if store.kind == "local":
         pytest.skip("the lock refuses the second at once")
-    store.clear("run")
     file = write("label,a\n" + "1,x\n0,y\n" * 30, ".csv")
-    job, passes = Job([file], model="lr", pass_rows=20, out=store.url("run")), []
+    job = Job([file], model="lr", threads=1, pass_rows=20, out=store.url("run"))
 
-    def second_job(_):
-        run_job(job, on_pass=passes.append)
-        passes.append(store.contents("run"))
+    def manifests():
+        return {name: text for name, text in store.contents("run").items() if "manifest" in name}
 
-    with pytest.raises(boxps.CheckpointError, match="another process is writing"):
-        run_job(job, on_pass=second_job)
-    assert (len(passes), passes[-1]) == (3, store.contents("run"))
+    store.clear("run")
+    with store.requests.watched() as log:
+        run_job(job)
+    commits = [n for n, (kind, path) in enumerate(log) if kind == "rename" and "manifest" in path]
+    for at in sample([n for n in range(commits[0], commits[1]) if log[n][0] == "list"], 4):
+        store.clear("run")
+        left = []
+
+        def interrupt(number, *_, at=at, left=left):
+            if number == at:
+                run_job(job)
+                left.append(manifests())
+
+        refused = pytest.raises(boxps.CheckpointError, match="another process is writing")
+        with store.requests.watched(interrupt), refused:
+            run_job(job)
+        assert left == [manifests()], log[at]
 
 
 def test_data_files_without_any_manifest_are_never_written_over(store, disk):
