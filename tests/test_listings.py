@@ -39,6 +39,8 @@ def test_folders_without_markers_are_read_whole(numbers):
         numbers("logs/hour=3")
 
 
+# A refused look above the input, for a table's log, is only a warning.
+@pytest.mark.filterwarnings("ignore:.*may not be listed:boxps.DataWarning")
 @pytest.mark.parametrize("path", ["logs/hour=2", "logs/hour=*/?.csv"])
 def test_a_failed_request_never_drops_a_file_or_calls_it_missing(store, numbers, path):
     with store.requests.watched() as log:

@@ -38,12 +38,16 @@ def info(site: Site, path: str) -> Info | None:
     # the listing itself, it does raise.
     if site.is_bucket:
         return _FOLDER if entries(site, path) else None
+    failure = OSError(errno.EIO, "it can be listed, but not examined", f"{site}{path}")
     try:
         _select(site, path)
     except FileNotFoundError:
         return None
+    except OSError as error:
+        # Perhaps only because it is a file.
+        failure = error
     if (found := _info(_ask(site, path, site.inside(path)))) is None:
-        raise OSError(errno.EIO, "it can be listed, but not examined", f"{site}{path}")
+        raise failure
     return found
 
 

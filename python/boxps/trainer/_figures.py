@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from boxps._sources.paths import Location
@@ -50,7 +51,7 @@ class Log:
     def append(self, folder: Location, line: Line) -> None:
         text = f"{strict_json(line)}\n".encode()
         if folder.site is None:
-            _files.append(folder / f"{self.name}.jsonl", text)
+            _files.append(Path(folder.path, f"{self.name}.jsonl"), text)
             return
         file = folder / f"{self.name}-{(line[self.key] - 1) // _PART:06}.jsonl"
         # With no lock, a second job may have put in the checkpoint's copy of this line.

@@ -32,12 +32,8 @@ def write(file: Location, content: bytes) -> None:
         files.move(f"{target}.partial", target)
 
 
-def append(file: Location, content: bytes) -> None:
-    """A remote file is uploaded anew, so keep it short."""
-    if file.site is not None:
-        write(file, read(file) + content)
-        return
-    with Path(file.path).open("ab") as sink:
+def append(path: Path, content: bytes) -> None:
+    with path.open("ab") as sink:
         sink.write(content)
         _sync(sink)
 

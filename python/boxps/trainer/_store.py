@@ -162,15 +162,11 @@ class Store:
         )
 
     def _check_is_alone(self) -> None:
+        """The listing itself raises if it shows a commit that another process has made."""
         if (latest := self._look_at_latest()) != self.latest:
-            cause = (
-                "another process is writing to"
-                if latest > self.latest
-                else "manifests have gone from"
-            )
             raise CheckpointError(
-                f"{self.out}: {cause} this folder: its latest commit is {latest}, and no longer "
-                f"{self.latest}"
+                f"{self.out}: manifests have gone from this folder: its latest commit is {latest}, "
+                f"and no longer {self.latest}"
             )
 
     def _save_checkpoint(self, rolled_back: bool = False) -> None:
