@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 STANDIN := $(abspath target/standin)
 CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp tests/standin/*.h tests/stores/*.cpp)
-DEVELOP := VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
+CARGO_INCREMENTAL ?= 1
+DEVELOP := CARGO_INCREMENTAL=$(CARGO_INCREMENTAL) VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 OLDEST := target/oldest
 OLDEST_PYTHON ?= python3.11
@@ -22,6 +23,8 @@ $(VENV)/.ready: pyproject.toml
 install: $(VENV)/.ready
 	$(DEVELOP) --group tools
 
+# Compiling every module of every package would take longer than the demo.
+demo: export PIP_COMPILE := false
 demo: $(VENV)/.ready
 	$(DEVELOP)
 	$(BIN)/boxps demo
