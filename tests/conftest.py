@@ -52,6 +52,20 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
+def sample(pytestconfig):
+    """So many of the cases, evenly spread; in the long profile, all."""
+    is_long = pytestconfig.getoption("--hypothesis-profile") == "long"
+
+    def choose(cases, count):
+        cases = list(cases)
+        if is_long or count >= len(cases):
+            return cases
+        return [cases[n * len(cases) // count] for n in range(count)]
+
+    return choose
+
+
+@pytest.fixture
 def write(tmp_path):
     """Writes text or bytes to a new file, and returns its path."""
     numbers = itertools.count()

@@ -41,7 +41,7 @@ def test_real_clicks_are_learned_alike_on_any_number_of_threads(train, criteo, m
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "model", ["fm", "dcn", *(pytest.param(m, marks=pytest.mark.long) for m in ("dnn", "deepfm"))]
+    "model", ["fm", *(pytest.param(m, marks=pytest.mark.long) for m in ("dcn", "dnn", "deepfm"))]
 )
 def test_the_demo_says_that_it_is_synthetic_and_its_model_learns_the_pairs(run, model):
     status, out, err = run("demo", "--json", *([] if model == "fm" else ["--model", model]))

@@ -42,11 +42,11 @@ def test_folders_without_markers_are_read_whole(numbers):
 # A refused look above the input, for a table's log, is only a warning.
 @pytest.mark.filterwarnings("ignore:.*may not be listed:boxps.DataWarning")
 @pytest.mark.parametrize("path", ["logs/hour=2", "logs/hour=*/?.csv"])
-def test_a_failed_request_never_drops_a_file_or_calls_it_missing(store, numbers, path):
+def test_a_failed_request_never_drops_a_file_or_calls_it_missing(store, numbers, sample, path):
     with store.requests.watched() as log:
         expected = numbers(path)
     assert expected
-    for fault, at in product(["refused", "refused twice"], range(len(log))):
+    for fault, at in sample(product(["refused", "refused twice"], range(len(log))), 11):
         with store.requests.failing(fault, at):
             try:
                 outcome = numbers(path)

@@ -37,20 +37,6 @@ def disk(tmp_path):
     return local.Folder(tmp_path)
 
 
-@pytest.fixture
-def sample(pytestconfig):
-    """So many of the cases, evenly spread; in the long profile, all."""
-    is_long = pytestconfig.getoption("--hypothesis-profile") == "long"
-
-    def choose(cases, count):
-        cases = list(cases)
-        if is_long or count >= len(cases):
-            return cases
-        return [cases[n * len(cases) // count] for n in range(count)]
-
-    return choose
-
-
 def wrapper(keep=2):
     return boxps.BoxWrapper(4, threads=1, config=boxps.Config(keep_checkpoints=keep))
 

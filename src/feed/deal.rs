@@ -150,7 +150,7 @@ fn pack(records: &Records, chosen: &[usize], places: &[u32], parcel: &mut Vec<u8
     write_array(parcel, |parcel| {
         // A record that moves for the first time was read at the position that it has now.
         if !matches!(records.origins.positions, Positions::AsRead) {
-            parcel.extend(chosen.iter().flat_map(|&at| records.origins.position(at).to_ne_bytes()));
+            parcel.extend(chosen.iter().flat_map(|&at| records.origins.position(at).to_le_bytes()));
         }
     });
     column(&records.keys, chosen, parcel)?;
