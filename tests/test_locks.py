@@ -54,6 +54,12 @@ def test_a_job_holds_both_even_after_a_forked_child_has_ended(job, tmp_path, nam
     assert run_job(job, on_pass=check).passes == 2
 
 
+def test_any_user_who_may_write_to_the_folder_can_ask_for_its_lock(job, tmp_path):
+    modes = set()
+    run_job(job, on_pass=lambda _: modes.add((tmp_path / "run/.boxps.lock").stat().st_mode & 0o777))
+    assert modes == {0o666}
+
+
 def test_a_forked_child_does_not_keep_the_locks_of_a_job_that_was_killed(job, tmp_path):
     code = """
 import os, sys

@@ -3,10 +3,10 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, Once};
 
@@ -100,7 +100,14 @@ impl Drop for FolderLock {
 
 fn lock_file(path: &Path) -> Result<File, TryLockError> {
     // NFS grants an exclusive lock only on a file that is open for writing.
-    let file = File::options().write(true).create(true).truncate(false).open(path);
+    let file = match File::create_new(path) {
+        Ok(file) => {
+            // So another user who may write to the folder must be able to open it too.
+            let _ = file.set_permissions(Permissions::from_mode(0o666));
+            Ok(file)
+        }
+        Err(_) => File::options().write(true).create(true).truncate(false).open(path),
+    };
     let file = file.map_err(TryLockError::Error)?;
     file.try_lock()?;
     // A holder removes the file as it leaves, and may have done so since it was opened here.
@@ -111,10 +118,10 @@ fn lock_file(path: &Path) -> Result<File, TryLockError> {
 
 #[cfg(target_os = "linux")]
 fn is_local_disk(folder: &File) -> bool {
-    // From statfs(2) and the drivers: NFS, FUSE, CIFS, SMB2, Lustre, GFS2 and OCFS2.
-    const SHARED: [u32; 7] =
-        [0x6969, 0x6573_5546, 0xff53_4d42, 0xfe53_4d42, 0x0bd0_0bd0, 0x0116_1970, 0x7461_636f];
-    rustix::fs::fstatfs(folder).is_ok_and(|disk| !SHARED.contains(&(disk.f_type as u32)))
+    // As statfs(2) names ext4, XFS, Btrfs, F2FS, ZFS, tmpfs and overlayfs. Any other may be shared.
+    const LOCAL: [u32; 7] =
+        [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0x0102_1994, 0x794c_7630];
+    rustix::fs::fstatfs(folder).is_ok_and(|disk| LOCAL.contains(&(disk.f_type as u32)))
 }
 
 #[cfg(not(target_os = "linux"))]
