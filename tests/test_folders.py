@@ -38,7 +38,8 @@ def put(tmp_path, monkeypatch):
 
 
 def test_a_folder_has_the_files_that_spark_reads(read, put):
-    data = ["0.part", "_x=1/_y=__HIVE_DEFAULT_PARTITION__/a.csv", "a.csv.20260101", "t=[*].tmp/a"]
+    data = ["0.part", "_x=1/_y=__HIVE_DEFAULT_PARTITION__/a.csv", "a.csv.20260101"]
+    data += ["b.csv.00000001", "t=[*].tmp/a"]
     hidden = ["b.csv._COPYING_", "c._COPYING_/a.csv", "_x=1/_temporary/0/_x=1/a.csv", "_metadata"]
     put("logs", *data, *hidden, "_x=1_$folder$", ".spark-staging-1/_x=1/a.csv", "_x=1/_SUCCESS")
     for pattern in ("logs", "logs/*", "logs/**"):
@@ -53,6 +54,9 @@ def test_a_folder_has_the_files_that_spark_reads(read, put):
         "FlumeData.1767225600.tmp",
         "b.csv.part",
         "b.csv.gz.6eF5b5da",
+        "b.csv.61234562",
+        "part-00001.6eCa1bF2",
+        "000001_0.part",
         "b.csv.3fa1c2d9.partial",
         "b.csv_.gstmp",
         "b.csv.crdownload",

@@ -13,8 +13,11 @@ from boxps.errors import DataError, DataWarning
 _WILDCARD = re.compile(r"[*?\[]")
 # What Flume, Flink, rclone, WinSCP, gsutil and browsers call a file until it is whole.
 _UNFINISHED = re.compile(r"\.(tmp|inprogress(\.[-\w]+)?|partial|filepart|gstmp|crdownload)$")
-# Those of Firefox and the AWS CLI. They count only after an extension: Dask's 0.part is data.
-_UNFINISHED_AFTER_EXTENSION = re.compile(r"(.*)\.(part|(?!\d{8})[0-9a-fA-F]{8})")
+# Those of Firefox and the AWS CLI. They count only after a whole name: Dask's 0.part is data, and
+# so is a name that ends with a date or a serial number.
+_UNFINISHED_AFTER_NAME = re.compile(r"(.*)\.(part|(?!(?:0\d|19|20)\d{6})[0-9a-fA-F]{8})")
+# Hadoop and Hive give their files no extension.
+_PART_FILE = re.compile(r"part-(?:[mr]-)?\d+[-\w]*|\d{6}_\d+")
 
 
 def has_wildcard(text: str) -> bool:
@@ -27,8 +30,8 @@ def is_hidden(name: str) -> bool:
 
 
 def _is_unfinished(name: str) -> bool:
-    if suffixed := _UNFINISHED_AFTER_EXTENSION.fullmatch(name):
-        return formats.has_extension(suffixed[1])
+    if suffixed := _UNFINISHED_AFTER_NAME.fullmatch(name):
+        return formats.has_extension(suffixed[1]) or bool(_PART_FILE.fullmatch(suffixed[1]))
     return _UNFINISHED.search(name) is not None
 
 
