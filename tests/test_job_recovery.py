@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -165,7 +166,7 @@ class TestLateFiles:
 
 class TestOrphanedExports:
     @pytest.mark.parametrize(
-        ("out", "commit"), [("local", 1), ("local", 2), ("local", 3), ("s3", 3)], indirect=["out"]
+        ("out", "commit"), [*product(["local"], [1, 2, 3]), ("s3", 2), ("s3", 3)], indirect=["out"]
     )
     def test_running_and_new_servers_leave_them_for_the_new_history(self, out, commit):
         def serves(one):
@@ -185,34 +186,45 @@ class TestOrphanedExports:
             assert serves(new)
         assert exports(out, "aband") == {name.replace("serving", f"abandoned-{commit - 1}"): orphan}
 
-    @pytest.mark.parametrize("out", ["local", LONG_S3], indirect=True)
-    def test_each_crash_after_the_same_commit_keeps_its_own(self, out):
+    def test_each_crash_after_the_same_commit_keeps_its_own(self):
         orphans = []
         for count in (41, 42, 43):
             write(f"{DAYS[0]}/late.csv", count)
-            crash_before_commit(2, out=out)
-            orphans.append(exports(out, "serving")[f"serving/{DAYS[0]}/delta-0002"])
-        train(out=out), train(out="whole")
-        assert list(exports(out, "abandoned").values()) == orphans
-        assert exports(out, "serving") == exports("whole", "serving")
+            crash_before_commit(2)
+            orphans.append(exports("run", "serving")[f"serving/{DAYS[0]}/delta-0002"])
+        train(), train(out="whole")
+        assert list(exports("run", "abandoned").values()) == orphans
+        assert exports("run", "serving") == exports("whole", "serving")
 
-    @pytest.mark.long
-    def test_a_remote_move_that_is_cut_short_is_finished(self, bucket, monkeypatch, run):  # noqa: F811
-        def leave_the_manifest(export, aside):
-            for source, content in bucket.contents(export.path[1:]).items():
-                bucket.put(f"{aside.path[1:]}/base/{Path(source).name}", content)
-                if "manifest" not in source:
-                    bucket.client.delete_object(Bucket=bucket.name, Key=source)
+    def test_one_in_the_folder_of_a_checkpoint_s_export_goes_at_a_resume(self, bucket, monkeypatch):  # noqa: F811
+        out, name = f"{bucket.url}/run", f"{DAYS[0]}/delta-0002"
+        crash_before_commit(2, out=out)
+        orphan = exports(out, "serving")[f"serving/{name}"]
+        write(f"{DAYS[0]}/late.csv")
+        with monkeypatch.context() as patch:
+            patch.setattr(_exports, "move", crash)
+            with pytest.raises(CrashError):
+                train(out=out)
+        with pytest.raises(TimeoutError):
+            train(out=out, done_marker="never", wait=0)
+        assert exports(out, "abandoned") == {f"abandoned-1/{name}": orphan}
+        assert sum("manifest" in file for file in bucket.contents(f"run/serving/{name}")) == 1
+
+    @pytest.mark.parametrize("out", ["local", LONG_S3], indirect=True)
+    def test_a_move_that_is_cut_short_is_finished(self, out, monkeypatch, run):
+        def leave_the_manifest(folder, names, target):
+            move(folder, [name for name in names if "manifest" not in name], target)
             raise CrashError
 
-        crash_before_commit(3, out=(out := f"{bucket.url}/run"))
-        orphan = exports(out, "serving")[f"serving/{DAYS[0]}/base"]
+        crash_before_commit(3, out=out)
+        orphan, move = exports(out, "serving")[f"serving/{DAYS[0]}/base"], _exports.move
+        write(f"{DAYS[0]}/late.csv", 300)
         with monkeypatch.context() as patch:
             patch.setattr(_exports, "move", leave_the_manifest)
             with pytest.raises(CrashError):
                 train(out=out)
         train(out=out)
-        assert exports(out, "abandoned") == {f"abandoned-2/{DAYS[0]}/base": orphan}
+        assert list(exports(out, "abandoned").values()) == [orphan]
         assert run("inspect", out, "--verify")[0] == 0
 
     def test_the_base_of_another_init_is_one(self):
@@ -302,6 +314,8 @@ class TestOtherWriters:
             lambda: box.save_base(out, "base"),
             lambda: box.save_base("batch", base),
             lambda: box.save_delta(f"{out}/serving/{DAYS[1]}/delta-0001"),
+            lambda: trainer.save(f"{out}/serving/best/model"),
+            lambda: trainer.save(f"{out}/abandoned-4"),
         ):
             with pytest.raises(CheckpointError, match="of a job"):
                 save()
@@ -310,6 +324,15 @@ class TestOtherWriters:
         for _ in range(2):
             box.save_base("own", f"own/serving/{DAYS[0]}/base")
         assert train(DAYS[1], out).passes == 4
+
+    @pytest.mark.parametrize("harm", [Path.unlink, lambda manifest: manifest.write_text("{")])
+    def test_nor_into_one_whose_manifest_is_lost_or_damaged(self, harm):
+        trainer = run_job(Job([DAYS[0]], out="run")).trainer
+        harm(Path("run/manifest-00000001.json"))
+        before = contents("run")
+        with pytest.raises(CheckpointError, match="folder of a job"):
+            trainer.save("run")
+        assert contents("run") == before
 
     def test_a_job_s_export_is_known_without_the_folder_above(self):
         box = train().trainer.box
@@ -347,14 +370,14 @@ class TestOtherWriters:
         assert starts == [True, True]
 
     @pytest.mark.parametrize(
-        "step", [pytest.param("_prepare_to_save", marks=pytest.mark.long), "_save_checkpoint"]
+        "step", [pytest.param("_saving", marks=pytest.mark.long), "_save_checkpoint"]
     )
     def test_the_job_that_is_overtaken_stops_and_spoils_nothing(self, bucket, monkeypatch, step):  # noqa: F811
         def let_another_pass(store, *arguments):
             monkeypatch.setattr(Store, step, real)
             train(out=out)
             seen.append(bucket.contents("run"))
-            real(store, *arguments)
+            return real(store, *arguments)
 
         out, real, seen = f"{bucket.url}/run", getattr(Store, step), []
         monkeypatch.setattr(Store, step, let_another_pass)

@@ -278,6 +278,61 @@ def test_a_job_commits_nothing_once_another_has_committed_to_its_folder(store, w
         assert left == [manifests()], log[at]
 
 
+@pytest.mark.parametrize("export", ["delta-0002", "base"])
+def test_a_second_daily_job_that_is_overtaken_takes_no_export_away(store, write, sample, export):
+    """It starts between an export and its checkpoint, and then waits before one of its requests."""
+    if store.kind == "local":
+        pytest.skip("the lock refuses the second at once")
+    file = write("label,a\n" + "1,x\n0,y\n" * 20, ".20260101.csv")
+    logs = [str(file).replace("20260101", "{date}")]
+    job = Job(logs, model="lr", threads=1, days="20260101", pass_rows=20, out=store.url("run"))
+    number, states = {"delta-0002": 2, "base": 3}[export], []
+
+    def keep_state(_, kind, path):
+        if kind == "write" and path.startswith(f"run/{number:08}-") and not states:
+            states.append(store.contents("run"))
+
+    store.clear("run")
+    with store.requests.watched(keep_state):
+        run_job(job)
+    finished = {name: text for name, text in store.contents("run").items() if "/." not in name}
+    served = {name for name in finished if name.startswith("serving/")}
+    stores.fill(store, "run", states[0])
+    with store.requests.watched() as log:
+        run_job(job)
+    last = next(n for n, (kind, path) in enumerate(log) if path.startswith(f"run/{number:08}-"))
+    for at in sample(range(last, 0, -1), 3):
+        stores.fill(store, "run", states[0])
+
+        def let_the_first_finish(request, *_, at=at):
+            for name in finished.keys() - states[0].keys() if request == at else ():
+                store.put(f"run/{name}", finished[name])
+
+        with store.requests.watched(let_the_first_finish), suppress(boxps.CheckpointError):
+            run_job(job)
+        assert served <= store.contents("run").keys(), (at, log[at])
+
+
+def test_a_save_notices_a_rival_s_manifest_that_lands_just_after_its_own(store, disk):
+    if store.kind == "local":
+        pytest.skip("the lock refuses the second at once")
+    history, name = History(disk, 4), "manifest-00000005.json"
+    stores.fill(disk, "rival", history.contents)
+    history.writer(2).save(disk.url("rival"))
+    rival = disk.contents("rival")
+    text = rival.pop(name)
+    stores.fill(store, "run", history.contents | rival | {f"00000005-{'0' * 16}-9.tmp": text})
+    copy = threading.Timer(0.1, store.put, [f"run/{name}", text])
+
+    def start_copy(_, kind, path):
+        if kind == "rename":
+            copy.start()
+
+    with store.requests.watched(start_copy):
+        assert not saves(history.writer(1), store.url("run"))
+    assert commits(store, disk)[5] == commits(disk, disk, "rival").get(5)
+
+
 def test_data_files_without_any_manifest_are_never_written_over(store, disk):
     history = History(disk, 4)
     data = {name: text for name, text in history.contents.items() if "manifest" not in name}

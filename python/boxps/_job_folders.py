@@ -14,9 +14,12 @@ from boxps.errors import CheckpointError
 
 SERVING = "serving"
 INITIAL = "init"
+ABANDONED = "abandoned-"
 DAY = re.compile(f"[0-9]{{8}}|{INITIAL}")
 
-_EXPORT = re.compile(f"(?P<run>.*)/{SERVING}/(?:{DAY.pattern})/[^/]+/*", re.DOTALL)
+_AMONG_EXPORTS = re.compile(f"(?P<run>.*)/(?:{SERVING}|{ABANDONED}[-0-9]+)(?:/.*)?", re.DOTALL)
+_PASS_FIGURES = re.compile(r"passes(-[0-9]+)?\.jsonl")
+_SAVED = re.compile(r"manifest-[0-9]+\.json|[0-9]{8,}-[0-9a-f]{16}-.*")
 _WHAT = "a look at the folder"
 
 
@@ -50,14 +53,18 @@ def for_own_save(path: AnyPath, ranks: Ranks) -> Iterator[_core.Folder]:
     with _saving.for_writing(path, ranks) as folder:
 
         def check() -> None:
-            if (latest := _latest(folder)) is None:
-                return
-            if run_notes(latest):
+            latest = _latest(folder)
+            if run_notes(latest) if latest else _has_remains_of_job(location):
                 raise CheckpointError(
                     f"{location}: this is the folder of a job, which could not go on after "
                     "another program's save; save to another folder"
                 )
-            if run and latest.manifest["kind"] != "checkpoint" and latest.notes["trainer"]:
+            if (
+                run
+                and latest
+                and latest.manifest["kind"] != "checkpoint"
+                and latest.notes["trainer"]
+            ):
                 raise among_exports
 
         ranks.decide(_WHAT, check)
@@ -68,11 +75,22 @@ def _latest(folder: _core.Folder) -> Commit | None:
     return next(undamaged(folder, reversed(folder.numbers())), None)
 
 
+def _has_remains_of_job(folder: Location) -> bool:
+    """Its manifests may yet be restored, and a save would delete the files that they name."""
+    try:
+        names = [file.name for file in folder.files()]
+    except OSError as error:
+        raise CheckpointError(f"{folder}: it cannot be listed: {error.strerror}") from None
+    return any(map(_PASS_FIGURES.fullmatch, names)) and any(map(_SAVED.fullmatch, names))
+
+
 def _run_above(folder: Location) -> Location | None:
-    """The folder that a job would have, if this were one of its exports."""
+    """The folder that a job would have, if this were among its exports."""
     path = folder.path if folder.site else str(Path(folder.path).resolve())
     return (
-        Location(folder.site, found["run"] or "/") if (found := _EXPORT.fullmatch(path)) else None
+        Location(folder.site, found["run"] or "/")
+        if (found := _AMONG_EXPORTS.fullmatch(path))
+        else None
     )
 
 

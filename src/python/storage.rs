@@ -43,6 +43,10 @@ impl Folder {
         lock(&self.0).take();
     }
 
+    fn is_exclusive(&self) -> PyResult<bool> {
+        Ok(self.core()?.is_exclusive())
+    }
+
     fn numbers(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
         Ok(py.detach(|| storage::Commit::numbers(&*self.core()?))?)
     }

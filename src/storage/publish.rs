@@ -19,13 +19,22 @@ use crate::error::Result;
 /// pause, whose limit doubles each time.
 const ATTEMPTS: u32 = 8;
 const FIRST_PAUSE_MS: u64 = 50;
+/// An object store's rename is a copy, and one that has read its source can still land. This much
+/// later, the writer that removed the source looks whether its own manifest is still in place.
+const LATE_COPY: Duration = Duration::from_secs(1);
 
 impl Draft {
     pub(super) fn publish(&self, manifest: &Manifest, text: &[u8]) -> Result<()> {
+        let mut has_met_others = false;
         for attempt in 0..ATTEMPTS {
             let staged = self.write(STAGED, text)?.map(|file| file.name).unwrap_or_default();
             self.sync()?;
-            if self.shut_out_others(manifest, &staged)? && self.rename(manifest, text, &staged)? {
+            let removed = self.shut_out_others(manifest, &staged)?;
+            has_met_others |= removed != Some(0);
+            if removed.is_some() && self.rename(manifest, text, &staged)? {
+                if has_met_others && !self.folder.is_exclusive() {
+                    sleep(LATE_COPY);
+                }
                 return Ok(());
             }
             sleep(Duration::from_millis(random_token() % (FIRST_PAUSE_MS << attempt)));
@@ -33,11 +42,11 @@ impl Draft {
         Err(self.refuse("another process is writing to this folder, and keeps undoing this commit"))
     }
 
-    /// `false` if it has been shut out itself.
-    fn shut_out_others(&self, manifest: &Manifest, staged: &str) -> Result<bool> {
+    /// How many staged manifests it has removed; `None` if it has been shut out itself.
+    fn shut_out_others(&self, manifest: &Manifest, staged: &str) -> Result<Option<usize>> {
         let listing = self.check_folder(manifest)?;
         if !listing.data.contains_key(staged) {
-            return Ok(false);
+            return Ok(None);
         }
         let others: Vec<_> = listing.staged(self.number).filter(|name| *name != staged).collect();
         for name in &others {
@@ -48,7 +57,8 @@ impl Draft {
                 _ => {}
             }
         }
-        Ok(others.is_empty() || self.check_folder(manifest)?.data.contains_key(staged))
+        let is_staged = others.is_empty() || self.check_folder(manifest)?.data.contains_key(staged);
+        Ok(is_staged.then_some(others.len()))
     }
 
     /// `false` if another writer has removed the staged manifest, and has not committed yet.

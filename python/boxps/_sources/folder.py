@@ -1,7 +1,7 @@
 """Reads and writes remote files for the core, and moves folders of commits."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,17 +42,30 @@ def is_manifest(file: Location) -> bool:
     return file.name.startswith("manifest-") and file.name.endswith(".json")
 
 
-def move(folder: Location, parent: Location) -> None:
-    """Moves a folder of commits into another."""
-    if (site := folder.site) is None:
-        Path(parent.path).mkdir(parents=True, exist_ok=True)
-        Path(folder.path).rename(Path(parent.path, folder.name))
+def move(folder: Location, names: Iterable[str], target: Location) -> None:
+    """Moves those of a folder's files that are still there; the manifests last."""
+    if folder.site is None:
+        Path(target.path).mkdir(parents=True, exist_ok=True)
+    else:
+        _create(folder.site, target)
+    for file in sorted((folder / name for name in names), key=is_manifest):
+        try:
+            _rename(file, target / file.name)
+        except OSError:
+            if file.info() is not None:
+                raise
+    # A remote one stays: pyarrow would delete along with it whatever came meanwhile.
+    if folder.site is None:
+        with suppress(OSError):
+            Path(folder.path).rmdir()
+
+
+def _rename(file: Location, target: Location) -> None:
+    if (site := file.site) is None:
+        Path(file.path).rename(target.path)
         return
-    _create(site, parent / folder.name)
-    with site.reach(folder.path) as files:
-        # The emptied folder stays: pyarrow would delete along with it whatever came meanwhile.
-        for file in sorted(folder.files(), key=is_manifest):
-            files.move(site.inside(file.path), site.inside((parent / folder.name / file.name).path))
+    with site.reach(file.path) as files:
+        files.move(site.inside(file.path), site.inside(target.path))
 
 
 def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
@@ -106,9 +119,9 @@ class _RemoteFolder:
             return open_stream(site, file.path)
         if operation == "create":
             return self._upload(file.path)
+        if operation == "rename":
+            return _rename(file, target)
         with site.reach(file.path) as files:
-            if operation == "rename":
-                return files.move(site.inside(file.path), site.inside(target.path))
             return files.delete_file(site.inside(file.path))
 
     def _upload(self, path: str) -> Callable[[bytes | None], None]:

@@ -43,7 +43,7 @@ def lost_commit(out: Location, commit: int, position: Position) -> str | None:
         for line in log.read(out)
         if line[log.key] > last
     ]
-    orphans = [export for _, export in _exports.orphans(out, position)]
+    orphans = [orphan.folder for orphan in _exports.orphans(out, position)]
     rollback = out / f"{_exports.ABANDONED}{commit + 1}"
     if len(later) > 1:
         trace = f"its figures go on for {len(later)} more"
@@ -68,7 +68,7 @@ def _traces_of_checkpoints(out: Location) -> Iterator[Location]:
         is_later = numbered and (int(numbered["data"] or 0) > 1 or int(numbered["aside"] or 0) > 0)
         if is_later or _figures.is_figures(child):
             yield child
-    yield from (export for _, export in _exports.orphans(out, None) if not _is_first(export))
+    yield from (one.folder for one in _exports.orphans(out, None) if not _is_first(one.folder))
 
 
 def _is_first(export: Location) -> bool:

@@ -1,10 +1,13 @@
 """Where a run's exports lie in its folder, and which of them no checkpoint stands behind."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
+from typing import NamedTuple
 
-from boxps._job_folders import DAY, INITIAL, SERVING
+from boxps import _saving
+from boxps._job_folders import ABANDONED, DAY, INITIAL, SERVING, undamaged
+from boxps._saving import Commit
 from boxps._sources.folder import is_manifest, move
 from boxps._sources.paths import Location
 from boxps.trainer import _files
@@ -12,9 +15,15 @@ from boxps.trainer._position import Position
 
 __all__ = ["ABANDONED", "INITIAL", "SERVING"]
 
-ABANDONED = "abandoned-"
-
 _EXPORT = re.compile("base|delta-[0-9]+")
+
+
+class Orphan(NamedTuple):
+    """Files of an export, as one listing had them. Any that come later are another job's."""
+
+    day: str
+    folder: Location
+    names: list[str]
 
 
 def base(out: Location, day: str) -> Location:
@@ -25,8 +34,15 @@ def delta(out: Location, day: str, day_pass: int) -> Location:
     return out / SERVING / day / f"delta-{day_pass:04}"
 
 
-def orphans(out: Location, position: Position | None) -> Iterator[tuple[str, Location]]:
-    """The day and folder of each export from after the position, or of all; the newest first."""
+def of_checkpoint(out: Location, position: Position) -> Location:
+    """The folder of the export that comes just before the checkpoint at that position."""
+    if position.date:
+        return delta(out, position.date, position.day_passes)
+    return base(out, max(position.days, default=INITIAL))
+
+
+def orphans(out: Location, position: Position | None) -> Iterator[Orphan]:
+    """Each export from after the position, or all; the newest first."""
     finished, current = set[str](), set[Location]()
     if position is not None:
         finished = {INITIAL, *position.days}
@@ -35,33 +51,47 @@ def orphans(out: Location, position: Position | None) -> Iterator[tuple[str, Loc
     for day in sorted(days, key=lambda day: (day.name != INITIAL, day.name), reverse=True):
         exports = [] if day.name in finished else day.children()
         for export in sorted(exports, key=lambda one: (one.name == "base", one.name), reverse=True):
-            if _EXPORT.fullmatch(export.name) and export not in current and _has_files(export):
-                yield day.name, export
+            if _EXPORT.fullmatch(export.name) and export not in current:
+                names = [file.name for file in export.files()]
+                if not all(name.startswith(".") for name in names):
+                    yield Orphan(day.name, export, names)
 
 
-def set_aside(out: Location, position: Position | None, commit: int) -> list[Location]:
+def rivals(export: Location, checkpoint: Callable[[], Commit]) -> list[Orphan]:
+    """What shares its folder with the export that a checkpoint names, if another export does."""
+    files = export.files()
+    if sum(map(is_manifest, files)) < 2:
+        return []
+    kept_id = checkpoint().table["exports"]["latest"]
+    folder = _saving.for_reading(export)
+    commits = reversed(list(undamaged(folder, folder.numbers())))
+    if (kept := next((one for one in commits if one.manifest["id"] == kept_id), None)) is None:
+        return []
+    # An export has no file of an earlier commit, and each file's name has its commit's number.
+    own = (f"{kept.number:08}-", f"manifest-{kept.number:08}.", ".")
+    names = [file.name for file in files if not file.name.startswith(own)]
+    return [Orphan(export.path.split("/")[-2], export, names)]
+
+
+def set_aside(out: Location, found: list[Orphan], commit: int) -> list[Location]:
     """Moves the orphans, and returns where to. Called again after a crash, it moves the rest.
 
     The newest goes first, so that what is left is always a history that can be served.
     """
     moved = []
-    for day, export in list(orphans(out, position)):
+    for orphan in found:
         # A job may crash more than once after the same commit.
         names = (f"{ABANDONED}{commit}" + (f"-{n}" if n > 1 else "") for n in count(1))
-        aside = next(out / name / day for name in names if _has_room(out / name / day, export))
-        move(export, aside)
-        moved.append(aside / export.name)
+        targets = (out / name / orphan.day / orphan.folder.name for name in names)
+        moved.append(next(target for target in targets if _has_room(target, orphan)))
+        move(orphan.folder, orphan.names, moved[-1])
     return moved
 
 
-def _has_files(folder: Location) -> bool:
-    return any(not file.name.startswith(".") for file in folder.files())
-
-
-def _has_room(aside: Location, export: Location) -> bool:
-    """A remote move copies file by file, so this very export may be there, whole or in part."""
-    target = aside / export.name
-    if export.site is None:
-        return not target.children()
-    manifests = filter(is_manifest, export.files())
-    return all(_files.read(target / file.name) in (b"", _files.read(file)) for file in manifests)
+def _has_room(target: Location, orphan: Orphan) -> bool:
+    """Files move one by one, so this very export may be there, whole or in part."""
+    return all(
+        file.name in orphan.names and _files.read(file) == _files.read(orphan.folder / file.name)
+        for file in target.files()
+        if is_manifest(file)
+    )

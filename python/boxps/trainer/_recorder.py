@@ -6,6 +6,7 @@ a copy, which makes up for a crash between the two.
 
 import datetime
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -50,6 +51,8 @@ class Recorder:
             for log in (PASSES, DAYS):
                 line = self.latest.get(log.name)
                 if line and line[log.key] not in (one[log.key] for one in log.read(self._out)):
+                    # The crash may have torn it.
+                    log.cut(self._out, sys.maxsize)
                     log.append(self._out, line)
 
         self._ranks.decide(_WHAT, append_missing)

@@ -1,8 +1,8 @@
 """Saves a run to its folder, in an order that makes a crash at any moment harmless.
 
-A remote folder has no lock, so what looks like the remains of a crash may be the work of a job that
-is running. There nothing is tidied until this job has something to save, and it saves only while
-the latest commit is the one that it knows.
+Without a lock that is certain, what looks like the remains of a crash may be the work of a job that
+is running. There a job saves only while the latest commit is the one that it knows, and moves no
+export until a commit of its own has shut out any such job.
 """
 
 import os
@@ -21,10 +21,13 @@ from boxps._saving import Commit, Extras
 from boxps._sources.paths import Location
 from boxps.errors import CheckpointError, DataWarning
 from boxps.trainer import _damage, _exports
+from boxps.trainer._exports import Orphan
 from boxps.trainer._fit import Trainer
 from boxps.trainer._position import Position
 from boxps.trainer._recorder import Recorder
 from boxps.trainer._results import Result, Totals
+
+_ASIDE = "setting exports aside"
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Store:
         # That of the checkpoint that it goes on from.
         self._resumed: Position | None = None
         self._is_tidy = self._is_rolled_back = False
+        self._is_exclusive = self._ranks.decide("the folder's lock", folder.is_exclusive)
 
     def check_is_new(self) -> None:
         self._inspect(lambda: _damage.check_is_new(self.out))
@@ -84,15 +88,17 @@ class Store:
         self._tidy()
 
     def start(self) -> None:
-        if self.out.site is None:
+        if self._is_exclusive and not self._is_tidy:
             self._tidy()
+        if self._resumed is not None:
+            self._set_rivals_aside()
 
     def finish(self) -> None:
         """Tidies what is safe to, if the job has had nothing to save."""
         if self._is_tidy or self._look_at_latest() != self.latest:
             return
-        if self._is_rolled_back:
-            self._tidy()
+        if self._is_rolled_back and self._ranks.decide(_ASIDE, lambda: bool(self._orphans())):
+            self.roll_back()
         else:
             self._recorder.mend()
 
@@ -102,15 +108,14 @@ class Store:
 
     def save_initial(self) -> None:
         """Gives the first delta of a run with `--init` its base."""
-        self._prepare_to_save()
-        self._save_base(_exports.INITIAL, self._export())
+        with self._saving():
+            self._save_base(_exports.INITIAL, self._export())
 
     @contextmanager
     def saving_pass(self, latest: Totals) -> Iterator[Result]:
         """The block brings the position up to the end of the pass."""
         position = self._state.position
-        self._prepare_to_save()
-        with self._recorder.saving_pass(position, latest) as result:
+        with self._saving(), self._recorder.saving_pass(position, latest) as result:
             yield result
             # The delta comes first: made again after a crash, it is the very same one.
             if position.date:
@@ -119,31 +124,60 @@ class Store:
 
     def end_day(self, date: str) -> str:
         """Returns what it did, in words."""
-        self._prepare_to_save()
-        position, export, since = self._state.position, self._export(), perf_counter()
-        removed = self._box.shrink_table()
-        position.finish_day(date)
-        with self._recorder.saving_day(position, removed, since):
-            return f"shrink removed {removed:,} keys; {self._save_base(date, export)}"
+        with self._saving():
+            position, export, since = self._state.position, self._export(), perf_counter()
+            removed = self._box.shrink_table()
+            position.finish_day(date)
+            with self._recorder.saving_day(position, removed, since):
+                return f"shrink removed {removed:,} keys; {self._save_base(date, export)}"
 
-    def _prepare_to_save(self) -> None:
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        """The block writes an export and its checkpoint."""
         self._check_is_alone()
-        self._tidy()
+        if self._is_tidy:
+            yield
+            return
+        self._recorder.rewind(self._resumed or Position())
+        # Listed before the commit, so that none is the work of a job that goes on from it.
+        commit, orphans = self.latest, self._ranks.together(_ASIDE, self._orphans)
+        yield
+        self._is_tidy = True
+        if self._state.settings["by_days"]:
+            own = _exports.of_checkpoint(self.out, self._state.position)
+            orphans = [one for one in orphans if one.folder != own]
+        self._set_aside(lambda: orphans, commit)
+        self._set_rivals_aside()
 
     def _tidy(self) -> None:
         """Leaves the exports and figures up to the checkpoint that the run goes on from."""
-        if self._is_tidy:
-            return
-
-        def set_aside() -> list[str]:
-            return list(map(str, _exports.set_aside(self.out, self._resumed, self.latest)))
-
-        if self._resumed is None or self._state.settings["by_days"]:
-            moved = self._ranks.decide("setting exports aside", set_aside)
-            if moved:
-                self._note(f"set aside {len(moved)} export(s) of later work, such as {moved[0]}")
+        self._set_aside(self._orphans, self.latest)
         self._recorder.rewind(self._resumed or Position())
         self._is_tidy = True
+
+    def _orphans(self) -> list[Orphan]:
+        """Only the first rank looks."""
+        has_exports = self._resumed is None or self._state.settings["by_days"]
+        if not (has_exports and self._ranks.is_first):
+            return []
+        return list(_exports.orphans(self.out, self._resumed))
+
+    def _set_rivals_aside(self) -> None:
+        """Safe without a lock too: the checkpoint says which export in its folder counts."""
+
+        def find() -> list[Orphan]:
+            export = _exports.of_checkpoint(self.out, self._state.position)
+            return _exports.rivals(export, lambda: Commit(self.folder.commit(self.latest)))
+
+        if self._state.settings["by_days"]:
+            self._set_aside(find, self.latest - 1)
+
+    def _set_aside(self, find: Callable[[], list[Orphan]], commit: int) -> None:
+        moved = self._ranks.decide(
+            _ASIDE, lambda: list(map(str, _exports.set_aside(self.out, find(), commit)))
+        )
+        if moved:
+            self._note(f"set aside {len(moved)} export(s) of later work, such as {moved[0]}")
 
     def _inspect(self, look: Callable[[], str | None]) -> None:
         """A job that is running leaves the same traces as lost manifests, so it is ruled out."""
