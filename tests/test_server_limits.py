@@ -100,6 +100,19 @@ def growing_dictionary():
     return as_stream(*batches, emit_dictionary_deltas=True)
 
 
+def zero_width_dictionary(value, kind, length, deltas=1):
+    """A dictionary that claims a length at no cost, and then grows by nulls."""
+    mark = 1234
+    values = [value] * mark
+    if pa.types.is_large_list(kind):
+        growing = [[values, *[[None]] * count] for count in range(deltas + 1)]
+    else:
+        growing = [values + [None] * count for count in range(deltas + 1)]
+    batches = [records(other=dictionary(pa.array(one, kind), 1)) for one in growing]
+    stream = as_stream(*batches, emit_dictionary_deltas=True)
+    return stream.replace(struct.pack("<q", mark), struct.pack("<q", length))
+
+
 def shared_field():
     """Each entry of the schema's list of fields is made to point at the one with the long name."""
     schema = pa.schema([(TEXT, pa.null()), *[("b", pa.null())] * 2999])
@@ -152,6 +165,16 @@ TOO_LARGE = {
     "a growing dictionary": (growing_dictionary, "with their dictionaries"),
     "a dictionary for many batches": (
         lambda: repeated(records(a=dictionary([TEXT * 8], 1)), 10_000),
+        "with their dictionaries",
+    ),
+    "empty structs": (lambda: zero_width_dictionary({}, pa.struct([]), 1 << 30), UNPACKED),
+    "empty binaries": (lambda: zero_width_dictionary(b"", pa.binary(0), 1 << 30), UNPACKED),
+    "empty structs in a list": (
+        lambda: zero_width_dictionary({}, pa.large_list(pa.struct([])), 1 << 30),
+        UNPACKED,
+    ),
+    "empty structs for many batches": (
+        lambda: zero_width_dictionary({}, pa.struct([]), 1 << 26, deltas=20),
         "with their dictionaries",
     ),
     "a dictionary of text": (lambda: as_stream(records(a=dictionary([TEXT]))), DECODED),

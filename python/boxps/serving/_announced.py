@@ -67,6 +67,11 @@ class _Table:
         return range(start, start + size * _U32(self._data, start - 4)[0], size)
 
 
+def _values(batch: _Table) -> int:
+    """Of all its arrays, nested ones included."""
+    return sum(max(length, 0) for length, _ in struct.iter_unpack("<qq", batch.items(1, 16)))
+
+
 class _Tally:
     def __init__(self, most_rows: int) -> None:
         self._limits = _LIMITS | {"rows": (_LIMITS["rows"][0], most_rows)}
@@ -93,14 +98,15 @@ class _Tally:
             self.add("used", self._batch(header, body, is_compressed) + self._dictionary_bytes)
         elif header and kind == _DICTIONARY and (batch := header.table(1)):
             id, is_delta = header.size(0), header.byte(2)
-            size = self._batch(batch, body, is_compressed)
+            # To add a delta, Arrow may give each value a validity bit, even one that has no bytes.
+            size = self._batch(batch, body, is_compressed, least=_values(batch) // 8)
             growth = size if is_delta else size - self._dictionaries[id]
             self._dictionaries[id] += growth
             self._dictionary_bytes += growth
         else:
             raise struct.error("a message is neither a schema nor a batch")
 
-    def _batch(self, batch: _Table, body: memoryview, is_compressed: bool) -> int:
+    def _batch(self, batch: _Table, body: memoryview, is_compressed: bool, least: int = 0) -> int:
         """Returns its unpacked bytes, less what may be padding. Its buffers may overlap."""
         self.add("arrays", max(batch.count(1), batch.count(2) // 3, batch.count(4), 1))
         is_compressed, size = is_compressed or batch.table(3) is not None, 0
@@ -108,7 +114,7 @@ class _Tally:
             # A compressed buffer starts with its unpacked length.
             unpacked = _I64(body, start)[0] if is_compressed and length else length
             size += max((length if unpacked < 0 else unpacked) - _PADDING, 0)
-        self.add("bytes", size)
+        self.add("bytes", size := max(size, least))
         return size
 
     def _fields(self, schema: _Table) -> None:
