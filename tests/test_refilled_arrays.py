@@ -110,6 +110,20 @@ def test_a_stream_may_fill_one_array_for_each_batch(box):
     assert np.array_equal(keys_of(data), KEYS)
 
 
+def test_a_preload_leaves_a_reader_to_the_background(box):
+    def batches():
+        yield pa.record_batch({"a": [1]})
+        yield pa.record_batch({"a": [2 if has_returned.wait(10) else 3]})
+
+    has_returned = threading.Event()
+    reader = pa.RecordBatchReader.from_batches(pa.schema({"a": pa.int64()}), batches())
+    data = dataset_of(box, reader)
+    data.preload_into_memory()
+    has_returned.set()
+    data.wait_preload_done()
+    assert column(data, "a") == [[1], [2]]
+
+
 def test_each_load_reads_the_arrays_anew_and_the_first_says_so(box):
     keys = np.array([1, 2])
     data = dataset_of(box, {"a": keys})

@@ -110,7 +110,11 @@ class DatasetSettings:
         self._source = FileSource([_arguments.path("each of filelist", path) for path in paths])
 
     def set_arrow(self, data: Any) -> None:
-        """In place of files: an Arrow table or stream, or a pandas or Polars dataframe."""
+        """In place of files: an Arrow table or stream, or a pandas or Polars dataframe.
+
+        A reader, even `Table.to_reader()`, is read as the load goes on, so the arrays of its unread
+        batches must stay as they are. A table's may be refilled once a preload has started.
+        """
         from boxps._sources.frames import ArrowSource
 
         self._source = ArrowSource(data)
