@@ -13,6 +13,7 @@ import pytest
 from pyarrow import flight
 
 import boxps
+from boxps.serving import _client, _requests
 from boxps.trainer import Job, run_job
 
 pytestmark = pytest.mark.cpu_only
@@ -113,6 +114,11 @@ def zero_width_dictionary(value, kind, length, deltas=1):
     return stream.replace(struct.pack("<q", mark), struct.pack("<q", length))
 
 
+def growing_views():
+    batches = [records(other=dictionary(views(TEXT, count), 1)) for count in (5000, 5001)]
+    return as_stream(*batches, emit_dictionary_deltas=True)
+
+
 def shared_field():
     """Each entry of the schema's list of fields is made to point at the one with the long name."""
     schema = pa.schema([(TEXT, pa.null()), *[("b", pa.null())] * 2999])
@@ -196,7 +202,14 @@ TOO_LARGE = {
     "views of one text": (lambda: as_stream(records(a=views(TEXT))), DECODED),
     "views of one list": (lambda: as_stream(records(a=list_views())), DECODED),
     "rows of nulls": (lambda: repeated(records(a=nulls(ROWS)), 1000), "number of rows"),
-    "empty batches": (lambda: repeated(records(a=nulls(0)), 400_000), "without rows"),
+    "empty batches": (lambda: repeated(records(a=nulls(0)), 20_000), "batches and dict"),
+    "batches of one row": (lambda: repeated(records(a=["x"]), 16_385), "batches and dict"),
+    "encoded batches": (lambda: repeated(records(a=dictionary(["x"], 1)), 2049), "columns read"),
+    "a wide dictionary for many batches": (
+        lambda: repeated(records(other=dictionary([dict.fromkeys(map(str, range(1000)))], 1)), 600),
+        "batches times",
+    ),
+    "a delta to a dictionary of views": (growing_views, "views may have"),
     "wide batches": (
         lambda: repeated(records(**{str(n): nulls(1) for n in range(1000)}), 3000),
         "batches times",
@@ -259,6 +272,23 @@ def test_encoded_requests_score_as_plain_ones(served):
         as_stream(plain.append_column("label", run_of([TEXT], 1000))),
     ):
         assert predict(client, body).tolist() == expected.tolist()
+
+
+def test_small_batches_are_read_as_one():
+    batch = records(a=[["x"], []], tags=[True, None], other=dictionary(["x"], 2))
+    table = _requests.checked(pa.Table.from_batches([batch] * 100), {"a": False, "tags": True})
+    assert [column.num_chunks for column in table.columns] == [1, 1, 1]
+    assert table["a"].to_pylist() == [["x"], []] * 100
+
+
+def test_a_client_joins_more_batches_than_a_server_takes():
+    def sent(batches):
+        return _requests.read_table(_client._as_ipc(pa.Table.from_batches(batches)), ROWS)
+
+    assert sent([records(a=dictionary(["x"], 1))] * 20_000)["a"].num_chunks == 1
+    # Together these have more words than their indices can count.
+    batches = [records(a=dictionary([f"{n} {m}" for m in range(100)], 1)) for n in range(3)]
+    assert sent(batches)["a"].to_pylist() == ["0 0", "1 0", "2 0"]
 
 
 def test_requests_at_the_limits_are_answered(served):

@@ -23,7 +23,8 @@ _LIMITS = {
     "used": ("the size in bytes of the batches with their dictionaries", _wire.MAX_REQUEST_BYTES),
     "fields": ("the number of columns and of metadata entries", 1 << 16),
     "arrays": ("the number of batches times that of columns", 1 << 19),
-    "empty": ("the number of batches without rows", 1 << 14),
+    "batches": ("the number of batches and dictionaries", 1 << 14),
+    "views": ("the size in bytes that views may have in dictionaries with deltas", 1 << 32),
 }
 # Arrow parses an extension type's JSON, to whatever depth its parser allows.
 _MAX_BRACKETS = 256
@@ -79,6 +80,9 @@ class _Tally:
         # The bytes of each, by id.
         self._dictionaries = Counter[int]()
         self._dictionary_bytes = 0
+        # The most that the dictionaries' views can show, if each is of all its batch's text.
+        self._view_bytes = 0
+        self._columns = 0
 
     def add(self, kind: str, count: int) -> None:
         self._totals[kind] = total = self._totals[kind] + max(count, 0)
@@ -93,13 +97,17 @@ class _Tally:
             self._metadata(header, 2)
             self._fields(header)
         elif header and kind == _RECORDS:
-            self.add("rows", rows := header.size(0))
-            self.add("empty", rows <= 0)
+            self.add("rows", header.size(0))
+            # A dictionary's nested columns are not in the batch, but Arrow visits them for each.
+            self.add("arrays", self._columns - header.count(1))
             self.add("used", self._batch(header, body, is_compressed) + self._dictionary_bytes)
         elif header and kind == _DICTIONARY and (batch := header.table(1)):
-            id, is_delta = header.size(0), header.byte(2)
+            id, is_delta, values = header.size(0), header.byte(2), _values(batch)
             # To add a delta, Arrow may give each value a validity bit, even one that has no bytes.
-            size = self._batch(batch, body, is_compressed, least=_values(batch) // 8)
+            size = self._batch(batch, body, is_compressed, least=values // 8)
+            self._view_bytes += values * size if batch.count(4) else 0
+            # It also checks each view's text then, however many of them share it.
+            self.add("views", self._view_bytes if is_delta else 0)
             growth = size if is_delta else size - self._dictionaries[id]
             self._dictionaries[id] += growth
             self._dictionary_bytes += growth
@@ -108,6 +116,7 @@ class _Tally:
 
     def _batch(self, batch: _Table, body: memoryview, is_compressed: bool, least: int = 0) -> int:
         """Returns its unpacked bytes, less what may be padding. Its buffers may overlap."""
+        self.add("batches", 1)
         self.add("arrays", max(batch.count(1), batch.count(2) // 3, batch.count(4), 1))
         is_compressed, size = is_compressed or batch.table(3) is not None, 0
         for start, length in struct.iter_unpack("<qq", batch.items(2, 16)):
@@ -122,6 +131,7 @@ class _Tally:
         waiting = self._counted(schema, 1)
         while waiting:
             field = waiting.pop()
+            self._columns += 1
             self.add("bytes", field.count(0))
             if field.byte(2) in _TYPES_WITH_LIST and (details := field.table(3)):
                 self.add("bytes", 4 * details.count(1))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -224,6 +225,10 @@ def _rehearse(grads: NDArray[np.float32], columns: dict[str, NDArray[Any]]) -> N
 def _as_ipc(table: Any) -> Any:
     import pyarrow as pa
 
+    # A server limits the number of batches. Not all dictionaries can be joined.
+    if any(column.num_chunks > 1 for column in table.columns):
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError):
+            table = table.combine_chunks()
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)

@@ -8,6 +8,9 @@ import pyarrow as pa
 from boxps._sources.schema import fold
 from boxps.serving import _announced, _expansion, _wire
 
+# Each costs a fixed time to measure and to read, however few its rows.
+_MAX_UNJOINED_ARRAYS = 1 << 12
+
 
 def read_table(body: pa.Buffer, most_rows: int) -> pa.Table:
     """Its values may be used only after `checked`."""
@@ -29,7 +32,7 @@ def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table
         columns = [column if fold(name) in used else unread for name, column in pairs]
         table = pa.Table.from_arrays(columns, table.column_names)
     with _parsing():
-        size = 0.0
+        table, size = _joined(table), 0.0
         for name, column in zip(table.column_names, table.columns, strict=True):
             is_split = True if used is None else used.get(fold(name))
             if is_split is None or _expansion.is_plain(column.type):
@@ -44,6 +47,37 @@ def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table
         table.validate(full=True)
     _wire.check_size("the unpacked request's size in bytes", sum(map(_bytes, table.columns)))
     return table
+
+
+def _joined(table: pa.Table) -> pa.Table:
+    """As one batch, unless it has an encoded column, which might grow or overflow if joined."""
+    batches = max((column.num_chunks for column in table.columns), default=0)
+    if batches <= 1:
+        return table
+    divided = [column for column in table.columns if column.num_chunks > 1]
+    if all(_can_join(column.type) for column in divided):
+        # Joining trusts the offsets.
+        for column in divided:
+            column.validate(full=True)
+        return table.combine_chunks()
+    _wire.check_size(
+        "with an encoded column, the number of batches times that of the columns read",
+        batches * sum(_count_arrays(column.type) for column in divided),
+        _MAX_UNJOINED_ARRAYS,
+    )
+    return table
+
+
+def _can_join(kind: pa.DataType) -> bool:
+    return bool(_expansion.is_plain(kind) or kind in (pa.null(), pa.bool_()))
+
+
+def _count_arrays(kind: pa.DataType) -> int:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _count_arrays(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return _count_arrays(kind.value_type)
+    return 1 + sum(_count_arrays(kind.field(number).type) for number in range(kind.num_fields))
 
 
 def _bytes(column: pa.ChunkedArray) -> int:
