@@ -1,5 +1,7 @@
 """What a served folder has: its exports or checkpoints, and the history that they make."""
 
+import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -48,8 +50,8 @@ class Found:
 class Catalog:
     """Where a history forks, the first in `found` wins."""
 
-    def __init__(self, found: list[Found], rollbacks: list[str]) -> None:
-        self.found, self.rollbacks = found, rollbacks
+    def __init__(self, found: list[Found], rollbacks: list[str], vacant: list[Location]) -> None:
+        self.found, self.rollbacks, self._vacant = found, rollbacks, vacant
         self.by_id = {id: one for one in found[::-1] for id in one.ids}
         self._by_parent: dict[str | None, list[Found]] = {}
         for one in found:
@@ -75,6 +77,17 @@ class Catalog:
         folders = {folder, *(one.folder for one in self.found)}
         ring = sorted(folders, key=lambda one: (len(one.path), one.path))
         return ring[(ring.index(folder) + 1) % len(ring)]
+
+    def next_vacant(self, folder: Location) -> list[Location]:
+        """Where one that made them in advance will. Two, since the first may be for a base."""
+        ring = sorted(self._vacant, key=_natural)
+        at = bisect_right(ring, _natural(folder), key=_natural)
+        return (ring[at:] + ring[:at])[:2]
+
+
+def _natural(folder: Location) -> str:
+    """Puts 9 before 10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(20), folder.path)
 
 
 def read(folder: Location, manifests: dict[str, Info | None], earlier: Found | None) -> Found:

@@ -102,6 +102,7 @@ class Watcher:
         folders, version = [self._base], self.model.version()
         if latest := catalog.by_id.get(version):
             folders += [latest.folder, catalog.next_by_name(latest.folder)]
+            folders += catalog.next_vacant(latest.folder)
             if self._root.site is not None and version not in self._seen:
                 self._second_read = latest.folder, time.monotonic() + _SAME_TIME_SECONDS
         self._likely = {one: None for folder in folders for one in self._way_to(folder)}
@@ -221,10 +222,12 @@ class Watcher:
             manifests = listings[folder].manifests
             self._known[folder] = _catalog.read(folder, manifests, self._known.get(folder))
 
-        listings, root, found = self._listings, self._root, []
+        listings, root, found, vacant = self._listings, self._root, [], []
         is_run = _catalog.is_run(listings, root)
         for folder in (_catalog.run_folders if is_run else _catalog.all_folders)(listings, root):
             if not (manifests := listings[folder].manifests):
+                if not listings[folder].folders:
+                    vacant.append(folder)
                 continue
             if folder not in self._known or self._known[folder].manifests != manifests:
                 # If this fails, the folder counts for what it had before.
@@ -239,4 +242,4 @@ class Watcher:
         )
         listings.forget_unused()
         exports = [one for one in found if one.commits[-1].manifest["kind"] != "checkpoint"]
-        return Catalog(exports or found, rollbacks)
+        return Catalog(exports or found, rollbacks, vacant)
