@@ -120,7 +120,9 @@ pub struct Context {
     device: sys::CUdevice,
     handle: sys::CUcontext,
     process: Process,
-    /// Whether work has been queued since the last wait for all of it.
+    /// Whether work has been queued since the last wait for all of it. It is set before the work is
+    /// queued and cleared before the wait ends, so no `Owned` may be dropped while another thread
+    /// uses this value. None is: each `Cuda` has its own, and keeps every `Owned` behind its mutex.
     has_work: AtomicBool,
 }
 
