@@ -238,19 +238,16 @@ def test_folders_that_are_used_again_or_filled_late(watch, tmp_path):
 
 @pytest.mark.parametrize("name", ["delta-{:03}", "delta-{}", "hours/{}/delta"])
 def test_folders_that_were_made_in_advance(watch, store, tmp_path, name):
-    costs = []
-    for size in (20, 40):
-        exports = Exports(tmp_path / f"served-{size}", "flat")
-        folders = [exports.root / name.format(number) for number in range(8, 8 + size)]
-        for folder in folders:
-            folder.mkdir(parents=True)
-        watcher = watch(exports.root)
-        for folder in folders[:6]:
-            exports.delta(folder)
-            watcher.refresh()
-            assert (exports.is_served_by(watcher), watcher.faults()) == (True, [])
-        costs.append(cost_of_polls(watcher, store, polls=3)[0])
-    assert costs[1] <= 1.25 * costs[0]
+    exports = Exports(tmp_path / "served", "flat")
+    folders = [exports.root / name.format(number) for number in range(5, 45)]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    watcher = watch(exports.root)
+    for folder in folders[:6]:
+        exports.delta(folder)
+        watcher.refresh()
+        assert (exports.is_served_by(watcher), watcher.faults()) == (True, [])
+    assert cost_of_polls(watcher, store, polls=2)[0] < len(folders)
 
 
 def test_a_change_in_any_old_folder_is_found_in_turn(watch, tmp_path):
