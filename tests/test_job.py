@@ -16,7 +16,7 @@ from sklearn.metrics import log_loss
 
 import boxps
 from boxps.trainer import Job, Trainer, _exports, run_job
-from helpers import contents, criteo_text
+from helpers import DEVICE, contents, criteo_text
 
 DAYS = ("20260130", "20260131", "20260201")
 BY_DAYS = ("{date}/*", "--days", f"{DAYS[0]}..{DAYS[-1]}")
@@ -73,6 +73,10 @@ def serve(day, run="run"):
     return serving
 
 
+def on_cpu(*values):
+    return pytest.param(*values, marks=pytest.mark.cpu_only)
+
+
 def test_saving_and_resuming_change_no_result(train):
     expected = train("a", "b", "--model", "fm")
     code = ("a", "b", "--model", "fm", "--out", "whole")
@@ -80,19 +84,52 @@ def test_saving_and_resuming_change_no_result(train):
     assert train(*code, "--resume-from", 4) == expected | {"resumed_passes": 4}
 
 
+@pytest.mark.parametrize(
+    ("model", "passes"),
+    [
+        on_cpu("lr", 1),
+        on_cpu("fm", 3),
+        on_cpu("fm", 5),
+        pytest.param("deepfm", 2, marks=pytest.mark.heavy),
+    ],
+)
+def test_it_resumes_from_any_pass_and_then_changes_nothing(train, model, passes):
+    expected = train("a", "b", "--model", model)
+    assert (expected["passes"], expected["resumed_passes"]) == (6, 0)
+    stop_after(passes, "a", "b", model=model, device=DEVICE)
+    command = ("a", "b", "--model", model, "--out", "run")
+    assert train(*command) == expected | {"resumed_passes": passes}
+    before = contents("run")
+    assert train(*command) == expected | {"resumed_passes": 6}
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize("model", [on_cpu("fm"), "dcn"])
+def test_predict_and_importance_use_the_saved_model(train, run, model):
+    result = train("a", "b", "--model", model, "--out", "run")
+    before, (status, out, _) = (
+        contents("run"),
+        run("predict", "run", "test", "--pass-rows", 150),
+    )
+    labels = [int(line[0]) for line in Path("test").read_text().splitlines()]
+    assert status == 0
+    assert log_loss(labels, np.array(out.split(), float)) == pytest.approx(result["test_logloss"])
+    assert run("predict", "run", "test", "--pass-rows", 150, "--output", "scores")[:2] == (
+        0,
+        "",
+    )
+    assert Path("scores").read_text() == out
+    assert "is an input" in run("predict", "run", "test", "--output", "test")[2]
+    first = json.loads(run("importance", "run", "test", "--json")[1])["slots"][0]
+    assert first["name"] == "c1"
+    assert first["baseline_auc"] == pytest.approx(result["test_auc"], abs=1e-3)
+    assert run("importance", "run", "test")[1].splitlines()[3].startswith("c1 ")
+    Path("run/importance.json").unlink()
+    assert contents("run") == before
+
+
 @pytest.mark.cpu_only
 class TestOnAnyDevice:
-    @pytest.mark.parametrize(("model", "passes"), [("lr", 1), ("fm", 3), ("fm", 5), ("deepfm", 2)])
-    def test_it_resumes_from_any_pass_and_then_changes_nothing(self, train, model, passes):
-        expected = train("a", "b", "--model", model)
-        assert (expected["passes"], expected["resumed_passes"]) == (6, 0)
-        stop_after(passes, "a", "b", model=model)
-        command = ("a", "b", "--model", model, "--out", "run")
-        assert train(*command) == expected | {"resumed_passes": passes}
-        before = contents("run")
-        assert train(*command) == expected | {"resumed_passes": 6}
-        assert contents("run") == before
-
     def test_it_survives_being_killed_at_random_moments(self, train, pytestconfig):
         is_long = pytestconfig.getoption("--hypothesis-profile") == "long"
         for day in DAYS:
@@ -319,31 +356,6 @@ class TestOnAnyDevice:
         assert run_job(job).test.auc == 1
         predictions = np.array(run("predict", "run", "clicks")[1].split(), float)
         assert predictions[::2].min() > 0.5 > predictions[1::2].max()
-
-    @pytest.mark.parametrize("model", ["fm", "dcn"])
-    def test_predict_and_importance_use_the_saved_model(self, train, run, model):
-        result = train("a", "b", "--model", model, "--out", "run")
-        before, (status, out, _) = (
-            contents("run"),
-            run("predict", "run", "test", "--pass-rows", 150),
-        )
-        labels = [int(line[0]) for line in Path("test").read_text().splitlines()]
-        assert status == 0
-        assert log_loss(labels, np.array(out.split(), float)) == pytest.approx(
-            result["test_logloss"]
-        )
-        assert run("predict", "run", "test", "--pass-rows", 150, "--output", "scores")[:2] == (
-            0,
-            "",
-        )
-        assert Path("scores").read_text() == out
-        assert "is an input" in run("predict", "run", "test", "--output", "test")[2]
-        first = json.loads(run("importance", "run", "test", "--json")[1])["slots"][0]
-        assert first["name"] == "c1"
-        assert first["baseline_auc"] == pytest.approx(result["test_auc"], abs=1e-3)
-        assert run("importance", "run", "test")[1].splitlines()[3].startswith("c1 ")
-        Path("run/importance.json").unlink()
-        assert contents("run") == before
 
     def test_inspect_shows_history_slots_and_rows(self, train, run, box):
         result = train("a", "b", "--model", "fm", "--out", "run")
