@@ -33,8 +33,10 @@ def write(file: Location, content: bytes) -> None:
 
 
 def append(path: Path, content: bytes) -> None:
-    with path.open("ab") as sink:
-        sink.write(content)
+    # A buffer would repeat a write that has failed, as the file is closed.
+    with path.open("ab", buffering=0) as sink:
+        while content:
+            content = content[sink.write(content) :]
         _sync(sink)
 
 
