@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use boxps::device::{Input, Output, Pick};
-use boxps::feed::{self, Format, ReadOptions, Reader, Slot};
+use boxps::input::{self, Format, ReadOptions, Reader, Slot};
 use boxps::pass::{Batch, BatchSizes, Dataset, Gradient, StepOptions, Wrapper};
 use boxps::random::{draw, mix};
+use boxps::runtime::{Cancel, Pool};
 use boxps::simd::Simd;
 use boxps::table::{Config, KeyGradients, Table};
-use boxps::threads::{Cancel, Pool};
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
 use tempfile::TempDir;
 
@@ -96,7 +96,7 @@ fn parser(criterion: &mut Criterion) {
         group.bench_function(format!("{format:?}"), |bencher| {
             bencher.iter(|| {
                 let mut reader =
-                    Reader::new(vec![feed::Input::local(&path)], options.clone()).unwrap();
+                    Reader::new(vec![input::Input::local(&path)], options.clone()).unwrap();
                 reader.read(None, None, &pool, &Cancel::default()).unwrap()
             });
         });
@@ -108,7 +108,7 @@ fn pass(criterion: &mut Criterion) {
     let (path, options) = write_text(&folder, Format::MultiSlot);
     let (wrapper, dataset) = (Wrapper::new(new_table(), "cpu").unwrap(), Dataset::default());
     let reader =
-        Arc::new(Mutex::new(Reader::new(vec![feed::Input::local(path)], options).unwrap()));
+        Arc::new(Mutex::new(Reader::new(vec![input::Input::local(path)], options).unwrap()));
     dataset.preload(&wrapper, reader, None).unwrap();
     while !dataset.wait(Duration::from_secs(1)).unwrap() {}
     dataset.begin_pass(None, &Cancel::default()).unwrap();

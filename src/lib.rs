@@ -1,23 +1,21 @@
-//! The core of boxps: a file feed, a sharded embedding table, and passes that train on both.
+//! The core of boxps: a reader of input, a sharded embedding table, and passes that train on both.
 //!
 //! The modules are declared in dependency order; each uses only those before it. Those that
 //! only the bindings use are private, so that the compiler finds what is dead in them.
 
 pub mod error;
 
-pub mod threads;
-
-pub mod buffer;
+pub mod runtime;
 
 pub mod random;
 
 pub mod simd;
 
-pub mod ranks;
+pub mod distributed;
 
 pub mod optimizer;
 
-pub mod feed;
+pub mod input;
 
 pub mod storage;
 

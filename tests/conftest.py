@@ -12,6 +12,8 @@ from boxps._cli import main
 from helpers import DEVICE, USE_DEVICE, column, multislot_text
 from live_results import LiveResults
 
+pytest_plugins = ["stores.bucket", "stores.fixtures"]
+
 _COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("short", max_examples=100, **_COMMON)
 settings.register_profile("long", max_examples=3000, **_COMMON)

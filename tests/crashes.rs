@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use boxps::error::{Error, Result};
+use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Clock, Commit, Folder};
 use boxps::table::{Config, KeyGradients, Share, Table};
-use boxps::threads::Cancel;
 use support::{Disk, Fault, rows};
 
 const DIM: usize = 2;

@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+TESTS = Path(__file__).parent
 LOOPBACK = "127.0.0.1"
 
 
@@ -29,6 +30,8 @@ def loopback_store(port=0):
 def _start(arguments, env):
     # Without OMP_NUM_THREADS, torchrun sets it and says so on stderr.
     env = {"OMP_NUM_THREADS": "1", **os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+    # Scripts in the folders below import the helpers from here.
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(TESTS)]))
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={name: str(value) for name, value in env.items()},

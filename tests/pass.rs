@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use boxps::device::{Output, Pick};
 use boxps::error::Result;
-use boxps::feed::{Format, Input, ReadOptions, Reader, Slot};
+use boxps::input::{Format, Input, ReadOptions, Reader, Slot};
 use boxps::pass::{BatchSizes, Dataset, Wrapper};
+use boxps::runtime::Cancel;
 use boxps::simd::Simd;
 use boxps::table::{Config, Table};
-use boxps::threads::Cancel;
 use tempfile::TempDir;
 
 #[test]

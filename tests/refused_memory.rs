@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use boxps::error::Error;
+use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Folder, LocalFolder};
 use boxps::table::{Config, KeyGradients, Share, Table};
-use boxps::threads::Cancel;
 
 const DIM: usize = 2;
 const KEYS: u64 = 60_000;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use boxps::optimizer::{Optimizer, Rule};
+use boxps::runtime::Cancel;
 use boxps::simd::Simd;
 use boxps::table::{Config, Fields, Hold, KeyGradients, Table};
-use boxps::threads::Cancel;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

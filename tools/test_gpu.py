@@ -36,7 +36,7 @@ PYTEST = (
     # The machine's libraries are not pinned, and what they deprecate says nothing of its GPU.
     *("-W", "default::FutureWarning", "-W", "default::DeprecationWarning"),
 )
-SMOKE = ("tests/test_cuda.py", "-m", "not heavy")
+SMOKE = ("tests/gpu/test_cuda.py", "-m", "not heavy")
 # What only a GPU can tell: the kernels, torch on CUDA, and NCCL. The other files follow.
 TELLING = ("cuda", "pull_push", "loop", "ranks", "trainer", "embedding", "passes", "cli")
 SMALL_BENCHMARK = ("--records", "512", "--batch-sizes", "64", "256", "--vocabulary", "9999")
@@ -200,10 +200,10 @@ def files_in_order(session: Session) -> list[list[str]]:
     """Those that have tests for a GPU, and those that cannot be collected, to fail on their own."""
     listing = session.ask(*PYTEST, "--collect-only", may_fail=True)
     if not (
-        files := set(re.findall(r"^(?:ERROR )?(tests/test_\w+\.py)(?:::| -|$)", listing, re.M))
+        files := set(re.findall(r"^(?:ERROR )?(tests/\w+/test_\w+\.py)(?:::| -|$)", listing, re.M))
     ):
         raise SystemExit(f"pytest found no tests: {listing}")
-    telling = [file for name in TELLING if (file := f"tests/test_{name}.py") in files]
+    telling = [file for name in TELLING for file in files if file.endswith(f"/test_{name}.py")]
     return [[file] for file in (*telling, *sorted(files.difference(telling)))]
 
 

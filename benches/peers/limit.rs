@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
-use boxps::buffer::Buffer;
+use boxps::runtime::buffer::Buffer;
 use boxps::simd::{CACHE_LINE, prefetch};
 use serde_json::json;
 

@@ -6,10 +6,10 @@ from types import ModuleType as _ModuleType
 
 from boxps import _core, hooks, metrics, optim
 from boxps._batch import Batch, Ragged
-from boxps._keys import hash_keys
+from boxps._data.feed_description import read_feed_description
+from boxps._data.keys import hash_keys
 from boxps._saving import Saved
 from boxps._slot import Slot
-from boxps._sources.feed_description import read_feed_description
 from boxps._table import Table
 from boxps.config import Config
 from boxps.dataset import BoxPS, BoxPSDataset, DatasetFactory, LoadReport

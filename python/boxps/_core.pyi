@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps._batch import Pull
+from boxps._data.settings import ReadSettings
+from boxps._data.sources.files import CsvOpener
 from boxps._distributed.rows import Update
 from boxps._records_hook import RecordsHook, SlotData
 from boxps._saving import Extras
-from boxps._sources.files import CsvOpener
-from boxps._sources.settings import ReadSettings
 from boxps.config import Config
 from boxps.optim import Optimizer
 

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from boxps import _arguments, _events
 from boxps._batch import RankOffset
+from boxps._data import formats
+from boxps._data.fs import remote
+from boxps._data.fs.paths import AnyPath
+from boxps._data.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, ReadSettings
+from boxps._data.sources.files import FileSource
 from boxps._slot import Slot
-from boxps._sources import formats, remote
-from boxps._sources.files import FileSource
-from boxps._sources.paths import AnyPath
-from boxps._sources.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, ReadSettings
 
 if TYPE_CHECKING:
-    from boxps._sources.frames import ArrowSource
+    from boxps._data.sources.frames import ArrowSource
 
 _MAX_CMATCH = 2**32 - 1
 _MAX_RANK = 255
@@ -115,7 +116,7 @@ class DatasetSettings:
         A reader, even `Table.to_reader()`, is read as the load goes on, so the arrays of its unread
         batches must stay as they are. A table's may be refilled once a preload has started.
         """
-        from boxps._sources.frames import ArrowSource
+        from boxps._data.sources.frames import ArrowSource
 
         self._source = ArrowSource(data)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from boxps import _core, _saving
+from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._distributed.ranks import Ranks
 from boxps._saving import Commit
-from boxps._sources.paths import AnyPath, Location, locate
 from boxps.errors import CheckpointError
 
 SERVING = "serving"

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import hooks
-from boxps._keys import text_buffers
+from boxps._data.keys import text_buffers
 from boxps.errors import DataError, StateError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from boxps._sources.settings import UsedSlot
+    from boxps._data.settings import UsedSlot
 
 SlotData = tuple[NDArray[Any], NDArray[np.int64] | None]
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
+from boxps._data.fs.folder import is_manifest, join_folder, open_folder
+from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._distributed.ranks import ALONE, Ranks
-from boxps._sources.folder import is_manifest, join_folder, open_folder
-from boxps._sources.paths import AnyPath, Location, locate
 from boxps.errors import CheckpointError
 
 T = TypeVar("T")

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from boxps import _arguments, _core, _saving
+from boxps._data.fs.paths import AnyPath, locate
+from boxps._data.settings import ReadSettings
 from boxps._distributed.ranks import Ranks
 from boxps._job_folders import for_own_save
 from boxps._saving import Commit, Extras, Saved
-from boxps._sources.paths import AnyPath, locate
-from boxps._sources.settings import ReadSettings
 from boxps._stored_config import to_stored
 from boxps.config import Config
 

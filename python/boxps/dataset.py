@@ -10,13 +10,13 @@ from typing import NamedTuple, Self
 
 from boxps import _arguments, _core, _events, _open_wrappers, _records_hook
 from boxps._batch import Batch
+from boxps._data import schema
+from boxps._data.input_shard import InputShard
+from boxps._data.settings import Bookmark, LoadMode, ReadSettings, UsedSlot
+from boxps._data.sources.files import CsvOpener
 from boxps._dataset_settings import DatasetSettings
 from boxps._distributed import inputs
 from boxps._phases import JOIN_PHASE
-from boxps._sources import schema
-from boxps._sources.files import CsvOpener
-from boxps._sources.settings import Bookmark, LoadMode, ReadSettings, UsedSlot
-from boxps._sources.turns import Turns
 from boxps.errors import DataWarning, StateError
 from boxps.wrapper import BoxWrapper
 
@@ -300,7 +300,7 @@ class BoxPSDataset(DatasetSettings):
         is_shared = inputs.is_shared(ranks, source, settings, self._shared_input)
 
         def open_reader() -> _core.Reader:
-            turns = Turns(ranks.rank, ranks.count) if is_shared else Turns()
+            turns = InputShard(ranks.rank, ranks.count) if is_shared else InputShard()
             opened, csv = source.inputs(settings, turns, mode), CsvOpener(settings)
             return _core.Reader(opened, settings, csv, hook, start, ranks.native, is_shared)
 

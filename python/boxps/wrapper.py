@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _events, _open_wrappers, _saving
 from boxps._batch import Batch, Pull
+from boxps._data.fs import remote
+from boxps._data.settings import ReadSettings
 from boxps._distributed import launch
 from boxps._phases import Phases
 from boxps._saving import Saved
-from boxps._sources import remote
-from boxps._sources.settings import ReadSettings
 from boxps._table import MAX_SLOT, Table
 from boxps._tape import Tape
 from boxps._wrapper_saving import WrapperSaving

@@ -2,7 +2,7 @@
 
 use super::Gathered;
 use crate::error::{Result, require};
-use crate::feed::{Records, Selection};
+use crate::input::{Records, Selection};
 
 #[derive(Clone, Copy)]
 pub struct PassData<'a> {

@@ -10,8 +10,8 @@ pub use lookup::{Lookup, PassData, Pick};
 pub use memory::{DeviceArray, Input, Output};
 
 use crate::error::{Error, Result};
+use crate::runtime::Cancel;
 use crate::table::{PassRows, Step};
-use crate::threads::Cancel;
 
 /// The most shows that one occurrence may count.
 pub const MOST_SHOWS: f32 = 1e9;

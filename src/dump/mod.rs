@@ -13,10 +13,10 @@ use std::path::PathBuf;
 use xxhash_rust::xxh64::xxh64;
 
 use crate::error::{Error, Result, require};
-use crate::feed::Records;
+use crate::input::Records;
 use crate::pass::Batch;
 use crate::random;
-use crate::threads::{Cancel, Pool};
+use crate::runtime::{Cancel, Pool};
 
 /// The values that one task writes out.
 const GRAIN: usize = 16 << 10;

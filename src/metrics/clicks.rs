@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Sample, bad_state};
-use crate::buffer::Buffer;
 use crate::error::{Result, require};
+use crate::runtime::buffer::Buffer;
 use crate::simd::{BURST, prefetch};
 
 const MAX_BUCKETS: usize = 1 << 28;

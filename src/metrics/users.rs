@@ -1,10 +1,10 @@
 //! The exact AUC of each user, and its mean. Unlike a histogram, this keeps every record.
 
 use super::{Sample, bad_state, log_loss};
-use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::random;
-use crate::threads::Cancel;
+use crate::runtime::Cancel;
+use crate::runtime::buffer::Buffer;
 
 /// A user's records are all in one part, so that each part is short to sort.
 const PARTS: usize = 256;

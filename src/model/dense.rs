@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::distributed::Ranks;
 use crate::error::{Error, Result, require};
-use crate::ranks::Ranks;
 use crate::simd::Lanes;
 
 /// Standardized features are cut off here, so that one outlier cannot swamp a logit.

@@ -12,7 +12,7 @@ use interactions::{Score, SlotMeans};
 
 use crate::device::{Input, Output, Pick};
 use crate::error::{Error, Result, require};
-use crate::feed::{Place, Records, Selection};
+use crate::input::{Place, Records, Selection};
 use crate::metrics::check_labels;
 use crate::pass::{Batch, Blame, Gradient, StepOptions, Wrapper, at_line};
 use crate::table::Table;

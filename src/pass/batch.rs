@@ -7,9 +7,9 @@ use super::plan::{Plan, plan};
 use super::{Blame, Pass};
 use crate::device::{Gathered, Lookup, Pick};
 use crate::error::Result;
-use crate::feed::{Order, Place, RankRule, Selection, SlotData};
+use crate::input::{Order, Place, RankRule, Selection, SlotData};
+use crate::runtime::lock;
 use crate::table::Table;
-use crate::threads::lock;
 
 pub struct Batch {
     pub(super) pass: Weak<Pass>,

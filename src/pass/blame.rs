@@ -2,8 +2,8 @@
 
 use super::Batch;
 use crate::error::{BadLine, Error, Result};
-use crate::feed::Records;
-use crate::threads::lock;
+use crate::input::Records;
+use crate::runtime::lock;
 
 /// What is known of a step that failed, or was skipped, because of its records.
 #[derive(Clone, Default)]

@@ -7,10 +7,10 @@ use super::load::{FedPass, Load, Recycled};
 use super::wrapper::no_open_pass;
 use super::{BatchSizes, LoadReport, Pass, Portion, SharedReader, Sweep, Wrapper};
 use crate::error::{Error, Result};
-use crate::feed::{Donors, Grouping, Order, Records, Reservoirs, scatter};
+use crate::input::{Donors, Grouping, Order, Records, Reservoirs, scatter};
 use crate::random;
+use crate::runtime::{Cancel, Process, lock};
 use crate::table::{Hold, RowNumbers, not_beside_open_pass};
-use crate::threads::{Cancel, Process, lock};
 
 #[derive(Clone, Copy)]
 pub enum Shuffle {

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use super::gradients::{Prepared, Survey, refuse};
 use super::plan::Plan;
 use super::{Batch, Blame, Pass};
-use crate::buffer::Shared;
 use crate::device::{Cpu, Device, Gathered, Input, Lookup, Output, Pick, Push, SUM_FIELDS};
 use crate::error::{Error, Result};
-use crate::feed::Selection;
+use crate::input::Selection;
+use crate::runtime::buffer::Shared;
+use crate::runtime::lock;
 use crate::table::{NO_SLOT, PassRows, Step, Table};
-use crate::threads::lock;
 
 /// The bits of the word that a rank sends ahead of its sums.
 const HAS_FAILED: u32 = 1;

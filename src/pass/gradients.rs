@@ -4,7 +4,7 @@ use super::ledger::Ledger;
 use super::{Batch, Blame, Pass};
 use crate::device::{Input, Lookup, MOST_SHOWS, Pick, Push, Refusal};
 use crate::error::{Error, Result, require};
-use crate::feed::Selection;
+use crate::input::Selection;
 use crate::table::Table;
 
 /// The gradient of the step's mean loss with respect to what one pull gave.

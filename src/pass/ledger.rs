@@ -1,6 +1,6 @@
 //! Remembers which slots of which records have counted their shows in this pass.
 
-use crate::feed::{Records, Selection};
+use crate::input::{Records, Selection};
 
 /// Slots are nearly always pushed together, so those with the same history share one bitmap.
 pub struct Ledger {

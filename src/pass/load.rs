@@ -6,11 +6,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Portion;
+use crate::distributed::Channel;
 use crate::error::{Error, Result};
-use crate::feed::{Bookmark, Reader, Records, Skipped};
-use crate::ranks::Channel;
+use crate::input::{Bookmark, Reader, Records, Skipped};
+use crate::runtime::{Cancel, lock};
 use crate::table::{Hold, RowNumbers, Table};
-use crate::threads::{Cancel, lock};
 
 const PATIENCE: Duration = Duration::from_millis(500);
 

@@ -27,11 +27,11 @@ pub use wrapper::Wrapper;
 use routing::Routing;
 
 use crate::device::PassData;
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
-use crate::feed::Records;
-use crate::ranks::Ranks;
+use crate::input::Records;
+use crate::runtime::Cancel;
 use crate::table::{Hold, RowNumbers, Table};
-use crate::threads::Cancel;
 
 /// This rank's records and, if there are other ranks, how its keys and theirs are routed.
 #[derive(Clone)]

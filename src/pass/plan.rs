@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 
 use super::routing::Routing;
 use super::{Batch, Pass};
-use crate::buffer::Shared;
 use crate::device::Pick;
+use crate::distributed::{Interleaving, Ranks, cast};
 use crate::error::{Error, Result};
-use crate::ranks::{Interleaving, Ranks, cast};
-use crate::threads::Pool;
+use crate::runtime::Pool;
+use crate::runtime::buffer::Shared;
 
 pub(super) struct Plan {
     /// The records that each rank has in this step.

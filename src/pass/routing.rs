@@ -1,11 +1,11 @@
 //! How the ranks agree, once for a pass, on who needs which keys from whom.
 
-use crate::buffer::Buffer;
+use crate::distributed::{Ranks, cast};
 use crate::error::{Error, Result};
-use crate::feed::Records;
-use crate::ranks::{Ranks, cast};
+use crate::input::Records;
+use crate::runtime::Cancel;
+use crate::runtime::buffer::Buffer;
 use crate::table::{Share, Table};
-use crate::threads::Cancel;
 
 /// A key's owner, and its position among the keys that this rank has asked that one for.
 #[derive(Clone, Copy, Default)]

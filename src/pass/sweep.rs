@@ -7,11 +7,11 @@ use std::thread;
 
 use super::plan::plan;
 use super::{Batch, Pass};
+use crate::distributed::Interleaving;
 use crate::error::{Error, Result, require};
-use crate::feed::Order;
-use crate::ranks::Interleaving;
+use crate::input::Order;
+use crate::runtime::Process;
 use crate::table::Table;
-use crate::threads::Process;
 
 /// The least records that are worth waking the other thread for.
 const HANDFUL: usize = 4096;

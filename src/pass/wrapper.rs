@@ -9,8 +9,8 @@ use super::ledger::Ledger;
 use super::{Batch, Gradient, Pass, Portion, StepOptions, exchange, step};
 use crate::device::{self, Cpu, Device, Output, Pick};
 use crate::error::{Error, Result};
+use crate::runtime::{Cancel, read, write};
 use crate::table::{Hold, PassRows, Table};
-use crate::threads::{Cancel, read, write};
 
 /// The pass ends when this is dropped.
 struct Owner(Arc<Pass>);

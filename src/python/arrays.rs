@@ -8,8 +8,8 @@ use numpy::{Element, PyArray3, PyReadonlyArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::buffer::Buffer;
 use crate::error::Result;
+use crate::runtime::buffer::Buffer;
 
 /// A training loop holds one result while it asks for the next; two pulls a step need a few more.
 const SPARES: usize = 4;

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::lent::lend;
-use crate::feed::{Array, SourceBatch, SourceColumn};
+use crate::input::{Array, SourceBatch, SourceColumn};
 
 type Of<'py, T> = Bound<'py, PyArray1<T>>;
 

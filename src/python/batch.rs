@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use super::slot_data::PySlotData;
 use super::wrapper::BoxWrapper;
 use crate::error::{Error, Result, require};
-use crate::feed::{Place, RankRule};
+use crate::input::{Place, RankRule};
 use crate::pass;
 
 /// The lock is only ever reached through `&mut self`; it makes the type `Sync`.

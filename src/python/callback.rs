@@ -12,7 +12,7 @@ use pyo3::types::PyTuple;
 
 use super::slot_data::PySlotData;
 use crate::error::{Error, Result};
-use crate::feed::{Records, Selection, SlotData, Transform};
+use crate::input::{Records, Selection, SlotData, Transform};
 
 /// How long an exit waits for hooks that are running.
 const GRACE: Duration = Duration::from_secs(2);

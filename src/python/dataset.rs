@@ -9,19 +9,19 @@ use super::batch::Sweep;
 use super::gil::{SLICE, interruptible};
 use super::reader::Reader;
 use super::wrapper::BoxWrapper;
-use crate::feed::{self, Grouping};
+use crate::input::{self, Grouping};
 use crate::optimizer::MAX_WIDTH;
 use crate::pass::{BatchSizes, Dataset, DonorSource, Shuffle};
 
 /// The AUC runner's samples of records, which last from pass to pass.
 #[pyclass(module = "boxps._core", frozen)]
-pub struct Reservoirs(Mutex<feed::Reservoirs>);
+pub struct Reservoirs(Mutex<input::Reservoirs>);
 
 #[pymethods]
 impl Reservoirs {
     #[new]
     fn new(count: usize, capacity: usize, seed: u64) -> PyResult<Self> {
-        Ok(Self(Mutex::new(feed::Reservoirs::new(count, capacity, seed)?)))
+        Ok(Self(Mutex::new(input::Reservoirs::new(count, capacity, seed)?)))
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
-use crate::threads::Cancel;
+use crate::runtime::Cancel;
 
 /// How long a wait goes without looking for a signal.
 pub const SLICE: Duration = Duration::from_millis(20);

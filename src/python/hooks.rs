@@ -8,7 +8,7 @@ use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
-use crate::threads::lock;
+use crate::runtime::lock;
 
 #[derive(FromPyObject, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HookId {

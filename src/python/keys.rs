@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use super::arrays::values;
 use super::gil::interruptible;
 use crate::error::Error;
-use crate::feed::KeySpace;
+use crate::input::KeySpace;
 use crate::table::owner;
 
 /// Hashes the cells of an Arrow large-binary array, given its two buffers.

@@ -4,7 +4,7 @@
 use numpy::{Element, PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
-use crate::buffer::Shared;
+use crate::runtime::buffer::Shared;
 
 struct Lent<T: 'static> {
     values: &'static [T],
@@ -19,7 +19,7 @@ impl<T> AsRef<[T]> for Lent<T> {
 }
 
 /// Only for arrays that nothing writes to: the package's own, or views of a user's data while the
-/// user's call waits. A load that outlasts its call is given copies, by `_sources/snapshots.py`.
+/// user's call waits. A load that outlasts its call is given copies, by `snapshots.py`.
 pub fn lend<T: Element + Sync + 'static>(array: Bound<'_, PyArray1<T>>) -> PyResult<Shared<T>> {
     // SAFETY: nothing writes to such an array, and its owner is kept for as long as the slice, which
     // is only ever lent out for the life of the `Lent`.

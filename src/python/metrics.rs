@@ -10,7 +10,7 @@ use super::arrays::{optional_values, values};
 use super::gil::{LONG, interruptible};
 use crate::error::Result;
 use crate::metrics::{self, ClickMetrics, Fields, Filter, Mask, Positions, UserAuc};
-use crate::threads::{Cancel, Process, lock};
+use crate::runtime::{Cancel, Process, lock};
 
 enum Totals {
     Clicks(ClickMetrics),

@@ -39,12 +39,12 @@ mod extension {
         config::{check_config, check_optimizer, default_threads},
         cuda::{probe_cuda, ptx_hash},
         dataset::{BoxPs, Reservoirs},
+        distributed::Ranks,
         dump::Dump,
         hooks::{call_hook, get_hook, register_hook, unregister_hook},
         keys::{hash_texts, owners},
         metrics::{Metric, Sample},
         model::Model,
-        ranks::Ranks,
         reader::Reader,
         saving::{
             ServingTable, export_paddle, import_columns, import_paddle, load, save, save_base,
@@ -60,7 +60,7 @@ mod extension {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-        module.add("MAX_VALUES", crate::feed::MAX_VALUES)?;
+        module.add("MAX_VALUES", crate::input::MAX_VALUES)?;
         module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
     }
 }

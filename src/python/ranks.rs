@@ -8,10 +8,10 @@ use pyo3::types::PyBytes;
 
 use super::callback::call_back;
 use super::lent::lend;
-use crate::buffer::Shared;
+use crate::distributed::{self, Channel, Transport};
 use crate::error::Result;
-use crate::ranks::{self, Channel, Transport};
-use crate::threads::Process;
+use crate::runtime::Process;
+use crate::runtime::buffer::Shared;
 
 /// The two methods of `distributed.transport.Transport`.
 struct Lent {
@@ -48,14 +48,14 @@ impl Transport for Lent {
 }
 
 #[pyclass(module = "boxps._core", frozen)]
-pub struct Ranks(pub ranks::Ranks);
+pub struct Ranks(pub distributed::Ranks);
 
 #[pymethods]
 impl Ranks {
     #[new]
     fn new(rank: usize, count: usize, all_to_all: Py<PyAny>, sum: Py<PyAny>) -> Self {
         let transport = Lent { all_to_all, sum, process: Process::current() };
-        Self(ranks::Ranks::new(rank, count, Arc::new(transport)))
+        Self(distributed::Ranks::new(rank, count, Arc::new(transport)))
     }
 
     /// Sends each rank its part, and returns what each has sent.

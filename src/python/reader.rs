@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex};
 use pyo3::prelude::*;
 
 use super::callback::transform;
-use super::ranks::Ranks;
+use super::distributed::Ranks;
 use super::settings::Settings;
 use super::sources::{Input, csv_opener};
-use crate::feed::{self, Bookmark, Format, ReadOptions};
+use crate::distributed::Channel;
+use crate::input::{self, Bookmark, Format, ReadOptions};
 use crate::pass::SharedReader;
-use crate::ranks::Channel;
 
 /// Calling Python costs so much that it is given more records at a time than fit a cache.
 const PYTHON_CHUNK_BYTES: usize = 2 << 20;
@@ -46,6 +46,6 @@ impl Reader {
         if let Some(hook) = hook {
             (options.transform, options.chunk_bytes) = (Some(transform(hook)), PYTHON_CHUNK_BYTES);
         }
-        Ok(Self(Arc::new(Mutex::new(feed::Reader::new(inputs, options)?))))
+        Ok(Self(Arc::new(Mutex::new(input::Reader::new(inputs, options)?))))
     }
 }

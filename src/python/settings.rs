@@ -4,7 +4,7 @@ use encoding_rs::Encoding;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::feed::{
+use crate::input::{
     self, CellOptions, DataType, Format, Notation, Place, Prefix, ReadOptions, SchemaOptions,
     Transport,
 };
@@ -25,7 +25,7 @@ struct Slot {
     separator: Option<String>,
 }
 
-impl From<Slot> for feed::Slot {
+impl From<Slot> for input::Slot {
     fn from(slot: Slot) -> Self {
         let Slot {
             name, dense, used, key_space, weight, column, hashed, bucketed, separator, ..
@@ -133,7 +133,7 @@ type Description = (String, &'static str, Option<usize>, bool);
 #[pyfunction]
 pub fn used_slots(settings: Settings) -> PyResult<Vec<Description>> {
     let schema = ReadOptions::try_from(settings)?.schema()?;
-    let describe = |(slot, place): (&feed::Slot, &Place)| {
+    let describe = |(slot, place): (&input::Slot, &Place)| {
         let dtype = match slot.dtype {
             DataType::Uint64 => "uint64",
             DataType::Float32 => "float32",

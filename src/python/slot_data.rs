@@ -3,7 +3,7 @@
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 
-use crate::feed::{SlotData, Values};
+use crate::input::{SlotData, Values};
 
 #[derive(FromPyObject, IntoPyObject)]
 enum PyValues<'py> {

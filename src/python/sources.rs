@@ -16,8 +16,8 @@ use super::gil::{LONG, interruptible};
 use super::settings::{Settings, format};
 use super::stream::open_stream;
 use crate::error::{Error, Result};
-use crate::feed::{self, CsvFile, CsvOpener, Ending, Format};
-use crate::threads::lock;
+use crate::input::{self, CsvFile, CsvOpener, Ending, Format};
+use crate::runtime::lock;
 
 /// `open` is `sources.delimited.Opener`.
 pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
@@ -47,10 +47,10 @@ pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
 
 /// One file or table, until a reader takes it.
 #[pyclass(module = "boxps._core", frozen)]
-pub struct Input(Mutex<Option<feed::Input>>);
+pub struct Input(Mutex<Option<input::Input>>);
 
 impl Input {
-    pub fn take(&self) -> Result<feed::Input> {
+    pub fn take(&self) -> Result<input::Input> {
         let input = self.0.try_lock().ok().and_then(|mut input| input.take());
         input.ok_or_else(|| Error::state("this input is being read already"))
     }
@@ -62,8 +62,8 @@ impl Input {
     #[staticmethod]
     fn text(name: OsString, open: Option<Py<PyAny>>) -> Self {
         Self(Mutex::new(Some(match open {
-            Some(open) => feed::Input::stream(name, Arc::new(move || open_stream(&open))),
-            None => feed::Input::local(name),
+            Some(open) => input::Input::stream(name, Arc::new(move || open_stream(&open))),
+            None => input::Input::local(name),
         })))
     }
 
@@ -87,7 +87,7 @@ impl Input {
                 },
             )
         };
-        Self(Mutex::new(Some(feed::Input::batches(name, Box::new(batches)))))
+        Self(Mutex::new(Some(input::Input::batches(name, Box::new(batches)))))
     }
 
     fn peek<'py>(

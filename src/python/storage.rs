@@ -11,9 +11,9 @@ use serde_json::value::RawValue;
 use super::gil::{LONG, interruptible};
 use super::remote::RemoteFolder;
 use crate::error::{Error, Result};
+use crate::runtime::lock;
 use crate::saving::Extras;
 use crate::storage::{self, LatestCommit, LocalFolder, Notes};
-use crate::threads::lock;
 
 #[pyclass(module = "boxps._core", frozen)]
 pub struct Folder(Mutex<Option<Arc<dyn storage::Folder>>>);

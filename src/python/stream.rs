@@ -7,7 +7,7 @@ use pyo3::types::PyTuple;
 
 use super::callback::call_back;
 use crate::error::Error;
-use crate::feed::Bytes;
+use crate::input::Bytes;
 
 /// A remote file is asked for this much at a time.
 const BLOCK_BYTES: usize = 8 << 20;

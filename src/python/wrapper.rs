@@ -10,14 +10,14 @@ use pyo3::prelude::*;
 use super::arrays::{Outputs, values};
 use super::batch::Batch;
 use super::config::{default_threads, table_config, tier};
-use super::ranks::Ranks;
+use super::distributed::Ranks;
 use super::table::Table;
 use crate::device::{DeviceArray, Input, Output, Pick};
 use crate::error::{Result, require};
 use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
+use crate::runtime::Team;
 use crate::simd::Simd;
 use crate::table;
-use crate::threads::Team;
 
 #[pyclass(module = "boxps._core", frozen)]
 pub struct BoxWrapper {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::parts::{Part, route};
 use super::{Extras, LayerWriter, Written, append_keys, describe, read_keys, table_of, write_keys};
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
-use crate::ranks::Ranks;
+use crate::runtime::Cancel;
 use crate::storage::{
     Clock, Column, Commit, Draft, Exports, FileEntry, Folder, Kind, Layer, TableEntry, random_token,
 };
 use crate::table::{Block, Fields, Published, Table, Whole};
-use crate::threads::Cancel;
 
 /// Beyond this, the layers after the first are written anew as one.
 const MOST_LAYERS: usize = 64;

@@ -9,11 +9,11 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 use super::parts::Part;
 use super::{Extras, LayerWriter, Written, checkpoint, describe};
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
-use crate::ranks::Ranks;
+use crate::runtime::{Cancel, lock};
 use crate::storage::{Column, Draft, Folder, Kind, TableEntry};
 use crate::table::{Block, Fields, Published, Table, Whole};
-use crate::threads::{Cancel, lock};
 
 /// The bytes of a record before its vector.
 pub(super) const SCALAR_BYTES: usize = 32;

@@ -2,9 +2,9 @@
 
 use crate::error::{Error, Result, require};
 use crate::optimizer::{Head, Optimizer};
+use crate::runtime::Cancel;
 use crate::storage::Clock;
 use crate::table::{Block, Fields, RecordFormat, Table, Whole};
-use crate::threads::Cancel;
 
 const MOST_COUNT: f64 = 1e18;
 const MOST_SLOT: f64 = i32::MAX as f64;

@@ -18,8 +18,8 @@ use parts::Part;
 pub use serving::ServingTable;
 
 use crate::error::Result;
+use crate::runtime::{Cancel, lock};
 use crate::storage::{Commit, Draft, FileEntry, Kind, Layer, Manifest, Notes, Series, TableEntry};
-use crate::threads::{Cancel, lock};
 
 /// The name of the one table that a model has.
 const TABLE: &str = "default";

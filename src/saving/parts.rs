@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Extras, Written};
+use crate::distributed::Ranks;
 use crate::error::Result;
-use crate::ranks::Ranks;
+use crate::runtime::Cancel;
 use crate::storage::{Commit, Draft, FileEntry, Layer};
 use crate::table::Share;
-use crate::threads::Cancel;
 
 /// What one rank has written, or all together.
 #[derive(Serialize, Deserialize)]

@@ -9,10 +9,10 @@ use super::export::{SCALAR_BYTES, groups};
 use super::{read_keys, table_of};
 use crate::error::Result;
 use crate::optimizer::{Optimizer, Rule};
+use crate::runtime::{Cancel, lock};
 use crate::simd::Simd;
 use crate::storage::{Commit, Folder, Kind};
 use crate::table::{Block, Config, Fields, Patch, RecordFormat, Share, Table};
-use crate::threads::{Cancel, lock};
 
 pub struct ServingTable {
     table: Arc<Table>,

@@ -10,9 +10,9 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::listing::{Listing, manifest_name};
 use super::manifest::{Unreadable, hex};
 use super::{FileEntry, Folder, Manifest};
-use crate::buffer::Buffer;
 use crate::error::{Error, Result};
-use crate::threads::Cancel;
+use crate::runtime::Cancel;
+use crate::runtime::buffer::Buffer;
 
 pub(super) const MAX_MANIFEST_BYTES: usize = 256 << 20;
 const PIECE_BYTES: usize = 8 << 20;

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use super::commit::{MAX_MANIFEST_BYTES, read_manifest};
 use super::listing::{Listing, data_name, manifest_name};
 use super::{Commit, FileEntry, Folder, Manifest, NewFile, Series, random_token};
+use crate::distributed::Ranks;
 use crate::error::{Error, Result, require};
-use crate::ranks::Ranks;
-use crate::threads::lock;
+use crate::runtime::lock;
 
 /// A commit in the making. If it is dropped, its files go with it.
 ///

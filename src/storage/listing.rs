@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use super::Folder;
 use super::commit::unreadable;
 use crate::error::{Error, Result};
-use crate::threads::lock;
+use crate::runtime::lock;
 
 /// The extension of a manifest that has not been committed.
 pub(super) const STAGED: &str = "tmp";

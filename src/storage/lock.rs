@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, Once};
 
-use crate::threads::{Process, lock};
+use crate::runtime::{Process, lock};
 
 const LOCK_FILE: &str = ".boxps.lock";
 

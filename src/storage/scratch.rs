@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::lock::FolderLock;
 use super::random_token;
 use crate::error::{Error, Result};
-use crate::threads::{Process, lock};
+use crate::runtime::{Process, lock};
 
 const PREFIX: &str = "boxps-tier-";
 const EXTENSION: &str = "spill";

@@ -9,8 +9,8 @@ use super::record::Fields;
 use super::{Config, Table, Whole};
 use crate::error::{Result, require};
 use crate::optimizer::{Head, Now};
+use crate::runtime::{Cancel, lock, read, write};
 use crate::storage::Clock;
-use crate::threads::{Cancel, lock, read, write};
 
 /// Rows in one task of a decay.
 const GRAIN: u32 = 64 << 10;

@@ -8,8 +8,8 @@ use super::PassRows;
 use super::rows::VectorSupply;
 use crate::error::Result;
 use crate::optimizer::Head;
+use crate::runtime::Cancel;
 use crate::simd::{Intent, ROW_BURST};
-use crate::threads::Cancel;
 
 /// Row numbers in one task.
 const GRAIN: usize = 64 << 10;

@@ -1,9 +1,9 @@
 //! Finds the distinct ones among keys whose rows may be on other ranks.
 
 use super::{Config, Table};
-use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::threads::Cancel;
+use crate::runtime::Cancel;
+use crate::runtime::buffer::Buffer;
 
 pub struct Distinct {
     /// For each occurrence, the number of its key. Some numbers are not used.

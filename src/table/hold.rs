@@ -12,10 +12,10 @@ use super::gather::Gather;
 use super::shard::Placed;
 use super::update::Update;
 use super::{Bags, Bins, Bitmap, Gradients, RowGroups, Step, Table};
-use crate::buffer::Buffer;
 use crate::error::Result;
+use crate::runtime::buffer::Buffer;
+use crate::runtime::{Cancel, lock, write};
 use crate::simd::BURST;
-use crate::threads::{Cancel, lock, write};
 
 /// Keys in one lookup task, and tasks per thread between two rounds of inserts.
 const GRAIN: usize = 32 << 10;

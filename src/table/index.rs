@@ -5,9 +5,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::buffer::Buffer;
 use crate::error::Result;
 use crate::random;
+use crate::runtime::buffer::Buffer;
 use crate::simd::{BURST, Lanes, burst_ahead, prefetch};
 
 const ENTRIES: usize = 5;

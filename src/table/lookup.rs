@@ -3,8 +3,8 @@
 use super::Table;
 use super::index::{Buckets, Hasher, NO_ROW};
 use super::shard::Shard;
+use crate::runtime::read;
 use crate::simd::{BURST, Intent, Kernel, Lanes, burst_ahead, prefetch, prefetch_span};
-use crate::threads::read;
 
 /// Keys between two rounds of second looks.
 const BLOCK: usize = 2048;

@@ -62,12 +62,12 @@ pub(crate) use tier::not_beside_open_pass;
 pub use update::Step;
 pub use whole::Whole;
 
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::optimizer::Layout;
-use crate::ranks::Ranks;
+use crate::runtime::{Cancel, Pool, Process, read, write};
 use crate::simd::Simd;
 use crate::storage::{Clock, random_token};
-use crate::threads::{Cancel, Pool, Process, read, write};
 
 pub struct Table {
     config: Config,

@@ -11,7 +11,7 @@ use super::rows::{BLOCK, VectorSupply};
 use super::shard::{Placed, Shard};
 use super::{Table, Whole};
 use crate::error::{Result, require};
-use crate::threads::{Cancel, write};
+use crate::runtime::{Cancel, write};
 
 /// For a table that is only read from: it has no SSD tier, and is never saved.
 pub struct Patch<'a> {

@@ -14,7 +14,7 @@ use super::update::Update;
 use super::{Bags, Bins, Gradients, Occurrence, Step, Table};
 use crate::error::{Error, Result, require};
 use crate::optimizer::Head;
-use crate::threads::{Cancel, lock, write};
+use crate::runtime::{Cancel, lock, write};
 
 /// Keys in one task.
 const GRAIN: usize = 8192;

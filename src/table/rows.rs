@@ -9,8 +9,8 @@ use super::slab::{Slab, SlabView};
 use crate::error::Result;
 use crate::optimizer::{Head, Layout};
 use crate::random;
+use crate::runtime::{Cancel, Pool, lock};
 use crate::simd::{BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch_for, prefetch_span};
-use crate::threads::{Cancel, Pool, lock};
 
 /// A row that always reads as zeros, for keys that are not there. Vector 0, which a head of
 /// zeros names, does the same for keys that have no vector.

@@ -11,8 +11,8 @@ use super::rows::{BLOCK, RowStore, VectorSupply};
 use super::tier::{Cold, Tier};
 use crate::error::Result;
 use crate::optimizer::Head;
+use crate::runtime::Cancel;
 use crate::simd::{BURST, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch_span};
-use crate::threads::Cancel;
 
 /// Records whose rows are found together, and then written.
 const BUNCH: usize = 8192;

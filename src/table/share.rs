@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::ranks::Ranks;
+use crate::distributed::Ranks;
 
 pub fn owner(key: u64, tasks: NonZeroU32) -> u32 {
     (xxh3_64(&key.to_le_bytes()) % u64::from(tasks.get())) as u32

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::buffer::{Buffer, HUGE_PAGE};
 use crate::error::{Error, Result};
-use crate::threads::{Cancel, Pool, lock};
+use crate::runtime::buffer::{Buffer, HUGE_PAGE};
+use crate::runtime::{Cancel, Pool, lock};
 
 /// Address space only: a page of a segment costs memory once it is touched.
 const SEGMENT_BYTES: usize = 64 << 20;

@@ -7,9 +7,9 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Table;
 use super::record::{FIELD_WORDS, Fields};
-use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::threads::{Cancel, lock};
+use crate::runtime::buffer::Buffer;
+use crate::runtime::{Cancel, lock};
 
 /// Records in the format of those with a vector, which reads as zeros where a key has none.
 /// Their `day` holds their unseen days.

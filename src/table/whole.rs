@@ -10,9 +10,9 @@ use super::rows::{Rows, VectorSupply};
 use super::shard::{Placed, Shard};
 use super::{Share, Table};
 use crate::error::{Error, Result, require};
+use crate::runtime::{Cancel, lock, read, write};
 use crate::simd::{Intent, ROW_BURST};
 use crate::storage::Clock;
-use crate::threads::{Cancel, lock, read, write};
 
 /// Rows that are looked at together.
 const GRAIN: usize = 2048;

@@ -1,6 +1,6 @@
 //! The formats with one record to a line.
 
-use boxps::feed::{Format, Notation, Prefix, ReadOptions, Slot};
+use boxps::input::{Format, Notation, Prefix, ReadOptions, Slot};
 use boxps::simd::Simd;
 
 use super::{Dice, Division, Parsed, Record, bits, floats, key, plain, widened};

@@ -13,8 +13,8 @@ use std::io::Cursor;
 use std::sync::{Arc, LazyLock};
 
 use boxps::error::{Error, Result};
-use boxps::feed::{DataType, Input, Place, ReadOptions, Reader, Records, Selection, Slot};
-use boxps::threads::{Cancel, Pool};
+use boxps::input::{DataType, Input, Place, ReadOptions, Reader, Records, Selection, Slot};
+use boxps::runtime::{Cancel, Pool};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub use lines::{criteo, multislot, pairs};

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use boxps::error::{Error, Result};
 use boxps::optimizer::{Moments, Optimizer, Rule};
+use boxps::runtime::Cancel;
 use boxps::saving::{self, Accessor, Extras, PaddleFormat, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Commit, Folder};
 use boxps::table::{Config, KeyGradients, Share, Table};
-use boxps::threads::Cancel;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 

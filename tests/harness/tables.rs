@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use boxps::error::Error;
-use boxps::feed::{Array, CsvFile, Format, Input, ReadOptions, Slot, SourceBatch, SourceColumn};
+use boxps::input::{Array, CsvFile, Format, Input, ReadOptions, Slot, SourceBatch, SourceColumn};
 
 use super::{Dice, Division, Parsed, bits, floats, key, plain, widened};
 
@@ -171,7 +171,7 @@ fn batch(batch: SourceBatch) -> Input {
     let mut batch = Some(batch);
     Input::batches(
         "table",
-        Box::new(move || Ok(Some((batch.take().unwrap(), boxps::feed::Ending::File)))),
+        Box::new(move || Ok(Some((batch.take().unwrap(), boxps::input::Ending::File)))),
     )
 }
 

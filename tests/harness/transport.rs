@@ -3,8 +3,8 @@
 use std::io::Write;
 
 use boxps::error::Error;
-use boxps::feed::{Format, ReadOptions, Slot};
-use boxps::threads::Cancel;
+use boxps::input::{Format, ReadOptions, Slot};
+use boxps::runtime::Cancel;
 use encoding_rs::{UTF_16LE, WINDOWS_1252};
 use flate2::Compression;
 use flate2::write::GzEncoder;

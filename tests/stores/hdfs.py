@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from pyarrow import fs
 
-from boxps._sources import remote
+from boxps._data.fs import remote
 from stores.local import Folder
 from stores.requests import Verdict
 

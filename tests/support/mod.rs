@@ -7,9 +7,9 @@ use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use boxps::runtime::Cancel;
 use boxps::storage::{Folder, LatestCommit, NewFile};
 use boxps::table::{Fields, Table};
-use boxps::threads::Cancel;
 
 /// Gives a name to a file, takes one away, or does both at once.
 #[derive(Clone)]

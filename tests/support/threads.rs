@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use boxps::buffer::Shared;
+use boxps::distributed::{Channel, Ranks, Transport};
 use boxps::error::Result;
-use boxps::ranks::{Channel, Ranks, Transport};
+use boxps::runtime::buffer::Shared;
 
 /// To and from each rank.
 #[derive(Default)]

@@ -12,8 +12,8 @@ import boxps
 from boxps import _arguments
 from boxps._cli import demo, display, doctor, importance, inspect, predict, report, serve, train
 from boxps._cli.parser import Parser
+from boxps._data.fs import remote
 from boxps._distributed import launch
-from boxps._sources import remote
 
 _INTERRUPTED = 130
 

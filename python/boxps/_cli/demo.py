@@ -9,7 +9,7 @@ from time import perf_counter
 
 from boxps._cli import display
 from boxps._cli import options as common
-from boxps._sources.paths import locate
+from boxps._data.fs.paths import locate
 from boxps.dataset import BoxPSDataset
 from boxps.serving import Client, Server
 from boxps.trainer import Result, Trainer, _defaults, _synthetic

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from boxps._sources import formats
-from boxps._sources.paths import Location
+from boxps._data import formats
+from boxps._data.fs.paths import Location
 from boxps.trainer import Result
 from boxps.trainer._figures import strict_json
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from boxps._cli import display
 from boxps._cli import options as common
+from boxps._data.fs.paths import locate
 from boxps._job_folders import run_notes
-from boxps._sources.paths import locate
 from boxps.errors import DataError
 from boxps.trainer import Importance, Trainer, _defaults, _figures, slot_importance
 from boxps.trainer._notes import usage_by_slot

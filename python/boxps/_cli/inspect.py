@@ -6,11 +6,11 @@ from typing import Any
 from boxps import _arguments, _core, _saving
 from boxps._cli import display
 from boxps._cli import options as common
+from boxps._data.fs.paths import locate
+from boxps._data.keys import hash_keys
+from boxps._data.schema import fold
 from boxps._job_folders import run_notes
-from boxps._keys import hash_keys
 from boxps._saving import Commit
-from boxps._sources.paths import locate
-from boxps._sources.schema import fold
 from boxps._stored_config import from_stored
 from boxps.config import Config, _keywords
 from boxps.errors import CheckpointError

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from boxps._sources import formats
-from boxps._sources.files import FileSource
-from boxps._sources.paths import AnyPath, Location, locate
-from boxps._sources.settings import TEXT_OPTIONS
+from boxps._data import formats
+from boxps._data.fs.paths import AnyPath, Location, locate
+from boxps._data.settings import TEXT_OPTIONS
+from boxps._data.sources.files import FileSource
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import Trainer, _damage, _inputs
 from boxps.trainer._defaults import PASS_ROWS

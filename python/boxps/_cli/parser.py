@@ -5,7 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from boxps import _arguments
-from boxps._sources import remote
+from boxps._data.fs import remote
 
 
 class Parser(argparse.ArgumentParser):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps._cli import options as common
-from boxps._sources.paths import locate
+from boxps._data.fs.paths import locate
 from boxps.trainer import _defaults, _inputs, _scoring
 from boxps.trainer._files import replacing
 

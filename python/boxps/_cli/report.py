@@ -4,8 +4,8 @@ import argparse
 from importlib.util import find_spec
 
 from boxps._cli import options as common
+from boxps._data.fs.paths import locate
 from boxps._report import history
-from boxps._sources.paths import locate
 from boxps.trainer import _files
 
 HELP = "draw a run's AUC, log loss, calibration, keys, memory and time on one HTML page"

@@ -12,9 +12,9 @@ from boxps import _arguments, _toml
 from boxps._cli import display
 from boxps._cli import options as common
 from boxps._cli.options import given, positive
+from boxps._data.fs.paths import AnyPath, Location, locate
+from boxps._data.settings import MAX_BAD_SHARE
 from boxps._distributed.launch import find_ranks
-from boxps._sources.paths import AnyPath, Location, locate
-from boxps._sources.settings import MAX_BAD_SHARE
 from boxps.config import _keywords
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import Job, JobResult, Result, _daily, _defaults

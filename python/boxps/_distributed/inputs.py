@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, Protocol
 
+from boxps._data import schema
+from boxps._data.settings import ReadSettings
 from boxps._digest import digest_of_json
 from boxps._distributed.ranks import Ranks
-from boxps._sources import schema
-from boxps._sources.settings import ReadSettings
 from boxps.errors import DataError
 
 _WHAT = "the start of a load"

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _saving
+from boxps._data.fs import remote
+from boxps._data.fs.folder import is_manifest
+from boxps._data.fs.paths import Location
 from boxps._job_folders import run_notes
-from boxps._sources import remote
-from boxps._sources.folder import is_manifest
-from boxps._sources.paths import Location
 from boxps.errors import CheckpointError, DataError, DataWarning
 from boxps.trainer import _figures
 from boxps.trainer._figures import Line

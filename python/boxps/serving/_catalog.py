@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from boxps import _saving
+from boxps._data.fs.paths import Info, Location
 from boxps._saving import Commit
-from boxps._sources.paths import Info, Location
 from boxps.errors import CheckpointError
 from boxps.serving._listings import Listings
 from boxps.trainer._exports import ABANDONED, INITIAL, SERVING

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
-from boxps._sources.paths import AnyPath
+from boxps._data.fs.paths import AnyPath
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
 from boxps.serving._definition import Cluster, ServerDef, split_address
@@ -114,7 +114,7 @@ class Client:
 
         `records` is a list of dicts, a dict of columns, a dataframe or an Arrow table.
         """
-        from boxps._sources.frames import as_table
+        from boxps._data.sources.frames import as_table
 
         if isinstance(records, list) and not records:
             # It has no columns either, which the server would refuse.

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from boxps._sources.arrays import _numbers
+from boxps._data.sources.arrays import _numbers
 
 # What a value counts for, beside its text. A null or a boolean is read as a text of its own.
 _VALUE_BYTES = 4

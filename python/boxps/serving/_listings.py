@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from boxps._sources import listing, remote
-from boxps._sources.folder import is_manifest
-from boxps._sources.paths import Info, Location
+from boxps._data.fs import listing, remote
+from boxps._data.fs.folder import is_manifest
+from boxps._data.fs.paths import Info, Location
 
 # The folders of each kind that a poll lists, beside those that it is asked to.
 _FOLDERS_PER_POLL = 4

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _core, _saving
+from boxps._data import formats
+from boxps._data.fs.paths import Location
+from boxps._data.schema import fold
+from boxps._data.settings import ReadSettings
 from boxps._saving import Commit, Tensors
-from boxps._sources import formats
-from boxps._sources.paths import Location
-from boxps._sources.schema import fold
-from boxps._sources.settings import ReadSettings
 from boxps._stored_config import from_stored
 from boxps._table import Table
 from boxps.config import Config, _keywords

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from boxps._sources.schema import fold
+from boxps._data.schema import fold
 from boxps.serving import _announced, _expansion, _wire
 
 # Each costs a fixed time to measure and to read, however few its rows.

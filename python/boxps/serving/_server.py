@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from boxps import _arguments
-from boxps._sources.paths import AnyPath, Location, locate
+from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._table import Table
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core, _saving
+from boxps._data.fs.paths import AnyPath
 from boxps._saving import Commit, Tensors
-from boxps._sources.paths import AnyPath
 from boxps._table import Table
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import takewhile
 
 from boxps import _saving
-from boxps._sources.paths import Location
+from boxps._data.fs.paths import Location
 from boxps.errors import CheckpointError
 from boxps.serving import _catalog
 from boxps.serving._catalog import Catalog, Found

@@ -1,4 +1,4 @@
-"""Finds torch's OpenMP threads. `src/threads/team.rs` says why pulls and pushes run on them."""
+"""Finds torch's OpenMP threads. `src/runtime/team.rs` says why pulls and pushes run on them."""
 
 import ctypes
 

@@ -6,10 +6,10 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 from boxps import _arguments, _saving
+from boxps._data import formats, schema
+from boxps._data.fs.paths import Location, locate
+from boxps._data.sources.files import FileSource
 from boxps._saving import Commit
-from boxps._sources import formats, schema
-from boxps._sources.files import FileSource
-from boxps._sources.paths import Location, locate
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import _inputs, _resuming
 from boxps.trainer._fit import Trainer

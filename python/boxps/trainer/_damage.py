@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from boxps import _saving
-from boxps._sources.folder import is_manifest
-from boxps._sources.paths import Location
+from boxps._data.fs.folder import is_manifest
+from boxps._data.fs.paths import Location
 from boxps.errors import CheckpointError
 from boxps.trainer import _exports, _figures
 from boxps.trainer._position import Position

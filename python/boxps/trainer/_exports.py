@@ -6,10 +6,10 @@ from itertools import count
 from typing import NamedTuple
 
 from boxps import _saving
+from boxps._data.fs.folder import is_manifest, move
+from boxps._data.fs.paths import Location
 from boxps._job_folders import ABANDONED, DAY, INITIAL, SERVING, undamaged
 from boxps._saving import Commit
-from boxps._sources.folder import is_manifest, move
-from boxps._sources.paths import Location
 from boxps.trainer import _files
 from boxps.trainer._position import Position
 

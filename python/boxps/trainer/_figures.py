@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from boxps._sources.paths import Location
+from boxps._data.fs.paths import Location
 from boxps.trainer import _files
 
 Line: TypeAlias = dict[str, Any]

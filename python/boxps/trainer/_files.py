@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from boxps._sources.paths import Location
+from boxps._data.fs.paths import Location
 
 
 def read(file: Location) -> bytes:

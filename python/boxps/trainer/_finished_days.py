@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from boxps._data.fs.paths import Location
 from boxps._distributed.ranks import Ranks
-from boxps._sources.paths import Location
 from boxps.errors import DataError, DataWarning
 from boxps.trainer._stamps import ADVICE, digests_of, stamps_of
 

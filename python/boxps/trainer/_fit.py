@@ -10,11 +10,11 @@ import numpy as np
 
 from boxps import _arguments, _saving
 from boxps._batch import Batch
+from boxps._data.fs.paths import AnyPath
+from boxps._data.settings import Bookmark, ReadSettings
 from boxps._distributed.launch import find_ranks
 from boxps._job_folders import for_own_save
 from boxps._saving import Commit, Extras, Tensors
-from boxps._sources.paths import AnyPath
-from boxps._sources.settings import Bookmark, ReadSettings
 from boxps._stored_config import from_stored
 from boxps._variables import read_floats, read_ids
 from boxps.config import _keywords

@@ -4,9 +4,9 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
+from boxps._data.fs import globs, paths, remote
+from boxps._data.fs.paths import AnyPath, Location
 from boxps._distributed.ranks import Ranks
-from boxps._sources import globs, paths, remote
-from boxps._sources.paths import AnyPath, Location
 from boxps.trainer._job import DATE, Job
 
 _POLL_SECONDS = 0.5

@@ -9,12 +9,12 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
 from boxps import _arguments, _toml
+from boxps._data.feed_description import read_feed_description
+from boxps._data.fs import remote
+from boxps._data.fs.paths import AnyPath
+from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps._dataset_settings import DatasetSettings
 from boxps._slot import Slot
-from boxps._sources import remote
-from boxps._sources.feed_description import read_feed_description
-from boxps._sources.paths import AnyPath
-from boxps._sources.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps.config import _keywords
 from boxps.trainer import _defaults
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from boxps import _arguments
+from boxps._data.fs import globs
+from boxps._data.fs.paths import AnyPath, Location
+from boxps._data.settings import Bookmark
 from boxps._distributed.ranks import Ranks
-from boxps._sources import globs
-from boxps._sources.paths import AnyPath, Location
-from boxps._sources.settings import Bookmark
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import _finished_days
 from boxps.trainer._inputs import fill

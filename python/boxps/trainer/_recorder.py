@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
-from boxps._sources.paths import Location
+from boxps._data.fs.paths import Location
 from boxps.trainer import _figures, _files
 from boxps.trainer._figures import DAYS, PASSES, TESTS, Line, Log
 from boxps.trainer._position import Position

@@ -5,12 +5,12 @@ from itertools import zip_longest
 from typing import Any
 
 from boxps import _core
+from boxps._data import formats
+from boxps._data.schema import is_among
+from boxps._data.settings import ROLES, ReadSettings
 from boxps._digest import digest
 from boxps._job_folders import run_notes, undamaged
 from boxps._saving import Commit
-from boxps._sources import formats
-from boxps._sources.schema import is_among
-from boxps._sources.settings import ROLES, ReadSettings
 from boxps._stored_config import to_stored
 from boxps.config import Config
 from boxps.errors import CheckpointError

@@ -1,9 +1,9 @@
 """What a job remembers of an input file, to see later whether it is still the same."""
 
 from boxps import _core
+from boxps._data.fs import remote
+from boxps._data.fs.paths import Location
 from boxps._distributed.ranks import Ranks
-from boxps._sources import remote
-from boxps._sources.paths import Location
 
 ADVICE = "restore the input, or use --resume-from, or start a new --out with --init"
 

@@ -15,10 +15,10 @@ from time import perf_counter
 from typing import Any
 
 from boxps import _arguments, _core, _saving
+from boxps._data.fs.paths import Location
 from boxps._digest import digest
 from boxps._job_folders import run_notes
 from boxps._saving import Commit, Extras
-from boxps._sources.paths import Location
 from boxps.errors import CheckpointError, DataWarning
 from boxps.trainer import _damage, _exports
 from boxps.trainer._exports import Orphan

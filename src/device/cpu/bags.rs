@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use crate::device::{Lookup, PassData};
-use crate::feed::Selection;
+use crate::input::Selection;
 use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
 use crate::table::Bags;
 

@@ -14,9 +14,9 @@ use terms::Terms;
 
 use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
 use crate::error::Result;
+use crate::runtime::Cancel;
 use crate::simd::{Intent, prefetch_span};
 use crate::table::{Bags, Gradients, Occurrence, PassRows, RowGroups, Step, Table};
-use crate::threads::Cancel;
 
 /// The least number of key occurrences that is worth a task.
 const GRAIN: usize = 2048;

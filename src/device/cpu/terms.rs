@@ -5,9 +5,9 @@
 use std::ops::Range;
 
 use super::{HostPush, cut};
-use crate::buffer::Buffer;
 use crate::device::Refusal;
 use crate::error::Result;
+use crate::runtime::buffer::Buffer;
 use crate::table::{GroupWriter, KeyGradients, Occurrence, RowGroups, Table};
 
 #[derive(Default)]

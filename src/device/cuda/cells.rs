@@ -10,7 +10,7 @@ use super::resident::Resident;
 use super::scratch::{Place, Plan};
 use crate::device::Lookup;
 use crate::error::Result;
-use crate::feed::Selection;
+use crate::input::Selection;
 
 /// Room for the prefix sums of `count` values.
 pub struct ScanPlan {

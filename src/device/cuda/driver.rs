@@ -11,7 +11,7 @@ use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
 use crate::error::{Error, Result};
-use crate::threads::Process;
+use crate::runtime::Process;
 
 pub const PTX: &str = include_str!("kernels/kernels.ptx");
 

@@ -20,8 +20,8 @@ use scratch::Scratch;
 
 use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
 use crate::error::{Error, Result};
+use crate::runtime::{Cancel, lock};
 use crate::table::{PassRows, Step};
-use crate::threads::{Cancel, lock};
 
 struct State {
     gpu: Gpu,

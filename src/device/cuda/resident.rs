@@ -7,12 +7,12 @@ use super::params::Cells;
 use super::queue::Queue;
 use super::row::RowFormat;
 use super::scratch::Plan;
-use crate::buffer::Buffer;
 use crate::device::PassData;
 use crate::error::Result;
-use crate::feed::Records;
+use crate::input::Records;
+use crate::runtime::buffer::Buffer;
+use crate::runtime::{Cancel, Pool};
 use crate::table::{Compaction, PassRows};
-use crate::threads::{Cancel, Pool};
 
 /// The least values that are worth a task.
 const GRAIN: usize = 16 << 10;

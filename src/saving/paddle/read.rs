@@ -7,10 +7,10 @@ use std::sync::Mutex;
 
 use super::{Accessor, PaddleFormat, Widths};
 use crate::error::{BadLine, Error, Result};
-use crate::feed::{Codec, Decompressor};
+use crate::input::{Codec, Decompressor};
+use crate::runtime::{Cancel, lock};
 use crate::saving::import::{Foreign, Importer};
 use crate::table::{Table, Whole};
-use crate::threads::{Cancel, lock};
 
 /// Ten times a line of the widest table.
 const MAX_LINE_BYTES: usize = 1 << 20;

@@ -8,9 +8,9 @@ use std::sync::Mutex;
 
 use super::{Accessor, PaddleFormat, Widths};
 use crate::error::{Error, Result, require};
+use crate::runtime::{Cancel, lock};
 use crate::storage::{Clock, create_folder, sync_file, sync_folder};
 use crate::table::{Fields, RecordFormat, Table};
-use crate::threads::{Cancel, lock};
 
 const MAX_SHARDS: usize = 100_000;
 

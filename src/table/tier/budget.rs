@@ -1,10 +1,10 @@
 //! What a table's memory will come to, against its limit.
 
 use crate::error::{Error, Result};
+use crate::runtime::read;
 use crate::table::Table;
 use crate::table::index::{LEAST_BYTES, MOST_BYTES_PER_KEY};
 use crate::table::rows::BLOCK;
-use crate::threads::read;
 
 /// Shares of the limit: a spill begins above the first and aims for the second. The gap makes one
 /// search for idle rows last a while, and the rest lets the index grow for a while before a repack.

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
+use crate::runtime::Cancel;
 use crate::storage::{Scratch, ScratchFile};
 use crate::table::index::{Hasher, Index};
 use crate::table::record::{Block, Fields, RecordFormat};
-use crate::threads::Cancel;
 
 /// Records in a full segment. A *place* is a segment's number times this, plus the record's.
 const SEGMENT: usize = 1 << 16;

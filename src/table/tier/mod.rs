@@ -23,8 +23,8 @@ use super::shard::{Placed, Shard};
 use super::{Bitmap, Table};
 use crate::error::{Error, Result};
 use crate::optimizer::{Head, PULLED_SCALARS};
+use crate::runtime::{Cancel, lock, read, write};
 use crate::storage::Scratch;
-use crate::threads::{Cancel, lock, read, write};
 
 /// Keys in one lookup task.
 const GRAIN: usize = 32 << 10;

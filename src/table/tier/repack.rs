@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 
 use super::Tier;
 use crate::error::Result;
+use crate::runtime::write;
 use crate::table::rows::BLOCK;
 use crate::table::{Bitmap, Table};
-use crate::threads::write;
 
 impl Table {
     /// The caller has the turn and the gate, and has revoked every hold.

@@ -4,13 +4,13 @@
 use super::budget::{Budget, Demand};
 use crate::error::Result;
 use crate::random;
+use crate::runtime::{Cancel, write};
 use crate::simd::{Intent, ROW_BURST};
 use crate::table::record::{Block, Fields};
 use crate::table::rows::{Rows, VectorSupply};
 use crate::table::shard::Shard;
 use crate::table::whole::BLOCK_WORDS;
 use crate::table::{Bitmap, Table};
-use crate::threads::{Cancel, write};
 
 /// The rows of a shard from which the age to spill at is estimated.
 const SAMPLE: usize = 2048;

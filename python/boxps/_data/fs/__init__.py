@@ -1,0 +1,1 @@
+"""Local and remote paths, and the files that they stand for."""

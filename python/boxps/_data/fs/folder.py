@@ -1,0 +1,135 @@
+"""Reads and writes remote files for the core, and moves folders of commits."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from boxps import _core
+from boxps._data.fs.paths import Location
+from boxps._data.fs.remote import Site, missing
+from boxps.errors import CheckpointError
+
+
+def open_folder(folder: Location, for_writing: bool) -> _core.Folder:
+    if folder.site is None:
+        return _core.Folder(folder.path, for_writing)
+    try:
+        if for_writing:
+            _create(folder.site, folder)
+        elif not (folder.files() or folder.is_folder()):
+            raise missing(str(folder))
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise CheckpointError(f"{folder}: {error.strerror}") from None
+    return _core.Folder.remote(str(folder), _RemoteFolder(folder.site, folder), for_writing)
+
+
+def join_folder(folder: Location) -> _core.Folder:
+    """For a rank that writes beside the one that has opened it for writing."""
+    # A bucket's folder may not exist before its first file. The commit checks that it is shared.
+    if folder.site is not None and folder.site.is_bucket:
+        return _core.Folder.remote(str(folder), _RemoteFolder(folder.site, folder), False)
+    if not folder.is_folder():
+        raise CheckpointError(f"{folder}: the folder must be one that all ranks share")
+    return open_folder(folder, False)
+
+
+def is_manifest(file: Location) -> bool:
+    return file.name.startswith("manifest-") and file.name.endswith(".json")
+
+
+def move(folder: Location, names: Iterable[str], target: Location) -> None:
+    """Moves those of a folder's files that are still there; the manifests last."""
+    if folder.site is None:
+        Path(target.path).mkdir(parents=True, exist_ok=True)
+    else:
+        _create(folder.site, target)
+    for file in sorted((folder / name for name in names), key=is_manifest):
+        try:
+            _rename(file, target / file.name)
+        except OSError:
+            if file.info() is not None:
+                raise
+    # A remote one stays: pyarrow would delete along with it whatever came meanwhile.
+    if folder.site is None:
+        with suppress(OSError):
+            Path(folder.path).rmdir()
+
+
+def _rename(file: Location, target: Location) -> None:
+    if (site := file.site) is None:
+        Path(file.path).rename(target.path)
+        return
+    with site.reach(file.path) as files:
+        files.move(site.inside(file.path), site.inside(target.path))
+
+
+def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
+    """The `read` of the file's bytes, as they are stored."""
+    with site.reach(path) as files:
+        stream = files.open_input_stream(site.inside(path), compression=None)
+
+    def read(count: int) -> bytes:
+        with site.reach(path):
+            return bytes(stream.read(count))
+
+    return read
+
+
+def _create(site: Site, folder: Location) -> None:
+    """Also finds out, before any work is done, whether a new folder can be written."""
+    if folder.files():
+        return
+    if not site.is_bucket:
+        with site.reach(folder.path) as files:
+            files.create_dir(site.inside(folder.path))
+        return
+    # `create_dir` writes a marker for every ancestor, which a policy limited to a prefix refuses.
+    # On S3, deleting a file writes the marker of its own folder alone.
+    probe = site.inside((folder / f".boxps-{secrets.token_hex(8)}").path)
+    with site.reach(folder.path) as files:
+        files.open_output_stream(probe).close()
+        files.delete_file(probe)
+    if site.is_gcs:
+        # Only a server of the first release needs them, to see the folder.
+        with suppress(OSError), site.reach(folder.path) as files:
+            files.create_dir(site.inside(folder.path))
+
+
+@dataclass(frozen=True)
+class _RemoteFolder:
+    """The operations of the core's folder. It writes a manifest under another name, and last."""
+
+    site: Site
+    folder: Location
+
+    def __call__(self, operation: str, name: str, new_name: str) -> Any:
+        site, file, target = self.site, self.folder / name, self.folder / new_name
+        if operation == "list":
+            return [child.name for child in Location(site, self.folder.path).files()]
+        if operation == "size":
+            if (info := file.info()) is None:
+                raise missing(str(file))
+            return info.size
+        if operation == "open":
+            return open_stream(site, file.path)
+        if operation == "create":
+            return self._upload(file.path)
+        if operation == "rename":
+            return _rename(file, target)
+        with site.reach(file.path) as files:
+            return files.delete_file(site.inside(file.path))
+
+    def _upload(self, path: str) -> Callable[[bytes | None], None]:
+        with self.site.reach(path) as files:
+            stream = files.open_output_stream(self.site.inside(path), compression=None)
+
+        def write(data: bytes | None) -> None:
+            with self.site.reach(path):
+                stream.close() if data is None else stream.write(data)
+
+        return write

@@ -1,0 +1,101 @@
+"""Asks a remote file system what it has, so that a failed request never looks like nothing."""
+
+import errno
+from typing import Any, NamedTuple
+
+from boxps._data.fs.remote import Site, interruptibly
+
+
+class Info(NamedTuple):
+    is_folder: bool
+    # It changes whenever the file may have. A pipe has none.
+    stamp: str | None
+    size: int
+
+
+_FOLDER = Info(True, "", 0)
+
+
+def info(site: Site, path: str) -> Info | None:
+    try:
+        found = _info(_ask(site, path, site.inside(path)))
+    except OSError as error:
+        # To whoever may list only a prefix, S3 denies any key that is absent or just outside it.
+        if site.scheme != "s3" or "ACCESS_DENIED" not in str(error.strerror):
+            raise
+        if entries(site, path):
+            return _FOLDER
+        parent, _, name = path.rstrip("/").rpartition("/")
+        return dict(entries(site, parent)).get(name)
+    if found == _FOLDER and site.is_gcs and _takes_failure_for_folder():
+        if entries(site, path, with_folders=False) or entries(site, path):
+            return found
+        # A folder with a marker may be empty, so pyarrow is asked again, now that GCS answers.
+        found = _info(_ask(site, path, site.inside(path)))
+    if found is not None or site.scheme == "s3":
+        return found
+    # pyarrow says "not found" after a failed listing on GCS, and after any error on HDFS. Asked for
+    # the listing itself, it does raise.
+    if site.is_bucket:
+        return _FOLDER if entries(site, path) else None
+    failure = OSError(errno.EIO, "it can be listed, but not examined", f"{site}{path}")
+    try:
+        _select(site, path)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        # Perhaps only because it is a file.
+        failure = error
+    if (found := _info(_ask(site, path, site.inside(path)))) is None:
+        raise failure
+    return found
+
+
+def entries(site: Site, path: str, with_folders: bool = True) -> list[tuple[str, Info]]:
+    """What a folder holds, in name order. Without `with_folders`, some of those may be left out."""
+    return counted_entries(site, path, with_folders)[0]
+
+
+def counted_entries(
+    site: Site, path: str, with_folders: bool
+) -> tuple[list[tuple[str, Info]], int]:
+    """Also gives the number of names that the store had to list."""
+    if not site.is_bucket and not ((found := info(site, path)) and found.is_folder):
+        return [], 0
+    # Unless it is recursive, pyarrow's listing of GCS drops the folders that have no marker object.
+    is_recursive = with_folders and site.is_gcs
+    listed = _select(site, path, recursive=is_recursive, allow_not_found=site.is_bucket)
+    start, children = len(site.inside(path).rstrip("/")) + 1, set()
+    for entry in listed:
+        name, is_deeper, _ = (entry.path[start:] if site.is_bucket else entry.base_name).partition(
+            "/"
+        )
+        if not name:
+            cause = "a name with two slashes in a row cannot be read"
+            raise OSError(errno.EINVAL, cause, f"{site.scheme}://{entry.path}")
+        children.add((name, _FOLDER if is_deeper else _info(entry) or _FOLDER))
+    return sorted(children), len(listed)
+
+
+def _takes_failure_for_folder() -> bool:
+    """Older pyarrow calls any path on GCS a folder if the listing below it fails."""
+    from pyarrow import cpp_version_info
+
+    return bool(cpp_version_info.major < 22)
+
+
+def _select(site: Site, path: str, **options: bool) -> Any:
+    from pyarrow.fs import FileSelector
+
+    return _ask(site, path, FileSelector(site.inside(path), **options))
+
+
+def _ask(site: Site, path: str, question: Any) -> Any:
+    with site.reach(path) as files:
+        return interruptibly(lambda: files.get_file_info(question))
+
+
+def _info(entry: Any) -> Info | None:
+    if entry.type.name == "NotFound":
+        return None
+    return Info(False, f"{entry.size}:{entry.mtime_ns}", entry.size) if entry.is_file else _FOLDER

@@ -1,0 +1,286 @@
+"""Completes a dataset's settings: its format, its slots, and the role of each."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, Protocol
+
+from boxps._data import formats
+from boxps._data.fs.globs import has_wildcard
+from boxps._data.settings import ROLES, ReadSettings
+from boxps._slot import Slot
+from boxps.errors import DataError, StateError
+
+# More than this is a file of another format, or one line that never ends.
+MAX_INFERRED_SLOTS = 100_000
+
+_SHOWN_NAMES = 12
+# Labels and floats as PaddleRec's samples name them.
+_LABELS = {
+    "slot:value": ("label", "click"),
+    "feasign:slot": ("label", "click", "1"),
+    "multislot": ("label", "click"),
+}
+_PADDLE_DENSE = "dense_feature"
+_UNFIT_ROLES = {
+    "criteo": ("page_view", "weight", "dense", "bucketed", "keys", "split"),
+    "multislot": ("page_view", "bucketed", "split"),
+    **dict.fromkeys(formats.PAIRS, ("page_view",)),
+}
+
+
+@dataclass(frozen=True)
+class Header:
+    """The columns of a file or table."""
+
+    origin: str
+    names: list[str]
+    # A column's first value that is not empty, or for a format of pairs a list as long.
+    sample: Callable[[str], object] = lambda name: None
+    # What else may explain that a column is missing.
+    hint: Callable[[str], str] = lambda name: ""
+
+    def lacks(self, name: str, role: str = "column") -> DataError:
+        hint = self.hint(name) or ("name the label with --label" if role == "label" else "")
+        message = f"{self.origin}: there is no {role} {name!r} among {_listed(self.names)}"
+        return DataError(f"{message}; {hint}" if hint else message, self.origin, slot=name)
+
+
+class Source(Protocol):
+    is_set: bool
+
+    def format(self) -> str | None: ...
+    def header(self, settings: ReadSettings) -> Header: ...
+    def first_line(self, settings: ReadSettings) -> bytes: ...
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def is_among(name: str, patterns: Iterable[str]) -> bool:
+    return any(fold(name) == fold(one) or fnmatchcase(fold(name), fold(one)) for one in patterns)
+
+
+def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> ReadSettings:
+    """`known` is how the wrapper's model has been reading its records."""
+    settings = replace(own, format=own.format or _format(own, source, known))
+    for role in _UNFIT_ROLES.get(str(settings.format), ()):
+        if getattr(settings, role):
+            raise ValueError(f"the {settings.format} format has no {role} columns")
+    if (settings.rank or settings.cmatch) and not settings.page_view:
+        raise ValueError("a rank or cmatch column needs a page_view column")
+    if settings.slots:
+        settings = _with_roles(
+            settings, Header("the slots", [slot.name for slot in settings.slots])
+        )
+    elif known is not None and _agrees(settings, known):
+        settings = _adopt(settings, known)
+    elif settings.format == "criteo":
+        slots = [Slot(*slot[:3]) for slot in ReadSettings("criteo").used_slots()]
+        header = Header("the Criteo format", [slot.name for slot in slots])
+        settings = _with_roles(replace(settings, slots=slots), header)
+    elif settings.format == "multislot":
+        raise StateError("the dataset has no slots; call set_use_var() first, or pass --slots")
+    else:
+        settings = _infer(settings, source.header(settings))
+    return _without_answers(settings, source) if settings.unlabelled else settings
+
+
+def doubts(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> list[str]:
+    """What a load has accepted, though it is probably a mistake."""
+    found = [
+        f"there is no column {pattern!r} to ignore"
+        for pattern in settings.ignore
+        if not any(is_among(slot.name, [pattern]) for slot in settings.slots)
+        and settings.format != "criteo"
+    ]
+    if settings.is_inferred and settings.format in formats.TABLES and not settings.is_scoring:
+        found += [
+            f"the column {name!r} is nearly unique in each record, as a row id is, and so of "
+            "little use; name it with --ignore, or with --dense if it is a quantity"
+            for name in nearly_unique()
+        ]
+    return found
+
+
+def describe_roles(settings: ReadSettings) -> str:
+    """The columns that a model learns from, in one line."""
+    answers = (settings.label, settings.weight)
+    features = [slot for slot in settings.slots if slot.used and slot.name not in answers]
+    roles = {
+        "categories": [slot.name for slot in features if slot.dtype == "uint64" and not slot.dense],
+        "dense": [slot.name for slot in features if slot.dtype == "float32"],
+    }
+    return "; ".join(f"{role}: {_listed(names) or 'none'}" for role, names in roles.items())
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN_NAMES} more" * (len(names) > _SHOWN_NAMES)
+    return ", ".join(repr(name[:40]) for name in names[:_SHOWN_NAMES]) + more
+
+
+def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> str:
+    # In Paddle, the command's usual job is to turn any file into MultiSlot.
+    format = None if own.slots and (own.pipe_command or not source.is_set) else source.format()
+    if format is None and own.slots:
+        return "multislot"
+    if format is None and known is not None:
+        format = known.format
+    if format is None:
+        raise StateError(
+            "the files' names do not tell their format; name it with --format or set_format(), as "
+            f"one of {', '.join(formats.FORMATS)}; MultiSlot needs --slots or set_use_var()"
+        )
+    return format
+
+
+def _agrees(own: ReadSettings, known: ReadSettings) -> bool:
+    """Whether the model's slots are what these settings ask for, in whatever order they come."""
+    roles = [role for role in ROLES if role != "ignore"]
+    features = [slot.name for slot in known.slots if slot.used]
+    return (
+        known.is_inferred
+        and formats.family(own.format) == formats.family(known.format)
+        and all(getattr(own, role) in (None, [], {}, getattr(known, role)) for role in roles)
+        and all(is_among(name, known.ignore) for name in features if is_among(name, own.ignore))
+        and not (own.needs_label and known.label is None)
+    )
+
+
+def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
+    """Columns that have appeared since may be ignored too."""
+    names = {fold(slot.name) for slot in known.slots}
+    new = {fold(name): name for name in own.ignore if fold(name) not in names}
+    unused = [Slot(name, used=False) for name in new.values() if not has_wildcard(name)]
+    ignore = list(dict.fromkeys([*known.ignore, *own.ignore]))
+    roles: dict[str, Any] = {role: getattr(known, role) for role in ROLES} | {"ignore": ignore}
+    return replace(own, **roles, slots=known.slots + unused, is_inferred=True)
+
+
+def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
+    if len(header.names) > MAX_INFERRED_SLOTS:
+        raise DataError(
+            f"{header.origin}: read as {settings.format}, it has more than {MAX_INFERRED_SLOTS:,} "
+            "slots; check its --format, or declare the slots to read",
+            header.origin,
+        )
+    # A column without a name is a dataframe's index, or follows a last delimiter.
+    names = [name.strip() for name in header.names if name.strip()]
+    if settings.format in formats.PAIRS:
+        # The first records need not have every slot.
+        named = [*settings.categories, *settings.ignore]
+        seen = {fold(name): name for name in [*named, *names] if not has_wildcard(name)}
+        names = sorted(seen.values(), key=_natural_order)
+        if settings.format == "slot:value" and _PADDLE_DENSE in names:
+            settings = replace(settings, dense=settings.dense or [_PADDLE_DENSE])
+    page_view = [name for name in (settings.page_view, settings.rank, settings.cmatch) if name]
+    # A batch has these under the names that the user gave.
+    spelling = {
+        fold(name): name for name in (settings.label, settings.weight, settings.group) if name
+    }
+    slots = {
+        fold(name): Slot(spelling.get(fold(name), name))
+        for name in names
+        if fold(name) not in map(fold, page_view)
+    }
+    settings = _with_roles(replace(settings, slots=[*slots.values()], is_inferred=True), header)
+    if not any(slot.used for slot in settings.slots):
+        raise DataError(f"{header.origin}: there is no column to read", header.origin)
+    if settings.format not in formats.WITH_WEIGHTS:
+        return settings
+    keys = [slot for slot in settings.slots if slot.used and not slot.dense]
+    weighted = [replace(s, weight=f"{s.name}_weight") if s in keys else s for s in settings.slots]
+    return replace(settings, slots=weighted + [Slot(f"{s.name}_weight", "float32") for s in keys])
+
+
+def _natural_order(name: str) -> list[tuple[int, str]]:
+    parts = re.split("([0-9]+)", fold(name))
+    return [(len(part) if number % 2 else 0, part) for number, part in enumerate(parts)]
+
+
+def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
+    names = {fold(slot.name): slot.name for slot in settings.slots}
+
+    def find(name: str | None, role: str) -> str | None:
+        if name is not None and fold(name) not in names:
+            raise header.lacks(name, role)
+        return name and names[fold(name)]
+
+    label = settings.label
+    # Slots that a Paddle script declares mean only what its own model makes of them.
+    if label is None and (settings.needs_label or settings.format != "multislot"):
+        usual = [name for name in _LABELS.get(str(settings.format), ("label",)) if name in names]
+        label = usual[0] if usual else "label" if settings.needs_label else None
+    if settings.unlabelled and fold(label or "") not in names:
+        label = None
+    settings = replace(
+        settings,
+        label=find(label, "label"),
+        weight=find(settings.weight, "weight column"),
+        group=find(settings.group, "group column"),
+    )
+    for role in ("dense", "bucketed", "keys", "categories", "split"):
+        for pattern in getattr(settings, role):
+            if not any(is_among(name, [pattern]) for name in names):
+                raise header.lacks(pattern, f"--{role} column")
+    weights = {slot.weight for slot in settings.slots}
+    slots = [s if s.name in weights else _with_role(s, settings, header) for s in settings.slots]
+    if settings.weight is not None and settings.weight == settings.label:
+        raise ValueError(f"{settings.label!r} cannot be both the label and the weight")
+    for slot in slots:
+        if slot.name == settings.group and (slot.dtype != "uint64" or slot.name == settings.label):
+            raise ValueError(
+                f"the group {slot.name!r} cannot also be the label, the weight or dense"
+            )
+    return replace(settings, slots=slots)
+
+
+def _with_role(slot: Slot, settings: ReadSettings, header: Header) -> Slot:
+    name = slot.name
+    if name == settings.weight or (name == settings.label and settings.is_inferred):
+        return replace(slot, dtype="float32", dense=1, used=True)
+    if name == settings.label:
+        return replace(slot, dense=slot.dense or 1, used=True)
+    listed = [*settings.dense, *settings.bucketed, *settings.keys, *settings.split]
+    is_left_out = settings.categories and not is_among(name, [*settings.categories, *listed])
+    if is_left_out or is_among(name, settings.ignore) or not slot.used:
+        if name != settings.group:
+            return replace(slot, used=False)
+        return replace(slot, dense=1, used=True, key_space=slot.key_space or name)
+    for pattern, separator in settings.split.items():
+        slot = replace(slot, separator=separator) if is_among(name, [pattern]) else slot
+    if is_among(name, settings.dense):
+        return replace(slot, dtype="float32", dense=slot.dense or _width(header.sample(name), slot))
+    if is_among(name, settings.bucketed):
+        return replace(slot, bucketed=True)
+    return replace(slot, hashed=False) if is_among(name, settings.keys) else slot
+
+
+def _width(sample: object, slot: Slot) -> int:
+    if isinstance(sample, str) and slot.separator:
+        sample = [part for part in sample.split(slot.separator) if part.strip()]
+    return max(len(sample), 1) if isinstance(sample, list) else 1
+
+
+def _without_answers(settings: ReadSettings, source: Source) -> ReadSettings:
+    """Leaves out what only training and metrics need, whether or not the files have it."""
+    groups = [slot.name for slot in settings.slots if slot.name == settings.group and slot.dense]
+    answers = [name for name in (settings.label, settings.weight, *groups) if name]
+    slots = [replace(slot, used=False) if slot.name in answers else slot for slot in settings.slots]
+    if settings.format == "multislot":
+        prefix = settings.parse_ins_id + settings.parse_content + settings.parse_logkey
+        absent = prefix + len(slots) - _count_slots(source.first_line(settings))
+        if absent in (1, len(answers)):
+            slots = [slot for slot in slots if slot.name not in answers[:absent]]
+    return replace(
+        settings, slots=slots, unread_label=settings.label, label=None, weight=None, group=None
+    )
+
+
+def _count_slots(line: bytes) -> int:
+    words, at, count = line.split(), 0, 0
+    while at < len(words) and words[at].isdigit() and len(words[at]) < 10:
+        at, count = at + 1 + int(words[at]), count + 1
+    return count if at == len(words) else 0

@@ -1,0 +1,1 @@
+"""Files, Arrow streams and dataframes, as inputs for the core."""

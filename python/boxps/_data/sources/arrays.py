@@ -1,0 +1,146 @@
+"""Arrow arrays as the flat NumPy arrays that the core takes, mostly without a copy."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from boxps._data.sources.projection import Pick
+from boxps.errors import DataError
+
+# Text as offsets and bytes; floats, and where they stop being exact; the bits of integers,
+# whether they are signed, and which are null; or indices into one of these. A column of lists also
+# has its rows' offsets.
+Column: TypeAlias = tuple[tuple[Any, ...], NDArray[np.int64] | None]
+Batch: TypeAlias = tuple[int, list[Column]]
+
+EMPTY: Batch = (0, [])
+
+_NO_NULLS = np.empty(0, np.bool_)
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+
+
+def to_batch(batch: pa.RecordBatch, names: list[str], picks: list[Pick], origin: str) -> Batch:
+    """`names` has the batch's name for each position in the header."""
+    columns: list[Column] = []
+    for pick in picks:
+        if pick.position is None:
+            constant = np.full(batch.num_rows, pick.constant, np.uint64)
+            columns.append(((constant, False, _NO_NULLS), None))
+            continue
+        try:
+            columns.append(_column(batch.column(names[pick.position])))
+        except (TypeError, pa.ArrowException) as error:
+            message = f"{origin}, column {pick.name!r}: {error}"
+            raise DataError(message, origin, slot=pick.name) from None
+    return batch.num_rows, columns
+
+
+def first_value(array: pa.Array) -> object:
+    """The first list or text that is not empty."""
+    values = _plain(array).drop_null()
+    has_many = isinstance(values.type, _LISTS) or values.type in (
+        pa.string(),
+        pa.large_string(),
+        pa.large_binary(),
+    )
+    first = next(filter(None, (value.as_py() for value in values)), None) if has_many else None
+    return first.decode(errors="replace") if isinstance(first, bytes) else first
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _plain(array.storage)
+    if pa.types.is_dictionary(array.type):
+        # Polars gives its categories as views, which pyarrow cannot take from.
+        values = _plain(array.dictionary)
+        return values.take(array.indices)
+    if pa.types.is_run_end_encoded(array.type):
+        return _plain(pc.run_end_decode(array))
+    if array.type in (pa.string_view(), pa.binary_view()):
+        return array.cast(pa.large_binary())
+    return array
+
+
+def _column(array: pa.Array) -> Column:
+    # A much larger dictionary would cost more to hash than the cells.
+    if pa.types.is_dictionary(array.type) and len(array.dictionary) <= 2 * len(array):
+        values, lists = _column(array.dictionary)
+        if lists is None:
+            indices = _numbers(array.indices, f"u{array.type.index_type.byte_width}")
+            indices = indices.astype(np.uint32, copy=False)
+            if array.null_count:
+                indices = indices | -_nulls(array).astype(np.uint32)
+            return (indices, values), None
+    array = _plain(array)
+    if not isinstance(array.type, _LISTS):
+        return _values(array), None
+    lengths = _numbers(pc.list_value_length(array).cast(pa.int64()), np.int64)
+    offsets = np.zeros(len(array) + 1, np.int64)
+    # A null list may still have values behind it, which `flatten` leaves out.
+    np.cumsum(np.where(_nulls(array), 0, lengths), out=offsets[1:])
+    return _values(_plain(array.flatten())), offsets
+
+
+def _values(array: pa.Array) -> tuple[Any, ...]:
+    kind = array.type
+    if kind in (pa.binary(), pa.string()):
+        return _text(array, np.int32)
+    if pa.types.is_integer(kind):
+        is_signed = pa.types.is_signed_integer(kind)
+        values = _numbers(array, f"{'i' if is_signed else 'u'}{kind.byte_width}")
+        bits = values.astype(np.int64 if is_signed else np.uint64, copy=False).view(np.uint64)
+        return bits, is_signed, _nulls(array) if array.null_count else _NO_NULLS
+    if pa.types.is_decimal(kind) and kind.scale:
+        return _values(array.cast(pa.string()).cast(pa.float64()))
+    if pa.types.is_floating(kind):
+        values = _numbers(array, f"f{kind.byte_width}")
+        exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        values = np.where(_nulls(array), np.nan, values) if array.null_count else values
+        return values.astype(np.float64, copy=False), exact_below
+    if pa.types.is_temporal(kind) or pa.types.is_nested(kind):
+        raise TypeError(
+            f"values of type {kind} are not ids; leave the column out with --ignore, or make "
+            "numbers of it for --dense"
+        )
+    if pa.types.is_boolean(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind):
+        return _values(array.cast(pa.string()))
+    return _text(array.cast(pa.large_binary()), np.int64)
+
+
+def _numbers(array: pa.Array, dtype: Any, extra: int = 0) -> NDArray[Any]:
+    """The second buffer of an array that may be a slice. `to_numpy` would import pandas."""
+    if not len(array):
+        return np.zeros(extra, dtype)
+    start = array.offset * np.dtype(dtype).itemsize
+    return np.require(
+        np.frombuffer(array.buffers()[1], dtype, len(array) + extra, start), None, "A"
+    )
+
+
+def _nulls(array: pa.Array) -> NDArray[np.bool_]:
+    if not array.null_count:
+        return np.zeros(len(array), np.bool_)
+    start, skipped = divmod(array.offset, 8)
+    valid = np.frombuffer(array.buffers()[0], np.uint8)[start : start + len(array) // 8 + 2]
+    return np.unpackbits(~valid, bitorder="little")[skipped : skipped + len(array)].view(np.bool_)
+
+
+def _text(array: pa.Array, dtype: Any) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    offsets = _numbers(array, dtype, 1)
+    # A null nearly always has no bytes behind it, and then is the empty text as it stands.
+    if array.null_count and ((offsets[1:] != offsets[:-1]) & _nulls(array)).any():
+        return _text(array.cast(pa.large_binary()).fill_null(b""), np.int64)
+    start, end = int(offsets[0]), int(offsets[-1])
+    if end - start >= 2**31:
+        raise TypeError(f"{len(array):,} of its cells have 2 GiB of text or more")
+    data = np.frombuffer(array.buffers()[2] or b"", np.uint8)[start:end]
+    return (offsets - start if start else offsets).astype(np.int32, copy=False), data

@@ -1,0 +1,152 @@
+"""A dataset's files, as inputs for the core."""
+
+import codecs
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from boxps import _core
+from boxps._data import formats
+from boxps._data.fs import globs, paths, remote
+from boxps._data.fs.folder import open_stream
+from boxps._data.fs.paths import Location
+from boxps._data.fs.table_logs import TableFinder
+from boxps._data.input_shard import InputShard
+from boxps._data.schema import MAX_INFERRED_SLOTS, Header, fold
+from boxps._data.settings import LoadMode, ReadSettings
+from boxps._data.sources.header import HEADER_BYTES, read_layout
+from boxps.errors import DataError, StateError
+
+# How far into the first file the slots of a format of pairs are looked for.
+_SLOTS_BYTES = 16 << 20
+
+
+class FileSource:
+    """Globs and folders are looked into anew at each load."""
+
+    def __init__(self, patterns: Sequence[str | Location] | None = None) -> None:
+        self._patterns, self.is_set = patterns or [], patterns is not None
+        # A pipe that has been looked into stays open for the load.
+        self._peeked: dict[Hashable, _core.Input] = {}
+        # A load looks for its files several times, and above them only once.
+        self._tables = TableFinder()
+
+    def format(self) -> str | None:
+        return formats.of_files(self._files())
+
+    def header(self, settings: ReadSettings) -> Header:
+        files = self._files()
+        for file in files:
+            if _is_parquet(file, settings):
+                from boxps._data.sources.parquet import parquet_header
+
+                read = partial(parquet_header, file)
+                return remote.interruptibly(read) if file.site else read()
+            if settings.format in formats.PAIRS:
+                header = _slots_of_pairs(file, self._head(file, _SLOTS_BYTES, settings), settings)
+            else:
+                layout = read_layout(str(file), self._head(file, HEADER_BYTES, settings), settings)
+                header = layout.header if layout else None
+            if header is not None:
+                return header
+        raise DataError(f"there are no records in {files[0] if files else 'an empty file list'}")
+
+    def first_line(self, settings: ReadSettings) -> bytes:
+        files = self._files() if self.is_set else []
+        heads: Iterator[bytes] = (self._head(file, _SLOTS_BYTES, settings) for file in files)
+        return next(filter(None, map(bytes.lstrip, heads)), b"").partition(b"\n")[0]
+
+    def is_empty(self) -> bool:
+        infos = (file.info() for file in (self._files() if self.is_set else []))
+        return all(info and info.stamp and not info.size for info in infos)
+
+    def identify(self, settings: ReadSettings) -> list[tuple[str, int | None]]:
+        sizes = ((file, info.size if (info := file.info()) else None) for file in self._files())
+        return [(file.absolute(), size) for file, size in sizes]
+
+    def inputs(
+        self, settings: ReadSettings, turns: InputShard, mode: LoadMode
+    ) -> list[_core.Input]:
+        inputs, search = [], globs.Search(self._tables)
+        files = self._files(search)
+        search.warn()
+        search.warn_of_tables(files)
+        for number, file in enumerate(files):
+            if _is_parquet(file, settings):
+                from boxps._data.sources.parquet import parquet_input
+
+                inputs.append(parquet_input(file, settings, partial(turns.has, number)))
+            else:
+                inputs.append(self._text(file, settings))
+        self._peeked.clear()
+        self._tables = TableFinder()
+        return inputs
+
+    def _files(self, search: globs.Search | None = None) -> list[Location]:
+        if not self.is_set:
+            raise StateError("the dataset has no files; call set_filelist() first")
+        files, search = [], search or globs.Search(self._tables)
+        for pattern in map(paths.locate, self._patterns):
+            # The core finds a missing text file itself, in the background.
+            is_plain = not (pattern.site or globs.has_wildcard(pattern.path) or pattern.is_folder())
+            is_text = formats.of_file(pattern) != "parquet"
+            try:
+                files += [pattern] if is_plain and is_text else search.files(pattern)
+            except DataError:
+                self._tables = TableFinder()
+                raise
+        return files
+
+    def _text(self, file: Location, settings: ReadSettings) -> _core.Input:
+        if self._peeked and (peeked := self._peeked.pop(_key(file, settings), None)) is not None:
+            return peeked
+        opener = partial(open_stream, file.site, file.path) if file.site else None
+        return _core.Input.text(str(file), opener)
+
+    def _head(self, file: Location, count: int, settings: ReadSettings) -> bytes:
+        """Whole lines from the file's start."""
+        opened = self._text(file, settings)
+        head = opened.peek(count, settings)
+        if settings.pipe_command or ((info := file.info()) is not None and info.stamp is None):
+            self._peeked[_key(file, settings)] = opened
+        whole = head if len(head) < count else head[: head.rfind(b"\n") + 1] or head
+        return whole.removeprefix(codecs.BOM_UTF8)
+
+
+def _key(file: Location, settings: ReadSettings) -> Hashable:
+    """All that the bytes of a file depend on."""
+    return file, (info := file.info()) and info.stamp, settings.pipe_command, settings.encoding
+
+
+def _is_parquet(file: Location, settings: ReadSettings) -> bool:
+    if settings.pipe_command or settings.format not in (*formats.TABLES, "criteo"):
+        return False
+    return (formats.of_file(file) or settings.format) == "parquet"
+
+
+def _slots_of_pairs(file: Location, head: bytes, settings: ReadSettings) -> Header | None:
+    if not head.strip():
+        return None
+    if not (counts := _core.slots_in(str(settings.format), head, MAX_INFERRED_SLOTS)):
+        message = f"{file}: none of its first lines is in the {settings.format} format"
+        raise DataError(message, str(file))
+    widths = {fold(name): count for name, count in counts.items()}
+    return Header(str(file), list(counts), lambda name: [0] * widths.get(fold(name), 1))
+
+
+@dataclass(frozen=True)
+class CsvOpener:
+    """What the core calls with the first lines of each CSV."""
+
+    settings: ReadSettings
+
+    def __call__(self, origin: str, head: bytes) -> tuple[int, bool, bool, int, int, Any]:
+        from boxps._data.sources.delimited import Splitter
+
+        if (layout := read_layout(origin, head, self.settings)) is None:
+            raise DataError(f"{origin}: there is no header in its first lines", origin)
+        settings, names = self.settings, map(fold, layout.header.names)
+        has_no_label = settings.unlabelled and fold(settings.unread_label or "label") not in names
+        split, cells = Splitter(layout, settings), len(layout.header.names)
+        return ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, cells, split

@@ -1,0 +1,246 @@
+"""Arrow streams and dataframes, as batches for the core."""
+
+import math
+import sys
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, islice
+from numbers import Integral, Number
+from typing import Any
+
+import pyarrow as pa
+
+from boxps import _core
+from boxps._data import formats
+from boxps._data.input_shard import InputShard
+from boxps._data.schema import Header
+from boxps._data.settings import LoadMode, ReadSettings
+from boxps._data.sources import arrays, snapshots, tables
+from boxps._data.sources.projection import Pick, pick_columns
+from boxps._digest import digest_of_json
+from boxps.errors import DataError, DataWarning, StateError
+
+_ORIGIN = "the Arrow data"
+_PANDAS_ROWS = 16_384
+# By position, since the ranks need not have the same rows in the same batches.
+_SECTION_ROWS = 16_384
+_IN_MEMORY = ("pyarrow", "polars")
+_COMPARED_BYTES = 4096
+_NESTED = (list, tuple, dict)
+_MAX_NESTING = 32
+
+
+@contextmanager
+def _converting(origin: str = _ORIGIN) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OverflowError) as error:
+        raise DataError(f"{origin}: {error}", _ORIGIN) from None
+
+
+def as_table(data: Any) -> pa.Table:
+    """Of a list of records, a dict of columns, or whatever else pyarrow takes."""
+    if isinstance(data, list) and all(isinstance(record, Mapping) for record in data):
+        # pyarrow's own way would drop the columns that the first record lacks.
+        names = dict.fromkeys(name for record in data for name in record)
+        data = {name: [record.get(name) for record in data] for name in names}
+    if isinstance(data, dict):
+        data = {name: _as_column(name, values) for name, values in data.items()}
+    return pa.table(data)
+
+
+def _as_column(name: str, values: Any) -> Any:
+    # pyarrow would make a record of each letter of a text.
+    if values is None or isinstance(values, str | bytes | Number):
+        raise TypeError(f"the column {name!r} must be a list, with a value for each record")
+    if str(getattr(values, "dtype", "")) == "object" or isinstance(values, list | tuple):
+        _check_nesting(name, values)
+    if not isinstance(values, list | tuple):
+        return values
+    with suppress(pa.ArrowException, OverflowError):
+        return pa.array(values)
+    with _converting(f"{_ORIGIN}, column {name!r}"):
+        return pa.array(_as_logged(values))
+
+
+def _check_nesting(name: str, values: Collection[Any]) -> None:
+    """pyarrow follows lists to any depth, and the process dies when its stack is full."""
+    for _ in range(_MAX_NESTING):
+        if not any(issubclass(kind, _NESTED) for kind in set(map(type, values))):
+            return
+        # By identity, since a list may hold itself.
+        nested = {id(value): value for value in values if isinstance(value, _NESTED)}.values()
+        values = list(chain.from_iterable(v.values() if isinstance(v, dict) else v for v in nested))
+    raise DataError(f"{_ORIGIN}, column {name!r}: it is nested too deeply", _ORIGIN, slot=name)
+
+
+def _as_logged(value: Any) -> Any:
+    """Arrow finds no type for integers from 2^63, nor for text with integers or NaN among it."""
+    if isinstance(value, list | tuple):
+        return [_as_logged(item) for item in value]
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return str(value)
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+class _Stream:
+    def __init__(self, data: Any) -> None:
+        with _converting():
+            is_reader = isinstance(data, pa.RecordBatchReader)
+            reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
+        self.names: list[str] = reader.schema.names
+        self._rest = (batch for batch in reader if batch.num_rows)
+        self._first: list[pa.RecordBatch] = []
+
+    def start(self, position: int) -> pa.Array | None:
+        self._first = self._first or list(islice(self._rest, 1))
+        return self._first[0].column(position) if self._first else None
+
+    def batches(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
+        return (batch.select(positions) for batch in chain(self._first, self._rest))
+
+
+class _Pandas:
+    """Its own stream would convert all rows at once, and columns that are ignored too."""
+
+    def __init__(self, frame: Any) -> None:
+        named = [name for name in frame.index.names if name is not None and name not in frame]
+        self._frame = frame.reset_index(named) if named else frame
+        self.names = [str(name) for name in self._frame.columns]
+
+    def start(self, position: int) -> pa.Array:
+        _check_nesting(self.names[position], self._frame.iloc[: tables.SAMPLE_ROWS, position])
+        return self._convert(position, slice(tables.SAMPLE_ROWS), None)
+
+    def batches(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
+        kinds = {position: self._kind(position) for position in positions}
+        for start in range(0, len(self._frame), _PANDAS_ROWS):
+            rows = slice(start, start + _PANDAS_ROWS)
+            columns = [self._convert(position, rows, kind) for position, kind in kinds.items()]
+            yield pa.record_batch(columns, [self.names[position] for position in positions])
+
+    def _kind(self, position: int) -> pa.DataType | None:
+        """That of a column of objects, which a run of nulls would not tell."""
+        if (column := self._frame.iloc[:, position]).dtype != object:
+            return None
+        _check_nesting(self.names[position], column.to_numpy())
+        with _converting(f"{_ORIGIN}, column {self.names[position]!r}"):
+            return pa.infer_type(column.to_numpy(), from_pandas=True)
+
+    def _convert(self, position: int, rows: slice, kind: pa.DataType | None) -> pa.Array:
+        with _converting(f"{_ORIGIN}, column {self.names[position]!r}"):
+            array = pa.array(self._frame.iloc[rows, position], kind, from_pandas=True)
+        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _first_bytes(data: Any) -> list[bytes] | None:
+    """Enough of a table's memory to tell that it has been refilled."""
+    if not isinstance(data, pa.Table):
+        return None
+    chunks = (chunk for column in data.columns for chunk in column.chunks[:1])
+    return [bytes(buffer[:_COMPARED_BYTES]) for one in chunks for buffer in one.buffers() if buffer]
+
+
+class ArrowSource:
+    """Anything with `__arrow_c_stream__`, such as a dataframe."""
+
+    is_set = True
+
+    def __init__(self, data: Any) -> None:
+        self._data = as_table(data) if isinstance(data, dict) else data
+        self._is_pandas = hasattr(data, "iloc") and hasattr(data, "columns")
+        if not (self._is_pandas or hasattr(self._data, "__arrow_c_stream__")):
+            raise TypeError(
+                f"data must be an Arrow table or stream, or a dataframe, not {type(data).__name__}"
+            )
+        # What has no length is taken to be readable only once.
+        self._once: _Stream | None = None if hasattr(self._data, "__len__") else _Stream(self._data)
+        self._is_spent = False
+        # Anything else may compute its batches as they are asked for.
+        library = type(self._data).__module__.partition(".")[0]
+        self._is_in_memory = not self._once and (self._is_pandas or library in _IN_MEMORY)
+        self._first_bytes = _first_bytes(self._data)
+
+    def format(self) -> str:
+        return "parquet"
+
+    def header(self, settings: ReadSettings) -> Header:
+        table = self._open(settings)
+        return tables.header_of(_ORIGIN, table.names, table.start)
+
+    def first_line(self, settings: ReadSettings) -> bytes:
+        return b""
+
+    def is_empty(self) -> bool:
+        return self._once is None and not len(self._data)
+
+    def identify(self, settings: ReadSettings) -> list[tuple[str, int | None]]:
+        """It is known by its length and its first rows."""
+        table, _, positions = self._pick(settings)
+        columns = [column for at in positions if (column := table.start(at)) is not None]
+        if not any(map(len, columns)):
+            return []
+        start = digest_of_json([column[: tables.SAMPLE_ROWS].to_pylist() for column in columns])
+        return [(f"{_ORIGIN} {start}", 1 if self._once else len(self._data))]
+
+    def inputs(
+        self, settings: ReadSettings, turns: InputShard, mode: LoadMode
+    ) -> list[_core.Input]:
+        self._warn_if_refilled()
+        read = partial(self._pieces, settings, turns)
+        pieces = read()
+        self._is_spent = self._once is not None
+        if mode == "preload" and self._once is None:
+            pieces = snapshots.snapshot(pieces, math.inf, read)
+        elif not self._is_in_memory:
+            # A stream may fill the same arrays for its next batch.
+            pieces = map(snapshots.copied, pieces)
+        elif mode == "passes":
+            pieces = snapshots.snapshot(pieces, snapshots.STREAM_BYTES, read)
+        return [tables.as_input(_ORIGIN, pieces)]
+
+    def _warn_if_refilled(self) -> None:
+        """Later loads are meant to see new values, but for the first that may be a mistake."""
+        at_first, self._first_bytes = self._first_bytes, None
+        if at_first is not None and at_first != _first_bytes(self._data):
+            doubt = (
+                "the arrays have changed since set_arrow(), and are loaded as they are now; to "
+                "load what they held then, give it copies"
+            )
+            warnings.warn(doubt, DataWarning, stacklevel=1)
+
+    def _pieces(self, settings: ReadSettings, turns: InputShard) -> Iterator[tables.Piece]:
+        table, picks, positions = self._pick(settings)
+        section_rows = _SECTION_ROWS if turns.ranks > 1 else sys.maxsize
+
+        def slices() -> Iterator[tables.Piece]:
+            yield 0, arrays.EMPTY if turns.has(0, 0) else None
+            done = 0
+            for batch in table.batches(positions):
+                # A slice counts all of its parent's buffers, so this may be far too few.
+                size = max(tables.batch_rows(batch.num_rows, batch.get_total_buffer_size()), 1024)
+                while batch.num_rows:
+                    section, within = divmod(done, section_rows)
+                    rows = batch.slice(0, min(size, section_rows - within))
+                    batch, done = batch.slice(rows.num_rows), done + rows.num_rows
+                    is_own = turns.has(0, section)
+                    yield (
+                        section,
+                        arrays.to_batch(rows, table.names, picks, _ORIGIN) if is_own else None,
+                    )
+
+        return slices()
+
+    def _pick(self, settings: ReadSettings) -> tuple[_Stream | _Pandas, list[Pick], list[int]]:
+        table = self._open(settings)
+        picks = pick_columns(settings, tables.header_of(_ORIGIN, table.names, table.start))
+        return table, picks, sorted({pick.position for pick in picks if pick.position is not None})
+
+    def _open(self, settings: ReadSettings) -> _Stream | _Pandas:
+        if settings.format not in (*formats.TABLES, "criteo") or settings.pipe_command:
+            raise ValueError("Arrow data has columns, so it takes no text format or pipe command")
+        if self._is_spent:
+            raise StateError("a stream can be read only once; call set_arrow() with a new one")
+        return _Pandas(self._data) if self._is_pandas else self._once or _Stream(self._data)

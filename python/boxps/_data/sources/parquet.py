@@ -1,0 +1,118 @@
+"""Parquet files, as batches for the core."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from boxps import _core
+from boxps._data.fs.paths import Location
+from boxps._data.schema import Header
+from boxps._data.settings import ReadSettings
+from boxps._data.sources import arrays, tables
+from boxps._data.sources.projection import pick_columns
+from boxps.errors import DataError
+
+_COLUMN_BUFFER_BYTES = 256 << 10
+# Writers' usual limit.
+_DICTIONARY_BYTES = 1 << 20
+
+
+@contextmanager
+def _open_parquet(file: Location) -> Iterator[Callable[..., Any]]:
+    """Gives what makes a `ParquetFile` of it."""
+    with ExitStack() as stack:
+        if file.site is not None:
+            files = stack.enter_context(file.site.reach(file.path))
+            source = stack.enter_context(files.open_input_file(file.site.inside(file.path)))
+        elif (info := file.info()) is not None and info.stamp is None:
+            raise DataError(
+                f"{file}: Parquet is read from its end, so it cannot be a pipe", str(file)
+            )
+        else:
+            source = stack.enter_context(pa.OSFile(file.path))
+        try:
+            # A local file is read in small pieces, and a remote one a row group at a time.
+            yield partial(
+                pq.ParquetFile,
+                source,
+                buffer_size=0 if file.site else _COLUMN_BUFFER_BYTES,
+                pre_buffer=file.site is not None,
+                page_checksum_verification=True,
+            )
+        except (OSError, UnicodeError, pa.ArrowException) as error:
+            cause = (file.site.scrub(str(error)) if file.site else str(error)).strip()
+            message = f"{file}: it is cut short, damaged or not Parquet, or cannot be read: {cause}"
+            raise DataError(message, str(file)) from None
+
+
+def parquet_header(file: Location) -> Header:
+    def start(position: int) -> pa.Array | None:
+        if pa.types.is_primitive(schema.types[position]):
+            return None
+        with _open_parquet(file) as parquet:
+            batches = parquet().iter_batches(tables.SAMPLE_ROWS, columns=[schema.names[position]])
+            return next((batch[0] for batch in batches), None)
+
+    with _open_parquet(file) as parquet:
+        schema = parquet().schema_arrow
+    return tables.header_of(str(file), schema.names, start)
+
+
+def parquet_input(
+    file: Location, settings: ReadSettings, is_own: Callable[[int], bool]
+) -> _core.Input:
+    """Each row group is a section."""
+
+    def batches() -> Iterator[tables.Piece]:
+        with _open_parquet(file) as parquet:
+            whole, rows = parquet(), 0
+            header = tables.header_of(str(file), whole.schema_arrow.names, lambda _: None)
+            picks, metadata = pick_columns(settings, header), whole.metadata
+            wanted = list({header.names[p.position] for p in picks if p.position is not None})
+            yield 0, arrays.EMPTY if is_own(0) else None
+            for number in range(metadata.num_row_groups):
+                group = metadata.row_group(number)
+                if not is_own(number):
+                    rows += group.num_rows
+                    yield number, None
+                    continue
+                size, coded = _plan(file, group, set(wanted))
+                reader = parquet(metadata=metadata, read_dictionary=coded)
+                yield number, arrays.EMPTY
+                for batch in reader.iter_batches(size, [number], wanted, settings.threads != 1):
+                    rows += batch.num_rows
+                    yield number, arrays.to_batch(batch, header.names, picks, header.origin)
+            if rows != metadata.num_rows:
+                raise pa.ArrowInvalid(f"it has {rows} of its {metadata.num_rows} rows")
+
+    return tables.as_input(str(file), batches())
+
+
+def _plan(file: Location, group: Any, wanted: set[str]) -> tuple[int, list[str]]:
+    """The rows in a batch of this row group, and the columns to read as dictionaries."""
+    size, coded = 0, []
+    for chunk in map(group.column, range(group.num_columns)):
+        # A list's values are two levels down.
+        name = path if (path := chunk.path_in_schema) in wanted else path.rsplit(".", 2)[0]
+        if name not in wanted:
+            continue
+        if chunk.num_values > _core.MAX_VALUES * group.num_rows:
+            cause = f"a list has more than the limit of {_core.MAX_VALUES} values"
+            raise DataError(f"{file}, column {name!r}: {cause}", str(file), slot=name)
+        size += max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+        coded += [path] if _is_dictionary(chunk) and path == name else []
+    return tables.batch_rows(group.num_rows, size), coded
+
+
+def _is_dictionary(chunk: Any) -> bool:
+    """Whether a row group has a column's texts as indices. Written out, each takes over 4 bytes."""
+    return bool(
+        chunk.physical_type == "BYTE_ARRAY"
+        and chunk.has_dictionary_page
+        and chunk.total_uncompressed_size < _DICTIONARY_BYTES + 3 * chunk.num_values
+        and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
+    )

@@ -1,0 +1,157 @@
+//! Messages of any size, and how an error on one rank becomes an error on all.
+//!
+//! A round begins with a header of fixed size. So a rank that has failed can leave its work at any
+//! point, and its error answers whichever round the others are in.
+
+use bytemuck::Pod;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Ranks;
+use super::failure::Failure;
+use crate::error::{Error, Result};
+use crate::runtime::buffer::Shared;
+
+const HEADER_WORDS: usize = 4;
+
+const HAS_FAILED: u32 = 1;
+const IS_DONE: u32 = 2;
+/// It sends something, to whatever rank.
+const HAS_BODY: u32 = 4;
+
+/// What each rank has sent to this one.
+pub struct Parcels {
+    words: Shared<u32>,
+    headers: Vec<Header>,
+}
+
+struct Header {
+    tag: u32,
+    flags: u32,
+    bytes: usize,
+}
+
+fn padded_words(bytes: usize) -> usize {
+    2 * bytes.div_ceil(8)
+}
+
+fn tag_of(what: &str) -> u32 {
+    xxh3_64(what.as_bytes()) as u32
+}
+
+fn garbled(cause: impl std::fmt::Display) -> Error {
+    Error::Rank(format!("a message between ranks is garbled, as if their versions differ: {cause}"))
+}
+
+/// The values in a parcel, or in a part of one that begins at a multiple of their size.
+pub fn cast<T: Pod>(bytes: &[u8]) -> Result<&[T]> {
+    if bytes.is_empty() { Ok(&[]) } else { bytemuck::try_cast_slice(bytes).map_err(garbled) }
+}
+
+impl Parcels {
+    /// By rank.
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        self.headers.iter().scan(&*self.words, |rest, header| {
+            let words = rest.split_off(..padded_words(header.bytes))?;
+            Some(&bytemuck::cast_slice(words)[..header.bytes])
+        })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        self.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
+    }
+
+    fn check(&self, what: &str) -> Result<()> {
+        let failed = self
+            .headers
+            .iter()
+            .zip(self.iter())
+            .filter(|(header, _)| header.flags & HAS_FAILED != 0);
+        let failures = failed.map(|(_, bytes)| serde_json::from_slice(bytes).map_err(garbled));
+        let failures = failures.collect::<Result<Vec<Failure>>>()?;
+        if let Some(failure) = failures.into_iter().min_by_key(Failure::is_cancel) {
+            return Err(failure.into());
+        }
+        match self.headers.iter().position(|header| header.tag != tag_of(what)) {
+            Some(rank) => Err(Error::Rank(format!(
+                "the ranks are out of step: this one is in {what}, and rank {rank} is not; every \
+                 rank must make the same calls"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Ranks {
+    /// Runs `work`, which may exchange messages. If it fails on any rank, it fails on all.
+    pub fn together<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = work();
+        if self.is_alone() {
+            return outcome;
+        }
+        let (what, failure) = (format!("the end of {what}"), outcome.as_ref().err());
+        let flags = IS_DONE | if failure.is_some() { HAS_FAILED } else { 0 };
+        let report = failure.map(|error| serde_json::to_vec(&Failure::new(error, self.rank)));
+        let report = report.and_then(Result::ok).unwrap_or_default();
+        let verdict = loop {
+            match self.round(&what, flags, &vec![&report; self.count]) {
+                Ok(parcels) if parcels.headers.iter().any(|other| other.flags & IS_DONE == 0) => {}
+                last => break last.and_then(|parcels| parcels.check(&what)),
+            }
+        };
+        outcome.and_then(|value| verdict.map(|()| value))
+    }
+
+    /// Sends each rank its part. This and the calls below belong inside [`Self::together`].
+    pub fn exchange(&self, what: &str, parts: &[impl AsRef<[u8]>]) -> Result<Parcels> {
+        let parcels = self.round(what, 0, parts)?;
+        parcels.check(what).map(|()| parcels)
+    }
+
+    /// Every rank's value.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, what: &str, own: T) -> Result<Vec<T>> {
+        if self.is_alone() {
+            return Ok(vec![own]);
+        }
+        let text = serde_json::to_vec(&own).map_err(garbled)?;
+        self.exchange(what, &vec![&text; self.count])?.parse()
+    }
+
+    /// What `make` gives on the first rank, which alone calls it.
+    pub fn decide<T: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let made: Vec<T> = self.is_first().then(make).into_iter().collect::<Result<_>>()?;
+        self.gather(what, made)?.swap_remove(0).pop().ok_or_else(|| garbled("it is empty"))
+    }
+
+    fn round(&self, what: &str, flags: u32, parts: &[impl AsRef<[u8]>]) -> Result<Parcels> {
+        let sizes: Vec<_> = parts.iter().map(|part| part.as_ref().len()).collect();
+        let flags = flags | if sizes.iter().any(|&bytes| bytes > 0) { HAS_BODY } else { 0 };
+        let header =
+            |&bytes: &usize| [tag_of(what), flags, bytes as u32, ((bytes as u64) >> 32) as u32];
+        let fixed = vec![HEADER_WORDS; self.count];
+        let words =
+            self.all_to_all(what, sizes.iter().flat_map(header).collect(), &fixed, &fixed)?;
+        let headers = words.as_chunks().0.iter().map(|&[tag, flags, low, high]| Header {
+            tag,
+            flags,
+            bytes: (u64::from(high) << 32 | u64::from(low)) as usize,
+        });
+        let headers: Vec<_> = headers.collect();
+        if headers.iter().all(|header| header.flags & HAS_BODY == 0) {
+            return Ok(Parcels { words, headers });
+        }
+        let sent: Vec<_> = sizes.into_iter().map(padded_words).collect();
+        let expected: Vec<_> = headers.iter().map(|header| padded_words(header.bytes)).collect();
+        let (mut words, mut start) = (vec![0; sent.iter().sum()], 0);
+        for (part, len) in parts.iter().map(AsRef::as_ref).zip(&sent) {
+            bytemuck::cast_slice_mut(&mut words[start..])[..part.len()].copy_from_slice(part);
+            start += len;
+        }
+        Ok(Parcels { words: self.all_to_all(what, words, &sent, &expected)?, headers })
+    }
+}

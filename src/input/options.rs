@@ -1,0 +1,81 @@
+//! A reader's settings.
+
+use super::criteo::Criteo;
+use super::{
+    Bookmark, CellOptions, CsvOpener, Notation, Schema, SchemaOptions, Slot, Transform, Transport,
+};
+use crate::distributed::Ranks;
+use crate::error::Result;
+use crate::simd::Simd;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    MultiSlot,
+    Criteo,
+    Pairs(Notation),
+    /// Named columns: CSV, or batches.
+    Table,
+}
+
+#[derive(Clone)]
+pub struct ReadOptions {
+    pub format: Format,
+    /// Criteo's columns are known, so there an empty list means all of them.
+    pub slots: Vec<Slot>,
+    pub schema: SchemaOptions,
+    pub drop_padding: bool,
+    pub cells: CellOptions,
+    /// In a format of pairs, whether a slot that is not declared is a fault.
+    pub has_all_slots: bool,
+    pub csv: Option<CsvOpener>,
+    pub skip_bad_lines: bool,
+    /// The most that may be skipped, of all lines so far.
+    pub max_bad_share: f64,
+    /// The text that a thread parses at once. With its records it should fit the L2 cache.
+    pub chunk_bytes: usize,
+    /// The most threads that parse at once.
+    pub threads: usize,
+    pub simd: Simd,
+    pub transport: Transport,
+    pub transform: Option<Transform>,
+    /// Where to begin. Only a reader that is given one makes bookmarks that can be checked.
+    pub start: Option<Bookmark>,
+    pub ranks: Ranks,
+    /// Whether all ranks have the same inputs. If not, each reads all of its own.
+    pub is_shared: bool,
+}
+
+impl ReadOptions {
+    pub fn new(format: Format, slots: Vec<Slot>) -> Self {
+        Self {
+            format,
+            slots,
+            schema: SchemaOptions::default(),
+            drop_padding: true,
+            cells: CellOptions::default(),
+            has_all_slots: false,
+            csv: None,
+            skip_bad_lines: false,
+            max_bad_share: 1.0,
+            chunk_bytes: 256 << 10,
+            threads: usize::MAX,
+            simd: Simd::fastest(),
+            transport: Transport::default(),
+            transform: None,
+            start: None,
+            ranks: Ranks::default(),
+            is_shared: true,
+        }
+    }
+
+    pub fn schema(&self) -> Result<Schema> {
+        let mut slots = match self.format {
+            Format::Criteo if self.slots.is_empty() => Criteo::slots(),
+            _ => self.slots.clone(),
+        };
+        if self.format == Format::Criteo {
+            Criteo::mark_integers(&mut slots);
+        }
+        Schema::new(slots, self.schema.clone())
+    }
+}
