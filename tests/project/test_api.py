@@ -21,7 +21,7 @@ from boxps._cli import make_parser
 pytestmark = pytest.mark.cpu_only
 
 LISTING = Path(__file__).parents[1] / "api.txt"
-PAGE = Path(__file__).parents[2] / "docs" / "api.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "public-names.md"
 PROTOCOLS = {"__call__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__"}
 
 

@@ -18,10 +18,12 @@ from helpers import run_python
 ROOT = Path(__file__).parents[2]
 # Each page's blocks, as their language and their text.
 PAGES = {
-    page.name: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    page.relative_to(ROOT).as_posix(): re.findall(
+        r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
-TUTORIAL = PAGES.pop("tutorial.md")
+TUTORIAL = PAGES.pop("docs/guide/tutorial.md")
 
 
 def written_in(language):
@@ -57,7 +59,7 @@ def test_the_command_lines_are_accepted(tmp_path, monkeypatch):
 @pytest.mark.cpu_only
 def test_the_flags_that_the_prose_names_exist():
     listing = (ROOT / "tests" / "api.txt").read_text()
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     # The other two also describe the benchmarks and the build.
     texts = [page.read_text() for page in pages if page.stem not in ("performance", "development")]
     named = set(re.findall(r"`(?:boxps [^`]*)?(--[\w-]+)", "".join(texts)))
