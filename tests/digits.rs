@@ -1,4 +1,4 @@
-//! The readers of numbers, on every instruction set, against the standard library's.
+//! The number parsers, on every instruction set, against the standard library's.
 
 use boxps::simd::{Kernel, Lanes, Simd};
 use proptest::prelude::*;
@@ -14,9 +14,10 @@ impl Kernel for Read<'_> {
     }
 }
 
-/// What each instruction set makes of a token, if it finds that it ends at the space.
+/// Each instruction set's parse of a token, or `None` unless it consumed the whole token.
 fn readings(token: &str, rest: &str) -> impl Iterator<Item = (Option<u64>, Option<u32>)> {
-    let (text, len) = (format!("{token} {rest:0<32}"), token.len());
+    let text = format!("{token} {rest:0<32}");
+    let len = token.len();
     Simd::available().into_iter().map(move |simd| {
         let window = text.as_bytes().first_chunk().unwrap();
         let (integer, float) = simd.run(Read(window));

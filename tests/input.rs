@@ -164,22 +164,24 @@ fn read_all(paths: Vec<PathBuf>, options: ReadOptions) -> Result<Records> {
 /// A pass's records and how many lines it has skipped, or the error that has ended the passes.
 type Outcome = std::result::Result<(Vec<Record>, u64), String>;
 
-/// Also gives the bookmark after the first pass.
+/// Reads every pass. Also returns the bookmark after the first.
 fn passes(
     paths: &[PathBuf],
     options: ReadOptions,
     limit: usize,
 ) -> (Vec<Outcome>, Option<Bookmark>) {
-    let (ranks, pool) = (options.ranks.clone(), Pool::new(2).unwrap());
+    let ranks = options.ranks.clone();
+    let pool = Pool::new(2).unwrap();
     let mut reader = Reader::new(paths.iter().map(Input::local).collect(), options).unwrap();
-    let (mut passes, mut bookmark) = (Vec::new(), None);
+    let mut passes = Vec::new();
+    let mut bookmark = None;
     loop {
         let read = || {
             let records = reader.read(Some(limit), None, &pool, &Cancel::default())?;
             bookmark.get_or_insert(records.end);
             let parts = ranks.gather("the records", unpack(&records))?;
-            let in_turn = (0..).map_while(|n| parts[n % parts.len()].get(n / parts.len()));
-            let all: Vec<_> = in_turn.cloned().collect();
+            let round_robin = (0..).map_while(|n| parts[n % parts.len()].get(n / parts.len()));
+            let all: Vec<_> = round_robin.cloned().collect();
             assert_eq!(all.len(), parts.concat().len());
             Ok((all, records.skipped.count))
         };
@@ -215,9 +217,11 @@ proptest! {
         let defaults = ReadOptions::new(Format::MultiSlot, slots());
         let options = ReadOptions { chunk_bytes, skip_bad_lines, ..defaults };
         let inputs = paths.iter().map(Input::local).collect();
-        let (mut reader, pool) = (Reader::new(inputs, options)?, Pool::new(threads)?);
+        let mut reader = Reader::new(inputs, options)?;
+        let pool = Pool::new(threads)?;
         loop {
-            let (mut good, mut bad) = (Vec::new(), Vec::new());
+            let mut good = Vec::new();
+            let mut bad = Vec::new();
             while good.len() < limit && let Some(line) = lines.next() {
                 line.map_or_else(|place| bad.push(place), |record| good.push(record));
             }
@@ -251,7 +255,8 @@ proptest! {
         skip_bad_lines: bool,
     ) {
         let folder = TempDir::new()?;
-        let (paths, defaults) = (write(&folder, &files), ReadOptions::new(Format::MultiSlot, slots()));
+        let paths = write(&folder, &files);
+        let defaults = ReadOptions::new(Format::MultiSlot, slots());
         let options = ReadOptions { chunk_bytes, skip_bad_lines, ..defaults };
         let from = |start, ranks| {
             passes(&paths, ReadOptions { start: Some(start), ranks, ..options.clone() }, limit)
@@ -328,7 +333,7 @@ fn csv_lines_that_each_close_a_quote_and_open_another_take_linear_time() {
         let mut text = ("5\",\"x\n".repeat(50_000) + end).into_bytes();
         let start = Instant::now();
         let (rows, ..) = file.find_rows(&mut text, is_last, usize::MAX);
-        assert_eq!(rows.iter().filter(|row| row.fault.is_some()).count(), 50_000);
+        assert_eq!(rows.iter().filter(|row| row.error.is_some()).count(), 50_000);
         assert!(start.elapsed() < Duration::from_secs(5), "it should take milliseconds");
     }
 }
@@ -339,7 +344,8 @@ fn read_pipe(cancel: &Cancel, write: impl FnOnce(File) + Send) -> Result<Records
     let path = folder.path().join("pipe");
     assert!(Command::new("mkfifo").arg(&path).status().unwrap().success());
     let options = ReadOptions::new(Format::MultiSlot, vec![Slot::keys("a")]);
-    let (mut reader, pool) = (Reader::new(vec![Input::local(&path)], options)?, Pool::new(1)?);
+    let mut reader = Reader::new(vec![Input::local(&path)], options)?;
+    let pool = Pool::new(1)?;
     thread::scope(|scope| {
         scope.spawn(|| write(File::create(&path).unwrap()));
         reader.read(None, None, &pool, cancel)

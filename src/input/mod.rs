@@ -1,58 +1,40 @@
-//! Bytes to columnar records. Nothing here knows of tables.
+//! Reads files into the columnar [`Records`] of a pass. Nothing here knows of embedding tables.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `io` | Bytes to lines: pipe commands, decompression, text encodings |
+//! | `formats` | Lines or Arrow batches to records. **A new format goes here** |
+//! | `records` | The schema, the columns in memory, and their shuffles |
+//! | `sharding` | Which rank parses what, and how records move between ranks |
+//! | `reader` | Drives those four. Start at [`Reader::read`] |
+//! | `options` | The reader's settings |
 
-mod arrays;
-mod bookmark;
-mod cells;
-mod chunk;
-mod column;
-mod columns;
-mod command;
-mod compression;
-mod criteo;
-mod csv;
-mod deal;
-mod decoding;
-mod donors;
-mod file;
-mod intake;
-mod keys;
-mod multislot;
-mod number;
+mod formats;
+mod io;
 mod options;
-mod order;
-mod origins;
-mod output;
-mod pairs;
-mod parsing;
-mod plain;
-mod prefix;
-mod rank_offset;
 mod reader;
 mod records;
-mod relay;
-mod schema;
-mod sections;
-mod slot_data;
-mod source;
+mod sharding;
 
-pub use arrays::{Array, SourceBatch, SourceColumn};
-pub use bookmark::Bookmark;
-pub use cells::CellOptions;
-pub use chunk::MAX_VALUES;
-pub use column::{Column, Selection};
-pub use compression::{Codec, Decompressor};
-pub use csv::{CsvFile, CsvOpener};
-pub use deal::scatter;
-pub use donors::{Donors, Reservoirs};
-pub use file::{Bytes, Transport};
-pub use intake::{Ending, Input};
-pub use keys::KeySpace;
-pub use options::{Format, ReadOptions};
-pub use order::{Grouping, Order};
-pub use origins::{Location, Origins};
-pub use pairs::Notation;
-pub use rank_offset::RankRule;
+pub use formats::Format;
+pub use formats::arrays::{Array, SourceBatch, SourceColumn};
+pub use formats::cells::CellOptions;
+pub use formats::csv::{CsvFile, CsvOpener};
+pub use formats::pairs::Notation;
+pub use io::compression::{Codec, Decompressor};
+pub use io::file::{Bytes, Transport};
+pub use options::ReadOptions;
 pub use reader::Reader;
+pub use reader::source::{Ending, Input};
+pub use records::bookmark::Bookmark;
+pub use records::chunk::MAX_VALUES;
+pub use records::column::{Column, Selection};
+pub use records::donors::{Donors, Reservoirs};
+pub use records::keys::KeySpace;
+pub use records::order::{Grouping, Order};
+pub use records::origins::{Location, Origins};
+pub use records::rank_offset::RankRule;
+pub use records::schema::{DataType, Place, Prefix, Schema, SchemaOptions, Slot};
+pub use records::slot_data::{SlotData, Transform, Values};
 pub use records::{Records, Skipped};
-pub use schema::{DataType, Place, Prefix, Schema, SchemaOptions, Slot};
-pub use slot_data::{SlotData, Transform, Values};
+pub use sharding::redistribute::scatter;

@@ -1,21 +1,12 @@
 //! A reader's settings.
 
-use super::criteo::Criteo;
+use super::formats::criteo::Criteo;
 use super::{
-    Bookmark, CellOptions, CsvOpener, Notation, Schema, SchemaOptions, Slot, Transform, Transport,
+    Bookmark, CellOptions, CsvOpener, Format, Schema, SchemaOptions, Slot, Transform, Transport,
 };
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::simd::Simd;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    MultiSlot,
-    Criteo,
-    Pairs(Notation),
-    /// Named columns: CSV, or batches.
-    Table,
-}
 
 #[derive(Clone)]
 pub struct ReadOptions {
@@ -25,20 +16,20 @@ pub struct ReadOptions {
     pub schema: SchemaOptions,
     pub drop_padding: bool,
     pub cells: CellOptions,
-    /// In a format of pairs, whether a slot that is not declared is a fault.
+    /// In a [`Format::Pairs`], whether an undeclared slot is an error.
     pub has_all_slots: bool,
     pub csv: Option<CsvOpener>,
     pub skip_bad_lines: bool,
-    /// The most that may be skipped, of all lines so far.
+    /// The largest fraction of the lines so far that may be skipped.
     pub max_bad_share: f64,
-    /// The text that a thread parses at once. With its records it should fit the L2 cache.
+    /// How much text a thread parses at once. With its records it should fit the L2 cache.
     pub chunk_bytes: usize,
     /// The most threads that parse at once.
     pub threads: usize,
     pub simd: Simd,
     pub transport: Transport,
     pub transform: Option<Transform>,
-    /// Where to begin. Only a reader that is given one makes bookmarks that can be checked.
+    /// Where to resume. Bookmarks get a digest only if this is set.
     pub start: Option<Bookmark>,
     pub ranks: Ranks,
     /// Whether all ranks have the same inputs. If not, each reads all of its own.

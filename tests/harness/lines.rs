@@ -3,19 +3,19 @@
 use boxps::input::{Format, Notation, Prefix, ReadOptions, Slot};
 use boxps::simd::Simd;
 
-use super::{Dice, Division, Parsed, Record, bits, floats, key, plain, widened};
+use super::{Chunking, Dice, Parsed, Record, bits, floats, key, plain, widened};
 
 fn check(dice: &mut Dice, options: &ReadOptions, line: impl FnMut(&mut Dice) -> (String, Record)) {
-    let division = Division::new(dice);
+    let chunking = Chunking::new(dice);
     let (mut text, records) = dice.lines(line);
     text.truncate(text.len().saturating_sub(dice.below(2)));
-    assert_eq!(division.read(plain(&text), options, false).unwrap(), Parsed::clean(records));
+    assert_eq!(chunking.read(plain(&text), options, false).unwrap(), Parsed::clean(records));
 
     let text = dice.ruin(text);
     // A vote among the first chunk's lines says whether there are labels, and damage can swing it.
     let parsed = match options.format == Format::Criteo && options.slots[0].name != "label" {
-        true => division.read(plain(&text), options, true).unwrap(),
-        false => division.read_and_compare(|| plain(&text), options),
+        true => chunking.read(plain(&text), options, true).unwrap(),
+        false => chunking.read_and_compare(|| plain(&text), options),
     };
     let has_comments = matches!(options.format, Format::Pairs(Notation::Libsvm | Notation::Libffm));
     let end = if text.contains(&b'\n') { b'\n' } else { b'\r' };
@@ -43,14 +43,17 @@ pub fn multislot(bytes: &[u8]) {
     ];
     let mut options = ReadOptions::new(Format::MultiSlot, slots);
     let prefix = Prefix { ins_id: dice.flag(), content: dice.flag(), logkey: dice.flag() };
-    (options.schema.prefix, options.drop_padding) = (prefix, dice.flag());
+    options.schema.prefix = prefix;
+    options.drop_padding = dice.flag();
     options.schema.omitted.extend(dice.flag().then(|| "keys".into()));
     options.cells.label = dice.flag().then(|| "label".into());
     options.simd = dice.pick(&Simd::available());
     let keeps_zero = !options.drop_padding;
     check(dice, &options, |dice| {
         let (id, content) = (dice.id().0, dice.id().0);
-        let (search, cmatch, rank) = (dice.integer(), dice.below(4096) as u64, dice.byte().into());
+        let search = dice.integer();
+        let cmatch = dice.below(4096) as u64;
+        let rank = dice.byte().into();
         let logkey = format!("00000000000{cmatch:03x}{rank:02X}{search:016x}");
         let parts = [(prefix.ins_id, &id), (prefix.content, &content), (prefix.logkey, &logkey)];
         let mut fields: Vec<_> =
@@ -64,7 +67,8 @@ pub fn multislot(bytes: &[u8]) {
 
         let label = [f32::from(dice.flag())];
         let mut pairs = dice.several(3, |dice| (dice.integer(), dice.float()));
-        let (mut keys, mut floats) = (dice.several(3, Dice::integer), dice.several(2, Dice::float));
+        let mut keys = dice.several(3, Dice::integer);
+        let mut floats = dice.several(2, Dice::float);
         let (weighted, weights): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
         fields.extend([counted(&label), counted(&weights), counted(&weighted), counted(&keys)]);
         fields.extend([counted(&[&id]), counted(&floats)]);
@@ -99,7 +103,9 @@ pub fn criteo(bytes: &[u8]) {
             value @ 0..=2 => (value.to_string(), value.to_string()),
             value => (value.to_string(), format!("log2:{}", value.ilog2())),
         };
-        let (label, i1, i13) = (dice.below(2), integer(dice), integer(dice));
+        let label = dice.below(2);
+        let i1 = integer(dice);
+        let i13 = integer(dice);
         let c1 = format!("{:08x}", dice.integer() as u32);
         let c26 = if dice.flag() { dice.id() } else { Default::default() };
         let mut fields = vec![String::new(); 40];
@@ -124,7 +130,8 @@ pub fn pairs(bytes: &[u8]) {
         Slot::keys("other"),
     ];
     let mut options = ReadOptions::new(Format::Pairs(notation), slots);
-    (options.drop_padding, options.has_all_slots) = (dice.flag(), dice.flag());
+    options.drop_padding = dice.flag();
+    options.has_all_slots = dice.flag();
     options.cells.label = Some("label".into());
     check(dice, &options, |dice| {
         let (label, spelled) = dice.pick(&[(0.0, "0"), (1.0, "1"), (0.0, "-1"), (1.0, "+1")]);
@@ -135,7 +142,9 @@ pub fn pairs(bytes: &[u8]) {
             _ => format!("{spelled}{}", dice.pick(&["", " qid:3"])),
         };
         for _ in 0..dice.below(5) {
-            let ((id, text), number, weight) = (dice.id(), dice.integer(), dice.float());
+            let (id, text) = dice.id();
+            let number = dice.integer();
+            let weight = dice.float();
             let is_other = notation != Libsvm && dice.flag();
             let name = if is_other { "other" } else { dice.pick(&["features", "FEATURES"]) };
             line += dice.pick(&[" ", "\t "]);

@@ -22,11 +22,12 @@ pub use stored::{manifest, paddle};
 pub use tables::{columns, csv};
 pub use transport::transport;
 
-/// What parsers treat specially, between bars.
-const SPLINTERS: &str = "\n|\r|\r\n|\t| |\x0c|\n\x0c\n|\0|\u{feff}|\"|\"\"|,\"| \"|,|;|:|#|qid:|-|+|.|e|0|1|\
+/// Tokens that parsers treat specially, separated by bars.
+const SPECIAL_TOKENS: &str = "\n|\r|\r\n|\t| |\x0c|\n\x0c\n|\0|\u{feff}|\"|\"\"|,\"| \"|,|;|:|#|qid:|-|+|.|e|0|1|\
                          .0|nan|inf|1e39|1048577|4294967296|18446744073709551616|-9223372036854775809";
 
-/// Makes choices from bytes, and takes the first of each once they run out.
+/// A source of random choices that consumes the fuzzer's bytes. Once they run out, it always takes
+/// the first option.
 struct Dice<'a>(&'a [u8]);
 
 impl Dice<'_> {
@@ -51,12 +52,12 @@ impl Dice<'_> {
         (0..self.below(most + 1)).map(|_| make(self)).collect()
     }
 
-    /// Of any number of digits, and often 0.
+    /// An integer of any number of digits, and often 0.
     fn integer(&mut self) -> u64 {
         xxh3_64(&[self.byte()]).checked_shr(self.below(72) as u32).unwrap_or(0)
     }
 
-    /// Exact in a few decimal digits.
+    /// A float that a few decimal digits represent exactly.
     fn float(&mut self) -> f32 {
         f32::from(self.byte().cast_signed()) / 8.0
     }
@@ -73,7 +74,8 @@ impl Dice<'_> {
         }
     }
 
-    /// Lines with every kind of ending and blank ones between them, and what each stands for.
+    /// Lines with every kind of ending and blank ones between them, and each line's expected
+    /// result.
     fn lines<T>(&mut self, mut line: impl FnMut(&mut Self) -> (String, T)) -> (Vec<u8>, Vec<T>) {
         let ended = |dice: &mut Self| {
             let (text, meaning) = line(dice);
@@ -84,13 +86,13 @@ impl Dice<'_> {
     }
 
     fn damage(&mut self, mut text: Vec<u8>) -> Vec<u8> {
-        let splinters: Vec<_> = SPLINTERS.split('|').collect();
+        let tokens: Vec<_> = SPECIAL_TOKENS.split('|').collect();
         for _ in 0..self.below(8) {
             let start = self.below(text.len() + 1);
             let end = text.len().min(start + self.pick(&[0, 0, 1, 2, 9]));
             match self.below(4) {
                 0 => drop(text.splice(start..end, [self.byte()])),
-                _ => drop(text.splice(start..end, self.pick(&splinters).bytes())),
+                _ => drop(text.splice(start..end, self.pick(&tokens).bytes())),
             }
         }
         text
@@ -151,15 +153,15 @@ impl Parsed {
     }
 }
 
-/// How the work of reading is divided, which must not change its result.
+/// How a read is split into chunks, threads and passes, which must not change its result.
 #[derive(Clone, Copy)]
-struct Division {
+struct Chunking {
     chunk_bytes: usize,
     threads: usize,
     pass: usize,
 }
 
-impl Division {
+impl Chunking {
     const NONE: Self = Self { chunk_bytes: 1 << 16, threads: 1, pass: usize::MAX };
 
     fn new(dice: &mut Dice<'_>) -> Self {
@@ -171,7 +173,8 @@ impl Division {
         static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new(3).unwrap());
         let Self { chunk_bytes, threads, pass } = self;
         let options = ReadOptions { chunk_bytes, threads, skip_bad_lines, ..options.clone() };
-        let (mut reader, mut parsed) = (Reader::new(vec![input], options)?, Parsed::default());
+        let mut reader = Reader::new(vec![input], options)?;
+        let mut parsed = Parsed::default();
         let mut recycled = None;
         loop {
             let records = reader.read(Some(pass), recycled, &POOL, &Cancel::default())?;
@@ -186,7 +189,8 @@ impl Division {
         }
     }
 
-    /// Also checks that it agrees with an undivided read, and with one that skips nothing.
+    /// Reads, and checks the result against a read in one chunk, and against one that skips no bad
+    /// lines.
     fn read_and_compare(self, input: impl Fn() -> Input, options: &ReadOptions) -> Parsed {
         let parsed = self.read(input(), options, true).unwrap();
         assert_eq!(parsed, Self::NONE.read(input(), options, true).unwrap());

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use boxps::error::Error;
 use boxps::input::{Array, CsvFile, Format, Input, ReadOptions, Slot, SourceBatch, SourceColumn};
 
-use super::{Dice, Division, Parsed, bits, floats, key, plain, widened};
+use super::{Chunking, Dice, Parsed, bits, floats, key, plain, widened};
 
 fn text_array(cells: &[impl AsRef<[u8]>]) -> Array {
-    let (mut offsets, mut bytes) = (vec![0], Vec::new());
+    let mut offsets = vec![0];
+    let mut bytes = Vec::new();
     for cell in cells {
         bytes.extend(cell.as_ref());
         offsets.push(bytes.len() as i32);
@@ -18,8 +19,12 @@ fn text_array(cells: &[impl AsRef<[u8]>]) -> Array {
 
 /// Stands in for pyarrow: a quote counts only at a cell's start, and either CR or LF ends a row.
 fn split(text: &[u8], delimiter: u8, has_quotes: bool) -> Option<SourceBatch> {
-    let (mut rows, mut row, mut cell) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut bytes, mut is_quoted, mut is_new) = (text.iter().copied().peekable(), false, true);
+    let mut rows = Vec::new();
+    let mut row = Vec::new();
+    let mut cell = Vec::new();
+    let mut bytes = text.iter().copied().peekable();
+    let mut is_quoted = false;
+    let mut is_new = true;
     while let Some(byte) = bytes.next() {
         let was_new = std::mem::take(&mut is_new);
         match byte {
@@ -45,7 +50,8 @@ fn split(text: &[u8], delimiter: u8, has_quotes: bool) -> Option<SourceBatch> {
 
 pub fn csv(bytes: &[u8]) {
     let dice = &mut Dice(bytes);
-    let (delimiter, has_quotes) = (dice.pick(b",\t; "), dice.below(4) < 3);
+    let delimiter = dice.pick(b",\t; ");
+    let has_quotes = dice.below(4) < 3;
     let file = move || {
         let split = Box::new(move |text: &[u8]| Ok(split(text, delimiter, has_quotes)));
         CsvFile {
@@ -60,7 +66,8 @@ pub fn csv(bytes: &[u8]) {
     let slots = vec![Slot::keys("a"), Slot::dense_floats("x", 1), Slot::keys("b")];
     let mut options = ReadOptions::new(Format::Table, slots);
     options.csv = Some(Arc::new(move |_, _| Ok(file())));
-    let (division, gap) = (Division::new(dice), char::from(delimiter));
+    let chunking = Chunking::new(dice);
+    let gap = char::from(delimiter);
     let input = |text: &[u8]| plain(&[b"header\n", text].concat());
 
     let cell = |dice: &mut Dice| match dice.id() {
@@ -77,10 +84,10 @@ pub fn csv(bytes: &[u8]) {
         let record = vec![vec![key("a", &a.1)], bits(&[x]), vec![key("b", &b.1)]];
         (format!("{}{gap}{x}{gap}{}", a.0, b.0), record)
     });
-    assert_eq!(division.read(input(&text), &options, false).unwrap(), Parsed::clean(records));
+    assert_eq!(chunking.read(input(&text), &options, false).unwrap(), Parsed::clean(records));
 
     let mut text = [&dice.ruin(text)[..], b"\n"].concat();
-    let parsed = division.read_and_compare(|| input(&text), &options);
+    let parsed = chunking.read_and_compare(|| input(&text), &options);
     let (rows, len, lines) = file().find_rows(&mut text, true, usize::MAX);
     let newlines = |text: &[u8]| text.iter().filter(|&&byte| byte == b'\n').count() as u32;
     assert_eq!((len, lines), (text.len(), newlines(&text)));
@@ -117,8 +124,9 @@ fn array(dice: &mut Dice, numbers: &[i64]) -> Array {
 }
 
 /// Cells of any value, and now and then offsets that do not fit them.
-fn wild_column(dice: &mut Dice, rows: usize) -> SourceColumn {
-    let (mut lists, mut len) = (None, rows);
+fn arbitrary_column(dice: &mut Dice, rows: usize) -> SourceColumn {
+    let mut lists = None;
+    let mut len = rows;
     if dice.below(4) == 3 {
         let ends =
             (0..rows).scan(0, |end, _| Some(*end + dice.below(3) as i64).inspect(|at| *end = *at));
@@ -130,7 +138,7 @@ fn wild_column(dice: &mut Dice, rows: usize) -> SourceColumn {
     len -= usize::from(flaw == 2 && len > 0);
     let odd = [0.0, 1.0, -1.0, 0.5, 1e7, 1e19, 1e300, f64::NAN, f64::INFINITY];
     let mut array = match dice.below(3) {
-        0 => text_array(&(0..len).map(|_| wild_text(dice)).collect::<Vec<_>>()),
+        0 => text_array(&(0..len).map(|_| arbitrary_text(dice)).collect::<Vec<_>>()),
         1 => Array::Integers {
             bits: (0..len).map(|_| dice.integer()).collect::<Vec<_>>().into(),
             is_signed: dice.flag(),
@@ -162,7 +170,7 @@ fn wild_column(dice: &mut Dice, rows: usize) -> SourceColumn {
     SourceColumn { array, lists }
 }
 
-fn wild_text(dice: &mut Dice) -> Vec<u8> {
+fn arbitrary_text(dice: &mut Dice) -> Vec<u8> {
     let text = dice.pick(&["1", "0", "", "true", "1,5", "-7", "3;;4"]).into();
     if dice.below(4) == 3 { dice.damage(text) } else { text }
 }
@@ -187,10 +195,11 @@ pub fn columns(bytes: &[u8]) {
         floats("weights"),
     ];
     let mut options = ReadOptions::new(Format::Table, slots);
-    (options.cells.label, options.schema.record_weight) =
-        (Some("label".into()), Some("weight".into()));
+    options.cells.label = Some("label".into());
+    options.schema.record_weight = Some("weight".into());
     options.schema.prefix.logkey = dice.flag();
-    let (division, has_views) = (Division::new(dice), options.schema.prefix.logkey);
+    let chunking = Chunking::new(dice);
+    let has_views = options.schema.prefix.logkey;
 
     let rows = dice.several(4, |dice| (dice.integer() >> 24) as i64 - 5);
     let small = |limit: i64| rows.iter().map(|row| row.rem_euclid(limit)).collect::<Vec<_>>();
@@ -209,7 +218,8 @@ pub fn columns(bytes: &[u8]) {
         [(); 2].map(|()| SourceColumn { array: array(dice, &pairs), lists: lists.clone() }),
     );
     let record = |&row: &i64| {
-        let (text, [cmatch, rank]) = (row.to_string(), [300, 7].map(|n| row.rem_euclid(n) as u64));
+        let text = row.to_string();
+        let [cmatch, rank] = [300, 7].map(|n| row.rem_euclid(n) as u64);
         let view = [key("", &text), cmatch, rank, cmatch << 32 | rank].map(|value| vec![value]);
         let view = [widened(text.as_bytes())].into_iter().chain(view).filter(|_| has_views);
         let bucket = if row > 2 { format!("log2:{}", row.ilog2()) } else { text.clone() };
@@ -218,7 +228,7 @@ pub fn columns(bytes: &[u8]) {
         let list = [vec![key("list", &text), key("list", "3")], bits(&[row as f32, 3.0])];
         view.chain([label, weight]).chain(singles).chain(list).collect()
     };
-    let parsed = division.read(batch(SourceBatch::new(rows.len(), columns)), &options, false);
+    let parsed = chunking.read(batch(SourceBatch::new(rows.len(), columns)), &options, false);
     assert_eq!(parsed.unwrap(), Parsed::clean(rows.iter().map(record).collect()));
 
     // Few slots, or hardly any row would be good in all of them.
@@ -226,13 +236,14 @@ pub fn columns(bytes: &[u8]) {
     options.slots = options.slots.drain(first..).take(if first == 5 { 2 } else { 1 }).collect();
     options.cells.decimal_comma = dice.flag();
     let width = options.slots.len() + 3 * usize::from(has_views);
-    let (rows, width) = (dice.below(6), if dice.byte() == 255 { dice.below(7) } else { width });
+    let rows = dice.below(6);
+    let width = if dice.byte() == 255 { dice.below(7) } else { width };
     let input = || {
         let dice = &mut Dice(dice.0);
-        batch(SourceBatch::new(rows, (0..width).map(|_| wild_column(dice, rows)).collect()))
+        batch(SourceBatch::new(rows, (0..width).map(|_| arbitrary_column(dice, rows)).collect()))
     };
-    if !matches!(division.read(input(), &options, true), Err(Error::Argument(_))) {
-        let parsed = division.read_and_compare(input, &options);
+    if !matches!(chunking.read(input(), &options, true), Err(Error::Argument(_))) {
+        let parsed = chunking.read_and_compare(input, &options);
         assert_eq!(parsed.records.len() + parsed.skipped, rows);
     }
 }
