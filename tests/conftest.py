@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import boxps
 import standin
 from boxps._cli import main
+from boxps._dataset.loader import loader_of
 from helpers import DEVICE, USE_DEVICE, column, multislot_text
 from live_results import LiveResults
 
@@ -111,7 +112,11 @@ def read():
             data.set_arrow(source)
         data.update_settings(batch_size=1 << 20, **settings)
         data.load_into_memory()
-        names = [slot.name for slot in data._used_slots() if slot.dtype != "text"]
+        names = [
+            slot.name
+            for slot in loader_of(data).read_settings().used_slots()
+            if slot.dtype != "text"
+        ]
         return {name: column(data, name) for name in names}
 
     return read_slots

@@ -21,7 +21,7 @@ def free_port():
 
 def loopback_store(port=0):
     """Torch's own store listens on every interface, unless it is handed a socket."""
-    from boxps.ops._world import store_on
+    from boxps._distributed.world import store_on
 
     listener = socket.create_server((LOOPBACK, port))
     return store_on(listener, datetime.timedelta(seconds=120), multi_tenant=True)

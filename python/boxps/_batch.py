@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _core
+from boxps._engine.engine import Engine
 
 if TYPE_CHECKING:
     import torch
-
-    from boxps.wrapper import BoxWrapper
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +34,18 @@ class RankOffset(NamedTuple):
     max_rank: int = 3
 
 
-class Pull(NamedTuple):
-    """What one pull takes. `keys` is the number of its rows if it is not pooled."""
+@dataclass(slots=True)
+class BatchState:
+    """What the rest of the package needs of a `Batch`. `state_of` gives it."""
 
-    batch: _core.Batch
-    slots: list[str] | None
-    keys: int | None = None
-    has_counts: bool = True
+    native: _core.Batch
+    engine: Engine
+    rank_offset: RankOffset
+    # The slot that has the records' clicks, if they have it.
+    label: str
+    # The shows and clicks that a CVM layer was given for these records.
+    cvm: torch.Tensor | None = None
+    device: torch.device | None = None
 
 
 class Batch:
@@ -50,21 +54,13 @@ class Batch:
     On several ranks it is this rank's part of a step's records, and may be empty.
     """
 
-    __slots__ = ("_box", "_cvm", "_device", "_label", "_native", "_rank_offset")
+    __slots__ = ("_state",)
 
-    def __init__(
-        self, _native: _core.Batch, _box: BoxWrapper, _rank_offset: RankOffset, _label: str
-    ) -> None:
-        self._native = _native
-        self._box = _box
-        self._rank_offset = _rank_offset
-        self._label = _label
-        # The shows and clicks that a CVM layer was given for these records.
-        self._cvm: torch.Tensor | None = None
-        self._device: torch.device | None = None
+    def __init__(self, _state: BatchState) -> None:
+        self._state = _state
 
     def __len__(self) -> int:
-        return len(self._native)
+        return len(self._state.native)
 
     def __getitem__(self, name: str) -> Any:
         """A copy of one variable.
@@ -72,11 +68,11 @@ class Batch:
         A slot is an array [B, n] if it has `dense=n`, and otherwise a `Ragged`. `ins_id` and
         `content` are lists of strings. The rank_offset matrix is int32 [B, 1 + 2 * max_rank].
         """
-        if name and name == self._rank_offset.name:
+        if name and name == self._state.rank_offset.name:
             return self._read_rank_offset()
-        values, offsets = self._native.slot_data(name)
+        values, offsets = self._state.native.slot_data(name)
         if offsets is None:
-            return values.reshape(len(self), self._native.dense_width(name))
+            return values.reshape(len(self), self._state.native.dense_width(name))
         if values.dtype == np.uint8:
             text = values.tobytes()
             return [text[start:end].decode() for start, end in pairwise(offsets.tolist())]
@@ -87,7 +83,7 @@ class Batch:
         import torch
 
         # This also settles which GPU "cuda" is.
-        self._device = torch.empty(0, device=device).device
+        self._state.device = torch.empty(0, device=device).device
         return self
 
     def tensor(self, name: str) -> torch.Tensor:
@@ -98,35 +94,48 @@ class Batch:
         if not isinstance(values, np.ndarray):
             raise TypeError(f"slot {name!r} is not dense, so it is not one tensor; use batch[name]")
         signed = values.view(np.int64) if values.dtype == np.uint64 else values
-        return torch.from_numpy(signed).to(self._device)
+        return torch.from_numpy(signed).to(self._state.device)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and (self._native.has_slot(name) or name in self._derived())
+        return isinstance(name, str) and (
+            self._state.native.has_slot(name) or name in self._derived()
+        )
 
     def keys(self) -> list[str]:
         """The names of the variables."""
-        return self._native.names() + self._derived()
+        return self._state.native.names() + self._derived()
 
     def __repr__(self) -> str:
         return f"<boxps.Batch of {len(self)} records>"
 
-    def _without(self, record: int | None) -> Batch:
-        """The same step, less one record of one rank. All ranks call it."""
-        native = self._native.without(self._box._native, record)
-        return Batch(native, self._box, self._rank_offset, self._label)
-
     def _derived(self) -> list[str]:
-        name = self._rank_offset.name
-        return [name] if name and self._native.is_of_page_views else []
+        name = self._state.rank_offset.name
+        return [name] if name and self._state.native.is_of_page_views else []
 
     def _read_rank_offset(self) -> NDArray[np.int32]:
-        name, cmatches, max_rank = self._rank_offset
-        if self._native.has_slot(name):
+        name, cmatches, max_rank = self._state.rank_offset
+        if self._state.native.has_slot(name):
             raise ValueError(f"{name!r} names both a slot and the rank_offset matrix")
-        matrix = self._native.rank_offset(cmatches, max_rank)
+        matrix = self._state.native.rank_offset(cmatches, max_rank)
         if matrix is None:
             raise KeyError(
                 f"only a batch of page views has {name!r}; those need set_enable_pv_merge(True), "
                 "preprocess_instance() and the join phase, 1"
             )
         return matrix
+
+
+def state_of(batch: Batch) -> BatchState:
+    return batch._state  # noqa: SLF001  The package's one way in.
+
+
+def source_of(slot: Ragged) -> tuple[Batch, str] | None:
+    """The batch and the name that it was read from, unless a user has made it."""
+    return slot._origin  # noqa: SLF001  The package's one way in.
+
+
+def without_record(batch: Batch, record: int | None) -> Batch:
+    """The same step, less one record of one rank. All ranks call it."""
+    state = state_of(batch)
+    native = state.native.without(state.engine.native, record)
+    return Batch(BatchState(native, state.engine, state.rank_offset, state.label))

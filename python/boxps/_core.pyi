@@ -1,41 +1,52 @@
 """The Rust extension. Private: it takes only exact types, which the package provides."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, final
+from typing import Any, Final, Self, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._batch import Pull
 from boxps._data.settings import ReadSettings
 from boxps._data.sources.files import CsvOpener
+from boxps._dataset.records_hook import RecordsHook, SlotData
+from boxps._distributed.operations import Op
 from boxps._distributed.rows import Update
-from boxps._records_hook import RecordsHook, SlotData
+from boxps._engine.pulls import DeviceArray, Gradient, Pull
 from boxps._saving import Extras
 from boxps.config import Config
 from boxps.optim import Optimizer
+from boxps.trainer._dumps import Field
 
 __all__ = [
     "IS_DEBUG_BUILD",
     "MAX_VALUES",
     "VERSION",
     "Batch",
+    "Blame",
+    "Bookmark",
     "BoxPS",
     "BoxWrapper",
     "Commit",
+    "DenseParameters",
+    "Driver",
     "Dump",
     "Folder",
+    "Gpu",
     "Input",
+    "Location",
     "Metric",
     "Model",
+    "ModelState",
+    "OmpTeam",
     "Ranks",
     "Reader",
     "Reservoirs",
     "Sample",
+    "Scored",
     "ServingTable",
     "Sweep",
     "Table",
-    "Team",
+    "TrailingGarbage",
     "call_hook",
     "check_config",
     "check_optimizer",
@@ -61,8 +72,6 @@ __all__ = [
 ]
 
 _Floats: TypeAlias = NDArray[np.float32]
-_OnDevice: TypeAlias = tuple[int, int, int]
-_Input: TypeAlias = _Floats | _OnDevice
 _Figures: TypeAlias = tuple[int, int, int, int]
 _Paddle: TypeAlias = tuple[bool, list[Optimizer | None], int]
 _Hook: TypeAlias = Callable[..., Any]
@@ -84,7 +93,7 @@ def register_hook(id: int | str, function: _Hook) -> _Hook | None: ...
 def unregister_hook(id: int | str) -> _Hook: ...
 def get_hook(id: int | str) -> _Hook: ...
 def call_hook(id: int | str, arguments: tuple[Any, ...], outputs: int) -> tuple[Any, ...]: ...
-def probe_cuda() -> tuple[str, list[tuple[str, tuple[int, int], int]]]: ...
+def probe_cuda() -> Driver: ...
 def ptx_hash() -> str: ...
 def stop_background_hooks() -> None: ...
 def file_digest(name: str) -> str: ...
@@ -115,7 +124,8 @@ def export_paddle(table: Table, model: str, format: _Paddle, shards: int) -> int
 @final
 class Ranks:
     def __new__(cls, rank: int, count: int, all_to_all: _Hook, sum: _Hook) -> Self: ...
-    def exchange(self, what: str, parts: list[bytes]) -> list[bytes]: ...
+    def exchange(self, op: Op, parts: list[bytes]) -> list[bytes]: ...
+    def finish(self, op: Op, failure: str | None) -> None: ...
 
 @final
 class Folder:
@@ -174,9 +184,9 @@ class Batch:
     def is_of_page_views(self) -> bool: ...
     def step_len(self) -> int: ...
     def leading_positions(self, rank: int, most: int) -> list[int]: ...
-    def locate(self, record: int) -> tuple[str, int | None, bool] | None: ...
+    def locate(self, record: int) -> Location | None: ...
     def blame(self, record: int | None) -> None: ...
-    def take_blame(self) -> tuple[int | None, str | None] | None: ...
+    def take_blame(self) -> Blame | None: ...
     def largest_weights(self) -> list[float]: ...
     def without(self, wrapper: BoxWrapper, record: int | None) -> Batch: ...
     def dense_width(self, name: str) -> int: ...
@@ -194,7 +204,7 @@ class Sweep:
     def __next__(self) -> Batch: ...
 
 @final
-class Team:
+class OmpTeam:
     def __new__(cls, gomp_parallel: int) -> Self: ...
 
 @final
@@ -225,14 +235,14 @@ class BoxWrapper:
     def check_usable(self) -> None: ...
     def set_test_mode(self, is_test: bool) -> None: ...
     def finalize(self) -> None: ...
-    def pull(self, what: Pull, out: _Floats | None, team: Team | None) -> _Floats: ...
-    def pull_on_device(self, what: Pull, out: _OnDevice) -> None: ...
+    def pull(self, what: Pull, out: _Floats | None, team: OmpTeam | None) -> _Floats: ...
+    def pull_on_device(self, what: Pull, out: DeviceArray) -> None: ...
     def push(
         self,
-        parts: Sequence[tuple[Pull, _Input, _Input | None, _Input | None]],
+        gradients: Sequence[Gradient],
         count: bool | None,
         loss_scale: float,
-        team: Team | None,
+        team: OmpTeam | None,
     ) -> bool: ...
 
 @final
@@ -278,8 +288,8 @@ class BoxPS:
     def release(self) -> None: ...
     def sweep(self, records: int, page_views: int | None, looks_ahead: bool) -> Sweep: ...
     def nearly_unique_slots(self) -> list[str]: ...
-    def bookmark(self) -> tuple[int, int, int]: ...
-    def ignored_garbage(self) -> list[tuple[str, int]]: ...
+    def bookmark(self) -> Bookmark: ...
+    def trailing_garbage(self) -> list[TrailingGarbage]: ...
     def report(self) -> dict[str, Any]: ...
 
 @final
@@ -308,12 +318,12 @@ class Model:
     def __new__(cls, label: str) -> Self: ...
     def step(
         self, wrapper: BoxWrapper, batch: Batch, update_dense: bool, update_sparse: bool
-    ) -> tuple[_Floats, _Floats, float] | None: ...
+    ) -> Scored | None: ...
     def check_batch(self, batch: Batch, learn: bool) -> None: ...
     def check_pass(self, batch: Batch, learn: bool) -> None: ...
-    def state(self) -> tuple[list[float], list[float], list[float]]: ...
+    def state(self) -> ModelState: ...
     def restore(self, scalars: list[float], features: list[float], means: list[float]) -> None: ...
-    def dense_parameters(self) -> tuple[float, list[float]]: ...
+    def dense_parameters(self) -> DenseParameters: ...
 
 @final
 class Dump:
@@ -322,8 +332,59 @@ class Dump:
         self,
         wrapper: BoxWrapper,
         batch: Batch,
-        fields: list[tuple[str, NDArray[Any], NDArray[np.int64]]],
+        fields: list[Field],
     ) -> None: ...
     def write_parameter(
         self, wrapper: BoxWrapper, batch: int, name: str, array: NDArray[Any]
     ) -> None: ...
+
+@final
+class Driver:
+    version: Final[str]
+    gpus: Final[list[Gpu]]
+
+@final
+class Gpu:
+    name: Final[str]
+    major: Final[int]
+    minor: Final[int]
+    bytes: Final[int]
+
+@final
+class Location:
+    file: Final[str]
+    line: Final[int | None]
+    is_row: Final[bool]
+
+@final
+class Blame:
+    record: Final[int | None]
+    slot: Final[str | None]
+
+@final
+class Bookmark:
+    files: Final[int]
+    records: Final[int]
+    digest: Final[int]
+
+@final
+class TrailingGarbage:
+    file: Final[str]
+    size: Final[int]
+
+@final
+class Scored:
+    predictions: Final[_Floats]
+    labels: Final[_Floats]
+    loss: Final[float]
+
+@final
+class ModelState:
+    scalars: Final[list[float]]
+    features: Final[list[float]]
+    means: Final[list[float]]
+
+@final
+class DenseParameters:
+    bias: Final[float]
+    weights: Final[list[float]]

@@ -1,5 +1,6 @@
 """An exception as JSON, so that another rank, or a server's client, can raise its like."""
 
+import json
 from typing import Any
 
 from boxps import errors
@@ -27,3 +28,11 @@ def revive(fields: dict[str, Any], suffix: str = "") -> Exception | None:
         return None
     place = [fields.get(name) for name in _PLACE if kind is errors.DataError]
     return kind((fields["message"] or kind.__name__) + suffix, *place)
+
+
+def from_another_rank(description: str, rank: int) -> Exception:
+    """What the core raises here, when the package's code has failed on that rank."""
+    fields = json.loads(description)
+    suffix = f" (on rank {rank})"
+    unknown = errors.RankError(f"{fields['error']}: {fields['message']}{suffix}")
+    return revive(fields, suffix) or unknown

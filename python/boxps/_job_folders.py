@@ -8,6 +8,7 @@ from typing import Any
 
 from boxps import _core, _saving
 from boxps._data.fs.paths import AnyPath, Location, locate
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps._saving import Commit
 from boxps.errors import CheckpointError
@@ -20,7 +21,6 @@ DAY = re.compile(f"[0-9]{{8}}|{INITIAL}")
 _AMONG_EXPORTS = re.compile(f"(?P<run>.*)/(?:{SERVING}|{ABANDONED}[-0-9]+)(?:/.*)?", re.DOTALL)
 _PASS_FIGURES = re.compile(r"passes(-[0-9]+)?\.jsonl")
 _SAVED = re.compile(r"manifest-[0-9]+\.json|[0-9]{8,}-[0-9a-f]{16}-.*")
-_WHAT = "a look at the folder"
 
 
 def run_notes(commit: Commit) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def for_own_save(path: AnyPath, ranks: Ranks) -> Iterator[_core.Folder]:
         f"{location}: this is among the exports of a job, and its servers would take what is "
         "saved here for the job's; save to another folder"
     )
-    if ranks.decide(_WHAT, lambda: run is not None and _is_daily_job(run)):
+    if ranks.run_on_root(Op.FOLDER_CHECK, lambda: run is not None and _is_daily_job(run)):
         raise among_exports
     with _saving.for_writing(path, ranks) as folder:
 
@@ -67,7 +67,7 @@ def for_own_save(path: AnyPath, ranks: Ranks) -> Iterator[_core.Folder]:
             ):
                 raise among_exports
 
-        ranks.decide(_WHAT, check)
+        ranks.run_on_root(Op.FOLDER_CHECK, check)
         yield folder
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from boxps import _arguments, _core
 from boxps._data.fs.folder import is_manifest, join_folder, open_folder
 from boxps._data.fs.paths import AnyPath, Location, locate
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import ALONE, Ranks
 from boxps.errors import CheckpointError
 
@@ -35,6 +36,15 @@ class Extras(NamedTuple):
     trainer: str
     metadata: str
     tensors: bytes
+
+
+class Written(NamedTuple):
+    """What one save has written, on all ranks."""
+
+    number: int
+    rows: int
+    removed: int
+    size: int
 
 
 class Commit:
@@ -78,29 +88,28 @@ def for_writing(path: AnyPath | Location, ranks: Ranks = ALONE) -> Iterator[_cor
             folder = open_folder(place, True) if ranks.is_first else join_folder(place)
             return stack.enter_context(closing(folder))
 
-        locked = ranks.together("locking a folder", lambda: enter() if ranks.is_first else None)
-        yield ranks.together("opening a folder", lambda: locked or enter())
+        locked = ranks.all_or_error(Op.FOLDER_LOCK, lambda: enter() if ranks.is_first else None)
+        yield ranks.all_or_error(Op.FOLDER_OPEN, lambda: locked or enter())
 
 
 def open_commit(path: AnyPath, number: int | None = None, ranks: Ranks = ALONE) -> Commit:
     number = None if number is None else _arguments.integer("commit", number, 1)
-    return Commit(ranks.together("opening a model", lambda: for_reading(path).commit(number)))
+    return Commit(ranks.all_or_error(Op.COMMIT_OPEN, lambda: for_reading(path).commit(number)))
 
 
 def read_latest(path: AnyPath, read: Callable[[Commit], T], ranks: Ranks = ALONE) -> T:
     """Starts over if a job that is running retires the commit meanwhile."""
-    what = "opening a model"
-    folder = ranks.together(what, lambda: for_reading(path))
+    folder = ranks.all_or_error(Op.COMMIT_OPEN, lambda: for_reading(path))
 
     def read_number(number: int | None) -> T:
-        return read(Commit(ranks.together(what, lambda: folder.commit(number))))
+        return read(Commit(ranks.all_or_error(Op.COMMIT_OPEN, lambda: folder.commit(number))))
 
     for _ in range(_READ_ATTEMPTS - 1):
-        number = max(ranks.decide(what, folder.numbers), default=None)
+        number = max(ranks.run_on_root(Op.COMMIT_OPEN, folder.numbers), default=None)
         try:
             return read_number(number)
         except CheckpointError:
-            if number is None or number in ranks.decide(what, folder.numbers):
+            if number is None or number in ranks.run_on_root(Op.COMMIT_OPEN, folder.numbers):
                 raise
     return read_number(None)
 
@@ -155,7 +164,7 @@ def encode_tensors(tensors: Mapping[str, Any] | None) -> bytes:
     return safetensors.numpy.save(arrays)
 
 
-def report(kind: str, folder: AnyPath | Location, figures: tuple[int, int, int, int]) -> str:
-    number, rows, removed, size = figures
-    where = f"{str(locate(folder))!r} (commit {number})"
-    return f"{kind} {where}: {rows:,} rows, {removed:,} removals, {size:,} bytes"
+def report(kind: str, folder: AnyPath | Location, written: Written) -> str:
+    where = f"{str(locate(folder))!r} (commit {written.number})"
+    counts = f"{written.rows:,} rows, {written.removed:,} removals, {written.size:,} bytes"
+    return f"{kind} {where}: {counts}"

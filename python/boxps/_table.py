@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
-from boxps._distributed.ranks import ALONE, Ranks
-from boxps._distributed.rows import ShardedRows, Update
-from boxps.errors import StateError
+from boxps._distributed.operations import Op
+from boxps._distributed.rows import Update
+from boxps._engine.table import TableHandle
 from boxps.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -35,25 +35,24 @@ class Table:
     other calls together and in one order, each with any keys.
     """
 
-    def __init__(self, _native: _core.Table, _ranks: Ranks = ALONE) -> None:
-        if not isinstance(_native, _core.Table):
+    def __init__(self, _handle: TableHandle) -> None:
+        if not isinstance(_handle, TableHandle):
             raise TypeError("a Table is not made directly; use boxps.BoxWrapper(...).table")
-        self._native, self._ranks = _native, _ranks
-        self._width = _native.embedx_dim + _native.expand_embed_dim
+        self._handle = _handle
 
     def __len__(self) -> int:
         """The number of keys that have been pushed and not removed."""
-        return len(self._native)
+        return len(self._handle.native)
 
     def total_len(self) -> int:
         """The same, over all ranks."""
-        return sum(self._ranks.gather("table.total_len", self.__len__))
+        return self._handle.total_len()
 
     def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
         """Rows [n, 3 + D + E]: show, click, embed_w, embedx, expand. An unknown key gives zeros."""
         keys = _arguments.bits("keys", keys)
-        rows = np.empty((len(keys), 3 + self._width), np.float32)
-        self._rows().pull(keys, rows)
+        rows = np.empty((len(keys), 3 + self._handle.width), np.float32)
+        self._handle.rows().pull(keys, rows)
         return rows
 
     def push(
@@ -79,7 +78,7 @@ class Table:
         """
         keys = _arguments.bits("keys", keys)
         grads = _arguments.floats("grads", grads, np.float32, 2)
-        if grads.shape != (shape := (len(keys), 1 + self._width)):
+        if grads.shape != (shape := (len(keys), 1 + self._handle.width)):
             raise ValueError(f"grads must have shape {shape} (keys, 1 + D + E), not {grads.shape}")
         if slots is not None:
             slots = _arguments.bits("slots", slots)
@@ -92,17 +91,17 @@ class Table:
             None if clicks is None else _arguments.floats("clicks", clicks, np.float64, 1),
             None if slots is None else slots.astype(np.uint32),
         )
-        self._rows().push(update)
+        self._handle.rows().push(update)
 
     def remove(self, keys: ArrayLike) -> int:
         """Removes the keys, and returns how many of them existed."""
-        return self._rows().remove(_arguments.bits("keys", keys))
+        return self._handle.rows().remove(_arguments.bits("keys", keys))
 
     def to_arrow(self) -> pa.Table:
         """A copy of every row at one moment, sorted by key. `docs/table.md` lists the columns."""
-        from boxps import _arrow
+        from boxps._engine import arrow
 
-        return _arrow.to_arrow(self._native)
+        return arrow.to_arrow(self._handle.native)
 
     def import_arrow(self, data: Any) -> int:
         """Adds rows, or replaces those of the same keys, and returns how many were given.
@@ -116,9 +115,9 @@ class Table:
         Raises:
             DataError: A key is repeated, or a value is null or out of range. Nothing has changed.
         """
-        from boxps import _arrow
+        from boxps._engine import arrow
 
-        return _arrow.import_arrow(self._native, self._ranks, data)
+        return arrow.import_arrow(self._handle.native, self._handle.ranks, data)
 
     def import_paddle(
         self,
@@ -144,8 +143,9 @@ class Table:
         folder = _arguments.local_path("dir", dir)
         skips = _arguments.flag("skip_bad_lines", skip_bad_lines)
         format = _paddle_format(accessor, optimizer, embedx_optimizer, table_id)
-        rows, skipped = self._ranks.together(
-            "table.import_paddle", lambda: _core.import_paddle(self._native, folder, format, skips)
+        rows, skipped = self._handle.ranks.all_or_error(
+            Op.IMPORT_PADDLE,
+            lambda: _core.import_paddle(self._handle.native, folder, format, skips),
         )
         if skipped:
             warnings.warn(f"skipped {skipped:,} bad line(s) in {dir}", stacklevel=2)
@@ -165,9 +165,9 @@ class Table:
 
         `shard_num` must be that of the Paddle table. The other keywords are `import_paddle`'s.
         """
-        self._check_whole("export_paddle")
+        self._handle.check_not_sharded("export_paddle")
         return _core.export_paddle(
-            self._native,
+            self._handle.native,
             _arguments.local_path("dir", dir),
             _paddle_format(accessor, optimizer, embedx_optimizer, table_id),
             _arguments.integer("shard_num", shard_num, 1),
@@ -175,25 +175,20 @@ class Table:
 
     def fingerprint(self) -> str:
         """A hex digest of all keys, counts, weights and optimizer state, in whatever order."""
-        parts = self._ranks.gather("table.fingerprint", self._native.fingerprint)
+        parts = self._handle.ranks.all_gather(Op.TABLE_FINGERPRINT, self._handle.native.fingerprint)
         return f"{sum(int(part, 16) for part in parts) % 2**128:032x}"
 
     def stats(self) -> dict[str, int]:
         """Keys and bytes, in all and by tier, and other counters. `docs/table.md` lists them."""
-        return self._native.stats()
+        return self._handle.native.stats()
 
     def __repr__(self) -> str:
-        dims = f"{self._native.embedx_dim} + {self._native.expand_embed_dim}"
+        dims = f"{self._handle.native.embedx_dim} + {self._handle.native.expand_embed_dim}"
         return f"<boxps.Table of {len(self)} keys, dim {dims}>"
 
-    def _rows(self) -> _core.Table | ShardedRows:
-        return self._native if self._ranks.is_alone else ShardedRows(self._native, self._ranks)
 
-    def _check_whole(self, user: str) -> None:
-        if not self._ranks.is_alone:
-            raise StateError(
-                f"{user} needs a whole table, and this one is sharded; save it, and use that"
-            )
+def handle_of(table: Table) -> TableHandle:
+    return table._handle  # noqa: SLF001  The package's one way in.
 
 
 def _paddle_format(

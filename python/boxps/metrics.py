@@ -1,15 +1,20 @@
 """Streaming metrics under PaddleBox's names. `docs/metrics.md` defines them."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps import _arguments, _core
-from boxps._distributed.ranks import Ranks
-from boxps._variables import Fields, read_floats, read_ids
+from boxps import _arguments
+from boxps._engine.metric import (
+    DEFAULT_BUCKETS,
+    Accumulator,
+    Definition,
+    HasAccumulator,
+    accumulator_of,
+)
+from boxps._variables import Fields
 
 __all__ = ["Metric", "MetricMsg", "UserMetricMsg"]
 
@@ -21,7 +26,6 @@ _METHODS = (
     "CmatchRankMaskAucCalculator",
     "WuAucCalculator",
 )
-_BUCKETS = 1_000_000
 
 # PaddleBox's AUC of records that do not have both labels.
 _NO_AUC = -0.5
@@ -63,22 +67,11 @@ class UserMetricMsg(_UserFigures):
     log_loss: float = math.nan
 
 
-@dataclass(frozen=True)
-class _Definition:
-    """A metric's arguments, with those that its method does not use left empty."""
-
-    method: str
-    label: str
-    predictions: tuple[str, ...]
-    cmatch_rank: str
-    mask: str
-    uid: str
-    group: str | None
-    ignore_rank: bool
-    buckets: int | None
+# Pickled metrics name it so.
+_Definition = Definition
 
 
-class Metric:
+class Metric(HasAccumulator):
     """One metric. `BoxWrapper.init_metric` makes these, and takes the same arguments.
 
     It can be pickled, so metrics from several processes can be merged into one.
@@ -95,7 +88,7 @@ class Metric:
         uid_varname: str = "",
         cmatch_rank_group: str = "",
         ignore_rank: bool = False,
-        bucket_size: int = _BUCKETS,
+        bucket_size: int = DEFAULT_BUCKETS,
     ) -> None:
         if method not in _METHODS:
             raise ValueError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
@@ -105,7 +98,8 @@ class Metric:
                 raise ValueError(f"{method} needs {name}")
             return value if is_used else ""
 
-        is_multitask, is_by_user = method.startswith("MultiTask"), method.startswith("Wu")
+        is_multitask = method.startswith("MultiTask")
+        is_by_user = method.startswith("Wu")
         has_group = is_multitask or method.startswith("CmatchRank")
         has_mask = method.startswith("Mask") or ("Mask" in method and mask_varname != "")
         group = " ".join(text("cmatch_rank_group", cmatch_rank_group, has_group).split())
@@ -117,7 +111,7 @@ class Metric:
                 f"{len(group.split())} items of cmatch_rank_group"
             )
         buckets = _arguments.integer("bucket_size", bucket_size, 1)
-        definition = _Definition(
+        definition = Definition(
             method,
             text("label_varname", label_varname),
             tuple(predictions),
@@ -128,66 +122,39 @@ class Metric:
             _arguments.flag("ignore_rank", ignore_rank) and has_group,
             None if is_by_user else buckets,
         )
-        self._define(definition)
+        self._accumulator = Accumulator(definition)
 
     def update(self, fields: Fields) -> None:
         """Adds one batch's records, or none if one is bad. Variables may be arrays or tensors."""
-        self._native.add(self._sample(fields))
+        self._accumulator.add(self._accumulator.sample(fields))
 
     def merge(self, other: Self) -> None:
         """Adds the records that another metric with the same arguments has counted."""
-        if _arguments.instance("other", other, Metric)._definition != self._definition:
+        theirs = accumulator_of(_arguments.instance("other", other, Metric))
+        if theirs.definition != self._accumulator.definition:
             raise ValueError("only metrics that were made with the same arguments can be merged")
-        self._native.merge(other._native.state())
+        self._accumulator.native.merge(theirs.native.state())
 
     def result(self, *, reset: bool = False) -> MetricMsg | UserMetricMsg:
         """The figures of the records so far. An AUC is -0.5 unless they have both labels."""
-        return self._message(self._native.figures(_arguments.flag("reset", reset)))
+        return _as_message(self._accumulator.native.figures(_arguments.flag("reset", reset)))
 
-    def _take_figures(self, ranks: Ranks) -> dict[str, float]:
-        """Those of all ranks. It then starts anew."""
-        self._move_to_first(ranks)
-        return ranks.decide("a metric's figures", lambda: self._native.figures(True))
+    def __getstate__(self) -> tuple[Definition, NDArray[np.uint64]]:
+        return self._accumulator.definition, self._accumulator.native.state()
 
-    def _move_to_first(self, ranks: Ranks) -> None:
-        parts = [np.empty(0, np.uint64)] * ranks.count
-        if not ranks.is_first:
-            parts[0] = self._native.state()
-            self._define(self._definition)
-        for state in filter(len, ranks.trade("merging a metric", parts)):
-            self._native.merge(_arguments.bits("state", state))
-
-    def _message(self, figures: dict[str, float]) -> MetricMsg | UserMetricMsg:
-        log_loss = figures.pop("log_loss")
-        for name in figures.keys() & {"auc", "uauc", "wuauc"}:
-            figures[name] = _NO_AUC if math.isnan(figures[name]) else figures[name]
-        message = UserMetricMsg(**figures) if self._definition.uid else MetricMsg(**figures)
-        message.log_loss = log_loss
-        return message
-
-    def __getstate__(self) -> tuple[_Definition, NDArray[np.uint64]]:
-        return self._definition, self._native.state()
-
-    def __setstate__(self, state: tuple[_Definition, NDArray[np.uint64]]) -> None:
-        self._define(state[0])
-        self._native.merge(_arguments.bits("state", state[1]))
+    def __setstate__(self, state: tuple[Definition, NDArray[np.uint64]]) -> None:
+        definition, sums = state
+        self._accumulator = Accumulator(definition)
+        self._accumulator.native.merge(_arguments.bits("state", sums))
 
     def __repr__(self) -> str:
-        return f"<boxps.metrics.Metric {self._definition.method}>"
+        return f"<boxps.metrics.Metric {self._accumulator.definition.method}>"
 
-    def _define(self, definition: _Definition) -> None:
-        self._definition = definition
-        mask_must_be_one = definition.method == "MaskAucCalculator"
-        self._native = _core.Metric(
-            definition.buckets, definition.group, definition.ignore_rank, mask_must_be_one
-        )
 
-    def _sample(self, fields: Fields) -> _core.Sample:
-        named = self._definition
-        return self._native.sample(
-            [read_floats(fields, name) for name in named.predictions],
-            read_floats(fields, named.label),
-            read_ids(fields, named.cmatch_rank) if named.cmatch_rank else None,
-            read_floats(fields, named.mask) if named.mask else None,
-            read_ids(fields, named.uid) if named.uid else None,
-        )
+def _as_message(figures: dict[str, float]) -> MetricMsg | UserMetricMsg:
+    log_loss = figures.pop("log_loss")
+    for name in figures.keys() & {"auc", "uauc", "wuauc"}:
+        figures[name] = _NO_AUC if math.isnan(figures[name]) else figures[name]
+    message = UserMetricMsg(**figures) if "users" in figures else MetricMsg(**figures)
+    message.log_loss = log_loss
+    return message

@@ -7,18 +7,20 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from boxps import _arguments, _events, _open_wrappers, _saving
-from boxps._batch import Batch, Pull
+from boxps import _arguments, _saving
+from boxps._batch import Batch, state_of
 from boxps._data.fs import remote
-from boxps._data.settings import ReadSettings
 from boxps._distributed import launch
-from boxps._phases import Phases
+from boxps._distributed.operations import Op
+from boxps._engine import checkpoints, events
+from boxps._engine.engine import Engine
+from boxps._engine.pulls import Gradient, Pull
 from boxps._saving import Saved
 from boxps._table import MAX_SLOT, Table
-from boxps._tape import Tape
-from boxps._wrapper_saving import WrapperSaving
+from boxps._wrapper import registry
+from boxps._wrapper.phases import Phases
+from boxps._wrapper.saving import WrapperSaving
 from boxps.config import Config
-from boxps.errors import StateError
 
 __all__ = ["BoxWrapper"]
 
@@ -50,26 +52,16 @@ class BoxWrapper(Phases, WrapperSaving):
         sharded: bool | None = None,
     ) -> None:
         super().__init__()
-        self._config = Config() if config is None else _arguments.instance("config", config, Config)
+        config = Config() if config is None else _arguments.instance("config", config, Config)
         dims = (
             _arguments.integer("embedx_dim", embedx_dim, 0),
             _arguments.integer("expand_embed_dim", expand_embed_dim, 0),
         )
         _arguments.instance("device", device, str)
         threads = None if threads is None else _arguments.integer("threads", threads, 1)
-        self._ranks = launch.find_ranks(sharded)
-        self._native = launch.open_share(self._ranks, dims, self._config, device, threads)
-        self._table = Table(self._native.table, self._ranks)
-        # A ready-made network calls other ranks as it runs, and any function may hide one.
-        self._has_network = False
-        self._has_loaded = False
-        # How the latest records to be learned from were read, or the loaded model's note of that.
-        self._schema: ReadSettings | None = None
-        self._slot_ids: list[int] = []
-        self._omitted: list[str] = []
-        self._hooks: _events.Attached = {}
-        self._tape = Tape()
-        _open_wrappers.add(self)
+        self._engine = Engine(dims, config, device, threads, launch.find_ranks(sharded))
+        self._table = Table(self._engine.table)
+        registry.add(self, self._engine)
 
     @property
     def table(self) -> Table:
@@ -79,38 +71,37 @@ class BoxWrapper(Phases, WrapperSaving):
     @property
     def config(self) -> Config:
         """How the table learns."""
-        return self._config
+        return self._engine.config
 
     @property
     def device(self) -> str:
         """`"cpu"` or `"cuda:N"`."""
-        ordinal = self._native.ordinal
-        return "cpu" if ordinal is None else f"cuda:{ordinal}"
+        return self._engine.device
 
     @property
     def rank(self) -> int:
         """This process's number among the `ranks`, from 0."""
-        return self._ranks.rank
+        return self._engine.ranks.rank
 
     @property
     def ranks(self) -> int:
         """The processes that share the table."""
-        return self._ranks.count
+        return self._engine.ranks.count
 
     @property
     def embedx_dim(self) -> int:
         """D, the width of a key's main vector."""
-        return self._native.table.embedx_dim
+        return self._engine.embedx_dim
 
     @property
     def expand_embed_dim(self) -> int:
         """E, the width of its second one."""
-        return self._native.table.expand_embed_dim
+        return self._engine.expand_embed_dim
 
     @property
     def date(self) -> datetime.date | None:
         """The date of the latest pass to begin with one."""
-        days = self._native.date
+        days = self._engine.native.date
         return None if days is None else _arguments.EPOCH + datetime.timedelta(days)
 
     def initialize_gpu_and_load_model(
@@ -131,30 +122,24 @@ class BoxWrapper(Phases, WrapperSaving):
                 has them, but they are not embedded.
             model_path: A folder to `load`, whose result is returned. Empty is a cold start.
         """
-        self._native.check_usable()
+        self._engine.native.check_usable()
         ids = _arguments.items("slot_vector", slot_vector)
         slot_ids = [_arguments.integer("each of slot_vector", item, 0, MAX_SLOT) for item in ids]
         omitted = _arguments.names("slot_omit_in_feedpass", slot_omit_in_feedpass)
-        commit = (
-            _saving.open_commit(model_path, None, self._ranks) if os.fspath(model_path) else None
-        )
-        before = self._config, self._native
-        try:
-            if os.fspath(conf_file):
-                self._reconfigure(Config.from_toml(conf_file))
-            saved = None if commit is None else self._load(commit)
-        except BaseException:
-            self._config, self._native = before
-            self._table._native = self._native.table
-            raise
-        self._slot_ids, self._omitted = slot_ids, omitted
+        engine = self._engine
+        has_model = bool(os.fspath(model_path))
+        commit = _saving.open_commit(model_path, None, engine.ranks) if has_model else None
+        config = Config.from_toml(conf_file) if os.fspath(conf_file) else engine.config
+        with engine.reconfigured(config):
+            saved = None if commit is None else checkpoints.load(engine, commit)
+        engine.schema.number_slots(slot_ids, omitted)
         return saved
 
     def shrink_table(self) -> int:
         """Decays all counts once, removes the keys that are then too rare or too long unseen, and
         returns how many it removed."""
-        self._native.check_usable()
-        return sum(self._ranks.gather("shrink_table", self._native.table.shrink))
+        self._engine.native.check_usable()
+        return sum(self._engine.ranks.all_gather(Op.TABLE_SHRINK, self._engine.native.table.shrink))
 
     def pull(
         self,
@@ -178,7 +163,7 @@ class BoxWrapper(Phases, WrapperSaving):
                 raise TypeError(f"out must be float32, not {out.dtype}")
             if out.ndim != 3:
                 raise ValueError(f"out must have 3 dimensions, but has shape {out.shape}")
-        return self._native.pull(_pooled(batch, slots), out, None)
+        return self._engine.native.pull(_pooled(batch, slots), out, None)
 
     def push(
         self,
@@ -209,19 +194,21 @@ class BoxWrapper(Phases, WrapperSaving):
             raise ValueError("slots names a slot twice; add up its gradients instead")
         grad = _arguments.floats("grad", grad, np.float32, 3)
         clicks = None if clicks is None else _arguments.floats("clicks", clicks, np.float32, 1)
-        self._native.push([(pull, grad, None, clicks)], _arguments.flag("count", count), 1.0, None)
+        self._engine.native.push(
+            [Gradient(pull, grad, clicks=clicks)], _arguments.flag("count", count), 1.0, None
+        )
 
     def feed_pass(self, date: int | str, keys: ArrayLike) -> None:
         """Reads these keys' rows back from the SSD tier, ahead of their use. It creates no key.
 
         `date` is days since 1970, or `"YYYYMMDD"`, and has no effect.
         """
-        self._native.check_usable()
+        self._engine.native.check_usable()
         if isinstance(date, str):
             _arguments.date(date)
         else:
             _arguments.integer("date", date, 0)
-        self._native.table.bring_into_memory(_arguments.bits("keys", keys))
+        self._engine.native.table.bring_into_memory(_arguments.bits("keys", keys))
 
     def init_afs_api(self, fs_name: str, fs_ugi: str, conf_path: str = "") -> None:
         """Sets the file system that the process's `afs:` paths are on.
@@ -231,40 +218,29 @@ class BoxWrapper(Phases, WrapperSaving):
             fs_ugi: `"user,password"`; for S3, the access key and its secret.
             conf_path: The settings of Baidu's own client, which is not used. It is not read.
         """
-        self._native.check_usable()
+        self._engine.native.check_usable()
         remote.set_default("afs", fs_name, fs_ugi)
 
     def set_test_mode(self, is_test: bool) -> None:
         """While it is on, `push` does nothing, so passes leave the table as it is."""
-        self._native.set_test_mode(_arguments.flag("is_test", is_test))
+        self._engine.native.set_test_mode(_arguments.flag("is_test", is_test))
 
     def set_hook(self, event: str, unique_id: int | str | None) -> None:
         """Attaches a function of `boxps.hooks` to an event of every dataset. `None` detaches it."""
-        _events.attach(self._hooks, event, unique_id)
+        events.attach(self._engine.hooks, event, unique_id)
 
     def finalize(self) -> None:
         """Ends any open pass and closes the wrapper. Its table stays usable."""
-        self._native.finalize()
-        self._tape.take()
+        self._engine.finalize()
 
     def __repr__(self) -> str:
-        dims, native = f"{self.embedx_dim}, {self.expand_embed_dim}", self._native
+        native = self._engine.native
+        dims = f"{self.embedx_dim}, {self.expand_embed_dim}"
         host = f"{native.threads} thread(s), {native.simd}"
-        rank = "" if self._ranks.is_alone else f", rank {self.rank} of {self.ranks}"
+        rank = "" if self._engine.ranks.is_alone else f", rank {self.rank} of {self.ranks}"
         return f"<boxps.BoxWrapper({dims}) on {self.device}, {host}{rank}>"
-
-    def _reconfigure(self, config: Config) -> None:
-        """The config decides the layout of a row, so this takes a new table."""
-        if config == self._config:
-            return
-        if self._has_loaded or self._table.total_len():
-            raise StateError("a conf_file must come before the wrapper's first load or push")
-        dims, old = (self.embedx_dim, self.expand_embed_dim), self._native
-        self._native = launch.open_share(self._ranks, dims, config, self.device, old.threads)
-        self._native.set_test_mode(old.is_testing)
-        self._config, self._table._native = config, self._native.table
 
 
 def _pooled(batch: Batch, slots: Iterable[str] | None) -> Pull:
     names = None if slots is None else _arguments.names("slots", slots)
-    return Pull(_arguments.instance("batch", batch, Batch)._native, names)
+    return Pull(state_of(_arguments.instance("batch", batch, Batch)).native, names)

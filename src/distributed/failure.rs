@@ -6,6 +6,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{BadLine, Error};
 
+/// An exception of the package's own code, which only the package can describe and raise again.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{description} (on rank {rank})")]
+pub struct Exception {
+    pub description: String,
+    pub rank: usize,
+}
+
+impl From<Exception> for Error {
+    fn from(exception: Exception) -> Self {
+        Self::Hook(Box::new(exception))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Failure {
     Argument(String),
@@ -16,17 +30,23 @@ pub(super) enum Failure {
     Checkpoint { path: String, cause: String },
     OverLimit(String),
     Cancelled(usize),
+    Exception(Exception),
     Other(String),
 }
 
 impl Failure {
     pub fn new(error: &Error, rank: usize) -> Self {
+        if let Error::Hook(raised) = error
+            && let Some(exception) = raised.downcast_ref::<Exception>()
+        {
+            return Self::Exception(exception.clone());
+        }
         // One that has come from another rank says so already.
-        let signed = |text: &str| match text.contains(" (on rank ") {
+        let with_rank = |text: &str| match text.contains(" (on rank ") {
             true => text.to_owned(),
             false => format!("{text} (on rank {rank})"),
         };
-        let message = signed(&error.to_string());
+        let message = with_rank(&error.to_string());
         match error {
             Error::Argument(_) => Self::Argument(message),
             Error::Data(_) => Self::Data(message),
@@ -40,12 +60,12 @@ impl Failure {
                 None => Self::Other(message),
             },
             Error::Checkpoint { path, cause } => {
-                Self::Checkpoint { path: path.display().to_string(), cause: signed(cause) }
+                Self::Checkpoint { path: path.display().to_string(), cause: with_rank(cause) }
             }
             Error::OverLimit(_) => Self::OverLimit(message),
             Error::Cancelled => Self::Cancelled(rank),
             // The package's readers of tables raise through a hook.
-            Error::Hook(raised) => match signed(&raised.to_string()) {
+            Error::Hook(raised) => match with_rank(&raised.to_string()) {
                 text if text.starts_with("DataError: ") => {
                     Self::Data(text.replacen("DataError: ", "", 1))
                 }
@@ -75,6 +95,7 @@ impl From<Failure> for Error {
             Failure::Cancelled(rank) => {
                 Self::Rank(format!("the call was cancelled (on rank {rank})"))
             }
+            Failure::Exception(exception) => exception.into(),
             Failure::Other(message) => Self::Rank(message),
         }
     }

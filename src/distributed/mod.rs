@@ -1,4 +1,4 @@
-//! The processes of one job, and the calls that they make together. The package lends the transport.
+//! The processes of one job, and the calls that they make together. The package supplies the transport.
 //!
 //! Every rank must make the same calls on a channel, in the same order. A process on its own is a
 //! job of one rank, whose calls cost next to nothing.
@@ -10,6 +10,7 @@ mod queue;
 
 use std::sync::Arc;
 
+pub use failure::Exception;
 pub use interleaving::Interleaving;
 pub use message::cast;
 use queue::{Queue, Ticket};
@@ -29,14 +30,14 @@ pub enum Channel {
 
 /// `what` names the operation in errors.
 pub trait Transport: Send + Sync {
-    /// Sends each rank the next `sent[rank]` words, and returns theirs in order, aligned to 8 bytes.
+    /// Sends each rank the next `send_counts[rank]` words, and returns theirs in order, aligned to 8 bytes.
     fn all_to_all(
         &self,
         channel: Channel,
         what: &str,
         words: Vec<u32>,
-        sent: &[usize],
-        expected: &[usize],
+        send_counts: &[usize],
+        recv_counts: &[usize],
     ) -> Result<Shared<u32>>;
 
     /// On the channel of steps. Every rank gets the same bits.
@@ -93,10 +94,10 @@ impl Ranks {
         &self,
         what: &str,
         words: Vec<u32>,
-        sent: &[usize],
-        expected: &[usize],
+        send_counts: &[usize],
+        recv_counts: &[usize],
     ) -> Result<Shared<u32>> {
-        self.on(Channel::Steps).all_to_all(what, words, sent, expected)
+        self.on(Channel::Steps).all_to_all(what, words, send_counts, recv_counts)
     }
 
     /// Replaces each value with its sum over the ranks.
@@ -111,11 +112,13 @@ impl Ranks {
         &self,
         what: &str,
         words: Vec<u32>,
-        sent: &[usize],
-        expected: &[usize],
+        send_counts: &[usize],
+        recv_counts: &[usize],
     ) -> Result<Shared<u32>> {
         match &self.transport {
-            Some(transport) => transport.all_to_all(self.channel, what, words, sent, expected),
+            Some(transport) => {
+                transport.all_to_all(self.channel, what, words, send_counts, recv_counts)
+            }
             None => Ok(words.into()),
         }
     }

@@ -4,7 +4,7 @@ use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::lent::lend;
+use super::borrowed::borrow;
 use crate::input::{Array, SourceBatch, SourceColumn};
 
 type Of<'py, T> = Bound<'py, PyArray1<T>>;
@@ -24,16 +24,16 @@ type PyBatch<'py> = (usize, Vec<(PyValues<'py>, Option<Of<'py, i64>>)>);
 fn take_array(values: PyValues<'_>) -> PyResult<Array> {
     Ok(match values {
         PyValues::Text(offsets, bytes) => {
-            Array::Text { offsets: lend(offsets)?, bytes: lend(bytes)? }
+            Array::Text { offsets: borrow(offsets)?, bytes: borrow(bytes)? }
         }
         PyValues::Floats(values, exact_below) => {
-            Array::Floats { values: lend(values)?, exact_below }
+            Array::Floats { values: borrow(values)?, exact_below }
         }
         PyValues::Integers(bits, is_signed, is_null) => {
-            Array::Integers { bits: lend(bits)?, is_signed, is_null: lend(is_null)? }
+            Array::Integers { bits: borrow(bits)?, is_signed, is_null: borrow(is_null)? }
         }
         PyValues::Dictionary(indices, values) => {
-            Array::dictionary(take_array(values.extract()?)?, lend(indices)?)
+            Array::dictionary(take_array(values.extract()?)?, borrow(indices)?)
         }
     })
 }

@@ -30,6 +30,23 @@ impl Sweep {
     }
 }
 
+/// Where a record came from.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct Location {
+    file: OsString,
+    /// `None` for a record that a hook returned.
+    line: Option<u64>,
+    /// It is a row of a table, which has no lines.
+    is_row: bool,
+}
+
+/// What made a step fail, as far as that is known.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct Blame {
+    record: Option<usize>,
+    slot: Option<String>,
+}
+
 #[pyclass(module = "boxps._core", frozen)]
 pub struct Batch(pub pass::Batch);
 
@@ -66,10 +83,10 @@ impl Batch {
         self.0.leading_positions(rank, most)
     }
 
-    /// The file of a record, its line, and whether that is a row.
-    fn locate(&self, record: usize) -> PyResult<Option<(OsString, Option<u64>, bool)>> {
-        let (pass, record) = (self.0.pass()?, self.record(record)?);
-        Ok(pass.records().origins.locate(record).map(|at| (at.path.into(), at.line, at.is_row)))
+    fn locate(&self, record: usize) -> PyResult<Option<Location>> {
+        let pass = self.0.pass()?;
+        let found = pass.records().origins.locate(self.record(record)?);
+        Ok(found.map(|at| Location { file: at.path.into(), line: at.line, is_row: at.is_row }))
     }
 
     /// Says that its step has failed because of its records, or of this one.
@@ -77,9 +94,9 @@ impl Batch {
         drop(self.0.blame(pass::Blame { record, slot: None }));
     }
 
-    /// If its latest step has failed so: the record and the slot, as far as they are known.
-    fn take_blame(&self) -> Option<(Option<usize>, Option<String>)> {
-        self.0.take_blame().map(|blame| (blame.record, blame.slot))
+    /// `None` unless its latest step has failed because of its records.
+    fn take_blame(&self) -> Option<Blame> {
+        self.0.take_blame().map(|blame| Blame { record: blame.record, slot: blame.slot })
     }
 
     fn largest_weights(&self, py: Python<'_>) -> PyResult<Vec<f32>> {

@@ -5,15 +5,29 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::device::cuda::{self, DriverInfo, GpuInfo};
 
-/// A GPU's name, compute capability and bytes of memory.
-type Gpu = (String, (i32, i32), usize);
+#[pyclass(module = "boxps._core", frozen, get_all)]
+#[derive(Clone)]
+pub struct Gpu {
+    name: String,
+    /// With `minor`, its compute capability.
+    major: i32,
+    minor: i32,
+    bytes: usize,
+}
 
-/// The driver's CUDA version, and its GPUs.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct Driver {
+    /// The latest version of CUDA that it supports.
+    version: String,
+    gpus: Vec<Gpu>,
+}
+
 #[pyfunction]
-pub fn probe_cuda(py: Python<'_>) -> PyResult<(String, Vec<Gpu>)> {
+pub fn probe_cuda(py: Python<'_>) -> PyResult<Driver> {
     let DriverInfo { version, gpus } = py.detach(cuda::probe)?;
-    let describe = |GpuInfo { name, capability, bytes }| (name, capability, bytes);
-    Ok((version, gpus.into_iter().map(describe).collect()))
+    let describe =
+        |GpuInfo { name, capability: (major, minor), bytes }| Gpu { name, major, minor, bytes };
+    Ok(Driver { version, gpus: gpus.into_iter().map(describe).collect() })
 }
 
 /// Names the kernels that this build has.

@@ -25,6 +25,23 @@ impl Reservoirs {
     }
 }
 
+/// A place in a stream of passes.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct Bookmark {
+    /// The files that have been read to their end.
+    files: usize,
+    /// The records that have been read of the next, and their digest.
+    records: u64,
+    digest: u64,
+}
+
+/// Bytes after a file's last gzip member.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct TrailingGarbage {
+    file: String,
+    size: u64,
+}
+
 #[pyclass(module = "boxps._core", name = "BoxPS", frozen)]
 #[derive(Default)]
 pub struct BoxPs(Dataset);
@@ -148,14 +165,15 @@ impl BoxPs {
     }
 
     /// Where the next pass of its stream begins.
-    fn bookmark(&self, py: Python<'_>) -> PyResult<(usize, u64, u64)> {
+    fn bookmark(&self, py: Python<'_>) -> PyResult<Bookmark> {
         let end = py.detach(|| self.0.report())?.end;
-        Ok((end.files, end.records, end.digest))
+        Ok(Bookmark { files: end.files, records: end.records, digest: end.digest })
     }
 
-    /// The files of the latest load that had garbage after their gzip, and its bytes.
-    fn ignored_garbage(&self, py: Python<'_>) -> PyResult<Vec<(String, u64)>> {
-        Ok(py.detach(|| self.0.report())?.skipped.garbage)
+    /// What the latest load has left unread.
+    fn trailing_garbage(&self, py: Python<'_>) -> PyResult<Vec<TrailingGarbage>> {
+        let files = py.detach(|| self.0.report())?.skipped.garbage;
+        Ok(files.into_iter().map(|(file, size)| TrailingGarbage { file, size }).collect())
     }
 
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

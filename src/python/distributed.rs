@@ -6,34 +6,37 @@ use numpy::{IntoPyArray, PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
+use super::borrowed::borrow;
 use super::callback::call_back;
-use super::lent::lend;
-use crate::distributed::{self, Channel, Transport};
+use crate::distributed::{self, Channel, Exception, Transport};
 use crate::error::Result;
 use crate::runtime::Process;
 use crate::runtime::buffer::Shared;
 
-/// The two methods of `distributed.transport.Transport`.
-struct Lent {
+/// The two methods of the package's `Transport`.
+struct PyTransport {
     all_to_all: Py<PyAny>,
     sum: Py<PyAny>,
     process: Process,
 }
 
-impl Transport for Lent {
+impl Transport for PyTransport {
     fn all_to_all(
         &self,
         channel: Channel,
         what: &str,
         words: Vec<u32>,
-        sent: &[usize],
-        expected: &[usize],
+        send_counts: &[usize],
+        recv_counts: &[usize],
     ) -> Result<Shared<u32>> {
         self.process.check()?;
         call_back(
             &self.all_to_all,
-            |py| (channel as u8, what, words.into_pyarray(py), sent, expected).into_pyobject(py),
-            |words| lend(words.cast_into()?),
+            |py| {
+                (channel as u8, what, words.into_pyarray(py), send_counts, recv_counts)
+                    .into_pyobject(py)
+            },
+            |words| borrow(words.cast_into()?),
         )
     }
 
@@ -47,6 +50,12 @@ impl Transport for Lent {
     }
 }
 
+/// A member of the package's `Op`.
+#[derive(FromPyObject)]
+struct Op {
+    value: String,
+}
+
 #[pyclass(module = "boxps._core", frozen)]
 pub struct Ranks(pub distributed::Ranks);
 
@@ -54,7 +63,7 @@ pub struct Ranks(pub distributed::Ranks);
 impl Ranks {
     #[new]
     fn new(rank: usize, count: usize, all_to_all: Py<PyAny>, sum: Py<PyAny>) -> Self {
-        let transport = Lent { all_to_all, sum, process: Process::current() };
+        let transport = PyTransport { all_to_all, sum, process: Process::current() };
         Self(distributed::Ranks::new(rank, count, Arc::new(transport)))
     }
 
@@ -62,11 +71,24 @@ impl Ranks {
     fn exchange<'py>(
         &self,
         py: Python<'py>,
-        what: &str,
+        op: Op,
         parts: Vec<Bound<'py, PyBytes>>,
     ) -> PyResult<Vec<Bound<'py, PyBytes>>> {
         let parts: Vec<_> = parts.iter().map(|part| part.as_bytes()).collect();
+        let what = &op.value;
         let parcels = py.detach(|| self.0.together(what, || self.0.exchange(what, &parts)))?;
         Ok(parcels.iter().map(|parcel| PyBytes::new(py, parcel)).collect())
+    }
+
+    /// Ends a call that the package has run on every rank, and raises if it failed on another.
+    /// `failure` describes this rank's own exception, which the package then raises itself.
+    fn finish(&self, py: Python<'_>, op: Op, failure: Option<String>) -> PyResult<()> {
+        let has_failed = failure.is_some();
+        let outcome = match failure {
+            Some(description) => Err(Exception { description, rank: self.0.rank() }.into()),
+            None => Ok(()),
+        };
+        let verdict = py.detach(|| self.0.together(&op.value, || outcome));
+        if has_failed { Ok(()) } else { Ok(verdict?) }
     }
 }

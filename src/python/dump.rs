@@ -28,6 +28,14 @@ impl Array<'_> {
     }
 }
 
+/// The fields of the package's `Field`.
+#[derive(FromPyObject)]
+struct PyField<'py> {
+    name: String,
+    values: Array<'py>,
+    offsets: PyReadonlyArray1<'py, i64>,
+}
+
 #[pyclass(module = "boxps._core")]
 pub struct Dump(dump::Dump);
 
@@ -54,10 +62,10 @@ impl Dump {
         py: Python<'_>,
         wrapper: &BoxWrapper,
         batch: &Batch,
-        fields: Vec<(String, Array<'_>, PyReadonlyArray1<'_, i64>)>,
+        fields: Vec<PyField<'_>>,
     ) -> PyResult<()> {
         let pool = wrapper.core()?.table().pool();
-        let fields = fields.iter().map(|(name, array, offsets)| {
+        let fields = fields.iter().map(|PyField { name, values: array, offsets }| {
             Ok(Field { name, numbers: array.numbers()?, offsets: values(offsets)? })
         });
         let fields = fields.collect::<PyResult<Vec<_>>>()?;
@@ -73,7 +81,8 @@ impl Dump {
         name: &str,
         array: Array<'_>,
     ) -> PyResult<()> {
-        let (pool, numbers) = (wrapper.core()?.table().pool(), array.numbers()?);
+        let pool = wrapper.core()?.table().pool();
+        let numbers = array.numbers()?;
         let write = |cancel: &_| self.0.write_parameter(batch, name, numbers, pool, cancel);
         interruptible(py, numbers.len(), write)
     }

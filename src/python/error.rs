@@ -3,6 +3,7 @@
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyValueError};
 use pyo3::prelude::*;
 
+use crate::distributed::Exception;
 use crate::error::Error;
 
 pyo3::import_exception!(boxps.errors, CheckpointError);
@@ -29,7 +30,10 @@ impl From<Error> for PyErr {
             Error::Exhausted(_) => PyMemoryError::new_err(message),
             Error::Hook(raised) => match raised.downcast::<Self>() {
                 Ok(raised) => *raised,
-                Err(_) => StateError::new_err(message),
+                Err(other) => match other.downcast::<Exception>() {
+                    Ok(exception) => from_another_rank(&exception),
+                    Err(_) => StateError::new_err(message),
+                },
             },
             // Given an errno, `OSError` picks the subclass, such as `FileNotFoundError`.
             Error::File { path, source } => match source.raw_os_error() {
@@ -41,4 +45,13 @@ impl From<Error> for PyErr {
             },
         }
     }
+}
+
+fn from_another_rank(Exception { description, rank }: &Exception) -> PyErr {
+    Python::attach(|py| {
+        let revived = py
+            .import("boxps._failures")
+            .and_then(|failures| failures.call_method1("from_another_rank", (description, rank)));
+        revived.map_or_else(|error| error, PyErr::from_value)
+    })
 }

@@ -4,6 +4,7 @@
 mod arrays;
 mod arrow;
 mod batch;
+mod borrowed;
 mod callback;
 mod config;
 mod cuda;
@@ -14,7 +15,6 @@ mod error;
 mod gil;
 mod hooks;
 mod keys;
-mod lent;
 mod metrics;
 mod model;
 mod reader;
@@ -34,17 +34,17 @@ mod extension {
 
     #[pymodule_export]
     use super::{
-        batch::{Batch, Sweep},
+        batch::{Batch, Blame, Location, Sweep},
         callback::stop_background_hooks,
         config::{check_config, check_optimizer, default_threads},
-        cuda::{probe_cuda, ptx_hash},
-        dataset::{BoxPs, Reservoirs},
+        cuda::{Driver, Gpu, probe_cuda, ptx_hash},
+        dataset::{Bookmark, BoxPs, Reservoirs, TrailingGarbage},
         distributed::Ranks,
         dump::Dump,
         hooks::{call_hook, get_hook, register_hook, unregister_hook},
         keys::{hash_texts, owners},
         metrics::{Metric, Sample},
-        model::Model,
+        model::{DenseParameters, Model, ModelState, Scored},
         reader::Reader,
         saving::{
             ServingTable, export_paddle, import_columns, import_paddle, load, save, save_base,

@@ -6,9 +6,29 @@ use pyo3::prelude::*;
 use super::batch::Batch;
 use super::wrapper::BoxWrapper;
 use crate::metrics::log_loss;
-use crate::model::{FactorizationMachine, Learning, Scored, State};
+use crate::model::{FactorizationMachine, Learning, State};
 
-type Floats<'py> = Bound<'py, PyArray1<f32>>;
+/// One batch's predictions, made before any learning, its labels, and their mean log loss.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct Scored {
+    predictions: Py<PyArray1<f32>>,
+    labels: Py<PyArray1<f32>>,
+    loss: f64,
+}
+
+/// All that the model has learned outside the table.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct ModelState {
+    scalars: [f64; 5],
+    features: Vec<f64>,
+    means: Vec<f32>,
+}
+
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct DenseParameters {
+    bias: f64,
+    weights: Vec<f64>,
+}
 
 #[pyclass(module = "boxps._core")]
 pub struct Model(FactorizationMachine);
@@ -20,16 +40,15 @@ impl Model {
         Self(FactorizationMachine::new(label))
     }
 
-    /// The predictions, made before any learning, the labels, and their mean log loss. `None` if
-    /// the step was skipped.
-    fn step<'py>(
+    /// `None` if the step was skipped.
+    fn step(
         &mut self,
-        py: Python<'py>,
+        py: Python<'_>,
         wrapper: &BoxWrapper,
         batch: &Batch,
         update_dense: bool,
         update_sparse: bool,
-    ) -> PyResult<Option<(Floats<'py>, Floats<'py>, f64)>> {
+    ) -> PyResult<Option<Scored>> {
         let wrapper = wrapper.core()?;
         let learning = match (update_dense, update_sparse) {
             (false, _) => Learning::Nothing,
@@ -40,9 +59,11 @@ impl Model {
             let scored = self.0.step(wrapper, &batch.0, learning);
             scored.map(|scored| (log_loss(&scored.predictions, &scored.labels), scored))
         })?;
-        let loss = loss / batch.0.len() as f64;
-        let Scored { predictions, labels, is_skipped } = scored;
-        Ok((!is_skipped).then(|| (predictions.into_pyarray(py), labels.into_pyarray(py), loss)))
+        Ok((!scored.is_skipped).then(|| Scored {
+            predictions: scored.predictions.into_pyarray(py).unbind(),
+            labels: scored.labels.into_pyarray(py).unbind(),
+            loss: loss / batch.0.len() as f64,
+        }))
     }
 
     fn check_pass(&self, py: Python<'_>, batch: &Batch, learn: bool) -> PyResult<()> {
@@ -53,16 +74,17 @@ impl Model {
         Ok(py.detach(|| self.0.check_batch(&batch.0, learn))?)
     }
 
-    fn state(&self) -> ([f64; 5], Vec<f64>, Vec<f32>) {
+    fn state(&self) -> ModelState {
         let State { scalars, features, means } = self.0.state();
-        (scalars, features, means)
+        ModelState { scalars, features, means }
     }
 
     fn restore(&mut self, scalars: [f64; 5], features: Vec<f64>, means: Vec<f32>) -> PyResult<()> {
         Ok(self.0.restore(State { scalars, features, means })?)
     }
 
-    fn dense_parameters(&self) -> (f64, Vec<f64>) {
-        self.0.dense_parameters()
+    fn dense_parameters(&self) -> DenseParameters {
+        let (bias, weights) = self.0.dense_parameters();
+        DenseParameters { bias, weights }
     }
 }

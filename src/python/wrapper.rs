@@ -61,7 +61,7 @@ impl Pull<'_> {
 }
 
 /// torch's OpenMP threads, for a pull or a push to run on.
-#[pyclass(module = "boxps._core", name = "Team", frozen)]
+#[pyclass(module = "boxps._core", name = "OmpTeam", frozen)]
 pub struct PyTeam(Team);
 
 #[pymethods]
@@ -74,14 +74,17 @@ impl PyTeam {
     }
 }
 
-/// The address and length of floats on the wrapper's GPU, and the stream that they are used on.
-/// The package takes all three from a tensor, which it keeps alive.
+/// The fields of the package's `DeviceArray`. It takes them from a tensor, which it keeps alive.
 #[derive(Clone, Copy, FromPyObject)]
-struct OnDevice(u64, usize, usize);
+struct OnDevice {
+    address: u64,
+    length: usize,
+    stream: usize,
+}
 
 impl OnDevice {
     fn array(self) -> Result<DeviceArray> {
-        let Self(address, len, stream) = self;
+        let Self { address, length: len, stream } = self;
         require!(address.is_multiple_of(4), "an array on a GPU must be aligned");
         Ok(DeviceArray { address, len, stream })
     }
@@ -102,7 +105,14 @@ impl Floats<'_> {
     }
 }
 
-type Counts<'py> = Option<Floats<'py>>;
+/// The fields of the package's `Gradient`.
+#[derive(FromPyObject)]
+struct PyGradient<'py> {
+    pull: Pull<'py>,
+    values: Floats<'py>,
+    shows: Option<Floats<'py>>,
+    clicks: Option<Floats<'py>>,
+}
 
 fn check_shape(name: &str, shape: &[usize], wanted: [usize; 3]) -> Result<()> {
     require!(
@@ -125,7 +135,8 @@ impl BoxWrapper {
         ranks: Option<&Ranks>,
     ) -> PyResult<Self> {
         let settings = table_config(embedx_dim, expand_embed_dim, config)?;
-        let (threads, simd) = (default_threads(threads), Simd::from_env()?);
+        let threads = default_threads(threads);
+        let simd = Simd::from_env()?;
         let ranks = ranks.map(|ranks| ranks.0.clone()).unwrap_or_default();
         let table = table::Table::sharded(settings, threads, simd, tier(config)?, ranks)?;
         Ok(Self { core: py.detach(|| Wrapper::new(table, device))?, outputs: Outputs::default() })
@@ -192,7 +203,8 @@ impl BoxWrapper {
     ) -> PyResult<Bound<'py, PyArray3<f32>>> {
         let core = self.core()?;
         let (slots, shape) = self.select(&what)?;
-        let (batch, pick) = (&what.batch.get().0, what.pick(&slots));
+        let batch = &what.batch.get().0;
+        let pick = what.pick(&slots);
         let pull = |out: &mut [f32]| {
             Team::lend(team.map(|team| team.0), || core.pull(batch, pick, Output::Host(out)))
         };
@@ -208,39 +220,44 @@ impl BoxWrapper {
 
     /// Only queues the pull.
     fn pull_on_device(&self, py: Python<'_>, what: Pull<'_>, out: OnDevice) -> PyResult<()> {
-        let (core, (slots, _), out) = (self.core()?, self.select(&what)?, out.array()?);
-        let (batch, pick) = (&what.batch.get().0, what.pick(&slots));
+        let core = self.core()?;
+        let (slots, _) = self.select(&what)?;
+        let out = out.array()?;
+        let batch = &what.batch.get().0;
+        let pick = what.pick(&slots);
         Ok(py.detach(|| core.pull(batch, pick, Output::Device(out)))?)
     }
 
-    /// Each part is a pull, its gradient, and its records' shows and clicks. Returns false if a bad
-    /// gradient was skipped. A `count` of `None` counts what this pass has not counted yet.
+    /// Returns false if a bad gradient was skipped. A `count` of `None` counts what this pass has
+    /// not counted yet.
     fn push(
         &self,
         py: Python<'_>,
-        parts: Vec<(Pull<'_>, Floats<'_>, Counts<'_>, Counts<'_>)>,
+        gradients: Vec<PyGradient<'_>>,
         count: Option<bool>,
         loss_scale: f32,
         team: Option<&PyTeam>,
     ) -> PyResult<bool> {
         let core = self.core()?;
-        let selected = parts.iter().map(|part| self.select(&part.0)).collect::<Result<Vec<_>>>()?;
-        let mut gradients = Vec::new();
-        for ((pull, grad, shows, clicks), (slots, shape)) in parts.iter().zip(&selected) {
-            if let Floats::Host(array) = grad {
+        let selected =
+            gradients.iter().map(|one| self.select(&one.pull)).collect::<Result<Vec<_>>>()?;
+        let mut checked = Vec::new();
+        for (gradient, (slots, shape)) in gradients.iter().zip(&selected) {
+            let PyGradient { pull, values, shows, clicks } = gradient;
+            if let Floats::Host(array) = values {
                 check_shape("grad", array.shape(), *shape)?;
             }
-            gradients.push(Gradient {
+            checked.push(Gradient {
                 batch: &pull.batch.get().0,
                 pick: pull.pick(slots),
-                values: grad.input()?,
+                values: values.input()?,
                 shows: shows.as_ref().map(Floats::input).transpose()?,
                 clicks: clicks.as_ref().map(Floats::input).transpose()?,
             });
         }
         let counting =
             count.map_or(Counting::Once, |all| if all { Counting::All } else { Counting::None });
-        let push = || core.push(&gradients, StepOptions { counting, loss_scale });
+        let push = || core.push(&checked, StepOptions { counting, loss_scale });
         Ok(py.detach(|| Team::lend(team.map(|team| team.0), push))?)
     }
 }

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from numpy.testing import assert_allclose, assert_array_equal
 
 from boxps import RankError, hooks, ops
-from boxps.ops import BackwardGraph, CollectiveComm, RemoteRecv, RemoteSend, _world
+from boxps._distributed import world
+from boxps.ops import BackwardGraph, CollectiveComm, RemoteRecv, RemoteSend
 from boxps.ops import CollectiveCommMode as Mode
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -107,8 +108,8 @@ def test_the_first_operator_starts_a_group_from_the_environment():
     assert not dist.is_initialized()
     assert one(CollectiveComm("all_reduce_sum"), torch.tensor(1)) == RANKS
     group = dist.group.WORLD
-    _world.join()
-    assert _world.find() is group
+    world.join()
+    assert world.find() is group
     assert (group.rank(), group.size()) == (RANK, RANKS)
 
 
@@ -496,7 +497,7 @@ def test_a_destroyed_group_is_started_again():
 
 def test_messages_travel_in_a_group_that_takes_no_cpu_tensors_as_with_nccl_alone():
     dist.barrier()
-    store = dist.PrefixStore("no cpu", _world._stores[0])
+    store = dist.PrefixStore("no cpu", world._stores[0])
     dist.destroy_process_group()
     dist.init_process_group("cuda:gloo", store=store, rank=RANK, world_size=RANKS)
     # No send waits for its receiver, which makes its first call only after all have sent.

@@ -443,7 +443,7 @@ def on_nccl(folder):
 
 def busy_at_exit(folder):
     """As the last case, it leaves one of Gloo's threads in need of the GIL when the groups end."""
-    ranks, is_busy = boxps.BoxWrapper(0)._ranks, threading.Event()
+    ranks, is_busy = boxps.BoxWrapper(0)._engine.ranks, threading.Event()
     if ranks.rank:
         wait_until((folder / "is waiting").exists)
     work = torch.distributed.all_reduce(

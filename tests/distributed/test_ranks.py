@@ -15,7 +15,7 @@ import torch
 import boxps
 import ranks_cases
 import standin
-from boxps._distributed.transport import Transport
+from boxps._distributed.transport import TorchTransport
 from helpers import DEVICE, multislot_text, random_records
 from launch import torchrun
 
@@ -190,7 +190,7 @@ def test_gpus_are_told_apart_where_torch_has_no_uuid(monkeypatch):
     def identify(ordinal, visible, host="a"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         monkeypatch.setattr(socket, "gethostname", lambda: host)
-        return Transport.identify_gpu(ordinal)
+        return TorchTransport.identify_gpu(ordinal)
 
     assert identify(1, "2,3") == identify(0, "3") != identify(0, "2,3")
     assert identify(0, "3") != identify(0, "3", "b")

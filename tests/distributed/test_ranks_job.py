@@ -76,8 +76,8 @@ def test_a_rank_that_hangs_is_given_up_on_at_the_deadline(tmp_path):
     waits = ("--done-marker", tmp_path / "{date}.done")
     # The ranks meet with the usual patience, since they take long to start on a busy machine.
     script = """
-import os, sys, boxps._cli, boxps.ops._world
-boxps.ops._world.join()
+import os, sys, boxps._cli, boxps._distributed.world
+boxps._distributed.world.join()
 os.environ["BOXPS_RANK_TIMEOUT"] = "3"
 sys.exit(boxps._cli.main())
 """

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from torch.distributed import HashStore
 
-from boxps.ops import _meeting
+from boxps._distributed import rendezvous
 from helpers import criteo_text, wait_until
 from launch import torchrun_on_machines
 
@@ -22,7 +22,7 @@ def arrive():
 
         def start(rank, seconds=60):
             timeout = timedelta(seconds=seconds)
-            return threads.submit(_meeting.fresh_prefix, store, rank, 3, timeout)
+            return threads.submit(rendezvous.fresh_prefix, store, rank, 3, timeout)
 
         start.store = store
         yield start
@@ -38,7 +38,7 @@ def test_each_meeting_has_a_prefix_of_its_own_whoever_comes_first(arrive):
 
 @pytest.mark.parametrize("dying", [0, 1])
 def test_a_rank_that_dies_during_the_meeting_is_waited_for_again(arrive, monkeypatch, dying):
-    monkeypatch.setattr(_meeting, "_CALL_SECONDS", 0.3)
+    monkeypatch.setattr(rendezvous, "_CALL_SECONDS", 0.3)
     staying = arrive(1 - dying)
     with pytest.raises(RuntimeError, match=r"come within 0\.4 seconds"):
         arrive(dying, 0.4).result()

@@ -15,8 +15,10 @@ import pytest
 
 import boxps
 import standin
-from boxps._batch import Pull
+from boxps._batch import state_of
 from boxps._cli import main
+from boxps._engine.engine import engine_of
+from boxps._engine.pulls import DeviceArray, Gradient, Pull
 from boxps.torch import Embedding
 from helpers import multislot_text, random_records, run_python, sgd_box, sweep, train
 
@@ -162,7 +164,9 @@ def test_memory_outlives_a_pull_that_is_still_queued(controls, dataset):
     data = dataset(box, [[[5], [6]]])
     data.begin_pass()
     (batch,) = data
-    box._native.pull_on_device(Pull(batch._native, None, None, False), (out.ctypes.data, 2, 0x1230))
+    engine_of(box).native.pull_on_device(
+        Pull(state_of(batch).native, None, None, False), DeviceArray(out.ctypes.data, 2, 0x1230)
+    )
     assert not out.any()
     data.end_pass()
     assert out.tolist() == box.table.pull([5, 6])[:, 2].tolist()
@@ -214,8 +218,10 @@ def test_a_push_comes_after_the_work_that_its_caller_s_stream_already_has(contro
     driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(8))
     # The memory holds NaNs until this has run. Four such bytes are about 0.747.
     driver.cuMemsetD8Async(address, 0x3F, ctypes.c_size_t(8), ctypes.c_void_p(stream))
-    pull = Pull(batch._native, None, None, False)
-    box._native.push([(pull, (address.value, 2, stream), None, None)], True, 1.0, None)
+    pull = Pull(state_of(batch).native, None, None, False)
+    engine_of(box).native.push(
+        [Gradient(pull, DeviceArray(address.value, 2, stream))], True, 1.0, None
+    )
     driver.cuMemFree_v2(address)
     driver.cuCtxPopCurrent_v2(None)
     np.testing.assert_allclose(box.pull(batch)[0, :, 2], -0.747, atol=1e-3)

@@ -10,6 +10,7 @@ import pytest
 import boxps
 from boxps import CheckpointError, DataError, DataWarning
 from boxps._data.fs import paths
+from boxps._engine import checkpoints
 from boxps.trainer import Job, Trainer, _exports, _finished_days, run_job
 from boxps.trainer._store import Store
 from helpers import contents, wait_until
@@ -54,22 +55,23 @@ def train(last=DAYS[0], out="run", on_pass=None, files="{date}", first=DAYS[0], 
 
 def crash_before_commit(number, **options):
     """Leaves the export that comes before that commit, but no checkpoint of it."""
-    save, save_base = boxps.BoxWrapper._save, boxps.BoxWrapper._save_base
+    save, save_base = checkpoints.save, checkpoints.save_base
 
-    def save_or_crash(box, folder, extras):
-        if max(folder.numbers(), default=0) + 1 == number:
+    def save_or_crash(engine, to):
+        if max(to.folder.numbers(), default=0) + 1 == number:
             raise CrashError
-        return save(box, folder, extras)
+        return save(engine, to)
 
-    def save_base_or_crash(box, folders, *arguments):
-        if max(folders[1].numbers(), default=0) + 1 == number:
-            save_base(box, [folders[0], boxps._core.Folder("elsewhere", True)], *arguments)
+    def save_base_or_crash(engine, base, checkpoint, *arguments):
+        if max(checkpoint.folder.numbers(), default=0) + 1 == number:
+            elsewhere = checkpoint._replace(folder=boxps._core.Folder("elsewhere", True))
+            save_base(engine, base, elsewhere, *arguments)
             raise CrashError
-        return save_base(box, folders, *arguments)
+        return save_base(engine, base, checkpoint, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(boxps.BoxWrapper, "_save", save_or_crash)
-        patch.setattr(boxps.BoxWrapper, "_save_base", save_base_or_crash)
+        patch.setattr(checkpoints, "save", save_or_crash)
+        patch.setattr(checkpoints, "save_base", save_base_or_crash)
         with pytest.raises(CrashError):
             train(**options)
 
@@ -342,7 +344,8 @@ class TestOtherWriters:
     def test_a_rollback_mends_a_run_that_an_earlier_release_has_saved_into(self):
         trainer = train().trainer
         with boxps._saving.for_writing("run") as folder:
-            trainer.box._save(folder, trainer._extras(trainer._tensors(), None))
+            to = checkpoints.Destination(folder, trainer._extras(trainer._tensors(), None))
+            checkpoints.save(trainer.box._engine, to)
         with pytest.raises(CheckpointError, match="--resume-from goes back"):
             train(DAYS[1])
         assert train(DAYS[1], resume_from=2).passes == 4

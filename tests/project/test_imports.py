@@ -14,15 +14,11 @@ PACKAGE = ROOT / "python" / "boxps"
 
 PYTHON = [
     *("errors", "_core", "_arguments", "_digest", "_failures", "_protobuf", "_variables", "_toml"),
-    *("optim", "config", "_stored_config", "hooks", "_events", "_slot"),
-    *("_data", "ops", "_distributed"),
-    *("metrics", "_batch", "_tape", "_records_hook", "_arrow", "_table", "_saving"),
-    "_job_folders",
-    *("_open_wrappers", "_phases", "_wrapper_saving", "wrapper", "_dataset_settings", "dataset"),
-    *("trainer", "torch", "serving", "_report", "__init__", "_cli", "__main__"),
+    *("optim", "config", "_stored_config", "hooks", "_slot"),
+    *("_data", "_distributed", "ops", "_saving", "_job_folders", "_engine"),
+    *("metrics", "_batch", "_table", "_wrapper", "wrapper", "_dataset", "dataset"),
+    *("torch", "_model", "trainer", "serving", "_report", "__init__", "_cli", "__main__"),
 ]
-# The trainer loads torch's side only when it is given a network.
-ON_DEMAND = {("trainer", "torch")}
 
 RUST = [
     *("error", "runtime", "random", "simd", "distributed", "optimizer", "input", "storage"),
@@ -30,16 +26,14 @@ RUST = [
 ]
 
 
-def imports(node, is_in_function=False):
-    """Each name that is imported at run time, and whether that waits for a call."""
-    if isinstance(node, ast.Import):
-        yield from ((alias.name, is_in_function) for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        assert not node.level, "imports must be absolute"
-        yield from ((f"{node.module}.{alias.name}", is_in_function) for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child, is_in_function or isinstance(node, ast.FunctionDef))
+def imports(tree):
+    """Every name, also those that are imported within a function or only for type checking."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports must be absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def file_of(name):
@@ -56,15 +50,14 @@ def file_of(name):
 
 @pytest.fixture(scope="module")
 def graph():
-    """The files that each file imports, but for those that it may load on demand."""
+    """The files that each file imports."""
     found = {}
     for path in PACKAGE.rglob("*.py"):
         user = path.relative_to(PACKAGE).with_suffix("").parts
         found[user] = {
             file_of(name)
-            for name, is_late in imports(ast.parse(path.read_text()))
+            for name in imports(ast.parse(path.read_text()))
             if name.split(".")[0] == "boxps"
-            and not (is_late and (user[0], file_of(name)[0]) in ON_DEMAND)
         }
     return found
 

@@ -262,7 +262,7 @@ def test_every_call_that_does_real_work_lets_other_threads_run(write):
         (batch,) = data
         check("rank_offset", lambda: batch["ranks"])
         dump = boxps._core.Dump(sys.argv[3], None, None)
-        check("dump", lambda: dump.write_parameter(box._native, 0, "name", keys))
+        check("dump", lambda: dump.write_parameter(box._engine.native, 0, "name", keys))
         check("control", lambda: sum(range(3_000_000)))
     """
     text = "".join(f"1 {key}\n" for key in range(2_000_000))

@@ -246,7 +246,8 @@ def outcome(work):
 def trained(*files, **options):
     result = run_job(Job(files, pass_rows=400, batch_size=100, **options))
     shows = result.trainer.box.table.to_arrow()["show"].to_numpy().sum()
-    shows = sum(result.trainer.box._ranks.gather("shows", lambda: float(shows)))
+    op = boxps._distributed.operations.Op.TABLE_LEN
+    shows = sum(result.trainer.box._engine.ranks.all_gather(op, lambda: float(shows)))
     figures = result.test or result.train
     return [figures.records, figures.skipped_lines, figures.skipped_records, shows]
 

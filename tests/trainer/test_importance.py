@@ -4,6 +4,7 @@ from sklearn.metrics import roc_auc_score
 
 import boxps
 from boxps import Slot
+from boxps._engine.engine import engine_of
 from boxps.trainer import Trainer
 from helpers import LABEL, column
 
@@ -57,7 +58,11 @@ def test_planted_signal_is_above_planted_noise_and_nothing_changes(dataset, mode
         data.end_pass()
     assert column(data, "weak") == [record[2] for record in records]
     assert (box.table.fingerprint(), box.table.stats()["reserved_rows"]) == (before, 0)
-    assert (box.phase, box.get_metric_msg("auc").size, box._native.is_testing) == (1, 0, False)
+    assert (box.phase, box.get_metric_msg("auc").size, engine_of(box).native.is_testing) == (
+        1,
+        0,
+        False,
+    )
 
 
 def test_the_loss_is_scikit_learn_s_and_the_error_is_its_spread_over_samples(box, dataset):
@@ -117,7 +122,9 @@ def test_reservoirs_are_seeded_bounded_uniform_and_outlast_a_pass(dataset):
         box.initialize_auc_runner([["a"]], 1, 200, ["a"], seed=seed)
         data = dataset(box, numbered(1, 2000), SLOTS)
         data.slots_shuffle(["a"])
-        data.set_filelist(dataset(box, numbered(2001, 999), SLOTS, load=False)._source._patterns)
+        data.set_filelist(
+            dataset(box, numbered(2001, 999), SLOTS, load=False)._options.source._patterns
+        )
         data.load_into_memory()
         data.begin_pass()
         data.slots_shuffle(["a"])

@@ -9,6 +9,7 @@ import boxps
 from boxps import _core
 from boxps._cli import display
 from boxps._cli import options as common
+from boxps._engine.engine import engine_of
 
 HELP = "print the version, and what this machine offers: SIMD, threads, driver and GPUs"
 
@@ -18,7 +19,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    native = boxps.BoxWrapper(0, device="cpu", sharded=False)._native
+    native = engine_of(boxps.BoxWrapper(0, device="cpu", sharded=False)).native
     facts: dict[str, Any] = {
         "version": boxps.__version__,
         "python": platform.python_version(),
@@ -47,20 +48,20 @@ def run(options: argparse.Namespace) -> None:
 
 def _cuda() -> dict[str, Any]:
     try:
-        driver, gpus = _core.probe_cuda()
+        driver = _core.probe_cuda()
     except boxps.DeviceError as error:
         return {"driver": None, "cuda_problem": str(error), "devices": []}
     devices = [
         {
             "device": f"cuda:{number}",
-            "name": name,
-            "capability": f"{major}.{minor}",
-            "bytes": size,
+            "name": gpu.name,
+            "capability": f"{gpu.major}.{gpu.minor}",
+            "bytes": gpu.bytes,
             "problem": _try_to_open(f"cuda:{number}"),
         }
-        for number, (name, (major, minor), size) in enumerate(gpus)
+        for number, gpu in enumerate(driver.gpus)
     ]
-    return {"driver": driver, "cuda_problem": None, "devices": devices}
+    return {"driver": driver.version, "cuda_problem": None, "devices": devices}
 
 
 def _try_to_open(device: str) -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from boxps._cli import display
 from boxps._cli import options as common
 from boxps._data.fs.paths import locate
+from boxps._engine.engine import engine_of
 from boxps._job_folders import run_notes
 from boxps.errors import DataError
 from boxps.trainer import Importance, Trainer, _defaults, _figures, slot_importance
@@ -53,7 +54,9 @@ def _keep(
 ) -> None:
     commit = trainer._origin
     assert commit is not None
-    usage = {row.pop("slot"): row for row in usage_by_slot(trainer.box._native.table, commit)}
+    usage = {
+        row.pop("slot"): row for row in usage_by_slot(engine_of(trainer.box).native.table, commit)
+    }
     unused = {"keys": 0, "vectors": 0, "bytes": 0}
     fields = {
         "pass": run_notes(commit).get("position", {}).get("passes"),

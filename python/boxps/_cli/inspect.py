@@ -9,6 +9,8 @@ from boxps._cli import options as common
 from boxps._data.fs.paths import locate
 from boxps._data.keys import hash_keys
 from boxps._data.schema import fold
+from boxps._engine import checkpoints
+from boxps._engine.engine import engine_of
 from boxps._job_folders import run_notes
 from boxps._saving import Commit
 from boxps._stored_config import from_stored
@@ -82,8 +84,8 @@ def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
     box = BoxWrapper(
         entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu", sharded=False
     )
-    box._load(commit)
-    return box._native.table
+    checkpoints.load(engine_of(box), commit)
+    return engine_of(box).native.table
 
 
 def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
@@ -118,11 +120,11 @@ def _key(text: str, commit: Commit) -> int:
 
 
 def _row(table: _core.Table | None, key: int, text: str, commit: Commit) -> dict[str, Any]:
-    from boxps import _arrow
+    from boxps._engine import arrow
 
     if table is None:
         raise ValueError("--key needs a checkpoint or a base, and this is a delta")
-    if not (rows := _arrow.to_arrow(table, key).to_pylist()):
+    if not (rows := arrow.to_arrow(table, key).to_pylist()):
         name, is_hashed, _ = text.partition("=")
         slots = (commit.notes["schema"] or {}).get("embedded", [])
         if is_hashed and slots and fold(name) not in map(fold, slots):

@@ -7,6 +7,8 @@ from boxps._data import formats
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import TEXT_OPTIONS
 from boxps._data.sources.files import FileSource
+from boxps._dataset.loader import loader_of
+from boxps._engine.engine import engine_of
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import Trainer, _damage, _inputs
 from boxps.trainer._defaults import PASS_ROWS
@@ -134,7 +136,7 @@ def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
     )
     data = share_threads(trainer).dataset()
     data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))
-    data._source = FileSource(files)
+    loader_of(data).options.source = FileSource(files)
     trainer.box.set_test_mode(True)
     return trainer, data
 
@@ -151,5 +153,5 @@ def share_threads(trainer: Trainer) -> Trainer:
         import torch
 
         # Left alone, torch ignores a container's quota of cores.
-        torch.set_num_threads(trainer.box._native.threads)
+        torch.set_num_threads(engine_of(trainer.box).native.threads)
     return trainer

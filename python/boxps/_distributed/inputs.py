@@ -5,17 +5,21 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, Protocol
 
+from boxps import _core
 from boxps._data import schema
-from boxps._data.settings import ReadSettings
+from boxps._data.input_shard import InputShard
+from boxps._data.settings import LoadMode, ReadSettings
 from boxps._digest import digest_of_json
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError
-
-_WHAT = "the start of a load"
 
 
 class Source(schema.Source, Protocol):
     def is_empty(self) -> bool: ...
+    def inputs(
+        self, settings: ReadSettings, shard: InputShard, mode: LoadMode, /
+    ) -> list[_core.Input]: ...
     def identify(self, settings: ReadSettings) -> Sequence[tuple[str, int | None]]:
         """The name and size of each input."""
 
@@ -26,10 +30,11 @@ def resolve(
     """As `schema.resolve`. Slots that are not declared come from the first rank with any input."""
     if ranks.is_alone or own.slots:
         return schema.resolve(own, source, known)
-    what = "the choice of slots"
-    is_empty = ranks.gather(what, source.is_empty)
+    is_empty = ranks.all_gather(Op.CHOOSE_SLOTS, source.is_empty)
     first = is_empty.index(min(is_empty))
-    fields = ranks.decide(what, lambda: schema.resolve(own, source, known).fields(), first)
+    fields = ranks.run_on_root(
+        Op.CHOOSE_SLOTS, lambda: schema.resolve(own, source, known).fields(), first
+    )
     return replace(ReadSettings.from_fields(fields), threads=own.threads)
 
 
@@ -37,15 +42,17 @@ def is_shared(ranks: Ranks, source: Source, settings: ReadSettings, claim: bool 
     """`claim` is what the user says of it."""
     if ranks.is_alone:
         return True
-    own = ranks.together(_WHAT, lambda: [] if claim is False else source.identify(settings))
-    ranks.check_same("a dataset's settings", settings.lasting() | {"shared_input": claim})
+    own = ranks.all_or_error(
+        Op.COMPARE_INPUTS, lambda: [] if claim is False else source.identify(settings)
+    )
+    ranks.check_same(Op.DATASET_SETTINGS, settings.lasting() | {"shared_input": claim})
     if claim is False:
         return False
     # The whole lists travel only if they differ.
     compared = [size for _, size in own] if claim else own
-    if len(set(ranks.gather(_WHAT, lambda: digest_of_json(compared)))) == 1:
+    if len(set(ranks.all_gather(Op.COMPARE_INPUTS, lambda: digest_of_json(compared)))) == 1:
         return True
-    lists = ranks.gather(_WHAT, lambda: own)
+    lists = ranks.all_gather(Op.COMPARE_INPUTS, lambda: own)
     if claim:
         rank, theirs = next((n, one) for n, one in enumerate(lists) if _differ(lists[0], one))
         raise DataError(

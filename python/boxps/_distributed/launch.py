@@ -4,6 +4,7 @@ import os
 import sys
 
 from boxps import _arguments, _core
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import ALONE, Ranks
 from boxps._stored_config import to_stored
 from boxps.config import Config
@@ -20,12 +21,12 @@ def find_ranks(sharded: bool | None) -> Ranks:
 
 def should_report(error: Exception) -> bool:
     """A mistake reaches all ranks, and one message on a machine is enough."""
-    world = sys.modules.get("boxps.ops._world")
+    world = sys.modules.get("boxps._distributed.world")
     # Past a cut link, the ranks' store would not answer.
     return world is None or isinstance(error, RankError) or bool(world.is_first_to("failure"))
 
 
-def open_share(
+def open_partition(
     ranks: Ranks, dims: tuple[int, int], config: Config, device: str, threads: int | None
 ) -> _core.BoxWrapper:
     """This rank's part of a wrapper, which on one rank is all of it."""
@@ -39,8 +40,8 @@ def open_share(
         opened.append(_core.BoxWrapper(*dims, config, own, cores, ranks.native))
         return ranks.transport.identify_gpu(opened[0].ordinal)
 
-    ranks.check_same("a wrapper's settings", {"the width": dims, **to_stored(config)})
-    ranks.transport.use_gpus(ranks.gather("the making of a wrapper", open_own), opened[0].ordinal)
+    ranks.check_same(Op.WRAPPER_SETTINGS, {"the width": dims, **to_stored(config)})
+    ranks.transport.use_gpus(ranks.all_gather(Op.WRAPPER_OPEN, open_own), opened[0].ordinal)
     return opened[0]
 
 
@@ -50,7 +51,7 @@ def _threads_of_rank() -> int:
 
 def _gpu_of_rank(ranks: Ranks) -> str:
     """Ranks share GPUs if there are too few."""
-    _, gpus = _core.probe_cuda()
+    gpus = _core.probe_cuda().gpus
     return f"cuda:{_variable('LOCAL_RANK', ranks.rank) % max(len(gpus), 1)}"
 
 

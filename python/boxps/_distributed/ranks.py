@@ -1,34 +1,54 @@
-"""Calls that all ranks make together. An error on any rank is raised on all.
+"""The core's collective calls, for Python values. An error on any rank is raised on all.
 
-Values travel as JSON or as plain arrays, and never as pickles. `what` names a call in errors.
+The protocol is the core's, in `src/distributed`. Values travel as JSON or as plain arrays, and
+never as pickles.
 """
-
-from __future__ import annotations
 
 import json
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _core, _failures, errors
-
-if TYPE_CHECKING:
-    from boxps._distributed.transport import Transport
+from boxps._distributed.operations import Op
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+
+
+class Transport(Protocol):
+    """Carries the messages. The one that `transport.py` has needs torch, and one rank does not."""
+
+    rank: int
+    count: int
+
+    def all_to_all(
+        self,
+        channel: int,
+        what: str,
+        words: NDArray[np.uint32],
+        send_counts: list[int],
+        recv_counts: list[int],
+    ) -> NDArray[np.uint32]: ...
+    def sum(self, what: str, values: NDArray[np.float64]) -> NDArray[np.float64]: ...
+    def all_reduce(self, what: str, values: T) -> T: ...
+    def broadcast(self, what: str, values: T) -> T: ...
+    def identify_gpu(self, ordinal: int | None) -> str | None: ...
+    def use_gpus(self, gpus: list[str | None], ordinal: int | None) -> None: ...
 
 
 class Ranks:
     def __init__(self, transport: Transport | None = None) -> None:
         self._transport = transport
         # A call of several exchanges holds it throughout, so that no other thread's come between.
-        self.calling = threading.RLock()
-        self.rank, self.count = (transport.rank, transport.count) if transport else (0, 1)
-        self.is_alone, self.is_first = self.count == 1, self.rank == 0
+        self.lock = threading.RLock()
+        self.rank = transport.rank if transport else 0
+        self.count = transport.count if transport else 1
+        self.is_alone = self.count == 1
+        self.is_first = self.rank == 0
         self.native: _core.Ranks | None = None
         if transport is not None:
             self.native = _core.Ranks(self.rank, self.count, transport.all_to_all, transport.sum)
@@ -38,74 +58,73 @@ class Ranks:
         assert self._transport is not None
         return self._transport
 
-    def gather(self, what: str, make: Callable[[], T]) -> list[T]:
+    def all_or_error(self, op: Op, work: Callable[[], T]) -> T:
+        """What `work` gives here, once it has succeeded on every rank."""
+        if self.native is None:
+            return work()
+        result = self._report_failure_of(op, work)
+        with self.lock:
+            self.native.finish(op, None)
+        return result
+
+    def all_gather(self, op: Op, make: Callable[[], T]) -> list[T]:
         """What `make` gives on each rank. A tuple may come back as a list."""
         if self.is_alone:
             return [make()]
-        failure = None
-        try:
-            message = json.dumps([make(), None])
-        except Exception as error:
-            failure, message = error, json.dumps([None, _failures.describe(error)])
-        replies = list(map(json.loads, self._exchange(what, [message.encode()] * self.count)))
-        if failure is not None:
-            raise failure
-        for rank, (_, fields) in enumerate(replies):
-            if fields is not None:
-                suffix = f" (on rank {rank})"
-                raise _failures.revive(fields, suffix) or errors.RankError(
-                    f"{fields['error']}: {fields['message']}{suffix}"
-                )
-        return [value for value, _ in replies]
+        message = self._report_failure_of(op, lambda: json.dumps(make()).encode())
+        return list(map(json.loads, self._exchange(op, [message] * self.count)))
 
-    def together(self, what: str, work: Callable[[], T]) -> T:
-        """What `work` gives here, once it has succeeded everywhere."""
-        results: list[T] = []
-        self.gather(what, lambda: results.append(work()))
-        return results[0]
-
-    def decide(self, what: str, make: Callable[[], T], rank: int = 0) -> T:
+    def run_on_root(self, op: Op, make: Callable[[], T], root: int = 0) -> T:
         """What `make` gives on one rank, which alone calls it."""
-        return self.gather(what, lambda: [make()] if self.rank == rank else [])[rank][0]
+        return self.all_gather(op, lambda: [make()] if self.rank == root else [])[root][0]
 
-    def map(self, what: str, function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
+    def all_to_all(self, op: Op, parts: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Sends each rank its array, and returns theirs. All differ only in length."""
+        if self.is_alone:
+            return list(parts)
+        received = self._exchange(op, [part.tobytes() for part in parts])
+        first = parts[0]
+        return [np.frombuffer(data, first.dtype).reshape(-1, *first.shape[1:]) for data in received]
+
+    def map(self, op: Op, function: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
         """The function of each item. The ranks share the work."""
         results: list[T] = []
         for start in range(0, len(items), self.count):
             own = items[start + self.rank : start + self.rank + 1]
-            parts = self.gather(what, lambda: [function(item) for item in own])  # noqa: B023
+            parts = self.all_gather(op, lambda: [function(item) for item in own])  # noqa: B023
             results += (result for part in parts for result in part)
         return results
 
-    def check_same(self, what: str, fields: dict[str, Any]) -> None:
-        first, *others = self.gather(what, lambda: fields)
+    def check_same(self, op: Op, fields: dict[str, Any]) -> None:
+        first, *others = self.all_gather(op, lambda: fields)
         for rank, other in enumerate(others, 1):
             for name in first | other:
                 if first.get(name) != other.get(name):
                     raise ValueError(
-                        f"{what} must be the same on all ranks, but {name} is "
+                        f"{op.value} must be the same on all ranks, but {name} is "
                         f"{first.get(name)} on rank 0 and {other.get(name)} on rank {rank}"
                     )
 
-    def trade(self, what: str, parts: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        """Sends each rank its array, and returns theirs. All differ only in length."""
-        if self.is_alone:
-            return list(parts)
-        received = self._exchange(what, [part.tobytes() for part in parts])
-        dtype, shape = parts[0].dtype, parts[0].shape[1:]
-        return [np.frombuffer(data, dtype).reshape(-1, *shape) for data in received]
-
-    def _exchange(self, what: str, parts: list[bytes]) -> list[bytes]:
+    def _report_failure_of(self, op: Op, work: Callable[[], T]) -> T:
         assert self.native is not None
-        with self.calling:
-            return self.native.exchange(what, parts)
+        try:
+            return work()
+        except Exception as error:
+            with self.lock:
+                self.native.finish(op, json.dumps(_failures.describe(error)))
+            raise
+
+    def _exchange(self, op: Op, parts: list[bytes]) -> list[bytes]:
+        assert self.native is not None
+        with self.lock:
+            return self.native.exchange(op, parts)
 
 
 ALONE = Ranks()
 
 
 class Deferred:
-    """Keeps an error until the ranks next meet. Until then, the others count on this one."""
+    """Keeps an error until the ranks' next collective call, which the others are waiting in."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -120,11 +139,11 @@ class Deferred:
         self.error = self.error or error
         return not isinstance(error, errors.RankError)
 
-    def meet(self, what: str) -> None:
-        """Raises any rank's error."""
+    def raise_on_all(self, op: Op) -> None:
+        """Raises any rank's error. All ranks call it."""
 
         def check() -> None:
             if self.error is not None:
                 raise self.error
 
-        self._ranks.together(what, check)
+        self._ranks.all_or_error(op, check)

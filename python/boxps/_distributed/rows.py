@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _core
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 
 
@@ -24,30 +25,34 @@ _DEFAULTS = (np.float64(1), np.float64(0), np.uint32(2**32 - 1))
 class _Route:
     """One rank's keys, by owner. `keys` are those of all ranks that this one owns."""
 
-    def __init__(self, ranks: Ranks, what: str, keys: NDArray[np.uint64]) -> None:
+    def __init__(self, ranks: Ranks, op: Op, keys: NDArray[np.uint64]) -> None:
         owners = _core.owners(keys, ranks.count)
-        self._ranks, self._what, self._order = ranks, what, np.argsort(owners, kind="stable")
+        self._ranks = ranks
+        self._op = op
+        self._order = np.argsort(owners, kind="stable")
         self._ends = np.bincount(owners, minlength=ranks.count).cumsum()[:-1]
         parts = self._send(keys)
-        self.keys, self._origins = np.concatenate(parts), np.cumsum(list(map(len, parts)))[:-1]
+        self.keys = np.concatenate(parts)
+        self._origins = np.cumsum(list(map(len, parts)))[:-1]
 
-    def forth(self, values: NDArray[Any]) -> NDArray[Any]:
+    def to_owners(self, values: NDArray[Any]) -> NDArray[Any]:
         """From a row for each key given, to one for each of `keys`."""
         return np.concatenate(self._send(values))
 
-    def back(self, values: NDArray[Any], out: NDArray[Any]) -> None:
-        by_owner = self._ranks.trade(self._what, np.split(values, self._origins))
+    def from_owners(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        by_owner = self._ranks.all_to_all(self._op, np.split(values, self._origins))
         out[self._order] = np.concatenate(by_owner)
 
     def _send(self, values: NDArray[Any]) -> list[NDArray[Any]]:
-        return self._ranks.trade(self._what, np.split(values[self._order], self._ends))
+        return self._ranks.all_to_all(self._op, np.split(values[self._order], self._ends))
 
 
 class ShardedRows:
     """The calls of the core's table, on the keys of all ranks."""
 
     def __init__(self, table: _core.Table, ranks: Ranks) -> None:
-        self._table, self._ranks = table, ranks
+        self._table = table
+        self._ranks = ranks
 
     def pull(self, keys: NDArray[np.uint64], out: NDArray[np.float32]) -> None:
         def pull_own() -> NDArray[np.float32]:
@@ -55,25 +60,26 @@ class ShardedRows:
             self._table.pull(route.keys, rows)
             return rows
 
-        with self._ranks.calling:
-            route = _Route(self._ranks, what := "table.pull", keys)
-            route.back(self._ranks.together(what, pull_own), out)
+        with self._ranks.lock:
+            route = _Route(self._ranks, op := Op.TABLE_PULL, keys)
+            route.from_owners(self._ranks.all_or_error(op, pull_own), out)
 
     def push(self, update: Update) -> None:
         """One update from the gradients of all ranks, unless any is bad."""
-        what, (keys, grads, *counts) = "table.push", update
-        with self._ranks.calling:
-            if not all(self._ranks.gather(what, lambda: self._table.accepts(update))):
+        op = Op.TABLE_PUSH
+        keys, grads, *counts = update
+        with self._ranks.lock:
+            if not all(self._ranks.all_gather(op, lambda: self._table.accepts(update))):
                 return
-            route = _Route(self._ranks, what, keys)
+            route = _Route(self._ranks, op, keys)
             columns = [
                 np.full(len(keys), default) if column is None else column
                 for column, default in zip(counts, _DEFAULTS, strict=True)
             ]
-            own = Update(route.keys, *map(route.forth, [grads, *columns]))
-            self._ranks.together(what, lambda: self._table.push(own))
+            own = Update(route.keys, *map(route.to_owners, [grads, *columns]))
+            self._ranks.all_or_error(op, lambda: self._table.push(own))
 
     def remove(self, keys: NDArray[np.uint64]) -> int:
-        with self._ranks.calling:
-            own = _Route(self._ranks, what := "table.remove", keys).keys
-            return sum(self._ranks.gather(what, lambda: self._table.remove(own)))
+        with self._ranks.lock:
+            own = _Route(self._ranks, op := Op.TABLE_REMOVE, keys).keys
+            return sum(self._ranks.all_gather(op, lambda: self._table.remove(own)))

@@ -1,11 +1,11 @@
-"""The process groups of a job, and the operators that the core and the trainer run on them."""
+"""The process groups of a job, and the collectives that the core and the trainer run on them."""
 
 import atexit
 import contextlib
 import functools
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,35 +14,35 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from boxps import ops
+from boxps._distributed import collectives, world
 from boxps._distributed.ranks import ALONE, Ranks
 from boxps.errors import RankError
-from boxps.ops import CollectiveCommMode as Mode
-from boxps.ops import _world
 
 # The core's channels are steps, calls and loads.
-_STEPS, _CHANNELS = 0, 3
+_CHANNELS = 3
+_STEPS = 0
 
 
 def connect() -> Ranks:
     """All wrappers of a process share its groups, which are apart from the user's own."""
-    _world.join()
+    world.join()
     return _ranks_of(dist.group.WORLD)
 
 
 @functools.cache
 def _ranks_of(_: object) -> Ranks:
-    return ALONE if dist.get_world_size() == 1 else Ranks(Transport())
+    return ALONE if dist.get_world_size() == 1 else Ranks(TorchTransport())
 
 
 def _new_group(backend: str) -> Any:
-    with _world.reporting("starting a process group"):
-        return dist.new_group(backend=backend, timeout=_world.deadline())
+    with world.reporting("starting a process group"):
+        return dist.new_group(backend=backend, timeout=world.deadline())
 
 
-class Transport:
+class TorchTransport:
     def __init__(self) -> None:
-        self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.count = dist.get_world_size()
         self._groups = [_new_group("gloo") for _ in range(_CHANNELS)]
         # Where the tensors of steps must be.
         self._device = torch.device("cpu")
@@ -66,27 +66,36 @@ class Transport:
         """Moves the steps to NCCL, if each rank has identified a GPU of its own."""
         is_apart = all(gpus) and len(set(gpus)) == self.count
         if ordinal is not None and is_apart and self._device.type == "cpu":
-            self._groups[_STEPS], self._device = _new_group("nccl"), torch.device("cuda", ordinal)
+            self._groups[_STEPS] = _new_group("nccl")
+            self._device = torch.device("cuda", ordinal)
 
     def all_to_all(
         self,
         channel: int,
         what: str,
         words: NDArray[np.uint32],
-        sent: Sequence[int],
-        expected: Sequence[int],
+        send_counts: list[int],
+        recv_counts: list[int],
     ) -> NDArray[np.uint32]:
-        op = ops.CollectiveComm(Mode.ALL_TO_ALL, what, send_sizes=sent, receive_sizes=expected)
-        return self._run(op, torch.from_numpy(words.view(np.int32)), channel).numpy().view("u4")
+        device = self._device if channel == _STEPS else "cpu"
+        with self._failing_for_good(what):
+            values = torch.from_numpy(words.view(np.int32)).to(device)
+            received = collectives.all_to_all(
+                f"ALL_TO_ALL {what!r}", values, send_counts, recv_counts, self._groups[channel]
+            )
+            return received.cpu().numpy().view(np.uint32)
 
     def sum(self, what: str, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return self.all_reduce(what, torch.from_numpy(values)).numpy()
+        sums: Tensor = self.all_reduce(what, torch.from_numpy(values))
+        return sums.numpy()
 
-    def all_reduce(self, what: str, values: Tensor) -> Tensor:
-        return self._run(ops.CollectiveComm(Mode.ALL_REDUCE_SUM, what), values)
+    def all_reduce(self, what: str, values: Any) -> Any:
+        """The sum of every rank's tensor."""
+        return self._on_steps(collectives.all_reduce_sum, "ALL_REDUCE_SUM", what, values)
 
-    def broadcast(self, what: str, values: Tensor) -> Tensor:
-        return self._run(ops.CollectiveComm(Mode.BROADCAST, what, is_root=self.rank == 0), values)
+    def broadcast(self, what: str, values: Any) -> Any:
+        """Rank 0's tensor."""
+        return self._on_steps(collectives.broadcast, "BROADCAST", what, values)
 
     def _close(self, pid: int) -> None:
         """Ends the groups' threads. One that frees a tensor while Python exits would abort it."""
@@ -95,22 +104,29 @@ class Transport:
             return
         self._failure = "Python is exiting"
         _ranks_of.cache_clear()
-        backends = list(map(_world.backends_of, self._groups))
+        backends = list(map(world.backends_of, self._groups))
         while self._groups:
             # The user may have destroyed all groups already.
             with contextlib.suppress(AssertionError, ValueError):
                 dist.destroy_process_group(self._groups.pop())
         backends.clear()
 
-    def _run(self, op: ops.CollectiveComm, tensor: Tensor, channel: int = _STEPS) -> Tensor:
+    def _on_steps(
+        self, collective: Callable[..., Tensor], kind: str, what: str, values: Tensor
+    ) -> Tensor:
+        with self._failing_for_good(what):
+            own = values.to(self._device)
+            return collective(f"{kind} {what!r}", own, self._groups[_STEPS]).to(values.device)
+
+    @contextlib.contextmanager
+    def _failing_for_good(self, what: str) -> Iterator[None]:
         if self._failure is not None:
             raise RankError(self._failure)
-        op.group, device = self._groups[channel], self._device if channel == _STEPS else "cpu"
         try:
-            return ops.apply(op, tensor.to(device))[0].to(tensor.device)
+            yield
         except BaseException as error:
             # Whatever is still under way would be taken for the answer to the next call.
-            cause = error if isinstance(error, RankError) else f"{op.key} was interrupted"
+            cause = error if isinstance(error, RankError) else f"{what} was interrupted"
             self._failure = f"{cause}; a rank has died, hangs or is cut off, so restart the job"
             if isinstance(error, RankError):
                 raise RankError(self._failure) from None

@@ -29,10 +29,11 @@ class BackwardGraph(Operator):
     op: Operator | None = None
 
     def _run(self, tensors: Tensors) -> Tensors:
-        return _operator(_fields.required("op", self.op))._run_backward(tensors)
+        forward = _operator(_fields.required("op", self.op))
+        return forward._run_backward(tensors)  # noqa: SLF001  Operators have no public methods.
 
     def _run_backward(self, grads: Tensors) -> Tensors:
-        return _operator(_fields.required("op", self.op))._run(grads)
+        return run(_operator(_fields.required("op", self.op)), grads)
 
 
 def apply(op: Operator, *tensors: Tensor) -> Tensors:
@@ -42,7 +43,11 @@ def apply(op: Operator, *tensors: Tensor) -> Tensors:
             raise TypeError(f"each input must be a torch.Tensor, not {type(tensor).__name__}")
         if tensor.layout is not torch.strided:
             raise TypeError(f"each input must be a dense tensor, not {tensor.layout}")
-    return _operator(op)._run(tensors)
+    return run(_operator(op), tensors)
+
+
+def run(op: Operator, tensors: Tensors) -> Tensors:
+    return op._run(tensors)  # noqa: SLF001  Operators have no public methods.
 
 
 def _operator(op: object) -> Operator:

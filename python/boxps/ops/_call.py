@@ -2,36 +2,59 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from boxps._distributed import collectives, world
 from boxps.errors import RankError
-from boxps.ops import _fields, _wire, _world
-from boxps.ops._base import Tensors, exactly, needs_grad
-from boxps.ops._modes import FROM_ROOT, JOINING, SPLITTING, SUMMING, TO_ROOT, Mode, as_mode
+from boxps.ops import _fields, _wire
+from boxps.ops._base import Operator, Tensors, exactly, needs_grad
+from boxps.ops._modes import (
+    FROM_ROOT,
+    JOINING,
+    SPLITTING,
+    SUMMING,
+    TO_ROOT,
+    CollectiveCommMode,
+    Mode,
+    as_mode,
+)
 
-if TYPE_CHECKING:
-    from boxps.ops._collective import CollectiveComm
-
-# Gloo's ring takes many round trips. One is enough, where that sends no more, or only little.
-_DIRECT_BYTES, _DIRECT_RANKS = 256 << 10, 16
 _ALL_REDUCING = {
-    Mode.ALL_REDUCE_SUM: dist.ReduceOp.SUM,
     Mode.ALL_REDUCE_MAX: dist.ReduceOp.MAX,
     Mode.ALL_REDUCE_MIN: dist.ReduceOp.MIN,
     Mode.ALL_REDUCE_PROD: dist.ReduceOp.PRODUCT,
 }
 
 
+@dataclasses.dataclass(slots=True)
+class CollectiveFields(Operator):
+    mode: CollectiveCommMode | str | None = None
+    key: str | None = None
+    nr_devices: int | None = None
+    rank: int | None = None
+    is_root: bool | None = None
+    local_grad: bool | None = None
+    addr: str | None = None
+    port: int | None = None
+    dtype: Any = None
+    backend: str | None = None
+    comp_node: str | torch.device | None = None
+    _: dataclasses.KW_ONLY
+    group: dist.ProcessGroup | None = None
+    send_sizes: Sequence[int] | None = None
+    receive_sizes: Sequence[int] | None = None
+
+
 class Call:
     """One application of a `CollectiveComm`, with its fields checked."""
 
-    def __init__(self, op: CollectiveComm, tensors: Tensors) -> None:
+    def __init__(self, op: CollectiveFields, tensors: Tensors) -> None:
         self.mode = as_mode(op.mode)
         self.name = f"{self.mode.name} {key!r}" if (key := _fields.key(op.key)) else self.mode.name
         self.is_root = _fields.flag("is_root", op.is_root)
@@ -59,7 +82,7 @@ class Call:
                 _fields.sizes("send_sizes", op.send_sizes),
                 _fields.sizes("receive_sizes", op.receive_sizes),
             )
-        self.group = _world.find(
+        self.group = world.find(
             op.group,
             addr=op.addr,
             port=op.port,
@@ -105,8 +128,10 @@ class Call:
         )
         device = self._carrier_for(_wire.CPU)
         encoded = torch.empty(self.ranks, _wire.HEADER_BYTES, dtype=torch.uint8, device=device)
-        with _world.reporting(self.name):
-            _wire.finish(self._all_gather(encoded, own.encode().to(device)), self.group, device)
+        with world.reporting(self.name):
+            collectives.finish(
+                self._all_gather(encoded, own.encode().to(device)), self.group, device
+            )
         headers = [_wire.Header.decode(row, self.name) for row in encoded]
 
         if differing := _difference([header.subject for header in headers]):
@@ -134,7 +159,7 @@ class Call:
         self.dtype, self.shape = dtype, tuple(shape)
         is_sum = self.mode in SUMMING
         # Gloo adds booleans as bytes, which leaves invalid ones.
-        is_reducible = dtype in _wire.NATIVE_DTYPES and not (is_sum and dtype is torch.bool)
+        is_reducible = dtype in collectives.NATIVE_DTYPES and not (is_sum and dtype is torch.bool)
         if not is_reducible and (is_sum or self.mode in _ALL_REDUCING):
             raise TypeError(f"{self.name} cannot reduce dtype {dtype}")
         if not shape and self.mode in SPLITTING + JOINING:
@@ -152,36 +177,22 @@ class Call:
         return torch.empty(shape, dtype=self.dtype, device=self.carrier)
 
     def _all_gather(self, result: Tensor, own: Tensor) -> dist.Work | None:
-        flat, part = _wire.raw(result).view(-1), _wire.raw(own).view(-1)
+        flat, part = collectives.raw(result).view(-1), collectives.raw(own).view(-1)
         work: dist.Work | None = dist.all_gather_into_tensor(flat, part, self.group, True)
         return work
 
-    def _sum_directly(self, tensor: Tensor) -> Tensor:
-        """Every rank sends all to all, and adds in rank order, so that each gets the same bits."""
-        own = _wire.outgoing(tensor, self.carrier).unsqueeze(0)
-        sent = own.expand(self.ranks - 1, *self.shape).contiguous()
-        received, sizes = torch.empty_like(sent), [1] * self.ranks
-        sizes[self.rank] = 0
-        with _world.reporting(self.name):
-            work = dist.all_to_all_single(received, sent, sizes, sizes, self.group, True)
-            _wire.finish(work, self.group, self.carrier)
-        parts = list(received.unbind())
-        parts.insert(self.rank, own[0])
-        return functools.reduce(torch.add, parts).to(self.device)
-
     def run(self) -> Tensor:
         if self.mode is Mode.ALL_REDUCE_SUM and self.tensor is not None:
-            is_cheap = self.ranks == 2 or self.tensor.nbytes * self.ranks <= _DIRECT_BYTES
-            if is_cheap and 1 < self.ranks <= _DIRECT_RANKS and self.carrier.type == "cpu":
-                return self._sum_directly(self.tensor)
+            values = self.tensor.detach().to(self.carrier)
+            return collectives.all_reduce_sum(self.name, values, self.group).to(self.device)
         is_in_place = self.mode in _ALL_REDUCING or self.mode in (Mode.REDUCE_SUM, Mode.BROADCAST)
         if self.tensor is None:
             own = self._empty(self.shape[0] // self.ranks if self.mode is Mode.SCATTER else None)
         else:
-            own = _wire.outgoing(self.tensor, self.carrier, copy=is_in_place)
+            own = collectives.outgoing(self.tensor, self.carrier, copy=is_in_place)
         result = own if is_in_place or self.tensor is None else self._empty(self._result_rows())
-        with _world.reporting(self.name):
-            _wire.finish(self._start(result, own), self.group, self.carrier)
+        with world.reporting(self.name):
+            collectives.finish(self._start(result, own), self.group, self.carrier)
         if self.mode is Mode.REDUCE_SCATTER_SUM:
             parts = result.unflatten(0, (self.ranks, len(result) // self.ranks))
             result = parts.sum(0, dtype=self.dtype)
@@ -200,7 +211,7 @@ class Call:
 
     def _start(self, result: Tensor, own: Tensor) -> Any:
         mode, group = self.mode, self.group
-        result, own = _wire.raw(result), _wire.raw(own)
+        result, own = collectives.raw(result), collectives.raw(own)
         if mode in _ALL_REDUCING:
             return dist.all_reduce(result, _ALL_REDUCING[mode], group, True)
         # Gloo's own reduce-scatter is an all-reduce, which sends twice as much.

@@ -1,17 +1,15 @@
 """Operations in which every rank of a group takes part."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from boxps.ops import _fields
-from boxps.ops._base import Operator, Tensors, exactly, track
-from boxps.ops._call import Call
-from boxps.ops._modes import TO_ROOT, CollectiveCommMode, Mode, as_mode
+from boxps.ops._base import Tensors, exactly, run, track
+from boxps.ops._call import Call, CollectiveFields
+from boxps.ops._modes import TO_ROOT, Mode, as_mode
 
 # These run in every training step, so they go without an exchange of headers.
 _UNCHECKED = (Mode.ALL_TO_ALL, Mode.ALL_REDUCE_SUM)
@@ -33,29 +31,13 @@ _GRADIENT_MODES = {
 
 
 @dataclasses.dataclass(slots=True)
-class CollectiveComm(Operator):
+class CollectiveComm(CollectiveFields):
     """One tensor in and one out, on each rank. Gathering and scattering go along axis 0.
 
     Ranks other than the root may pass nothing to BROADCAST and SCATTER, and get an empty tensor
     from REDUCE_SUM and GATHER. In an ALL_TO_ALL, `send_sizes` and `receive_sizes` are the rows
     that go to and come from each rank, if these are not all equal.
     """
-
-    mode: CollectiveCommMode | str | None = None
-    key: str | None = None
-    nr_devices: int | None = None
-    rank: int | None = None
-    is_root: bool | None = None
-    local_grad: bool | None = None
-    addr: str | None = None
-    port: int | None = None
-    dtype: Any = None
-    backend: str | None = None
-    comp_node: str | torch.device | None = None
-    _: dataclasses.KW_ONLY
-    group: dist.ProcessGroup | None = None
-    send_sizes: Sequence[int] | None = None
-    receive_sizes: Sequence[int] | None = None
 
     def _run(self, tensors: Tensors) -> Tensors:
         call = Call(self, tensors)
@@ -68,7 +50,7 @@ class CollectiveComm(Operator):
         if call.mode in _NONLINEAR:
             # The gradient needs every rank's values: to share it among ties, or to leave out a 0.
             gather = dataclasses.replace(self, mode=Mode.ALL_GATHER)
-            (stacked,) = gather._run((tensors[0].unsqueeze(0),))
+            (stacked,) = run(gather, (tensors[0].unsqueeze(0),))
             return (_NONLINEAR[call.mode](stacked, 0),)
         result = call.run()
         if not call.is_source:
@@ -90,4 +72,4 @@ class CollectiveComm(Operator):
             send_sizes=self.receive_sizes,
             receive_sizes=self.send_sizes,
         )
-        return gradient._run(grads)
+        return run(gradient, grads)

@@ -18,8 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from boxps._distributed import collectives, world
 from boxps.errors import RankError
-from boxps.ops import _wire, _world
+from boxps.ops import _wire
 from boxps.ops._pair import Pair
 
 # Keeps these messages apart from the script's own.
@@ -56,7 +57,7 @@ class _Outbox:
     def _await(name: str, sends: Sends) -> None:
         works: list[dist.Work] = []
         try:
-            with _world.reporting(name):
+            with world.reporting(name):
                 works = sends()
                 while works:
                     works.pop(0).wait()
@@ -120,21 +121,21 @@ class _Peer:
             link, rank = self._link(group)
             return [link.send([part], rank, _TAG) for part in parts]
 
-        with _lock, _world.reporting(name):
+        with _lock, world.reporting(name):
             started = start() if self._pair is None else None
             self._outbox.add(name, start if started is None else lambda: started)
 
     def read(self, group: dist.ProcessGroup, name: str) -> Message:
         encoded = torch.empty(_wire.HEADER_BYTES, dtype=torch.uint8, device=_wire.CPU)
-        with _world.reporting(name):
+        with world.reporting(name):
             link, rank = self._link(group)
             link.recv([encoded], rank, _TAG).wait()
         header = _wire.Header.decode(encoded, name)
         assert header.dtype is not None
         assert header.shape is not None
         tensor = torch.empty(header.shape, dtype=getattr(torch, header.dtype), device=_wire.CPU)
-        with _world.reporting(name):
-            link.recv([_wire.raw(tensor)], rank, _TAG).wait()
+        with world.reporting(name):
+            link.recv([collectives.raw(tensor)], rank, _TAG).wait()
         return header, tensor
 
     def _link(self, group: dist.ProcessGroup) -> tuple[Any, int]:
@@ -158,7 +159,7 @@ def _peer(group: dist.ProcessGroup, rank: int) -> _Peer:
 def send(group: dist.ProcessGroup, rank: int, message: Message, name: str) -> None:
     """Returns at once, so that two ranks can both send first. The tensor must stay as it is."""
     header, tensor = message
-    _peer(group, rank).send(group, [header.encode(), _wire.raw(tensor)], name)
+    _peer(group, rank).send(group, [header.encode(), collectives.raw(tensor)], name)
 
 
 def receive(group: dist.ProcessGroup, rank: int, subject: str, name: str) -> Message:

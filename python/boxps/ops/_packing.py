@@ -8,7 +8,7 @@ import torch
 
 from boxps import _arguments
 from boxps.ops import _fields
-from boxps.ops._base import Operator, Tensors, exactly, needs_grad, track
+from boxps.ops._base import Operator, Tensors, exactly, needs_grad, run, track
 
 
 @dataclasses.dataclass(slots=True)
@@ -49,7 +49,7 @@ class ParamPackConcat(Operator):
 
     def _run_backward(self, grads: Tensors) -> Tensors:
         shapes = [(end - begin,) for begin, end in _spans(self.offsets)]
-        return ParamPackSplit(self.offsets, shapes)._run(grads)
+        return run(ParamPackSplit(self.offsets, shapes), grads)
 
 
 @dataclasses.dataclass(slots=True)
@@ -81,7 +81,7 @@ class ParamPackSplit(Operator):
         return track(self, tensors, outputs, lambda grads: [pad(grads[0], (0, spare))])
 
     def _run_backward(self, grads: Tensors) -> Tensors:
-        return ParamPackConcat(self.offsets)._run(grads)
+        return run(ParamPackConcat(self.offsets), grads)
 
 
 def _spans(offsets: Sequence[int] | None) -> list[tuple[int, int]]:

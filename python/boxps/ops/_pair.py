@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.distributed_c10d import _get_default_store
 
-from boxps.ops import _meeting, _world
+from boxps._distributed import rendezvous, world
 
 
 class Pair:
@@ -22,8 +22,8 @@ class Pair:
         """The link, and the other's rank in it. The first call waits for the other's first."""
         with self._connecting:
             if self._link is None:
-                timeout = _world.deadline()
-                prefix = _meeting.fresh_prefix(self._store, self._rank, 2, timeout)
+                timeout = world.deadline()
+                prefix = rendezvous.fresh_prefix(self._store, self._rank, 2, timeout)
                 store = PrefixStore(prefix, self._own_connection())
                 self._link = dist.ProcessGroupGloo(store, self._rank, 2, timeout)
             return self._link, 1 - self._rank
@@ -34,5 +34,5 @@ class Pair:
         while isinstance(store, PrefixStore):
             store = store.underlying_store
         if isinstance(store, TCPStore):
-            return TCPStore(store.host, store.port, timeout=_world.deadline())
+            return TCPStore(store.host, store.port, timeout=world.deadline())
         return store

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 from boxps import _arguments
-from boxps.ops import _fields, _mail, _wire, _world
-from boxps.ops._base import Operator, Tensors, exactly, needs_grad, track
+from boxps._distributed import collectives, world
+from boxps.ops import _fields, _mail, _wire
+from boxps.ops._base import Operator, Tensors, exactly, needs_grad, run, track
 
 
 @dataclasses.dataclass(slots=True)
@@ -29,7 +30,7 @@ class RemoteSend(Operator):
         key = _fields.key(self.key)
         (tensor,) = exactly(1, self, tensors)
         group, rank = _peer("rank_to", self.rank_to, self.addr, self.port)
-        values = _wire.outgoing(tensor, _wire.CPU, copy=True)
+        values = collectives.outgoing(tensor, _wire.CPU, copy=True)
         dtype, is_tracked = _wire.dtype_name(tensor.dtype), needs_grad(tensors)
         header = _wire.Header(_subject(key), dtype, list(tensor.shape), is_tracked, False)
         _mail.send(group, rank, (header, values), f"RemoteSend {key!r} to rank {rank}")
@@ -38,7 +39,7 @@ class RemoteSend(Operator):
 
     def _run_backward(self, grads: Tensors) -> Tensors:
         key = f"{_fields.key(self.key)}:grad"
-        return RemoteRecv(key, self.addr, self.port, self.rank_to)._run(grads)
+        return run(RemoteRecv(key, self.addr, self.port, self.rank_to), grads)
 
 
 @dataclasses.dataclass(slots=True)
@@ -77,7 +78,7 @@ class RemoteRecv(Operator):
 
     def _run_backward(self, grads: Tensors) -> Tensors:
         key = f"{_fields.key(self.key)}:grad"
-        return RemoteSend(key, self.addr, self.port, self.rank_from)._run(grads)
+        return run(RemoteSend(key, self.addr, self.port, self.rank_from), grads)
 
 
 def _subject(key: str) -> str:
@@ -89,7 +90,7 @@ def _peer(
     name: str, value: int | None, addr: str | None, port: int | None
 ) -> tuple[dist.ProcessGroup, int]:
     rank = _arguments.integer(name, _fields.required(name, value), 0)
-    group = _world.find(addr=addr, port=port)
+    group = world.find(addr=addr, port=port)
     if rank == group.rank() or rank >= group.size():
         raise ValueError(f"{name} must be another of the {group.size()} rank(s), not {rank}")
     return group, rank

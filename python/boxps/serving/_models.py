@@ -11,6 +11,9 @@ from boxps._data import formats
 from boxps._data.fs.paths import Location
 from boxps._data.schema import fold
 from boxps._data.settings import ReadSettings
+from boxps._dataset.loader import loader_of
+from boxps._engine.engine import engine_of
+from boxps._engine.table import TableHandle
 from boxps._saving import Commit, Tensors
 from boxps._stored_config import from_stored
 from boxps._table import Table
@@ -48,7 +51,7 @@ class Export:
 
     def __init__(self, folder: Location, share: Share, threads: int | None) -> None:
         self.native = _core.ServingTable(_saving.for_reading(folder), threads, *share)
-        self.table = Table(self.native.table)
+        self.table = Table(TableHandle(self.native.table))
 
     def version(self) -> str:
         return self.native.version()
@@ -65,7 +68,7 @@ class Checkpoint:
         box = BoxWrapper(*dims, config=config, device="cpu", threads=threads, sharded=False)
         box.finalize()
         self._commit, self._tensors = commit, commit.saved().tensors
-        _core.load(box._native.table, commit.native)
+        _core.load(engine_of(box).native.table, commit.native)
         self.table = box.table
         if share.tasks > 1:
             rows = box.table.to_arrow()
@@ -99,18 +102,21 @@ def predict(model: Model, records: Any) -> NDArray[np.float32]:
     config = from_stored(commit.notes["config"])
     trainer = Trainer(notes["model"], device="cpu", threads=1, config=config, sharded=False)
     try:
-        trainer.box._schema = _as_table(ReadSettings.from_stored(commit.notes["schema"]))
-        records = _requests.checked(records, _columns_of(trainer.box._schema))
+        schema = _as_table(ReadSettings.from_stored(commit.notes["schema"]))
+        engine_of(trainer.box).schema.adopt(schema)
+        records = _requests.checked(records, _columns_of(schema))
         trainer._restore_dense(notes, tensors)
         trainer.box.set_test_mode(True)
         data, parts = trainer.dataset(), [np.empty(0, np.float32)]
         data.set_arrow(records)
         _scoring.read_features_only(data)
-        embedded = [slot.name for slot in data._used_slots() if slot.is_embedded]
+        embedded = [
+            slot.name for slot in loader_of(data).read_settings().used_slots() if slot.is_embedded
+        ]
         found = [
             batch[name].values
             for _ in data.passes(_defaults.PASS_ROWS)
-            for batch in data._sweep(_defaults.PASS_ROWS)
+            for batch in loader_of(data).sweep(_defaults.PASS_ROWS)
             for name in embedded
         ]
         _copy_rows(np.unique(np.concatenate([np.empty(0, np.uint64), *found])), model, trainer.box)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from boxps import _arguments
 from boxps._data.fs.paths import AnyPath, Location, locate
-from boxps._table import Table
+from boxps._table import Table, handle_of
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
 from boxps.serving._definition import ServerDef, split_address
@@ -74,7 +74,7 @@ class Server:
         self._poll_seconds = poll_seconds
         self._threads = None if threads is None else _arguments.integer("threads", threads, 1)
         if isinstance(source, Table):
-            source._check_whole("a server")
+            handle_of(source).check_not_sharded("a server")
         self._source = source if isinstance(source, Table) else locate(source, "source")
         if isinstance(self._source, Location) and self._source.site is None:
             # A link is left as it is, since it may be pointed elsewhere.

@@ -13,7 +13,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import flight
 
-from boxps import _arguments, _arrow, _failures
+from boxps import _arguments, _failures
+from boxps._engine import arrow
+from boxps._table import handle_of
 from boxps.errors import StateError
 from boxps.serving import _models, _requests, _wire
 from boxps.serving._models import Live, Model, Share
@@ -80,7 +82,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
         if body.size % 8:
             raise ValueError(f"keys have 8 bytes each, and the request has {body.size}")
         keys = self._own(np.require(np.frombuffer(body, np.uint64), None, "A"))
-        size = 4 * len(keys) * (3 + self._model.table._width)
+        size = 4 * len(keys) * (3 + handle_of(self._model.table).width)
         _wire.check_size("the reply's size in bytes", size, _wire.MAX_REPLY_BYTES)
         with self._unless_busy():
             version, rows = self._of_one_version(lambda model: model.table.pull(keys))
@@ -97,8 +99,8 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
                 "a push has the columns key and grad, and may have show, click and slot"
             )
         table = _requests.checked(table)
-        columns = {name: _arrow.flat(name, table[name]) for name in names}
-        declared = getattr(table["grad"].type, "list_size", 1 + self._model.table._width)
+        columns = {name: arrow.flat(name, table[name]) for name in names}
+        declared = getattr(table["grad"].type, "list_size", 1 + handle_of(self._model.table).width)
         width = len(columns["grad"]) // len(table) if len(table) else declared
         keys = self._own(_arguments.bits("keys", columns["key"]))
         with self._unless_busy():

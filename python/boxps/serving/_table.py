@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core, _saving
 from boxps._data.fs.paths import AnyPath
+from boxps._engine.table import TableHandle
 from boxps._saving import Commit, Tensors
 from boxps._table import Table
 
@@ -25,7 +26,7 @@ class ServingTable:
     def __init__(self, path: AnyPath, *, threads: int | None = None) -> None:
         threads = None if threads is None else _arguments.integer("threads", threads, 1)
         self._native = _core.ServingTable(_saving.for_reading(path), threads, 0, 1)
-        self._table = Table(self._native.table)
+        self._table = Table(TableHandle(self._native.table))
 
     def __len__(self) -> int:
         return len(self._table)

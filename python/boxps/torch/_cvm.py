@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boxps import _arguments
-from boxps._batch import Batch, Ragged
+from boxps._batch import Batch, Ragged, state_of
 from boxps.torch._paddlebox import (
     batch_and_names,
     offsets_of,
@@ -103,7 +103,7 @@ def fused_seqpool_cvm(
     outputs = []
     for rows, given in zip(input, offsets or [None] * len(input), strict=True):
         if isinstance(rows, Ragged):
-            rows = pull_box_sparse(rows, 3 + batch_and_names([rows])[0]._box.embedx_dim)
+            rows = pull_box_sparse(rows, 3 + state_of(batch_and_names([rows])[0]).engine.embedx_dim)
         bounds = offsets_of(_rows(rows, cvm_offset + max(embed_thres_size, 1)), given)
         if bounds is None:
             raise ValueError("an input has no offsets; pass the pulled tensors' as offsets=")
@@ -125,7 +125,7 @@ def _counts(cvm: Any, records: int, columns: int, batch: Batch | None) -> Tensor
     if counts.shape != (records, columns):
         raise ValueError(f"cvm must have shape {[records, columns]}, not {list(counts.shape)}")
     if batch is not None and len(batch) == records:
-        batch._cvm = counts
+        state_of(batch).cvm = counts
     return counts
 
 
@@ -138,9 +138,10 @@ def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str
         elif (origin := origin_of(item)) and origin.version == version_of(item):
             batch, name = origin.batch, origin.slot
             # Someone may be waiting for the gradient of these very rows, or want them to have none.
-            mode = batch._box._tape.mode_for(batch)
+            mode = state_of(batch).engine.tape.mode_for(batch)
             is_learning = torch.is_grad_enabled() and not mode.is_frozen
-            is_watched = mode.is_watched or item.retains_grad or item._backward_hooks
+            has_hooks = item._backward_hooks  # noqa: SLF001  Torch's only way.
+            is_watched = mode.is_watched or item.retains_grad or has_hooks
             if is_watched or item.requires_grad != is_learning:
                 return None
         else:
@@ -148,7 +149,9 @@ def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str
         origins.append((batch, name))
     names = [name for _, name in origins]
     is_one_batch = all(other is batch for other, _ in origins)
-    return (batch, names) if is_one_batch and not batch._native.has_weights(names) else None
+    return (
+        (batch, names) if is_one_batch and not state_of(batch).native.has_weights(names) else None
+    )
 
 
 def _take_logs(rows: Tensor) -> None:
@@ -196,7 +199,7 @@ class _Pooling:
                 _take_logs(sums)
 
         pooled = pull_pooled(batch, slots, self.use_cvm, finish)
-        if expand_dim := batch._box.expand_embed_dim:
+        if expand_dim := state_of(batch).engine.expand_embed_dim:
             pooled = pooled[..., :-expand_dim]
         return list(self._without_click(pooled).unbind(1))
 

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from boxps import _arguments
-from boxps._batch import Batch
+from boxps._batch import Batch, state_of
+from boxps._engine.engine import engine_of
 from boxps.errors import StateError
-from boxps.torch._optimizer import Clicks, SparseOptimizer
+from boxps.torch._optimizer import SparseOptimizer
 from boxps.torch._pulling import pull_pooled, pull_sequences, records_of, untraced
+from boxps.torch._sparse_step import Clicks
 from boxps.wrapper import BoxWrapper
 
 
@@ -31,7 +33,8 @@ class Sequences:
 
         By default `length` is the longest record's. A longer record keeps its first rows.
         """
-        lengths, records = self.offsets.diff(), records_of(self.offsets)
+        lengths = self.offsets.diff()
+        records = records_of(self.offsets)
         length = (
             int(lengths.numpy().max(initial=0))
             if length is None
@@ -76,22 +79,24 @@ class Embedding(nn.Module):
             raise ValueError(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
         self._box = _arguments.instance("box", box, BoxWrapper)
         self._slots = None if slots is None else _arguments.names("slots", slots)
-        self._pooling, self._counts = pooling, _arguments.flag("counts", counts)
+        self._pooling = pooling
+        self._counts = _arguments.flag("counts", counts)
         self.width = 2 * self._counts + 1 + box.embedx_dim + box.expand_embed_dim
 
     @untraced
     def forward(self, batch: Batch) -> Any:
         """The rows of the batch's keys, in the form that `pooling` gives."""
-        if _arguments.instance("batch", batch, Batch)._box is not self._box:
+        state = state_of(_arguments.instance("batch", batch, Batch))
+        if state.engine is not engine_of(self._box):
             raise StateError("this batch belongs to a pass of another BoxWrapper")
         if self._pooling is None:
-            slots = batch._native.embedded_names() if self._slots is None else self._slots
+            slots = state.native.embedded_names() if self._slots is None else self._slots
             pulled = zip(slots, pull_sequences(batch, slots, self._counts), strict=True)
             return {slot: Sequences(*sequences) for slot, sequences in pulled}
         sums = pull_pooled(batch, self._slots, self._counts)
         if self._pooling == "sum":
             return sums
-        lengths = torch.from_numpy(batch._native.lengths(self._slots)).to(sums)
+        lengths = torch.from_numpy(state.native.lengths(self._slots)).to(sums)
         return sums / lengths.clamp(min=1)[..., None]
 
     def step(
@@ -101,7 +106,7 @@ class Embedding(nn.Module):
         return SparseOptimizer(self._box, clicks=clicks).step(count=count, loss_scale=loss_scale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the wrapper's held gradients without applying them. `step` leaves none."""
+        """Drops the wrapper's pending gradients without applying them. `step` leaves none."""
         SparseOptimizer(self._box).zero_grad()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

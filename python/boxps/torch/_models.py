@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from boxps import _arguments
-from boxps._batch import Batch
+from boxps._batch import Batch, state_of
+from boxps._dataset.loader import loader_of
+from boxps._distributed.ranks import Ranks
 from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
@@ -47,10 +49,12 @@ class _Standardize(nn.Module):
 
 def _sample(values: Tensor, batch: Batch) -> Tensor:
     """Every rank gets the same one."""
-    if (ranks := batch._box._ranks).is_alone:
+    if (ranks := state_of(batch).engine.ranks).is_alone:
         return values[:_SAMPLE].double()
-    size = min(batch._native.step_len(), _SAMPLE)
-    positions = torch.tensor(batch._native.leading_positions(ranks.rank, size), dtype=torch.int64)
+    size = min(state_of(batch).native.step_len(), _SAMPLE)
+    positions = torch.tensor(
+        state_of(batch).native.leading_positions(ranks.rank, size), dtype=torch.int64
+    )
     sample = values.new_zeros(size, values.shape[1])
     sample[positions] = values[: len(positions)]
     return ranks.transport.all_reduce("the running statistics", sample).double()
@@ -77,8 +81,10 @@ class DNN(nn.Module):
         self, dataset: BoxPSDataset, *, label: str | None = None, hidden: Sequence[int] = (256, 128)
     ) -> None:
         super().__init__()
-        settings = _arguments.instance("dataset", dataset, BoxPSDataset)._read_settings()
-        slots, self._weight = settings.used_slots(), settings.weight
+        loader = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset))
+        settings = loader.read_settings()
+        slots = settings.used_slots()
+        self._weight = settings.weight
         label = label or settings.label or "label"
         if [slot.dense for slot in slots if slot.name == label] != [1]:
             raise ValueError(f"the label needs a slot {label!r} with dense=1")
@@ -88,8 +94,9 @@ class DNN(nn.Module):
             for slot in slots
             if slot.dtype == "float32" and slot.name not in (label, self._weight)
         ]
-        self._label, self._dense = label, [slot.name for slot in floats if slot.dense]
-        self._embedding = Embedding(box := dataset._bind(), embedded)
+        self._label = label
+        self._dense = [slot.name for slot in floats if slot.dense]
+        self._embedding = Embedding(loader.bind(), embedded)
         self._sparse_width = len(embedded) * self._embedding.width
         self._dense_width = sum(slot.dense or 0 for slot in floats)
         self.standardize = _Standardize(self._dense_width)
@@ -99,13 +106,16 @@ class DNN(nn.Module):
         self.first = nn.Linear(self._sparse_width + self._dense_width, widths[0])
         self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
         self.last = nn.Linear(widths[-1], 1)
-        self._is_started, box._has_network = False, True
+        self._is_started = False
+        loader.engine.has_network = True
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`logit` and `pred` are [B, 1], and `loss` is the mean over the batch."""
-        labels, rows = self._labels(batch), self._embedding(batch)
-        # Other ranks count on this one until the end.
-        if is_alone := batch._box._ranks.is_alone:
+        labels = self._labels(batch)
+        rows = self._embedding(batch)
+        ranks = state_of(batch).engine.ranks
+        # Other ranks wait for this one's collective calls, so there the labels are checked last.
+        if ranks.is_alone:
             _check_labels(labels)
         dense = rows.new_empty(len(batch), 0)
         if self._dense:
@@ -123,8 +133,8 @@ class DNN(nn.Module):
             outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
                 logit, labels.to(rows), weights
             )
-            self._start_from(labels == 1)
-        if not is_alone:
+            self._start_from(labels == 1, ranks)
+        if not ranks.is_alone:
             _check_labels(labels)
         return outputs
 
@@ -152,12 +162,12 @@ class DNN(nn.Module):
             return None
         return torch.from_numpy(read_floats(batch, self._label))[:, None]
 
-    def _start_from(self, clicks: Tensor) -> None:
+    def _start_from(self, clicks: Tensor, ranks: Ranks) -> None:
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
         if self.training and torch.is_grad_enabled() and not self._is_started:
             self._is_started = True
             counts = torch.tensor([float(clicks.sum()), len(clicks)])
-            if not (ranks := self._embedding._box._ranks).is_alone:
+            if not ranks.is_alone:
                 counts = ranks.transport.all_reduce("the base rate", counts)
             self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))
 
@@ -189,7 +199,8 @@ class DCN(DNN):
         rank: int = 32,
     ) -> None:
         super().__init__(dataset, label=label, hidden=hidden)
-        width, rank = self.first.in_features, _arguments.integer("rank", rank, 1)
+        width = self.first.in_features
+        rank = _arguments.integer("rank", rank, 1)
         self.crosses = nn.ModuleList(
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(_arguments.integer("crosses", crosses, 1))
@@ -206,7 +217,7 @@ class DCN(DNN):
 
 def ready_to_train(name: str, dataset: BoxPSDataset, label: str) -> tuple[DNN, SparseOptimizer]:
     """The network of that class, seeded by the wrapper's config, and its optimizer."""
-    box = dataset._bind()
+    box = loader_of(dataset).bind()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(box.config.seed)
         model = {"DNN": DNN, "DeepFM": DeepFM, "DCN": DCN}[name](dataset, label=label)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from boxps import _arguments
-from boxps._batch import Batch, Ragged
+from boxps._batch import Batch, Ragged, source_of, state_of
 from boxps.torch._pulling import add_up, pull_sequences, untraced
 
 
@@ -34,7 +34,7 @@ def origin_of(tensor: Any) -> Origin | None:
 
 def version_of(tensor: Tensor) -> int:
     """Rises with each change in place. Inference mode keeps no such count."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001  Torch's only way.
 
 
 def offsets_of(tensor: Tensor, offsets: Any) -> Tensor | None:
@@ -49,7 +49,7 @@ def offsets_of(tensor: Tensor, offsets: Any) -> Tensor | None:
 
 
 def batch_and_names(slots: Sequence[Any]) -> tuple[Batch, list[str]]:
-    origins = [slot._origin for slot in slots if isinstance(slot, Ragged) and slot._origin]
+    origins = [found for slot in slots if isinstance(slot, Ragged) and (found := source_of(slot))]
     if not slots or len(origins) < len(slots):
         raise TypeError(
             "input must be a slot that is not dense, as batch[name] gives it, or a list"
@@ -113,7 +113,8 @@ def _pull(
     input: Ragged | Sequence[Ragged], size: int, extend_size: int | None, dtype: Any
 ) -> tuple[list[Tensor], list[Tensor]]:
     batch, names = batch_and_names(input if isinstance(input, list | tuple) else [input])
-    dim, expand_dim = batch._box.embedx_dim, batch._box.expand_embed_dim
+    engine = state_of(batch).engine
+    dim, expand_dim = engine.embedx_dim, engine.expand_embed_dim
     if _arguments.integer("size", size, 0) != dim + 3:
         raise ValueError(
             f"size must be embedx_dim + 3 = {dim + 3}, for show, click, embed_w and the {dim} "

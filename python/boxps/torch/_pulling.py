@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from boxps._batch import Batch, Pull
-from boxps._tape import Held
-from boxps.torch import _gpu, _lone_optimizers
-from boxps.torch._team import team_for
+from boxps._batch import Batch, state_of
+from boxps._engine.pulls import Pull
+from boxps._engine.tape import PendingGradient
+from boxps.torch import _gpu
+from boxps.torch import _implicit as _implicit
+from boxps.torch._openmp import team_for
 
 # Changes a pull's values in place, in columns that have no gradient.
 Finish = Callable[[Tensor], None]
@@ -23,7 +25,7 @@ _numbers = count()
 
 
 def untraced(function: Function) -> Function:
-    """Makes torch.compile run it as it is. Tracing would lose the hook that holds a gradient."""
+    """Makes torch.compile run it as it is. Tracing would lose the hook that records a gradient."""
     return cast(Function, torch.compiler.disable(function))
 
 
@@ -45,19 +47,22 @@ class _Attach(torch.autograd.Function):
 
 
 def _values(batch: Batch, pull: Pull) -> Tensor:
-    box = batch._box
-    if not _gpu.is_shared(box, batch._device):
-        return torch.from_numpy(box._native.pull(pull, None, team_for(box))).to(batch._device)
-    slots = batch._native.embedded_names() if pull.slots is None else pull.slots
+    state = state_of(batch)
+    engine = state.engine
+    if not _gpu.is_shared(engine, state.device):
+        return torch.from_numpy(engine.native.pull(pull, None, team_for(engine))).to(state.device)
+    slots = state.native.embedded_names() if pull.slots is None else pull.slots
     rows = (len(batch), len(slots)) if pull.keys is None else (pull.keys, 1)
-    columns = 2 * pull.has_counts + 1 + box.embedx_dim + box.expand_embed_dim
-    values = torch.empty(*rows, columns, dtype=torch.float32, device=batch._device)
-    box._native.pull_on_device(pull, _gpu.by_address(values))
+    columns = 2 * pull.has_counts + 1 + engine.embedx_dim + engine.expand_embed_dim
+    values = torch.empty(*rows, columns, dtype=torch.float32, device=state.device)
+    engine.native.pull_on_device(pull, _gpu.by_address(values))
     return values
 
 
 def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
-    tape, start = batch._box._tape, perf_counter()
+    engine = state_of(batch).engine
+    tape = engine.tape
+    start = perf_counter()
     values = _values(batch, pull)
     if finish is not None:
         finish(values)
@@ -65,18 +70,18 @@ def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
     mode.pull_seconds += perf_counter() - start
     # Also without gradients: a reentrant checkpoint pulls with them only in the backward pass,
     # which on a GPU is another thread's.
-    if not (mode.is_frozen or batch._box._ranks.is_alone):
-        _lone_optimizers.follow(batch._box)
+    if not (mode.is_frozen or engine.ranks.is_alone):
+        _implicit.note_pull(engine)
     if mode.is_frozen or not torch.is_grad_enabled():
         return values
     number = next(_numbers)
 
-    # Nothing is held before a backward pass gets here, so a pull that is only read costs nothing.
-    def hold(sink: Tensor) -> None:
-        tape.held[number] = Held(batch, pull, sink)
+    # Only a backward pass puts it on the tape, so a pull that is only read costs nothing.
+    def record(sink: Tensor) -> None:
+        tape.pending[number] = PendingGradient(batch, pull, sink)
 
     sink = values.new_empty(()).expand(values.shape).requires_grad_()
-    sink.register_post_accumulate_grad_hook(hold)
+    sink.register_post_accumulate_grad_hook(record)
     attached: Tensor = _Attach.apply(sink, [values], batch)
     return attached
 
@@ -86,16 +91,16 @@ def pull_pooled(
     batch: Batch, slots: list[str] | None, has_counts: bool, finish: Finish | None = None
 ) -> Tensor:
     """[records, slots, columns]."""
-    return _pull(batch, Pull(batch._native, slots, None, has_counts), finish)
+    return _pull(batch, Pull(state_of(batch).native, slots, None, has_counts), finish)
 
 
 @untraced
 def pull_sequences(batch: Batch, slots: list[str], has_counts: bool) -> list[tuple[Tensor, Tensor]]:
     """For each slot, one row for each key, and the offsets, on the CPU, of each record's."""
     offsets = np.zeros((len(slots), len(batch) + 1), np.int64)
-    np.cumsum(batch._native.lengths(slots).T, axis=1, out=offsets[:, 1:])
+    np.cumsum(state_of(batch).native.lengths(slots).T, axis=1, out=offsets[:, 1:])
     sizes = offsets[:, -1].tolist()
-    rows = _pull(batch, Pull(batch._native, slots, sum(sizes), has_counts)).squeeze(1)
+    rows = _pull(batch, Pull(state_of(batch).native, slots, sum(sizes), has_counts)).squeeze(1)
     parts = [rows] if len(slots) == 1 else torch.split(rows, sizes)
     return list(zip(parts, torch.from_numpy(offsets), strict=True))
 

@@ -1,13 +1,12 @@
 """Keeps the ranks' copies of a dense model the same."""
 
 from collections.abc import Collection, Iterable, Sequence
-from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
 
-from boxps import ops
-from boxps._batch import Batch
+from boxps._batch import Batch, state_of
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 
 
@@ -15,14 +14,16 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def copy_from_first(ranks: Ranks, tensors: Iterable[Tensor]) -> None:
-    what, own = "the dense model", [tensor.detach() for tensor in tensors]
+def broadcast_from_root(ranks: Ranks, tensors: Iterable[Tensor]) -> None:
+    own = [tensor.detach() for tensor in tensors]
     kinds = [f"{tensor.dtype} {list(tensor.shape)}" for tensor in own]
-    ranks.check_same(what, {f"tensor {number}": kind for number, kind in enumerate(kinds)})
+    ranks.check_same(
+        Op.DENSE_MODEL, {f"tensor {number}": kind for number, kind in enumerate(kinds)}
+    )
     for dtype in dict.fromkeys(tensor.dtype for tensor in own):
         alike = [tensor for tensor in own if tensor.dtype == dtype]
         packed = _pack(alike, dtype)
-        values = _unpack(ranks.transport.broadcast(what, packed), alike)
+        values = _unpack(ranks.transport.broadcast(Op.DENSE_MODEL.value, packed), alike)
         for tensor, value in zip(alike, values, strict=True):
             # A write would spoil a graph that has been built already.
             if not torch.equal(tensor, value.to(tensor.device)):
@@ -31,7 +32,7 @@ def copy_from_first(ranks: Ranks, tensors: Iterable[Tensor]) -> None:
 
 def share_of(batches: Collection[Batch], ranks: Ranks) -> float:
     """This rank's, of the records in their steps."""
-    records = sum(batch._native.step_len() for batch in batches)
+    records = sum(state_of(batch).native.step_len() for batch in batches)
     return sum(map(len, batches)) / records if records else 1 / ranks.count
 
 
@@ -66,14 +67,11 @@ def average(
     return totals[: len(counters)]
 
 
-def _offsets(tensors: Sequence[Tensor]) -> list[int]:
-    return list(chain(*pairwise(accumulate((tensor.numel() for tensor in tensors), initial=0))))
-
-
 def _pack(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    alike = (tensor.to(tensors[0].device, dtype) for tensor in tensors)
-    return ops.apply(ops.ParamPackConcat(_offsets(tensors)), *alike)[0]
+    device = tensors[0].device
+    return torch.cat([tensor.detach().to(device, dtype).flatten() for tensor in tensors])
 
 
-def _unpack(packed: Tensor, like: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return ops.apply(ops.ParamPackSplit(_offsets(like), [tensor.shape for tensor in like]), packed)
+def _unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = packed.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]

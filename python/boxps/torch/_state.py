@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boxps.torch._optimizer import SparseOptimizer
+from boxps.torch._optimizer import SparseOptimizer, sparse_step_of
 
 _MODEL = "model."
 _OPTIMIZER = "optimizer."
@@ -62,4 +62,4 @@ def load_state(
 
 
 def _dense(optimizer: AnyOptimizer) -> torch.optim.Optimizer | None:
-    return optimizer._dense if isinstance(optimizer, SparseOptimizer) else optimizer
+    return sparse_step_of(optimizer).dense if isinstance(optimizer, SparseOptimizer) else optimizer

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps import _arguments, _failures
-from boxps._batch import Batch
+from boxps import _failures
+from boxps._batch import Batch, state_of, without_record
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
+from boxps._model.steps import Stepper
 from boxps.errors import DataError
 from boxps.trainer._results import EXAMPLES
-from boxps.trainer._steps import Stepper
 
 # A weight this many times another record's, or 1, is taken for the cause.
 _OUTLIER = 1e5
@@ -63,7 +64,13 @@ class BadRecords:
         self, stepper: Stepper, batch: Batch, error: DataError, records_before: int
     ) -> tuple[Batch, Mapping[str, Any] | None]:
         """Repeats a failed step without the records that break it, or raises the error anew."""
-        lines = self.earlier_lines + self.skipped_lines + records_before + batch._native.step_len()
+        lines = (
+            self.earlier_lines
+            + self.skipped_lines
+            + records_before
+            + state_of(batch).native.step_len()
+        )
+        rank = state_of(batch).engine.ranks.rank
         while True:
             is_blamed, culprit = _find(batch, stepper, error)
             if not is_blamed:
@@ -72,8 +79,8 @@ class BadRecords:
                 cause = DataError(f"{_batch_start(batch)}: {error}")
                 raise self._advised(cause, _SKIP_BATCHES) from None
             self._skip([DataError(*culprit.error)], 1, lines)
-            batch = batch._without(culprit.record if culprit.rank == batch._box.rank else None)
-            if not batch._native.step_len():
+            batch = without_record(batch, culprit.record if culprit.rank == rank else None)
+            if not state_of(batch).native.step_len():
                 return batch, None
             try:
                 return batch, stepper.step(batch)
@@ -81,7 +88,7 @@ class BadRecords:
                 error = next_error
 
     def note_skipped_batch(self, stepper: Stepper, batch: Batch) -> None:
-        if not (records := batch._native.step_len()):
+        if not (records := state_of(batch).native.step_len()):
             return
         self.skipped_batches += 1
         if self.advises and len(self.examples) < EXAMPLES:
@@ -100,7 +107,7 @@ class BadRecords:
 
     def end_sweep(self, ranks: Ranks, records: int) -> None:
         own = self._unscored, list(map(_failures.describe, self._unscored_errors))
-        parts = ranks.gather("the records without a prediction", lambda: own)
+        parts = ranks.all_gather(Op.UNSCORED_RECORDS, lambda: own)
         if count := sum(count for count, _ in parts):
             revived = (_failures.revive(fields) for _, errors in parts for fields in errors)
             errors = [error for error in revived if isinstance(error, DataError)]
@@ -124,21 +131,10 @@ class BadRecords:
         return DataError(message, error.file, error.line, error.slot)
 
 
-def blame_outputs(batch: Batch, outputs: Mapping[str, Any]) -> None:
-    """For a torch loss that is not finite: blames the first record with such an output."""
-    tensors = (value for value in outputs.values() if hasattr(value, "isfinite"))
-    is_bad = np.zeros(len(batch), bool)
-    for tensor in tensors:
-        if len(batch) and tensor.shape[:1] == (len(batch),) and not tensor.is_sparse:
-            is_bad |= ~_arguments.array(tensor.isfinite()).reshape(len(batch), -1).all(1)
-    # If all are bad, the cause is the model, or a layer that mixes the records.
-    is_telling = is_bad.any() and (len(batch) == 1 or not is_bad.all())
-    batch._native.blame(int(is_bad.argmax()) if is_telling else None)
-
-
 def _find(batch: Batch, stepper: Stepper, error: DataError) -> tuple[bool, _Suspect | None]:
     """Whether the records have broken the step at all, and which one if that can be told."""
-    ranks, native = batch._box._ranks, batch._native
+    ranks = state_of(batch).engine.ranks
+    native = state_of(batch).native
 
     def suspects() -> tuple[bool, _Suspect | None, _Suspect | None]:
         blame, weights = native.take_blame(), native.largest_weights()
@@ -149,14 +145,14 @@ def _find(batch: Batch, stepper: Stepper, error: DataError) -> tuple[bool, _Susp
             return _Suspect(ranks.rank, record, positions[record], weights[record], named)
 
         refused = heaviest = None
-        if blame is not None and blame[0] is not None:
-            refused = suspect(blame[0], blame[1], error)
+        if blame is not None and blame.record is not None:
+            refused = suspect(blame.record, blame.slot, error)
         if weights:
             cause = DataError(f"a weight of {max(weights):g} is too large to learn from")
             heaviest = suspect(int(np.argmax(weights)), None, cause)
         return blame is not None, refused, heaviest
 
-    flags, *found = zip(*ranks.gather("the search for a bad record", suspects), strict=True)
+    flags, *found = zip(*ranks.all_gather(Op.FIND_BAD_RECORD, suspects), strict=True)
     refused, heaviest = ([_Suspect(*one) for one in kind if one] for kind in found)
     first = min(refused, key=lambda one: one.position, default=None)
     # Only a bad gradient has a slot, and only that can be another record's doing.
@@ -170,23 +166,23 @@ def _find(batch: Batch, stepper: Stepper, error: DataError) -> tuple[bool, _Susp
 def _at_record(
     batch: Batch, record: int, slot: str | None, cause: DataError
 ) -> tuple[str, str | None, int | None, str | None]:
-    file, line, _ = batch._native.locate(record) or (None, None, False)
+    location = state_of(batch).native.locate(record)
+    file, line = (location.file, location.line) if location else (None, None)
     # The core names the line of a record that it refuses.
     is_named = (cause.file, cause.line) == (file, line)
     return str(cause) if is_named else f"{_place(batch, record)}: {cause}", file, line, slot
 
 
 def _place(batch: Batch, record: int) -> str:
-    if (location := batch._native.locate(record)) is None:
+    if (location := state_of(batch).native.locate(record)) is None:
         return f"record {record} of the batch"
-    file, line, is_row = location
-    if line is None:
-        return f"{file}, a record that a hook returned"
-    return f"{file}, {'row' if is_row else 'line'} {line}"
+    if location.line is None:
+        return f"{location.file}, a record that a hook returned"
+    return f"{location.file}, {'row' if location.is_row else 'line'} {location.line}"
 
 
 def _batch_start(batch: Batch) -> str:
-    places = batch._box._ranks.gather(
-        "the place of a batch", lambda: _place(batch, 0) if len(batch) else None
+    places = state_of(batch).engine.ranks.all_gather(
+        Op.LOCATE_BATCH, lambda: _place(batch, 0) if len(batch) else None
     )
     return f"the batch with {next(filter(None, places), 'no record')}"

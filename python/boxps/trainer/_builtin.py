@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from boxps import _arguments, _core
-from boxps._batch import Batch
+from boxps._batch import Batch, state_of
+from boxps._distributed.operations import Op
+from boxps._model.steps import Plan
 from boxps._saving import Tensors
 from boxps.errors import DataError
-from boxps.trainer._steps import Plan
 
 
 class FactorizationMachine:
@@ -33,11 +34,11 @@ class FactorizationMachine:
 
     def state_dict(self) -> Tensors:
         """All that it has learned outside the table, as `tensors` for `box.save`."""
-        scalars, features, means = self._native.state()
+        state = self._native.state()
         return {
-            "scalars": np.array(scalars),
-            "features": np.array(features).reshape(-1, 4),
-            "slot_means": np.array(means, np.float32),
+            "scalars": np.array(state.scalars),
+            "features": np.array(state.features).reshape(-1, 4),
+            "slot_means": np.array(state.means, np.float32),
         }
 
     def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
@@ -70,29 +71,39 @@ class BuiltInStepper:
         if self.checks_pass or self.checks_batches:
             self._check(batch)
         scored = self.model._native.step(
-            batch._box._native, batch._native, plan.is_training, plan.update_sparse
+            state_of(batch).engine.native,
+            state_of(batch).native,
+            plan.is_training,
+            plan.update_sparse,
         )
         plan.clock.charge("step")
         if scored is None:
             return None
-        predictions, labels, loss = scored
         if label not in batch:
-            return {"pred": predictions}
-        return {label: labels, "pred": predictions, "loss": np.float64(loss)}
+            return {"pred": scored.predictions}
+        return {label: scored.labels, "pred": scored.predictions, "loss": np.float64(scored.loss)}
 
     def parameters(self) -> dict[str, Any]:
-        bias, weights = self.model._native.dense_parameters()
-        return {"bias": np.array([bias]), "weight": np.array(weights)}
+        dense = self.model._native.dense_parameters()
+        return {"bias": np.array([dense.bias]), "weight": np.array(dense.weights)}
 
     def _check(self, batch: Batch) -> None:
-        native, learn, ranks = self.model._native, self.plan.is_training, batch._box._ranks
+        native, learn, ranks = (
+            self.model._native,
+            self.plan.is_training,
+            state_of(batch).engine.ranks,
+        )
         if self.checks_pass:
             self.checks_pass = False
             try:
-                ranks.together("the labels", lambda: native.check_pass(batch._native, learn))
+                ranks.all_or_error(
+                    Op.CHECK_LABELS, lambda: native.check_pass(state_of(batch).native, learn)
+                )
             except DataError:
                 if not self.plan.is_by_trainer:
                     raise
                 self.checks_batches = True
         if self.checks_batches:
-            ranks.together("the labels", lambda: native.check_batch(batch._native, learn))
+            ranks.all_or_error(
+                Op.CHECK_LABELS, lambda: native.check_batch(state_of(batch).native, learn)
+            )

@@ -9,6 +9,9 @@ from boxps import _arguments, _saving
 from boxps._data import formats, schema
 from boxps._data.fs.paths import Location, locate
 from boxps._data.sources.files import FileSource
+from boxps._dataset.loader import loader_of
+from boxps._distributed.operations import Op
+from boxps._engine.engine import engine_of
 from boxps._saving import Commit
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import _inputs, _resuming
@@ -69,9 +72,11 @@ class Run:
         self.trainer = Trainer(
             job.model, device=job.device, threads=job.threads, seed=job.seed, config=job.config
         )
-        self._data, self._ranks = BoxPSDataset(self.trainer.box), self.trainer.box._ranks
+        self._data, self._ranks = BoxPSDataset(self.trainer.box), engine_of(self.trainer.box).ranks
         self._data.update_settings(**job._reading(), shared_input=True)
-        settings = _resuming.lasting_settings(job, self.trainer.box.config, self._data._reading)
+        settings = _resuming.lasting_settings(
+            job, self.trainer.box.config, loader_of(self._data).options.reading
+        )
         init = None if job.init is None else locate(job.init).absolute()
         self._state = State(settings, init, Totals(self._ranks))
         self._store: Store | None = None
@@ -111,14 +116,14 @@ class Run:
             self._initial = _saving.open_commit(job.init, None, self._ranks)
             self.trainer._restore(self._initial)
             if self._initial.notes["trainer"] is None:
-                self.trainer.box._schema = None
+                engine_of(self.trainer.box).schema.adopt(None)
         if store is not None:
             store.start()
         self._keep_format()
 
     def _resume(self, store: Store) -> None:
-        commit = self._ranks.together(
-            "finding the checkpoint",
+        commit = self._ranks.all_or_error(
+            Op.JOB_FIND_CHECKPOINT,
             lambda: _resuming.find(store.folder, store.latest, self._job.resume_from),
         )
         _resuming.check_same(commit, self._state.settings, self._state.init)
@@ -137,17 +142,19 @@ class Run:
         if date is not None and position.date is not None:
             start, _ = position.enter(date, self._read_next(date), self._ranks)
             self.trainer._settings_of(self._data)
-            self._data._preload(self._data._reader(start), 1)
-            self._data._wait()
+            loader = loader_of(self._data)
+            loader.preload(loader.open_reader(start), 1)
+            loader.wait()
             self._data.release_memory()
 
     def _adopt_initial(self, commit: Commit) -> None:
         settings, box = self.trainer._settings_of(self._data), self.trainer.box
-        if box._schema is None:
+        if (known := engine_of(box).schema.current) is None:
             self.trainer._build(self._data)
         else:
-            _resuming.check_same_slots(commit, box._schema, settings)
-        box._schema, self._initial = settings, None
+            _resuming.check_same_slots(commit, known, settings)
+        engine_of(box).schema.adopt(settings)
+        self._initial = None
         if self._job.days is not None and self._store is not None:
             self._store.save_initial()
 
@@ -171,7 +178,7 @@ class Run:
                 result = latest.take()
             else:
                 with store.saving_pass(latest) as result:
-                    position.advance(self._data._native.bookmark(), files, stamps, ranks)
+                    position.advance(loader_of(self._data).bookmark(), files, stamps, ranks)
             if position.passes == 1:
                 self._note_roles()
             self._observer.pass_done(position.passes, date, result)
@@ -201,18 +208,21 @@ class Run:
                 _inputs.expand(job.test, date) if is_test else _inputs.expand_day(job.files, date)
             )
 
-        files = self._ranks.together("finding the files", find)
-        self._data._source = FileSource(files)
+        files = self._ranks.all_or_error(Op.JOB_FIND_FILES, find)
+        loader_of(self._data).options.source = FileSource(files)
         return files
 
     def _note_roles(self) -> None:
         """A price that is read as an id gives no error, so the user must get to see it."""
-        known = self.trainer.box._schema
+        known = engine_of(self.trainer.box).schema.current
         if known is not None and known.format in formats.TABLES:
             self._observer.note(schema.describe_roles(known))
 
     def _keep_format(self) -> None:
         """The name of a later file must not make it a table, if the first ones were not."""
-        reading, known = self._data._reading, self.trainer.box._schema
+        reading, known = (
+            loader_of(self._data).options.reading,
+            engine_of(self.trainer.box).schema.current,
+        )
         if known is not None and known.format not in formats.TABLES:
             reading.format = reading.format or known.format

@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
-from boxps.trainer._steps import GRADIENT_SUFFIX, Variables
+from boxps._batch import state_of
+from boxps._engine.engine import engine_of
+from boxps._model.steps import GRADIENT_SUFFIX, Variables
 from boxps.wrapper import BoxWrapper
 
 _WIDE_TYPES = {"f": np.float64, "u": np.uint64, "i": np.int64, "b": np.int64}
@@ -25,6 +27,14 @@ class DumpOptions(TypedDict, total=False):
     enable_random_dump: bool
     dump_interval: int
     random_with_lineid: bool
+
+
+class Field(NamedTuple):
+    """One variable of a batch, as the core takes it: flat values, and each record's offsets."""
+
+    name: str
+    values: NDArray[Any]
+    offsets: NDArray[np.int64]
 
 
 class Dumper:
@@ -59,18 +69,18 @@ class Dumper:
     def write(
         self, number: int, variables: Variables, parameters: Callable[[], Mapping[str, Any]]
     ) -> None:
-        box, batch = self._box._native, variables.batch
+        box, batch = engine_of(self._box).native, variables.batch
         if self._fields:
             fields = [self._field(name, variables) for name in self._fields]
-            self._native.write_fields(box, batch._native, [field for field in fields if field])
+            self._native.write_fields(
+                box, state_of(batch).native, [field for field in fields if field]
+            )
         known = {**variables.outputs, **parameters()} if self._parameters else {}
         for name in self._parameters:
             if found := self._find("dump_param", name, known):
                 self._native.write_parameter(box, number, name, _widen(found[0]))
 
-    def _field(
-        self, name: str, variables: Variables
-    ) -> tuple[str, NDArray[Any], NDArray[np.int64]] | None:
+    def _field(self, name: str, variables: Variables) -> Field | None:
         if not (found := self._find("dump_fields", name, variables)):
             return None
         (values, offsets), records = found, len(variables.batch)
@@ -79,7 +89,7 @@ class Dumper:
         if len(offsets) != records + 1 or values.shape[:1] != (offsets[-1],):
             self._warn("dump_fields", name, f"its shape, {values.shape}, is not a row per record")
             return None
-        return name, _widen(values), offsets.astype(np.int64) * math.prod(values.shape[1:])
+        return Field(name, _widen(values), offsets.astype(np.int64) * math.prod(values.shape[1:]))
 
     def _find(
         self, option: str, name: str, known: Mapping[str, Any]

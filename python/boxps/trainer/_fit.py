@@ -9,11 +9,18 @@ from typing import Any, Self
 import numpy as np
 
 from boxps import _arguments, _saving
-from boxps._batch import Batch
+from boxps._batch import Batch, state_of
 from boxps._data.fs.paths import AnyPath
 from boxps._data.settings import Bookmark, ReadSettings
+from boxps._dataset.loader import loader_of
+from boxps._dataset.stream import end_any_pass, stream_passes
 from boxps._distributed.launch import find_ranks
+from boxps._engine import checkpoints
+from boxps._engine.checkpoints import Destination
+from boxps._engine.engine import engine_of
+from boxps._engine.metric import accumulator_of
 from boxps._job_folders import for_own_save
+from boxps._model.steps import Model, Plan
 from boxps._saving import Commit, Extras, Tensors
 from boxps._stored_config import from_stored
 from boxps._variables import read_floats, read_ids
@@ -25,7 +32,6 @@ from boxps.trainer._bad_records import BadRecords
 from boxps.trainer._builtin import FactorizationMachine
 from boxps.trainer._loop import Options, sweep
 from boxps.trainer._results import Result, Totals
-from boxps.trainer._steps import Model, Plan
 from boxps.wrapper import BoxWrapper
 
 
@@ -67,6 +73,7 @@ class Trainer:
         self.box = BoxWrapper(
             self._recipe.dim, 0, config=settings, device=device, threads=threads, sharded=sharded
         )
+        self._engine = engine_of(self.box)
         self._name = model
         self._model: Model | None = None
         self._optimizer: Any = None
@@ -111,15 +118,17 @@ class Trainer:
     def save(self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None) -> str:
         """As `box.save`, with the dense model and its optimizer. `on_pass` may call it."""
         extras = self._extras(self._tensors(), metadata)
-        with for_own_save(dir, self.box._ranks) as folder:
-            return _saving.report("checkpoint", dir, self.box._save(folder, extras))
+        with for_own_save(dir, self._engine.ranks) as folder:
+            return _saving.report(
+                "checkpoint", dir, checkpoints.save(self._engine, Destination(folder, extras))
+            )
 
     def dataset(self) -> BoxPSDataset:
         """A new dataset on `box`, with the format and slots that the model was trained on."""
-        data, schema = BoxPSDataset(self.box), self.box._schema
-        if schema is not None:
-            data._reading = ReadSettings.from_stored(schema.lasting())
-            self.box._omitted, self.box._slot_ids = data._reading.omitted, data._reading.slot_ids
+        data = BoxPSDataset(self.box)
+        if (schema := self._engine.schema.current) is not None:
+            reading = loader_of(data).options.reading = ReadSettings.from_stored(schema.lasting())
+            self._engine.schema.number_slots(reading.slot_ids, reading.omitted)
         return data
 
     @property
@@ -146,7 +155,7 @@ class Trainer:
             batch_size: By default it grows from 16 to 4096 with the number of records.
             on_pass: Called with the figures of each pass, once it has ended.
         """
-        totals = Totals(self.box._ranks)
+        totals = Totals(self._engine.ranks)
         pass_done = (lambda latest: on_pass(latest.take())) if on_pass else None
         self._run(dataset, totals, True, pass_rows, batch_size, pass_done, _on_progress)
         return totals.take()
@@ -158,7 +167,7 @@ class Trainer:
     def _score(
         self, dataset: BoxPSDataset, pass_rows: int, on_progress: Callable[[float], None] | None
     ) -> Totals:
-        was_testing, totals = self.box._native.is_testing, Totals(self.box._ranks)
+        was_testing, totals = self._engine.native.is_testing, Totals(self._engine.ranks)
         self.box.set_test_mode(True)
         try:
             self._run(dataset, totals, False, pass_rows, _defaults.SCORING_BATCH, None, on_progress)
@@ -189,7 +198,7 @@ class Trainer:
         settings = self._settings_of(dataset)
         if self._model is None:
             self._build(dataset)
-        latest, label, group = Totals(self.box._ranks), str(settings.label), settings.group
+        latest, label, group = Totals(self._engine.ranks), str(settings.label), settings.group
         counted = [totals, latest] if on_pass else [totals]
         # It keeps every record, so in training it is of each pass alone.
         by_user = (
@@ -201,19 +210,19 @@ class Trainer:
             if group and by_user:
                 fields["user"] = batch[group]
             try:
-                sample = totals.metric._sample(fields)
+                sample = accumulator_of(totals.metric).sample(fields)
             except DataError:
                 fields = _with_predictions(batch, fields, bad_records)
-                sample = totals.metric._sample(fields)
+                sample = accumulator_of(totals.metric).sample(fields)
             for each in counted:
-                each.metric._native.add(sample)
+                accumulator_of(each.metric).add(sample)
             if group and by_user:
                 by_user.update(fields)
             if on_progress:
-                on_progress(load.text_bytes * batch._native.step_len() / load.records)
+                on_progress(load.text_bytes * state_of(batch).native.step_len() / load.records)
 
         waiting_since = perf_counter()
-        with closing(dataset._stream(pass_rows, start)) as passes:
+        with closing(stream_passes(dataset, pass_rows, start)) as passes:
             for _ in passes:
                 began, keys, load = perf_counter(), self.box.table.total_len(), dataset.load_report
                 self._records_learned += load.records if learn else 0
@@ -227,8 +236,8 @@ class Trainer:
                 )
                 options = Options(batch_size=size, on_batch=count)
                 report = sweep(self.model, dataset, plan, options, bad_records)
-                bad_records.end_sweep(self.box._ranks, load.records)
-                dataset._end_any_pass()
+                bad_records.end_sweep(self._engine.ranks, load.records)
+                end_any_pass(dataset)
                 figures = {
                     "records": load.records - bad_records.skipped_lines,
                     "new_keys": self.box.table.total_len() - keys,
@@ -248,9 +257,9 @@ class Trainer:
 
     def _settings_of(self, dataset: BoxPSDataset) -> ReadSettings:
         """Also makes the dataset read this model's label, and check it line by line."""
-        reading = dataset._reading
+        reading = loader_of(dataset).options.reading
         reading.label, reading.needs_label = reading.label or self._label, True
-        settings = dataset._read_settings()
+        settings = loader_of(dataset).read_settings()
         if settings.label is None:
             raise ValueError("training and testing need labels, and the dataset is unlabelled")
         if self._model is not None and settings.label != self._label:
@@ -270,14 +279,14 @@ class Trainer:
         self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None, **more: Any
     ) -> Extras:
         notes = {"model": self._name, "label": self._label, "records": self._records_learned}
-        return self.box._extras(tensors, metadata, notes | more)
+        return checkpoints.extras_for(self._engine, tensors, metadata, notes | more)
 
     def _restore(self, commit: Commit) -> Tensors:
         """Loads the table, and the dense model too if a trainer has saved one."""
         notes = commit.notes["trainer"]
         if notes is not None and notes["model"] != self._name:
             raise CheckpointError(f"{commit.path}: the model is {notes['model']}, not {self._name}")
-        tensors = self.box._load(commit).tensors
+        tensors = checkpoints.load(self._engine, commit).tensors
         if notes is not None:
             self._restore_dense(notes, tensors)
         return tensors

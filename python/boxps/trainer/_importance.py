@@ -7,11 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments
+from boxps._dataset.loader import loader_of
+from boxps._distributed.operations import Op
+from boxps._engine.engine import engine_of
+from boxps._model.steps import Model, Plan, Variables
 from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError, StateError
 from boxps.trainer._loop import stepping
-from boxps.trainer._steps import Model, Plan, Variables
 
 _Standings = tuple[NDArray[np.float64], NDArray[np.float64]]
 
@@ -60,26 +63,26 @@ def slot_importance(
     Returns:
         One for each item of `slots`, the most important first.
     """
-    native = _arguments.instance("dataset", dataset, BoxPSDataset)._native
-    box, groups = dataset._bind(), _groups(dataset, slots)
-    if box._tape.held:
+    native = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset)).native
+    box, groups = loader_of(dataset).bind(), _groups(dataset, slots)
+    if engine_of(box).tape.pending:
         raise StateError("the wrapper holds sparse gradients; call step() or zero_grad() first")
     seed = _arguments.seed(seed, box.config.seed)
-    was_open, was_testing = native.has_open_pass(), box._native.is_testing
+    was_open, was_testing = native.has_open_pass(), engine_of(box).native.is_testing
 
     def score(group: list[str]) -> _Standings:
         native.replace_slots(group, None, None, seed)
         labels, predictions = [np.empty(0, np.float32)], [np.empty(0, np.float32)]
-        for batch in dataset._sweep(looks_ahead=True):
+        for batch in loader_of(dataset).sweep(looks_ahead=True):
             variables = Variables(batch, stepper.step(batch) or {})
             if len(batch):
-                labels.append(read_floats(variables, label or dataset._label))
+                labels.append(read_floats(variables, label or loader_of(dataset).label))
                 predictions.append(read_floats(variables, pred))
         return _standings(of_all_ranks(labels), of_all_ranks(predictions))
 
     def of_all_ranks(parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
         own = [np.concatenate(parts)] * box.ranks
-        return np.concatenate(box._ranks.trade("slot_importance", own))
+        return np.concatenate(engine_of(box).ranks.all_to_all(Op.SLOT_IMPORTANCE, own))
 
     box.set_test_mode(True)
     try:
@@ -99,7 +102,7 @@ def slot_importance(
 
 
 def _groups(dataset: BoxPSDataset, slots: Iterable[str | Iterable[str]] | None) -> list[list[str]]:
-    used = dataset._used_slots()
+    used = loader_of(dataset).read_settings().used_slots()
     if slots is None:
         return [[slot.name] for slot in used if slot.is_embedded]
     items = _arguments.items("slots", slots)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from boxps._data.fs import globs, paths, remote
 from boxps._data.fs.paths import AnyPath, Location
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.trainer._job import DATE, Job
 
@@ -49,7 +50,7 @@ def check(job: Job) -> None:
 
 def wait_for(marker: Location, seconds: float, ranks: Ranks, note: Callable[[str], None]) -> None:
     deadline = time.monotonic() + seconds
-    if ranks.decide("the wait for a marker", lambda: marker.info() is None):
+    if ranks.run_on_root(Op.JOB_WAIT, lambda: marker.info() is None):
         note(f"waiting for {marker}")
 
     def is_missing() -> bool:
@@ -57,5 +58,5 @@ def wait_for(marker: Location, seconds: float, ranks: Ranks, note: Callable[[str
             raise TimeoutError(f"{marker} did not appear within {seconds:g} seconds")
         return is_absent
 
-    while any(ranks.gather("the wait for a marker", is_missing)):
+    while any(ranks.all_gather(Op.JOB_WAIT, is_missing)):
         time.sleep(_POLL_SECONDS)

@@ -13,7 +13,7 @@ from boxps._data.feed_description import read_feed_description
 from boxps._data.fs import remote
 from boxps._data.fs.paths import AnyPath
 from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
-from boxps._dataset_settings import DatasetSettings
+from boxps._dataset.setters import DatasetSettings
 from boxps._slot import Slot
 from boxps.config import _keywords
 from boxps.trainer import _defaults

@@ -6,16 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack
 
-from boxps import _arguments, _events
+from boxps import _arguments
 from boxps._batch import Batch
+from boxps._dataset.loader import loader_of
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Deferred
+from boxps._engine import events
+from boxps._engine.engine import engine_of
+from boxps._model.steps import Model, Plan, Stepper, Variables, named
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.trainer._bad_records import BadRecords
 from boxps.trainer._builtin import BuiltInStepper, FactorizationMachine
 from boxps.trainer._dumps import Dumper, DumpOptions
 from boxps.trainer._progress import Progress, SweepReport
-from boxps.trainer._steps import Model, Plan, Stepper, Variables, named
 from boxps.wrapper import BoxWrapper
 
 
@@ -85,20 +89,23 @@ def sweep(
         raise TypeError(f"unknown keyword {min(unknown)!r}; the options are: {known}")
     size, on_batch, clock = options.get("batch_size"), options.get("on_batch"), plan.clock
     size = None if size is None else _arguments.integer("batch_size", size, 1)
-    batches = _arguments.instance("dataset", dataset, BoxPSDataset)._sweep(size, looks_ahead=True)
-    box, hooks = dataset._bind(), dataset._hook_owners()
+    loader = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset))
+    batches = loader.sweep(size, looks_ahead=True)
+    box = loader.bind()
+    hooks = loader.hooks()
+    metrics = box.metrics
     dumper = Dumper(box, options)
     progress = Progress(
         clock,
-        box._ranks,
+        engine_of(box).ranks,
         period=options.get("print_period"),
         fetch_list=options.get("fetch_list"),
         fetch_info=options.get("fetch_info"),
         debug=options.get("debug", False),
     )
-    deferred = Deferred(box._ranks)
+    deferred = Deferred(engine_of(box).ranks)
     with stepping(model, box, replace(plan, watched=dumper.watched, deferred=deferred)) as stepper:
-        box._ranks.together("the start of a sweep", dumper.start)
+        engine_of(box).ranks.all_or_error(Op.SWEEP_START, dumper.start)
         for number, batch in enumerate(batches):
             clock.charge("batch")
             try:
@@ -114,7 +121,7 @@ def sweep(
             variables = Variables(batch, outputs)
             if len(batch) and deferred.error is None:
                 with deferred:
-                    if box._metrics:
+                    if metrics:
                         box.update_metrics(variables)
                         clock.charge("metrics")
                     if dumper.is_on:
@@ -123,23 +130,23 @@ def sweep(
             if deferred.error is not None or not (len(batch) or outputs):
                 progress.pass_over(batch)
                 continue
-            _events.fire(hooks, "after_batch", batch, variables.outputs)
+            events.fire(hooks, "after_batch", batch, variables.outputs)
             if on_batch is not None:
                 on_batch(batch, variables)
             progress.add(variables)
             clock.charge("hooks")
-    deferred.meet("the last step of a sweep")
+    deferred.raise_on_all(Op.SWEEP_END)
     return progress.finish()
 
 
 @contextmanager
 def stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[Stepper]:
     if isinstance(model, FactorizationMachine):
-        yield BuiltInStepper(model, plan, checks_pass=not box._ranks.is_alone)
+        yield BuiltInStepper(model, plan, checks_pass=not engine_of(box).ranks.is_alone)
     elif not callable(model):
         raise TypeError(f"model must be a torch module or a function, not {type(model).__name__}")
     elif plan.is_training or "torch" in sys.modules:
-        from boxps.torch._stepping import torch_stepping
+        from boxps._model.torch_sweep import torch_stepping
 
         with torch_stepping(model, box, plan) as stepper:
             yield stepper

@@ -10,6 +10,7 @@ from boxps import _arguments
 from boxps._data.fs import globs
 from boxps._data.fs.paths import AnyPath, Location
 from boxps._data.settings import Bookmark
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import _finished_days
@@ -69,8 +70,8 @@ class Position:
                     f"put them with those of a day after {max(self.days)}"
                 )
             return False
-        files = ranks.together(
-            "finding the files",
+        files = ranks.all_or_error(
+            Op.JOB_FIND_FILES,
             lambda: [file for pattern in patterns for file in globs.matches(fill(pattern, date))],
         )
         self.days[date] = _finished_days.check(date, self.days[date], files, ranks)

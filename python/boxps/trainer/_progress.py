@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from boxps import _arguments
-from boxps._batch import Batch
+from boxps._batch import Batch, state_of
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
-from boxps.trainer._steps import Clock, Variables
+from boxps._model.steps import Clock, Variables
 
 _PERIOD = 100
 
@@ -58,11 +59,11 @@ class Progress:
 
     def pass_over(self, batch: Batch) -> None:
         self._batches += 1
-        self.records += batch._native.step_len()
+        self.records += state_of(batch).native.step_len()
 
     def skip(self, batch: Batch) -> None:
         self.pass_over(batch)
-        self._skipped += batch._native.step_len()
+        self._skipped += state_of(batch).native.step_len()
 
     def add(self, variables: Variables) -> None:
         self.pass_over(variables.batch)
@@ -80,7 +81,7 @@ class Progress:
             self._print(f"batch {self._batches:,}", fetched)
 
     def finish(self) -> SweepReport:
-        parts = self._ranks.gather("a sweep's loss", lambda: (self._loss, self._records_with_loss))
+        parts = self._ranks.all_gather(Op.SWEEP_LOSS, lambda: (self._loss, self._records_with_loss))
         self._loss, self._records_with_loss = sum(p[0] for p in parts), sum(p[1] for p in parts)
         if self._debug:
             self._print(f"all {self._batches:,} batches", [])

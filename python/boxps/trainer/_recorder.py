@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from time import perf_counter
 
 from boxps._data.fs.paths import Location
+from boxps._distributed.operations import Op
+from boxps._engine.engine import engine_of
 from boxps.trainer import _figures, _files
 from boxps.trainer._figures import DAYS, PASSES, TESTS, Line, Log
 from boxps.trainer._position import Position
@@ -19,14 +21,13 @@ from boxps.trainer._results import SCORES, SKIPPED, TIMES, Bins, Result, Totals
 from boxps.wrapper import BoxWrapper
 
 _SIZES = ("keys", "vectors", "ram_bytes", "ssd_keys", "ssd_bytes")
-_WHAT = "the run's figures"
 
 
 class Recorder:
     """All ranks make its calls, and the first one writes."""
 
     def __init__(self, out: Location, box: BoxWrapper) -> None:
-        self._out, self._box, self._ranks = out, box, box._ranks
+        self._out, self._box, self._ranks = out, box, engine_of(box).ranks
         # For the next checkpoint: the latest line, under its log's name.
         self.latest: dict[str, Line] = {}
 
@@ -42,7 +43,7 @@ class Recorder:
             if isinstance(after := importance.get("pass"), int) and after > position.passes:
                 _files.remove(self._out / _figures.IMPORTANCE)
 
-        self._ranks.decide(_WHAT, rewind_files)
+        self._ranks.run_on_root(Op.JOB_FIGURES, rewind_files)
 
     def mend(self) -> None:
         """Only puts in the checkpoint's line if it is missing, which can harm no other job."""
@@ -55,7 +56,7 @@ class Recorder:
                     log.cut(self._out, sys.maxsize)
                     log.append(self._out, line)
 
-        self._ranks.decide(_WHAT, append_missing)
+        self._ranks.run_on_root(Op.JOB_FIGURES, append_missing)
 
     @contextmanager
     def saving_pass(self, position: Position, latest: Totals) -> Iterator[Result]:
@@ -84,21 +85,23 @@ class Recorder:
                 TESTS.append(self._out, line)
 
         if passes and result.records:
-            self._ranks.decide(_WHAT, write)
+            self._ranks.run_on_root(Op.JOB_FIGURES, write)
         return result
 
     @contextmanager
     def _saving(self, log: Log, line: Line, since: float) -> Iterator[None]:
-        parts = self._ranks.gather(_WHAT, self._box.table.stats)
+        parts = self._ranks.all_gather(Op.JOB_FIGURES, self._box.table.stats)
         line |= {name: sum(part[name] for part in parts) for name in _SIZES}
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         line |= {"ranks": self._ranks.count, "time": now, "save_seconds": None}
         # Times differ among ranks, and their notes of a checkpoint must not.
-        line = json.loads(self._ranks.decide(_WHAT, lambda: _figures.strict_json(line)))
+        line = json.loads(
+            self._ranks.run_on_root(Op.JOB_FIGURES, lambda: _figures.strict_json(line))
+        )
         self.latest = {log.name: line}
         yield
         line["save_seconds"] = round(perf_counter() - since, 6)
-        self._ranks.decide(_WHAT, lambda: log.append(self._out, line))
+        self._ranks.run_on_root(Op.JOB_FIGURES, lambda: log.append(self._out, line))
 
 
 def _scores(result: Result, bins: Bins) -> Line:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps._distributed.ranks import Ranks
+from boxps._engine.metric import DEFAULT_BUCKETS, accumulator_of
 from boxps._saving import Tensors
-from boxps.metrics import _BUCKETS, Metric
+from boxps.metrics import Metric
 
 EXAMPLES = 5
 SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
@@ -80,7 +81,9 @@ class Totals:
 
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
-        summary = self.by_user._take_figures(self.ranks) | self.metric._take_figures(self.ranks)
+        summary = accumulator_of(self.by_user).take_figures(self.ranks) | accumulator_of(
+            self.metric
+        ).take_figures(self.ranks)
         figures: dict[str, Any] = {name: summary[name] for name in SCORES}
         figures |= {name: self.sums[name] for name in _COUNTS + TIMES}
         result = Result(**figures, skipped_examples=self.examples)
@@ -90,7 +93,7 @@ class Totals:
     def calibration(self) -> Bins:
         """Of the records so far. Only the first rank gets any."""
         buckets, misses, clicks = self._histogram()[1]
-        records, predictions = misses + clicks, (buckets + 0.5) / _BUCKETS
+        records, predictions = misses + clicks, (buckets + 0.5) / DEFAULT_BUCKETS
         ends = np.searchsorted(predictions, _BIN_EDGES)
         is_used = ends[:-1] < ends[1:]
         columns = (records, clicks, records * predictions)
@@ -104,8 +107,8 @@ class Totals:
 
     def _histogram(self) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
         """The bits of the metric's sums; and its buckets in use, their misses and their clicks."""
-        self.metric._move_to_first(self.ranks)
-        state = self.metric._native.state()
+        accumulator_of(self.metric).reduce_to_root(self.ranks)
+        state = accumulator_of(self.metric).native.state()
         return state[:4], state[4:].reshape(-1, 3).T
 
     def stored(self) -> tuple[dict[str, Any], Tensors]:
@@ -124,4 +127,6 @@ class Totals:
         gaps, *counts = (tensors[name].astype(np.uint64) for name in _HISTOGRAM)
         histogram = np.stack([gaps.cumsum(), *counts], 1).reshape(-1)
         if self.ranks.is_first:
-            self.metric._native.merge(np.concatenate([tensors["totals.sums"], histogram]))
+            accumulator_of(self.metric).native.merge(
+                np.concatenate([tensors["totals.sums"], histogram])
+            )

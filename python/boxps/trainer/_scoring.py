@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps._batch import Batch
+from boxps._dataset.loader import loader_of
 from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.trainer import _defaults
@@ -17,7 +18,9 @@ from boxps.trainer._loop import infer_from_dataset
 
 
 def read_features_only(data: BoxPSDataset) -> None:
-    data._reading = replace(data._reading, unlabelled=True, page_view=None, rank=None, cmatch=None)
+    loader_of(data).options.reading = replace(
+        loader_of(data).options.reading, unlabelled=True, page_view=None, rank=None, cmatch=None
+    )
 
 
 def score(

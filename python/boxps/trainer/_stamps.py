@@ -3,6 +3,7 @@
 from boxps import _core
 from boxps._data.fs import remote
 from boxps._data.fs.paths import Location
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 
 ADVICE = "restore the input, or use --resume-from, or start a new --out with --init"
@@ -10,12 +11,12 @@ ADVICE = "restore the input, or use --resume-from, or start a new --out with --i
 
 def stamps_of(files: list[Location], ranks: Ranks) -> list[str]:
     """They are the first rank's, since another machine has other numbers for the same file."""
-    ranks.check_same("the input", {"the number of files": len(files)})
-    return ranks.decide("a look at the files", lambda: list(map(_stamp, files)))
+    ranks.check_same(Op.JOB_INPUT, {"the number of files": len(files)})
+    return ranks.run_on_root(Op.JOB_STAT_FILES, lambda: list(map(_stamp, files)))
 
 
 def digests_of(files: list[Location], ranks: Ranks) -> list[str]:
-    return ranks.map("the digest of a file", _digest, files)
+    return ranks.map(Op.JOB_DIGEST_FILES, _digest, files)
 
 
 def _stamp(file: Location) -> str:

@@ -17,6 +17,10 @@ from typing import Any
 from boxps import _arguments, _core, _saving
 from boxps._data.fs.paths import Location
 from boxps._digest import digest
+from boxps._distributed.operations import Op
+from boxps._engine import checkpoints
+from boxps._engine.checkpoints import Destination
+from boxps._engine.engine import engine_of
 from boxps._job_folders import run_notes
 from boxps._saving import Commit, Extras
 from boxps.errors import CheckpointError, DataWarning
@@ -26,8 +30,6 @@ from boxps.trainer._fit import Trainer
 from boxps.trainer._position import Position
 from boxps.trainer._recorder import Recorder
 from boxps.trainer._results import Result, Totals
-
-_ASIDE = "setting exports aside"
 
 
 @dataclass
@@ -52,15 +54,16 @@ class Store:
         note: Callable[[str], None],
     ) -> None:
         self.out, self.folder, self._trainer, self._state = out, folder, trainer, state
-        self._box, self._ranks = trainer.box, trainer.box._ranks
-        self._is_float16: bool = state.settings["float16"]
-        self._recorder, self._note = Recorder(out, trainer.box), note
+        self._engine = engine_of(trainer.box)
+        self._ranks = self._engine.ranks
+        self._dtype = "float16" if state.settings["float16"] else "float32"
+        self._recorder, self._note = Recorder(out, self._trainer.box), note
         # The number of the folder's latest commit as far as this job knows, or 0.
         self.latest = self._look_at_latest()
         # That of the checkpoint that it goes on from.
         self._resumed: Position | None = None
         self._is_tidy = self._is_rolled_back = False
-        self._is_exclusive = self._ranks.decide("the folder's lock", folder.is_exclusive)
+        self._is_exclusive = self._ranks.run_on_root(Op.JOB_LOCK, folder.is_exclusive)
 
     def check_is_new(self) -> None:
         self._inspect(lambda: _damage.check_is_new(self.out))
@@ -97,7 +100,9 @@ class Store:
         """Tidies what is safe to, if the job has had nothing to save."""
         if self._is_tidy or self._look_at_latest() != self.latest:
             return
-        if self._is_rolled_back and self._ranks.decide(_ASIDE, lambda: bool(self._orphans())):
+        if self._is_rolled_back and self._ranks.run_on_root(
+            Op.JOB_SET_ASIDE, lambda: bool(self._orphans())
+        ):
             self.roll_back()
         else:
             self._recorder.mend()
@@ -126,7 +131,7 @@ class Store:
         """Returns what it did, in words."""
         with self._saving():
             position, export, since = self._state.position, self._export(), perf_counter()
-            removed = self._box.shrink_table()
+            removed = self._trainer.box.shrink_table()
             position.finish_day(date)
             with self._recorder.saving_day(position, removed, since):
                 return f"shrink removed {removed:,} keys; {self._save_base(date, export)}"
@@ -140,7 +145,7 @@ class Store:
             return
         self._recorder.rewind(self._resumed or Position())
         # Listed before the commit, so that none is the work of a job that goes on from it.
-        commit, orphans = self.latest, self._ranks.together(_ASIDE, self._orphans)
+        commit, orphans = self.latest, self._ranks.all_or_error(Op.JOB_SET_ASIDE, self._orphans)
         yield
         self._is_tidy = True
         if self._state.settings["by_days"]:
@@ -173,8 +178,8 @@ class Store:
             self._set_aside(find, self.latest - 1)
 
     def _set_aside(self, find: Callable[[], list[Orphan]], commit: int) -> None:
-        moved = self._ranks.decide(
-            _ASIDE, lambda: list(map(str, _exports.set_aside(self.out, find(), commit)))
+        moved = self._ranks.run_on_root(
+            Op.JOB_SET_ASIDE, lambda: list(map(str, _exports.set_aside(self.out, find(), commit)))
         )
         if moved:
             self._note(f"set aside {len(moved)} export(s) of later work, such as {moved[0]}")
@@ -182,7 +187,7 @@ class Store:
     def _inspect(self, look: Callable[[], str | None]) -> None:
         """A job that is running leaves the same traces as lost manifests, so it is ruled out."""
         try:
-            warning = self._ranks.decide("a look at the run's folder", look)
+            warning = self._ranks.run_on_root(Op.JOB_CHECK_FOLDER, look)
         except CheckpointError:
             self._check_is_alone()
             raise
@@ -191,8 +196,8 @@ class Store:
             warnings.warn(warning, DataWarning, stacklevel=2)
 
     def _look_at_latest(self) -> int:
-        return self._ranks.decide(
-            "the latest commit", lambda: max(self.folder.numbers(), default=0)
+        return self._ranks.run_on_root(
+            Op.JOB_LATEST_COMMIT, lambda: max(self.folder.numbers(), default=0)
         )
 
     def _check_is_alone(self) -> None:
@@ -206,23 +211,24 @@ class Store:
     def _save_checkpoint(self, rolled_back: bool = False) -> None:
         extras = self._checkpoint(rolled_back)
         self._check_is_alone()
-        self.latest, *_ = self._box._save(self.folder, extras)
+        self.latest = checkpoints.save(self._engine, Destination(self.folder, extras)).number
 
     def _save_delta(self, path: Location) -> None:
         origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
         lineage, export = int(digest(os.fsencode(origin)), 16), self._export()
         with _saving.for_writing(path, self._ranks) as folder:
-            _core.save_delta(self._box._native.table, folder, export, self._is_float16, lineage)
+            checkpoints.save_delta(self._engine, Destination(folder, export), self._dtype, lineage)
 
     def _save_base(self, day: str, export: Extras) -> str:
         """With the checkpoint that its deltas follow from."""
-        path, extras = _exports.base(self.out, day), [export, self._checkpoint()]
+        path = _exports.base(self.out, day)
+        checkpoint = Destination(self.folder, self._checkpoint())
         date = None if day == _exports.INITIAL else _arguments.date(day)
         with _saving.for_writing(path, self._ranks) as folder:
-            base, saved = self._box._save_base(
-                [folder, self.folder], extras, date, self._is_float16
+            base, saved = checkpoints.save_base(
+                self._engine, Destination(folder, export), checkpoint, date, self._dtype
             )
-        self.latest = saved[0]
+        self.latest = saved.number
         return _saving.report("base", path, base)
 
     def _export(self) -> Extras:

@@ -5,16 +5,18 @@ from contextlib import contextmanager
 
 import torch
 
-from boxps.torch._sharded_stepper import ShardedStepper
-from boxps.torch._stepper import TorchStepper
-from boxps.trainer._steps import Model, Plan
+from boxps._engine.engine import engine_of
+from boxps._model.sharded_stepper import ShardedStepper
+from boxps._model.steps import Model, Plan
+from boxps._model.torch_stepper import TorchStepper
 from boxps.wrapper import BoxWrapper
 
 
 @contextmanager
 def torch_stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[TorchStepper]:
-    kind = TorchStepper if box._ranks.is_alone else ShardedStepper
-    stepper, tape = kind(model, box, plan), box._tape
+    kind = TorchStepper if box.ranks == 1 else ShardedStepper
+    stepper = kind(model, box, plan)
+    tape = engine_of(box).tape
     modes = {module: module.training for module in stepper.module.modules()}
     if not plan.is_training:
         stepper.module.eval()

@@ -1,35 +1,41 @@
 """One step of a torch model, for the training loop."""
 
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from boxps._batch import Batch
-from boxps._tape import SweepMode
+from boxps import _arguments
+from boxps._batch import Batch, state_of
+from boxps._engine.engine import engine_of
+from boxps._engine.tape import SweepMode
+from boxps._model.steps import GRADIENT_SUFFIX, Model, Plan, named
 from boxps.errors import DataError
 from boxps.torch._embedding import Sequences
-from boxps.torch._optimizer import SparseOptimizer
+from boxps.torch._optimizer import SparseOptimizer, sparse_step_of
 from boxps.torch._pulling import graph_of
-from boxps.trainer._bad_records import blame_outputs
-from boxps.trainer._steps import GRADIENT_SUFFIX, Model, Plan, named
 from boxps.wrapper import BoxWrapper
 
 
 class TorchStepper:
     def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
-        self._model, self._box, self._plan = model, box, plan
+        self._model = model
+        self._box = box
+        self._engine = engine_of(box)
+        self._plan = plan
         self.module = model if isinstance(model, nn.Module) else nn.Module()
         self.mode = SweepMode(not (plan.update_sparse or plan.watched), bool(plan.watched))
         given = plan.optimizer
-        self.optimizer = (
-            given if isinstance(given, SparseOptimizer) else SparseOptimizer(box, given)
-        )
-        if self.optimizer._box is not box:
+        optimizer = given if isinstance(given, SparseOptimizer) else SparseOptimizer(box, given)
+        self._optimizer = optimizer
+        self._sparse = sparse_step_of(optimizer)
+        if self._sparse.engine is not self._engine:
             raise ValueError("the SparseOptimizer belongs to another BoxWrapper than the dataset")
-        self._trained = self.optimizer._parameters()
-        self._may_lack_optimizer = self.optimizer._dense is None
+        self._trained = self._sparse.parameters()
+        self._may_lack_optimizer = self._sparse.dense is None
         first = next(chain(self.module.parameters(), self.module.buffers(), self._trained), None)
         self._device = None if first is None else first.device
 
@@ -37,11 +43,11 @@ class TorchStepper:
         if not self._plan.is_training:
             return self._forward(batch)
         clock = self._plan.clock
-        self.optimizer.zero_grad()
+        self._optimizer.zero_grad()
         outputs, is_finite = self._differentiate(batch)
         if not is_finite:
-            self._box._tape.take()
-            blame_outputs(batch, outputs)
+            self._engine.tape.take()
+            _blame_outputs(batch, outputs)
             if self._box.config.skip_bad_gradients:
                 return None
             loss = f"is {outputs['loss'].item():g}, and it" if self._box.ranks == 1 else "of a rank"
@@ -53,7 +59,7 @@ class TorchStepper:
         is_applied = self._push(batch)
         clock.charge("push")
         if is_applied:
-            self.optimizer._step_dense(1.0)
+            self._sparse.step_dense()
         # Inside a caller's autocast, the next batch would still see casts of the old weights.
         torch.clear_autocast_cache()
         clock.charge("optimizer")
@@ -77,11 +83,11 @@ class TorchStepper:
                 gradient = rows.grad if offsets is None else Sequences(rows.grad, offsets)
                 outputs[name + GRADIENT_SUFFIX] = gradient
         if not self._plan.update_sparse:
-            self._box._tape.take()
+            self._engine.tape.take()
         return outputs, self._is_finite(loss)
 
     def _push(self, batch: Batch) -> bool:
-        return self.optimizer._step_sparse(None, 1.0, None)
+        return self._sparse.push()
 
     def parameters(self) -> dict[str, Any]:
         values: dict[str, Any] = dict(self.module.named_buffers())
@@ -130,3 +136,15 @@ def _check_no_parameters(loss: Tensor) -> None:
 def _rows(output: Any) -> Tensor | None:
     rows = output.values if isinstance(output, Sequences) else output
     return rows if isinstance(rows, Tensor) else None
+
+
+def _blame_outputs(batch: Batch, outputs: Mapping[str, Any]) -> None:
+    """For a torch loss that is not finite: blames the first record with such an output."""
+    tensors = (value for value in outputs.values() if hasattr(value, "isfinite"))
+    is_bad = np.zeros(len(batch), bool)
+    for tensor in tensors:
+        if len(batch) and tensor.shape[:1] == (len(batch),) and not tensor.is_sparse:
+            is_bad |= ~_arguments.array(tensor.isfinite()).reshape(len(batch), -1).all(1)
+    # If all are bad, the cause is the model, or a layer that mixes the records.
+    is_telling = is_bad.any() and (len(batch) == 1 or not is_bad.all())
+    state_of(batch).native.blame(int(is_bad.argmax()) if is_telling else None)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from boxps import _arguments, _core
 from boxps._digest import digest
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError
 
@@ -40,14 +41,13 @@ def to_arrow(table: _core.Table, only: int | None = None) -> pa.Table:
 
 
 def import_arrow(table: _core.Table, ranks: Ranks, data: Any) -> int:
-    what = "table.import_arrow"
-    keys, *columns = ranks.together(what, lambda: _columns(data))
+    keys, *columns = ranks.all_or_error(Op.IMPORT_ARROW, lambda: _columns(data))
     if not ranks.is_alone:
         # A key that only another rank than its owner is given would be lost.
         own = {"the count": len(keys), "the keys' digest": digest(np.sort(keys).data)}
-        ranks.check_same("the rows to import", own)
+        ranks.check_same(Op.IMPORT_ROWS, own)
     if len(keys):
-        ranks.together(what, lambda: _core.import_columns(table, keys, *columns))
+        ranks.all_or_error(Op.IMPORT_ARROW, lambda: _core.import_columns(table, keys, *columns))
     return len(keys)
 
 

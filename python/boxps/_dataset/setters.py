@@ -1,22 +1,20 @@
 """A dataset's setters, and the keyword form of them."""
 
-import datetime
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from boxps import _arguments, _events
+from boxps import _arguments
 from boxps._batch import RankOffset
 from boxps._data import formats
 from boxps._data.fs import remote
 from boxps._data.fs.paths import AnyPath
-from boxps._data.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, ReadSettings
+from boxps._data.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS
 from boxps._data.sources.files import FileSource
+from boxps._dataset.options import DatasetOptions
+from boxps._engine import events
 from boxps._slot import Slot
-
-if TYPE_CHECKING:
-    from boxps._data.sources.frames import ArrowSource
 
 _MAX_CMATCH = 2**32 - 1
 _MAX_RANK = 255
@@ -64,17 +62,7 @@ class DatasetSettings:
     """How to read takes effect at the next load, and how to batch at the next iteration."""
 
     def __init__(self) -> None:
-        self._reading = ReadSettings()
-        self._source: FileSource | ArrowSource = FileSource()
-        self._shared_input: bool | None = None
-        self._date: datetime.date | None = None
-        self._batch_size = 32
-        self._pv_batch_size = 32
-        self._enable_pv_merge = False
-        self._merge_by_sid = True
-        self._rank_offset = RankOffset()
-        self._candidate_size: int | None = None
-        self._hooks: _events.Attached = {}
+        self._options = DatasetOptions()
 
     def init(self, **kwargs: Any) -> None:
         """As `update_settings`, but with the defaults of Paddle 2's `init`.
@@ -103,12 +91,15 @@ class DatasetSettings:
             if _arguments.instance("each item of var_list", slot, Slot).name in names:
                 raise ValueError(f"two slots are named {slot.name!r}")
             names.add(slot.name)
-        self._reading.slots, self._reading.is_inferred = slots, False
+        self._options.reading.slots = slots
+        self._options.reading.is_inferred = False
 
     def set_filelist(self, filelist: Iterable[AnyPath]) -> None:
         """Files, globs or folders, local or remote. Records keep the order of this list."""
         paths = _arguments.items("filelist", filelist)
-        self._source = FileSource([_arguments.path("each of filelist", path) for path in paths])
+        self._options.source = FileSource(
+            [_arguments.path("each of filelist", path) for path in paths]
+        )
 
     def set_arrow(self, data: Any) -> None:
         """In place of files: an Arrow table or stream, or a pandas or Polars dataframe.
@@ -118,20 +109,20 @@ class DatasetSettings:
         """
         from boxps._data.sources.frames import ArrowSource
 
-        self._source = ArrowSource(data)
+        self._options.source = ArrowSource(data)
 
     def set_shared_input(self, shared_input: bool | None) -> None:
         """Whether all ranks have the same input, to split among them, or each has its own.
 
         By default it is shared if the ranks name the same files, and not if they name other ones.
         """
-        self._shared_input = (
+        self._options.shared_input = (
             None if shared_input is None else _arguments.flag("shared_input", shared_input)
         )
 
     def set_format(self, format: str | None) -> None:
         """One of those in `docs/input.md`. By default, the files' extension picks it."""
-        self._reading.format = None if format is None else formats.check(format)
+        self._options.reading.format = None if format is None else formats.check(format)
 
     def set_columns(
         self,
@@ -172,11 +163,11 @@ class DatasetSettings:
                 roles[name] = dict(_arguments.instance(name, value, Mapping))  # type: ignore[type-abstract]
                 if not all(_arguments.names(name, [*value, *value.values()])):
                     raise ValueError("split needs a name and a separator for each column")
-            elif value is not None and isinstance(getattr(self._reading, name), list):
+            elif value is not None and isinstance(getattr(self._options.reading, name), list):
                 roles[name] = _arguments.names(name, value)
             elif value is not None:
                 roles[name] = _arguments.instance(name, value, str)
-        self._reading = replace(self._reading, **roles)
+        self._options.reading = replace(self._options.reading, **roles)
 
     def set_text_options(
         self,
@@ -196,7 +187,7 @@ class DatasetSettings:
             decimal_comma: Whether numbers are written as `1,5`.
             encoding: That of any text format, if it is not UTF-8.
         """
-        reading = replace(self._reading)
+        reading = replace(self._options.reading)
         if delimiter is not None:
             reading.delimiter = _arguments.instance("delimiter", delimiter, str).replace(
                 "\\t", "\t"
@@ -211,11 +202,11 @@ class DatasetSettings:
             reading.decimal_comma = _arguments.flag("decimal_comma", decimal_comma)
         if encoding is not None:
             reading.encoding = _arguments.instance("encoding", encoding, str).removesuffix("-sig")
-        self._reading = reading
+        self._options.reading = reading
 
     def set_unlabelled(self, unlabelled: bool) -> None:
         """Whether to do without the label and the weight, so that files need not have them."""
-        self._reading.unlabelled = _arguments.flag("unlabelled", unlabelled)
+        self._options.reading.unlabelled = _arguments.flag("unlabelled", unlabelled)
 
     def set_hdfs_config(self, fs_name: str, fs_ugi: str) -> None:
         """The file system, and its `"user,password"`, of the process's `hdfs:` and `afs:` paths."""
@@ -223,59 +214,61 @@ class DatasetSettings:
 
     def set_thread(self, thread_num: int) -> None:
         """The most threads that parse at once; by default all of the wrapper's. Below 1 is 1."""
-        self._reading.threads = max(_arguments.integer("thread_num", thread_num, -(2**63)), 1)
+        self._options.reading.threads = max(
+            _arguments.integer("thread_num", thread_num, -(2**63)), 1
+        )
 
     def set_pipe_command(self, pipe_command: str) -> None:
         """A bash command that gets each file on its stdin, and whose output is parsed instead."""
         is_idle = _arguments.instance("pipe_command", pipe_command, str).strip() in ("", "cat")
-        self._reading.pipe_command = None if is_idle else pipe_command
+        self._options.reading.pipe_command = None if is_idle else pipe_command
 
     def set_drop_padding(self, drop_padding: bool) -> None:
         """Whether MultiSlot's key 0, and sparse floats within 1e-6 of 0, are dropped. They are."""
-        self._reading.drop_padding = _arguments.flag("drop_padding", drop_padding)
+        self._options.reading.drop_padding = _arguments.flag("drop_padding", drop_padding)
 
     def set_skip_bad_lines(self, skip_bad_lines: bool, *, max_share: float = MAX_BAD_SHARE) -> None:
         """Whether bad lines, up to this share of all, are counted and do not raise `DataError`."""
         _arguments.number("max_share", max_share)
         if not 0 <= max_share <= 1:
             raise ValueError(f"the share of bad lines must be from 0 to 1, not {max_share}")
-        self._reading.skip_bad_lines = _arguments.flag("skip_bad_lines", skip_bad_lines)
-        self._reading.max_bad_share = float(max_share)
+        self._options.reading.skip_bad_lines = _arguments.flag("skip_bad_lines", skip_bad_lines)
+        self._options.reading.max_bad_share = float(max_share)
 
     def set_parse_ins_id(self, parse_ins_id: bool) -> None:
         """Whether a line starts with `1 ID`, which becomes `batch["ins_id"]`."""
-        self._reading.parse_ins_id = _arguments.flag("parse_ins_id", parse_ins_id)
+        self._options.reading.parse_ins_id = _arguments.flag("parse_ins_id", parse_ins_id)
 
     def set_parse_content(self, parse_content: bool) -> None:
         """Whether `1 TEXT` comes next, which becomes `batch["content"]`."""
-        self._reading.parse_content = _arguments.flag("parse_content", parse_content)
+        self._options.reading.parse_content = _arguments.flag("parse_content", parse_content)
 
     def set_parse_logkey(self, parse_logkey: bool) -> None:
         """Whether `1 LOGKEY` comes next.
 
         It becomes the `ins_id`, and gives `search_id`, `cmatch`, `rank` and `cmatch_rank`.
         """
-        self._reading.parse_logkey = _arguments.flag("parse_logkey", parse_logkey)
+        self._options.reading.parse_logkey = _arguments.flag("parse_logkey", parse_logkey)
 
     def set_date(self, date: str) -> None:
         """The date of the next pass to begin, as `"YYYYMMDD"`."""
-        self._date = _arguments.date(date)
+        self._options.date = _arguments.date(date)
 
     def set_batch_size(self, batch_size: int) -> None:
         """Records in a batch, over all ranks; 32 by default. A pass's last may be short."""
-        self._batch_size = _arguments.integer("batch_size", batch_size, 1)
+        self._options.batch_size = _arguments.integer("batch_size", batch_size, 1)
 
     def set_pv_batch_size(self, pv_batch_size: int) -> None:
         """Page views in a batch of the join phase, 32 by default."""
-        self._pv_batch_size = _arguments.integer("pv_batch_size", pv_batch_size, 1)
+        self._options.pv_batch_size = _arguments.integer("pv_batch_size", pv_batch_size, 1)
 
     def set_enable_pv_merge(self, enable_pv_merge: bool) -> None:
         """Whether `preprocess_instance` groups the records into page views."""
-        self._enable_pv_merge = _arguments.flag("enable_pv_merge", enable_pv_merge)
+        self._options.enable_pv_merge = _arguments.flag("enable_pv_merge", enable_pv_merge)
 
     def set_merge_by_sid(self, merge_by_sid: bool) -> None:
         """Whether a page view is all records of a search id, as by default, or each record."""
-        self._merge_by_sid = _arguments.flag("merge_by_sid", merge_by_sid)
+        self._options.merge_by_sid = _arguments.flag("merge_by_sid", merge_by_sid)
 
     def set_rank_offset(
         self, rank_offset: str, *, cmatches: Iterable[int] = (222, 223), max_rank: int = 3
@@ -286,7 +279,7 @@ class DatasetSettings:
         `max_rank`.
         """
         values = _arguments.items("cmatches", cmatches)
-        self._rank_offset = RankOffset(
+        self._options.rank_offset = RankOffset(
             _arguments.instance("rank_offset", rank_offset, str),
             tuple(_arguments.integer("a cmatch", value, 0, _MAX_CMATCH) for value in values),
             _arguments.integer("max_rank", max_rank, 1, _MAX_RANK),
@@ -294,7 +287,7 @@ class DatasetSettings:
 
     def set_fea_eval(self, record_candidate_size: int, fea_eval: bool = True) -> None:
         """Turns on `slots_shuffle` without the AUC runner, with a reservoir of this many donors."""
-        self._candidate_size = (
+        self._options.candidate_size = (
             _arguments.integer("record_candidate_size", record_candidate_size, 1)
             if _arguments.flag("fea_eval", fea_eval)
             else None
@@ -302,27 +295,29 @@ class DatasetSettings:
 
     def set_hook(self, event: str, unique_id: int | str | None) -> None:
         """Attaches a function of `boxps.hooks` to an event. `None` detaches it."""
-        _events.attach(self._hooks, event, unique_id)
+        events.attach(self._options.hooks, event, unique_id)
 
     def desc(self) -> str:
         """The settings as text, one to a line."""
-        reading = vars(self._reading).items()
+        reading = vars(self._options.reading).items()
         settings = {name: value for name, value in reading if name not in _NOT_DESCRIBED}
-        settings["has_pipe_command"] = self._reading.pipe_command is not None
+        settings["has_pipe_command"] = self._options.reading.pipe_command is not None
         for name in ("batch_size", "pv_batch_size", "enable_pv_merge", "merge_by_sid"):
-            settings[name] = getattr(self, f"_{name}")
-        settings["rank_offset"] = self._rank_offset.name
+            settings[name] = getattr(self._options, name)
+        settings["rank_offset"] = self._options.rank_offset.name
         return "".join(f"{name}: {value!r}\n" for name, value in settings.items())
 
     def _update(self, settings: dict[str, Any]) -> None:
         for name, default in _UNSUPPORTED_KEYWORDS.items():
             if settings.pop(name, default) != default:
                 raise ValueError(f"{name} is not supported; leave it out, or at {default!r}")
-        candidate_size = settings.pop("candidate_size", self._candidate_size or 10_000)
-        self.set_fea_eval(candidate_size, settings.pop("fea_eval", bool(self._candidate_size)))
+        candidate_size = settings.pop("candidate_size", self._options.candidate_size or 10_000)
+        self.set_fea_eval(
+            candidate_size, settings.pop("fea_eval", bool(self._options.candidate_size))
+        )
         self.set_skip_bad_lines(
-            settings.pop("skip_bad_lines", self._reading.skip_bad_lines),
-            max_share=settings.pop("max_bad_share", self._reading.max_bad_share),
+            settings.pop("skip_bad_lines", self._options.reading.skip_bad_lines),
+            max_share=settings.pop("max_bad_share", self._options.reading.max_bad_share),
         )
         self.set_columns(**{name: settings.pop(name, None) for name in ROLES})
         self.set_text_options(**{name: settings.pop(name, None) for name in TEXT_OPTIONS})

@@ -1,41 +1,28 @@
 """A wrapper's phase, and the metrics and the AUC runner that go by it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
 
 import numpy as np
 
 from boxps import _arguments, _core
-from boxps._distributed.ranks import Ranks
+from boxps._engine.engine import AucRunner, HasEngine
+from boxps._engine.metric import DEFAULT_BUCKETS, accumulator_of
 from boxps._variables import Fields
-from boxps.config import Config
-from boxps.metrics import _BUCKETS, Metric, MetricMsg, UserMetricMsg
+from boxps.metrics import Metric, MetricMsg, UserMetricMsg, _as_message
 
-JOIN_PHASE = 1
 EVERY_PHASE = -1
 
 
-@dataclass(frozen=True)
-class _AucRunner:
-    reservoirs: _core.Reservoirs
-    groups: int
-
-
-class Phases:
-    _config: Config
-    _ranks: Ranks
-
+class Phases(HasEngine):
     def __init__(self) -> None:
-        self._phase = JOIN_PHASE
-        self._auc_runner: _AucRunner | None = None
         self._metrics: dict[str, Metric] = {}
         self._metric_phases: dict[str, int] = {}
 
     @property
     def phase(self) -> int:
         """1, the join phase, at first. 0 is the update phase."""
-        return self._phase
+        return self._engine.phase
 
     @property
     def metrics(self) -> Mapping[str, Metric]:
@@ -44,11 +31,11 @@ class Phases:
 
     def set_phase(self, phase: int) -> None:
         """1 is the join phase and 0 the update phase. The AUC runner has one for each group."""
-        self._phase = _arguments.integer("phase", phase, 0, self._phase_count() - 1)
+        self._engine.phase = _arguments.integer("phase", phase, 0, self._phase_count() - 1)
 
     def flip_phase(self) -> None:
         """Goes on to the next phase, and from the last back to 0."""
-        self._phase = (self._phase + 1) % self._phase_count()
+        self._engine.phase = (self._engine.phase + 1) % self._phase_count()
 
     def init_metric(
         self,
@@ -102,9 +89,10 @@ class Phases:
             uid_varname=uid_varname,
             cmatch_rank_group=cmatch_rank_group,
             ignore_rank=False if ignore_rank is None else ignore_rank,
-            bucket_size=_BUCKETS if bucket_size is None else bucket_size,
+            bucket_size=DEFAULT_BUCKETS if bucket_size is None else bucket_size,
         )
-        self._metrics[name], self._metric_phases[name] = metric, phase
+        self._metrics[name] = metric
+        self._metric_phases[name] = phase
 
     def update_metrics(self, fields: Fields) -> None:
         """Adds one batch to every metric of the current phase, or to none if it is bad.
@@ -112,22 +100,22 @@ class Phases:
         `fields` maps variable names to arrays or tensors with one value for each record.
         """
         samples = []
-        for name in self.get_metric_name_list(self._phase):
-            metric = self._metrics[name]
+        for name in self.get_metric_name_list(self._engine.phase):
+            accumulator = accumulator_of(self._metrics[name])
             try:
-                samples.append((metric, metric._sample(fields)))
+                samples.append((accumulator, accumulator.sample(fields)))
             except (ValueError, TypeError) as error:
                 raise type(error)(f"metric {name!r}: {error}") from None
-        for metric, sample in samples:
-            metric._native.add(sample)
+        for accumulator, sample in samples:
+            accumulator.add(sample)
 
     def get_metric_msg(self, name: str) -> MetricMsg | UserMetricMsg:
         """The metric's figures on all ranks since they were last read. Reading them resets it."""
         if name not in self._metrics:
             known = ", ".join(self._metrics) or "none"
             raise ValueError(f"there is no metric named {name!r}; init_metric has made: {known}")
-        metric = self._metrics[name]
-        return metric._message(metric._take_figures(self._ranks))
+        accumulator = accumulator_of(self._metrics[name])
+        return _as_message(accumulator.take_figures(self._engine.ranks))
 
     def get_metric_name_list(self, metric_phase: int = EVERY_PHASE) -> list[str]:
         """The metrics that count in one phase, or with -1 all, in the order they were made."""
@@ -164,9 +152,11 @@ class Phases:
         reservoirs = _core.Reservoirs(
             _arguments.integer("thread_num", thread_num, 1),
             _arguments.integer("pool_size", pool_size, 1),
-            _arguments.seed(seed, self._config.seed),
+            _arguments.seed(seed, self._engine.config.seed),
         )
-        self._auc_runner, self._phase = _AucRunner(reservoirs, len(groups)), len(groups) - 1
+        self._engine.auc_runner = AucRunner(reservoirs, len(groups))
+        self._engine.phase = len(groups) - 1
 
     def _phase_count(self) -> int:
-        return 2 if self._auc_runner is None else self._auc_runner.groups
+        runner = self._engine.auc_runner
+        return 2 if runner is None else runner.groups

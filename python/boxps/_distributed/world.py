@@ -1,4 +1,4 @@
-"""Finds the process group that an operator runs on, and starts one if there is none."""
+"""Finds torch's default process group, and starts one if there is none."""
 
 import atexit
 import contextlib
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
-from torch.distributed.rendezvous import rendezvous
+from torch.distributed.rendezvous import rendezvous as torch_rendezvous
 
 from boxps import _arguments
+from boxps._distributed import address, rendezvous
 from boxps.errors import DeviceError, RankError, StateError
-from boxps.ops import _address, _meeting
 
 # Headers travel by Gloo either way, so that reading one does not wait for the GPU.
 _BACKENDS = {None: "gloo", "gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
@@ -113,7 +113,7 @@ def _torchrun_store() -> tuple[Store, int, int]:
     # Older torch would put the count of restarts in each key, though machines may differ in it.
     if _agent_listens_on(int(port)):
         return TCPStore(host, int(port), timeout=deadline()), int(rank), int(ranks)
-    store, _, _ = next(rendezvous("env://", timeout=deadline()))
+    store, _, _ = next(torch_rendezvous("env://", timeout=deadline()))
     return store, int(rank), int(ranks)
 
 
@@ -135,10 +135,10 @@ def _store_at(
         raise ValueError(f"no process group is running, and starting one needs {missing} too")
     _arguments.integer("rank", rank, 0, ranks - 1)
 
-    family, host = _address.resolve(addr)
+    family, host = address.resolve(addr)
     # Gloo has sockets of its own, by default wherever the machine's name points.
     if "GLOO_SOCKET_IFNAME" not in os.environ:
-        os.environ["GLOO_SOCKET_IFNAME"] = _address.interface_towards(family, host, port)
+        os.environ["GLOO_SOCKET_IFNAME"] = address.interface_towards(family, host, port)
     if rank != 0 or _agent_listens_on(port):
         return TCPStore(host, port, timeout=deadline()), rank, ranks
     timeout = deadline()
@@ -161,16 +161,16 @@ def store_on(listener: socket.socket, timeout: datetime.timedelta, **options: An
         return TCPStore(host, port, None, True, timeout, use_libuv=False, **options)
 
 
-def _start(meet: Callable[[], tuple[Store, int, int]], backend: str | None) -> None:
+def _start(connect: Callable[[], tuple[Store, int, int]], backend: str | None) -> None:
     with _starting, reporting("starting the process group"):
         if dist.is_initialized():
             return
         if backend == "nccl" and not (torch.cuda.is_available() and dist.is_nccl_available()):
             raise DeviceError("backend is 'nccl', but torch has no GPU or no NCCL")
-        store, rank, ranks = meet()
+        store, rank, ranks = connect()
         # Dead ranks, and a group that the user has destroyed, leave their addresses in the store.
         store = PrefixStore("boxps", store)
-        store = PrefixStore(_meeting.fresh_prefix(store, rank, ranks, deadline()), store)
+        store = PrefixStore(rendezvous.fresh_prefix(store, rank, ranks, deadline()), store)
         dist.init_process_group(
             _BACKENDS[backend], store=store, rank=rank, world_size=ranks, timeout=deadline()
         )
@@ -192,4 +192,4 @@ def backends_of(group: Any) -> list[object]:
     In older torch a group waits for Gloo's threads while it holds the GIL, which one of them may
     need to free a tensor. A back end that is freed on its own lets go of the GIL.
     """
-    return [group._get_backend(device) for device in group._device_types]
+    return [group._get_backend(device) for device in group._device_types]  # noqa: SLF001  Torch's only way.

@@ -1,33 +1,33 @@
 """The wrappers of this process, for datasets that were made without one."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
+from boxps._engine.engine import Engine
 from boxps.errors import StateError
 
-if TYPE_CHECKING:
-    from boxps.wrapper import BoxWrapper
+Wrapper = TypeVar("Wrapper")
 
 is_forked = False
 
 _lock = threading.RLock()
-_wrappers: weakref.WeakSet[BoxWrapper] = weakref.WeakSet()
+_wrappers: weakref.WeakKeyDictionary[Any, Engine] = weakref.WeakKeyDictionary()
 
 
-def add(box: BoxWrapper) -> None:
+def add(box: object, engine: Engine) -> None:
     with _lock:
-        _wrappers.add(box)
+        _wrappers[box] = engine
 
 
-def only(make: Callable[[], BoxWrapper]) -> BoxWrapper:
+def only(make: Callable[[], Wrapper]) -> Wrapper:
     """The one that is open, or if there is none, a new one."""
     with _lock:
-        candidates = [box for box in _wrappers if box._native.is_usable]
+        candidates: list[Wrapper] = [
+            box for box, engine in _wrappers.items() if engine.native.is_usable
+        ]
         if len(candidates) > 1:
             raise StateError(
                 f"{len(candidates)} BoxWrappers are open, so the dataset must be told which to "
@@ -38,7 +38,9 @@ def only(make: Callable[[], BoxWrapper]) -> BoxWrapper:
 
 def _forget_parent() -> None:
     global is_forked, _lock, _wrappers
-    is_forked, _lock, _wrappers = True, threading.RLock(), weakref.WeakSet()
+    is_forked = True
+    _lock = threading.RLock()
+    _wrappers = weakref.WeakKeyDictionary()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,146 @@
+"""`Loader`: loads a dataset's records, and cuts them into batches."""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from boxps import _core
+from boxps._batch import Batch, BatchState
+from boxps._data import schema
+from boxps._data.input_shard import InputShard
+from boxps._data.settings import Bookmark, LoadMode, ReadSettings
+from boxps._data.sources.files import CsvOpener
+from boxps._dataset import records_hook
+from boxps._dataset.options import DatasetOptions
+from boxps._distributed import inputs
+from boxps._distributed.operations import Op
+from boxps._engine import events
+from boxps._engine.engine import Engine, engine_of
+from boxps._engine.schema import Proposal
+from boxps._wrapper import registry
+from boxps.errors import DataWarning
+from boxps.wrapper import BoxWrapper
+
+
+class Reader(NamedTuple):
+    native: _core.Reader
+    settings: ReadSettings
+
+
+class Loader:
+    """All state of a `BoxPSDataset` that the rest of the package needs. `loader_of` gives it."""
+
+    def __init__(self, box: BoxWrapper | None, options: DatasetOptions) -> None:
+        self.box = box
+        self.options = options
+        self.native = _core.BoxPS()
+        # A phase that was set before there was a wrapper to have it.
+        self.early_phase: int | None = None
+        # The slot that has the clicks of the records in memory, if they have it.
+        self.label = "label"
+        # Rises with each load, which lets a stale `passes()` detect a reload.
+        self.generation = 0
+        self._load_has_hook = False
+        self._proposal: Proposal | None = None
+
+    def bind(self) -> BoxWrapper:
+        """The wrapper. A dataset that was given none takes the only open one, or makes one."""
+        if self.box is None:
+            self.box = registry.only(lambda: BoxWrapper(8, 0))
+            if self.early_phase is not None:
+                self.box.set_phase(self.early_phase)
+        return self.box
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.bind())
+
+    def hooks(self) -> list[events.Attached]:
+        """The wrapper's and the dataset's, in the order in which they run."""
+        own = self.options.hooks
+        return [own] if self.box is None else [engine_of(self.box).hooks, own]
+
+    def read_settings(self) -> ReadSettings:
+        """The settings, completed with the format, slots and roles that the input shows."""
+        engine = self.engine
+        own = engine.schema.with_slot_numbers(self.options.reading)
+        own.is_scoring = engine.native.is_testing
+        return inputs.resolve(engine.ranks, own, self.options.source, engine.schema.current)
+
+    def open_reader(self, start: Bookmark | None = None, mode: LoadMode = "awaited") -> Reader:
+        settings = self.read_settings()
+        hook = None
+        if ids := events.ids(self.hooks(), "records_loaded"):
+            records_hook.check_not_inside()
+            hook = records_hook.RecordsHook(ids, settings.used_slots())
+        ranks = self.engine.ranks
+        source = self.options.source
+        is_shared = inputs.is_shared(ranks, source, settings, self.options.shared_input)
+
+        def open_native() -> _core.Reader:
+            shard = InputShard(ranks.rank, ranks.count) if is_shared else InputShard()
+            opened = source.inputs(settings, shard, mode)
+            csv = CsvOpener(settings)
+            return _core.Reader(opened, settings, csv, hook, start, ranks.native, is_shared)
+
+        return Reader(ranks.all_or_error(Op.OPEN_READER, open_native), settings)
+
+    def preload(self, reader: Reader, limit: int | None = None) -> None:
+        """Starts to load the reader's next `limit` records, or all, in the background."""
+        engine = self.engine
+        engine.preload(self.native, reader.native, limit)
+        self.label = reader.settings.label or "label"
+        self.generation += 1
+        self._proposal = engine.schema.propose(reader.settings)
+        self._load_has_hook = bool(events.ids(self.hooks(), "records_loaded"))
+
+    def wait(self) -> None:
+        """Waits for the load, and raises its error or gives its warnings."""
+        if self._load_has_hook:
+            records_hook.check_not_inside()
+        engine = self.engine
+        proposal = self._proposal
+        try:
+            self.native.wait()
+        except Exception:
+            if proposal is not None and engine.schema.withdraw(proposal):
+                self._proposal = None
+            raise
+        self._proposal = None
+        if files := self.native.trailing_garbage():
+            first, *others = files
+            doubt = (
+                f"{first.file}: the {first.size:,} bytes after its last gzip member are not gzip"
+            )
+            more = f", here and in {len(others)} more file(s)" if others else ""
+            warnings.warn(f"{doubt}, and are left unread{more}", DataWarning, stacklevel=1)
+        if proposal is not None and proposal.has_new_slots():
+            for doubt in schema.doubts(proposal.settings, self.native.nearly_unique_slots):
+                warnings.warn(doubt, DataWarning, stacklevel=1)
+
+    def bookmark(self) -> Bookmark:
+        """Where the next pass of a stream begins."""
+        end = self.native.bookmark()
+        return end.files, end.records, end.digest
+
+    def sweep(self, batch_size: int | None = None, looks_ahead: bool = False) -> Iterator[Batch]:
+        """The batches of the open pass. No `after_batch` hook is called."""
+        options = self.options
+        of_page_views = (
+            options.enable_pv_merge and self.box is not None and self.engine.batches_page_views
+        )
+        page_views = options.pv_batch_size if of_page_views else None
+        batches = self.native.sweep(batch_size or options.batch_size, page_views, looks_ahead)
+        shared = self.engine, options.rank_offset, self.label
+        # Not a generator, which an error or Ctrl-C in one batch would end for good.
+        return map(lambda native: Batch(BatchState(native, *shared)), batches)  # noqa: C417
+
+
+class HasLoader:
+    """A base of `BoxPSDataset`."""
+
+    _loader: Loader
+
+
+def loader_of(dataset: HasLoader) -> Loader:
+    return dataset._loader  # noqa: SLF001  The package's one way in.

@@ -1,0 +1,77 @@
+"""Writes an engine's table to a folder, and loads it. Every save in the package ends here."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from boxps import _arguments, _core, _saving
+from boxps._data.settings import ReadSettings
+from boxps._engine.engine import Engine
+from boxps._saving import Commit, Extras, Saved, Written
+from boxps._stored_config import to_stored
+
+
+class Destination(NamedTuple):
+    """A folder that is open for writing, and what goes there beside the rows."""
+
+    folder: _core.Folder
+    extras: Extras
+
+
+def extras_for(
+    engine: Engine,
+    tensors: Mapping[str, Any] | None,
+    metadata: Mapping[str, Any] | None,
+    trainer: dict[str, Any] | None = None,
+) -> Extras:
+    """Checks and encodes all that a save holds besides rows, before anything is written."""
+    engine.native.check_usable()
+    schema = engine.schema.current
+    return Extras(
+        _saving.to_json("the config", to_stored(engine.config)),
+        _saving.to_json("slots", schema and schema.stored()),
+        _saving.to_json("the trainer's state", trainer),
+        _saving.encode_metadata(metadata),
+        _saving.encode_tensors(tensors),
+    )
+
+
+def save(engine: Engine, to: Destination, *, is_full: bool = False) -> Written:
+    keep = engine.config.keep_checkpoints
+    return Written(*_core.save(engine.table.native, to.folder, to.extras, keep, is_full))
+
+
+def save_base(
+    engine: Engine,
+    base: Destination,
+    checkpoint: Destination,
+    date: datetime.date | None,
+    dtype: str,
+) -> tuple[Written, Written]:
+    """A base for serving, and then a checkpoint of the same moment."""
+    written_base, written_checkpoint = _core.save_base(
+        engine.table.native,
+        [base.folder, checkpoint.folder],
+        [base.extras, checkpoint.extras],
+        _arguments.days(date),
+        dtype == "float16",
+        engine.config.keep_checkpoints,
+    )
+    return Written(*written_base), Written(*written_checkpoint)
+
+
+def save_delta(
+    engine: Engine, to: Destination, dtype: str = "float32", lineage: int | None = None
+) -> Written:
+    """`dtype` and `lineage` count only for a delta that no base has come before."""
+    table = engine.table.native
+    return Written(*_core.save_delta(table, to.folder, to.extras, dtype == "float16", lineage))
+
+
+def load(engine: Engine, commit: Commit) -> Saved:
+    saved = commit.saved()
+    stored = commit.notes["schema"]
+    schema = None if stored is None else ReadSettings.from_stored(stored)
+    _core.load(engine.table.native, commit.native)
+    engine.schema.adopt(schema)
+    return saved

@@ -1,0 +1,98 @@
+"""`Engine`: the one owner of a wrapper's native handle, ranks, tape and schema."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from boxps import _core
+from boxps._distributed import launch
+from boxps._distributed.ranks import Ranks
+from boxps._engine import events
+from boxps._engine.schema import InputSchema
+from boxps._engine.table import TableHandle
+from boxps._engine.tape import Tape
+from boxps.config import Config
+from boxps.errors import StateError
+
+JOIN_PHASE = 1
+
+
+class AucRunner(NamedTuple):
+    reservoirs: _core.Reservoirs
+    groups: int
+
+
+class Engine:
+    """All state of a `BoxWrapper` that the rest of the package needs. `engine_of` gives it."""
+
+    def __init__(
+        self, dims: tuple[int, int], config: Config, device: str, threads: int | None, ranks: Ranks
+    ) -> None:
+        self.ranks = ranks
+        self.config = config
+        self.native = launch.open_partition(ranks, dims, config, device, threads)
+        self.table = TableHandle(self.native.table, ranks)
+        self.embedx_dim, self.expand_embed_dim = dims
+        self.schema = InputSchema()
+        self.tape: Tape[Any] = Tape()
+        self.hooks: events.Attached = {}
+        self.phase = JOIN_PHASE
+        self.auc_runner: AucRunner | None = None
+        # Whether a ready-made network was built on it. Such a network calls other ranks as it runs.
+        self.has_network = False
+        self._has_loaded = False
+
+    @property
+    def device(self) -> str:
+        ordinal = self.native.ordinal
+        return "cpu" if ordinal is None else f"cuda:{ordinal}"
+
+    @property
+    def batches_page_views(self) -> bool:
+        """Whether, in this phase, a dataset's page views are kept whole in its batches."""
+        return self.phase == JOIN_PHASE or self.auc_runner is not None
+
+    def preload(self, records: _core.BoxPS, reader: _core.Reader, limit: int | None) -> None:
+        """Starts to read up to `limit` records into `records`, and to pin their keys' rows."""
+        records.preload(self.native, reader, limit)
+        self._has_loaded = True
+
+    @contextmanager
+    def reconfigured(self, config: Config) -> Iterator[None]:
+        """Takes the config for good, unless the block raises."""
+        before = self.config, self.native
+        try:
+            if config != self.config:
+                self._use(config, self._reopen(config))
+            yield
+        except BaseException:
+            self._use(*before)
+            raise
+
+    def finalize(self) -> None:
+        self.native.finalize()
+        self.tape.take()
+
+    def _reopen(self, config: Config) -> _core.BoxWrapper:
+        """The config decides the layout of a row, so another one needs a new table."""
+        if self._has_loaded or self.table.total_len():
+            raise StateError("a conf_file must come before the wrapper's first load or push")
+        dims = self.embedx_dim, self.expand_embed_dim
+        native = launch.open_partition(self.ranks, dims, config, self.device, self.native.threads)
+        native.set_test_mode(self.native.is_testing)
+        return native
+
+    def _use(self, config: Config, native: _core.BoxWrapper) -> None:
+        self.config = config
+        self.native = native
+        self.table.native = native.table
+
+
+class HasEngine:
+    """A base of `BoxWrapper`, whose public members are promised for ever and so stay few."""
+
+    _engine: Engine
+
+
+def engine_of(box: HasEngine) -> Engine:
+    return box._engine  # noqa: SLF001  The package's one way in.

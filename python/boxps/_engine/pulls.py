@@ -1,0 +1,37 @@
+"""The arguments of a pull and a push, which the core reads by field name."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps import _core
+
+
+class Pull(NamedTuple):
+    """What one pull takes. `keys` is the number of its rows if it is not pooled."""
+
+    batch: _core.Batch
+    slots: list[str] | None
+    keys: int | None = None
+    has_counts: bool = True
+
+
+class DeviceArray(NamedTuple):
+    """Contiguous float32 on the wrapper's GPU, and the stream on which it is used."""
+
+    address: int
+    length: int
+    stream: int
+
+
+Floats = NDArray[np.float32] | DeviceArray
+
+
+class Gradient(NamedTuple):
+    """The gradient of one pull, and its records' counts. `None` is one show, or no click."""
+
+    pull: Pull
+    values: Floats
+    shows: Floats | None = None
+    clicks: Floats | None = None

@@ -1,0 +1,56 @@
+"""What a wrapper remembers of its input, so that later loads and saved models read it alike."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from boxps._data.settings import ReadSettings
+
+
+class Proposal(NamedTuple):
+    """The schema of a load that has not ended yet, and the one that it has replaced."""
+
+    settings: ReadSettings
+    previous: ReadSettings | None
+
+    def has_new_slots(self) -> bool:
+        return self.previous is None or self.previous.slots != self.settings.slots
+
+
+class InputSchema:
+    def __init__(self) -> None:
+        self._current: ReadSettings | None = None
+        self._slot_ids: list[int] = []
+        self._omitted: list[str] = []
+
+    @property
+    def current(self) -> ReadSettings | None:
+        """How the latest training records were read, or what a loaded model says of that."""
+        return self._current
+
+    def adopt(self, settings: ReadSettings | None) -> None:
+        self._current = settings
+
+    def propose(self, settings: ReadSettings) -> Proposal | None:
+        """Adopts the settings of a load that is starting, unless that load only scores."""
+        if self._current is not None and (settings.is_scoring or settings.unlabelled):
+            return None
+        proposal = Proposal(settings, self._current)
+        self._current = settings
+        return proposal
+
+    def withdraw(self, proposal: Proposal) -> bool:
+        """For a load that has failed, or the columns of a wrong file would be expected of the
+        right one. Returns false if another schema has been adopted since."""
+        is_current = self._current is proposal.settings
+        if is_current:
+            self._current = proposal.previous
+        return is_current
+
+    def number_slots(self, slot_ids: list[int], omitted: list[str]) -> None:
+        """For later loads: the number that rows store for each slot, and slots not to embed."""
+        self._slot_ids = slot_ids
+        self._omitted = omitted
+
+    def with_slot_numbers(self, settings: ReadSettings) -> ReadSettings:
+        """A copy of a dataset's settings, with what `number_slots` was given."""
+        return replace(settings, slot_ids=self._slot_ids, omitted=self._omitted)

@@ -1,0 +1,138 @@
+"""`SparseStep`: applies the tape's gradients to the table, and then steps a dense optimizer."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from boxps._batch import Batch, state_of
+from boxps._distributed.operations import Op
+from boxps._distributed.ranks import Deferred
+from boxps._engine.engine import Engine
+from boxps._engine.pulls import Gradient
+from boxps._engine.tape import PendingGradient
+from boxps._variables import read_floats
+from boxps.errors import DataError, DeviceError, RankError
+from boxps.torch import _gpu, _implicit, _replicas
+from boxps.torch._openmp import team_for
+
+Clicks = str | Literal[False] | None
+# By batch, each record's shows and clicks. `None` is one show, or no click.
+Counts = dict[Batch, tuple[Tensor | None, Tensor | None]]
+
+
+class SparseStep:
+    """The stages of `SparseOptimizer.step`, which the training loop takes one at a time."""
+
+    def __init__(self, engine: Engine, dense: torch.optim.Optimizer | None, clicks: Clicks) -> None:
+        self.engine = engine
+        self.dense = dense
+        self._clicks = clicks
+        if dense is not None and not engine.ranks.is_alone:
+            _replicas.broadcast_from_root(engine.ranks, self.parameters())
+
+    def parameters(self) -> list[Tensor]:
+        return [] if self.dense is None else _replicas.parameters_of(self.dense)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for entry in self.engine.tape.take():
+            entry.sink.grad = None
+        if self.dense is not None:
+            self.dense.zero_grad(set_to_none)
+
+    def all_reduce(self, loss_scale: float, has_overflowed: bool) -> Counts | None:
+        """Averages the dense gradients over the ranks, in a loop of the user's own.
+
+        Returns the batches' counts, or `None` if any rank's gradients have overflowed.
+        """
+        ranks = self.engine.ranks
+        tape = self.engine.tape
+        batches = tape.stepped = tape.batches()
+        share = _replicas.share_of(batches, ranks)
+        failure = Deferred(ranks)
+        counts: Counts = {}
+        with failure:
+            counts = self.counts_of(batches)
+        # The ranks agree if the count has no variance. A small one keeps the sums exact.
+        counters = [failure.error is not None, has_overflowed, count := len(batches) % 16, count**2]
+        failed, overflowed, total, squares = _replicas.average(
+            ranks, share / loss_scale, self.parameters(), [], counters
+        )
+        if failed:
+            tape.take()
+            failure.raise_on_all(Op.STEP)
+        if total**2 != squares * ranks.count:
+            raise RankError(
+                "the ranks hold sparse gradients of different numbers of batches; each must pull "
+                "and call backward() for every batch, even an empty one"
+            )
+        return None if overflowed else counts
+
+    def push(
+        self, *, count: bool | None = None, loss_scale: float = 1.0, counts: Counts | None = None
+    ) -> bool:
+        """Returns false if a bad gradient was skipped.
+
+        Several ranks have read their `counts` already, so as to share any error before the push.
+        """
+        tape = self.engine.tape
+        before = tape.pending
+        if not (pending := tape.take()):
+            return True
+        counts = counts or self.counts_of({entry.batch for entry in pending})
+        try:
+            is_applied = self._push(pending, counts, count, loss_scale)
+        except DeviceError:
+            # Nothing has changed, so the step can be tried again once there is memory.
+            tape.pending = before
+            raise
+        for entry in pending:
+            entry.sink.grad = None
+        return is_applied
+
+    def step_dense(self, loss_scale: float = 1.0) -> None:
+        if self.dense is None:
+            return
+        for parameter in self.parameters() if loss_scale != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.detach().div_(loss_scale)
+        with _implicit.already_averaged():
+            self.dense.step()
+
+    def counts_of(self, batches: set[Batch]) -> Counts:
+        return {batch: self._counts(batch) for batch in batches}
+
+    def _push(
+        self,
+        pending: list[PendingGradient[Batch]],
+        counts: Counts,
+        count: bool | None,
+        loss_scale: float,
+    ) -> bool:
+        engine = self.engine
+        # The core may be given only addresses, so this keeps the tensors alive.
+        tensors = [entry.sink.grad.detach().contiguous() for entry in pending]
+        gradients = []
+        for entry, tensor in zip(pending, tensors, strict=True):
+            shows, clicks = (
+                None if column is None else _gpu.for_core(engine, column)
+                for column in counts[entry.batch]
+            )
+            gradients.append(Gradient(entry.pull, _gpu.for_core(engine, tensor), shows, clicks))
+        return engine.native.push(gradients, count, loss_scale, team_for(engine))
+
+    def _counts(self, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+        state = state_of(batch)
+        if self._clicks is None and state.cvm is not None:
+            shows, clicks = state.cvm.T[:2].contiguous()
+            # The CPU has a faster path for steps without shows.
+            return None if shows.is_cpu and (shows == 1).all() else shows, clicks
+        if self._clicks is False or (self._clicks is None and state.label not in batch):
+            return None, None
+        labels = read_floats(batch, name := self._clicks or state.label)
+        if len(bad := labels[(labels < 0) | (labels > 1)]):
+            raise DataError(
+                f"slot {name!r} gives the clicks, so it must be from 0 to 1, not {bad[0]:g}; name "
+                "another with SparseOptimizer(clicks=...), or count none with clicks=False"
+            )
+        return None, torch.from_numpy(labels)
