@@ -6,6 +6,7 @@ CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp test
 CARGO_INCREMENTAL ?= 1
 DEVELOP := CARGO_INCREMENTAL=$(CARGO_INCREMENTAL) VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
+STANDIN_TESTS ?= device or cuda or standin
 OLDEST := target/oldest
 OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
@@ -37,18 +38,19 @@ test-rust:
 test-cpu: install
 	$(BIN)/pytest $(ARGS)
 
-# The tests again with device="cuda", against a stand-in for the driver. It needs x86-64 Linux.
+# The tests that concern a device, with device="cuda" and a stand-in for the driver. It needs x86-64 Linux.
 test-standin: install
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(BIN)/python tests/standin/__init__.py $(STANDIN)
-	$(ON_STANDIN) $(BIN)/pytest $(ARGS)
+	$(ON_STANDIN) $(BIN)/pytest -m "$(STANDIN_TESTS)" $(ARGS)
 endif
 
-# The same property tests, on many more cases, and the tests that take the stand-in minutes.
+# The same property tests, on many more cases, and all other tests on the stand-in too.
 test-long: install
 	PROPTEST_CASES=5000 cargo test --locked
 	$(BIN)/pytest --hypothesis-profile=long
-	$(MAKE) test-standin ARGS="-m heavy"
+	$(MAKE) test-standin STANDIN_TESTS="not heavy"
+	$(MAKE) test-standin STANDIN_TESTS=heavy
 	$(MAKE) test-oldest
 
 # The tests with the oldest Python and libraries that pyproject.toml allows. It takes another 6 GB.

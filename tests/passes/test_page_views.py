@@ -6,6 +6,8 @@ import boxps
 from boxps.torch import RankAttention, fused_seqpool_cvm
 from helpers import bags
 
+pytestmark = pytest.mark.device
+
 # PaddleBox's own test records: a logkey's last 21 digits, and the keys of x and y.
 RECORDS = [
     *[(f"1950{rank}ad7429505f714c1d", rank, 10 - rank) for rank in (1, 2, 3)],

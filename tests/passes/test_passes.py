@@ -20,6 +20,8 @@ from helpers import (
     wait_until,
 )
 
+pytestmark = pytest.mark.device
+
 RECORDS = [[[n], [n + 100]] for n in range(1, 11)]
 
 

@@ -1,4 +1,8 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,10 +12,12 @@ import reference
 from boxps import optim
 from helpers import bags, random_records
 
+pytestmark = pytest.mark.device
+
 NAMES = ["a", "b", "c"]
 
 
-def check_pass(box, expected, data, random, slots=None, count=True):
+def check_pass(box, expected, data, random, slots=None, count=True, after_step=lambda: None):
     """Trains one open pass in both tables, and compares every pull."""
     for batch in data:
         records = list(zip(*(bags(batch[name]) for name in slots or NAMES), strict=True))
@@ -21,12 +27,24 @@ def check_pass(box, expected, data, random, slots=None, count=True):
         clicks = random.integers(0, 2, len(batch))
         box.push(batch, grad, clicks=clicks, slots=slots, count=count)
         expected.push_pooled(records, grad, clicks, count)
+        after_step()
 
 
 def check_table(box, expected):
     keys = sorted(expected.rows)
     assert box.table.to_arrow()["key"].to_pylist() == keys
     np.testing.assert_allclose(box.table.pull(keys), expected.pull(keys), 1e-4, 1e-5)
+
+
+def preload_when(event, data, hook):
+    """Its keys are looked up only once the event is set, however quickly it is parsed."""
+
+    def wait(records):
+        assert event.wait(60)
+        return records
+
+    data.set_hook("records_loaded", hook(wait))
+    data.preload_into_memory()
 
 
 def passes(least, most):
@@ -45,7 +63,7 @@ def passes(least, most):
     count=st.sampled_from([True, True, False]),
 )
 def test_passes_match_numpy_while_the_next_is_preloaded(
-    dataset, contents, dims, rule, threshold, batch_size, slots, shuffle, count
+    dataset, hook, contents, dims, rule, threshold, batch_size, slots, shuffle, count
 ):
     config = boxps.Config(optimizer=rule, embedx_threshold=threshold, initial_range=0)
     box, expected = boxps.BoxWrapper(*dims, config=config), reference.Table(*dims, config)
@@ -56,11 +74,36 @@ def test_passes_match_numpy_while_the_next_is_preloaded(
         if shuffle:
             data.local_shuffle()
         data.begin_pass()
+        has_stepped = threading.Event()
         if following:
-            following.preload_into_memory()
-            following.wait_preload_done()
-        check_pass(box, expected, data, random, slots, count)
+            preload_when(has_stepped, following, hook)
+        check_pass(box, expected, data, random, slots, count, has_stepped.set)
+        has_stepped.set()
         data.end_pass()
+        if following:
+            following.wait_preload_done()
+    check_table(box, expected)
+
+
+def test_steps_match_numpy_for_as_long_as_a_large_preload_inserts_keys(dataset, hook):
+    config = boxps.Config(embedx_threshold=1.5, initial_range=0)
+    box, expected = boxps.BoxWrapper(8, config=config, threads=3), reference.Table(8, 0, config)
+    data = dataset(box, random_records(1, 60, 3, keys=50), NAMES, 20)
+    # It shares those keys, and brings so many more that every shard's index must grow.
+    keys = np.arange(1, 600_001, dtype=np.uint64).reshape(3, -1)
+    following = dataset(box, [], NAMES, load=False)
+    following.set_arrow(pa.table(dict(zip(NAMES, keys, strict=True))))
+    following.set_use_var([boxps.Slot(name, hashed=False) for name in NAMES])
+    random, has_stepped = np.random.default_rng(0), threading.Event()
+    data.begin_pass()
+    preload_when(has_stepped, following, hook)
+    with ThreadPoolExecutor() as thread:
+        loaded = thread.submit(following.wait_preload_done)
+        while not loaded.done():
+            check_pass(box, expected, data, random, after_step=has_stepped.set)
+    loaded.result()
+    data.end_pass()
+    assert box.table.stats()["reserved_rows"] == keys.size - len(expected.rows) < keys.size
     check_table(box, expected)
 
 

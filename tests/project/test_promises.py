@@ -45,6 +45,7 @@ def train_days(dataset, *, dims=(16, 0), threads=2, preload=False, **settings):
 
 
 @pytest.mark.parametrize("threshold", [0, 2])
+@pytest.mark.device
 def test_threads_and_preloading_change_no_bit_but_the_seed_does(dataset, threshold):
     fingerprints = {
         train_days(dataset, threads=threads, preload=preload, embedx_threshold=threshold)
@@ -85,6 +86,7 @@ def test_the_built_in_models_give_the_same_bits_everywhere(dataset, monkeypatch,
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+@pytest.mark.device
 def test_passes_fed_long_before_see_all_updates_in_any_order(dataset, order):
     early, late = boxps.BoxWrapper(4, 0), boxps.BoxWrapper(4, 0)
     fed = [dataset(early, day) for day in DAYS]
@@ -101,6 +103,7 @@ def test_passes_fed_long_before_see_all_updates_in_any_order(dataset, order):
 # A key exists from its first push.
 
 
+@pytest.mark.device
 def test_a_reserved_row_is_invisible_and_is_given_back(box, dataset):
     table = box.table
     empty = table.fingerprint()
@@ -127,6 +130,7 @@ def test_a_row_that_another_pass_holds_is_not_given_back(box, dataset):
 # Evaluation writes nothing.
 
 
+@pytest.mark.device
 def test_test_mode_changes_nothing_and_is_read_at_each_push(box, dataset):
     train(box, dataset(box, [[[1], [2]]]))
     before = box.table.to_arrow()
@@ -178,6 +182,7 @@ def test_a_stream_reports_bad_lines_after_its_last_record(box, dataset):
 
 @pytest.mark.parametrize("skip", [False, True])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e30, -2e9])
+@pytest.mark.device
 def test_one_bad_gradient_stops_the_whole_push(dataset, value, skip):
     box = boxps.BoxWrapper(4, 0, config=boxps.Config(skip_bad_gradients=skip), threads=3)
     train(box, dataset(box, DAYS[0]))
@@ -344,6 +349,7 @@ def test_a_forked_child_gets_errors_from_old_objects_and_can_make_new_ones(write
     assert run_python(PRELUDE + script, write("1 5\n")) == "True\nTrue\nTrue\n50000\n0 (1, 1, 7)\n"
 
 
+@pytest.mark.device
 def test_threads_that_race_on_one_dataset_get_results_or_state_errors(box, dataset):
     data, unexpected = dataset(box, random_records(0, 300), batch_size=100), []
     calls = [

@@ -10,6 +10,8 @@ import boxps
 from boxps.torch import fused_seqpool_cvm, pull_box_sparse
 from helpers import random_records, sgd_box
 
+pytestmark = pytest.mark.device
+
 
 @pytest.fixture(autouse=True)
 def backward_on_another_thread(monkeypatch):

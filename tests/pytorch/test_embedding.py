@@ -16,6 +16,8 @@ from boxps.torch import (
 )
 from helpers import LABEL, labelled, random_records, sgd_box
 
+pytestmark = pytest.mark.device
+
 KEYS = range(60)
 SLOTS = [LABEL, "a", "b"]
 RECORDS = labelled(random_records(0, 3000, keys=60))

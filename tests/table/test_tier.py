@@ -7,6 +7,8 @@ import pytest
 import boxps
 from helpers import folder_bytes, push, run_python, sweep, train
 
+pytestmark = pytest.mark.device
+
 DIM = 32
 KEYS = 40_000
 # About a quarter of what those keys take.
