@@ -29,7 +29,8 @@ def installed(package: str, file: str) -> str:
 def compile_kernels() -> str:
     ctypes.CDLL(installed("nvidia-cuda-nvrtc-cu12", "cuda_nvrtc/lib/libnvrtc-builtins.so.12.0"))
     nvrtc = ctypes.CDLL(installed("nvidia-cuda-nvrtc-cu12", "cuda_nvrtc/lib/libnvrtc.so.12"))
-    program, source = ctypes.c_void_p(), (FOLDER / "kernels.cu").read_bytes()
+    program = ctypes.c_void_p()
+    source = (FOLDER / "kernels.cu").read_bytes()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
 
     def text(kind: str) -> str:

@@ -27,7 +27,8 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 PARTS = ("smoke", "benchmark", "tests")
 # By when these parts must have ended, counted from the start.
-SMOKE_SECONDS, BENCHMARK_SECONDS = 120, 290
+SMOKE_SECONDS = 120
+BENCHMARK_SECONDS = 290
 # A test file that takes longer has hung.
 FILE_SECONDS = 600
 PYTEST = (
@@ -48,7 +49,8 @@ class Report:
     """The file holds whole JSON at every moment."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         self._fields: Result = {}
         path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -69,7 +71,8 @@ class Session:
     """An environment that has the wheels on top of this Python's packages, which stay untouched."""
 
     def __init__(self, folder: Path, report: Report) -> None:
-        self.report, self.started = report, time.monotonic()
+        self.report = report
+        self.started = time.monotonic()
         venv.create(folder, symlinks=True)
         (packages,) = folder.glob("lib/python*/site-packages")
         own = [*site.getsitepackages(), site.getusersitepackages()]
@@ -104,7 +107,8 @@ class Session:
                 command, cwd=ROOT, env=self._environment, pass_fds=[writer], stdout=log, stderr=log
             )
             os.close(writer)
-            limit, start = threading.Timer(seconds, process.kill), time.monotonic()
+            limit = threading.Timer(seconds, process.kill)
+            start = time.monotonic()
             limit.start()
             try:
                 for line in results:
@@ -174,7 +178,8 @@ def run_tests(session: Session, part: str, runs: list[list[str]], seconds: float
     session.report.set(**{part: found})
 
     def take(result: Result) -> None:
-        test, outcome = result["test"], result["outcome"]
+        test = result["test"]
+        outcome = result["outcome"]
         with session.report.changing():
             if outcome == "running":
                 found["running"].append(test)
@@ -226,7 +231,8 @@ def main() -> None:
     )
     options, pytest_arguments = parser.parse_known_args()
     parts = {part: "not begun" for part in PARTS if part in (options.only or PARTS)}
-    report, ends = Report(options.report), dict[str, float]()
+    report = Report(options.report)
+    ends = dict[str, float]()
     report.set(status="running", is_rehearsal=options.rehearse, parts=parts, ended_after_s=ends)
     try:
         with TemporaryDirectory() as folder:

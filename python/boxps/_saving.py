@@ -51,7 +51,9 @@ class Commit:
     """One save in a folder, whose manifest has been checked."""
 
     def __init__(self, native: _core.Commit) -> None:
-        self.native, self.number, self.path = native, native.number, native.path
+        self.native = native
+        self.number = native.number
+        self.path = native.path
         self.manifest: dict[str, Any] = json.loads(native.manifest())
         self.notes: dict[str, Any] = self.manifest["notes"]
 

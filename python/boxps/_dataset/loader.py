@@ -109,14 +109,14 @@ class Loader:
         self._proposal = None
         if files := self.native.trailing_garbage():
             first, *others = files
-            doubt = (
+            message = (
                 f"{first.file}: the {first.size:,} bytes after its last gzip member are not gzip"
             )
             more = f", here and in {len(others)} more file(s)" if others else ""
-            warnings.warn(f"{doubt}, and are left unread{more}", DataWarning, stacklevel=1)
+            warnings.warn(f"{message}, and are left unread{more}", DataWarning, stacklevel=1)
         if proposal is not None and proposal.has_new_slots():
-            for doubt in schema.doubts(proposal.settings, self.native.nearly_unique_slots):
-                warnings.warn(doubt, DataWarning, stacklevel=1)
+            for message in schema.doubts(proposal.settings, self.native.nearly_unique_slots):
+                warnings.warn(message, DataWarning, stacklevel=1)
 
     def bookmark(self) -> Bookmark:
         """Where the next pass of a stream begins."""

@@ -93,9 +93,11 @@ def _from_numbers(column: pa.Array, slot: UsedSlot) -> SlotData:
 
     if pa.types.is_nested(column.type) and hasattr(column.type, "value_type"):
         column = column.cast(pa.large_list(column.type.value_type))
-        lengths, flat = column.value_lengths().fill_null(0).to_numpy(), column.flatten()
+        lengths = column.value_lengths().fill_null(0).to_numpy()
+        flat = column.flatten()
     else:
-        lengths, flat = np.ones(len(column), np.int64), column
+        lengths = np.ones(len(column), np.int64)
+        flat = column
     if flat.null_count:
         raise ValueError("it has a null")
     values = flat.to_numpy(zero_copy_only=False)

@@ -321,7 +321,8 @@ class DatasetSettings:
         )
         self.set_columns(**{name: settings.pop(name, None) for name in ROLES})
         self.set_text_options(**{name: settings.pop(name, None) for name in TEXT_OPTIONS})
-        fs_name, fs_ugi = settings.pop("fs_name", ""), settings.pop("fs_ugi", "")
+        fs_name = settings.pop("fs_name", "")
+        fs_ugi = settings.pop("fs_ugi", "")
         if fs_name or fs_ugi:
             self.set_hdfs_config(fs_name or "hdfs://default", fs_ugi)
         for name, value in settings.items():

@@ -1,5 +1,6 @@
 """Streams a dataset's input as passes, and loads the next while one trains."""
 
+from abc import abstractmethod
 from collections.abc import Generator
 from contextlib import suppress
 from typing import TypeVar
@@ -13,14 +14,14 @@ from boxps.errors import StateError
 class Streamable(HasLoader):
     """The calls of `BoxPSDataset` that a stream makes, since they run the user's hooks."""
 
-    def begin_pass(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def begin_pass(self) -> None: ...
 
-    def end_pass(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def end_pass(self) -> None: ...
 
-    def release_memory(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def release_memory(self) -> None: ...
 
 
 DatasetT = TypeVar("DatasetT", bound=Streamable)

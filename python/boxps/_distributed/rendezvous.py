@@ -26,10 +26,13 @@ def fresh_prefix(store: Store, rank: int, ranks: int, timeout: datetime.timedelt
 
 
 def _call(store: Store, ranks: int, timeout: datetime.timedelta) -> str:
-    called_at, absent = -math.inf, 1
+    called_at = -math.inf
+    absent = 1
     for now in _polls(timeout):
         if now - called_at > _CALL_SECONDS:
-            call, called_at, tickets = secrets.token_hex(8), now, list[str]()
+            call = secrets.token_hex(8)
+            called_at = now
+            tickets = list[str]()
             store.set("call", call)
         for rank in range(1 + len(tickets), ranks):
             answered, _, ticket = _read(store, f"answer/{rank}").partition(" ")
@@ -47,7 +50,8 @@ def _call(store: Store, ranks: int, timeout: datetime.timedelta) -> str:
 
 def _answer(store: Store, rank: int, timeout: datetime.timedelta) -> str:
     # Only a rank 0 that has seen this very process can have written under it.
-    ticket, answered = secrets.token_hex(8), ""
+    ticket = secrets.token_hex(8)
+    answered = ""
     for _ in _polls(timeout):
         if prefix := _read(store, f"start/{ticket}"):
             return prefix
@@ -62,7 +66,8 @@ def _read(store: Store, key: str) -> str:
 
 
 def _polls(timeout: datetime.timedelta) -> Iterator[float]:
-    end, pause = time.monotonic() + timeout.total_seconds(), 0.001
+    end = time.monotonic() + timeout.total_seconds()
+    pause = 0.001
     while (now := time.monotonic()) < end:
         yield now
         time.sleep(pause)

@@ -79,7 +79,8 @@ def _columns(data: Any) -> list[Any]:
     # Without their weights, vectors are left to start as any new key's do.
     has_weights = not columns.keys().isdisjoint(_WEIGHTS[1:])
     has_vector = (columns.get("has_embedx", np.ones(len(keys))) != 0) & has_weights
-    scalars, weights = floats(_SCALARS, np.float64), floats(_WEIGHTS, np.float32)
+    scalars = floats(_SCALARS, np.float64)
+    weights = floats(_WEIGHTS, np.float32)
     return [keys, scalars, has_vector, weights, floats(_STATES, np.float32)]
 
 

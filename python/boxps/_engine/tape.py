@@ -73,7 +73,8 @@ class Tape(Generic[BatchT]):
 
     def take(self) -> list[PendingGradient[BatchT]]:
         """Empties the tape, and returns its gradients in order."""
-        pending, self.pending = self.pending, {}
+        pending = self.pending
+        self.pending = {}
         entries = (pending[number] for number in sorted(pending))
         return [entry for entry in entries if entry.sink.grad is not None]
 

@@ -177,7 +177,8 @@ class Call:
         return torch.empty(shape, dtype=self.dtype, device=self.carrier)
 
     def _all_gather(self, result: Tensor, own: Tensor) -> dist.Work | None:
-        flat, part = collectives.raw(result).view(-1), collectives.raw(own).view(-1)
+        flat = collectives.raw(result).view(-1)
+        part = collectives.raw(own).view(-1)
         work: dist.Work | None = dist.all_gather_into_tensor(flat, part, self.group, True)
         return work
 
@@ -210,8 +211,10 @@ class Call:
         return self.shape[0] // self.ranks if self.mode is Mode.SCATTER else self.shape[0]
 
     def _start(self, result: Tensor, own: Tensor) -> Any:
-        mode, group = self.mode, self.group
-        result, own = collectives.raw(result), collectives.raw(own)
+        mode = self.mode
+        group = self.group
+        result = collectives.raw(result)
+        own = collectives.raw(own)
         if mode in _ALL_REDUCING:
             return dist.all_reduce(result, _ALL_REDUCING[mode], group, True)
         # Gloo's own reduce-scatter is an all-reduce, which sends twice as much.
@@ -239,7 +242,8 @@ class Call:
         if grad.ndim == 0:
             raise ValueError(f"{self.name} works along axis 0, which a scalar does not have")
         if self.mode is Mode.REDUCE_SCATTER_SUM:
-            own, sent = grad, [len(grad)] * self.ranks
+            own = grad
+            sent = [len(grad)] * self.ranks
         else:
             sent, received = self.sizes or ([len(grad) // self.ranks] * self.ranks,) * 2
             if sum(received) != len(grad):

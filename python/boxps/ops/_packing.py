@@ -31,7 +31,9 @@ class ParamPackConcat(Operator):
         if len(tensors) != len(spans):
             raise ValueError(f"offsets describe {len(spans)} tensor(s), not {len(tensors)}")
         _check_lengths(spans, [tensor.shape for tensor in tensors])
-        first, pieces, reached = tensors[0], [], 0
+        first = tensors[0]
+        pieces = []
+        reached = 0
         for tensor, (begin, end) in zip(tensors, spans, strict=True):
             if tensor.dtype != first.dtype:
                 raise TypeError(f"one buffer cannot have dtype {first.dtype} and {tensor.dtype}")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from boxps import _arguments
 from boxps._distributed import collectives, world
-from boxps.ops import _fields, _mail, _wire
+from boxps.ops import _fields, _point_to_point, _wire
 from boxps.ops._base import Operator, Tensors, exactly, needs_grad, run, track
 
 
@@ -31,9 +31,10 @@ class RemoteSend(Operator):
         (tensor,) = exactly(1, self, tensors)
         group, rank = _peer("rank_to", self.rank_to, self.addr, self.port)
         values = collectives.outgoing(tensor, _wire.CPU, copy=True)
-        dtype, is_tracked = _wire.dtype_name(tensor.dtype), needs_grad(tensors)
+        dtype = _wire.dtype_name(tensor.dtype)
+        is_tracked = needs_grad(tensors)
         header = _wire.Header(_subject(key), dtype, list(tensor.shape), is_tracked, False)
-        _mail.send(group, rank, (header, values), f"RemoteSend {key!r} to rank {rank}")
+        _point_to_point.send(group, rank, (header, values), f"RemoteSend {key!r} to rank {rank}")
         outputs = (tensor.new_empty(0),)
         return track(self, tensors, outputs) if is_tracked else outputs
 
@@ -59,14 +60,15 @@ class RemoteRecv(Operator):
     dtype: Any = None
 
     def _run(self, tensors: Tensors) -> Tensors:
-        key, dtype = _fields.key(self.key), _fields.dtype(self.dtype)
+        key = _fields.key(self.key)
+        dtype = _fields.dtype(self.dtype)
         shape = None if self.shape is None else _fields.sizes("shape", self.shape)
         device = _fields.device("cn", self.cn) or (tensors[0].device if tensors else _wire.CPU)
         if tensors:
             exactly(1, self, tensors)
         group, rank = _peer("rank_from", self.rank_from, self.addr, self.port)
         name = f"RemoteRecv {key!r} from rank {rank}"
-        header, tensor = _mail.receive(group, rank, _subject(key), name)
+        header, tensor = _point_to_point.receive(group, rank, _subject(key), name)
         if dtype not in (None, tensor.dtype):
             raise TypeError(f"{name}: dtype is {dtype}, but {tensor.dtype} was sent")
         if shape not in (None, header.shape):

@@ -80,7 +80,8 @@ class NMSKeep(Operator):
         low, high = boxes.detach().cpu().double().split(2, 1)
         # A box with swapped corners is empty. A negative area would drop boxes that it misses.
         areas = (high - low).clamp(min=0).prod(1)
-        left, kept = torch.arange(len(boxes)), list[int]()
+        left = torch.arange(len(boxes))
+        kept = list[int]()
         while len(left) and len(kept) < most:
             best, left = int(left[0]), left[1:]
             kept.append(best)

@@ -136,7 +136,8 @@ def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str
         if isinstance(item, Ragged):
             batch, (name,) = batch_and_names([item])
         elif (origin := origin_of(item)) and origin.version == version_of(item):
-            batch, name = origin.batch, origin.slot
+            batch = origin.batch
+            name = origin.slot
             # Someone may be waiting for the gradient of these very rows, or want them to have none.
             mode = state_of(batch).engine.tape.mode_for(batch)
             is_learning = torch.is_grad_enabled() and not mode.is_frozen
@@ -162,7 +163,8 @@ def _take_logs(rows: Tensor) -> None:
 class _Cvm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, counts: Tensor, use_cvm: bool) -> Tensor:
-        ctx.counts, ctx.use_cvm = counts, use_cvm
+        ctx.counts = counts
+        ctx.use_cvm = use_cvm
         if not use_cvm:
             return rows[:, _COUNTS:].clone()
         rows = rows.clone()
@@ -204,7 +206,8 @@ class _Pooling:
         return list(self._without_click(pooled).unbind(1))
 
     def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        first, size = self.cvm_offset, self.embed_size
+        first = self.cvm_offset
+        size = self.embed_size
         terms = rows
         if ratio := self.quant_ratio:
             terms = torch.cat([rows[:, :first], (rows[:, first:] * ratio + 0.5).trunc() / ratio], 1)
@@ -239,7 +242,9 @@ class _Pooling:
 class _PoolRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, offsets: Tensor, counts: Tensor, how: _Pooling) -> Tensor:
-        ctx.offsets, ctx.counts, ctx.how = offsets, counts, how
+        ctx.offsets = offsets
+        ctx.counts = counts
+        ctx.how = how
         return how.forward(rows, offsets)
 
     @staticmethod

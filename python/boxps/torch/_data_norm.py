@@ -48,7 +48,8 @@ def data_norm(
             raise ValueError(f"slot_dim {slot_dim} does not divide the {input.shape[1]} columns")
         is_seen = (input[:, ::slot_dim].abs() >= _NO_SHOW).repeat_interleave(slot_dim, dim=1)
     dtype = torch.promote_types(input.dtype, torch.float32)
-    mean, scale = (batch_sum / batch_size).to(dtype), (batch_size / batch_square_sum).to(dtype)
+    mean = (batch_sum / batch_size).to(dtype)
+    scale = (batch_size / batch_square_sum).to(dtype)
     output = (input - mean) * scale.sqrt()
     if scale_w is not None:
         output = output * scale_w
@@ -89,7 +90,9 @@ class _Update(torch.autograd.Function):
     def forward(
         ctx: Any, output: Tensor, state: tuple[Tensor, ...], sample: list[Tensor], decay: float
     ) -> Tensor:
-        ctx.state, ctx.sample, ctx.decay = state, sample, decay
+        ctx.state = state
+        ctx.sample = sample
+        ctx.decay = decay
         return output.clone()
 
     @staticmethod
@@ -130,7 +133,9 @@ class DataNorm(nn.Module):
         shape = (_arguments.integer("features", features, 1),)
         if not (batch_size > 0 and batch_square > 0):
             raise ValueError("batch_size and batch_square must be positive")
-        self._epsilon, self._slot_dim, self._decay_rate = epsilon, slot_dim, summary_decay_rate
+        self._epsilon = epsilon
+        self._slot_dim = slot_dim
+        self._decay_rate = summary_decay_rate
         # In float32, a decay of 0.9999999 would be off by a fifth.
         starts = {
             "batch_size": batch_size,

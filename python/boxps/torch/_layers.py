@@ -46,7 +46,8 @@ def rank_attention(
         )
     records, width = input.shape
     if rank_param.ndim != 2 or len(rank_param) != ranks * ranks * width:
-        wanted, shape = ranks * ranks * width, list(rank_param.shape)
+        wanted = ranks * ranks * width
+        shape = list(rank_param.shape)
         raise ValueError(f"rank_param must be [max_rank * max_rank * d = {wanted}, h], not {shape}")
     own, others, rows = matrix[:, :1], matrix[:, 1::2], matrix[:, 2::2]
     is_pair = (own >= 1) & (others >= 1)
@@ -94,7 +95,8 @@ class RankAttention(nn.Module):
         self, in_features: int, out_features: int, *, max_rank: int = 3, input_grad: bool = False
     ) -> None:
         super().__init__()
-        self._max_rank, self._input_grad = _arguments.integer("max_rank", max_rank, 1), input_grad
+        self._max_rank = _arguments.integer("max_rank", max_rank, 1)
+        self._input_grad = input_grad
         inputs = max_rank * _arguments.integer("in_features", in_features, 1)
         self.rank_param = _uniform(inputs, max_rank * inputs, out_features)
 

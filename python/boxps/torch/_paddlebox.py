@@ -124,7 +124,8 @@ def _pull(
         raise ValueError(f"extend_size must be expand_embed_dim = {expand_dim}, not {extend_size}")
     if dtype not in ("float32", torch.float32):
         raise ValueError(f"dtype must be float32, not {dtype}")
-    main, expand = [], []
+    main = []
+    expand = []
     for name, (rows, offsets) in zip(names, pull_sequences(batch, names, True), strict=True):
         first = rows[:, :size] if expand_dim else rows
         main.append(tag(first, offsets, Origin(batch, name, version_of(first))))

@@ -22,7 +22,8 @@ def state_tensors(model: nn.Module, optimizer: AnyOptimizer = None) -> dict[str,
     tensors = {_MODEL + name: value for name, value in model.state_dict().items()}
     if (dense := _dense(optimizer)) is None:
         return tensors
-    state, others = dense.state_dict(), []
+    state = dense.state_dict()
+    others = []
     for number, values in state["state"].items():
         for name, value in values.items():
             if isinstance(value, Tensor):

@@ -111,7 +111,8 @@ class _Peer:
     """The way to another rank: the group itself, or a pair if the group has no Gloo."""
 
     def __init__(self, group: dist.ProcessGroup, rank: int) -> None:
-        self._rank, self.inbox = rank, _Inbox()
+        self._rank = rank
+        self.inbox = _Inbox()
         self._pair = None if _wire.carries(group, _wire.CPU) else Pair(group.rank(), rank)
         # A pair's sends start in its outbox, where another's must not hold them up.
         self._outbox = _outbox if self._pair is None else _Outbox()
