@@ -1,4 +1,4 @@
-"""Input that is wrong from start to end gets one short message, before much of it is held."""
+"""Input that is wrong from start to end gets one short message, before much of it is in memory."""
 
 import sys
 from pathlib import Path
@@ -87,7 +87,7 @@ def test_runs_of_bad_rows_are_counted_in_the_pass_of_the_next_record(box, write)
     ]
 
 
-def test_the_rows_that_a_stray_quote_held_back_all_arrive(box, write):
+def test_the_rows_that_are_buffered_behind_a_stray_quote_all_arrive(box, write):
     path = write('a\n"open\n' + "x\n" * 600_000 + "last", ".csv")
     data = boxps.BoxPSDataset(box)
     data.update_settings(filelist=[path], skip_bad_lines=True, batch_size=600_000)
@@ -111,7 +111,7 @@ def test_garbage_is_not_taken_for_slots(read, write, format, piece, count, messa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_only_the_end_of_a_command_s_complaints_is_kept(read, write):
+def test_only_the_end_of_a_command_s_stderr_is_kept(read, write):
     size = "stat -Lc 'kept %s' /proc/$$/fd/2"
     command = f"yes bad | head -c 5000000 >&2; seq 99999; {size} >&2; exit 1"
     with pytest.raises(DataError, match=r"bad\\nkept \d{1,6}\"$"):
@@ -128,7 +128,7 @@ def test_only_the_end_of_a_command_s_complaints_is_kept(read, write):
     ],
     ids=["deep", "open quote", "shape", "endless"],
 )
-def test_a_wild_feed_description_gets_a_short_message(write, text, message):
+def test_a_malformed_feed_description_gets_a_short_message(write, text, message):
     path = text if isinstance(text, Path) else write(text)
     with pytest.raises(ValueError, match=message) as raised:
         boxps.read_feed_description(path)

@@ -19,7 +19,8 @@ TEXT = "".join(f"1 {key}\n" for (key,) in KEYS).encode()
 HALVES = TEXT[:1001], TEXT[1001:]
 GZ1, GZ2 = map(gzip.compress, HALVES)
 ZST1, ZST2 = (pa.compress(half, "zstd", True) for half in HALVES)
-GZ, ZST = GZ1 + GZ2, ZST1 + ZST2
+GZ = GZ1 + GZ2
+ZST = ZST1 + ZST2
 SKIPPABLE = b"\x5a\x2a\x4d\x18" + struct.pack("<I", 5) + b"12345"
 
 

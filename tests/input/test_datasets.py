@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import boxps
-from boxps import Slot
+from boxps import Slot, _saving
 from helpers import bags, column, multislot_text, random_records, run_python, train, wait_until
 
 LOGKEY = "0" * 11 + "0de01" + "f" * 16
@@ -125,7 +125,8 @@ def test_a_criteo_column_can_be_omitted(box, dataset):
 
 
 def test_a_conf_file_replaces_the_config_until_the_first_load(box, dataset, write):
-    conf, table = write("[optimizer]\nname = 'SGD'\nlearning_rate = 1"), box.table
+    conf = write("[optimizer]\nname = 'SGD'\nlearning_rate = 1")
+    table = box.table
     data = dataset(box, "1 5 0\n", load=False)
     box.initialize_gpu_and_load_model(conf, [], [], "")
     data.load_into_memory()
@@ -140,7 +141,8 @@ def test_a_conf_file_replaces_the_config_until_the_first_load(box, dataset, writ
 
 
 def test_a_pipe_command_filters_each_file_and_never_sees_its_name(box, dataset, tmp_path):
-    records, path = random_records(0, 60_000), tmp_path / "a $(touch made) b"
+    records = random_records(0, 60_000)
+    path = tmp_path / "a $(touch made) b"
     path.write_text(multislot_text(records).replace(" ", ","))
     data = dataset(box, path, load=False, pipe_command="tr , ' ' | tee /dev/stderr")
     data.set_filelist([path, path])
@@ -185,4 +187,4 @@ def test_a_refused_load_leaves_the_slots_that_a_model_is_saved_with(box, dataset
         data.load_into_memory()
     data.end_pass()
     box.save(tmp_path / "model")
-    assert boxps._saving.open_commit(tmp_path / "model").notes["schema"]["embedded"] == ["a", "b"]
+    assert _saving.open_commit(tmp_path / "model").notes["schema"]["embedded"] == ["a", "b"]

@@ -22,7 +22,8 @@ COMPRESSORS = {".gz": gzip.compress, ".zst": lambda text: pa.compress(text, "zst
 
 @pytest.mark.parametrize("extension", COMPRESSORS)
 def test_compressed_files_of_many_members_are_whole_or_an_error(read, write, extension):
-    compress, expected = COMPRESSORS[extension], read(write(TEXT, ".csv"))
+    compress = COMPRESSORS[extension]
+    expected = read(write(TEXT, ".csv"))
     packed = compress(TEXT[:1001]) + compress(TEXT[1001:])
     assert read(write(packed, f".csv{extension}")) == expected
     assert read(write(packed), format="csv") == expected
@@ -74,7 +75,8 @@ def test_the_command_runs_once_a_file_and_never_sees_its_name(report, run, tmp_p
 
 
 def test_a_file_that_is_mended_after_an_error_is_read_anew(box, write):
-    data, path = boxps.BoxPSDataset(box), write("y,a\n1,x\n", ".csv")
+    data = boxps.BoxPSDataset(box)
+    path = write("y,a\n1,x\n", ".csv")
     data.update_settings(filelist=[path], label="label", pipe_command="tr A-Z a-z")
     with pytest.raises(DataError, match="no label"):
         data.load_into_memory()
@@ -109,7 +111,9 @@ def test_a_load_that_is_stuck_in_its_source_can_be_cancelled(box):
         may_go_on.wait()
         yield from ()
 
-    is_stuck, may_go_on, data = threading.Event(), threading.Event(), boxps.BoxPSDataset(box)
+    is_stuck = threading.Event()
+    may_go_on = threading.Event()
+    data = boxps.BoxPSDataset(box)
     data.set_arrow(pa.RecordBatchReader.from_batches(pa.schema({"a": pa.int8()}), batches()))
     data.preload_into_memory()
     is_stuck.wait()

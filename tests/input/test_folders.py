@@ -135,7 +135,9 @@ class Store:
     """An object store that notes its listings, and fails those of some folders."""
 
     def __init__(self, monkeypatch, *keys):
-        self.keys, self.listed, self.failures = keys, [], {}
+        self.keys = keys
+        self.listed = []
+        self.failures = {}
         monkeypatch.setattr(Location, "info", lambda place: self.info(place.path))
         monkeypatch.setattr(Location, "children", lambda place: self.children(place))
 

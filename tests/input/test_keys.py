@@ -23,7 +23,8 @@ def key_of(space, text):
 
 
 def criteo_keys(line):
-    keys, cells = [], [*line.split("\t"), *[""] * 40][1:40]
+    keys = []
+    cells = [*line.split("\t"), *[""] * 40][1:40]
     for name, cell in zip(CRITEO_SLOTS, cells, strict=True):
         value = int(cell.split(".")[0]) if name[0] == "i" and cell.strip() else 0
         keys.append(key_of(name, f"log2:{value.bit_length() - 1}" if value > 2 else cell))

@@ -18,7 +18,8 @@ def test_matches_paddle(box, dataset):
     data.begin_pass()
     for batch, expected in zip(data, recorded["batches"], strict=True):
         for slot in slots:
-            ours, theirs = batch[slot.name], expected[slot.name]
+            ours = batch[slot.name]
+            theirs = expected[slot.name]
             values = np.array(theirs["values"]).astype(slot.dtype)
             if slot.dense:
                 np.testing.assert_array_equal(ours, values.reshape(theirs["shape"]), strict=True)

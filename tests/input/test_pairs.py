@@ -55,7 +55,8 @@ def test_feasign_slot_carries_keys_and_drops_padding(read, write):
 
 
 def test_libsvm_as_scikit_learn_writes_it(read, write):
-    random, text = np.random.default_rng(0), io.BytesIO()
+    random = np.random.default_rng(0)
+    text = io.BytesIO()
     values = random.normal(size=(50, 20)) * (random.random((50, 20)) < 0.1)
     labels = random.choice([-1, 1], 50)
     dump_svmlight_file(values, labels, text, comment="made up", query_id=np.arange(50))
@@ -105,7 +106,8 @@ def lines(write):
 @pytest.mark.parametrize("format", LINES)
 def test_labels_in_any_spelling_and_none_to_predict(report, run, write, lines, tmp_path, format):
     slots = ("--slots", write(FEED)) if format == "multislot" else ()
-    plain, out = lines(format, ["0", "1"] * 50), tmp_path / "run"
+    plain = lines(format, ["0", "1"] * 50)
+    out = tmp_path / "run"
     expected = report(*plain, *slots, "--out", out)["fingerprint"]
     for spelling in (["-1", "+1"], ["0.0", "1.0"], ["false", "TRUE"]):
         assert report(*lines(format, spelling * 50), *slots)["fingerprint"] == expected

@@ -19,9 +19,11 @@ from helpers import keyed
 
 pytestmark = pytest.mark.cpu_only
 
-WORDS, NUMBERS = ["x", None, "", " y ", "x"], [7, None, 0, 100, 7]
+WORDS = ["x", None, "", " y ", "x"]
+NUMBERS = [7, None, 0, 100, 7]
 BAGS = [["x", "y"], None, [], ["y", None], ["z"]]
-AS_WORDS, AS_NUMBERS = ["x", "", "", "y", "x"], ["7", "", "0", "100", "7"]
+AS_WORDS = ["x", "", "", "y", "x"]
+AS_NUMBERS = ["7", "", "0", "100", "7"]
 AS_BAGS = [["x", "y"], [], [], ["y", ""], ["z"]]
 TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 HIDING = pa.array([False, True, False, False, False])
@@ -93,7 +95,8 @@ def test_every_type_of_column_gives_the_keys_of_its_text(read, array, texts, par
 
 @pytest.mark.parametrize("start", [0, 5, 16, 1003])
 def test_columns_of_single_keys_are_right_around_a_bad_row(read, start):
-    random, bad = np.random.default_rng(start), 1500
+    random = np.random.default_rng(start)
+    bad = 1500
     counts = (random.lognormal(1, 3, 3000) * random.choice([1, 1, -1], 3000)).astype(int)
     numbers = pa.array(counts, mask=random.random(3000) < 0.2)
     words = pa.array([f"{n}.0" if at > 2000 else str(n) for at, n in enumerate(counts)])
@@ -114,7 +117,8 @@ def test_dataframes_streams_and_files_give_the_same_records(read, save):
     pl = pytest.importorskip("polars")
     table = clicks(40_000).append_column("bag", pa.array(BAGS * 8000))
     roles = {"label": "click", "dense": ["price"]}
-    expected, frame = read(table, **roles), table.to_pandas()
+    expected = read(table, **roles)
+    frame = table.to_pandas()
     assert expected["user"] == keyed("user", *table["user"].to_pylist())
     assert expected["price"] == table["price"].to_numpy().astype(np.float32)[:, None].tolist()
     for source in (
@@ -127,8 +131,9 @@ def test_dataframes_streams_and_files_give_the_same_records(read, save):
         assert read(source, **roles) == expected
 
 
-def test_a_table_can_be_loaded_again_but_a_stream_says_that_it_is_spent(box):
-    data, table = boxps.BoxPSDataset(box), pa.table({"a": [1, 2]})
+def test_a_table_can_be_loaded_again_but_a_stream_says_that_it_is_consumed(box):
+    data = boxps.BoxPSDataset(box)
+    table = pa.table({"a": [1, 2]})
     for source in (table, table, table.to_reader()):
         data.set_arrow(source)
         data.load_into_memory()
@@ -195,7 +200,8 @@ def test_a_bad_label_names_its_row(read, save):
 
 
 def test_a_later_file_may_neither_lack_a_column_nor_add_one(read, save):
-    first, fewer = save(pa.table({"a": [1], "b": [2]})), save(pa.table({"A": [1]}), ".csv")
+    first = save(pa.table({"a": [1], "b": [2]}))
+    fewer = save(pa.table({"A": [1]}), ".csv")
     with pytest.raises(DataError, match=f"{fewer.name}: there is no column 'b'"):
         read([first, fewer])
     with pytest.raises(DataError, match=r"'b' was not in the first file.*--ignore"):
@@ -260,7 +266,8 @@ def test_page_views_come_from_columns(box):
 
 
 def predictions(trainer, table):
-    data, scores = trainer.dataset(), []
+    data = trainer.dataset()
+    scores = []
     data.set_arrow(table)
     data.set_unlabelled(True)
     trainer.box.set_test_mode(True)
@@ -271,7 +278,8 @@ def predictions(trainer, table):
 
 @pytest.mark.parametrize("model", ["lr", "dnn"])
 def test_weights_move_the_prediction_to_the_weighted_rate(model):
-    labels, trainer = np.random.default_rng(0).integers(0, 2, 30_000), Trainer(model)
+    labels = np.random.default_rng(0).integers(0, 2, 30_000)
+    trainer = Trainer(model)
     data = boxps.BoxPSDataset(trainer.box)
     items = np.arange(30_000) % 2
     data.set_arrow({"label": labels, "item": items, "w": np.where(labels == items, 1.6, 0.4)})
@@ -282,7 +290,8 @@ def test_weights_move_the_prediction_to_the_weighted_rate(model):
 
 @pytest.mark.parametrize("ignored", [[], ["--ignore", "user"]])
 def test_the_auc_per_user_is_scikit_learn_s(report, run, save, tmp_path, ignored):
-    test, out = clicks(seed=1), tmp_path / "run"
+    test = clicks(seed=1)
+    out = tmp_path / "run"
     options = ("--label", "click", "--dense", "price", "--group", "user", "--out", out, *ignored)
     figures = report(save(clicks()), "--test", save(test, ".csv"), *options)
     assert figures["keys"] == (30 if ignored else 80)
@@ -297,9 +306,11 @@ def test_the_auc_per_user_is_scikit_learn_s(report, run, save, tmp_path, ignored
 
 
 def test_a_run_keeps_its_columns_through_resumes_and_other_orders(report, run, save, tmp_path):
-    table, options = clicks(), ["--label", "click", "--dense", "price", "--pass-rows", 500]
+    table = clicks()
+    options = ["--label", "click", "--dense", "price", "--pass-rows", 500]
     expected = report(save(table), *options)["fingerprint"]
-    first, second = save(table[:1000], ".csv"), save(table[1000:].select([3, 2, 1, 0]))
+    first = save(table[:1000], ".csv")
+    second = save(table[1000:].select([3, 2, 1, 0]))
     options += ["--out", tmp_path / "run"]
     report(first, *options)
     assert report(first, second, *options)["fingerprint"] == expected
@@ -312,7 +323,8 @@ def test_a_run_keeps_its_columns_through_resumes_and_other_orders(report, run, s
 
 
 def test_a_column_that_appears_later_stops_a_run_until_it_is_ignored(report, run, save, tmp_path):
-    first, later = clicks(), clicks(seed=1)
+    first = clicks()
+    later = clicks(seed=1)
     options = ("--label", "click", "--dense", "price", "--pass-rows", 3000)
     expected = report(save(first), save(later), *options)["fingerprint"]
     command = (save(first), save(later.add_column(0, "new", later["item"])), *options)
@@ -324,7 +336,8 @@ def test_a_column_that_appears_later_stops_a_run_until_it_is_ignored(report, run
 
 
 def test_a_second_dataset_takes_the_first_one_s_columns(box):
-    first, second = boxps.BoxPSDataset(box), boxps.BoxPSDataset(box)
+    first = boxps.BoxPSDataset(box)
+    second = boxps.BoxPSDataset(box)
     first.set_arrow({"y": [1], "a": ["x"], "b": [0.5]})
     first.set_columns(label="y", dense=["b"])
     second.set_arrow({"b": [1.5], "a": ["x"], "y": [True]})

@@ -43,10 +43,8 @@ def test_every_sample_has_its_records(read, real_data, name):
 def test_the_same_records_give_one_model_in_every_format(report, write, real_data, tmp_path):
     folder = real_data / "criteo"
     text = b"".join((folder / "criteo_merged.tsv").read_bytes().splitlines(True)[:1999])
-    kaggle, floats = (
-        folder / "variants/kaggle_train.tiny.csv",
-        folder / "variants/pandas_floats_crlf.csv",
-    )
+    kaggle = folder / "variants/kaggle_train.tiny.csv"
+    floats = folder / "variants/pandas_floats_crlf.csv"
     parquet = tmp_path / "criteo.parquet"
     pd.read_csv(floats, dtype={f"C{n}": str for n in range(1, 27)}).to_parquet(parquet)
     plain = [write(text), write(gzip.compress(text)), write(pa.compress(text, "zstd", True))]

@@ -18,7 +18,7 @@ KEYS = np.arange(1, ROWS + 1)
 
 
 class Frame:
-    """Of a library that the package does not know."""
+    """A table from a library that the package does not know."""
 
     def __init__(self, keys):
         self._table = pa.table({"a": keys})
@@ -61,9 +61,10 @@ def keys_of(data):
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_preload_has_the_values_of_its_start(box, hook, view):
-    keys, is_refilled = KEYS.copy(), threading.Event()
+    keys = KEYS.copy()
+    is_refilled = threading.Event()
     data = dataset_of(box, VIEWS[view](keys))
-    # Holds the load back, so that most of its rows are still unread.
+    # Delays the load, so that most of its rows are still unread.
     data.update_settings(thread_num=1)
     data.set_hook("records_loaded", hook(lambda records: is_refilled.wait() and records))
     data.preload_into_memory()
@@ -76,7 +77,8 @@ def test_a_preload_has_the_values_of_its_start(box, hook, view):
 
 @pytest.mark.parametrize("view", ["dict", "pandas", "polars"])
 def test_passes_have_the_values_of_their_start(box, view):
-    keys, seen = np.tile(KEYS, 20), []
+    keys = np.tile(KEYS, 20)
+    seen = []
     data = dataset_of(box, VIEWS[view](keys))
     for _ in data.passes(ROWS):
         keys[:] = 7

@@ -14,7 +14,7 @@ _MAX_BYTES = 4 << 20
 _MAX_DIMENSIONS = 32
 _SHOWN_CHARACTERS = 100
 _DTYPES = {"uint64": "uint64", "float": "float32"}
-# The part of Paddle's DataFeedDesc that says what a line holds. Text needs no true field numbers.
+# The part of Paddle's DataFeedDesc that describes a line. The text format ignores field numbers.
 _MESSAGES = """
 name: "feed.proto"
 message_type { name: "Feed" field { name: "multi_slot_desc" number: 1 type_name: "Slots" } }
@@ -48,7 +48,7 @@ def read_feed_description(path: str | os.PathLike[str]) -> list[Slot]:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
         text = b"\n".join(content.splitlines()).decode("utf-8-sig")
         feed = message_class(_MESSAGES, "Feed")()
-        # The parser is slow, and would pass over all of some other file.
+        # The parser is slow, and would skip every field of an unrelated file.
         if "multi_slot_desc" in text:
             text_format.Parse(text, feed, allow_unknown_field=True)
         if not (slots := feed.multi_slot_desc.slots):
@@ -59,7 +59,7 @@ def read_feed_description(path: str | os.PathLike[str]) -> list[Slot]:
         cause = "it is nested too deeply"
     except (text_format.ParseError, ValueError) as error:
         cause = str(error)
-    # Protobuf quotes the whole line, between its number and the fault.
+    # Protobuf quotes the whole line, between its number and the error.
     if len(cause) > 2 * _SHOWN_CHARACTERS:
         cause = f"{cause[:_SHOWN_CHARACTERS]}...{cause[-_SHOWN_CHARACTERS:]}"
     raise ValueError(f"{path} is not a feed description: {cause}")

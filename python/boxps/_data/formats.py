@@ -1,4 +1,4 @@
-"""The formats' names, and what a file's extension says of it."""
+"""The names of the input formats, and how a file's extension selects one."""
 
 from collections.abc import Iterable
 
@@ -36,7 +36,7 @@ def of_file(file: Location) -> str | None:
 
 
 def has_extension(name: str) -> bool:
-    """Whether it ends as a file of records does."""
+    """Whether the name ends with the extension of a data file."""
     return name.lower().rpartition(".")[2] in (*_EXTENSIONS, *_COMPRESSIONS, "txt")
 
 

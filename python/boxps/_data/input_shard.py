@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class InputShard(NamedTuple):
-    """Which sections of a shared file are this rank's. The core counts the same way."""
+    """This rank's part of a shared input. Sections go round-robin, as in `src/input/sharding`."""
 
     rank: int = 0
     ranks: int = 1

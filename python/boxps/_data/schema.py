@@ -23,7 +23,7 @@ _LABELS = {
     "multislot": ("label", "click"),
 }
 _PADDLE_DENSE = "dense_feature"
-_UNFIT_ROLES = {
+_UNSUPPORTED_ROLES = {
     "criteo": ("page_view", "weight", "dense", "bucketed", "keys", "split"),
     "multislot": ("page_view", "bucketed", "split"),
     **dict.fromkeys(formats.PAIRS, ("page_view",)),
@@ -36,18 +36,20 @@ class Header:
 
     origin: str
     names: list[str]
-    # A column's first value that is not empty, or for a format of pairs a list as long.
+    # A column's first non-empty value. For a format of pairs, a list of the slot's length.
     sample: Callable[[str], object] = lambda name: None
-    # What else may explain that a column is missing.
+    # Advice to add to the error for a missing column.
     hint: Callable[[str], str] = lambda name: ""
 
-    def lacks(self, name: str, role: str = "column") -> DataError:
+    def missing_column(self, name: str, role: str = "column") -> DataError:
         hint = self.hint(name) or ("name the label with --label" if role == "label" else "")
-        message = f"{self.origin}: there is no {role} {name!r} among {_listed(self.names)}"
+        message = f"{self.origin}: there is no {role} {name!r} among {_format_names(self.names)}"
         return DataError(f"{message}; {hint}" if hint else message, self.origin, slot=name)
 
 
 class Source(Protocol):
+    """What `resolve` needs to know of a dataset's files or Arrow data."""
+
     is_set: bool
 
     def format(self) -> str | None: ...
@@ -56,6 +58,7 @@ class Source(Protocol):
 
 
 def fold(name: str) -> str:
+    """Column names are compared without case and surrounding whitespace."""
     return name.strip().casefold()
 
 
@@ -64,9 +67,9 @@ def is_among(name: str, patterns: Iterable[str]) -> bool:
 
 
 def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> ReadSettings:
-    """`known` is how the wrapper's model has been reading its records."""
+    """Completes a dataset's own settings. `known` are those that the model was trained with."""
     settings = replace(own, format=own.format or _format(own, source, known))
-    for role in _UNFIT_ROLES.get(str(settings.format), ()):
+    for role in _UNSUPPORTED_ROLES.get(str(settings.format), ()):
         if getattr(settings, role):
             raise ValueError(f"the {settings.format} format has no {role} columns")
     if (settings.rank or settings.cmatch) and not settings.page_view:
@@ -75,7 +78,7 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
         settings = _with_roles(
             settings, Header("the slots", [slot.name for slot in settings.slots])
         )
-    elif known is not None and _agrees(settings, known):
+    elif known is not None and _is_compatible(settings, known):
         settings = _adopt(settings, known)
     elif settings.format == "criteo":
         slots = [Slot(*slot[:3]) for slot in ReadSettings("criteo").used_slots()]
@@ -85,11 +88,11 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
         raise StateError("the dataset has no slots; call set_use_var() first, or pass --slots")
     else:
         settings = _infer(settings, source.header(settings))
-    return _without_answers(settings, source) if settings.unlabelled else settings
+    return _without_targets(settings, source) if settings.unlabelled else settings
 
 
 def doubts(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> list[str]:
-    """What a load has accepted, though it is probably a mistake."""
+    """Warnings about what a load has accepted, though it is probably a mistake."""
     found = [
         f"there is no column {pattern!r} to ignore"
         for pattern in settings.ignore
@@ -107,16 +110,16 @@ def doubts(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> li
 
 def describe_roles(settings: ReadSettings) -> str:
     """The columns that a model learns from, in one line."""
-    answers = (settings.label, settings.weight)
-    features = [slot for slot in settings.slots if slot.used and slot.name not in answers]
+    targets = (settings.label, settings.weight)
+    features = [slot for slot in settings.slots if slot.used and slot.name not in targets]
     roles = {
         "categories": [slot.name for slot in features if slot.dtype == "uint64" and not slot.dense],
         "dense": [slot.name for slot in features if slot.dtype == "float32"],
     }
-    return "; ".join(f"{role}: {_listed(names) or 'none'}" for role, names in roles.items())
+    return "; ".join(f"{role}: {_format_names(names) or 'none'}" for role, names in roles.items())
 
 
-def _listed(names: list[str]) -> str:
+def _format_names(names: list[str]) -> str:
     more = f" and {len(names) - _SHOWN_NAMES} more" * (len(names) > _SHOWN_NAMES)
     return ", ".join(repr(name[:40]) for name in names[:_SHOWN_NAMES]) + more
 
@@ -136,8 +139,8 @@ def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> st
     return format
 
 
-def _agrees(own: ReadSettings, known: ReadSettings) -> bool:
-    """Whether the model's slots are what these settings ask for, in whatever order they come."""
+def _is_compatible(own: ReadSettings, known: ReadSettings) -> bool:
+    """Whether the model's slots satisfy these settings, whatever the order of the columns."""
     roles = [role for role in ROLES if role != "ignore"]
     features = [slot.name for slot in known.slots if slot.used]
     return (
@@ -150,7 +153,7 @@ def _agrees(own: ReadSettings, known: ReadSettings) -> bool:
 
 
 def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
-    """Columns that have appeared since may be ignored too."""
+    """Takes the model's slots and roles. Columns that are new since then may be ignored too."""
     names = {fold(slot.name) for slot in known.slots}
     new = {fold(name): name for name in own.ignore if fold(name) not in names}
     unused = [Slot(name, used=False) for name in new.values() if not has_wildcard(name)]
@@ -205,11 +208,11 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
 
     def find(name: str | None, role: str) -> str | None:
         if name is not None and fold(name) not in names:
-            raise header.lacks(name, role)
+            raise header.missing_column(name, role)
         return name and names[fold(name)]
 
     label = settings.label
-    # Slots that a Paddle script declares mean only what its own model makes of them.
+    # A Paddle script's model decides what its slots mean, so no label is guessed for MultiSlot.
     if label is None and (settings.needs_label or settings.format != "multislot"):
         usual = [name for name in _LABELS.get(str(settings.format), ("label",)) if name in names]
         label = usual[0] if usual else "label" if settings.needs_label else None
@@ -224,7 +227,7 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
     for role in ("dense", "bucketed", "keys", "categories", "split"):
         for pattern in getattr(settings, role):
             if not any(is_among(name, [pattern]) for name in names):
-                raise header.lacks(pattern, f"--{role} column")
+                raise header.missing_column(pattern, f"--{role} column")
     weights = {slot.weight for slot in settings.slots}
     slots = [s if s.name in weights else _with_role(s, settings, header) for s in settings.slots]
     if settings.weight is not None and settings.weight == settings.label:
@@ -264,23 +267,25 @@ def _width(sample: object, slot: Slot) -> int:
     return max(len(sample), 1) if isinstance(sample, list) else 1
 
 
-def _without_answers(settings: ReadSettings, source: Source) -> ReadSettings:
-    """Leaves out what only training and metrics need, whether or not the files have it."""
+def _without_targets(settings: ReadSettings, source: Source) -> ReadSettings:
+    """Drops the label, weight and group, which scoring does not need and the files may lack."""
     groups = [slot.name for slot in settings.slots if slot.name == settings.group and slot.dense]
-    answers = [name for name in (settings.label, settings.weight, *groups) if name]
-    slots = [replace(slot, used=False) if slot.name in answers else slot for slot in settings.slots]
+    targets = [name for name in (settings.label, settings.weight, *groups) if name]
+    slots = [replace(slot, used=False) if slot.name in targets else slot for slot in settings.slots]
     if settings.format == "multislot":
         prefix = settings.parse_ins_id + settings.parse_content + settings.parse_logkey
         absent = prefix + len(slots) - _count_slots(source.first_line(settings))
-        if absent in (1, len(answers)):
-            slots = [slot for slot in slots if slot.name not in answers[:absent]]
+        if absent in (1, len(targets)):
+            slots = [slot for slot in slots if slot.name not in targets[:absent]]
     return replace(
         settings, slots=slots, unread_label=settings.label, label=None, weight=None, group=None
     )
 
 
 def _count_slots(line: bytes) -> int:
-    words, at, count = line.split(), 0, 0
+    words = line.split()
+    at = 0
+    count = 0
     while at < len(words) and words[at].isdigit() and len(words[at]) < 10:
         at, count = at + 1 + int(words[at]), count + 1
     return count if at == len(words) else 0

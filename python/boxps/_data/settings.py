@@ -12,13 +12,13 @@ ROLES = (*NAMED_ROLES, *LISTED_ROLES, "split")
 TEXT_OPTIONS = ("delimiter", "quotes", "skip_rows", "decimal_comma", "encoding")
 MAX_BAD_SHARE = 0.1
 
-# The whole files that have been read, the records of the next, and the digest of those.
+# A resume position: the files read to their end, the records read of the next, and their digest.
 Bookmark = tuple[int, int, int]
 
-# How a load is run: within one call, or beside the user's code as one pass or as many.
+# How a load runs: in one blocking call, or in the background as one pass or as a series of them.
 LoadMode = Literal["awaited", "preload", "passes"]
 
-# A model must not run a command. The rest is about one run, or one file's way of writing records.
+# Loading a model must not run a command. The others belong to one run or to one file's dialect.
 _NOT_STORED = {
     *("pipe_command", "skip_bad_lines", "max_bad_share", "threads"),
     *("delimiter", "skip_rows", "decimal_comma", "encoding"),
@@ -27,7 +27,7 @@ _NOT_STORED = {
 
 
 class UsedSlot(NamedTuple):
-    """A slot as records have it. Besides a `Slot`'s types, `dtype` may be `"text"`."""
+    """A slot of the parsed records. Besides a `Slot`'s types, `dtype` may be `"text"`."""
 
     name: str
     dtype: str
@@ -37,7 +37,7 @@ class UsedSlot(NamedTuple):
 
 @dataclass
 class ReadSettings:
-    """A dataset's settings; and once `schema.resolve` has completed them, the core's."""
+    """A dataset's settings. `schema.resolve` completes them, and the core reads them by name."""
 
     format: str | None = None
     slots: list[Slot] = field(default_factory=list)
@@ -68,14 +68,14 @@ class ReadSettings:
     parse_content: bool = False
     parse_logkey: bool = False
     unlabelled: bool = False
-    # What `label` was, if that is why it is unset.
+    # The label's name, if `unlabelled` has cleared `label`.
     unread_label: str | None = None
     skip_bad_lines: bool = False
     max_bad_share: float = MAX_BAD_SHARE
     threads: int | None = None
     pipe_command: str | None = field(default=None, repr=False)
 
-    # From the trainer, and from the wrapper.
+    # Set by the trainer and the wrapper, not by the user.
     needs_label: bool = False
     is_scoring: bool = False
     omitted: list[str] = field(default_factory=list)
@@ -83,7 +83,7 @@ class ReadSettings:
 
     @property
     def has_all_slots(self) -> bool:
-        """Whether a new column is an error. In training, it would be lost in silence."""
+        """Whether a new column is an error. Otherwise training would silently ignore it."""
         return self.is_inferred and not (self.categories or self.is_scoring or self.unlabelled)
 
     def used_slots(self) -> list[UsedSlot]:
@@ -93,6 +93,7 @@ class ReadSettings:
         return asdict(self)
 
     def lasting(self) -> dict[str, Any]:
+        """The fields that are stored with a model."""
         return {name: value for name, value in self.fields().items() if name not in _NOT_STORED}
 
     def stored(self) -> dict[str, Any]:

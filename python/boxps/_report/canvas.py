@@ -1,4 +1,4 @@
-"""The look that all charts share, and their way into SVG."""
+"""The style that all charts share, and their rendering to SVG."""
 
 import io
 import warnings
@@ -59,7 +59,7 @@ def svg(title: str, draw: Callable[[Axes], object]) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def say(axes: Axes, text: str) -> None:
-    """In place of a chart that has nothing to show."""
+def show_message(axes: Axes, text: str) -> None:
+    """Shows a message in place of a chart that has no data."""
     axes.set_axis_off()
     axes.text(0.45, 0.5, text, transform=axes.transAxes, ha="center", color=GREY)

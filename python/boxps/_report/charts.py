@@ -12,16 +12,16 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from matplotlib.transforms import Bbox
 
 from boxps._report import history, wording
-from boxps._report.canvas import BLUE, GREEN, GREY, INK, ORANGE, say
+from boxps._report.canvas import BLUE, GREEN, GREY, INK, ORANGE, show_message
 from boxps._report.history import Floats, History, column, mean, total
 from boxps.trainer._figures import Line
 
-# More passes than this are pooled, so that neither the ink nor the page grows with the run.
-MOST_POINTS = 200
+# More passes than this are averaged in groups, so that the page does not grow with the run.
+MAX_POINTS = 200
 
-_MOST_MARKERS = 40
-_MOST_NAMES = 12
-_LONGEST_NAME = 18
+_MAX_MARKERS = 40
+_MAX_NAMES = 12
+_MAX_NAME_LENGTH = 18
 _NAME_PLACES = (
     ((5, 0), "left", "center"),
     ((-5, 0), "right", "center"),
@@ -34,12 +34,12 @@ _STAGES = (
     ("save", "save_seconds", GREEN),
 )
 
-_Figure = Callable[[Sequence[Line]], float]
+_Metric = Callable[[Sequence[Line]], float]
 
 
 def auc(run: History, axes: Axes) -> None:
     if np.isnan(column(run.passes + run.tests, "auc")).all():
-        say(axes, "No pass had both labels, so there is no AUC.")
+        show_message(axes, "No pass had both labels, so there is no AUC.")
         return
     _by_pass(run, axes, partial(mean, name="auc"), "training", BLUE, spread="auc")
     _by_pass(run, axes, partial(mean, name="wuauc"), "per user", GREEN)
@@ -71,7 +71,7 @@ def calibration(run: History, axes: Axes) -> None:
             axes.errorbar(*points, fmt="o-", color=color, ecolor=(color, 0.3), label=label)
             rates += [*predicted[shown], *actual[shown]]
     if not rates:
-        say(axes, "These records had no clicks.")
+        show_message(axes, "These records had no clicks.")
         return
     ends = min(rates) / 1.3, min(max(rates) * 1.3, 1.05)
     axes.plot(ends, ends, color=GREY, linewidth=1, zorder=1)
@@ -86,20 +86,22 @@ def calibration(run: History, axes: Axes) -> None:
 
 
 def keys(run: History, axes: Axes) -> None:
-    places, ends = _periods(run, axes), _ends(run)
-    every = column(ends, "keys")
-    _line(axes, places, every, "all keys", BLUE)
+    xs = _periods(run, axes)
+    ends = _ends(run)
+    all_keys = column(ends, "keys")
+    _line(axes, xs, all_keys, "all keys", BLUE)
     for name, label, color in (("vectors", "with a vector", GREEN), ("ssd_keys", "on SSD", ORANGE)):
-        if np.nansum(part := column(ends, name)) and not np.array_equal(part, every):
-            _line(axes, places, part, label, color)
+        if np.nansum(part := column(ends, name)) and not np.array_equal(part, all_keys):
+            _line(axes, xs, part, label, color)
     _from_zero(axes, wording.short)
 
 
 def memory(run: History, axes: Axes) -> None:
-    places, ends = _periods(run, axes), _ends(run)
-    _line(axes, places, column(ends, "ram_bytes"), "in RAM", BLUE)
+    xs = _periods(run, axes)
+    ends = _ends(run)
+    _line(axes, xs, column(ends, "ram_bytes"), "in RAM", BLUE)
     if total(ends, "ssd_bytes"):
-        _line(axes, places, column(ends, "ssd_bytes"), "on SSD", ORANGE)
+        _line(axes, xs, column(ends, "ssd_bytes"), "on SSD", ORANGE)
     _from_zero(axes, wording.size)
     # Round numbers of MiB, and not of bytes.
     unit = 1024 ** int(math.log(max(axes.get_ylim()[1], 1), 1024))
@@ -107,20 +109,20 @@ def memory(run: History, axes: Axes) -> None:
 
 
 def turnover(run: History, axes: Axes) -> None:
-    places = _periods(run, axes)
-    _line(axes, places, _per_period(run, "new_keys"), "new keys", BLUE)
-    _line(axes, places, column(_ends(run), "removed_keys"), "removed by the shrink", ORANGE)
+    xs = _periods(run, axes)
+    _line(axes, xs, _per_period(run, "new_keys"), "new keys", BLUE)
+    _line(axes, xs, column(_ends(run), "removed_keys"), "removed by the shrink", ORANGE)
     _from_zero(axes, wording.short)
 
 
 def click_rate(run: History, axes: Axes) -> None:
-    rates = np.array([history.click_rate(lines) for lines in _groups(run)])
+    rates = np.array([history.click_rate(lines) for lines in _passes_by_period(run)])
     _line(axes, _periods(run, axes), rates, "actual click rate", BLUE)
     _from_zero(axes, wording.percent)
 
 
 def time_by_pass(run: History, axes: Axes) -> None:
-    groups = _pools(run)
+    groups = _pass_groups(run)
     edges = [lines[0]["pass"] - 0.5 for lines in groups] + [run.passes[-1]["pass"] + 0.5]
     below = np.zeros(len(groups))
     for label, name, color in _STAGES:
@@ -135,8 +137,8 @@ def time_by_stage(run: History, axes: Axes) -> None:
     stages = [(label, total(run.passes, name), color) for label, name, color in _STAGES]
     if finished := [day.end for day in run.days if day.is_finished]:
         stages.append(("day end", total(finished, "save_seconds"), INK))
-    whole = sum(seconds for _, seconds, _ in stages)
-    notes = [wording.percent(round(history.ratio(stage[1], whole), 3)) for stage in stages]
+    total_seconds = sum(seconds for _, seconds, _ in stages)
+    notes = [wording.percent(round(history.ratio(stage[1], total_seconds), 3)) for stage in stages]
     for label in ("parse", "feed"):
         stages.append((label, total(run.passes, f"{label}_seconds"), "#c5ccd6"))
         notes.append("in the background")
@@ -154,7 +156,7 @@ def time_by_stage(run: History, axes: Axes) -> None:
 def importance(slots: Sequence[Line], axes: Axes) -> None:
     """The slots come with the most important first."""
     if not (slots := [slot for slot in slots if history.number(slot, "bytes") > 0]):
-        say(axes, "No slot has any keys.")
+        show_message(axes, "No slot has any keys.")
         return
     sizes, losses, errors = (column(slots, name) for name in ("bytes", "auc_loss", "error"))
     matters = losses > 2 * errors
@@ -169,8 +171,9 @@ def importance(slots: Sequence[Line], axes: Axes) -> None:
     _label(axes.xaxis, wording.size)
     axes.set_ymargin(0.1)
     # The best slots are named, and the largest, since those are what one might drop.
-    best, largest = range(len(slots)), np.argsort(-sizes).tolist()
-    order = list(dict.fromkeys([*best[: _MOST_NAMES - 4], *largest]))[:_MOST_NAMES]
+    best = range(len(slots))
+    largest = np.argsort(-sizes).tolist()
+    order = list(dict.fromkeys([*best[: _MAX_NAMES - 4], *largest]))[:_MAX_NAMES]
     _name_points(axes, np.stack([sizes, losses], 1), {n: slots[n].get("name") for n in order})
 
 
@@ -180,7 +183,7 @@ def _name_points(axes: Axes, points: Floats, names: dict[int, object]) -> None:
     taken = [Bbox([point - 2, point + 2]) for point in axes.transData.transform(points)]
     for index, name in names.items():
         text = wording.name(name)
-        text = text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 1]}…"
+        text = text if len(text) <= _MAX_NAME_LENGTH else f"{text[: _MAX_NAME_LENGTH - 1]}…"
         for offset, side, level in _NAME_PLACES:
             place: dict[str, Any] = {"textcoords": "offset points", "ha": side, "va": level}
             label = axes.annotate(text, tuple(points[index]), offset, fontsize=9, **place)
@@ -191,41 +194,42 @@ def _name_points(axes: Axes, points: Floats, names: dict[int, object]) -> None:
             label.remove()
 
 
-def _pools(run: History) -> list[Sequence[Line]]:
-    return history.pools(run.passes, MOST_POINTS)
+def _pass_groups(run: History) -> list[Sequence[Line]]:
+    return history.grouped(run.passes, MAX_POINTS)
 
 
 def _by_pass(
-    run: History, axes: Axes, figure: _Figure, label: str, color: str, spread: str | None = None
+    run: History, axes: Axes, metric: _Metric, label: str, color: str, spread: str | None = None
 ) -> None:
-    """Where passes are pooled, a band shows the range of their field `spread`."""
-    groups = _pools(run)
-    places = np.array([column(lines, "pass").mean() for lines in groups])
-    _line(axes, places, np.array([figure(lines) for lines in groups]), label, color)
+    """Plots a metric by pass. If passes are grouped, a band shows the range of `spread`."""
+    groups = _pass_groups(run)
+    xs = np.array([column(lines, "pass").mean() for lines in groups])
+    _line(axes, xs, np.array([metric(lines) for lines in groups]), label, color)
     if spread and len(groups) < len(run.passes):
         values = [column(lines, spread) for lines in groups]
         low, high = ([edge.reduce(each) for each in values] for edge in (np.fmin, np.fmax))
-        axes.fill_between(places, low, high, color=color, alpha=0.18, linewidth=0)
+        axes.fill_between(xs, low, high, color=color, alpha=0.18, linewidth=0)
     _pass_axis(run, axes)
 
 
 def _tests(run: History, axes: Axes, name: str) -> None:
     if not np.isnan(values := column(run.tests, name)).all():
-        places, look = column(run.tests, "pass"), "D" if len(values) <= _MOST_MARKERS else "-"
-        axes.plot(places, values, look, color=ORANGE, ms=6, lw=0.9, zorder=1.95, label="test")
+        xs = column(run.tests, "pass")
+        style = "D" if len(values) <= _MAX_MARKERS else "-"
+        axes.plot(xs, values, style, color=ORANGE, ms=6, lw=0.9, zorder=1.95, label="test")
 
 
-def _line(axes: Axes, places: Floats, values: Floats, label: str, color: str) -> None:
+def _line(axes: Axes, xs: Floats, values: Floats, label: str, color: str) -> None:
     if not (known := ~np.isnan(values)).any():
         return
     # A value between two gaps has no line, and would not show.
     around = np.pad(known, 1)
-    marked = known if len(values) <= _MOST_MARKERS else known & ~around[:-2] & ~around[2:]
-    look: dict[str, Any] = {
+    marked = known if len(values) <= _MAX_MARKERS else known & ~around[:-2] & ~around[2:]
+    style: dict[str, Any] = {
         "ms": 7 if len(values) == 1 else 3.5,
         "zorder": 1.9 if color == GREY else 2,
     }
-    axes.plot(places, values, "o-", markevery=marked, color=color, label=label, **look)
+    axes.plot(xs, values, "o-", markevery=marked, color=color, label=label, **style)
 
 
 def _pass_axis(run: History, axes: Axes) -> None:
@@ -236,24 +240,24 @@ def _pass_axis(run: History, axes: Axes) -> None:
     _label(axes.xaxis, wording.count)
 
 
-def _groups(run: History) -> list[Sequence[Line]]:
-    """The passes of each period: a day, or without days a pool of passes."""
-    return [day.passes for day in run.days] or _pools(run)
+def _passes_by_period(run: History) -> list[Sequence[Line]]:
+    """The passes of each period: a day, or without days a group of passes."""
+    return [day.passes for day in run.days] or _pass_groups(run)
 
 
 def _ends(run: History) -> list[Line]:
-    return [day.end for day in run.days] or [lines[-1] for lines in _pools(run)]
+    return [day.end for day in run.days] or [lines[-1] for lines in _pass_groups(run)]
 
 
 def _per_period(run: History, name: str) -> Floats:
-    """The sum of each day, or the mean of each pool's passes."""
+    """The sum of each day, or the mean of each group's passes."""
     return np.array(
-        [total(lines, name) / (1 if run.days else len(lines)) for lines in _groups(run)]
+        [total(lines, name) / (1 if run.days else len(lines)) for lines in _passes_by_period(run)]
     )
 
 
 def _periods(run: History, axes: Axes) -> Floats:
-    """Sets up the x axis, and returns each period's place on it."""
+    """Sets up the x axis, and returns each period's x coordinate."""
     if not run.days:
         _pass_axis(run, axes)
         return column(_ends(run), "pass")
@@ -268,11 +272,11 @@ def _periods(run: History, axes: Axes) -> Floats:
     return np.arange(count, dtype=np.float64)
 
 
-def _from_zero(axes: Axes, words: Callable[[float], str]) -> None:
+def _from_zero(axes: Axes, formatter: Callable[[float], str]) -> None:
     axes.set_ylim(0, 1.08 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    _label(axes.yaxis, words)
+    _label(axes.yaxis, formatter)
 
 
-def _label(axis: Axis, words: Callable[[float], str]) -> None:
-    axis.set_major_formatter(FuncFormatter(lambda value, _: words(value)))
+def _label(axis: Axis, formatter: Callable[[float], str]) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda value, _: formatter(value)))

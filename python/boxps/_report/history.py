@@ -1,4 +1,4 @@
-"""Reads a run's figures, and pools those of many passes."""
+"""Reads a run's metrics, and aggregates them over passes."""
 
 import math
 import warnings
@@ -22,11 +22,11 @@ from boxps.trainer._figures import Line
 Floats: TypeAlias = NDArray[np.float64]
 
 # A point of the calibration curve has this many predicted clicks, and so is known to about 20%.
-_LEAST_CLICKS = 25
+_MIN_CLICKS = 25
 
 
 def number(line: Line, name: str) -> float:
-    """NaN for a figure that is undefined, or that the line's writer did not keep."""
+    """A metric of one line, or NaN if it is undefined or was not recorded."""
     value = line.get(name)
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
 
@@ -39,12 +39,12 @@ def total(lines: Sequence[Line], name: str) -> float:
     return float(np.nansum(column(lines, name)))
 
 
-def ratio(above: float, below: float) -> float:
-    return above / below if below else math.nan
+def ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else math.nan
 
 
 def mean(lines: Sequence[Line], name: str) -> float:
-    """Weighted by the records scored, over the lines that have the figure."""
+    """The mean over the lines that have the metric, weighted by the records scored."""
     values = column(lines, name)
     records = column(lines, "records") - np.nan_to_num(column(lines, "skipped_records"))
     return ratio(float(np.nansum(values * records)), float(np.nansum(records[~np.isnan(values)])))
@@ -55,7 +55,7 @@ def click_rate(lines: Sequence[Line]) -> float:
 
 
 def constant_log_loss(lines: Sequence[Line]) -> float:
-    """That of a model which always predicts these records' click rate."""
+    """The log loss of a model that always predicts these records' click rate."""
     rate = click_rate(lines)
     return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else math.nan
 
@@ -66,7 +66,7 @@ def copc(lines: Sequence[Line]) -> float:
 
 
 class Curve(NamedTuple):
-    """Click rates of records with like predictions, and one standard error of the actual one."""
+    """A calibration curve: predicted and actual click rates, and the latter's standard error."""
 
     predicted: Floats
     actual: Floats
@@ -74,14 +74,14 @@ class Curve(NamedTuple):
 
 
 def calibration(lines: Sequence[Line]) -> Curve:
-    """Neighbouring bins are joined until they say something."""
+    """Merges adjacent bins until each has enough predicted clicks to be meaningful."""
     points: list[Floats] = []
     for sums in _bins(lines):
-        if points and points[-1][2] < _LEAST_CLICKS:
+        if points and points[-1][2] < _MIN_CLICKS:
             points[-1] += sums
         else:
             points.append(sums)
-    if len(points) > 1 and points[-1][2] < _LEAST_CLICKS:
+    if len(points) > 1 and points[-1][2] < _MIN_CLICKS:
         points[-2:] = [points[-2] + points[-1]]
     records, clicks, predicted = np.array(points).reshape(-1, 3).T
     actual = clicks / records
@@ -95,15 +95,15 @@ def _bins(lines: Sequence[Line]) -> Floats:
         rows = np.array(stored, np.float64).reshape(len(stored), 4)
     except (KeyError, TypeError, ValueError):
         raise DataError("in the run's figures, a 'calibration' is not a list of bins") from None
-    numbers, places = np.unique(rows[:, 0], return_inverse=True)
+    numbers, bin_of_row = np.unique(rows[:, 0], return_inverse=True)
     sums = np.zeros((len(numbers), 3))
-    np.add.at(sums, places, rows[:, 1:])
+    np.add.at(sums, bin_of_row, rows[:, 1:])
     return sums[sums[:, 0] > 0]
 
 
 @dataclass(frozen=True)
 class Day:
-    """`end` has the table's size at its end, or so far."""
+    """One day of a run. `end` has the table's size at the day's end, or so far."""
 
     date: str
     passes: list[Line]
@@ -131,9 +131,9 @@ class History:
         return self.passes[-count:]
 
 
-def pools(lines: Sequence[Line], most: int) -> list[Sequence[Line]]:
-    """Neighbours in groups of one size, but for the last."""
-    size = max(1, math.ceil(len(lines) / most))
+def grouped(lines: Sequence[Line], max_groups: int) -> list[Sequence[Line]]:
+    """Splits the lines into at most `max_groups` groups, all of one size but for the last."""
+    size = max(1, math.ceil(len(lines) / max_groups))
     return [lines[start : start + size] for start in range(0, len(lines), size)]
 
 
@@ -173,6 +173,6 @@ def _settings(folder: Location) -> dict[str, Any]:
         latest = _saving.Commit(_saving.for_reading(folder).commit(None))
         return dict(run_notes(latest).get("settings", {}))
     except CheckpointError as error:
-        # The figures may well tell what went wrong.
+        # The metrics may still show what went wrong.
         warnings.warn(f"the run's settings are left out: {error}", DataWarning, stacklevel=2)
         return {}

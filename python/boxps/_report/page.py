@@ -76,11 +76,13 @@ def _summary(run: History) -> str:
             ("Clicks / predicted", figure(history.copc(lines), ".3f"), source),
         ]
     if run.passes:
-        end, rate = run.days[-1].end if run.days else run.passes[-1], history.click_rate(run.passes)
+        end = run.days[-1].end if run.days else run.passes[-1]
+        rate = history.click_rate(run.passes)
         memory = f"{wording.size(number(end, 'ram_bytes'))} of RAM"
         if on_disk := total([end], "ssd_bytes"):
             memory += f", {wording.size(on_disk)} of SSD"
-        records, clicked = total(run.passes, "records"), f"{wording.percent(rate)} clicked"
+        records = total(run.passes, "records")
+        clicked = f"{wording.percent(rate)} clicked"
         if skipped := total(run.passes, "skipped_lines"):
             clicked += f"; {count(skipped)} bad line(s) skipped"
         if batches := total(run.passes, "skipped_batches"):
@@ -105,7 +107,7 @@ def _summary(run: History) -> str:
 
 def _quality(run: History) -> str:
     note = "Each batch is scored before it is learned, so all figures are on unseen records."
-    if (size := len(history.pools(run.passes, charts.MOST_POINTS)[0])) > 1:
+    if (size := len(history.grouped(run.passes, charts.MAX_POINTS)[0])) > 1:
         note += f" A point is the mean of {size:,} passes, and the band is their range."
     if len(run.passes) == 1:
         note += " There is only one pass; a smaller --pass-rows gives more points."
@@ -183,7 +185,8 @@ def _importance(run: History) -> str:
     if run.importance is None:
         note = "Not computed. Run boxps importance on this folder, and then boxps report again."
         return _section("Slot importance", note)
-    stored, slots = run.importance, run.importance["slots"]
+    stored = run.importance
+    slots = run.importance["slots"]
     note = f"The AUC lost when a slot is shuffled, on {count(number(stored, 'records'))} records"
     note += f" of {_files(stored)}"
     if not math.isnan(after := number(stored, "pass")):
@@ -191,7 +194,7 @@ def _importance(run: History) -> str:
     note += (
         f". Unshuffled, the AUC is {figure(number(slots[0], 'baseline_auc'))}." if slots else "."
     )
-    whole = total(slots, "bytes")
+    total_bytes = total(slots, "bytes")
     rows = [
         (
             slot.get("name"),
@@ -199,7 +202,7 @@ def _importance(run: History) -> str:
             figure(number(slot, "error")),
             count(number(slot, "keys")),
             wording.size(number(slot, "bytes")),
-            figure(history.ratio(number(slot, "bytes"), whole), ".1%"),
+            figure(history.ratio(number(slot, "bytes"), total_bytes), ".1%"),
         )
         for slot in slots
     ]

@@ -29,7 +29,7 @@ def open_folder(folder: Location, for_writing: bool) -> _core.Folder:
 
 
 def join_folder(folder: Location) -> _core.Folder:
-    """For a rank that writes beside the one that has opened it for writing."""
+    """Opens a folder that another rank has already opened for writing."""
     # A bucket's folder may not exist before its first file. The commit checks that it is shared.
     if folder.site is not None and folder.site.is_bucket:
         return _core.Folder.remote(str(folder), _RemoteFolder(folder.site, folder), False)
@@ -43,7 +43,7 @@ def is_manifest(file: Location) -> bool:
 
 
 def move(folder: Location, names: Iterable[str], target: Location) -> None:
-    """Moves those of a folder's files that are still there; the manifests last."""
+    """Moves the named files that still exist, with the manifests last."""
     if folder.site is None:
         Path(target.path).mkdir(parents=True, exist_ok=True)
     else:
@@ -54,7 +54,7 @@ def move(folder: Location, names: Iterable[str], target: Location) -> None:
         except OSError:
             if file.info() is not None:
                 raise
-    # A remote one stays: pyarrow would delete along with it whatever came meanwhile.
+    # A remote folder is left in place: pyarrow would also delete any file that arrived meanwhile.
     if folder.site is None:
         with suppress(OSError):
             Path(folder.path).rmdir()
@@ -69,7 +69,7 @@ def _rename(file: Location, target: Location) -> None:
 
 
 def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
-    """The `read` of the file's bytes, as they are stored."""
+    """Opens a remote file, and returns its `read` function. Nothing is decompressed."""
     with site.reach(path) as files:
         stream = files.open_input_stream(site.inside(path), compression=None)
 
@@ -81,7 +81,7 @@ def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
 
 
 def _create(site: Site, folder: Location) -> None:
-    """Also finds out, before any work is done, whether a new folder can be written."""
+    """Creates a remote folder, which also checks early that it is writable."""
     if folder.files():
         return
     if not site.is_bucket:
@@ -95,7 +95,7 @@ def _create(site: Site, folder: Location) -> None:
         files.open_output_stream(probe).close()
         files.delete_file(probe)
     if site.is_gcs:
-        # Only a server of the first release needs them, to see the folder.
+        # Only a server of the first release needs the markers, to see the folder.
         with suppress(OSError), site.reach(folder.path) as files:
             files.create_dir(site.inside(folder.path))
 
@@ -108,7 +108,9 @@ class _RemoteFolder:
     folder: Location
 
     def __call__(self, operation: str, name: str, new_name: str) -> Any:
-        site, file, target = self.site, self.folder / name, self.folder / new_name
+        site = self.site
+        file = self.folder / name
+        target = self.folder / new_name
         if operation == "list":
             return [child.name for child in Location(site, self.folder.path).files()]
         if operation == "size":

@@ -12,10 +12,10 @@ from boxps._data.fs.table_logs import Listings, TableFinder
 from boxps.errors import DataError, DataWarning
 
 _WILDCARD = re.compile(r"[*?\[]")
-# What Flume, Flink, rclone, WinSCP, gsutil and browsers call a file until it is whole.
+# The suffixes that Flume, Flink, rclone, WinSCP, gsutil and browsers give an incomplete file.
 _UNFINISHED = re.compile(r"\.(tmp|inprogress(\.[-\w]+)?|partial|filepart|gstmp|crdownload)$")
-# Those of Firefox and the AWS CLI. They count only after a whole name: Dask's 0.part is data, and
-# so is a name that ends with a date or a serial number.
+# Those of Firefox and the AWS CLI. They count only after a data file's full name: Dask's 0.part is
+# data, and so is a name that ends with a date or a serial number.
 _UNFINISHED_AFTER_NAME = re.compile(r"(.*)\.(part|(?!(?:0\d|19|20)\d{6})[0-9a-fA-F]{8})")
 # Hadoop and Hive give their files no extension.
 _PART_FILE = re.compile(r"part-(?:[mr]-)?\d+[-\w]*|\d{6}_\d+")
@@ -36,19 +36,20 @@ def _is_unfinished(name: str) -> bool:
     return _UNFINISHED.search(name) is not None
 
 
-def _is_left_out(name: str, part: str) -> bool:
-    """In silence, as by Spark, unless that part of a pattern asks for such names."""
-    is_unasked = is_hidden(name) and not is_hidden(part)
+def _is_skipped(name: str, part: str) -> bool:
+    """Whether a file is silently skipped, as by Spark. The pattern's `part` may ask for it."""
+    is_unwanted_hidden = is_hidden(name) and not is_hidden(part)
     is_being_copied = name.endswith("._COPYING_") and "_COPYING_" not in part
     # Hadoop's clients mark a folder on S3 with an empty file.
-    return is_unasked or is_being_copied or name.endswith("_$folder$")
+    return is_unwanted_hidden or is_being_copied or name.endswith("_$folder$")
 
 
 class Search:
-    """One look for the files of some patterns, which lists no folder twice."""
+    """One expansion of some patterns, which lists no folder twice."""
 
     def __init__(self, tables: TableFinder | None = None) -> None:
-        self._listings, self._tables = Listings(), tables or TableFinder()
+        self._listings = Listings()
+        self._tables = tables or TableFinder()
         self._unfinished: dict[Location, None] = {}
 
     def matches(self, pattern: Location) -> Iterator[Location]:
@@ -62,11 +63,11 @@ class Search:
         return self._walk(Location(pattern.site, pattern.path, info), [], set())
 
     def files(self, pattern: Location) -> list[Location]:
-        """Its matches in name order, if there are any and they can be read as they stand."""
+        """The matches in name order. Raises if there are none, or if they are in a logged table."""
         found = set()
         for file in self.matches(pattern):
             found.add(file)
-            if file != pattern and (table := self._tables.around(file, self._listings)):
+            if file != pattern and (table := self._tables.table_containing(file, self._listings)):
                 raise DataError(
                     f"{pattern} cannot be read as plain files: {table}. Export it to a folder of "
                     "its own, name its current files one by one, or give its reader to set_arrow",
@@ -74,27 +75,29 @@ class Search:
                 )
         if not found:
             hint = "; the folder has no data files" if pattern.is_folder() else ""
-            raise remote.missing(str(pattern), hint + "".join(f"; {d}" for d in self._left_out()))
+            raise remote.missing(
+                str(pattern), hint + "".join(f"; {d}" for d in self._unfinished_warnings())
+            )
         return sorted(found, key=str)
 
     def warn(self) -> None:
-        """Of what the patterns so far may have been meant to include, or not to."""
-        doubts = self._left_out() + [
+        """Warns of unfinished files that were skipped, and of folders that could not be checked."""
+        messages = self._unfinished_warnings() + [
             f"{folder} may not be listed, so it is not known whether it is a table with a log"
-            for folder in self._tables.unseen[:1]
+            for folder in self._tables.unlistable[:1]
         ]
-        for doubt in doubts:
-            warnings.warn(doubt, DataWarning, stacklevel=1)
+        for message in messages:
+            warnings.warn(message, DataWarning, stacklevel=1)
 
     def warn_of_tables(self, files: Iterable[Location]) -> None:
-        """For files that were named one by one. A shell does that for a local glob."""
+        """Warns if files named one by one, as by a shell's glob, are in a logged table."""
         local = (file for file in files if file.site is None)
-        tables = (self._tables.around(file, self._listings) for file in local)
+        tables = (self._tables.table_containing(file, self._listings) for file in local)
         for table in dict.fromkeys(filter(None, tables)):
-            doubt = f"{table}; those that were named are read, whether or not they are"
-            warnings.warn(doubt, DataWarning, stacklevel=1)
+            message = f"{table}; those that were named are read, whether or not they are"
+            warnings.warn(message, DataWarning, stacklevel=1)
 
-    def _left_out(self) -> list[str]:
+    def _unfinished_warnings(self) -> list[str]:
         if not self._unfinished:
             return []
         first, *others = self._unfinished
@@ -113,7 +116,7 @@ class Search:
             yield from self._walk(folder, later, seen)
         for child in self._listings.children(folder):
             name = child.name
-            if _is_left_out(name, part) or not (name == part or fnmatchcase(name, part)):
+            if _is_skipped(name, part) or not (name == part or fnmatchcase(name, part)):
                 continue
             if child.is_folder():
                 yield from self._walk(child, parts if part == "**" else later, seen)
@@ -124,7 +127,7 @@ class Search:
 
 
 def matches(pattern: Location) -> list[Location]:
-    """In name order, with no check that they can be read."""
+    """The matches in name order, with no check that they can be read."""
     return sorted(set(Search().matches(pattern)), key=str)
 
 

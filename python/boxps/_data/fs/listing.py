@@ -1,4 +1,4 @@
-"""Asks a remote file system what it has, so that a failed request never looks like nothing."""
+"""Lists and stats remote paths, so that a failed request is never taken for a missing file."""
 
 import errno
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from boxps._data.fs.remote import Site, interruptibly
 
 class Info(NamedTuple):
     is_folder: bool
-    # It changes whenever the file may have. A pipe has none.
+    # A version token, which changes whenever the file may have. A pipe has none.
     stamp: str | None
     size: int
 
@@ -18,9 +18,10 @@ _FOLDER = Info(True, "", 0)
 
 def info(site: Site, path: str) -> Info | None:
     try:
-        found = _info(_ask(site, path, site.inside(path)))
+        found = _info(_get_file_info(site, path, site.inside(path)))
     except OSError as error:
-        # To whoever may list only a prefix, S3 denies any key that is absent or just outside it.
+        # If a policy allows listing only a prefix, S3 denies any key that is absent or just outside
+        # it.
         if site.scheme != "s3" or "ACCESS_DENIED" not in str(error.strerror):
             raise
         if entries(site, path):
@@ -31,7 +32,7 @@ def info(site: Site, path: str) -> Info | None:
         if entries(site, path, with_folders=False) or entries(site, path):
             return found
         # A folder with a marker may be empty, so pyarrow is asked again, now that GCS answers.
-        found = _info(_ask(site, path, site.inside(path)))
+        found = _info(_get_file_info(site, path, site.inside(path)))
     if found is not None or site.scheme == "s3":
         return found
     # pyarrow says "not found" after a failed listing on GCS, and after any error on HDFS. Asked for
@@ -46,26 +47,27 @@ def info(site: Site, path: str) -> Info | None:
     except OSError as error:
         # Perhaps only because it is a file.
         failure = error
-    if (found := _info(_ask(site, path, site.inside(path)))) is None:
+    if (found := _info(_get_file_info(site, path, site.inside(path)))) is None:
         raise failure
     return found
 
 
 def entries(site: Site, path: str, with_folders: bool = True) -> list[tuple[str, Info]]:
-    """What a folder holds, in name order. Without `with_folders`, some of those may be left out."""
+    """A folder's entries in name order. Without `with_folders`, subfolders may be left out."""
     return counted_entries(site, path, with_folders)[0]
 
 
 def counted_entries(
     site: Site, path: str, with_folders: bool
 ) -> tuple[list[tuple[str, Info]], int]:
-    """Also gives the number of names that the store had to list."""
+    """As `entries`, and also the number of names that the store had to list."""
     if not site.is_bucket and not ((found := info(site, path)) and found.is_folder):
         return [], 0
     # Unless it is recursive, pyarrow's listing of GCS drops the folders that have no marker object.
     is_recursive = with_folders and site.is_gcs
     listed = _select(site, path, recursive=is_recursive, allow_not_found=site.is_bucket)
-    start, children = len(site.inside(path).rstrip("/")) + 1, set()
+    start = len(site.inside(path).rstrip("/")) + 1
+    children = set()
     for entry in listed:
         name, is_deeper, _ = (entry.path[start:] if site.is_bucket else entry.base_name).partition(
             "/"
@@ -87,12 +89,12 @@ def _takes_failure_for_folder() -> bool:
 def _select(site: Site, path: str, **options: bool) -> Any:
     from pyarrow.fs import FileSelector
 
-    return _ask(site, path, FileSelector(site.inside(path), **options))
+    return _get_file_info(site, path, FileSelector(site.inside(path), **options))
 
 
-def _ask(site: Site, path: str, question: Any) -> Any:
+def _get_file_info(site: Site, path: str, path_or_selector: Any) -> Any:
     with site.reach(path) as files:
-        return interruptibly(lambda: files.get_file_info(question))
+        return interruptibly(lambda: files.get_file_info(path_or_selector))
 
 
 def _info(entry: Any) -> Info | None:

@@ -15,11 +15,11 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Location:
-    """As text it has no credentials."""
+    """A local or remote path. Its `str` contains no credentials."""
 
     site: remote.Site | None
     path: str
-    # What a remote listing said of it, which spares a request for each file.
+    # The metadata from a remote listing, which saves a request for each file.
     listed: Info | None = field(default=None, compare=False)
 
     def __str__(self) -> str:

@@ -58,12 +58,12 @@ class Site:
         return self.scheme in ("gs", "gcs")
 
     def inside(self, path: str) -> str:
-        """As pyarrow names it."""
+        """The path as pyarrow's file system names it."""
         return (self.host + path).rstrip("/") if self.is_bucket else path or "/"
 
     @contextmanager
     def reach(self, path: str) -> Iterator[Any]:
-        """Gives the file system. What fails meanwhile raises an `OSError` that names the path."""
+        """Yields pyarrow's file system, and turns its errors into scrubbed `OSError`s."""
         import pyarrow as pa
 
         try:
@@ -117,7 +117,8 @@ def parse(path: str) -> tuple[Site | None, str]:
         if re.match(f"({'|'.join(_BUCKETS)}):/", path):
             raise ValueError("a remote path must be a str, since pathlib drops one of its slashes")
         return None, path
-    scheme, has_host = uri["scheme"].lower(), "://" in path and bool(uri["host"])
+    scheme = uri["scheme"].lower()
+    has_host = "://" in path and bool(uri["host"])
     if scheme == "file":
         return None, path[len("file://") :]
     if scheme not in _BUCKETS + _HADOOP:
@@ -128,16 +129,16 @@ def parse(path: str) -> tuple[Site | None, str]:
             raise ValueError(f"{shown(path)}: call init_afs_api() or set_hdfs_config() first")
         site, root = parse(re.sub("^afs://", "hdfs://", name or "hdfs://default"))
         rest = uri["path"] if has_host else uri["host"] + uri["path"]
-        return site and _signed_in(site, ugi), f"{root.rstrip('/')}/{rest.lstrip('/')}"
+        return site and _with_credentials(site, ugi), f"{root.rstrip('/')}/{rest.lstrip('/')}"
     user, _, password = (uri["user"] or "").partition(":")
     site = Site(scheme, uri["host"], unquote(user), unquote(password), uri["query"] or "")
     # The credentials of one cluster are not sent to another.
     is_default = scheme == "hdfs" and name.partition("://")[2].split("/")[0] == site.host
-    return _signed_in(site, ugi if is_default else ""), uri["path"]
+    return _with_credentials(site, ugi if is_default else ""), uri["path"]
 
 
 def set_default(scheme: str, fs_name: str, fs_ugi: str) -> None:
-    """For the whole process, as in Paddle. An empty name undoes it."""
+    """Sets a scheme's file system for the whole process, as in Paddle. An empty name unsets it."""
     _arguments.instance("fs_ugi", fs_ugi, str)
     if not _arguments.instance("fs_name", fs_name, str):
         _defaults.pop(scheme, None)
@@ -151,14 +152,14 @@ def is_in_use() -> bool:
     return _connect.cache_info().currsize > 0
 
 
-def _signed_in(site: Site, ugi: str) -> Site:
+def _with_credentials(site: Site, ugi: str) -> Site:
     user, _, password = ugi.partition(",")
     return replace(site, user=user, password=password) if user and not site.user else site
 
 
 @lru_cache(maxsize=16)
-def _connect(site: Site, *_renewed_by: object) -> Any:
-    """Finding credentials and a region is slow, so a client is kept."""
+def _connect(site: Site, *_cache_key: object) -> Any:
+    """Cached, since finding credentials and a region is slow. `_cache_key` forces a new client."""
     from pyarrow import fs
 
     if site.scheme in _HADOOP and site.password:

@@ -1,4 +1,4 @@
-"""Finds the table that a folder is part of, if a log says which of the table's files count.
+"""Detects tables with a transaction log, such as Delta or Iceberg, among the input's folders.
 
 Such a folder also has files that were replaced, rolled back or never committed, and rows that
 were deleted, so reading all of it would give records twice, or ones that are not in the table.
@@ -17,8 +17,8 @@ class _Log(NamedTuple):
     kind: str
     # The name of a folder in the table's root folder.
     marker: str
-    # If that is an everyday word, it must have such a file.
-    proof: re.Pattern[str] | None = None
+    # If the marker is a common word, the folder must also have a file that matches this.
+    log_file: re.Pattern[str] | None = None
 
 
 _LOGS = (
@@ -69,43 +69,47 @@ def _key(folder: Location) -> str:
 
 
 class TableFinder:
-    """Looks at each folder once.
+    """Finds the logged table that contains a file, and checks each folder once.
 
     Attributes:
-        unseen: The folders that partitions are in, and that may not be looked into.
+        unlistable: The parent folders of partitions that the user has no permission to list.
     """
 
     def __init__(self) -> None:
         self._resolve = cache(os.path.realpath)
         self._tables: dict[Location, LoggedTable | None] = {}
-        self.unseen: list[Location] = []
+        self.unlistable: list[Location] = []
 
-    def around(self, file: Location, listings: Listings) -> LoggedTable | None:
+    def table_containing(self, file: Location, listings: Listings) -> LoggedTable | None:
         if file.site is None:
             # A partition may be named by a link, or from within the table.
             file = Location(None, self._resolve(file.path.removesuffix(file.name))) / file.name
-        return self._above(file, listings)
+        return self._table_above(file, listings)
 
-    def _above(self, inner: Location, listings: Listings) -> LoggedTable | None:
+    def _table_above(self, inner: Location, listings: Listings) -> LoggedTable | None:
         if not inner.name:
             return None
         folder = Location(inner.site, inner.path.rstrip("/").rpartition("/")[0] or "/")
         if folder not in self._tables:
             try:
-                self._tables[folder] = _rooted_at(folder, listings) or self._above(folder, listings)
+                self._tables[folder] = _rooted_at(folder, listings) or self._table_above(
+                    folder, listings
+                )
             except OSError as error:
                 # A user's rights often end at their own folder.
                 if error.errno != errno.EACCES and not _DENIED.search(str(error)):
                     raise
                 self._tables[folder] = None
-                self.unseen += [folder] if "=" in inner.name else []
+                self.unlistable += [folder] if "=" in inner.name else []
         return self._tables[folder]
 
 
 def _rooted_at(folder: Location, listings: Listings) -> LoggedTable | None:
-    for kind, name, proof in _LOGS:
+    for kind, name, log_file in _LOGS:
         if (marker := listings.subfolder(folder, name)) is None:
             continue
-        if proof is None or any(proof.fullmatch(file.name) for file in listings.children(marker)):
+        if log_file is None or any(
+            log_file.fullmatch(file.name) for file in listings.children(marker)
+        ):
             return LoggedTable(folder, kind)
     return None

@@ -7,13 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from boxps._data.sources.projection import Pick
+from boxps._data.sources.projection import ProjectedColumn
 from boxps.errors import DataError
 
-# Text as offsets and bytes; floats, and where they stop being exact; the bits of integers,
-# whether they are signed, and which are null; or indices into one of these. A column of lists also
-# has its rows' offsets.
+# A column is its values and, for a column of lists, its rows' offsets. The values are one of:
+#   text:       (offsets, bytes)
+#   floats:     (values, the magnitude below which integers are exact)
+#   integers:   (bits, is_signed, is_null)
+#   dictionary: (indices, one of the above)
 Column: TypeAlias = tuple[tuple[Any, ...], NDArray[np.int64] | None]
+# The number of rows, and the columns.
 Batch: TypeAlias = tuple[int, list[Column]]
 
 EMPTY: Batch = (0, [])
@@ -28,25 +31,27 @@ _LISTS = (
 )
 
 
-def to_batch(batch: pa.RecordBatch, names: list[str], picks: list[Pick], origin: str) -> Batch:
-    """`names` has the batch's name for each position in the header."""
+def to_batch(
+    batch: pa.RecordBatch, names: list[str], projection: list[ProjectedColumn], origin: str
+) -> Batch:
+    """Projects a batch. `names` has the batch's name for each position in the header."""
     columns: list[Column] = []
-    for pick in picks:
-        if pick.position is None:
-            constant = np.full(batch.num_rows, pick.constant, np.uint64)
+    for column in projection:
+        if column.position is None:
+            constant = np.full(batch.num_rows, column.constant, np.uint64)
             columns.append(((constant, False, _NO_NULLS), None))
             continue
         try:
-            columns.append(_column(batch.column(names[pick.position])))
+            columns.append(_column(batch.column(names[column.position])))
         except (TypeError, pa.ArrowException) as error:
-            message = f"{origin}, column {pick.name!r}: {error}"
-            raise DataError(message, origin, slot=pick.name) from None
+            message = f"{origin}, column {column.name!r}: {error}"
+            raise DataError(message, origin, slot=column.name) from None
     return batch.num_rows, columns
 
 
 def first_value(array: pa.Array) -> object:
     """The first list or text that is not empty."""
-    values = _plain(array).drop_null()
+    values = _decoded(array).drop_null()
     has_many = isinstance(values.type, _LISTS) or values.type in (
         pa.string(),
         pa.large_string(),
@@ -56,15 +61,15 @@ def first_value(array: pa.Array) -> object:
     return first.decode(errors="replace") if isinstance(first, bytes) else first
 
 
-def _plain(array: pa.Array) -> pa.Array:
+def _decoded(array: pa.Array) -> pa.Array:
     if isinstance(array.type, pa.BaseExtensionType):
-        return _plain(array.storage)
+        return _decoded(array.storage)
     if pa.types.is_dictionary(array.type):
         # Polars gives its categories as views, which pyarrow cannot take from.
-        values = _plain(array.dictionary)
+        values = _decoded(array.dictionary)
         return values.take(array.indices)
     if pa.types.is_run_end_encoded(array.type):
-        return _plain(pc.run_end_decode(array))
+        return _decoded(pc.run_end_decode(array))
     if array.type in (pa.string_view(), pa.binary_view()):
         return array.cast(pa.large_binary())
     return array
@@ -80,14 +85,14 @@ def _column(array: pa.Array) -> Column:
             if array.null_count:
                 indices = indices | -_nulls(array).astype(np.uint32)
             return (indices, values), None
-    array = _plain(array)
+    array = _decoded(array)
     if not isinstance(array.type, _LISTS):
         return _values(array), None
     lengths = _numbers(pc.list_value_length(array).cast(pa.int64()), np.int64)
     offsets = np.zeros(len(array) + 1, np.int64)
     # A null list may still have values behind it, which `flatten` leaves out.
     np.cumsum(np.where(_nulls(array), 0, lengths), out=offsets[1:])
-    return _values(_plain(array.flatten())), offsets
+    return _values(_decoded(array.flatten())), offsets
 
 
 def _values(array: pa.Array) -> tuple[Any, ...]:
@@ -117,7 +122,7 @@ def _values(array: pa.Array) -> tuple[Any, ...]:
 
 
 def _numbers(array: pa.Array, dtype: Any, extra: int = 0) -> NDArray[Any]:
-    """The second buffer of an array that may be a slice. `to_numpy` would import pandas."""
+    """The data or offsets buffer of an array that may be a slice. `to_numpy` imports pandas."""
     if not len(array):
         return np.zeros(extra, dtype)
     start = array.offset * np.dtype(dtype).itemsize

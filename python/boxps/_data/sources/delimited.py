@@ -1,4 +1,4 @@
-"""Splits runs of a CSV's rows into columns. The core finds the rows, and calls on many threads."""
+"""Splits blocks of CSV rows into columns. The core finds the rows, and calls from many threads."""
 
 import codecs
 
@@ -8,17 +8,20 @@ import pyarrow.csv
 from boxps._data.settings import ReadSettings
 from boxps._data.sources import arrays
 from boxps._data.sources.header import Layout
-from boxps._data.sources.projection import pick_columns
+from boxps._data.sources.projection import project_columns
 
 
 class Splitter:
     def __init__(self, layout: Layout, settings: ReadSettings) -> None:
-        self._layout, self._has_quotes = layout, settings.quotes
-        self._picks = pick_columns(settings, layout.header)
+        self._layout = layout
+        self._has_quotes = settings.quotes
+        self._projection = project_columns(settings, layout.header)
         # The header's own names may be empty or repeated.
         self._names = [str(position) for position in range(len(layout.header.names))]
         wanted = {
-            str(pick.position): pa.binary() for pick in self._picks if pick.position is not None
+            str(column.position): pa.binary()
+            for column in self._projection
+            if column.position is not None
         }
         self._conversion = pyarrow.csv.ConvertOptions(
             column_types=wanted, include_columns=list(wanted), check_utf8=False
@@ -41,4 +44,4 @@ class Splitter:
         if not table.num_rows:
             return arrays.EMPTY
         (batch,) = table.combine_chunks().to_batches()
-        return arrays.to_batch(batch, self._names, self._picks, self._layout.header.origin)
+        return arrays.to_batch(batch, self._names, self._projection, self._layout.header.origin)

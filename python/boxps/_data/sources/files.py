@@ -18,18 +18,19 @@ from boxps._data.settings import LoadMode, ReadSettings
 from boxps._data.sources.header import HEADER_BYTES, read_layout
 from boxps.errors import DataError, StateError
 
-# How far into the first file the slots of a format of pairs are looked for.
+# How much of the first file is scanned for the slots of a format of pairs.
 _SLOTS_BYTES = 16 << 20
 
 
 class FileSource:
-    """Globs and folders are looked into anew at each load."""
+    """A list of files, globs and folders, which is expanded again at each load."""
 
     def __init__(self, patterns: Sequence[str | Location] | None = None) -> None:
-        self._patterns, self.is_set = patterns or [], patterns is not None
-        # A pipe that has been looked into stays open for the load.
+        self._patterns = patterns or []
+        self.is_set = patterns is not None
+        # A pipe that has been peeked at stays open for the load.
         self._peeked: dict[Hashable, _core.Input] = {}
-        # A load looks for its files several times, and above them only once.
+        # A load expands its patterns several times, but checks their parent folders only once.
         self._tables = TableFinder()
 
     def format(self) -> str | None:
@@ -66,9 +67,10 @@ class FileSource:
         return [(file.absolute(), size) for file, size in sizes]
 
     def inputs(
-        self, settings: ReadSettings, turns: InputShard, mode: LoadMode
+        self, settings: ReadSettings, shard: InputShard, mode: LoadMode
     ) -> list[_core.Input]:
-        inputs, search = [], globs.Search(self._tables)
+        inputs = []
+        search = globs.Search(self._tables)
         files = self._files(search)
         search.warn()
         search.warn_of_tables(files)
@@ -76,7 +78,7 @@ class FileSource:
             if _is_parquet(file, settings):
                 from boxps._data.sources.parquet import parquet_input
 
-                inputs.append(parquet_input(file, settings, partial(turns.has, number)))
+                inputs.append(parquet_input(file, settings, partial(shard.has, number)))
             else:
                 inputs.append(self._text(file, settings))
         self._peeked.clear()
@@ -86,7 +88,8 @@ class FileSource:
     def _files(self, search: globs.Search | None = None) -> list[Location]:
         if not self.is_set:
             raise StateError("the dataset has no files; call set_filelist() first")
-        files, search = [], search or globs.Search(self._tables)
+        files = []
+        search = search or globs.Search(self._tables)
         for pattern in map(paths.locate, self._patterns):
             # The core finds a missing text file itself, in the background.
             is_plain = not (pattern.site or globs.has_wildcard(pattern.path) or pattern.is_folder())
@@ -99,23 +102,26 @@ class FileSource:
         return files
 
     def _text(self, file: Location, settings: ReadSettings) -> _core.Input:
-        if self._peeked and (peeked := self._peeked.pop(_key(file, settings), None)) is not None:
+        if (
+            self._peeked
+            and (peeked := self._peeked.pop(_cache_key(file, settings), None)) is not None
+        ):
             return peeked
         opener = partial(open_stream, file.site, file.path) if file.site else None
         return _core.Input.text(str(file), opener)
 
     def _head(self, file: Location, count: int, settings: ReadSettings) -> bytes:
-        """Whole lines from the file's start."""
+        """Complete lines from the file's start."""
         opened = self._text(file, settings)
         head = opened.peek(count, settings)
         if settings.pipe_command or ((info := file.info()) is not None and info.stamp is None):
-            self._peeked[_key(file, settings)] = opened
-        whole = head if len(head) < count else head[: head.rfind(b"\n") + 1] or head
-        return whole.removeprefix(codecs.BOM_UTF8)
+            self._peeked[_cache_key(file, settings)] = opened
+        lines = head if len(head) < count else head[: head.rfind(b"\n") + 1] or head
+        return lines.removeprefix(codecs.BOM_UTF8)
 
 
-def _key(file: Location, settings: ReadSettings) -> Hashable:
-    """All that the bytes of a file depend on."""
+def _cache_key(file: Location, settings: ReadSettings) -> Hashable:
+    """A cache key, of everything that a file's bytes depend on."""
     return file, (info := file.info()) and info.stamp, settings.pipe_command, settings.encoding
 
 
@@ -146,7 +152,9 @@ class CsvOpener:
 
         if (layout := read_layout(origin, head, self.settings)) is None:
             raise DataError(f"{origin}: there is no header in its first lines", origin)
-        settings, names = self.settings, map(fold, layout.header.names)
+        settings = self.settings
+        names = map(fold, layout.header.names)
         has_no_label = settings.unlabelled and fold(settings.unread_label or "label") not in names
-        split, cells = Splitter(layout, settings), len(layout.header.names)
+        split = Splitter(layout, settings)
+        cells = len(layout.header.names)
         return ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, cells, split

@@ -18,13 +18,13 @@ from boxps._data.input_shard import InputShard
 from boxps._data.schema import Header
 from boxps._data.settings import LoadMode, ReadSettings
 from boxps._data.sources import arrays, snapshots, tables
-from boxps._data.sources.projection import Pick, pick_columns
+from boxps._data.sources.projection import ProjectedColumn, project_columns
 from boxps._digest import digest_of_json
 from boxps.errors import DataError, DataWarning, StateError
 
 _ORIGIN = "the Arrow data"
 _PANDAS_ROWS = 16_384
-# By position, since the ranks need not have the same rows in the same batches.
+# Sections are cut by row number, since the ranks' batches may have different boundaries.
 _SECTION_ROWS = 16_384
 _IN_MEMORY = ("pyarrow", "polars")
 _COMPARED_BYTES = 4096
@@ -41,7 +41,7 @@ def _converting(origin: str = _ORIGIN) -> Iterator[None]:
 
 
 def as_table(data: Any) -> pa.Table:
-    """Of a list of records, a dict of columns, or whatever else pyarrow takes."""
+    """Converts a list of records, a dict of columns, or whatever else pyarrow takes."""
     if isinstance(data, list) and all(isinstance(record, Mapping) for record in data):
         # pyarrow's own way would drop the columns that the first record lacks.
         names = dict.fromkeys(name for record in data for name in record)
@@ -62,7 +62,7 @@ def _as_column(name: str, values: Any) -> Any:
     with suppress(pa.ArrowException, OverflowError):
         return pa.array(values)
     with _converting(f"{_ORIGIN}, column {name!r}"):
-        return pa.array(_as_logged(values))
+        return pa.array(_integers_as_text(values))
 
 
 def _check_nesting(name: str, values: Collection[Any]) -> None:
@@ -76,10 +76,10 @@ def _check_nesting(name: str, values: Collection[Any]) -> None:
     raise DataError(f"{_ORIGIN}, column {name!r}: it is nested too deeply", _ORIGIN, slot=name)
 
 
-def _as_logged(value: Any) -> Any:
-    """Arrow finds no type for integers from 2^63, nor for text with integers or NaN among it."""
+def _integers_as_text(value: Any) -> Any:
+    """Makes integers text and NaN null. Arrow infers no type from 2^63 on, nor for a mixture."""
     if isinstance(value, list | tuple):
-        return [_as_logged(item) for item in value]
+        return [_integers_as_text(item) for item in value]
     if isinstance(value, Integral) and not isinstance(value, bool):
         return str(value)
     return None if isinstance(value, float) and math.isnan(value) else value
@@ -94,7 +94,7 @@ class _Stream:
         self._rest = (batch for batch in reader if batch.num_rows)
         self._first: list[pa.RecordBatch] = []
 
-    def start(self, position: int) -> pa.Array | None:
+    def first_rows(self, position: int) -> pa.Array | None:
         self._first = self._first or list(islice(self._rest, 1))
         return self._first[0].column(position) if self._first else None
 
@@ -103,26 +103,26 @@ class _Stream:
 
 
 class _Pandas:
-    """Its own stream would convert all rows at once, and columns that are ignored too."""
+    """Converts a frame in slices. Its own Arrow stream converts all rows and columns at once."""
 
     def __init__(self, frame: Any) -> None:
         named = [name for name in frame.index.names if name is not None and name not in frame]
         self._frame = frame.reset_index(named) if named else frame
         self.names = [str(name) for name in self._frame.columns]
 
-    def start(self, position: int) -> pa.Array:
+    def first_rows(self, position: int) -> pa.Array:
         _check_nesting(self.names[position], self._frame.iloc[: tables.SAMPLE_ROWS, position])
         return self._convert(position, slice(tables.SAMPLE_ROWS), None)
 
     def batches(self, positions: list[int]) -> Iterator[pa.RecordBatch]:
-        kinds = {position: self._kind(position) for position in positions}
+        kinds = {position: self._arrow_type(position) for position in positions}
         for start in range(0, len(self._frame), _PANDAS_ROWS):
             rows = slice(start, start + _PANDAS_ROWS)
             columns = [self._convert(position, rows, kind) for position, kind in kinds.items()]
             yield pa.record_batch(columns, [self.names[position] for position in positions])
 
-    def _kind(self, position: int) -> pa.DataType | None:
-        """That of a column of objects, which a run of nulls would not tell."""
+    def _arrow_type(self, position: int) -> pa.DataType | None:
+        """The Arrow type of an object column. A slice of only nulls would not show it."""
         if (column := self._frame.iloc[:, position]).dtype != object:
             return None
         _check_nesting(self.names[position], column.to_numpy())
@@ -155,12 +155,14 @@ class ArrowSource:
             raise TypeError(
                 f"data must be an Arrow table or stream, or a dataframe, not {type(data).__name__}"
             )
-        # What has no length is taken to be readable only once.
-        self._once: _Stream | None = None if hasattr(self._data, "__len__") else _Stream(self._data)
-        self._is_spent = False
+        # Data without a length is assumed to be readable only once.
+        self._one_shot: _Stream | None = (
+            None if hasattr(self._data, "__len__") else _Stream(self._data)
+        )
+        self._is_consumed = False
         # Anything else may compute its batches as they are asked for.
         library = type(self._data).__module__.partition(".")[0]
-        self._is_in_memory = not self._once and (self._is_pandas or library in _IN_MEMORY)
+        self._is_in_memory = not self._one_shot and (self._is_pandas or library in _IN_MEMORY)
         self._first_bytes = _first_bytes(self._data)
 
     def format(self) -> str:
@@ -168,55 +170,58 @@ class ArrowSource:
 
     def header(self, settings: ReadSettings) -> Header:
         table = self._open(settings)
-        return tables.header_of(_ORIGIN, table.names, table.start)
+        return tables.header_of(_ORIGIN, table.names, table.first_rows)
 
     def first_line(self, settings: ReadSettings) -> bytes:
         return b""
 
     def is_empty(self) -> bool:
-        return self._once is None and not len(self._data)
+        return self._one_shot is None and not len(self._data)
 
     def identify(self, settings: ReadSettings) -> list[tuple[str, int | None]]:
-        """It is known by its length and its first rows."""
-        table, _, positions = self._pick(settings)
-        columns = [column for at in positions if (column := table.start(at)) is not None]
+        """Identifies the data by its length and its first rows."""
+        table, _, positions = self._project(settings)
+        columns = [column for at in positions if (column := table.first_rows(at)) is not None]
         if not any(map(len, columns)):
             return []
         start = digest_of_json([column[: tables.SAMPLE_ROWS].to_pylist() for column in columns])
-        return [(f"{_ORIGIN} {start}", 1 if self._once else len(self._data))]
+        return [(f"{_ORIGIN} {start}", 1 if self._one_shot else len(self._data))]
 
     def inputs(
-        self, settings: ReadSettings, turns: InputShard, mode: LoadMode
+        self, settings: ReadSettings, shard: InputShard, mode: LoadMode
     ) -> list[_core.Input]:
         self._warn_if_refilled()
-        read = partial(self._pieces, settings, turns)
-        pieces = read()
-        self._is_spent = self._once is not None
-        if mode == "preload" and self._once is None:
-            pieces = snapshots.snapshot(pieces, math.inf, read)
+        read = partial(self._section_batches, settings, shard)
+        batches = read()
+        self._is_consumed = self._one_shot is not None
+        if mode == "preload" and self._one_shot is None:
+            batches = snapshots.snapshot(batches, math.inf, read)
         elif not self._is_in_memory:
             # A stream may fill the same arrays for its next batch.
-            pieces = map(snapshots.copied, pieces)
+            batches = map(snapshots.copied, batches)
         elif mode == "passes":
-            pieces = snapshots.snapshot(pieces, snapshots.STREAM_BYTES, read)
-        return [tables.as_input(_ORIGIN, pieces)]
+            batches = snapshots.snapshot(batches, snapshots.STREAM_BYTES, read)
+        return [tables.as_input(_ORIGIN, batches)]
 
     def _warn_if_refilled(self) -> None:
         """Later loads are meant to see new values, but for the first that may be a mistake."""
-        at_first, self._first_bytes = self._first_bytes, None
+        at_first = self._first_bytes
+        self._first_bytes = None
         if at_first is not None and at_first != _first_bytes(self._data):
-            doubt = (
+            message = (
                 "the arrays have changed since set_arrow(), and are loaded as they are now; to "
                 "load what they held then, give it copies"
             )
-            warnings.warn(doubt, DataWarning, stacklevel=1)
+            warnings.warn(message, DataWarning, stacklevel=1)
 
-    def _pieces(self, settings: ReadSettings, turns: InputShard) -> Iterator[tables.Piece]:
-        table, picks, positions = self._pick(settings)
-        section_rows = _SECTION_ROWS if turns.ranks > 1 else sys.maxsize
+    def _section_batches(
+        self, settings: ReadSettings, shard: InputShard
+    ) -> Iterator[tables.SectionBatch]:
+        table, projection, positions = self._project(settings)
+        section_rows = _SECTION_ROWS if shard.ranks > 1 else sys.maxsize
 
-        def slices() -> Iterator[tables.Piece]:
-            yield 0, arrays.EMPTY if turns.has(0, 0) else None
+        def slices() -> Iterator[tables.SectionBatch]:
+            yield 0, arrays.EMPTY if shard.has(0, 0) else None
             done = 0
             for batch in table.batches(positions):
                 # A slice counts all of its parent's buffers, so this may be far too few.
@@ -224,23 +229,28 @@ class ArrowSource:
                 while batch.num_rows:
                     section, within = divmod(done, section_rows)
                     rows = batch.slice(0, min(size, section_rows - within))
-                    batch, done = batch.slice(rows.num_rows), done + rows.num_rows
-                    is_own = turns.has(0, section)
+                    batch = batch.slice(rows.num_rows)
+                    done += rows.num_rows
+                    is_own = shard.has(0, section)
                     yield (
                         section,
-                        arrays.to_batch(rows, table.names, picks, _ORIGIN) if is_own else None,
+                        arrays.to_batch(rows, table.names, projection, _ORIGIN) if is_own else None,
                     )
 
         return slices()
 
-    def _pick(self, settings: ReadSettings) -> tuple[_Stream | _Pandas, list[Pick], list[int]]:
+    def _project(
+        self, settings: ReadSettings
+    ) -> tuple[_Stream | _Pandas, list[ProjectedColumn], list[int]]:
         table = self._open(settings)
-        picks = pick_columns(settings, tables.header_of(_ORIGIN, table.names, table.start))
-        return table, picks, sorted({pick.position for pick in picks if pick.position is not None})
+        header = tables.header_of(_ORIGIN, table.names, table.first_rows)
+        projection = project_columns(settings, header)
+        positions = {column.position for column in projection if column.position is not None}
+        return table, projection, sorted(positions)
 
     def _open(self, settings: ReadSettings) -> _Stream | _Pandas:
         if settings.format not in (*formats.TABLES, "criteo") or settings.pipe_command:
             raise ValueError("Arrow data has columns, so it takes no text format or pipe command")
-        if self._is_spent:
+        if self._is_consumed:
             raise StateError("a stream can be read only once; call set_arrow() with a new one")
-        return _Pandas(self._data) if self._is_pandas else self._once or _Stream(self._data)
+        return _Pandas(self._data) if self._is_pandas else self._one_shot or _Stream(self._data)

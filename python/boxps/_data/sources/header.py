@@ -27,7 +27,7 @@ _OTHER_FILES = {
 class Layout:
     header: Header
     delimiter: str
-    # Up to and including the header's.
+    # The lines up to and including the header.
     lines: int
 
 
@@ -41,10 +41,12 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
         if head.startswith(starts):
             raise refuse(cause)
     lines = head.removeprefix(codecs.BOM_UTF8).decode(errors="replace").split("\n")
-    start, delimiter = _next_filled(lines, settings.skip_rows), settings.delimiter
+    start = _next_nonblank(lines, settings.skip_rows)
+    delimiter = settings.delimiter
     # Excel takes this line as the name of the delimiter.
     if start < len(lines) and (named := re.fullmatch('"?sep=([ -~\t])"?\r?', lines[start])):
-        start, delimiter = _next_filled(lines, start + 1), delimiter or named[1]
+        start = _next_nonblank(lines, start + 1)
+        delimiter = delimiter or named[1]
     if start >= len(lines):
         return None
     sample = [line[:HEADER_BYTES].rstrip("\r") + "\n" for line in lines[start:][:_SAMPLE_LINES]]
@@ -57,7 +59,7 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
     if len(sample[0]) >= HEADER_BYTES - len(codecs.BOM_UTF8):
         raise refuse("this is too long for a header", start + 1)
     rows_by = {one: _rows(sample, one, settings.quotes) for one in delimiter or _DELIMITERS}
-    delimiter = max(rows_by, key=lambda one: _fit(rows_by[one]))
+    delimiter = max(rows_by, key=lambda one: _delimiter_score(rows_by[one]))
     if not (rows := rows_by[delimiter]):
         raise refuse("this is too long for a header", start + 1)
     (length, names), *later = rows
@@ -80,7 +82,7 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
     return Layout(header, delimiter, start + length)
 
 
-def _next_filled(lines: list[str], start: int) -> int:
+def _next_nonblank(lines: list[str], start: int) -> int:
     filler = f' \r"{_DELIMITERS}'
     return next((at for at in range(start, len(lines)) if lines[at].strip(filler)), len(lines))
 
@@ -104,8 +106,8 @@ def _rows(lines: list[str], delimiter: str, has_quotes: bool) -> list[tuple[int,
     return rows
 
 
-def _fit(rows: list[tuple[int, list[str]]]) -> tuple[bool, bool, int, int]:
-    """The right delimiter splits the header, and most rows into as many cells."""
+def _delimiter_score(rows: list[tuple[int, list[str]]]) -> tuple[bool, bool, int, int]:
+    """Scores a delimiter. The right one splits the header, and most rows into as many cells."""
     first, *later = [len(cells) for _, cells in rows] or [0]
     if first <= 1:
         return False, False, first, sum(later)

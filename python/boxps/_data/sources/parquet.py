@@ -13,7 +13,7 @@ from boxps._data.fs.paths import Location
 from boxps._data.schema import Header
 from boxps._data.settings import ReadSettings
 from boxps._data.sources import arrays, tables
-from boxps._data.sources.projection import pick_columns
+from boxps._data.sources.projection import project_columns
 from boxps.errors import DataError
 
 _COLUMN_BUFFER_BYTES = 256 << 10
@@ -23,7 +23,7 @@ _DICTIONARY_BYTES = 1 << 20
 
 @contextmanager
 def _open_parquet(file: Location) -> Iterator[Callable[..., Any]]:
-    """Gives what makes a `ParquetFile` of it."""
+    """Yields a factory of `ParquetFile`s, which share one open file."""
     with ExitStack() as stack:
         if file.site is not None:
             files = stack.enter_context(file.site.reach(file.path))
@@ -50,7 +50,7 @@ def _open_parquet(file: Location) -> Iterator[Callable[..., Any]]:
 
 
 def parquet_header(file: Location) -> Header:
-    def start(position: int) -> pa.Array | None:
+    def first_rows(position: int) -> pa.Array | None:
         if pa.types.is_primitive(schema.types[position]):
             return None
         with _open_parquet(file) as parquet:
@@ -59,7 +59,7 @@ def parquet_header(file: Location) -> Header:
 
     with _open_parquet(file) as parquet:
         schema = parquet().schema_arrow
-    return tables.header_of(str(file), schema.names, start)
+    return tables.header_of(str(file), schema.names, first_rows)
 
 
 def parquet_input(
@@ -67,12 +67,14 @@ def parquet_input(
 ) -> _core.Input:
     """Each row group is a section."""
 
-    def batches() -> Iterator[tables.Piece]:
+    def batches() -> Iterator[tables.SectionBatch]:
         with _open_parquet(file) as parquet:
-            whole, rows = parquet(), 0
-            header = tables.header_of(str(file), whole.schema_arrow.names, lambda _: None)
-            picks, metadata = pick_columns(settings, header), whole.metadata
-            wanted = list({header.names[p.position] for p in picks if p.position is not None})
+            opened = parquet()
+            rows = 0
+            header = tables.header_of(str(file), opened.schema_arrow.names, lambda _: None)
+            projection = project_columns(settings, header)
+            metadata = opened.metadata
+            wanted = list({header.names[p.position] for p in projection if p.position is not None})
             yield 0, arrays.EMPTY if is_own(0) else None
             for number in range(metadata.num_row_groups):
                 group = metadata.row_group(number)
@@ -80,21 +82,22 @@ def parquet_input(
                     rows += group.num_rows
                     yield number, None
                     continue
-                size, coded = _plan(file, group, set(wanted))
-                reader = parquet(metadata=metadata, read_dictionary=coded)
+                size, dictionary_columns = _read_options(file, group, set(wanted))
+                reader = parquet(metadata=metadata, read_dictionary=dictionary_columns)
                 yield number, arrays.EMPTY
                 for batch in reader.iter_batches(size, [number], wanted, settings.threads != 1):
                     rows += batch.num_rows
-                    yield number, arrays.to_batch(batch, header.names, picks, header.origin)
+                    yield number, arrays.to_batch(batch, header.names, projection, header.origin)
             if rows != metadata.num_rows:
                 raise pa.ArrowInvalid(f"it has {rows} of its {metadata.num_rows} rows")
 
     return tables.as_input(str(file), batches())
 
 
-def _plan(file: Location, group: Any, wanted: set[str]) -> tuple[int, list[str]]:
+def _read_options(file: Location, group: Any, wanted: set[str]) -> tuple[int, list[str]]:
     """The rows in a batch of this row group, and the columns to read as dictionaries."""
-    size, coded = 0, []
+    size = 0
+    dictionary_columns = []
     for chunk in map(group.column, range(group.num_columns)):
         # A list's values are two levels down.
         name = path if (path := chunk.path_in_schema) in wanted else path.rsplit(".", 2)[0]
@@ -104,12 +107,12 @@ def _plan(file: Location, group: Any, wanted: set[str]) -> tuple[int, list[str]]
             cause = f"a list has more than the limit of {_core.MAX_VALUES} values"
             raise DataError(f"{file}, column {name!r}: {cause}", str(file), slot=name)
         size += max(chunk.total_uncompressed_size, 8 * chunk.num_values)
-        coded += [path] if _is_dictionary(chunk) and path == name else []
-    return tables.batch_rows(group.num_rows, size), coded
+        dictionary_columns += [path] if _is_dictionary(chunk) and path == name else []
+    return tables.batch_rows(group.num_rows, size), dictionary_columns
 
 
 def _is_dictionary(chunk: Any) -> bool:
-    """Whether a row group has a column's texts as indices. Written out, each takes over 4 bytes."""
+    """Whether a column chunk's texts are dictionary-encoded. Plain ones take over 4 bytes each."""
     return bool(
         chunk.physical_type == "BYTE_ARRAY"
         and chunk.has_dictionary_page

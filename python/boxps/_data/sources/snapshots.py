@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._data.sources.tables import Piece
+from boxps._data.sources.tables import SectionBatch
 from boxps.errors import DataError
 
 # The most that a stream of passes copies, since its data may be larger than memory.
@@ -20,41 +20,43 @@ STREAM_BYTES = 256 << 20
 
 
 def copied(value: Any) -> Any:
-    """A piece, or any part of one, that shares no memory with its source."""
+    """A copy of a batch, or of any part of one, that shares no memory with its source."""
     if isinstance(value, tuple | list):
         return type(value)(map(copied, value))
     return value.copy() if isinstance(value, np.ndarray) and _is_borrowed(value) else value
 
 
 def snapshot(
-    pieces: Iterator[Piece], most_bytes: float, reread: Callable[[], Iterator[Piece]]
-) -> Iterator[Piece]:
-    """The pieces as they are now. Beyond `most_bytes` they are read anew, and must be the same."""
-    copies, checksums, failure = deque[Piece](), [], None
+    batches: Iterator[SectionBatch], max_bytes: float, reread: Callable[[], Iterator[SectionBatch]]
+) -> Iterator[SectionBatch]:
+    """Copies the first `max_bytes`. The rest is checksummed, and must match when it is reread."""
+    copies = deque[SectionBatch]()
+    checksums = []
+    failure = None
     try:
-        for piece in pieces:
-            if most_bytes > 0:
-                copies.append(copied(piece))
-                most_bytes -= sum(array.nbytes for array in _arrays(piece))
+        for batch in batches:
+            if max_bytes > 0:
+                copies.append(copied(batch))
+                max_bytes -= sum(array.nbytes for array in _arrays(batch))
             else:
-                checksums.append(_checksum(piece))
+                checksums.append(_checksum(batch))
     except Exception as error:
-        # It belongs to the call that waits for these records.
+        # Raised later, by the call that waits for these records.
         failure = error
 
-    def replay() -> Iterator[Piece]:
+    def replay() -> Iterator[SectionBatch]:
         count = len(copies)
         while copies:
             yield copies.popleft()
         if checksums:
             again = map(copied, islice(reread(), count, None))
-            for piece, checksum in zip_longest(again, checksums):
-                if piece is None or _checksum(piece) != checksum:
+            for batch, checksum in zip_longest(again, checksums):
+                if batch is None or _checksum(batch) != checksum:
                     raise DataError(
                         "the data of set_arrow() has changed while passes() was reading it; "
                         "leave it as it is until the loop ends, or give set_arrow() a copy"
                     )
-                yield piece
+                yield batch
         if failure is not None:
             raise failure
 
@@ -75,8 +77,8 @@ def _arrays(value: Any) -> Iterator[NDArray[Any]]:
             yield from _arrays(part)
 
 
-def _checksum(piece: Piece) -> int:
+def _checksum(batch: SectionBatch) -> int:
     checksum = 0
-    for array in _arrays(piece):
+    for array in _arrays(batch):
         checksum = zlib.crc32(array.data, checksum)
     return checksum
