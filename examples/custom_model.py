@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import boxps
 from boxps.torch import Embedding
 
-# Each slot's number of ids, and how far an id sways a click.
+# Each slot's number of ids, and the standard deviation of an id's effect on the logit.
 SLOTS = {"user": (5000, 0.2), "ad": (300, 1.0), "site": (50, 0.5)}
 
 
@@ -34,7 +34,8 @@ class Network(nn.Module):
 
 def write_clicks(path: Path, records: int, day: int) -> Path:
     """A CSV in place of your own logs. An id has the same effect on every day."""
-    effects, rng = np.random.default_rng(0), np.random.default_rng(day)
+    effects = np.random.default_rng(0)
+    rng = np.random.default_rng(day)
     ids = [rng.integers(count, size=records) for count, _ in SLOTS.values()]
     tables = [effects.normal(0, spread, count) for count, spread in SLOTS.values()]
     logit = sum(table[column] for table, column in zip(tables, ids, strict=True)) - 2

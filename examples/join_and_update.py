@@ -24,11 +24,13 @@ SEARCHES = 10_000
 
 
 def write_searches(path: Path, number: int) -> Path:
-    """Each search shows three ads. An ad is clicked less low on the page, or beside better ones."""
-    random, appeal = np.random.default_rng(number), np.random.default_rng(99).normal(size=200)
+    """Each search shows three ads. Lower ads, and those beside better ones, get fewer clicks."""
+    random = np.random.default_rng(number)
+    appeal = np.random.default_rng(99).normal(size=200)
     with path.open("w") as file:
         for search in range(number * SEARCHES, (number + 1) * SEARCHES):
-            query, ads = random.integers(1, 50), random.integers(0, 200, 3)
+            query = random.integers(1, 50)
+            ads = random.integers(0, 200, 3)
             logits = 2 * appeal[ads] - 0.7 * appeal[ads].sum() - 0.6 * np.arange(3) - 1
             clicks = random.random(3) < 1 / (1 + np.exp(-logits))
             for rank, ad, click in zip((1, 2, 3), ads, clicks, strict=True):
