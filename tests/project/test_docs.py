@@ -16,14 +16,29 @@ from boxps.trainer import Job
 from helpers import run_python
 
 ROOT = Path(__file__).parents[2]
-# Each page's blocks, as their language and their text.
-PAGES = {
-    page.relative_to(ROOT).as_posix(): re.findall(
-        r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
+TEXTS = {
+    page.relative_to(ROOT).as_posix(): page.read_text()
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
+BLOCK = re.compile(r"^```(\w+)( [^\n]*)?\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# Each page's blocks, as their language and their text. One with a title has a test of its own.
+PAGES = {
+    page: [(language, code) for language, title, code in BLOCK.findall(text) if not title]
+    for page, text in TEXTS.items()
+}
 TUTORIAL = PAGES.pop("docs/guide/tutorial.md")
+FOLDERS = (
+    ".ci",
+    ".github",
+    "benches",
+    "docs",
+    "examples",
+    "fuzz",
+    "python",
+    "src",
+    "tests",
+    "tools",
+)
 
 
 def written_in(language):
@@ -59,9 +74,9 @@ def test_the_command_lines_are_accepted(tmp_path, monkeypatch):
 @pytest.mark.cpu_only
 def test_the_flags_that_the_prose_names_exist():
     listing = (ROOT / "tests" / "api.txt").read_text()
-    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    # The other two also describe the benchmarks and the build.
-    texts = [page.read_text() for page in pages if page.stem not in ("performance", "development")]
+    # These pages also describe the benchmarks and the build, which have flags of their own.
+    others = ("docs/dev/", "docs/reference/performance.md")
+    texts = [text for page, text in TEXTS.items() if not page.startswith(others)]
     named = set(re.findall(r"`(?:boxps [^`]*)?(--[\w-]+)", "".join(texts)))
     assert len(named) > 30
     assert named - set(listing.split()) == set()
@@ -75,10 +90,72 @@ def test_the_job_and_config_files_are_accepted(write):
     assert set(map(type, loaded)) == {Job, boxps.Config}
 
 
+def prose(page):
+    return BLOCK.sub("", TEXTS[page])
+
+
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each relative link, as a path from the root and an anchor."""
+    without_code = re.sub(r"`[^`]*`", "", prose(page))
+    for target in re.findall(r"\]\((?!\w+://)([^)]*)\)", without_code):
+        path, _, anchor = target.partition("#")
+        yield os.path.normpath(Path(page).parent / path) if path else page, anchor
+
+
+@pytest.mark.cpu_only
+def test_every_link_and_anchor_resolves():
+    found = [(page, path, anchor) for page in TEXTS for path, anchor in links(page)]
+    assert len(found) > 200
+    broken = [
+        f"{page}: {path}#{anchor}"
+        for page, path, anchor in found
+        if not (ROOT / path).exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert broken == []
+
+
+@pytest.mark.cpu_only
+def test_the_index_leads_to_every_page():
+    indexes = ["README.md", "docs/README.md", "docs/reference/public-names.md"]
+    linked = {path for index in indexes for path, _ in links(index)}
+    assert TEXTS.keys() - linked == {"README.md"}
+
+
+def is_missing(word):
+    """Whether it is a path from the root, or the end of a source file's path, that is not there."""
+    path = word.partition("::")[0]
+    if path.startswith(tuple(f"{folder}/" for folder in FOLDERS)):
+        return not any(ROOT.glob(path.rstrip("/")))
+    if re.fullmatch(r"[\w/]+\.(rs|py|pyi|cu|cuh|cpp|md)", path):
+        matches = [ROOT.glob(path), *((ROOT / folder).rglob(path) for folder in FOLDERS)]
+        return not any(map(any, matches))
+    return False
+
+
+@pytest.mark.cpu_only
+def test_every_repository_path_in_backticks_exists():
+    assert is_missing("tests/absent.py")
+    assert is_missing("table/absent.rs")
+    named = {
+        (page, word)
+        for page in TEXTS
+        for code in re.findall(r"`([^`]*)`", prose(page))
+        for word in code.split()
+    }
+    assert ("docs/guarantees.md", "tests/project/test_promises.py") in named
+    assert sorted(f"{page}: {word}" for page, word in named if is_missing(word)) == []
+
+
 def tutorial_script():
     """As one shell script, and the lines that it must print in order, where `...` is anything."""
-    # On a busy machine, the job may have ended before it is killed.
-    script, lines = ['set -e; kill() { builtin kill "$@" || true; }'], []
+    script = ["set -e"]
+    lines = []
     for language, text in TUTORIAL:
         if name := re.match(r"# (\w+\.\w+)\n", text):
             script.append(f"cat > {name[1]} <<'END'\n{text}END")
@@ -116,3 +193,10 @@ def test_the_tutorial_runs_from_an_empty_folder_and_prints_what_it_says(tmp_path
     for line in lines:
         pattern = ".*".join(map(re.escape, line.split("...")))
         assert any(re.fullmatch(pattern, one) for one in printed), f"no {line!r} in:\n{output}"
+
+    # The job is killed in its fourth day, or while it waits for the fifth. A day has five passes.
+    resumed = output.partition("killed, with status")[2].partition("\ntrain: ")[0]
+    saved = int(re.search(r"^resuming after pass (\d+)", resumed, re.MULTILINE)[1])
+    trained = re.findall(r"^pass (\d+)", resumed, re.MULTILINE)
+    assert 15 <= saved <= 20
+    assert list(map(int, trained)) == list(range(saved + 1, 36))
