@@ -221,8 +221,9 @@ def command_parser() -> argparse.ArgumentParser:
 
 def argument_groups(parser: Any) -> Iterator[tuple[Any, list[argparse.Action]]]:
     # argparse has no public way to list a parser's arguments.
-    for group in parser._action_groups:
-        if actions := [action for action in group._group_actions if action.dest != "help"]:
+    for group in parser._action_groups:  # noqa: SLF001
+        listed = group._group_actions  # noqa: SLF001
+        if actions := [action for action in listed if action.dest != "help"]:
             yield group, actions
 
 
