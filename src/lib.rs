@@ -1,7 +1,8 @@
 //! The core of boxps: a reader of input, a sharded embedding table, and passes that train on both.
 //!
 //! The modules are declared in dependency order; each uses only those before it. Those that
-//! only the bindings use are private, so that the compiler finds what is dead in them.
+//! only the bindings use are private, so that the compiler finds what is dead in them. Their
+//! unit tests need no Python.
 
 pub mod error;
 
@@ -27,13 +28,16 @@ pub mod device;
 
 pub mod pass;
 
-#[cfg(feature = "python")]
+#[cfg(any(feature = "python", test))]
+#[cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 mod metrics;
 
-#[cfg(feature = "python")]
+#[cfg(any(feature = "python", test))]
+#[cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 mod model;
 
-#[cfg(feature = "python")]
+#[cfg(any(feature = "python", test))]
+#[cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 mod dump;
 
 #[cfg(feature = "python")]

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use boxps::device::{Output, Pick};
+use boxps::device::{OutputArray, PullSpec};
 use boxps::error::Result;
 use boxps::input::{Format, Input, ReadOptions, Reader, Slot};
 use boxps::pass::{BatchSizes, Dataset, Wrapper};
@@ -13,7 +13,7 @@ use boxps::table::{Config, Table};
 use tempfile::TempDir;
 
 #[test]
-fn a_pass_has_ended_even_while_its_data_is_held() -> Result<()> {
+fn a_pass_has_ended_even_while_its_data_is_in_use() -> Result<()> {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("records");
     std::fs::write(&path, "1 7\n1 8\n").unwrap();
@@ -27,10 +27,10 @@ fn a_pass_has_ended_even_while_its_data_is_held() -> Result<()> {
     let mut sweep = dataset.sweep(BatchSizes { records: 1, page_views: None }, false)?;
     let batch = sweep.next().unwrap()?;
 
-    let _held = batch.pass()?;
+    let _in_use = batch.pass()?;
     dataset.end_pass(true)?;
 
-    let pulled = wrapper.pull(&batch, Pick::ALL, Output::Host(&mut [0.0; 7]));
+    let pulled = wrapper.pull(&batch, PullSpec::ALL, OutputArray::Host(&mut [0.0; 7]));
     for outcome in [pulled, batch.lengths(None).map(drop), sweep.next().unwrap().map(drop)] {
         assert!(outcome.unwrap_err().to_string().contains("has ended"));
     }

@@ -1,79 +1,94 @@
-//! Which cells of a pass a pull takes. A cell is one slot of one record.
+//! Which cells one pull reads, and the shape of its output.
 
-use super::Gathered;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::cpu::OwnedBags;
+use super::{RecordIndices, SparseFeatures};
 use crate::error::{Result, require};
-use crate::input::{Records, Selection};
-
-#[derive(Clone, Copy)]
-pub struct PassData<'a> {
-    pub records: &'a Records,
-    /// The table's row for each of their keys.
-    pub numbers: &'a [u32],
-}
 
 /// What a pull takes from a batch.
 #[derive(Clone, Copy)]
-pub struct Pick<'a> {
-    /// Numbers of embedded slots; `None` means all.
+pub struct PullSpec<'a> {
+    /// Indices of embedded slots; `None` means all.
     pub slots: Option<&'a [u32]>,
-    /// One row for each slot of each record, record by record. Otherwise one for each key,
+    /// One output row for each slot of each record, record by record. Otherwise one for each key,
     /// unweighted, slot by slot.
     pub is_pooled: bool,
-    /// Whether rows start with show and click.
+    /// Whether output rows start with show and click.
     pub has_counts: bool,
 }
 
-impl Pick<'_> {
+impl PullSpec<'_> {
     pub const ALL: Self = Self { slots: None, is_pooled: true, has_counts: true };
 }
 
-/// Its slots exist, and it has fewer than 2^32 cells and keys.
+/// What the pulls and pushes of one batch share, so that it is computed once.
+#[derive(Default)]
+pub struct BatchCache {
+    /// The bags of all slots, if the CPU cannot read them in place.
+    pub(super) bags: OnceLock<OwnedBags>,
+    /// The number of keys in all slots, if it had to be counted record by record. 0 until then.
+    key_count: AtomicUsize,
+}
+
+/// A checked [`PullSpec`] on a batch: its slots exist, and it has fewer than 2^32 cells and keys.
 #[derive(Clone, Copy)]
 pub struct Lookup<'a> {
-    pub data: PassData<'a>,
-    pub records: &'a Selection<'a>,
+    pub features: SparseFeatures<'a>,
+    pub records: RecordIndices<'a>,
     /// Its `slots` are `None` whenever they are all of them, in order.
-    pub pick: Pick<'a>,
-    pub(super) gathered: &'a Gathered,
+    pub spec: PullSpec<'a>,
+    pub(super) cache: &'a BatchCache,
 }
 
 impl<'a> Lookup<'a> {
-    /// `gathered` must be used with no other records.
+    /// `cache` must be used with no other records.
     pub fn new(
-        data: PassData<'a>,
-        records: &'a Selection<'a>,
-        mut pick: Pick<'a>,
-        gathered: &'a Gathered,
+        features: SparseFeatures<'a>,
+        records: RecordIndices<'a>,
+        mut spec: PullSpec<'a>,
+        cache: &'a BatchCache,
     ) -> Result<Self> {
-        let width = data.records.keys.shape.width();
-        pick.slots = pick.slots.filter(|slots| !slots.iter().copied().eq(0..width as u32));
-        let lookup = Self { data, records, pick, gathered };
+        const LIMIT: usize = u32::MAX as usize;
+        let width = features.rows.width;
+        spec.slots = spec.slots.filter(|slots| !slots.iter().copied().eq(0..width as u32));
+        let lookup = Self { features, records, spec, cache };
         require!(
             lookup.slots().all(|slot| slot < width),
             "the batch has only {width} embedded slots"
         );
         // The CPU gathers all slots of a batch, and a slot may be named more than once.
-        let (most, copies) = (u32::MAX as usize, lookup.slot_count().max(1));
-        let all = Self { pick: Pick::ALL, ..lookup };
-        let may_be_too_many = data.numbers.len().saturating_mul(copies) >= most;
+        let copies = lookup.slot_count().max(1);
+        let all = Self { spec: PullSpec::ALL, ..lookup };
+        let may_be_too_many = features.rows.values.len().saturating_mul(copies) >= LIMIT;
         require!(
-            records.len().saturating_mul(width.max(copies)) < most
-                && !(may_be_too_many && all.keys().max(lookup.keys()) >= most),
-            "a batch must have fewer than {most} keys and bags; use a smaller batch size"
+            records.len().saturating_mul(width.max(copies)) < LIMIT
+                && !(may_be_too_many && all.key_count().max(lookup.key_count()) >= LIMIT),
+            "a batch must have fewer than {LIMIT} keys and bags; use a smaller batch size"
         );
         Ok(lookup)
     }
 
+    /// Fills the cache with what a pull or push would otherwise compute first.
+    pub fn prepare(&self, is_on_cpu: bool) {
+        if is_on_cpu {
+            self.all_bags();
+        } else {
+            self.key_count();
+        }
+    }
+
     pub fn slot_count(&self) -> usize {
-        self.pick.slots.map_or(self.data.records.keys.shape.width(), <[_]>::len)
+        self.spec.slots.map_or(self.features.rows.width, <[_]>::len)
     }
 
     pub fn slots(&self) -> impl Iterator<Item = usize> + Clone + use<'a> {
-        let slots = self.pick.slots;
+        let slots = self.spec.slots;
         (0..self.slot_count()).map(move |at| slots.map_or(at, |slots| slots[at] as usize))
     }
 
-    pub fn cells(&self) -> usize {
+    pub fn cell_count(&self) -> usize {
         self.records.len() * self.slot_count()
     }
 
@@ -84,31 +99,36 @@ impl<'a> Lookup<'a> {
             .flat_map(move |record| self.slots().map(move |slot| self.length(record, slot)))
     }
 
-    pub fn keys(&self) -> usize {
-        let shape = &self.data.records.keys.shape;
-        match (self.records, self.pick.slots) {
-            _ if shape.is_one_per_cell() => self.cells(),
-            (Selection::Run(run), None) => shape.span(run.clone()).len(),
-            (records, None) => {
-                records.iter().map(|record| shape.span(record..record + 1).len()).sum()
-            }
+    pub fn key_count(&self) -> usize {
+        let rows = &self.features.rows;
+        match (self.records, self.spec.slots) {
+            _ if rows.offsets.is_none() => self.cell_count(),
+            (RecordIndices::Range { start, end }, None) => rows.span(start..end).len(),
+            (records, None) => match self.cache.key_count.load(Ordering::Relaxed) {
+                0 => {
+                    let lengths = records.iter().map(|record| rows.span(record..record + 1).len());
+                    let count = lengths.sum();
+                    self.cache.key_count.store(count, Ordering::Relaxed);
+                    count
+                }
+                count => count,
+            },
             _ => self.lengths().sum(),
         }
     }
 
-    /// The rows that the pull gives.
-    pub fn rows(&self) -> usize {
-        if self.pick.is_pooled { self.cells() } else { self.keys() }
+    pub fn output_rows(&self) -> usize {
+        if self.spec.is_pooled { self.cell_count() } else { self.key_count() }
     }
 
     pub fn has_weights(&self) -> bool {
-        let mut pairs = self.data.records.schema.weighted().iter();
-        self.pick.is_pooled && pairs.any(|pair| self.slots().any(|slot| slot == pair.keys))
+        let mut weighted = self.features.weighted_slots.iter();
+        self.spec.is_pooled && weighted.any(|it| self.slots().any(|slot| slot == it.slot))
     }
 
-    /// The record, counted within the batch, and the slot that one row of the pull is from.
+    /// The record, counted within the batch, and the slot that one output row is from.
     pub fn origin(&self, row: usize) -> Option<(usize, usize)> {
-        if self.pick.is_pooled {
+        if self.spec.is_pooled {
             return Some((row / self.slot_count(), self.slots().nth(row % self.slot_count())?));
         }
         let mut end = 0;
@@ -120,17 +140,16 @@ impl<'a> Lookup<'a> {
         })
     }
 
-    /// Of the keys in one row of the pull, by magnitude; 1 if they have none.
+    /// The weight of largest magnitude among the keys of one output row; 1 if they have none.
     pub fn largest_weight(&self, row: usize) -> f32 {
-        let (records, (at, slot)) = (self.data.records, self.origin(row).unwrap_or_default());
-        let mut pairs = records.schema.weighted().iter().filter(|_| self.pick.is_pooled);
-        let pair = pairs.find(|pair| pair.keys == slot);
-        let weights =
-            pair.map_or(&[][..], |pair| records.floats.cell(self.records.get(at), pair.floats));
+        let SparseFeatures { weights, weighted_slots, .. } = self.features;
+        let (at, slot) = self.origin(row).unwrap_or_default();
+        let weighted = weighted_slots.iter().find(|it| self.spec.is_pooled && it.slot == slot);
+        let weights = weighted.map_or(&[][..], |it| weights.cell(self.records.get(at), it.column));
         weights.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(1.0)
     }
 
     fn length(&self, record: usize, slot: usize) -> usize {
-        self.data.records.keys.shape.cells(record, slot..slot + 1).len()
+        self.features.rows.cell_span(record, slot).len()
     }
 }

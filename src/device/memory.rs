@@ -11,12 +11,12 @@ pub struct DeviceArray {
 }
 
 #[derive(Clone, Copy)]
-pub enum Input<'a> {
+pub enum InputArray<'a> {
     Host(&'a [f32]),
     Device(DeviceArray),
 }
 
-pub enum Output<'a> {
+pub enum OutputArray<'a> {
     Host(&'a mut [f32]),
     Device(DeviceArray),
 }
@@ -25,7 +25,7 @@ fn not_on_host() -> Error {
     Error::Argument("a wrapper on the CPU cannot use a GPU's memory".into())
 }
 
-impl<'a> Input<'a> {
+impl<'a> InputArray<'a> {
     pub(crate) fn len(self) -> usize {
         match self {
             Self::Host(values) => values.len(),
@@ -38,7 +38,7 @@ impl<'a> Input<'a> {
     }
 }
 
-impl<'a> Output<'a> {
+impl<'a> OutputArray<'a> {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Host(values) => values.len(),

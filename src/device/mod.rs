@@ -1,32 +1,45 @@
 //! Pull and push on row numbers, behind one trait for every kind of device.
+//!
+//! A device sees only arrays of row numbers, offsets and weights, and not where they came from. It
+//! does not check row numbers: they must belong to keys that the caller has pinned in the same
+//! table. That is why the trait is private to the crate.
 
 mod cpu;
 pub mod cuda;
+mod jagged;
 mod lookup;
 mod memory;
+#[cfg(test)]
+mod tests;
 
-pub use cpu::{Cpu, Gathered, SUM_FIELDS};
-pub use lookup::{Lookup, PassData, Pick};
-pub use memory::{DeviceArray, Input, Output};
+pub(crate) use jagged::{Jagged, RecordIndices, SparseFeatures, WeightedSlot, find_wraps};
+pub use lookup::PullSpec;
+pub(crate) use lookup::{BatchCache, Lookup};
+pub use memory::{DeviceArray, InputArray, OutputArray};
+pub use {InputArray as Input, OutputArray as Output, PullSpec as Pick};
 
 use crate::error::{Error, Result};
 use crate::runtime::Cancel;
-use crate::table::{PassRows, Step};
+use crate::table::{PassRows, Step, Table};
 
 /// The most shows that one occurrence may count.
-pub const MOST_SHOWS: f32 = 1e9;
+pub(crate) const MAX_SHOWS: f32 = 1e9;
+
+/// A key's sum is 32-bit words: its lowest slot id, and then as floats its shows, its clicks and
+/// its gradient. This many come before the gradient.
+pub(crate) const SUM_HEADER_WORDS: usize = 3;
 
 /// The gradient of one pull. A step may have several.
 #[derive(Clone, Copy)]
-pub struct Push<'a> {
+pub(crate) struct Push<'a> {
     pub lookup: Lookup<'a>,
     /// In the pull's shape. Show's and click's columns, if it has them, are ignored.
-    pub gradient: Input<'a>,
+    pub gradient: InputArray<'a>,
     /// What each occurrence in a record counts. `None` means one show, or no click.
-    pub shows: Option<Input<'a>>,
-    pub clicks: Option<Input<'a>>,
-    /// The slot of each record, in a step whose one push has a key's sum for each: with shows, and
-    /// without the columns of counts.
+    pub shows: Option<InputArray<'a>>,
+    pub clicks: Option<InputArray<'a>>,
+    /// A slot id for each record, when each record is one key's sum from another rank. Such a push
+    /// is alone in its step, has shows, and has no columns of counts.
     pub record_slots: Option<&'a [u32]>,
     /// For each of its slots, whether the step has those occurrences already, from an earlier pull.
     pub is_repeat: &'a [bool],
@@ -35,25 +48,31 @@ pub struct Push<'a> {
 }
 
 /// Why a step changed nothing.
-pub enum Refusal {
+pub(crate) enum Refusal {
     /// The first value beyond the bound is in this row of this push's gradient.
     Gradient { push: usize, row: usize, value: f32 },
     /// Counts in a device's memory, which only that device could check, are out of range.
     Counts,
 }
 
-/// Where the rows of the open pass live, and the code that works on them there.
+/// Where the rows in training live, and the code that works on them there.
 ///
 /// Every call names rows by the table's own numbers, so callers need not know whether the device
 /// works in place or on a copy.
-pub trait Device: Send + Sync {
+pub(crate) trait Device: Send + Sync {
     /// The number of its GPU, if it is one.
     fn ordinal(&self) -> Option<u32>;
 
-    /// After an error, no pass is open on the device.
-    fn begin_pass(&mut self, rows: &PassRows, data: PassData<'_>, cancel: &Cancel) -> Result<()>;
+    /// Makes the rows of `features` available, be they a whole dataset's or one batch's. Until
+    /// `end_pass`, every lookup must be on these features. After an error, no pass is open.
+    fn begin_pass(
+        &mut self,
+        rows: &PassRows,
+        features: SparseFeatures<'_>,
+        cancel: &Cancel,
+    ) -> Result<()>;
 
-    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: Output<'_>) -> Result<()>;
+    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()>;
 
     /// Updates each row once, or changes nothing and says why.
     fn push(
@@ -65,10 +84,47 @@ pub trait Device: Send + Sync {
 
     /// Leaves every update in the table.
     fn end_pass(&mut self, rows: &mut PassRows) -> Result<()>;
+
+    /// What pools rows and sums gradients for this device when the table is sharded over ranks.
+    fn reducer(&self) -> &dyn Reducer;
+}
+
+/// The requesting rank's half of a sharded pull or push; each key's owner does the other half with
+/// [`Device::pull`] and [`Device::push`].
+///
+/// Its lookups have been renumbered: they index the batch's distinct keys, and not the table,
+/// which supplies only the layout and the threads.
+pub(crate) trait Reducer {
+    /// Pools `fetched`, which has each distinct key's row as a pull with counts gives it.
+    fn pool(
+        &self,
+        table: &Table,
+        fetched: &[f32],
+        lookup: Lookup<'_>,
+        out: OutputArray<'_>,
+    ) -> Result<()>;
+
+    /// Writes each key's sum over the pushes, which are all of one batch, into zeroed `sums`.
+    /// Gradients are multiplied by `scale`. A key that no push has gets the slot id `NO_SLOT`.
+    fn sum_by_key(
+        &self,
+        table: &Table,
+        pushes: &[Push<'_>],
+        scale: f32,
+        sums: &mut [u32],
+    ) -> Result<()>;
+
+    /// What [`Device::push`] would refuse, were the rows this rank's own.
+    fn find_refusal(
+        &self,
+        table: &Table,
+        pushes: &[Push<'_>],
+        scale: f32,
+    ) -> Result<Option<Refusal>>;
 }
 
 /// `"cpu"`, `"cuda"` or `"cuda:N"`.
-pub fn open(name: &str) -> Result<Box<dyn Device>> {
+pub(crate) fn open(name: &str) -> Result<Box<dyn Device>> {
     let ordinal = match name.split_once(':') {
         None if name == "cpu" => return Ok(Box::<cpu::Cpu>::default()),
         None if name == "cuda" => Some(0),

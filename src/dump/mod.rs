@@ -3,6 +3,8 @@
 //! A record's line is `ins_id`, `content` and one `name:count:v1:v2...` for each field, separated
 //! by tabs. A parameter's is `(batch,name):v1:v2...`.
 
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::fs::File;
@@ -81,7 +83,8 @@ impl Dump {
                 "the offsets of '{name}' do not fit its values and the batch"
             );
         }
-        let (pass, records) = (batch.pass()?, batch.records());
+        let pass = batch.pass()?;
+        let records = batch.records();
         let texts_of = |position| id_and_content(pass.records(), records.get(position));
         let is_kept = |&position: &usize| match self.sampling {
             Sampling::All => true,

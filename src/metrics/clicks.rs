@@ -10,7 +10,7 @@ use crate::simd::{BURST, prefetch};
 const MAX_BUCKETS: usize = 1 << 28;
 
 /// Keeps a prediction of exactly 0 or 1 from making the log loss infinite.
-const LEAST_PROBABILITY: f64 = f32::EPSILON as f64;
+const MIN_PROBABILITY: f64 = f32::EPSILON as f64;
 
 /// Calibration is judged in windows of predictions at most this wide, each as soon as it has
 /// enough records for its click rate to be known to this relative error.
@@ -35,7 +35,7 @@ struct Sums {
 
 /// A mean is NaN if there are no records, and so is the AUC unless there are both labels.
 #[derive(Clone, Copy, Debug)]
-pub struct Summary {
+pub struct ClickSummary {
     pub auc: f64,
     pub log_loss: f64,
     /// The mean relative gap between actual and predicted clicks, over windows of predictions.
@@ -50,27 +50,27 @@ pub struct Summary {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Ranking {
-    misses: f64,
+pub(super) struct PairCounts {
+    negatives: f64,
     clicks: f64,
-    /// Pairs of a miss and a click in which the click has the higher prediction. A tie is half.
+    /// Pairs of a negative and a click in which the click has the higher prediction. A tie is half.
     ordered_pairs: f64,
 }
 
-impl Ranking {
-    /// From the misses and clicks at each prediction, in rising order.
+impl PairCounts {
+    /// From the negatives and clicks at each prediction, in rising order.
     pub fn of(ties: impl Iterator<Item = [u64; 2]>) -> Self {
-        let mut ranking = Self::default();
-        for [missed, clicked] in ties {
-            ranking.ordered_pairs += clicked as f64 * (ranking.misses + missed as f64 / 2.0);
-            ranking.misses += missed as f64;
-            ranking.clicks += clicked as f64;
+        let mut pairs = Self::default();
+        for [unclicked, clicked] in ties {
+            pairs.ordered_pairs += clicked as f64 * (pairs.negatives + unclicked as f64 / 2.0);
+            pairs.negatives += unclicked as f64;
+            pairs.clicks += clicked as f64;
         }
-        ranking
+        pairs
     }
 
     pub fn auc(self) -> f64 {
-        self.ordered_pairs / (self.misses * self.clicks)
+        self.ordered_pairs / (self.negatives * self.clicks)
     }
 }
 
@@ -79,7 +79,7 @@ pub fn log_loss(predictions: &[f32], labels: &[f32]) -> f64 {
     // One logarithm serves many records: a product of this few likelihoods cannot underflow.
     const RUN: usize = 32;
     let likelihood = |(&prediction, &label): (&f32, &f32)| {
-        (1.0 - (f64::from(prediction) - f64::from(label)).abs()).max(LEAST_PROBABILITY)
+        (1.0 - (f64::from(prediction) - f64::from(label)).abs()).max(MIN_PROBABILITY)
     };
     let runs = predictions.chunks(RUN).zip(labels.chunks(RUN));
     runs.map(|(run, labels)| -libm::log(run.iter().zip(labels).map(likelihood).product())).sum()
@@ -95,7 +95,8 @@ impl ClickMetrics {
     }
 
     pub fn add(&mut self, Sample { predictions, labels, .. }: &Sample) {
-        let (buckets, sums) = (&mut *self.buckets, &mut self.sums);
+        let buckets = &mut *self.buckets;
+        let sums = &mut self.sums;
         let count = buckets.len();
         let bucket =
             |prediction: f32| ((f64::from(prediction) * count as f64) as usize).min(count - 1);
@@ -118,7 +119,7 @@ impl ClickMetrics {
     /// The bits of the sums; then the number and the two counts of each bucket that has any.
     pub fn state(&self) -> Vec<u64> {
         let used = self.buckets.iter().zip(0..).filter(|(counts, _)| **counts != [0, 0]);
-        let used = used.flat_map(|(&[missed, clicked], bucket)| [bucket, missed, clicked]);
+        let used = used.flat_map(|(&[unclicked, clicked], bucket)| [bucket, unclicked, clicked]);
         bytemuck::cast::<_, [u64; 4]>(self.sums).into_iter().chain(used).collect()
     }
 
@@ -129,20 +130,22 @@ impl ClickMetrics {
         if used.iter().any(|&[bucket, ..]| bucket >= self.buckets.len() as u64) {
             return Err(bad_state());
         }
-        for &[bucket, missed, clicked] in used {
-            let [misses, clicks] = &mut self.buckets[bucket as usize];
-            (*misses, *clicks) = (misses.saturating_add(missed), clicks.saturating_add(clicked));
+        for &[bucket, unclicked, clicked] in used {
+            let [negatives, clicks] = &mut self.buckets[bucket as usize];
+            *negatives = negatives.saturating_add(unclicked);
+            *clicks = clicks.saturating_add(clicked);
         }
         let own: &mut [f64; 4] = bytemuck::cast_mut(&mut self.sums);
         own.iter_mut().zip(sums).for_each(|(own, &other)| *own += f64::from_bits(other));
         Ok(())
     }
 
-    pub fn summary(&self) -> Summary {
-        let ranking @ Ranking { misses, clicks, .. } = Ranking::of(self.buckets.iter().copied());
-        let size = misses + clicks;
-        Summary {
-            auc: ranking.auc(),
+    pub fn summary(&self) -> ClickSummary {
+        let pairs @ PairCounts { negatives, clicks, .. } =
+            PairCounts::of(self.buckets.iter().copied());
+        let size = negatives + clicks;
+        ClickSummary {
+            auc: pairs.auc(),
             log_loss: self.sums.log_loss / size,
             bucket_error: self.bucket_error(),
             mae: self.sums.absolute_error / size,
@@ -158,12 +161,12 @@ impl ClickMetrics {
         let (mut error, mut weight) = (0.0, 0.0);
         let mut start = f64::NEG_INFINITY;
         let (mut records, mut clicks, mut expected) = (0.0, 0.0, 0.0);
-        for (index, &[missed, clicked]) in self.buckets.iter().enumerate() {
+        for (index, &[unclicked, clicked]) in self.buckets.iter().enumerate() {
             let prediction = index as f64 / self.buckets.len() as f64;
             if prediction - start > WINDOW_WIDTH {
                 (start, records, clicks, expected) = (prediction, 0.0, 0.0, 0.0);
             }
-            let count = missed as f64 + clicked as f64;
+            let count = unclicked as f64 + clicked as f64;
             records += count;
             clicks += clicked as f64;
             expected += count * prediction;

@@ -4,7 +4,7 @@ use crate::error::{Error, Result, require};
 
 /// The variables of a batch, with one value per record each.
 #[derive(Default)]
-pub struct Fields<'a> {
+pub struct Variables<'a> {
     /// One variable, or one for each of the filter's positions.
     pub predictions: &'a [&'a [f32]],
     pub labels: &'a [f32],
@@ -14,7 +14,7 @@ pub struct Fields<'a> {
     pub users: Option<&'a [u64]>,
 }
 
-/// Records that are known to be fit for a metric.
+/// Records that have passed a filter, and whose labels and predictions are valid.
 #[derive(Default)]
 pub struct Sample {
     pub(super) predictions: Vec<f32>,
@@ -74,8 +74,8 @@ pub struct Filter {
 
 impl Filter {
     /// Only the records that count have to be valid.
-    pub fn sample(&self, fields: &Fields<'_>) -> Result<Sample> {
-        let Fields { predictions, labels, cmatch_ranks, masks, users } = *fields;
+    pub fn sample(&self, variables: &Variables<'_>) -> Result<Sample> {
+        let Variables { predictions, labels, cmatch_ranks, masks, users } = *variables;
         let positions = self.positions.as_ref().zip(cmatch_ranks);
         let tasks = positions.map_or(1, |(positions, _)| positions.count());
         require!([1, tasks].contains(&predictions.len()), "there must be 1 or {tasks} predictions");

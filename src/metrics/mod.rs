@@ -2,10 +2,13 @@
 
 mod clicks;
 mod filter;
+#[cfg(test)]
+mod tests;
 mod users;
 
+pub use Variables as Fields;
 pub use clicks::{ClickMetrics, log_loss};
-pub use filter::{Fields, Filter, Mask, Positions, Sample, check_labels};
+pub use filter::{Filter, Mask, Positions, Sample, Variables, check_labels};
 pub use users::UserAuc;
 
 use crate::error::Error;

@@ -9,7 +9,7 @@ use crate::runtime::buffer::Buffer;
 /// A user's records are all in one part, so that each part is short to sort.
 const PARTS: usize = 256;
 
-/// A user; then the bits of a prediction, which order as its value does, over the label's one bit.
+/// A user, and `prediction.to_bits() << 1 | label`, which sorts as the prediction does.
 type Entry = [u64; 2];
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct UserAuc {
     entries: Buffer<Entry>,
 }
 
-/// Only users who have both labels count, but for the log loss.
+/// The log loss is over all records. The rest is only over users who have both labels.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct UserSummary {
     pub users: u64,
@@ -78,5 +78,5 @@ fn auc(entries: &[Entry]) -> Option<f64> {
         let clicked: u64 = tied.iter().map(|entry| entry[1] & 1).sum();
         [tied.len() as u64 - clicked, clicked]
     });
-    Some(super::clicks::Ranking::of(ties).auc()).filter(|auc| !auc.is_nan())
+    Some(super::clicks::PairCounts::of(ties).auc()).filter(|auc| !auc.is_nan())
 }

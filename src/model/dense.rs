@@ -7,14 +7,16 @@ use crate::error::{Error, Result, require};
 use crate::simd::Lanes;
 
 /// Standardized features are cut off here, so that one outlier cannot swamp a logit.
-const MOST_DEVIATIONS: f32 = 5.0;
+const MAX_DEVIATIONS: f32 = 5.0;
 const LEARNING_RATE: f64 = 0.05;
 
-/// The bias takes Newton steps, with the curvature of this share of all records so far at the current
-/// predictions. That finds the base rate within a few batches, be it 30% or 0.01%.
+/// The bias takes Newton steps, with the curvature of this share of all records so far at the
+/// current predictions. That finds the base rate within a few batches, be it 30% or 0.01%.
 const BIAS_SHARE: f64 = 0.125;
-/// The least curvature damps the earliest steps; the most keeps up with a click rate that drifts.
-const BIAS_CURVATURE: (f64, f64) = (1.0, 2000.0);
+/// Damps the earliest steps.
+const MIN_BIAS_CURVATURE: f64 = 1.0;
+/// Lets the bias keep up with a click rate that drifts.
+const MAX_BIAS_CURVATURE: f64 = 2000.0;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -66,7 +68,7 @@ impl DensePart {
     }
 
     /// Checks the number of a record's dense values. Until the model has learned, any will do.
-    pub fn expect(&mut self, width: usize) -> Result<()> {
+    pub fn check_width(&mut self, width: usize) -> Result<()> {
         if self.is_new() {
             self.features = vec![Feature::default(); width];
         }
@@ -84,7 +86,8 @@ impl DensePart {
         let each = |value: &dyn Fn(&Feature) -> f64| -> Vec<f32> {
             self.features.iter().map(|feature| value(feature) as f32).collect()
         };
-        let (means, weights) = (each(&|feature| feature.mean), each(&|feature| feature.weight));
+        let means = each(&|feature| feature.mean);
+        let weights = each(&|feature| feature.weight);
         let scales = each(&|feature| match feature.squared_deviations {
             0.0 => 0.0,
             squares => (self.sampled / squares).sqrt().min(f32::MAX.into()),
@@ -93,8 +96,8 @@ impl DensePart {
         for (logit, values) in logits.iter_mut().zip(values.chunks_exact_mut(width.max(1))) {
             for ((value, mean), scale) in values.iter_mut().zip(&means).zip(&scales) {
                 // Unlike `clamp`, this also bounds the NaN of an infinite difference times 0.
-                let deviations = Lanes::max((*value - mean) * scale, -MOST_DEVIATIONS);
-                *value = Lanes::min(deviations, MOST_DEVIATIONS);
+                let deviations = Lanes::max((*value - mean) * scale, -MAX_DEVIATIONS);
+                *value = Lanes::min(deviations, MAX_DEVIATIONS);
             }
             *logit +=
                 values.iter().zip(&weights).map(|(value, weight)| value * weight).sum::<f32>();
@@ -104,7 +107,7 @@ impl DensePart {
 
     /// The loss's slope and curvature in the bias, and then its slope in each weight, given the
     /// standardized values.
-    pub fn sums(
+    pub fn gradient_sums(
         &self,
         values: &[f32],
         predictions: &[f32],
@@ -125,11 +128,11 @@ impl DensePart {
         [slope, curvature].into_iter().chain(gradients.into_iter().map(f64::from)).collect()
     }
 
-    /// Takes one step, from the `sums` of that many records.
+    /// Takes one step, from the [`Self::gradient_sums`] of that many records.
     pub fn learn(&mut self, sums: &[f64], records: usize) {
         let (slope, curvature, gradients) = (sums[0], sums[1], &sums[2..]);
         let earlier = curvature * BIAS_SHARE * self.seen / records as f64;
-        let curvature = curvature + earlier.clamp(BIAS_CURVATURE.0, BIAS_CURVATURE.1);
+        let curvature = curvature + earlier.clamp(MIN_BIAS_CURVATURE, MAX_BIAS_CURVATURE);
         self.bias -= (slope / curvature).clamp(-1.0, 1.0);
         for (feature, gradient) in self.features.iter_mut().zip(gradients) {
             feature.g2sum += gradient * gradient;
@@ -151,7 +154,8 @@ impl DensePart {
                 *sum = (sum.0 + deviation, sum.1 + deviation * deviation);
             }
         }
-        (self.sampled, self.seen) = (self.sampled + sampled as f64, self.seen + records as f64);
+        self.sampled += sampled as f64;
+        self.seen += records as f64;
         for (feature, (sum, squares)) in self.features.iter_mut().zip(sums) {
             feature.mean += sum / self.sampled;
             feature.squared_deviations += (squares - sum * sum / self.sampled).max(0.0);

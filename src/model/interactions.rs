@@ -6,8 +6,8 @@ use crate::simd::{Kernel, Lanes};
 const EMBED_W: usize = 0;
 const VECTOR: usize = 1;
 
-/// The most records that the means remember.
-const MEMORY: usize = 256;
+/// The means are exact up to this many records, and then exponential with this time constant.
+const MEAN_WINDOW: usize = 256;
 
 /// The recent mean of each slot's pooled row.
 ///
@@ -22,7 +22,7 @@ pub struct SlotMeans {
 
 impl SlotMeans {
     pub fn observe(&mut self, record: &[f32]) {
-        self.seen = MEMORY.min(self.seen + 1);
+        self.seen = MEAN_WINDOW.min(self.seen + 1);
         let weight = 1.0 / self.seen as f32;
         for (mean, value) in self.values.iter_mut().zip(record) {
             *mean += (value - *mean) * weight;

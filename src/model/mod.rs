@@ -6,18 +6,22 @@
 
 mod dense;
 mod interactions;
+#[cfg(test)]
+mod tests;
 
 use dense::DensePart;
 use interactions::{Score, SlotMeans};
 
-use crate::device::{Input, Output, Pick};
+pub use ModelState as State;
+
+use crate::device::{InputArray, OutputArray, PullSpec};
 use crate::error::{Error, Result, require};
 use crate::input::{Place, Records, Selection};
 use crate::metrics::check_labels;
 use crate::pass::{Batch, Blame, Gradient, StepOptions, Wrapper, at_line};
 use crate::table::Table;
 
-/// The least number of pulled values that is worth a task.
+/// The fewest pulled values that are worth a task.
 const GRAIN: usize = 32 << 10;
 
 /// The default rates suit records of up to this many keys, as Criteo's are. All of a record's keys
@@ -25,16 +29,17 @@ const GRAIN: usize = 32 << 10;
 const USUAL_KEYS: f32 = 40.0;
 
 /// The first records of a step, which update the running means and variances.
-const SAMPLE: usize = 256;
+const SAMPLED_RECORDS: usize = 256;
 
-const WEIGHTS: Pick<'static> = Pick { has_counts: false, ..Pick::ALL };
+const WITHOUT_COUNTS: PullSpec<'static> = PullSpec { has_counts: false, ..PullSpec::ALL };
 
 pub struct FactorizationMachine {
     label: String,
+    /// Multiplies every pooled row; see [`USUAL_KEYS`].
     damping: f32,
     dense: DensePart,
     means: SlotMeans,
-    /// The pull, which then turns into its own gradient.
+    /// The pulled rows, which are then overwritten with their gradient.
     pooled: Vec<f32>,
 }
 
@@ -45,8 +50,9 @@ pub enum Learning {
     Everything,
 }
 
-/// All that the model has learned outside the table. `docs/format.md` lists the numbers.
-pub struct State {
+/// All that the model has learned outside the table. The reference on stored formats lists the
+/// numbers.
+pub struct ModelState {
     pub scalars: [f64; 5],
     pub features: Vec<f64>,
     pub means: Vec<f32>,
@@ -91,17 +97,17 @@ impl FactorizationMachine {
             return self.run(wrapper, batch, learning);
         }
         let pass = batch.pass()?;
-        let keys = pass.size().1 as f32 / pass.size().0 as f32;
+        let keys = pass.size().keys as f32 / pass.size().records as f32;
         self.damping = libm::powf(USUAL_KEYS / keys, 0.75).min(1.0);
         // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
         // sum of squares, and slow its learning for good.
         let scored = self.run(wrapper, batch, Learning::Nothing)?;
-        let weights = read_weights(pass.records(), &batch.records(), blaming(batch))?;
+        let weights = read_weights(pass.records(), &batch.records(), blame_record(batch))?;
         self.dense.start_from(&scored.labels, &weights, wrapper.table().ranks())?;
         Ok(Scored { is_skipped: self.run(wrapper, batch, learning)?.is_skipped, ..scored })
     }
 
-    /// Finds any label or weight in the batch's pass that a step would refuse. A rank that met one
+    /// Finds any label or weight in the batch's pass that a step would locate. A rank that met one
     /// in a step would leave the others waiting.
     pub fn check_pass(&self, batch: &Batch, learn: bool) -> Result<()> {
         let pass = batch.pass()?;
@@ -116,7 +122,7 @@ impl FactorizationMachine {
 
     /// As [`Self::check_pass`], of the batch alone.
     pub fn check_batch(&self, batch: &Batch, learn: bool) -> Result<()> {
-        self.check(batch.pass()?.records(), &batch.records(), learn, blaming(batch))
+        self.check(batch.pass()?.records(), &batch.records(), learn, blame_record(batch))
     }
 
     fn check(
@@ -124,10 +130,10 @@ impl FactorizationMachine {
         records: &Records,
         chosen: &Selection<'_>,
         learn: bool,
-        refuse: impl Fn(usize, Error) -> Error,
+        locate: impl Fn(usize, Error) -> Error,
     ) -> Result<()> {
-        self.read_labels(records, chosen, learn, &refuse)?;
-        if learn { read_weights(records, chosen, refuse).map(drop) } else { Ok(()) }
+        self.read_labels(records, chosen, learn, &locate)?;
+        if learn { read_weights(records, chosen, locate).map(drop) } else { Ok(()) }
     }
 
     /// The bias, and the weight of each standardized dense float.
@@ -135,13 +141,13 @@ impl FactorizationMachine {
         self.dense.parameters()
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> ModelState {
         let ([bias, seen, sampled], features) = self.dense.state();
         let scalars = [bias, seen, sampled, self.damping.into(), self.means.seen as f64];
-        State { scalars, features, means: self.means.values.clone() }
+        ModelState { scalars, features, means: self.means.values.clone() }
     }
 
-    pub fn restore(&mut self, State { scalars, features, means }: State) -> Result<()> {
+    pub fn restore(&mut self, ModelState { scalars, features, means }: ModelState) -> Result<()> {
         let [bias, seen, sampled, damping, observed] = scalars;
         self.dense = DensePart::from_state([bias, seen, sampled], &features)?;
         self.damping = damping as f32;
@@ -151,11 +157,13 @@ impl FactorizationMachine {
 
     fn run(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
         let learn = learning != Learning::Nothing;
-        let (pass, table) = (batch.pass()?, wrapper.table());
-        let labels = self.read_labels(pass.records(), &batch.records(), learn, blaming(batch))?;
+        let pass = batch.pass()?;
+        let table = wrapper.table();
+        let labels =
+            self.read_labels(pass.records(), &batch.records(), learn, blame_record(batch))?;
         let (mut features, columns) = self.read_features(pass.records(), &batch.records());
 
-        let width = table.layout().columns(WEIGHTS.has_counts);
+        let width = table.layout().columns(WITHOUT_COUNTS.has_counts);
         let record_len = pass.records().schema.widths().keys * width;
         if self.dense.is_new() {
             self.means.values.resize(record_len, 0.0);
@@ -166,9 +174,9 @@ impl FactorizationMachine {
             self.means.values.len() / width,
             record_len / width
         );
-        self.dense.expect(columns)?;
+        self.dense.check_width(columns)?;
         self.pooled.resize(batch.len() * record_len, 0.0);
-        wrapper.pull(batch, WEIGHTS, Output::Host(&mut self.pooled))?;
+        wrapper.pull(batch, WITHOUT_COUNTS, OutputArray::Host(&mut self.pooled))?;
         if learn {
             self.observe(batch, table, &features, columns)?;
         }
@@ -188,7 +196,7 @@ impl FactorizationMachine {
         table.pool().for_each(parts, |part| table.simd().run(part));
 
         let weights = if learn {
-            read_weights(pass.records(), &batch.records(), blaming(batch))?
+            read_weights(pass.records(), &batch.records(), blame_record(batch))?
         } else {
             Vec::new()
         };
@@ -197,12 +205,13 @@ impl FactorizationMachine {
                 gradient.iter_mut().for_each(|value| *value *= weight);
             }
         }
-        let (values, clicks) = (Input::Host(&self.pooled), Some(Input::Host(&labels)));
-        let gradient = Gradient { batch, pick: WEIGHTS, values, shows: None, clicks };
+        let values = InputArray::Host(&self.pooled);
+        let clicks = Some(InputArray::Host(&labels));
+        let gradient = Gradient { batch, pick: WITHOUT_COUNTS, values, shows: None, clicks };
         let options = StepOptions::default();
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
-            let mut sums = self.dense.sums(&features, &predictions, &labels, &weights);
+            let mut sums = self.dense.gradient_sums(&features, &predictions, &labels, &weights);
             table.ranks().sum("the dense gradients", &mut sums)?;
             self.dense.learn(&sums, batch.step_len());
         }
@@ -218,9 +227,12 @@ impl FactorizationMachine {
         features: &[f32],
         columns: usize,
     ) -> Result<()> {
-        let (ranks, len) = (table.ranks(), batch.step_len().min(SAMPLE));
-        let (record_len, has_means) = (self.means.values.len(), table.layout().width() > 0);
-        let (mut sums, zeros) = (vec![0.0; len * columns], vec![0.0; record_len]);
+        let ranks = table.ranks();
+        let len = batch.step_len().min(SAMPLED_RECORDS);
+        let record_len = self.means.values.len();
+        let has_means = table.layout().width() > 0;
+        let mut sums = vec![0.0; len * columns];
+        let zeros = vec![0.0; record_len];
         let mut rows = vec![&*zeros; len];
         for (record, position) in batch.leading_positions(ranks.rank(), len).into_iter().enumerate()
         {
@@ -250,7 +262,7 @@ impl FactorizationMachine {
         records: &Records,
         chosen: &Selection<'_>,
         learn: bool,
-        refuse: impl Fn(usize, Error) -> Error,
+        locate: impl Fn(usize, Error) -> Error,
     ) -> Result<Vec<f32>> {
         let labels = match records.schema.place(&self.label) {
             Place::DenseInts(cell) if cell.len() == 1 => {
@@ -267,18 +279,19 @@ impl FactorizationMachine {
             }
         };
         let first_bad = || labels.iter().position(|&label| check_labels(&[label]).is_err());
-        check_labels(&labels).map_err(|error| refuse(first_bad().unwrap_or(0), error))?;
+        check_labels(&labels).map_err(|error| locate(first_bad().unwrap_or(0), error))?;
         Ok(labels)
     }
 
     /// The dense features record by record, and how many of those a record has.
     fn read_features(&self, records: &Records, chosen: &Selection<'_>) -> (Vec<f32>, usize) {
         let width = records.schema.widths().dense_floats;
-        let (label, weight) = (records.schema.place(&self.label), records.schema.weight_cell());
+        let label = records.schema.place(&self.label);
+        let weight = records.schema.weight_cell();
         let is_feature =
             |&cell: &usize| *label != Place::DenseFloats(cell..cell + 1) && weight != Some(cell);
-        let (cells, values): (Vec<_>, _) =
-            ((0..width).filter(is_feature).collect(), &*records.dense_floats.values);
+        let cells: Vec<_> = (0..width).filter(is_feature).collect();
+        let values = &*records.dense_floats.values;
         let mut features = Vec::with_capacity(chosen.len() * cells.len());
         for record in chosen.iter().map(|record| &values[record * width..][..width]) {
             features.extend(cells.iter().map(|&cell| record[cell]));
@@ -287,21 +300,21 @@ impl FactorizationMachine {
     }
 }
 
-/// What names the batch's record of that number in an error.
-fn blaming(batch: &Batch) -> impl Fn(usize, Error) -> Error {
+/// Returns a function that blames one of the batch's records, and adds its line to the error.
+fn blame_record(batch: &Batch) -> impl Fn(usize, Error) -> Error {
     |record, error| batch.blame(Blame::record(record))(error)
 }
 
 fn read_weights(
     records: &Records,
     chosen: &Selection<'_>,
-    refuse: impl Fn(usize, Error) -> Error,
+    locate: impl Fn(usize, Error) -> Error,
 ) -> Result<Vec<f32>> {
     let Some(cell) = records.schema.weight_cell() else { return Ok(vec![1.0; chosen.len()]) };
     let weights = records.dense_floats.gather(chosen, cell..cell + 1);
     match weights.iter().position(|&weight| weight < 0.0) {
         Some(at) => {
-            Err(refuse(at, Error::Data(format!("a weight must be 0 or more, not {}", weights[at]))))
+            Err(locate(at, Error::Data(format!("a weight must be 0 or more, not {}", weights[at]))))
         }
         None => Ok(weights),
     }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::plan::{Plan, plan};
+use super::exchange::{ExchangePlan, plan_exchanges};
 use super::{Blame, Pass};
-use crate::device::{Gathered, Lookup, Pick};
+use crate::device::{BatchCache, Lookup, PullSpec, RecordIndices};
 use crate::error::Result;
 use crate::input::{Order, Place, RankRule, Selection, SlotData};
 use crate::runtime::lock;
@@ -17,11 +17,11 @@ pub struct Batch {
     positions: Range<usize>,
     /// The same records, as whole page views of the order.
     page_views: Option<Range<usize>>,
-    gathered: Gathered,
+    cache: BatchCache,
     /// Dense slots that [`Self::prepare`] has gathered, and nobody has asked for yet.
     prepared: Mutex<Vec<(Place, SlotData)>>,
     /// Present if there are other ranks.
-    pub(super) plan: Option<Plan>,
+    pub(super) plan: Option<ExchangePlan>,
     pub(super) blame: Mutex<Option<Blame>>,
 }
 
@@ -32,22 +32,34 @@ impl Batch {
         positions: Range<usize>,
         page_views: Option<Range<usize>>,
     ) -> Self {
-        let (gathered, prepared, blame) = Default::default();
-        Self { pass, order, positions, page_views, gathered, prepared, plan: None, blame }
+        Self {
+            pass,
+            order,
+            positions,
+            page_views,
+            cache: BatchCache::default(),
+            prepared: Mutex::default(),
+            plan: None,
+            blame: Mutex::default(),
+        }
     }
 
     /// The same step without one of this rank's records. All ranks call it together.
     pub fn without(&self, record: Option<usize>, table: &Table) -> Result<Self> {
-        let (pass, own) = (self.pass()?, self.records());
+        let pass = self.pass()?;
+        let own = self.records();
         let kept = (0..self.len()).filter(|&at| Some(at) != record).map(|at| own.get(at) as u32);
         let order = Order { records: kept.collect(), page_views: None };
         let positions = 0..order.records.len();
         let rest = Self::new(self.pass.clone(), Some(Arc::new(order)), positions, None);
-        let (Some(old), Some(routing)) = (&self.plan, &pass.portion.routing) else {
+        let (Some(old), Some(routing)) = (&self.plan, &pass.data.routing) else {
             return Ok(rest);
         };
-        let (mut batches, ranks) = ([(rest, old.step.first)], table.ranks());
-        ranks.together("a sweep", || plan(&mut batches, &pass, routing, ranks, table.pool()))?;
+        let mut batches = [(rest, old.step.first)];
+        let ranks = table.ranks();
+        ranks.together("a sweep", || {
+            plan_exchanges(&mut batches, &pass, routing, ranks, table.pool())
+        })?;
         let [(rest, _)] = batches;
         Ok(rest)
     }
@@ -88,7 +100,7 @@ impl Batch {
 
     /// A copy of one slot.
     pub fn slot_data(&self, pass: &Pass, place: &Place) -> SlotData {
-        // Never waits, since in a forked child the lock may be held for ever.
+        // Never waits, since in a forked child the lock may never be released.
         if let Ok(mut prepared) = self.prepared.try_lock()
             && let Some(position) = prepared.iter().position(|(other, _)| other == place)
         {
@@ -99,9 +111,9 @@ impl Batch {
 
     /// `None` unless the batch is made of page views.
     pub fn rank_offset(&self, rule: &RankRule) -> Result<Option<Vec<i32>>> {
-        let (pass, order) = (self.pass()?, self.order.as_deref());
+        let pass = self.pass()?;
         let (Some(Order { records, page_views: Some(bounds) }), Some(views)) =
-            (order, self.page_views.clone())
+            (self.order.as_deref(), self.page_views.clone())
         else {
             return Ok(None);
         };
@@ -111,17 +123,15 @@ impl Batch {
 
     /// The number of keys in each of these slots, record by record.
     pub fn lengths(&self, slots: Option<&[u32]>) -> Result<Vec<i64>> {
-        let (pass, records) = (self.pass()?, self.records());
-        let lookup = self.lookup(&pass, &records, Pick { slots, ..Pick::ALL })?;
+        let pass = self.pass()?;
+        let lookup = self.lookup(&pass, PullSpec { slots, ..PullSpec::ALL })?;
         Ok(lookup.lengths().map(|length| length as i64).collect())
     }
 
-    /// Does now the gathering that a step would otherwise wait for.
+    /// Does in advance the gathering that a step would otherwise wait for.
     pub(super) fn prepare(&self) -> Result<()> {
         let pass = self.pass()?;
-        if pass.is_on_cpu {
-            self.lookup(&pass, &self.records(), Pick::ALL)?.prepare_for_cpu();
-        }
+        self.lookup(&pass, PullSpec::ALL)?.prepare(pass.is_on_cpu);
         let places = pass.records().schema.places().iter();
         let dense =
             places.filter(|place| matches!(place, Place::DenseInts(_) | Place::DenseFloats(_)));
@@ -131,13 +141,12 @@ impl Batch {
         Ok(())
     }
 
-    /// `records` must be this batch's.
-    pub(super) fn lookup<'a>(
-        &'a self,
-        pass: &'a Pass,
-        records: &'a Selection<'a>,
-        pick: Pick<'a>,
-    ) -> Result<Lookup<'a>> {
-        Lookup::new(pass.data(), records, pick, &self.gathered)
+    /// `pass` must be this batch's.
+    pub(super) fn lookup<'a>(&'a self, pass: &'a Pass, spec: PullSpec<'a>) -> Result<Lookup<'a>> {
+        let records = match self.records() {
+            Selection::Run(Range { start, end }) => RecordIndices::Range { start, end },
+            Selection::Listed(records) => RecordIndices::Listed(records),
+        };
+        Lookup::new(pass.batch_features(), records, spec, &self.cache)
     }
 }

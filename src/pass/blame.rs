@@ -1,4 +1,4 @@
-//! Which record of a batch has broken its step, and where that was read.
+//! Which record of a batch made its step fail, and the file and line that it came from.
 
 use super::Batch;
 use crate::error::{BadLine, Error, Result};
@@ -31,7 +31,8 @@ pub fn at_line(error: Error, records: &Records, record: usize, slot: Option<Stri
 }
 
 impl Batch {
-    /// Keeps it for [`Self::take_blame`]. Returns what adds the record's line to the step's error.
+    /// Stores it for [`Self::take_blame`]. Returns a function that adds the record's line to an
+    /// error.
     pub fn blame(&self, blame: Blame) -> impl FnOnce(Error) -> Error {
         *lock(&self.blame) = Some(blame.clone());
         move |error| match (self.pass(), blame.record) {

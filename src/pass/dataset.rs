@@ -1,11 +1,11 @@
-//! One dataset's way through a pass: loading, loaded, open, ended.
+//! A dataset's life cycle: loading, loaded, open, ended.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-use super::load::{FedPass, Load, Recycled};
+use super::load::{Load, LoadedPass, Recycled};
 use super::wrapper::no_open_pass;
-use super::{BatchSizes, LoadReport, Pass, Portion, SharedReader, Sweep, Wrapper};
+use super::{BatchSizes, LoadReport, Pass, RankData, SharedReader, Sweep, Wrapper};
 use crate::error::{Error, Result};
 use crate::input::{Donors, Grouping, Order, Records, Reservoirs, scatter};
 use crate::random;
@@ -36,12 +36,12 @@ pub enum DonorSource<'a> {
 
 struct Loaded {
     wrapper: Arc<Wrapper>,
-    portion: Portion,
-    /// What the pass has instead while slots are replaced.
-    altered: Option<Portion>,
+    data: RankData,
+    /// What the pass uses in place of `data` while slots are replaced.
+    altered: Option<RankData>,
     donors: Option<Arc<Donors>>,
-    /// Present while the records are fed and their pass has not begun.
-    hold: Option<Hold>,
+    /// The rows of the records' keys, from the load until their pass begins.
+    pinned: Option<Hold>,
     /// The row numbers of the latest pass, kept only for their memory.
     numbers: Option<Arc<RowNumbers>>,
     pass: Weak<Pass>,
@@ -51,7 +51,7 @@ struct Loaded {
 }
 
 #[derive(Default)]
-enum Stage {
+enum LoadState {
     #[default]
     Empty,
     Loading(Arc<Wrapper>, Arc<Load>),
@@ -59,13 +59,13 @@ enum Stage {
 }
 
 pub struct Dataset {
-    stage: Mutex<Stage>,
+    state: Mutex<LoadState>,
     process: Process,
 }
 
 impl Default for Dataset {
     fn default() -> Self {
-        Self { stage: Mutex::default(), process: Process::current() }
+        Self { state: Mutex::default(), process: Process::current() }
     }
 }
 
@@ -77,20 +77,20 @@ impl Dataset {
         reader: SharedReader,
         limit: Option<usize>,
     ) -> Result<()> {
-        let mut stage = self.stage()?;
+        let mut state = self.state()?;
         wrapper.check_usable()?;
-        if let Stage::Loading(..) = *stage {
+        if let LoadState::Loading(..) = *state {
             return Err(still_loading());
         }
         // The passes of a stream are alike in size. Any other load may need far less memory.
-        let recycled = match stage.release()?.filter(|_| limit.is_some()) {
+        let recycled = match state.release()?.filter(|_| limit.is_some()) {
             Some(old) => {
-                Recycled { records: Arc::into_inner(old.portion.records), numbers: old.numbers }
+                Recycled { records: Arc::into_inner(old.data.records), numbers: old.numbers }
             }
             None => Recycled::default(),
         };
         let load = Load::start(Arc::clone(wrapper.table()), reader, limit, recycled)?;
-        *stage = Stage::Loading(Arc::clone(wrapper), load);
+        *state = LoadState::Loading(Arc::clone(wrapper), load);
         Ok(())
     }
 
@@ -98,40 +98,40 @@ impl Dataset {
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let not_loading =
             || Error::state("no preload is running; call preload_into_memory() first");
-        let (wrapper, load) = match &*self.stage()? {
-            Stage::Loading(wrapper, load) => (Arc::clone(wrapper), Arc::clone(load)),
+        let (wrapper, load) = match &*self.state()? {
+            LoadState::Loading(wrapper, load) => (Arc::clone(wrapper), Arc::clone(load)),
             _ => return Err(not_loading()),
         };
         if !load.wait(timeout) {
             return Ok(false);
         }
-        let mut stage = self.stage()?;
-        if !matches!(&*stage, Stage::Loading(_, current) if Arc::ptr_eq(current, &load)) {
+        let mut state = self.state()?;
+        if !matches!(&*state, LoadState::Loading(_, current) if Arc::ptr_eq(current, &load)) {
             return Err(not_loading());
         }
-        *stage = Stage::Empty;
-        let FedPass { portion, hold, report } = load.take()?;
-        let (hold, pass) = (Some(hold), Weak::new());
+        *state = LoadState::Empty;
+        let LoadedPass { data, pinned, report } = load.take()?;
+
         let loaded = Loaded {
             wrapper,
-            portion,
+            data,
             altered: None,
             donors: None,
-            hold,
+            pinned: Some(pinned),
             numbers: None,
-            pass,
+            pass: Weak::new(),
             order: None,
             shuffles: 0,
             report,
         };
-        *stage = Stage::Loaded(Box::new(loaded));
+        *state = LoadState::Loaded(Box::new(loaded));
         Ok(true)
     }
 
-    /// Feeds the records again if an earlier pass over them has ended.
+    /// Pins the keys again if an earlier pass over them has ended.
     pub fn begin_pass(&self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
-        let mut stage = self.stage()?;
-        let loaded = stage.loaded()?;
+        let mut state = self.state()?;
+        let loaded = state.loaded()?;
         let wrapper = Arc::clone(&loaded.wrapper);
         wrapper.check_usable()?;
         wrapper.check_no_pass_is_open()?;
@@ -143,8 +143,8 @@ impl Dataset {
     }
 
     pub fn end_pass(&self, need_save_delta: bool) -> Result<()> {
-        match &mut *self.stage()? {
-            Stage::Loaded(loaded) => {
+        match &mut *self.state()? {
+            LoadState::Loaded(loaded) => {
                 loaded.wrapper.end_pass(&loaded.pass, need_save_delta)?;
                 loaded.altered = None;
                 Ok(())
@@ -154,7 +154,7 @@ impl Dataset {
     }
 
     pub fn has_open_pass(&self) -> Result<bool> {
-        Ok(self.stage()?.has_open_pass())
+        Ok(self.state()?.has_open_pass())
     }
 
     /// Sets the order of later sweeps.
@@ -164,8 +164,8 @@ impl Dataset {
         shuffle: Shuffle,
         cancel: &Cancel,
     ) -> Result<()> {
-        let mut stage = self.stage()?;
-        let loaded = stage.loaded()?;
+        let mut state = self.state()?;
+        let loaded = state.loaded()?;
         let seed = match shuffle {
             Shuffle::No => None,
             Shuffle::Seeded(seed) => Some(seed),
@@ -175,7 +175,7 @@ impl Dataset {
         };
         loaded.order = match (grouping, seed) {
             (None, None) => None,
-            _ => Some(Arc::new(Order::new(&loaded.portion.records, grouping, seed, cancel)?)),
+            _ => Some(Arc::new(Order::new(&loaded.data.records, grouping, seed, cancel)?)),
         };
         loaded.shuffles += u64::from(seed.is_some());
         Ok(())
@@ -183,8 +183,8 @@ impl Dataset {
 
     /// `None` unless the records are grouped into page views.
     pub fn page_views(&self) -> Result<Option<usize>> {
-        let mut stage = self.stage()?;
-        let order = stage.loaded().ok().and_then(|loaded| loaded.order.as_ref());
+        let mut state = self.state()?;
+        let order = state.loaded().ok().and_then(|loaded| loaded.order.as_ref());
         Ok(order.and_then(|order| Some(order.page_views.as_ref()?.len() - 1)))
     }
 
@@ -196,15 +196,16 @@ impl Dataset {
         source: DonorSource<'_>,
         cancel: &Cancel,
     ) -> Result<()> {
-        let mut stage = self.stage()?;
-        let loaded = stage.loaded()?;
+        let mut state = self.state()?;
+        let loaded = state.loaded()?;
         if slots.is_empty() && loaded.altered.is_none() {
             return loaded.wrapper.check_usable();
         }
         let alter = |loaded: &mut Loaded| match slots {
             [] => Ok(None),
             _ => {
-                let (donors, records) = (loaded.donors(source, cancel)?, &loaded.portion.records);
+                let donors = loaded.donors(source, cancel)?;
+                let records = &loaded.data.records;
                 let mut altered = donors.replace(records, slots, cancel)?;
                 altered.origins = records.origins.clone();
                 Ok(Some(altered))
@@ -217,8 +218,8 @@ impl Dataset {
     /// Sends each record, or page view, to a random rank, and forgets their order. If the pass is
     /// open, batches made before this belong to an ended one.
     pub fn scatter(&self, cancel: &Cancel) -> Result<()> {
-        let mut stage = self.stage()?;
-        let loaded = stage.loaded()?;
+        let mut state = self.state()?;
+        let loaded = state.loaded()?;
         let table = Arc::clone(loaded.wrapper.table());
         if table.ranks().is_alone() {
             return Ok(());
@@ -230,33 +231,35 @@ impl Dataset {
             ));
         }
         let seed = random::draw(!table.config().seed, loaded.shuffles);
-        let mix = |loaded: &mut Loaded| {
-            scatter(&loaded.portion.records, table.ranks(), seed, cancel).map(Some)
+        let redistribute = |loaded: &mut Loaded| {
+            scatter(&loaded.data.records, table.ranks(), seed, cancel).map(Some)
         };
-        if let Some(portion) = loaded.switch_to("global_shuffle", mix, cancel)? {
-            (loaded.portion, loaded.order, loaded.donors) = (portion, None, None);
+        if let Some(data) = loaded.switch_to("global_shuffle", redistribute, cancel)? {
+            loaded.data = data;
+            loaded.order = None;
+            loaded.donors = None;
         }
         Ok(())
     }
 
     /// Drops the records and their rows, or cancels the preload.
     pub fn release(&self) -> Result<()> {
-        self.stage()?.release().map(drop)
+        self.state()?.release().map(drop)
     }
 
-    /// About the records now held; all zeros if there are none.
+    /// About the loaded records; all zeros if there are none.
     pub fn report(&self) -> Result<LoadReport> {
-        Ok(self.stage()?.loaded().map(|loaded| loaded.report.clone()).unwrap_or_default())
+        Ok(self.state()?.loaded().map(|loaded| loaded.report.clone()).unwrap_or_default())
     }
 
     /// Those that this rank has.
     pub fn records(&self) -> Result<Arc<Records>> {
-        Ok(Arc::clone(&self.stage()?.loaded()?.portion.records))
+        Ok(Arc::clone(&self.state()?.loaded()?.data.records))
     }
 
     pub fn sweep(&self, sizes: BatchSizes, looks_ahead: bool) -> Result<Sweep> {
-        match &*self.stage()? {
-            stage @ Stage::Loaded(loaded) if stage.has_open_pass() => {
+        match &*self.state()? {
+            state @ LoadState::Loaded(loaded) if state.has_open_pass() => {
                 let pass = loaded.pass.upgrade().ok_or_else(no_open_pass)?;
                 Sweep::new(&pass, loaded.wrapper.table(), loaded.order.clone(), sizes, looks_ahead)
             }
@@ -264,66 +267,69 @@ impl Dataset {
         }
     }
 
-    fn stage(&self) -> Result<MutexGuard<'_, Stage>> {
+    fn state(&self) -> Result<MutexGuard<'_, LoadState>> {
         self.process.check()?;
-        Ok(lock(&self.stage))
+        Ok(lock(&self.state))
     }
 }
 
 impl Loaded {
     fn begin(&mut self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
-        let Self { wrapper, portion, altered, hold, numbers, pass, .. } = self;
-        let (portion, table) = (altered.as_ref().unwrap_or(portion), wrapper.table());
+        let Self { wrapper, data, altered, pinned, numbers, pass, .. } = self;
+        let data = altered.as_ref().unwrap_or(data);
+        let table = wrapper.table();
         table.settle(cancel)?;
         loop {
-            if hold.as_ref().is_none_or(Hold::is_void) {
-                *hold = None;
-                *hold = Some(portion.feed(table, numbers.take(), cancel)?);
+            if pinned.as_ref().is_none_or(Hold::is_void) {
+                *pinned = None;
+                *pinned = Some(data.pin_keys(table, numbers.take(), cancel)?);
             }
-            *numbers = hold.as_ref().map(|hold| Arc::clone(hold.row_numbers()));
+            *numbers = pinned.as_ref().map(|pinned| Arc::clone(pinned.row_numbers()));
             // Rows that are only read share the system's page of zeros.
             if !wrapper.is_testing() {
                 table.prepare_to_write(cancel)?;
             }
             cancel.check()?;
-            // Another thread's feed may have taken the room meanwhile.
-            if let Some(begun) = wrapper.begin_pass(portion, hold, date, cancel)? {
+            // Under a memory limit, another thread's load may have evicted the rows meanwhile.
+            if let Some(begun) = wrapper.begin_pass(data, pinned, date, cancel)? {
                 *pass = begun;
                 return Ok(());
             }
         }
     }
 
-    /// Makes the records that `make` gives the pass's, if it is open. `None` is those loaded.
+    /// Routes the records from `make_records`, and moves an open pass onto them. `None` stands for
+    /// the loaded records.
     fn switch_to(
         &mut self,
         what: &str,
-        make: impl FnOnce(&mut Self) -> Result<Option<Records>>,
+        make_records: impl FnOnce(&mut Self) -> Result<Option<Records>>,
         cancel: &Cancel,
-    ) -> Result<Option<Portion>> {
+    ) -> Result<Option<RankData>> {
         let wrapper = Arc::clone(&self.wrapper);
-        let (table, is_open) = (wrapper.table(), wrapper.is_open(&self.pass));
+        let table = wrapper.table();
+        let is_open = wrapper.is_open(&self.pass);
         wrapper.check_usable()?;
-        let (new, hold) = table.ranks().together(what, || {
-            let route = |records| Portion::new(records, table, table.ranks(), cancel);
-            let new = make(self)?.map(route).transpose()?;
-            let portion = new.as_ref().unwrap_or(&self.portion);
-            match is_open.then(|| portion.feed(table, None, cancel)).transpose()? {
-                Some(hold) if hold.is_void() => Err(not_beside_open_pass()),
-                hold => Ok((new, hold)),
+        let (new, pinned) = table.ranks().together(what, || {
+            let route = |records| RankData::new(records, table, table.ranks(), cancel);
+            let new = make_records(self)?.map(route).transpose()?;
+            let data = new.as_ref().unwrap_or(&self.data);
+            match is_open.then(|| data.pin_keys(table, None, cancel)).transpose()? {
+                Some(pinned) if pinned.is_void() => Err(not_beside_open_pass()),
+                pinned => Ok((new, pinned)),
             }
         })?;
-        if let Some(hold) = hold {
-            self.numbers = Some(Arc::clone(hold.row_numbers()));
-            let portion = new.as_ref().unwrap_or(&self.portion);
-            self.pass = wrapper.replace_records(&self.pass, portion, hold)?;
+        if let Some(pinned) = pinned {
+            self.numbers = Some(Arc::clone(pinned.row_numbers()));
+            let data = new.as_ref().unwrap_or(&self.data);
+            self.pass = wrapper.replace_records(&self.pass, data, pinned)?;
         }
-        self.hold = None;
+        self.pinned = None;
         Ok(new)
     }
 
     fn donors(&mut self, source: DonorSource<'_>, cancel: &Cancel) -> Result<Arc<Donors>> {
-        let records = &self.portion.records;
+        let records = &self.data.records;
         Ok(match (source, &self.donors) {
             (DonorSource::Lasting(_), Some(donors)) => Arc::clone(donors),
             (DonorSource::Lasting(reservoirs), None) => {
@@ -340,7 +346,7 @@ impl Loaded {
     }
 }
 
-impl Stage {
+impl LoadState {
     fn loaded(&mut self) -> Result<&mut Loaded> {
         match self {
             Self::Loaded(loaded) => Ok(loaded),
@@ -355,7 +361,7 @@ impl Stage {
         matches!(self, Self::Loaded(loaded) if loaded.wrapper.is_open(&loaded.pass))
     }
 
-    /// Leaves the stage empty, and returns what was loaded.
+    /// Leaves the state empty, and returns what was loaded.
     fn release(&mut self) -> Result<Option<Box<Loaded>>> {
         if self.has_open_pass() {
             return Err(Error::state("this dataset's pass is open; call end_pass() first"));

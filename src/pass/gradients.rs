@@ -1,22 +1,22 @@
 //! A step's gradients: their checks, and which of their occurrences count.
 
-use super::ledger::Ledger;
+use super::counted::{CountStatus, CountedOccurrences};
 use super::{Batch, Blame, Pass};
-use crate::device::{Input, Lookup, MOST_SHOWS, Pick, Push, Refusal};
+use crate::device::{InputArray, Lookup, MAX_SHOWS, PullSpec, Push, RecordIndices, Refusal};
 use crate::error::{Error, Result, require};
-use crate::input::Selection;
+
 use crate::table::Table;
 
 /// The gradient of the step's mean loss with respect to what one pull gave.
 #[derive(Clone, Copy)]
 pub struct Gradient<'a> {
     pub batch: &'a Batch,
-    pub pick: Pick<'a>,
-    pub values: Input<'a>,
+    pub pick: PullSpec<'a>,
+    pub values: InputArray<'a>,
     /// One per record; `None` means one show each.
-    pub shows: Option<Input<'a>>,
+    pub shows: Option<InputArray<'a>>,
     /// One per record; `None` means no clicks.
-    pub clicks: Option<Input<'a>>,
+    pub clicks: Option<InputArray<'a>>,
 }
 
 /// Which occurrences add their shows and clicks to the rows.
@@ -24,7 +24,7 @@ pub struct Gradient<'a> {
 pub enum Counting {
     All,
     None,
-    /// Those that have not counted yet in this pass.
+    /// Those that have not been counted yet in this pass.
     Once,
 }
 
@@ -42,83 +42,79 @@ impl Default for StepOptions {
 }
 
 /// One of a step's batches, and which of its slots were pulled.
-struct Member<'a> {
+struct StepBatch<'a> {
     batch: &'a Batch,
-    records: Selection<'a>,
+    records: RecordIndices<'a>,
     is_pulled: Vec<bool>,
 }
 
-/// Whether some of a step's occurrences have counted before in the pass, and whether some have not.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Survey {
-    pub has_old: bool,
-    pub has_new: bool,
-}
-
 /// A step whose arguments have been checked.
-pub(super) struct Prepared<'a> {
+pub(super) struct CheckedStep<'a> {
     pub gradients: &'a [Gradient<'a>],
-    pub survey: Survey,
+    pub status: CountStatus,
     /// What the gradients are multiplied by.
     pub scale: f32,
-    members: Vec<Member<'a>>,
+    batches: Vec<StepBatch<'a>>,
     lookups: Vec<Lookup<'a>>,
+    /// For each gradient, [`Push::is_repeat`].
     repeats: Vec<Vec<bool>>,
 }
 
-impl<'a> Prepared<'a> {
+impl<'a> CheckedStep<'a> {
     pub fn new(
         pass: &'a Pass,
         table: &Table,
-        ledger: &Ledger,
+        counted: &CountedOccurrences,
         gradients: &'a [Gradient<'a>],
-        selections: &'a [Selection<'a>],
+
         StepOptions { counting, loss_scale }: StepOptions,
     ) -> Result<Self> {
         require!(
             loss_scale.is_normal() && loss_scale > 0.0,
             "loss_scale must be positive and finite, not {loss_scale}"
         );
-        let (mut members, mut lookups, mut repeats) =
-            (Vec::<Member<'_>>::new(), Vec::new(), Vec::new());
-        for (gradient @ &Gradient { batch, pick, .. }, records) in gradients.iter().zip(selections)
-        {
+        let mut batches = Vec::<StepBatch<'_>>::new();
+        let mut lookups = Vec::new();
+        let mut repeats = Vec::new();
+        for gradient @ &Gradient { batch, pick: spec, .. } in gradients {
             gradient.check_counts()?;
-            let lookup = batch.lookup(pass, records, pick)?;
-            let columns = table.layout().columns(pick.has_counts);
-            check_len("grad", gradient.values.len(), lookup.rows() * columns)?;
-            let known = members.iter().rposition(|member| std::ptr::eq(member.batch, batch));
-            let member = known.unwrap_or_else(|| {
+            let lookup = batch.lookup(pass, spec)?;
+            let columns = table.layout().columns(spec.has_counts);
+            check_len("grad", gradient.values.len(), lookup.output_rows() * columns)?;
+            let known = batches.iter().rposition(|entry| std::ptr::eq(entry.batch, batch));
+            let index = known.unwrap_or_else(|| {
                 let is_pulled = vec![false; pass.records().schema.widths().keys];
-                members.push(Member { batch, records: records.clone(), is_pulled });
-                members.len() - 1
+                batches.push(StepBatch { batch, records: lookup.records, is_pulled });
+                batches.len() - 1
             });
-            let mark = |slot: usize| std::mem::replace(&mut members[member].is_pulled[slot], true);
+            let mark = |slot: usize| std::mem::replace(&mut batches[index].is_pulled[slot], true);
             repeats.push(lookup.slots().map(mark).collect::<Vec<_>>());
             lookups.push(lookup);
         }
         require!(
             lookups.len() <= 1
-                || lookups.iter().map(|lookup| lookup.cells().max(lookup.keys())).sum::<usize>()
+                || lookups
+                    .iter()
+                    .map(|lookup| lookup.cell_count().max(lookup.key_count()))
+                    .sum::<usize>()
                     < u32::MAX as usize,
             "a step must have fewer than {} keys and bags",
             u32::MAX
         );
-        let (has_old, has_new) = match counting {
-            Counting::All => (false, true),
-            Counting::None => (true, false),
-            Counting::Once => {
-                let surveys =
-                    members.iter().map(|member| ledger.survey(&member.records, &member.is_pulled));
-                surveys.fold((false, false), |a, b| (a.0 || b.0, a.1 || b.1))
-            }
+        let status = match counting {
+            Counting::All => CountStatus { has_counted: false, has_uncounted: true },
+            Counting::None => CountStatus { has_counted: true, has_uncounted: false },
+            Counting::Once => batches
+                .iter()
+                .map(|entry| counted.status(entry.records, &entry.is_pulled))
+                .fold(CountStatus::default(), CountStatus::union),
         };
-        let records: usize = members.iter().map(|member| member.batch.len()).sum();
-        let (survey, scale) = (Survey { has_old, has_new }, records as f32 / loss_scale);
-        Ok(Self { gradients, survey, scale, members, lookups, repeats })
+        let records: usize = batches.iter().map(|entry| entry.batch.len()).sum();
+        let scale = records as f32 / loss_scale;
+        Ok(Self { gradients, status, scale, batches, lookups, repeats })
     }
 
-    /// `is_counted` has the flags of each.
+    /// One for each gradient. So is each list of flags in `is_counted`.
     pub fn pushes<'b>(&'b self, is_counted: Option<&'b [Vec<bool>]>) -> Vec<Push<'b>> {
         let push = |(number, gradient): (usize, &Gradient<'b>)| Push {
             lookup: self.lookups[number],
@@ -132,23 +128,26 @@ impl<'a> Prepared<'a> {
         self.gradients.iter().enumerate().map(push).collect()
     }
 
-    pub fn note_as_counted(&self, ledger: &mut Ledger) {
-        self.members.iter().for_each(|member| ledger.add(&member.records, &member.is_pulled));
+    pub fn mark_as_counted(&self, counted: &mut CountedOccurrences) {
+        self.batches.iter().for_each(|entry| counted.insert(entry.records, &entry.is_pulled));
     }
 
-    /// For each push, which of its cells have never counted.
-    pub fn new_cells(&self, ledger: &Ledger) -> Vec<Vec<bool>> {
+    /// For each push, which of its cells have not been counted.
+    pub fn uncounted_cells(&self, counted: &CountedOccurrences) -> Vec<Vec<bool>> {
         let of_push = |lookup: &Lookup<'_>| {
-            let of_record = |record| lookup.slots().map(move |slot| !ledger.has(record, slot));
+            let of_record =
+                |record| lookup.slots().map(move |slot| !counted.contains(record, slot));
             lookup.records.iter().flat_map(of_record).collect()
         };
         self.lookups.iter().map(of_push).collect()
     }
 }
 
-/// Succeeds if the step is to be skipped.
+/// Turns a device's refusal into an error that names the record, or into `Ok` if the config says to
+/// skip such steps.
 pub(super) fn refuse<'a>(
     refusal: Refusal,
+    pass: &Pass,
     pushes: &[Push<'_>],
     batch_of: impl Fn(usize) -> &'a Batch,
     scale: f32,
@@ -156,13 +155,13 @@ pub(super) fn refuse<'a>(
 ) -> Result<()> {
     let Refusal::Gradient { push, row, value } = refusal else {
         return Err(Error::Data(format!(
-            "a record's clicks must be from 0 to its shows, and those at most {MOST_SHOWS:e}; \
+            "a record's clicks must be from 0 to its shows, and those at most {MAX_SHOWS:e}; \
              nothing was updated"
         )));
     };
     let lookup = pushes[push].lookup;
     let (record, slot) = lookup.origin(row).unwrap_or_default();
-    let slot = lookup.data.records.schema.embedded_names().nth(slot).unwrap_or_default();
+    let slot = pass.records().schema.embedded_names().nth(slot).unwrap_or_default();
     let place = format!("slot '{slot}' in record {record} of the batch, times the batch size,");
     let blame = Blame { record: Some(record), slot: Some(slot.to_owned()) };
     let error = batch_of(push).blame(blame);
@@ -179,20 +178,20 @@ impl Gradient<'_> {
     fn check_counts(&self) -> Result<()> {
         let records = self.batch.len();
         for (name, counts) in [("shows", self.shows), ("clicks", self.clicks)] {
-            let len = counts.map_or(records, Input::len);
+            let len = counts.map_or(records, InputArray::len);
             require!(len == records, "{name} has {len} values for {records} records");
         }
-        let on_host = |counts: Option<_>| counts.map(Input::on_host).transpose();
+        let on_host = |counts: Option<_>| counts.map(InputArray::on_host).transpose();
         let (Ok(shows), Ok(clicks)) = (on_host(self.shows), on_host(self.clicks)) else {
             return Ok(());
         };
         for record in 0..records {
             let show = shows.map_or(1.0, |shows| shows[record]);
             let click = clicks.map_or(0.0, |clicks| clicks[record]);
-            for (name, count, most) in [("shows", show, MOST_SHOWS), ("clicks", click, show)] {
-                if !(0.0..=most).contains(&count) {
+            for (name, count, max) in [("shows", show, MAX_SHOWS), ("clicks", click, show)] {
+                if !(0.0..=max).contains(&count) {
                     let error = Error::Data(format!(
-                        "{name} must be from 0 to {most}, but record {record} of the batch has \
+                        "{name} must be from 0 to {max}, but record {record} of the batch has \
                          {count}; nothing was updated"
                     ));
                     return Err(self.batch.blame(Blame::record(record))(error));

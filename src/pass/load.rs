@@ -1,20 +1,20 @@
-//! Parses and feeds one pass on a thread of its own.
+//! Parses one pass and pins its keys, on a thread of its own.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Portion;
+use super::RankData;
 use crate::distributed::Channel;
 use crate::error::{Error, Result};
 use crate::input::{Bookmark, Reader, Records, Skipped};
 use crate::runtime::{Cancel, lock};
 use crate::table::{Hold, RowNumbers, Table};
 
-const PATIENCE: Duration = Duration::from_millis(500);
+const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A reader that several datasets take passes from in turn.
+/// A reader that several datasets take passes from, one after another.
 pub type SharedReader = Arc<Mutex<Reader>>;
 
 /// Its counts are those of all ranks.
@@ -27,12 +27,13 @@ pub struct LoadReport {
     pub skipped: Skipped,
     pub end: Bookmark,
     pub parse_time: Duration,
+    /// Spent on resolving keys to rows.
     pub feed_time: Duration,
 }
 
-pub(super) struct FedPass {
-    pub portion: Portion,
-    pub hold: Hold,
+pub(super) struct LoadedPass {
+    pub data: RankData,
+    pub pinned: Hold,
     pub report: LoadReport,
 }
 
@@ -47,7 +48,7 @@ pub(super) struct Recycled {
 enum Progress {
     #[default]
     Running,
-    Finished(thread::Result<Result<FedPass>>),
+    Finished(thread::Result<Result<LoadedPass>>),
     Taken,
 }
 
@@ -59,7 +60,7 @@ pub(super) struct Load {
 }
 
 impl Load {
-    /// The thread is never joined: one that is stuck on a dead disk must not hold up its caller.
+    /// The thread is never joined: one that is stuck on a dead disk must not block its caller.
     pub fn start(
         table: Arc<Table>,
         reader: SharedReader,
@@ -67,11 +68,13 @@ impl Load {
         recycled: Recycled,
     ) -> Result<Arc<Self>> {
         let load = Arc::<Self>::default();
-        let (shared, expected) = (Arc::clone(&load), table.expect_feed());
-        let (ranks, ticket) = (table.ranks().on(Channel::Loads), table.ranks().queue_load());
+        let shared = Arc::clone(&load);
+        let expected = table.expect_feed();
+        let ranks = table.ranks().on(Channel::Loads);
+        let ticket = table.ranks().queue_load();
         let work = move || {
             ticket.iter().for_each(|ticket| ticket.wait());
-            let run = || parse_and_feed(&table, &reader, limit, recycled, &shared.cancel);
+            let run = || parse_and_pin(&table, &reader, limit, recycled, &shared.cancel);
             let outcome = catch_unwind(AssertUnwindSafe(|| ranks.together("a load", run)));
             drop((expected, ticket));
             *lock(&shared.progress) = Progress::Finished(outcome);
@@ -81,10 +84,10 @@ impl Load {
         Ok(load)
     }
 
-    /// Cancels it. Unless it is stuck, it has let go of the table when this returns.
+    /// Cancels it. Unless it is stuck, it has released the table when this returns.
     pub fn abandon(&self) {
         self.cancel.cancel();
-        if self.wait(PATIENCE) {
+        if self.wait(CANCEL_TIMEOUT) {
             let _outcome = std::mem::replace(&mut *lock(&self.progress), Progress::Taken);
         }
     }
@@ -97,7 +100,7 @@ impl Load {
     }
 
     /// The outcome of a load that has finished, once.
-    pub fn take(&self) -> Result<FedPass> {
+    pub fn take(&self) -> Result<LoadedPass> {
         match std::mem::replace(&mut *lock(&self.progress), Progress::Taken) {
             Progress::Finished(outcome) => outcome.unwrap_or_else(|panic| resume_unwind(panic)),
             Progress::Running | Progress::Taken => Err(Error::Cancelled),
@@ -105,27 +108,28 @@ impl Load {
     }
 }
 
-fn parse_and_feed(
+fn parse_and_pin(
     table: &Arc<Table>,
     reader: &SharedReader,
     limit: Option<usize>,
     recycled: Recycled,
     cancel: &Cancel,
-) -> Result<FedPass> {
+) -> Result<LoadedPass> {
     let start = Instant::now();
     let records = lock(reader).read(limit, recycled.records, table.pool(), cancel)?;
     let parse_time = start.elapsed();
-    let portion = Portion::new(records, table, &table.ranks().on(Channel::Loads), cancel)?;
-    let hold = portion.feed(table, recycled.numbers, cancel)?;
-    let (records, (len, keys)) = (&portion.records, portion.size());
+    let data = RankData::new(records, table, &table.ranks().on(Channel::Loads), cancel)?;
+    let pinned = data.pin_keys(table, recycled.numbers, cancel)?;
+    let records = &data.records;
+    let size = data.size();
     let report = LoadReport {
-        records: len,
-        keys,
+        records: size.records,
+        keys: size.keys,
         text_bytes: records.text_bytes,
         skipped: records.skipped.clone(),
         end: records.end,
         parse_time,
         feed_time: start.elapsed() - parse_time,
     };
-    Ok(FedPass { portion, hold, report })
+    Ok(LoadedPass { data, pinned, report })
 }

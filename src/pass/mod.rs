@@ -1,16 +1,21 @@
-//! Loads, begins and ends passes, and cuts them into batches.
+//! Loads, begins and ends passes, and splits them into batches.
+//!
+//! A *pass* is a set of records that are loaded together, with their keys resolved to row numbers.
+//! A *sweep* is one iteration over its batches.
 
 mod batch;
 mod blame;
+mod counted;
 mod dataset;
 mod exchange;
+mod features;
 mod gradients;
-mod ledger;
 mod load;
-mod plan;
-mod routing;
+
 mod step;
 mod sweep;
+#[cfg(test)]
+pub(crate) mod testing;
 mod wrapper;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,9 +29,10 @@ pub use load::{LoadReport, SharedReader};
 pub use sweep::{BatchSizes, Sweep};
 pub use wrapper::Wrapper;
 
-use routing::Routing;
+use exchange::Routing;
+use features::FeatureLayout;
 
-use crate::device::PassData;
+use crate::device::SparseFeatures;
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::input::Records;
@@ -35,42 +41,53 @@ use crate::table::{Hold, RowNumbers, Table};
 
 /// This rank's records and, if there are other ranks, how its keys and theirs are routed.
 #[derive(Clone)]
-struct Portion {
+struct RankData {
     records: Arc<Records>,
     routing: Option<Arc<Routing>>,
 }
 
-impl Portion {
+impl RankData {
     fn new(records: Records, table: &Table, ranks: &Ranks, cancel: &Cancel) -> Result<Self> {
         let routing = Routing::new(&records, table, ranks, cancel)?.map(Arc::new);
         Ok(Self { records: Arc::new(records), routing })
     }
 
     /// The records whose keys need rows in this rank's table.
-    fn for_table(&self) -> &Records {
-        self.routing.as_ref().map_or(&self.records, |routing| &routing.served)
+    fn table_records(&self) -> &Records {
+        self.routing.as_ref().map_or(&self.records, |routing| &routing.requested)
     }
 
-    fn feed(
+    fn pin_keys(
         &self,
         table: &Arc<Table>,
         recycled: Option<Arc<RowNumbers>>,
         cancel: &Cancel,
     ) -> Result<Hold> {
-        table.feed(&self.for_table().keys.values, recycled, cancel)
+        table.feed(&self.table_records().keys.values, recycled, cancel)
     }
 
-    fn size(&self) -> (usize, usize) {
-        let own = (self.records.len(), self.records.keys.values.len());
-        self.routing.as_ref().map_or(own, |routing| (routing.records, routing.occurrences))
+    fn size(&self) -> PassSize {
+        let own = PassSize { records: self.records.len(), keys: self.records.keys.values.len() };
+        self.routing.as_ref().map_or(own, |routing| routing.size)
     }
+}
+
+/// Totals over all ranks.
+#[derive(Clone, Copy)]
+pub struct PassSize {
+    pub records: usize,
+    /// Key occurrences in embedded slots.
+    pub keys: usize,
 }
 
 /// The data of an open pass. The wrapper owns it; batches refer to it weakly, so that one kept
 /// after the pass has ended keeps no memory alive.
 pub struct Pass {
-    portion: Portion,
+    data: RankData,
+    /// The table's row for each key of `data.table_records()`.
     numbers: Arc<RowNumbers>,
+    batch_layout: FeatureLayout,
+    device_layout: FeatureLayout,
     is_on_cpu: bool,
     /// A thread that is preparing a batch can keep the data alive past the end.
     has_ended: AtomicBool,
@@ -81,29 +98,39 @@ fn pass_has_ended() -> Error {
 }
 
 impl Pass {
+    fn new(data: RankData, numbers: Arc<RowNumbers>, is_on_cpu: bool) -> Self {
+        Self {
+            batch_layout: FeatureLayout::new(&data.records),
+            device_layout: FeatureLayout::new(data.table_records()),
+            data,
+            numbers,
+            is_on_cpu,
+            has_ended: false.into(),
+        }
+    }
+
     fn if_open(pass: &Weak<Self>) -> Result<Arc<Self>> {
         let is_open = |pass: &Arc<Self>| !pass.has_ended.load(Ordering::Relaxed);
         pass.upgrade().filter(is_open).ok_or_else(pass_has_ended)
     }
 
     pub fn records(&self) -> &Records {
-        &self.portion.records
+        &self.data.records
     }
 
-    /// The records of all ranks, and the key occurrences in them.
-    pub fn size(&self) -> (usize, usize) {
-        self.portion.size()
+    pub fn size(&self) -> PassSize {
+        self.data.size()
     }
 
-    /// What batches are cut from.
-    fn data(&self) -> PassData<'_> {
-        let routing = self.portion.routing.as_ref();
+    /// This rank's records. With other ranks, their numbers index the routing and not the table.
+    fn batch_features(&self) -> SparseFeatures<'_> {
+        let routing = self.data.routing.as_ref();
         let numbers = routing.map_or(&**self.numbers, |routing| &routing.numbers);
-        PassData { records: self.records(), numbers }
+        self.batch_layout.features(self.records(), numbers)
     }
 
-    /// What the device has rows for.
-    fn on_device(&self) -> PassData<'_> {
-        PassData { records: self.portion.for_table(), numbers: &self.numbers }
+    /// What the device has rows for. With other ranks, the keys that they request from this one.
+    fn device_features(&self) -> SparseFeatures<'_> {
+        self.device_layout.features(self.data.table_records(), &self.numbers)
     }
 }

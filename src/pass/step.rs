@@ -1,9 +1,8 @@
 //! One sparse step: the gradients of any number of pulls, from any number of batches.
 
-use super::exchange::Exchange;
-use super::gradients::{Prepared, Survey, refuse};
-use super::ledger::Ledger;
-use super::plan::Plan;
+use super::counted::{CountStatus, CountedOccurrences};
+use super::exchange::{ExchangePlan, ShardedPush};
+use super::gradients::{CheckedStep, refuse};
 use super::{Batch, Gradient, Pass, StepOptions};
 use crate::device::Device;
 use crate::error::Result;
@@ -14,50 +13,57 @@ pub(super) fn apply(
     pass: &Pass,
     device: &mut dyn Device,
     rows: &mut PassRows,
-    ledger: &mut Ledger,
+    counted: &mut CountedOccurrences,
     gradients: &[Gradient<'_>],
     options: StepOptions,
 ) -> Result<bool> {
-    let selections: Vec<_> = gradients.iter().map(|gradient| gradient.batch.records()).collect();
-    let mut batches: Vec<(&Batch, &Plan)> = Vec::new();
+    let batches = sharded_batches(gradients);
+    let checked = CheckedStep::new(pass, rows.table(), counted, gradients, options);
+    // With `is_counted`, this only adds the shows and clicks of the flagged cells. It takes a
+    // failed check too, since the other ranks have to learn of that.
+    let mut push = |checked: Result<&CheckedStep<'_>>, is_counted: Option<&[Vec<bool>]>| {
+        let scale = checked.as_ref().map_or(1.0, |checked| checked.scale);
+        let step = |status: CountStatus| Step {
+            scale,
+            count: is_counted.is_some() || !status.has_counted,
+            learn: is_counted.is_none(),
+        };
+        if !batches.is_empty() {
+            let mut sharded = ShardedPush { pass, device, rows, batches: &batches };
+            return sharded.run(checked, step, is_counted);
+        }
+        let checked = checked?;
+        let pushes = checked.pushes(is_counted);
+        match device.push(rows, &pushes, step(checked.status))? {
+            Some(refusal) => {
+                let batch_of = |push: usize| gradients[push].batch;
+                refuse(refusal, pass, &pushes, batch_of, scale, rows.table()).map(|()| None)
+            }
+            None => Ok(Some(checked.status)),
+        }
+    };
+    let checked = match checked {
+        Ok(checked) => checked,
+        Err(error) => return push(Err(error), None).map(|_| false),
+    };
+    let Some(status) = push(Ok(&checked), None)? else { return Ok(false) };
+    // A step with any occurrence that had been counted counts nothing, so the others get a second
+    // push. One push cannot do both: a rule divides by all of a key's occurrences, counted or not.
+    if status.has_counted && status.has_uncounted {
+        push(Ok(&checked), Some(&checked.uncounted_cells(counted)))?;
+    }
+    if status.has_uncounted {
+        checked.mark_as_counted(counted);
+    }
+    Ok(true)
+}
+
+/// Each of the step's batches once, with its plan. Empty if there are no other ranks.
+fn sharded_batches<'a>(gradients: &[Gradient<'a>]) -> Vec<(&'a Batch, &'a ExchangePlan)> {
+    let mut batches: Vec<(&Batch, _)> = Vec::new();
     for &Gradient { batch, .. } in gradients {
         let is_known = batches.iter().any(|&(known, _)| std::ptr::eq(known, batch));
         batches.extend(batch.plan.as_ref().filter(|_| !is_known).map(|plan| (batch, plan)));
     }
-    let prepared = Prepared::new(pass, rows.table(), ledger, gradients, &selections, options);
-    let mut exchange = Exchange { pass, device, rows, batches };
-    let mut push = |prepared: Result<&Prepared<'_>>, flags: Option<&[Vec<bool>]>| {
-        let scale = prepared.as_ref().map_or(1.0, |prepared| prepared.scale);
-        let step = |survey: Survey| Step {
-            scale,
-            count: flags.is_some() || !survey.has_old,
-            learn: flags.is_none(),
-        };
-        if !exchange.batches.is_empty() {
-            return exchange.step(prepared, step, flags);
-        }
-        let (pushes, survey) =
-            prepared.map(|prepared| (prepared.pushes(flags), prepared.survey))?;
-        match exchange.device.push(exchange.rows, &pushes, step(survey))? {
-            Some(refusal) => {
-                let batch_of = |push: usize| gradients[push].batch;
-                refuse(refusal, &pushes, batch_of, scale, exchange.rows.table()).map(|()| None)
-            }
-            None => Ok(Some(survey)),
-        }
-    };
-    let prepared = match prepared {
-        Ok(prepared) => prepared,
-        Err(error) => return push(Err(error), None).map(|_| false),
-    };
-    let Some(survey) = push(Ok(&prepared), None)? else { return Ok(false) };
-    // That step counted nothing, so the occurrences that never have get a push of their own: a rule
-    // divides by all of a key's occurrences, counted or not.
-    if survey.has_old && survey.has_new {
-        push(Ok(&prepared), Some(&prepared.new_cells(ledger)))?;
-    }
-    if survey.has_new {
-        prepared.note_as_counted(ledger);
-    }
-    Ok(true)
+    batches
 }

@@ -1,11 +1,11 @@
-//! Cuts a pass into batches, and can prepare them on a thread of its own.
+//! Splits a pass into batches, and can prepare them on a thread of its own.
 
 use std::ops::Range;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Weak};
 use std::thread;
 
-use super::plan::plan;
+use super::exchange::plan_exchanges;
 use super::{Batch, Pass};
 use crate::distributed::Interleaving;
 use crate::error::{Error, Result, require};
@@ -13,13 +13,14 @@ use crate::input::Order;
 use crate::runtime::Process;
 use crate::table::Table;
 
-/// The least records that are worth waking the other thread for.
-const HANDFUL: usize = 4096;
+/// The fewest records that are worth waking the prefetching thread for.
+const PREFETCH_RECORDS: usize = 4096;
 
-/// The records of a rank, and the most steps, that are planned in one exchange.
-const PLANNED: (usize, usize) = (32 << 10, 256);
+/// One exchange plans about this many records of each rank, in at most this many steps.
+const PLANNED_RECORDS: usize = 32 << 10;
+const MAX_PLANNED_STEPS: usize = 256;
 
-/// Those of a step, over all ranks.
+/// The size of a step, over all ranks.
 #[derive(Clone, Copy)]
 pub struct BatchSizes {
     pub records: usize,
@@ -27,7 +28,7 @@ pub struct BatchSizes {
     pub page_views: Option<usize>,
 }
 
-struct Cutter {
+struct Batcher {
     pass: Weak<Pass>,
     order: Option<Arc<Order>>,
     /// The records or page views of all ranks, and those of them that are left.
@@ -38,7 +39,7 @@ struct Cutter {
     is_by_page_view: bool,
 }
 
-impl Iterator for Cutter {
+impl Iterator for Batcher {
     type Item = Batch;
 
     fn next(&mut self) -> Option<Batch> {
@@ -50,41 +51,44 @@ impl Iterator for Cutter {
             Some(bounds) => (bounds[start] as usize..bounds[end] as usize, Some(start..end)),
             None => (start..end, None),
         };
-        let (pass, order) = (self.pass.clone(), self.order.clone());
-        (!step.is_empty()).then(|| Batch::new(pass, order, positions, views))
+
+        (!step.is_empty())
+            .then(|| Batch::new(self.pass.clone(), self.order.clone(), positions, views))
     }
 }
 
-impl Cutter {
+impl Batcher {
     /// The next few batches, each with its plan.
     fn planned(&mut self, table: &Table) -> Result<Vec<Batch>> {
-        let (ranks, pass) = (table.ranks(), Pass::if_open(&self.pass)?);
-        let count = (PLANNED.0 * ranks.count()).div_ceil(self.size).min(PLANNED.1);
+        let ranks = table.ranks();
+        let pass = Pass::if_open(&self.pass)?;
+        let count = (PLANNED_RECORDS * ranks.count()).div_ceil(self.size).min(MAX_PLANNED_STEPS);
         let with_first = || {
             let first = self.left.start % ranks.count();
             Some((self.next()?, first))
         };
         let mut batches: Vec<_> = std::iter::from_fn(with_first).take(count).collect();
-        if let Some(routing) = &pass.portion.routing {
-            ranks
-                .together("a sweep", || plan(&mut batches, &pass, routing, ranks, table.pool()))?;
+        if let Some(routing) = &pass.data.routing {
+            ranks.together("a sweep", || {
+                plan_exchanges(&mut batches, &pass, routing, ranks, table.pool())
+            })?;
         }
         Ok(batches.into_iter().map(|(batch, _)| batch).collect())
     }
 }
 
-enum Supply {
-    OnDemand(Cutter),
-    Planned(Cutter, Arc<Table>),
-    Ahead(Receiver<Vec<Batch>>),
+enum BatchSource {
+    OnDemand(Batcher),
+    Planned(Batcher, Arc<Table>),
+    Prefetched(Receiver<Vec<Batch>>),
 }
 
 /// The batches of one sweep over a pass. The last may be short.
 ///
 /// Every rank has one for each step, even if none of the step's records are its own.
 pub struct Sweep {
-    supply: Supply,
-    at_hand: std::vec::IntoIter<Batch>,
+    source: BatchSource,
+    ready: std::vec::IntoIter<Batch>,
     steps_left: usize,
     process: Process,
 }
@@ -113,7 +117,7 @@ impl Sweep {
             Interleaving { counts: all.iter().map(|&(units, _)| units).collect(), first: 0 };
         let needs_gathering = order.is_some() || !pass.records().schema.weighted().is_empty();
         let steps_left = units.total().div_ceil(size);
-        let cutter = Cutter {
+        let batcher = Batcher {
             pass: Arc::downgrade(pass),
             order,
             left: 0..units.total(),
@@ -122,22 +126,24 @@ impl Sweep {
             size,
             is_by_page_view: by_page_view.is_some(),
         };
-        let (at_hand, process) = (Vec::new().into_iter(), Process::current());
-        let sweep = |supply| Ok(Self { supply, at_hand, steps_left, process });
+        let ready = Vec::new().into_iter();
+        let process = Process::current();
+        let sweep = |source| Ok(Self { source, ready, steps_left, process });
         if !ranks.is_alone() {
-            return sweep(Supply::Planned(cutter, Arc::clone(table)));
+            return sweep(BatchSource::Planned(batcher, Arc::clone(table)));
         }
         if !(looks_ahead && needs_gathering) {
-            return sweep(Supply::OnDemand(cutter));
+            return sweep(BatchSource::OnDemand(batcher));
         }
-        let (sender, handfuls) = mpsc::sync_channel(1);
+        let (sender, receiver) = mpsc::sync_channel(1);
         let work = move || {
-            let mut cutter = cutter;
+            let mut batcher = batcher;
             loop {
-                let handful: Vec<_> = cutter.by_ref().take(HANDFUL.div_ceil(size)).collect();
+                let batches: Vec<_> =
+                    batcher.by_ref().take(PREFETCH_RECORDS.div_ceil(size)).collect();
                 // Whoever uses a batch that could not be prepared meets the same error.
-                handful.iter().for_each(|batch| drop(batch.prepare()));
-                if handful.is_empty() || sender.send(handful).is_err() {
+                batches.iter().for_each(|batch| drop(batch.prepare()));
+                if batches.is_empty() || sender.send(batches).is_err() {
                     return;
                 }
             }
@@ -146,28 +152,28 @@ impl Sweep {
             .name("boxps-batches".into())
             .spawn(work)
             .map_err(Error::no_thread)?;
-        sweep(Supply::Ahead(handfuls))
+        sweep(BatchSource::Prefetched(receiver))
     }
 
     /// Whether the next batch may have to be waited for.
     pub fn may_wait(&self) -> bool {
-        !matches!(self.supply, Supply::OnDemand(_)) && self.at_hand.len() == 0
+        !matches!(self.source, BatchSource::OnDemand(_)) && self.ready.len() == 0
     }
 
     fn take_batch(&mut self) -> Result<Batch> {
         if self.may_wait() {
             self.process.check()?;
         }
-        let batch = match &mut self.supply {
-            Supply::OnDemand(cutter) => cutter.next(),
-            _ if self.at_hand.len() > 0 => self.at_hand.next(),
-            Supply::Planned(cutter, table) => {
-                self.at_hand = cutter.planned(table)?.into_iter();
-                self.at_hand.next()
+        let batch = match &mut self.source {
+            BatchSource::OnDemand(batcher) => batcher.next(),
+            _ if self.ready.len() > 0 => self.ready.next(),
+            BatchSource::Planned(batcher, table) => {
+                self.ready = batcher.planned(table)?.into_iter();
+                self.ready.next()
             }
-            Supply::Ahead(handfuls) => {
-                self.at_hand = handfuls.recv().unwrap_or_default().into_iter();
-                self.at_hand.next()
+            BatchSource::Prefetched(receiver) => {
+                self.ready = receiver.recv().unwrap_or_default().into_iter();
+                self.ready.next()
             }
         };
         // Were the other thread to die, the sweep must not look complete.

@@ -4,18 +4,18 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock, Weak};
 
+use super::counted::CountedOccurrences;
 use super::gradients::check_len;
-use super::ledger::Ledger;
-use super::{Batch, Gradient, Pass, Portion, StepOptions, exchange, step};
-use crate::device::{self, Cpu, Device, Output, Pick};
+use super::{Batch, Gradient, Pass, RankData, StepOptions, exchange, step};
+use crate::device::{self, Device, OutputArray, PullSpec};
 use crate::error::{Error, Result};
 use crate::runtime::{Cancel, read, write};
 use crate::table::{Hold, PassRows, Table};
 
 /// The pass ends when this is dropped.
-struct Owner(Arc<Pass>);
+struct PassGuard(Arc<Pass>);
 
-impl Deref for Owner {
+impl Deref for PassGuard {
     type Target = Arc<Pass>;
 
     fn deref(&self) -> &Arc<Pass> {
@@ -23,22 +23,23 @@ impl Deref for Owner {
     }
 }
 
-impl Drop for Owner {
+impl Drop for PassGuard {
     fn drop(&mut self) {
         self.has_ended.store(true, Ordering::Relaxed);
     }
 }
 
 struct OpenPass {
-    pass: Owner,
-    ledger: Ledger,
+    pass: PassGuard,
+    counted: CountedOccurrences,
     pushes: u64,
-    // Dropped in this order, so that closing the rows frees what the hold leaves behind.
-    _hold: Hold,
+    // Dropped in this order, so that closing the rows frees those that were pinned but never
+    // pushed.
+    _pinned: Hold,
     rows: PassRows,
 }
 
-struct State {
+struct WrapperState {
     device: Box<dyn Device>,
     open: Option<OpenPass>,
     /// Days since 1970.
@@ -48,7 +49,7 @@ struct State {
 pub struct Wrapper {
     table: Arc<Table>,
     ordinal: Option<u32>,
-    state: RwLock<State>,
+    state: RwLock<WrapperState>,
     is_testing: AtomicBool,
     is_finalized: AtomicBool,
 }
@@ -56,8 +57,8 @@ pub struct Wrapper {
 impl Wrapper {
     pub fn new(table: Arc<Table>, device: &str) -> Result<Arc<Self>> {
         let device = device::open(device)?;
-        let (ordinal, state) =
-            (device.ordinal(), RwLock::new(State { device, open: None, date: None }));
+        let ordinal = device.ordinal();
+        let state = RwLock::new(WrapperState { device, open: None, date: None });
         Ok(Arc::new(Self {
             table,
             ordinal,
@@ -103,7 +104,7 @@ impl Wrapper {
         self.is_finalized.store(true, Ordering::Relaxed);
         let mut state = write(&self.state);
         let outcome = state.close(true, self.is_testing());
-        // This gives back a GPU's memory.
+        // This frees a GPU's memory.
         state.device = device::open("cpu")?;
         outcome
     }
@@ -116,11 +117,11 @@ impl Wrapper {
         read(&self.state).open.as_ref().is_some_and(|open| open.is(pass))
     }
 
-    /// Takes the hold only on success. Returns `None` if the hold is void.
+    /// Takes `pinned` only on success. Returns `None` if the pin has been revoked to free memory.
     pub(super) fn begin_pass(
         &self,
-        portion: &Portion,
-        hold: &mut Option<Hold>,
+        data: &RankData,
+        pinned: &mut Option<Hold>,
         date: Option<i32>,
         cancel: &Cancel,
     ) -> Result<Option<Weak<Pass>>> {
@@ -128,22 +129,22 @@ impl Wrapper {
         self.check_usable()?;
         state.check_no_pass_is_open()?;
         let rows = self.table.open_pass()?;
-        let Some(fed) = hold.take_if(|hold| !hold.is_void()) else { return Ok(None) };
-        let pass = self.new_pass(portion, &fed);
-        if let Err(error) = state.device.begin_pass(&rows, pass.on_device(), cancel) {
-            *hold = Some(fed);
+        let Some(taken) = pinned.take_if(|pinned| !pinned.is_void()) else { return Ok(None) };
+        let pass = self.new_pass(data, &taken);
+        if let Err(error) = state.device.begin_pass(&rows, pass.device_features(), cancel) {
+            *pinned = Some(taken);
             return Err(error);
         }
-        let (handle, ledger) = (Arc::downgrade(&pass), Ledger::new(&portion.records));
-        state.open = Some(OpenPass { pass, ledger, pushes: 0, _hold: fed, rows });
+        let handle = Arc::downgrade(&pass);
+        let counted = CountedOccurrences::new(&data.records);
+        state.open = Some(OpenPass { pass, counted, pushes: 0, _pinned: taken, rows });
         state.date = date.or(state.date);
         Ok(Some(handle))
     }
 
-    fn new_pass(&self, portion: &Portion, hold: &Hold) -> Owner {
-        let (portion, numbers) = (portion.clone(), Arc::clone(hold.row_numbers()));
-        let is_on_cpu = self.ordinal.is_none();
-        Owner(Arc::new(Pass { portion, numbers, is_on_cpu, has_ended: false.into() }))
+    fn new_pass(&self, data: &RankData, pinned: &Hold) -> PassGuard {
+        let numbers = Arc::clone(pinned.row_numbers());
+        PassGuard(Arc::new(Pass::new(data.clone(), numbers, self.ordinal.is_none())))
     }
 
     /// Whether this is the open pass, and has had a push.
@@ -163,59 +164,58 @@ impl Wrapper {
     pub(super) fn replace_records(
         &self,
         pass: &Weak<Pass>,
-        portion: &Portion,
-        hold: Hold,
+        data: &RankData,
+        pinned: Hold,
     ) -> Result<Weak<Pass>> {
         let state = &mut *write(&self.state);
         let open = state.open.take_if(|open| open.is(pass));
         let mut old = open.ok_or_else(no_open_pass)?;
-        let pass = self.new_pass(portion, &hold);
+        let pass = self.new_pass(data, &pinned);
         state.device.end_pass(&mut old.rows)?;
         // Not cancelled, since that too would end the pass.
-        let begun = state.device.begin_pass(&old.rows, pass.on_device(), &Cancel::default());
+        let begun = state.device.begin_pass(&old.rows, pass.device_features(), &Cancel::default());
         begun.map_err(|error| {
             Error::Device(format!("{error}; the pass has ended, with its updates kept"))
         })?;
         let handle = Arc::downgrade(&pass);
-        let OpenPass { ledger, pushes, rows, .. } = old;
-        let ledger = if pushes == 0 { Ledger::new(&portion.records) } else { ledger };
-        state.open = Some(OpenPass { pass, ledger, pushes, _hold: hold, rows });
+        let OpenPass { counted, pushes, rows, .. } = old;
+        let counted = if pushes == 0 { CountedOccurrences::new(&data.records) } else { counted };
+        state.open = Some(OpenPass { pass, counted, pushes, _pinned: pinned, rows });
         Ok(handle)
     }
 
-    pub fn pull(&self, batch: &Batch, pick: Pick<'_>, out: Output<'_>) -> Result<()> {
-        let (state, records) = (read(&self.state), batch.records());
+    pub fn pull(&self, batch: &Batch, spec: PullSpec<'_>, out: OutputArray<'_>) -> Result<()> {
+        let state = read(&self.state);
         let open = state.open.as_ref().filter(|open| open.is(&batch.pass));
-        let open = open.ok_or_else(|| foreign(batch))?;
-        let lookup = batch.lookup(&open.pass, &records, pick)?;
-        let columns = self.table.layout().columns(pick.has_counts);
-        check_len("out", out.len(), lookup.rows() * columns)?;
+        let open = open.ok_or_else(|| not_in_open_pass(batch))?;
+        let lookup = batch.lookup(&open.pass, spec)?;
+        let columns = self.table.layout().columns(spec.has_counts);
+        check_len("out", out.len(), lookup.output_rows() * columns)?;
         let Some(plan) = &batch.plan else { return state.device.pull(&open.rows, lookup, out) };
-        let rows = exchange::fetch(&open.pass, &*state.device, &open.rows, plan, open.pushes)?;
-        Cpu::pool_fetched(&self.table, bytemuck::cast_slice(&rows), lookup, out.on_host()?);
-        Ok(())
+        let rows = exchange::fetch_rows(&open.pass, &*state.device, &open.rows, plan, open.pushes)?;
+        state.device.reducer().pool(&self.table, bytemuck::cast_slice(&rows), lookup, out)
     }
 
     /// Updates each key once. Returns false if a bad gradient was skipped.
     pub fn push(&self, gradients: &[Gradient<'_>], options: StepOptions) -> Result<bool> {
-        let State { device, open, .. } = &mut *write(&self.state);
+        let WrapperState { device, open, .. } = &mut *write(&self.state);
         let is_open = |batch: &Batch| open.as_ref().is_some_and(|open| open.is(&batch.pass));
         if let Some(stale) = gradients.iter().find(|gradient| !is_open(gradient.batch)) {
-            return Err(foreign(stale.batch));
+            return Err(not_in_open_pass(stale.batch));
         }
         match open {
-            Some(OpenPass { pass, rows, ledger, pushes, .. })
+            Some(OpenPass { pass, rows, counted, pushes, .. })
                 if !(self.is_testing() || gradients.is_empty()) =>
             {
                 *pushes += 1;
-                step::apply(pass, &mut **device, rows, ledger, gradients, options)
+                step::apply(pass, &mut **device, rows, counted, gradients, options)
             }
             _ => Ok(true),
         }
     }
 }
 
-impl State {
+impl WrapperState {
     fn check_no_pass_is_open(&self) -> Result<()> {
         match self.open {
             Some(_) => Err(Error::state("a pass is already open; call end_pass() on it first")),
@@ -225,7 +225,7 @@ impl State {
 
     fn close(&mut self, need_save_delta: bool, is_testing: bool) -> Result<()> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
-        // Evaluation must not change what the next delta holds.
+        // Evaluation must not change what the next delta contains.
         open.rows.is_due = (open.pushes > 0 || !is_testing).then_some(need_save_delta);
         self.device.end_pass(&mut open.rows)
     }
@@ -242,7 +242,7 @@ pub(super) fn no_open_pass() -> Error {
 }
 
 /// Why a batch is not one of the open pass.
-fn foreign(batch: &Batch) -> Error {
+fn not_in_open_pass(batch: &Batch) -> Error {
     match batch.pass() {
         Ok(_) => Error::state("this batch belongs to a pass of another BoxWrapper"),
         Err(has_ended) => has_ended,

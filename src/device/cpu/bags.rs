@@ -1,57 +1,49 @@
-//! The row numbers of some records, laid out as a pull wants them.
+//! Lays a batch's row numbers out as bags: one for each output row of a pull.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
-use crate::device::{Lookup, PassData};
-use crate::input::Selection;
+use crate::device::{Lookup, RecordIndices, SparseFeatures};
 use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
 use crate::table::Bags;
 
-/// A batch's bags, if they do not lie together in the pass: gathered once for its whole step.
-#[derive(Default)]
-pub struct Gathered(OnceLock<OwnedBags>);
-
 impl<'a> Lookup<'a> {
-    /// Does now the gathering that a pull on the CPU would otherwise start with.
-    pub fn prepare_for_cpu(&self) {
-        self.all_bags();
-    }
-
     /// Lets `change` give the batch's keys other numbers, which all its later lookups then have.
     pub fn renumber<R>(&self, change: impl FnOnce(&mut [u32]) -> R) -> R {
-        let mut bags = OwnedBags::gather(self.data, self.records.len(), |at| self.records.get(at));
+        let mut bags = OwnedBags::gather(&self.features, self.records);
         let outcome = change(&mut bags.rows);
-        self.gathered.0.get_or_init(|| bags);
+        self.cache.bags.get_or_init(|| bags);
         outcome
     }
 
-    pub(super) fn bags(&self) -> PickedBags<'a> {
-        let (mut all, width) = (self.all_bags(), self.data.records.keys.shape.width());
+    pub(super) fn bags(&self) -> LookupBags<'a> {
+        let mut all = self.all_bags();
         all.weights = all.weights.filter(|_| self.has_weights());
+        let width = self.features.rows.width;
         let slots = || self.slots().collect::<Vec<_>>();
-        match (self.pick.is_pooled, self.pick.slots) {
-            (true, None) => PickedBags::All(all),
-            (true, Some(_)) => PickedBags::Some(OwnedBags::of_slots(all, width, &slots())),
-            (false, _) => PickedBags::Some(OwnedBags::of_keys(all, width, &slots())),
+        match (self.spec.is_pooled, self.spec.slots) {
+            (true, None) => LookupBags::Borrowed(all),
+            (true, Some(_)) => LookupBags::Owned(OwnedBags::of_slots(all, width, &slots())),
+            (false, _) => LookupBags::Owned(OwnedBags::of_keys(all, width, &slots())),
         }
     }
 
-    fn all_bags(&self) -> Bags<'a> {
-        match (self.gathered.0.get(), self.records) {
-            (None, Selection::Run(run)) if self.data.records.schema.weighted().is_empty() => {
-                self.data.run_of_bags(run.clone())
+    /// One for each slot of each record. Consecutive records without weights are read in place.
+    pub(in crate::device) fn all_bags(&self) -> Bags<'a> {
+        match (self.cache.bags.get(), self.records) {
+            (None, RecordIndices::Range { start, end })
+                if self.features.weighted_slots.is_empty() =>
+            {
+                unweighted_bags(&self.features, start..end)
             }
             (_, records) => {
-                let gather = || OwnedBags::gather(self.data, records.len(), |at| records.get(at));
-                self.gathered.0.get_or_init(gather).view()
+                self.cache.bags.get_or_init(|| OwnedBags::gather(&self.features, records)).view()
             }
         }
     }
 }
 
 #[derive(Default)]
-pub(super) struct OwnedBags {
+pub struct OwnedBags {
     rows: Vec<u32>,
     offsets: Option<Vec<u32>>,
     weights: Option<Vec<f32>>,
@@ -59,66 +51,74 @@ pub(super) struct OwnedBags {
     cells: Option<Vec<u32>>,
 }
 
-pub(super) enum PickedBags<'a> {
-    All(Bags<'a>),
-    Some(OwnedBags),
+pub(super) enum LookupBags<'a> {
+    Borrowed(Bags<'a>),
+    Owned(OwnedBags),
 }
 
-impl PickedBags<'_> {
+impl LookupBags<'_> {
     pub fn view(&self) -> Bags<'_> {
         match self {
-            Self::All(bags) => *bags,
-            Self::Some(bags) => bags.view(),
+            Self::Borrowed(bags) => *bags,
+            Self::Owned(bags) => bags.view(),
         }
     }
 
     pub fn cells(&self) -> Option<&[u32]> {
         match self {
-            Self::All(_) => None,
-            Self::Some(bags) => bags.cells.as_deref(),
+            Self::Borrowed(_) => None,
+            Self::Owned(bags) => bags.cells.as_deref(),
         }
     }
 }
 
-impl<'a> PassData<'a> {
-    /// Neighbouring records' bags, as they lie, and so without their weights.
-    fn run_of_bags(self, records: Range<usize>) -> Bags<'a> {
-        let shape = &self.records.keys.shape;
-        let rows = &self.numbers[shape.span(records.clone())];
-        Bags { rows, offsets: shape.offsets(records), weights: None }
+#[inline]
+fn unweighted_bags<'a>(features: &SparseFeatures<'a>, records: Range<usize>) -> Bags<'a> {
+    let rows = &features.rows.values[features.rows.span(records.clone())];
+    Bags { rows, offsets: features.rows.offsets_of(records), weights: None }
+}
+
+/// Prefetches for the records after `position`. Offsets are a burst ahead of the row numbers,
+/// whose addresses depend on them.
+#[inline]
+fn prefetch_records(features: &SparseFeatures<'_>, records: RecordIndices<'_>, position: usize) {
+    let prefetch =
+        |values: &[u32]| prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
+    let ahead = |distance| {
+        let positions = burst_ahead(position, BURST, distance, records.len());
+        positions.map(|at| records.get(at)).map(|record| record..record + 1)
+    };
+    if features.rows.offsets.is_some() {
+        ahead(2 * BURST).filter_map(|record| features.rows.offsets_of(record)).for_each(prefetch);
     }
+    ahead(BURST).for_each(|record| prefetch(unweighted_bags(features, record).rows));
 }
 
 impl OwnedBags {
-    /// Every embedded slot of `len` records.
-    fn gather(pass: PassData<'_>, len: usize, record_at: impl Fn(usize) -> usize) -> Self {
-        let (records, shape) = (&pass.records, &pass.records.keys.shape);
-        if shape.is_one_per_cell() && shape.width() == 1 && records.schema.weighted().is_empty() {
-            let rows = (0..len).map(|position| pass.numbers[record_at(position)]).collect();
+    /// Every slot of these records.
+    fn gather(features: &SparseFeatures<'_>, records: RecordIndices<'_>) -> Self {
+        let SparseFeatures { rows, weighted_slots, .. } = *features;
+        if rows.offsets.is_none() && rows.width == 1 && weighted_slots.is_empty() {
+            let rows = records.iter().map(|record| rows.values[record]).collect();
             return Self { rows, ..Self::default() };
         }
-        let record_bags = |position| pass.run_of_bags(record_at(position)..record_at(position) + 1);
-        let mut bags = Self::new(!shape.is_one_per_cell(), len * shape.width());
-        let (pairs, mut weights) = (records.schema.weighted(), Vec::new());
-        for position in 0..len {
+        let mut bags = Self::new(rows.offsets.is_some(), records.len() * rows.width);
+        let mut weights = Vec::new();
+        for (position, record) in records.iter().enumerate() {
             if position % BURST == 0 {
-                for Bags { rows, offsets, .. } in
-                    burst_ahead(position, BURST, BURST, len).map(record_bags)
-                {
-                    for values in std::iter::once(rows).chain(offsets) {
-                        prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
-                    }
-                }
+                prefetch_records(features, records, position);
             }
-            let (own, first) = (record_bags(position), bags.rows.len());
-            bags.append(own);
-            for pair in pairs {
+            let first = bags.rows.len();
+            let of_record = unweighted_bags(features, record..record + 1);
+            bags.append(of_record);
+            for weighted in weighted_slots {
                 weights.resize(bags.rows.len(), 1.0);
-                let given = records.floats.cell(record_at(position), pair.floats);
-                weights[first + own.start(pair.keys)..][..given.len()].copy_from_slice(given);
+                let given = features.weights.cell(record, weighted.column);
+                let start = first + of_record.start(weighted.slot);
+                weights[start..][..given.len()].copy_from_slice(given);
             }
         }
-        Self { weights: (!pairs.is_empty()).then_some(weights), ..bags }
+        Self { weights: (!weighted_slots.is_empty()).then_some(weights), ..bags }
     }
 
     /// Some slots of records that have `width` bags each.
@@ -136,7 +136,8 @@ impl OwnedBags {
 
     /// As [`Self::of_slots`], but slot by slot, and with each key as a bag of its own.
     fn of_keys(all: Bags<'_>, width: usize, slots: &[usize]) -> Self {
-        let (mut rows, mut cells) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
+        let mut cells = Vec::new();
         for (position, &slot) in slots.iter().enumerate() {
             for (record, bag) in (slot..all.len()).step_by(width).enumerate() {
                 rows.extend(all.slice(bag..bag + 1).rows);
@@ -166,7 +167,7 @@ impl OwnedBags {
         }
     }
 
-    pub fn view(&self) -> Bags<'_> {
+    fn view(&self) -> Bags<'_> {
         Bags {
             rows: &self.rows,
             offsets: self.offsets.as_deref(),

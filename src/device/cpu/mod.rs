@@ -1,18 +1,18 @@
 //! The CPU, which trains in place on the table's own rows.
 
 mod bags;
-mod fetched;
+mod reducer;
 mod terms;
 
 use std::borrow::Cow;
 
-pub use bags::Gathered;
-use bags::PickedBags;
-pub use fetched::SUM_FIELDS;
-use fetched::Summed;
+use bags::LookupBags;
+pub(super) use bags::OwnedBags;
+pub(super) use reducer::HostReducer;
+use reducer::SummedGradients;
 use terms::Terms;
 
-use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
+use super::{Device, InputArray, Lookup, OutputArray, Push, Reducer, Refusal, SparseFeatures};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::simd::{Intent, prefetch_span};
@@ -20,19 +20,19 @@ use crate::table::{Bags, Gradients, Occurrence, PassRows, RowGroups, Step, Table
 
 /// The least number of key occurrences that is worth a task.
 const GRAIN: usize = 2048;
-/// Values of a gradient. Two such blocks fit the first cache.
-const CHECKED_AT_ONCE: usize = 1024;
+/// Gradient values that are checked at once. Two such blocks fit the L1 cache.
+const CHECK_BLOCK: usize = 1024;
 
 #[derive(Default)]
-pub struct Cpu {
+pub(super) struct Cpu {
     groups: RowGroups,
     terms: Terms,
 }
 
 /// A push, with its bags found and its arrays known to be on the host.
 struct HostPush<'a> {
-    bags: PickedBags<'a>,
-    /// The number that rows store for each of its slots.
+    bags: LookupBags<'a>,
+    /// The id of each of its slots.
     slots: Vec<u32>,
     record_slots: Option<&'a [u32]>,
     gradient: &'a [f32],
@@ -48,14 +48,14 @@ impl<'a> HostPush<'a> {
         &Push { lookup, gradient, shows, clicks, record_slots, is_repeat, is_counted }: &Push<'a>,
         table: &Table,
     ) -> Result<Self> {
-        let ids = lookup.data.records.schema.slot_ids();
-        let clicks = clicks.map(Input::on_host).transpose()?;
+        let ids = lookup.features.slot_ids;
+        let clicks = clicks.map(InputArray::on_host).transpose()?;
         Ok(Self {
             bags: lookup.bags(),
             slots: lookup.slots().map(|slot| ids[slot]).collect(),
             gradient: gradient.on_host()?,
-            columns: table.layout().columns(lookup.pick.has_counts),
-            shows: shows.map(Input::on_host).transpose()?,
+            columns: table.layout().columns(lookup.spec.has_counts),
+            shows: shows.map(InputArray::on_host).transpose()?,
             clicks: clicks.map_or_else(|| vec![0.0; lookup.records.len()].into(), Cow::from),
             record_slots,
             is_repeat,
@@ -63,7 +63,7 @@ impl<'a> HostPush<'a> {
         })
     }
 
-    /// What each occurrence in a cell adds to its row's shows and clicks, and its slot.
+    /// What each occurrence in a cell adds to its row's shows and clicks, and its slot's id.
     #[inline(always)]
     fn counts(&self, record: usize, slot: usize) -> (f32, f32, u32) {
         let is_counted =
@@ -84,11 +84,11 @@ impl Cpu {
         gradients: impl Gradients,
         step: Step,
     ) -> Result<Option<Refusal>> {
-        let fault = group(rows.table(), push, step.scale, &mut self.groups);
-        if fault.is_none() {
+        let refusal = check_and_group(rows.table(), push, step.scale, &mut self.groups);
+        if refusal.is_none() {
             rows.update(&self.groups, gradients, step)?;
         }
-        Ok(fault)
+        Ok(refusal)
     }
 }
 
@@ -97,15 +97,18 @@ impl Device for Cpu {
         None
     }
 
-    fn begin_pass(&mut self, _: &PassRows, _: PassData<'_>, _: &Cancel) -> Result<()> {
+    fn begin_pass(&mut self, _: &PassRows, _: SparseFeatures<'_>, _: &Cancel) -> Result<()> {
         Ok(())
     }
 
-    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: Output<'_>) -> Result<()> {
-        let (picked, has_counts, out) = (lookup.bags(), lookup.pick.has_counts, out.on_host()?);
-        let (bags, width) = (picked.view(), rows.table().layout().columns(has_counts));
-        // Finer than a push's tasks, since these cost nothing each, and the last one is waited for.
-        let (tasks, size) = cut(rows.table(), bags);
+    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()> {
+        let out = out.on_host()?;
+        let bags = lookup.bags();
+        let bags = bags.view();
+        let has_counts = lookup.spec.has_counts;
+        let width = rows.table().layout().columns(has_counts);
+        // Smaller tasks than a push's: they have no set-up cost, and shorten the wait for the last.
+        let (tasks, size) = split_into_tasks(rows.table(), bags);
         let size = if tasks >= 8 { size.div_ceil(4) } else { size };
         rows.table().pool().for_each(out.chunks_mut(size * width).enumerate(), |(task, out)| {
             rows.gather(bags.slice(task * size..task * size + out.len() / width), has_counts, out);
@@ -125,49 +128,55 @@ impl Device for Cpu {
         let pushes = pushes.iter().map(|push| HostPush::new(push, table));
         let pushes = pushes.collect::<Result<Vec<_>>>()?;
         if let [push] = &*pushes {
-            if let Some(pooled) = Pooled::new(push) {
+            if let Some(pooled) = PooledGradients::new(push) {
                 return self.push_in_place(rows, push, pooled, step);
             }
-            if let Some(summed) = Summed::new(push) {
+            if let Some(summed) = SummedGradients::new(push) {
                 return self.push_in_place(rows, push, summed, step);
             }
         }
-        let fault = self.terms.collect(table, &pushes, step.scale, &mut self.groups)?;
-        if fault.is_none() {
+        let refusal = self.terms.collect(table, &pushes, step.scale, &mut self.groups)?;
+        if refusal.is_none() {
             rows.update(&self.groups, self.terms.gradients(), step)?;
         }
-        Ok(fault)
+        Ok(refusal)
     }
 
     fn end_pass(&mut self, _: &mut PassRows) -> Result<()> {
         Ok(())
     }
+
+    fn reducer(&self) -> &dyn Reducer {
+        &HostReducer
+    }
 }
 
 /// The number of tasks, and of bags in each.
-fn cut(table: &Table, bags: Bags<'_>) -> (usize, usize) {
+fn split_into_tasks(table: &Table, bags: Bags<'_>) -> (usize, usize) {
     let tasks = table.pool().task_count(bags.rows.len().max(bags.len()), GRAIN);
     (tasks, bags.len().div_ceil(tasks).max(1))
 }
 
-/// Groups the occurrences, each with its bag as its source, and checks the gradient.
-fn group(
+/// Checks the gradient, and groups the occurrences by row, each with its bag as its source.
+fn check_and_group(
     table: &Table,
     push: &HostPush<'_>,
     scale: f32,
     groups: &mut RowGroups,
 ) -> Option<Refusal> {
-    let (bags, width) = (push.bags.view(), push.columns);
-    let (tasks, size) = cut(table, bags);
+    let bags = push.bags.view();
+    let width = push.columns;
+    let (tasks, size) = split_into_tasks(table, bags);
     let writers = groups.writers(table, tasks, bags.rows.len());
-    let block = (CHECKED_AT_ONCE / width).max(1);
+    let block = (CHECK_BLOCK / width).max(1);
     let parts = push.gradient.chunks(size * width).zip(writers).zip((0..).step_by(size));
-    let faults = table.pool().map(parts, |((gradient, mut writer), first)| {
+    let refusals = table.pool().map(parts, |((gradient, mut writer), first)| {
         let mut blocks = gradient.chunks(block * width).zip((first..).step_by(block));
         blocks.find_map(|(gradient, first)| {
-            // Grouping only computes and checking only waits, so each block's grouping is done
-            // while the next block's gradient arrives.
-            let (mut next, end) = (gradient.as_ptr_range().end, first + gradient.len() / width);
+            // Grouping is bound by computation and checking by memory, so each block is grouped
+            // while the next block's gradient is prefetched.
+            let mut next = gradient.as_ptr_range().end;
+            let end = first + gradient.len() / width;
             for bag in first..end {
                 prefetch_span(Intent::Read, next, width * size_of::<f32>());
                 next = next.wrapping_add(width);
@@ -189,13 +198,13 @@ fn group(
             })
         })
     });
-    faults.flatten().next()
+    refusals.flatten().next()
 }
 
 /// The usual step, read in place: each occurrence has the gradient of its bag, one show, and its
 /// record's click.
 #[derive(Clone, Copy)]
-struct Pooled<'a> {
+struct PooledGradients<'a> {
     gradient: &'a [f32],
     columns: usize,
     clicks: &'a [f32],
@@ -204,7 +213,7 @@ struct Pooled<'a> {
     reciprocal: u64,
 }
 
-impl<'a> Pooled<'a> {
+impl<'a> PooledGradients<'a> {
     fn new(push: &'a HostPush<'_>) -> Option<Self> {
         let HostPush {
             bags, slots, gradient, columns, clicks, shows: None, is_counted: None, ..
@@ -221,7 +230,7 @@ impl<'a> Pooled<'a> {
     }
 }
 
-impl Gradients for Pooled<'_> {
+impl Gradients for PooledGradients<'_> {
     #[inline(always)]
     fn values(&self, bag: u32, width: usize) -> &[f32] {
         let end = (bag as usize + 1) * self.columns;

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::{HostPush, cut};
+use super::{HostPush, split_into_tasks};
 use crate::device::Refusal;
 use crate::error::Result;
 use crate::runtime::buffer::Buffer;
@@ -42,11 +42,12 @@ impl Terms {
         let total: usize = pushes.iter().map(|push| term_of(push, push.bags.view().len())).sum();
         let occurrences: usize = pushes.iter().map(|push| push.bags.view().rows.len()).sum();
         let mut values = self.values.reset(total * width)?;
-        let (mut shows, mut clicks) = (self.shows.reset(total)?, self.clicks.reset(total)?);
+        let mut shows = self.shows.reset(total)?;
+        let mut clicks = self.clicks.reset(total)?;
         let mut slots = self.slots.reset(total)?;
         let mut tasks = Vec::new();
         for (number, push) in pushes.iter().enumerate() {
-            let (_, size) = cut(table, push.bags.view());
+            let (_, size) = split_into_tasks(table, push.bags.view());
             for first in (0..push.bags.view().len()).step_by(size) {
                 let bags = first..push.bags.view().len().min(first + size);
                 let terms = term_of(push, bags.end) - term_of(push, bags.start);
@@ -62,7 +63,7 @@ impl Terms {
             }
         }
         let writers = groups.writers(table, tasks.len(), occurrences);
-        let faults = table.pool().map(tasks.into_iter().zip(writers), |(mut task, writer)| {
+        let refusals = table.pool().map(tasks.into_iter().zip(writers), |(mut task, writer)| {
             let push = &pushes[task.push];
             task.write(push, width, writer);
             let position = table.find_bad_gradient(task.values, scale)?;
@@ -70,7 +71,7 @@ impl Terms {
             let bag = task.bags.find(|bag| term_of(push, bag + 1) > term)?;
             Some(Refusal::Gradient { push: task.push, row: bag, value: task.values[position] })
         });
-        Ok(faults.flatten().next())
+        Ok(refusals.flatten().next())
     }
 
     pub fn gradients(&self) -> KeyGradients<'_> {
@@ -90,7 +91,9 @@ fn term_of(push: &HostPush<'_>, bag: usize) -> usize {
 
 impl Task<'_> {
     fn write(&mut self, push: &HostPush<'_>, width: usize, mut writer: GroupWriter<'_>) {
-        let (bags, cells, slots) = (push.bags.view(), push.bags.cells(), push.slots.len() as u32);
+        let bags = push.bags.view();
+        let cells = push.bags.cells();
+        let slots = push.slots.len() as u32;
         let mut term = 0;
         for bag in self.bags.clone() {
             let cell = cells.map_or(bag as u32, |cells| cells[bag]);

@@ -6,24 +6,23 @@ use super::params::{
     Cells, CountKeys, ListKeys, REPEAT, SCAN_TILE, Scan, ScanTiles, THREADS, TotalTiles,
 };
 use super::queue::Queue;
-use super::resident::Resident;
-use super::scratch::{Place, Plan};
-use crate::device::Lookup;
+use super::resident::ResidentPass;
+use super::scratch::{ArenaLayout, ArenaOffset};
+use crate::device::{Lookup, RecordIndices};
 use crate::error::Result;
-use crate::input::Selection;
 
 /// Room for the prefix sums of `count` values.
-pub struct ScanPlan {
-    values: Place,
-    totals: Place,
+pub struct ScanBuffers {
+    values: ArenaOffset,
+    totals: ArenaOffset,
     count: usize,
 }
 
-impl ScanPlan {
-    pub fn new(plan: &mut Plan, count: usize) -> Self {
+impl ScanBuffers {
+    pub fn new(arena: &mut ArenaLayout, count: usize) -> Self {
         Self {
-            totals: plan.add::<u32>(count.div_ceil(SCAN_TILE)),
-            values: plan.add::<u32>(count),
+            totals: arena.add::<u32>(count.div_ceil(SCAN_TILE)),
+            values: arena.add::<u32>(count),
             count,
         }
     }
@@ -46,41 +45,56 @@ impl ScanPlan {
     }
 }
 
-pub struct CellsPlan<'a> {
+/// Room for a lookup's slots and record indices, and for the position of each cell's first key.
+pub struct CellBuffers<'a> {
     lookup: Lookup<'a>,
     /// Empty for all slots, in order.
     slots: Vec<u32>,
-    at_slots: Place,
-    at_records: Place,
-    firsts: ScanPlan,
+    at_slots: ArenaOffset,
+    at_records: ArenaOffset,
+    firsts: ScanBuffers,
 }
 
-impl<'a> CellsPlan<'a> {
+impl<'a> CellBuffers<'a> {
     /// `is_repeat` may be empty. Unless `lists_keys`, there is no room for [`Self::list_keys`].
-    pub fn new(plan: &mut Plan, lookup: Lookup<'a>, is_repeat: &[bool], lists_keys: bool) -> Self {
+    pub fn new(
+        arena: &mut ArenaLayout,
+        lookup: Lookup<'a>,
+        is_repeat: &[bool],
+        lists_keys: bool,
+    ) -> Self {
         let mut slots = Vec::new();
-        if lookup.pick.slots.is_some() || is_repeat.contains(&true) {
+        if lookup.spec.slots.is_some() || is_repeat.contains(&true) {
             let mark = |at| if is_repeat.get(at) == Some(&true) { REPEAT } else { 0 };
             slots.extend(lookup.slots().enumerate().map(|(at, slot)| slot as u32 | mark(at)));
         }
-        let is_listed = matches!(lookup.records, Selection::Listed(_));
-        let is_ragged = !lookup.data.records.keys.shape.is_one_per_cell();
+        let is_listed = matches!(lookup.records, RecordIndices::Listed(_));
+        let is_ragged = lookup.features.rows.offsets.is_some();
         Self {
-            at_slots: plan.add::<u32>(slots.len()),
-            at_records: plan.add::<u32>(if is_listed { lookup.records.len() } else { 0 }),
-            firsts: ScanPlan::new(plan, if lists_keys && is_ragged { lookup.cells() } else { 0 }),
+            at_slots: arena.add::<u32>(slots.len()),
+            at_records: arena.add::<u32>(if is_listed { lookup.records.len() } else { 0 }),
+            firsts: ScanBuffers::new(
+                arena,
+                if lists_keys && is_ragged { lookup.cell_count() } else { 0 },
+            ),
             lookup,
             slots,
         }
     }
 
-    pub fn upload(&self, queue: &mut Queue<'_>, pass: &Resident, scratch: u64) -> Result<Cells> {
-        let (lookup, slots, records) =
-            (self.lookup, self.at_slots.within(scratch), self.at_records.within(scratch));
+    pub fn upload(
+        &self,
+        queue: &mut Queue<'_>,
+        pass: &ResidentPass,
+        scratch: u64,
+    ) -> Result<Cells> {
+        let lookup = &self.lookup;
+        let slots = self.at_slots.within(scratch);
+        let records = self.at_records.within(scratch);
         queue.upload(slots, &self.slots)?;
         let first_record = match lookup.records {
-            Selection::Run(run) => run.start as u32,
-            Selection::Listed(listed) => queue.upload(records, listed).map(|()| 0)?,
+            RecordIndices::Range { start, .. } => start as u32,
+            RecordIndices::Listed(listed) => queue.upload(records, listed).map(|()| 0)?,
         };
         Ok(Cells {
             weights: if lookup.has_weights() { pass.cells.weights } else { 0 },
@@ -89,13 +103,13 @@ impl<'a> CellsPlan<'a> {
             first_record,
             record_count: lookup.records.len() as u32,
             slot_count: lookup.slot_count() as u32,
-            is_by_slot: (!lookup.pick.is_pooled).into(),
-            count: lookup.cells() as u32,
+            is_by_slot: (!lookup.spec.is_pooled).into(),
+            count: lookup.cell_count() as u32,
             ..pass.cells
         })
     }
 
-    /// `job` has all but `firsts`.
+    /// Fills in `job.firsts`, and launches the job.
     pub fn list_keys(&self, queue: &mut Queue<'_>, job: ListKeys, scratch: u64) -> Result<()> {
         let firsts = self.firsts.values(scratch);
         queue.launch(

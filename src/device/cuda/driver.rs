@@ -16,8 +16,8 @@ use crate::runtime::Process;
 pub const PTX: &str = include_str!("kernels/kernels.ptx");
 
 /// What the PTX needs, as the driver counts versions and GPUs their compute capability.
-const LEAST_DRIVER: i32 = 12_000;
-const LEAST_CAPABILITY: (i32, i32) = (7, 0);
+const MIN_DRIVER: i32 = 12_000;
+const MIN_CAPABILITY: (i32, i32) = (7, 0);
 
 pub trait During<T> {
     /// Says what was being done when the driver failed.
@@ -83,7 +83,7 @@ pub fn probe() -> Result<DriverInfo> {
     // SAFETY: it only writes the number. Every driver has this function, and it needs no cuInit.
     unsafe { sys::cuDriverGetVersion(&raw mut number) }.result().during("give its version")?;
     let version = format!("{}.{}", number / 1000, number % 1000 / 10);
-    if number < LEAST_DRIVER {
+    if number < MIN_DRIVER {
         return Err(Error::Device(format!(
             "the NVIDIA driver is too old: it has CUDA {version}, but boxps needs 12.0, which \
              comes with driver 525"
@@ -151,7 +151,7 @@ impl Context {
                 gpus.len()
             )));
         };
-        if *capability < LEAST_CAPABILITY {
+        if *capability < MIN_CAPABILITY {
             return Err(Error::Device(format!(
                 "cuda:{ordinal}, {name}, has compute capability {}.{}, but boxps needs 7.0",
                 capability.0, capability.1
@@ -160,7 +160,8 @@ impl Context {
         let device = result::device::get(ordinal as i32).during("find the GPU")?;
         // SAFETY: the driver has just given this handle.
         let handle = unsafe { result::primary_ctx::retain(device) }.during("open the GPU")?;
-        let (process, has_work) = (Process::current(), AtomicBool::new(false));
+        let process = Process::current();
+        let has_work = AtomicBool::new(false);
         Ok(Arc::new(Self { ordinal, device, handle, process, has_work }))
     }
 
@@ -187,7 +188,7 @@ impl Drop for Context {
     }
 }
 
-/// Something of the driver's, which is given back once the work that may use it has finished.
+/// A handle of the driver's, which is released once the work that may use it has finished.
 pub struct Owned<H: Copy> {
     pub handle: H,
     release: unsafe fn(H) -> Result<(), DriverError>,

@@ -15,26 +15,27 @@ use std::sync::atomic::AtomicU64;
 
 pub use driver::{DriverInfo, GpuInfo, PTX, probe};
 use queue::{Gpu, Stream};
-use resident::Resident;
+use resident::ResidentPass;
 use scratch::Scratch;
 
-use super::{Device, Input, Lookup, Output, PassData, Push, Refusal};
+use super::cpu::HostReducer;
+use super::{Device, InputArray, Lookup, OutputArray, Push, Reducer, Refusal, SparseFeatures};
 use crate::error::{Error, Result};
 use crate::runtime::{Cancel, lock};
 use crate::table::{PassRows, Step};
 
-struct State {
+struct CudaState {
     gpu: Gpu,
     scratch: Scratch,
-    pass: Option<Resident>,
+    pass: Option<ResidentPass>,
 }
 
-/// Pulls share the scratch memory, so they take turns.
-pub struct Cuda(Mutex<State>);
+/// Pulls share the scratch memory, so a mutex serializes them.
+pub(super) struct Cuda(Mutex<CudaState>);
 
 impl Cuda {
     pub fn open(ordinal: u32) -> Result<Self> {
-        Ok(Self(Mutex::new(State {
+        Ok(Self(Mutex::new(CudaState {
             gpu: Gpu::open(ordinal)?,
             scratch: Scratch::default(),
             pass: None,
@@ -51,17 +52,25 @@ impl Device for Cuda {
         Some(lock(&self.0).gpu.context.ordinal)
     }
 
-    fn begin_pass(&mut self, rows: &PassRows, data: PassData<'_>, cancel: &Cancel) -> Result<()> {
-        let State { gpu, pass, .. } = &mut *lock(&self.0);
+    fn begin_pass(
+        &mut self,
+        rows: &PassRows,
+        features: SparseFeatures<'_>,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let CudaState { gpu, pass, .. } = &mut *lock(&self.0);
         *pass =
-            Some(gpu.on(Stream::Transfer, |queue| Resident::upload(queue, rows, data, cancel))?);
+            Some(gpu.on(Stream::Transfer, |queue| {
+                ResidentPass::upload(queue, rows, features, cancel)
+            })?);
         Ok(())
     }
 
-    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: Output<'_>) -> Result<()> {
-        let State { gpu, scratch, pass } = &mut *lock(&self.0);
-        let (pass, layout) = (pass.as_ref().ok_or_else(no_pass)?, rows.table().layout());
-        let stream = if let Output::Device(array) = out {
+    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()> {
+        let CudaState { gpu, scratch, pass } = &mut *lock(&self.0);
+        let pass = pass.as_ref().ok_or_else(no_pass)?;
+        let layout = rows.table().layout();
+        let stream = if let OutputArray::Device(array) = out {
             Stream::Foreign(array.stream)
         } else {
             Stream::Work
@@ -75,13 +84,13 @@ impl Device for Cuda {
         pushes: &[Push<'_>],
         step: Step,
     ) -> Result<Option<Refusal>> {
-        let State { gpu, scratch, pass } = &mut *lock(&self.0);
+        let CudaState { gpu, scratch, pass } = &mut *lock(&self.0);
         let pass = pass.as_mut().ok_or_else(no_pass)?;
         let mut inputs =
             pushes.iter().flat_map(|push| [Some(push.gradient), push.shows, push.clicks]);
         let foreign = inputs.find_map(|input| match input? {
-            Input::Device(array) => Some(Stream::Foreign(array.stream)),
-            Input::Host(_) => None,
+            InputArray::Device(array) => Some(Stream::Foreign(array.stream)),
+            InputArray::Host(_) => None,
         });
         pass.is_changed = true;
         let outcome = gpu.on(foreign.unwrap_or(Stream::Work), |queue| {
@@ -96,8 +105,9 @@ impl Device for Cuda {
     }
 
     fn end_pass(&mut self, rows: &mut PassRows) -> Result<()> {
-        let State { gpu, pass, .. } = &mut *lock(&self.0);
-        let (pass, created) = (pass.take().ok_or_else(no_pass)?, AtomicU64::new(0));
+        let CudaState { gpu, pass, .. } = &mut *lock(&self.0);
+        let pass = pass.take().ok_or_else(no_pass)?;
+        let created = AtomicU64::new(0);
         let outcome = gpu.on(Stream::Transfer, |queue| pass.download(queue, rows, &created));
         rows.adjust_len(created.into_inner().wrapping_sub(pass.new_keys).cast_signed());
         outcome.map_err(|error| match error {
@@ -107,5 +117,10 @@ impl Device for Cuda {
             )),
             other => other,
         })
+    }
+
+    /// The transport between ranks carries host memory, so the CPU pools and sums.
+    fn reducer(&self) -> &dyn Reducer {
+        &HostReducer
     }
 }

@@ -1,11 +1,11 @@
 //! A pull on a GPU.
 
-use super::cells::CellsPlan;
+use super::cells::CellBuffers;
 use super::params::{Cells, ListKeys, Pull, QUADS_PER_BLOCK};
 use super::queue::Queue;
-use super::resident::Resident;
-use super::scratch::{Plan, Scratch};
-use crate::device::{Lookup, Output};
+use super::resident::ResidentPass;
+use super::scratch::{ArenaLayout, Scratch};
+use crate::device::{Lookup, OutputArray};
 use crate::error::Result;
 use crate::optimizer::Layout;
 
@@ -13,25 +13,28 @@ use crate::optimizer::Layout;
 pub fn pull(
     queue: &mut Queue<'_>,
     scratch: &mut Scratch,
-    pass: &Resident,
+    pass: &ResidentPass,
     layout: Layout,
     lookup: Lookup<'_>,
-    out: Output<'_>,
+    out: OutputArray<'_>,
 ) -> Result<()> {
-    let (width, columns) = (layout.pulled_width(), layout.columns(lookup.pick.has_counts));
-    let (rows, quads) = (out.len() / columns, width.div_ceil(4));
-    // A sequence is a pull of cells with one key each, once its keys have been listed.
-    let lists_keys = !lookup.pick.is_pooled && pass.cells.starts != 0;
-    let mut plan = Plan::default();
-    let cells_plan = CellsPlan::new(&mut plan, lookup, &[], lists_keys);
-    let listed = plan.add::<u32>(if lists_keys { rows } else { 0 });
-    let staged = plan.add::<f32>(if matches!(out, Output::Host(_)) { out.len() } else { 0 });
-    let scratch = scratch.fit(queue, &plan)?;
+    let width = layout.pulled_width();
+    let columns = layout.columns(lookup.spec.has_counts);
+    let rows = out.len() / columns;
+    let quads = width.div_ceil(4);
+    // An unpooled pull is a pull of cells with one key each, once its keys have been listed.
+    let lists_keys = !lookup.spec.is_pooled && pass.cells.starts != 0;
+    let mut arena = ArenaLayout::default();
+    let cell_buffers = CellBuffers::new(&mut arena, lookup, &[], lists_keys);
+    let listed = arena.add::<u32>(if lists_keys { rows } else { 0 });
+    let staged = arena.add::<f32>(if matches!(out, OutputArray::Host(_)) { out.len() } else { 0 });
+    let scratch = scratch.fit(queue, &arena)?;
 
-    let mut cells = cells_plan.upload(queue, pass, scratch)?;
+    let mut cells = cell_buffers.upload(queue, pass, scratch)?;
     if lists_keys {
-        let (numbers, count) = (listed.within(scratch), rows as u32);
-        cells_plan.list_keys(
+        let numbers = listed.within(scratch);
+        let count = rows as u32;
+        cell_buffers.list_keys(
             queue,
             ListKeys { cells, rows: numbers, count, ..ListKeys::default() },
             scratch,
@@ -48,7 +51,11 @@ pub fn pull(
     let job = Pull {
         cells,
         rows: pass.rows,
-        out: if let Output::Device(array) = out { array.address } else { staged.within(scratch) },
+        out: if let OutputArray::Device(array) = out {
+            array.address
+        } else {
+            staged.within(scratch)
+        },
         stride: pass.format.stride as u32,
         skipped: (width - columns) as u32,
         width: width as u32,
@@ -56,7 +63,7 @@ pub fn pull(
     };
     queue.launch(job, rows * quads, QUADS_PER_BLOCK)?;
     match out {
-        Output::Host(values) => queue.download(job.out, values),
-        Output::Device(_) => Ok(()),
+        OutputArray::Host(values) => queue.download(job.out, values),
+        OutputArray::Device(_) => Ok(()),
     }
 }

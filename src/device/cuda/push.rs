@@ -2,76 +2,77 @@
 //!
 //! The host does nothing for each key, and reads back one word.
 
-use super::cells::{CellsPlan, ScanPlan};
+use super::cells::{CellBuffers, ScanBuffers};
 use super::params::{
     CHECKS_PER_BLOCK, CheckCounts, CheckGradient, CountDigits, DIGITS, LARGE_PIECE, ListKeys,
     PIECE, PlaceDigits, REFUSED, Runs, SCALARS_BYTES, SORT_TILE, Sort, SumPieces, TERM_BYTES,
     THREADS, Update,
 };
 use super::queue::Queue;
-use super::resident::Resident;
-use super::scratch::{Place, Plan, Scratch};
-use crate::device::{Input, MOST_SHOWS, Push, Refusal};
+use super::resident::ResidentPass;
+use super::scratch::{ArenaLayout, ArenaOffset, Scratch};
+use crate::device::{InputArray, MAX_SHOWS, Push, Refusal};
 use crate::error::Result;
 use crate::table::{GRADIENT_BOUND, Step, Table};
 
 /// As many as the CPU has, so that a sum over a vector rounds alike on both.
-const MOST_LANES: usize = 16;
+const MAX_LANES: usize = 16;
 
 /// A fault is the position of a value among all of the step's gradients, plus one; or this.
 const BAD_COUNTS: u64 = 0;
 
 /// An input, and room for it if it has to be uploaded.
-struct Staged<'a>(Option<Input<'a>>, Place);
+struct StagedInput<'a> {
+    input: Option<InputArray<'a>>,
+    room: ArenaOffset,
+}
 
-impl<'a> Staged<'a> {
-    fn new(plan: &mut Plan, input: Option<Input<'a>>) -> Self {
-        Self(
-            input,
-            plan.add::<f32>(if let Some(Input::Host(values)) = input { values.len() } else { 0 }),
-        )
+impl<'a> StagedInput<'a> {
+    fn new(arena: &mut ArenaLayout, input: Option<InputArray<'a>>) -> Self {
+        let len = if let Some(InputArray::Host(values)) = input { values.len() } else { 0 };
+        Self { input, room: arena.add::<f32>(len) }
     }
 
     /// Its address on the GPU, or null.
     fn upload(&self, queue: &mut Queue<'_>, scratch: u64) -> Result<u64> {
-        let address = self.1.within(scratch);
-        match self.0 {
-            Some(Input::Device(array)) => Ok(array.address),
-            Some(Input::Host(values)) => queue.upload(address, values).map(|()| address),
+        let address = self.room.within(scratch);
+        match self.input {
+            Some(InputArray::Device(array)) => Ok(array.address),
+            Some(InputArray::Host(values)) => queue.upload(address, values).map(|()| address),
             None => Ok(0),
         }
     }
 }
 
-struct PushPlan<'a> {
+struct PushBuffers<'a> {
     push: &'a Push<'a>,
     keys: usize,
-    cells: CellsPlan<'a>,
+    cells: CellBuffers<'a>,
     /// The gradient, the shows and the clicks.
-    inputs: [Staged<'a>; 3],
-    is_counted: Place,
-    record_slots: Place,
+    inputs: [StagedInput<'a>; 3],
+    is_counted: ArenaOffset,
+    record_slots: ArenaOffset,
 }
 
 /// What all pushes of a step write to, and how far the earlier ones have got.
-struct Listing {
+struct OccurrenceList {
     rows: u64,
     terms: u64,
     status: u64,
     first_fault: u64,
 }
 
-impl<'a> PushPlan<'a> {
-    fn new(plan: &mut Plan, push: &'a Push<'a>) -> Self {
+impl<'a> PushBuffers<'a> {
+    fn new(arena: &mut ArenaLayout, push: &'a Push<'a>) -> Self {
         Self {
             push,
-            keys: push.lookup.keys(),
-            cells: CellsPlan::new(plan, push.lookup, push.is_repeat, true),
+            keys: push.lookup.key_count(),
+            cells: CellBuffers::new(arena, push.lookup, push.is_repeat, true),
             inputs: [Some(push.gradient), push.shows, push.clicks]
-                .map(|input| Staged::new(plan, input)),
+                .map(|input| StagedInput::new(arena, input)),
             // Always, so that a step's second push, which only counts, cannot run out of memory.
-            is_counted: plan.add::<bool>(push.lookup.cells()),
-            record_slots: plan.add::<u32>(push.record_slots.map_or(0, <[_]>::len)),
+            is_counted: arena.add::<bool>(push.lookup.cell_count()),
+            record_slots: arena.add::<u32>(push.record_slots.map_or(0, <[_]>::len)),
         }
     }
 
@@ -79,31 +80,29 @@ impl<'a> PushPlan<'a> {
     fn list(
         &self,
         queue: &mut Queue<'_>,
-        pass: &Resident,
+        pass: &ResidentPass,
         table: &Table,
         step: Step,
         scratch: u64,
-        listing: &mut Listing,
+        list: &mut OccurrenceList,
     ) -> Result<u64> {
-        let (push, cells) = (self.push, self.cells.upload(queue, pass, scratch)?);
+        let push = self.push;
+        let cells = self.cells.upload(queue, pass, scratch)?;
         let [gradient, shows, clicks] =
             self.inputs.each_ref().map(|input| input.upload(queue, scratch));
-        let (gradient, shows, clicks, is_counted) = (
-            gradient?,
-            shows?,
-            clicks?,
-            push.is_counted.map_or(0, |_| self.is_counted.within(scratch)),
-        );
+        let [gradient, shows, clicks] = [gradient?, shows?, clicks?];
+        let is_counted = push.is_counted.map_or(0, |_| self.is_counted.within(scratch));
         queue
             .upload::<u8>(is_counted, bytemuck::cast_slice(push.is_counted.unwrap_or_default()))?;
         let record_slots = push.record_slots.map_or(0, |_| self.record_slots.within(scratch));
         queue.upload(record_slots, push.record_slots.unwrap_or_default())?;
 
-        let Listing { rows, terms, status, first_fault } = *listing;
-        let columns = table.layout().columns(push.lookup.pick.has_counts) as u32;
-        let (ignored, values) =
-            (columns - table.layout().columns(false) as u32, push.gradient.len());
-        let (count, limit) = (values as u64, GRADIENT_BOUND / step.scale);
+        let OccurrenceList { rows, terms, status, first_fault } = *list;
+        let columns = table.layout().columns(push.lookup.spec.has_counts) as u32;
+        let ignored = columns - table.layout().columns(false) as u32;
+        let values = push.gradient.len();
+        let count = values as u64;
+        let limit = GRADIENT_BOUND / step.scale;
         let check = CheckGradient {
             cells,
             gradient,
@@ -116,7 +115,10 @@ impl<'a> PushPlan<'a> {
             padding: 0,
         };
         queue.launch(check, values, CHECKS_PER_BLOCK)?;
-        if [push.shows, push.clicks].iter().any(|counts| matches!(counts, Some(Input::Device(_)))) {
+        if [push.shows, push.clicks]
+            .iter()
+            .any(|counts| matches!(counts, Some(InputArray::Device(_))))
+        {
             let count = cells.record_count;
             let check = CheckCounts {
                 shows,
@@ -124,7 +126,7 @@ impl<'a> PushPlan<'a> {
                 status,
                 fault: BAD_COUNTS,
                 count,
-                most_shows: MOST_SHOWS,
+                most_shows: MAX_SHOWS,
             };
             queue.launch(check, count as usize, THREADS)?;
         }
@@ -143,9 +145,9 @@ impl<'a> PushPlan<'a> {
             count: self.keys as u32,
         };
         self.cells.list_keys(queue, job, scratch)?;
-        listing.rows += 4 * self.keys as u64;
-        listing.terms += (TERM_BYTES * self.keys) as u64;
-        listing.first_fault += count;
+        list.rows += 4 * self.keys as u64;
+        list.terms += (TERM_BYTES * self.keys) as u64;
+        list.first_fault += count;
         Ok(gradient)
     }
 }
@@ -154,35 +156,36 @@ impl<'a> PushPlan<'a> {
 pub fn push(
     queue: &mut Queue<'_>,
     scratch: &mut Scratch,
-    pass: &Resident,
+    pass: &ResidentPass,
     table: &Table,
     pushes: &[Push<'_>],
     step: Step,
 ) -> Result<Result<u64, Refusal>> {
-    let (layout, mut plan) = (table.layout(), Plan::default());
-    let plans: Vec<_> = pushes.iter().map(|push| PushPlan::new(&mut plan, push)).collect();
-    let keys: usize = plans.iter().map(|plan| plan.keys).sum();
+    let layout = table.layout();
+    let mut arena = ArenaLayout::default();
+    let buffers: Vec<_> = pushes.iter().map(|push| PushBuffers::new(&mut arena, push)).collect();
+    let keys: usize = buffers.iter().map(|push| push.keys).sum();
     let pieces = keys / PIECE + keys / LARGE_PIECE;
-    let places = ScanPlan::new(&mut plan, DIGITS * keys.div_ceil(SORT_TILE));
+    let places = ScanBuffers::new(&mut arena, DIGITS * keys.div_ceil(SORT_TILE));
     let arrays = [
-        plan.add::<u64>(1),
-        plan.add::<[u8; SCALARS_BYTES]>(pieces),
-        plan.add::<f32>(pieces * layout.width()),
-        plan.add::<[u8; TERM_BYTES]>(keys),
+        arena.add::<u64>(1),
+        arena.add::<[u8; SCALARS_BYTES]>(pieces),
+        arena.add::<f32>(pieces * layout.width()),
+        arena.add::<[u8; TERM_BYTES]>(keys),
     ];
-    let lists = [(); 4].map(|()| plan.add::<u32>(keys));
-    let scratch = scratch.fit(queue, &plan)?;
+    let lists = [(); 4].map(|()| arena.add::<u32>(keys));
+    let scratch = scratch.fit(queue, &arena)?;
     let [status, piece_scalars, piece_vectors, terms] = arrays.map(|place| place.within(scratch));
     let lists = lists.map(|place| place.within(scratch));
 
     queue.zero(status, size_of::<u64>())?;
-    let mut listing = Listing { rows: lists[0], terms, status, first_fault: BAD_COUNTS + 1 };
+    let mut list = OccurrenceList { rows: lists[0], terms, status, first_fault: BAD_COUNTS + 1 };
     let gradients =
-        plans.iter().map(|plan| plan.list(queue, pass, table, step, scratch, &mut listing));
+        buffers.iter().map(|push| push.list(queue, pass, table, step, scratch, &mut list));
     let gradients = gradients.collect::<Result<Vec<_>>>()?;
     let (rows, order) = sort(queue, lists, keys, pass.table_rows.len(), &places, scratch)?;
 
-    let lanes = layout.embedx_dim.max(layout.expand_dim).next_power_of_two().min(MOST_LANES);
+    let lanes = layout.embedx_dim.max(layout.expand_dim).next_power_of_two().min(MAX_LANES);
     let runs = Runs {
         rows,
         order,
@@ -202,13 +205,13 @@ pub fn push(
             THREADS,
         )?;
     }
-    let (scale, counts, learns) = (step.scale, step.count.into(), step.learn.into());
+
     let update = Update {
         runs,
         rows: pass.rows,
-        scale,
-        counts,
-        learns,
+        scale: step.scale,
+        counts: step.count.into(),
+        learns: step.learn.into(),
         ..pass.format.update(table.config())
     };
     queue.launch(update, keys, THREADS)?;
@@ -227,10 +230,11 @@ fn sort(
     [mut rows, mut spare_order, mut sorted_rows, mut sorted_order]: [u64; 4],
     keys: usize,
     pass_rows: usize,
-    places: &ScanPlan,
+    places: &ScanBuffers,
     scratch: u64,
 ) -> Result<(u64, u64)> {
-    let (bits, mut order) = (pass_rows.next_power_of_two().ilog2().max(1), 0);
+    let bits = pass_rows.next_power_of_two().ilog2().max(1);
+    let mut order = 0;
     for shift in (0..bits).step_by(DIGITS.ilog2() as usize) {
         let sort = Sort {
             rows,
@@ -250,6 +254,7 @@ fn sort(
     Ok((rows, order))
 }
 
+/// Turns the fault in the status word into the push, row and value that caused it.
 fn explain(
     queue: &mut Queue<'_>,
     fault: u64,
@@ -262,7 +267,7 @@ fn explain(
         if position < push.gradient.len() {
             let mut value = [0.0];
             queue.download(gradient + 4 * position as u64, &mut value)?;
-            let row = position / table.layout().columns(push.lookup.pick.has_counts);
+            let row = position / table.layout().columns(push.lookup.spec.has_counts);
             let value = value[0] * push.lookup.largest_weight(row);
             return Ok(Refusal::Gradient { push: number, row, value });
         }

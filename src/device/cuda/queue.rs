@@ -19,23 +19,23 @@ use crate::error::Result;
 
 /// One is filled or read while others are on their way. An upload waits only for the one this many
 /// before it, which a step's few small ones seldom reach.
-const STAGES: usize = 16;
-const STAGE_BYTES: usize = 1 << 20;
+const STAGING_BUFFERS: usize = 16;
+const STAGING_BYTES: usize = 1 << 20;
 
-struct Stage {
+struct StagingBuffer {
     memory: Owned<*mut c_void>,
     /// Follows the latest copy that uses the memory.
     copied: Owned<CUevent>,
 }
 
-impl Stage {
+impl StagingBuffer {
     /// Its first `len` values, once the GPU has finished with them.
     fn values<T: Pod>(&mut self, len: usize) -> Result<&mut [T]> {
         // SAFETY: the event is alive. Once it has passed, the GPU does not touch the memory, which
         // is page-aligned, was zeroed at the start, and is borrowed along with `self`.
         let bytes = unsafe {
             result::event::synchronize(self.copied.handle).during("finish its work")?;
-            std::slice::from_raw_parts_mut(self.memory.handle.cast::<u8>(), STAGE_BYTES)
+            std::slice::from_raw_parts_mut(self.memory.handle.cast::<u8>(), STAGING_BYTES)
         };
         Ok(bytemuck::cast_slice_mut(&mut bytes[..len * size_of::<T>()]))
     }
@@ -64,7 +64,7 @@ pub struct Gpu {
     work: Owned<CUstream>,
     /// Follows the latest operation.
     latest: Owned<CUevent>,
-    stages: Vec<Stage>,
+    stages: Vec<StagingBuffer>,
     next_stage: usize,
 }
 
@@ -73,10 +73,10 @@ impl Gpu {
         let context = Context::open(ordinal)?;
         let _current = context.enter()?;
         let stage = |_| {
-            let memory = context.pinned(STAGE_BYTES)?;
+            let memory = context.pinned(STAGING_BYTES)?;
             // SAFETY: the memory has just been allocated, with this size.
-            unsafe { memory.handle.cast::<u8>().write_bytes(0, STAGE_BYTES) };
-            Ok(Stage { memory, copied: context.event()? })
+            unsafe { memory.handle.cast::<u8>().write_bytes(0, STAGING_BYTES) };
+            Ok(StagingBuffer { memory, copied: context.event()? })
         };
         Ok(Self {
             module: context.module()?,
@@ -84,7 +84,7 @@ impl Gpu {
             transfer: context.stream()?,
             work: context.stream()?,
             latest: context.event()?,
-            stages: (0..STAGES).map(stage).collect::<Result<_>>()?,
+            stages: (0..STAGING_BUFFERS).map(stage).collect::<Result<_>>()?,
             next_stage: 0,
             context: Arc::clone(&context),
         })
@@ -102,7 +102,8 @@ impl Gpu {
             Stream::Work => self.work.handle,
             Stream::Foreign(handle) => std::ptr::with_exposed_provenance_mut(handle),
         };
-        let (latest, flags) = (self.latest.handle, CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+        let latest = self.latest.handle;
+        let flags = CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the event is alive, and so is the stream: ours, or by its caller's promise.
         unsafe { result::stream::wait_event(stream, latest, flags) }.during("order its work")?;
         let outcome = work(&mut Queue { gpu: self, stream });
@@ -136,7 +137,8 @@ impl Queue<'_> {
         }
         // The driver refuses a grid of 2^31 blocks or more.
         let blocks = u32::try_from(items.div_ceil(per_block)).unwrap_or(u32::MAX);
-        let (function, arguments) = (self.gpu.functions[K::NAME].0, &mut [(&raw mut job).cast()]);
+        let function = self.gpu.functions[K::NAME].0;
+        let arguments = &mut [(&raw mut job).cast()];
         // SAFETY: the kernel's one parameter is a `K`, which the driver copies before it returns.
         unsafe {
             result::launch_kernel(
@@ -173,12 +175,14 @@ impl Queue<'_> {
         mut fill: impl FnMut(Range<usize>, &mut [T]) -> Result<()>,
     ) -> Result<()> {
         for span in spans::<T>(items, width) {
-            let (stream, stage) = (self.stream_for_work(), self.take_stage());
+            let stream = self.stream_for_work();
+            let stage = self.take_stage();
             let stage = &mut self.gpu.stages[stage];
-            let (copied, values) = (stage.copied.handle, stage.values::<T>(span.len() * width)?);
+            let copied = stage.copied.handle;
+            let values = stage.values::<T>(span.len() * width)?;
             let target = address + (span.start * width * size_of::<T>()) as u64;
             fill(span, values)?;
-            // SAFETY: the stage is not written again before its event has passed.
+            // SAFETY: the buffer is not written again before its event has passed.
             unsafe {
                 result::memcpy_htod_async(target, values, stream)
                     .and_then(|()| result::event::record(copied, stream))
@@ -207,12 +211,13 @@ impl Queue<'_> {
         let mut arriving = None;
         for span in spans::<T>(items, width).map(Some).chain([None]) {
             let request = |span: Range<usize>| -> Result<_> {
-                let (stream, number) = (self.stream_for_work(), self.take_stage());
+                let stream = self.stream_for_work();
+                let number = self.take_stage();
                 let stage = &mut self.gpu.stages[number];
-                let (copied, values) =
-                    (stage.copied.handle, stage.values::<T>(span.len() * width)?);
+                let copied = stage.copied.handle;
+                let values = stage.values::<T>(span.len() * width)?;
                 let source = address + (span.start * width * size_of::<T>()) as u64;
-                // SAFETY: the stage is not read before its event has passed.
+                // SAFETY: the buffer is not read before its event has passed.
                 unsafe {
                     result::memcpy_dtoh_async(values, source, stream)
                         .and_then(|()| result::event::record(copied, stream))
@@ -235,13 +240,13 @@ impl Queue<'_> {
     }
 
     fn take_stage(&mut self) -> usize {
-        self.gpu.next_stage = (self.gpu.next_stage + 1) % STAGES;
+        self.gpu.next_stage = (self.gpu.next_stage + 1) % STAGING_BUFFERS;
         self.gpu.next_stage
     }
 }
 
-/// As many items at a time as fit a stage.
+/// As many items at a time as fit a staging buffer.
 fn spans<T>(items: usize, width: usize) -> impl Iterator<Item = Range<usize>> {
-    let size = STAGE_BYTES / (width * size_of::<T>());
+    let size = STAGING_BYTES / (width * size_of::<T>());
     (0..items).step_by(size).map(move |first| first..items.min(first + size))
 }

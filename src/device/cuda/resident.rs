@@ -6,10 +6,10 @@ use super::driver::Owned;
 use super::params::Cells;
 use super::queue::Queue;
 use super::row::RowFormat;
-use super::scratch::Plan;
-use crate::device::PassData;
+use super::scratch::ArenaLayout;
+use crate::device::{Jagged, SparseFeatures};
 use crate::error::Result;
-use crate::input::Records;
+
 use crate::runtime::buffer::Buffer;
 use crate::runtime::{Cancel, Pool};
 use crate::table::{Compaction, PassRows};
@@ -17,12 +17,12 @@ use crate::table::{Compaction, PassRows};
 /// The least values that are worth a task.
 const GRAIN: usize = 16 << 10;
 
-pub struct Resident {
+pub struct ResidentPass {
     _memory: Owned<u64>,
     pub format: RowFormat,
     pub rows: u64,
     pub slot_ids: u64,
-    /// Its three arrays of the whole pass, and `pass_slots`.
+    /// Only the fields that describe the whole pass are set.
     pub cells: Cells,
     /// The table's number for each of the rows.
     pub table_rows: Vec<u32>,
@@ -31,33 +31,33 @@ pub struct Resident {
     pub is_changed: bool,
 }
 
-impl Resident {
-    /// The rows are read now, and not at the feed, so they have every earlier pass's updates.
+impl ResidentPass {
+    /// The rows are read now, and not at the load, so they have every earlier pass's updates.
     pub fn upload(
         queue: &mut Queue<'_>,
         rows: &PassRows,
-        data: PassData<'_>,
+        features: SparseFeatures<'_>,
         cancel: &Cancel,
     ) -> Result<Self> {
-        let (PassData { records, numbers }, pool) = (data, rows.table().pool());
-        let (shape, schema) = (&records.keys.shape, &records.schema);
-        let (compaction, format) =
-            (Compaction::new(rows, numbers, cancel)?, RowFormat::new(rows.table().layout()));
-        let starts = if shape.is_one_per_cell() { 0 } else { records.len() * shape.width() + 1 };
-        let weights = weights(records)?;
+        let Jagged { values: numbers, width, offsets, .. } = features.rows;
+        let pool = rows.table().pool();
+        let compaction = Compaction::new(rows, numbers, cancel)?;
+        let format = RowFormat::new(rows.table().layout());
+        let starts = offsets.map_or(0, <[_]>::len);
+        let weights = weights(&features)?;
 
-        let mut plan = Plan::default();
+        let mut arena = ArenaLayout::default();
         let places = [
-            plan.add::<f32>(compaction.rows.len() * format.stride),
-            plan.add::<u32>(numbers.len()),
-            plan.add::<f32>(weights.len()),
-            plan.add::<u64>(starts),
-            plan.add::<u32>(shape.width()),
+            arena.add::<f32>(compaction.rows.len() * format.stride),
+            arena.add::<u32>(numbers.len()),
+            arena.add::<f32>(weights.len()),
+            arena.add::<u64>(starts),
+            arena.add::<u32>(width),
         ];
-        let advice = "cut the pass into smaller ones, with fewer files or --pass-rows";
-        let memory = queue.context().allocate(plan.bytes())?;
+        let advice = "split_into_tasks the pass into smaller ones, with fewer files or --pass-rows";
+        let memory = queue.context().allocate(arena.bytes())?;
         let memory = memory
-            .ok_or_else(|| queue.context().out_of_memory("this pass", plan.bytes(), advice))?;
+            .ok_or_else(|| queue.context().out_of_memory("this pass", arena.bytes(), advice))?;
         let [at_rows, at_numbers, at_weights, at_starts, slot_ids] =
             places.map(|place| place.within(memory.handle));
 
@@ -81,19 +81,18 @@ impl Resident {
         queue.upload_with(at_starts, starts, 1, |span, stage| {
             in_parallel(pool, stage, 1, |first, stage| {
                 for (start, cell) in stage.iter_mut().zip(span.start + first..) {
-                    let (record, slot) = (cell / shape.width(), cell % shape.width());
-                    *start = shape.cells(record, slot..slot).start as u64;
+                    *start = features.rows.start(cell) as u64;
                 }
             });
             cancel.check()
         })?;
-        queue.upload(slot_ids, schema.slot_ids())?;
+        queue.upload(slot_ids, features.slot_ids)?;
 
         let cells = Cells {
             numbers: at_numbers,
             weights: at_weights,
             starts: at_starts,
-            pass_slots: shape.width() as u32,
+            pass_slots: width as u32,
             ..Cells::default()
         };
         let table_rows = compaction.rows;
@@ -117,8 +116,8 @@ impl Resident {
         rows: &mut PassRows,
         created: &AtomicU64,
     ) -> Result<()> {
-        let (format, count) =
-            (self.format, if self.is_changed { self.table_rows.len() } else { 0 });
+        let format = self.format;
+        let count = if self.is_changed { self.table_rows.len() } else { 0 };
         queue.download_with(self.rows, count, format.stride, |span, stage: &[f32]| {
             let changed = |at: usize| format.unpack(&stage[at * format.stride..][..format.stride]);
             rows.copy_in(&self.table_rows[span], changed, created)
@@ -127,20 +126,21 @@ impl Resident {
 }
 
 /// One for each key of the pass, or none if no slot has any.
-fn weights(records: &Records) -> Result<Buffer<f32>> {
-    let pairs = records.schema.weighted();
-    let mut weights = Buffer::zeroed(if pairs.is_empty() { 0 } else { records.keys.values.len() })?;
+fn weights(features: &SparseFeatures<'_>) -> Result<Buffer<f32>> {
+    let SparseFeatures { rows, weighted_slots, .. } = *features;
+    let mut weights =
+        Buffer::zeroed(if weighted_slots.is_empty() { 0 } else { rows.values.len() })?;
     weights.fill(1.0);
-    for pair in pairs {
-        for record in 0..records.len() {
-            let keys = records.keys.shape.cells(record, pair.keys..pair.keys + 1);
-            weights[keys].copy_from_slice(records.floats.cell(record, pair.floats));
+    for weighted in weighted_slots {
+        for record in 0..features.record_count {
+            let keys = rows.cell_span(record, weighted.slot);
+            weights[keys].copy_from_slice(features.weights.cell(record, weighted.column));
         }
     }
     Ok(weights)
 }
 
-/// Cuts items of `width` values among the threads. `fill` also gets the number of its first.
+/// Splits items of `width` values among the threads. `fill` also gets the number of its first.
 fn in_parallel<T: Send>(
     pool: &Pool,
     values: &mut [T],

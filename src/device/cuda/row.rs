@@ -23,7 +23,8 @@ pub struct RowFormat {
 impl RowFormat {
     pub fn new(layout: Layout) -> Self {
         let head = layout.pulled_width().next_multiple_of(SECTOR);
-        let (state, per_weight) = (head + HEAD, head + HEAD + layout.head_state_len());
+        let state = head + HEAD;
+        let per_weight = state + layout.head_state_len();
         let stride = (per_weight + layout.vector_len() - layout.width()).next_multiple_of(SECTOR);
         Self { layout, head, state, per_weight, stride }
     }
@@ -51,7 +52,8 @@ impl RowFormat {
     pub fn unpack<'a>(&self, row: &'a [f32]) -> Option<RowCopy<'a>> {
         let params::Head { show, click, delta_score, slot, flags, seed } =
             bytemuck::pod_read_unaligned(bytemuck::cast_slice(&row[self.head..self.state]));
-        let (embed_w, own_flags) = (row[PULLED_SCALARS - 1], (flags & !IS_CHANGED) as u16);
+        let embed_w = row[PULLED_SCALARS - 1];
+        let own_flags = (flags & !IS_CHANGED) as u16;
         (flags & IS_CHANGED != 0).then(|| RowCopy {
             head: Head {
                 show,
@@ -69,7 +71,7 @@ impl RowFormat {
         })
     }
 
-    /// All of an update that does not change from step to step.
+    /// The update kernel's parameters that are the same in every step.
     pub fn update(&self, config: &Config) -> Update {
         let [embedx, expand] = self.layout.parts().map(|part| Part {
             weights: (PULLED_SCALARS + part.weights.start) as u32,

@@ -1,4 +1,5 @@
-//! Lays several arrays out in one allocation, and keeps one such for pulls and pushes to reuse.
+//! Lays several arrays out in one allocation, an arena, and keeps one for pulls and pushes to
+//! reuse.
 
 use super::driver::Owned;
 use super::queue::Queue;
@@ -6,9 +7,9 @@ use crate::error::Result;
 
 /// An array's offset, or `None` if it is empty.
 #[derive(Clone, Copy)]
-pub struct Place(Option<usize>);
+pub struct ArenaOffset(Option<usize>);
 
-impl Place {
+impl ArenaOffset {
     /// Its address, or null.
     pub fn within(self, allocation: u64) -> u64 {
         self.0.map_or(0, |offset| allocation + offset as u64)
@@ -16,19 +17,19 @@ impl Place {
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub struct ArenaLayout {
     bytes: usize,
 }
 
-impl Plan {
-    pub fn add<T>(&mut self, len: usize) -> Place {
+impl ArenaLayout {
+    pub fn add<T>(&mut self, len: usize) -> ArenaOffset {
         if len == 0 {
-            return Place(None);
+            return ArenaOffset(None);
         }
         // A GPU reads whole lines of 128 bytes fastest.
         let offset = self.bytes.next_multiple_of(128);
         self.bytes = offset + len * size_of::<T>();
-        Place(Some(offset))
+        ArenaOffset(Some(offset))
     }
 
     pub fn bytes(&self) -> usize {
@@ -42,9 +43,10 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// The address of enough memory for the plan. What it held before is lost.
-    pub fn fit(&mut self, queue: &Queue<'_>, plan: &Plan) -> Result<u64> {
-        let (needed, context) = (plan.bytes(), queue.context());
+    /// The address of enough memory for the arena. Its earlier contents are lost.
+    pub fn fit(&mut self, queue: &Queue<'_>, arena: &ArenaLayout) -> Result<u64> {
+        let needed = arena.bytes();
+        let context = queue.context();
         if let Some((memory, _)) = self.memory.as_ref().filter(|(_, bytes)| *bytes >= needed) {
             return Ok(memory.handle);
         }
@@ -55,7 +57,7 @@ impl Scratch {
                 return Ok(self.memory.insert((memory, bytes)).0.handle);
             }
         }
-        let advice = "use a smaller batch size, or cut the pass into smaller ones";
+        let advice = "use a smaller batch size, or split_into_tasks the pass into smaller ones";
         Err(context.out_of_memory("this batch", needed, advice))
     }
 }

@@ -132,7 +132,7 @@ INLINE u32 without_lowest(u32 bits, u32 count) {
     return bits;
 }
 
-// A warp takes the runs that start among 32 positions, and deals them out to its groups of lanes.
+// A warp takes the runs that start among 32 positions, and divides them among its groups of lanes.
 KERNEL update(const Update job) {
     const Runs& runs = job.runs;
     const u32 lane = threadIdx.x % WARP;

@@ -1,37 +1,59 @@
-//! Remembers which slots of which records have counted their shows in this pass.
+//! Which slots of which records have had their shows and clicks counted in this pass, so that a
+//! second sweep does not count them again.
 
-use crate::input::{Records, Selection};
+use crate::device::RecordIndices;
+use crate::input::Records;
+
+/// Whether some of a step's occurrences have been counted in this pass, and whether some have not.
+#[derive(Clone, Copy, Default)]
+pub struct CountStatus {
+    pub has_counted: bool,
+    pub has_uncounted: bool,
+}
+
+impl CountStatus {
+    pub fn union(self, other: Self) -> Self {
+        Self {
+            has_counted: self.has_counted || other.has_counted,
+            has_uncounted: self.has_uncounted || other.has_uncounted,
+        }
+    }
+}
 
 /// Slots are nearly always pushed together, so those with the same history share one bitmap.
-pub struct Ledger {
+pub struct CountedOccurrences {
     /// A bit for each record.
     bitmaps: Vec<Vec<u64>>,
+    /// For each slot, the index of its bitmap.
     bitmap_of: Vec<usize>,
 }
 
-impl Ledger {
+impl CountedOccurrences {
     pub fn new(records: &Records) -> Self {
-        let (words, slots) = (records.len().div_ceil(64), records.schema.widths().keys);
+        let words = records.len().div_ceil(64);
+        let slots = records.schema.widths().keys;
         Self { bitmaps: vec![vec![0; words]], bitmap_of: vec![0; slots] }
     }
 
-    pub fn has(&self, record: usize, slot: usize) -> bool {
+    pub fn contains(&self, record: usize, slot: usize) -> bool {
         self.bitmaps[self.bitmap_of[slot]][record / 64] >> (record % 64) & 1 == 1
     }
 
-    /// Whether any of the chosen slots of these records has counted, and whether any has not.
-    pub fn survey(&self, records: &Selection<'_>, is_chosen: &[bool]) -> (bool, bool) {
-        let (mut has_old, mut has_new) = (false, false);
+    /// Of the chosen slots of these records.
+    pub fn status(&self, records: RecordIndices<'_>, is_chosen: &[bool]) -> CountStatus {
+        let mut status = CountStatus::default();
         for slot in self.representatives(is_chosen) {
-            let old = records.iter().filter(|&record| self.has(record, slot)).count();
-            (has_old, has_new) = (has_old || old > 0, has_new || old < records.len());
+            let counted = records.iter().filter(|&record| self.contains(record, slot)).count();
+            status.has_counted |= counted > 0;
+            status.has_uncounted |= counted < records.len();
         }
-        (has_old, has_new)
+        status
     }
 
-    pub fn add(&mut self, records: &Selection<'_>, is_chosen: &[bool]) {
+    pub fn insert(&mut self, records: RecordIndices<'_>, is_chosen: &[bool]) {
         for slot in self.representatives(is_chosen) {
             let mut bitmap = self.bitmap_of[slot];
+            // Slots that share the bitmap but are not chosen keep it, and the chosen get a copy.
             if self.bitmap_of.iter().zip(is_chosen).any(|(&of, &chosen)| of == bitmap && !chosen) {
                 let movers = self.bitmap_of.iter_mut().zip(is_chosen);
                 for (of, _) in movers.filter(|(of, chosen)| **of == bitmap && **chosen) {

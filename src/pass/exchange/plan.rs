@@ -1,30 +1,37 @@
-//! What a batch needs of each rank, and they of it. Many batches are planned in one exchange, so
-//! that a step sends nothing but rows and gradients.
+//! Which rows a batch receives from each rank, and sends to it. Many batches are planned in one
+//! exchange, so that a step sends nothing but rows and gradients.
 
 use std::sync::{Arc, Mutex};
 
-use super::routing::Routing;
-use super::{Batch, Pass};
-use crate::device::Pick;
+use super::Routing;
+use crate::device::PullSpec;
 use crate::distributed::{Interleaving, Ranks, cast};
 use crate::error::{Error, Result};
+use crate::pass::{Batch, Pass};
 use crate::runtime::Pool;
 use crate::runtime::buffer::Shared;
 
-pub(super) struct Plan {
+/// Sending and receiving are as in a pull. A push sends gradients the opposite way.
+pub struct ExchangePlan {
     /// The records that each rank has in this step.
     pub step: Interleaving,
-    /// By owner, the batch's distinct keys. Its lookups number them in that order.
-    pub asked: Vec<usize>,
-    /// By rank, how many keys it needs from this one; and which of the routing's those are.
-    pub owed: Vec<usize>,
-    pub served: Vec<u32>,
-    /// The batch's rows, as they were after that many of the pass's pushes.
-    pub fetched: Mutex<Option<(u64, Arc<Shared<u32>>)>>,
+    /// By owner, how many distinct keys the batch has. Its lookups number them in that order.
+    pub(super) recv_counts: Vec<usize>,
+    /// By rank, how many keys it needs from this one.
+    pub(super) send_counts: Vec<usize>,
+    /// Those keys, rank by rank, as indices into [`Routing::requested`].
+    pub(super) send_indices: Vec<u32>,
+    pub(super) fetched: Mutex<Option<FetchedRows>>,
+}
+
+/// A batch's rows, as they were after this many of the pass's pushes.
+pub(super) struct FetchedRows {
+    pub pushes: u64,
+    pub rows: Arc<Shared<u32>>,
 }
 
 /// Each batch comes with the rank that has the first record of its step.
-pub(super) fn plan(
+pub fn plan_exchanges(
     batches: &mut [(Batch, usize)],
     pass: &Pass,
     routing: &Routing,
@@ -32,8 +39,7 @@ pub(super) fn plan(
     pool: &Pool,
 ) -> Result<()> {
     let needs = pool.map(&*batches, |(batch, _)| {
-        let records = batch.records();
-        let lookup = batch.lookup(pass, &records, Pick::ALL)?;
+        let lookup = batch.lookup(pass, PullSpec::ALL)?;
         Ok(lookup.renumber(|numbers| number_by_owner(numbers, routing, ranks.count())))
     });
     let needs = needs.collect::<Result<Vec<_>>>()?;
@@ -45,10 +51,12 @@ pub(super) fn plan(
         }
     }
     let parts: Vec<&[u8]> = messages.iter().map(|words| bytemuck::cast_slice(words)).collect();
-    let parcels = ranks.exchange("the plan of a sweep", &parts)?;
-    let mut requests = parcels.iter().map(cast::<u32>).collect::<Result<Vec<_>>>()?;
+    let received = ranks.exchange("the plan of a sweep", &parts)?;
+    let mut requests = received.iter().map(cast::<u32>).collect::<Result<Vec<_>>>()?;
     for ((batch, first), by_owner) in batches.iter_mut().zip(&needs) {
-        let (mut counts, mut owed, mut served) = (Vec::new(), Vec::new(), Vec::new());
+        let mut record_counts = Vec::new();
+        let mut send_counts = Vec::new();
+        let mut send_indices = Vec::new();
         for (request, start) in requests.iter_mut().zip(&routing.starts) {
             let mut next = || {
                 let sizes = request.split_off(..2)?;
@@ -56,16 +64,21 @@ pub(super) fn plan(
             };
             let (records, positions) =
                 next().ok_or_else(|| Error::Rank("the ranks are in different sweeps".into()))?;
-            counts.push(records as usize);
-            owed.push(positions.len());
-            served.extend(positions.iter().map(|position| start + position));
+            record_counts.push(records as usize);
+            send_counts.push(positions.len());
+            send_indices.extend(positions.iter().map(|position| start + position));
         }
-        if served.iter().any(|&key| key as usize >= routing.served.len()) {
+        if send_indices.iter().any(|&key| key as usize >= routing.requested.len()) {
             return Err(Error::Rank("the ranks are in different passes".into()));
         }
-        let (step, asked) =
-            (Interleaving { counts, first: *first }, by_owner.iter().map(Vec::len).collect());
-        batch.plan = Some(Plan { step, asked, owed, served, fetched: Mutex::default() });
+
+        batch.plan = Some(ExchangePlan {
+            step: Interleaving { counts: record_counts, first: *first },
+            recv_counts: by_owner.iter().map(Vec::len).collect(),
+            send_counts,
+            send_indices,
+            fetched: Mutex::default(),
+        });
     }
     Ok(())
 }
@@ -74,10 +87,11 @@ pub(super) fn plan(
 fn number_by_owner(numbers: &mut [u32], routing: &Routing, ranks: usize) -> Vec<Vec<u32>> {
     // An open-addressed map from a key's number to its place in `distinct`, counted from 1.
     let mut places = vec![0u32; (2 * numbers.len()).next_power_of_two().max(2)];
-    let (mut distinct, shift) = (vec![0; numbers.len() + 1], 64 - places.len().ilog2());
+    let mut distinct = vec![0; numbers.len() + 1];
+    let shift = 64 - places.len().ilog2();
     let mut count = 0;
     for number in numbers.iter_mut() {
-        // A free entry leads to place 0, and matches there. Whether a key is new is then no branch.
+        // A free entry leads to place 0, and matches there, which saves an unpredictable branch.
         (distinct[0], distinct[count + 1]) = (*number, *number);
         let mut entry = (u64::from(*number).wrapping_mul(0xd6e8_feb8_6659_fd93) >> shift) as usize;
         while distinct[places[entry] as usize] != *number {
@@ -88,17 +102,20 @@ fn number_by_owner(numbers: &mut [u32], routing: &Routing, ranks: usize) -> Vec<
         places[entry] = std::hint::select_unpredictable(is_new, count as u32, places[entry]);
         *number = places[entry] - 1;
     }
-    let homes: Vec<_> =
-        distinct[1..=count].iter().map(|&key| routing.homes[key as usize]).collect();
+    let locations: Vec<_> =
+        distinct[1..=count].iter().map(|&key| routing.locations[key as usize]).collect();
     let mut positions = vec![Vec::new(); ranks];
-    for (home, place) in homes.iter().zip(&mut distinct) {
-        *place = positions[home.rank as usize].len() as u32;
-        positions[home.rank as usize].push(home.position);
+    for (location, place) in locations.iter().zip(&mut distinct) {
+        *place = positions[location.rank as usize].len() as u32;
+        positions[location.rank as usize].push(location.position);
     }
     let lens = positions.iter().map(|list| list.len() as u32);
     let starts: Vec<_> =
         lens.scan(0, |end, len| Some(std::mem::replace(end, *end + len))).collect();
-    homes.iter().zip(&mut distinct).for_each(|(home, place)| *place += starts[home.rank as usize]);
+    locations
+        .iter()
+        .zip(&mut distinct)
+        .for_each(|(location, place)| *place += starts[location.rank as usize]);
     numbers.iter_mut().for_each(|number| *number = distinct[*number as usize]);
     positions
 }

@@ -1,0 +1,199 @@
+//! A step across ranks: each sums its gradients by key, and sends the sums to the keys' owners.
+//!
+//! An owner adds the sums in the order of the ranks, so a run is repeatable.
+
+use super::ExchangePlan;
+use crate::device::{
+    BatchCache, Device, InputArray, Lookup, PullSpec, Push, RecordIndices, SUM_HEADER_WORDS,
+};
+use crate::error::{Error, Result};
+use crate::pass::counted::CountStatus;
+use crate::pass::gradients::{CheckedStep, refuse};
+use crate::pass::{Batch, Blame, Pass};
+use crate::runtime::buffer::Shared;
+use crate::table::{NO_SLOT, PassRows, Step, Table};
+
+/// The bits of the word that a rank sends ahead of its sums.
+const HAS_FAILED: u32 = 1;
+const IS_SKIPPED: u32 = 2;
+const HAS_COUNTED: u32 = 4;
+const HAS_UNCOUNTED: u32 = 8;
+
+pub struct ShardedPush<'a> {
+    pub pass: &'a Pass,
+    pub device: &'a mut dyn Device,
+    pub rows: &'a mut PassRows,
+    /// The step's batches, each once.
+    pub batches: &'a [(&'a Batch, &'a ExchangePlan)],
+}
+
+impl ShardedPush<'_> {
+    /// Returns the status over all ranks, or `None` if the step is skipped. A fault in one rank's
+    /// gradients is an error on all, and none then changes a row.
+    pub fn run(
+        &mut self,
+        checked: Result<&CheckedStep<'_>>,
+        step: impl Fn(CountStatus) -> Step,
+        is_counted: Option<&[Vec<bool>]>,
+    ) -> Result<Option<CountStatus>> {
+        let own = checked.as_ref().map(|checked| checked.status).unwrap_or_default();
+        let sums = checked.and_then(|checked| self.sum_by_key(checked, is_counted));
+        let flags = match &sums {
+            Ok(Some(_)) => {
+                u32::from(own.has_counted) * HAS_COUNTED
+                    + u32::from(own.has_uncounted) * HAS_UNCOUNTED
+            }
+            Ok(None) => IS_SKIPPED,
+            Err(_) => HAS_FAILED,
+        };
+        let (received, sizes) = self.send(flags, sums.as_ref().ok().and_then(Option::as_deref))?;
+        let mut rest = &*received;
+        let messages: Vec<_> = sizes.iter().filter_map(|&size| rest.split_off(..size)).collect();
+        let all = messages.iter().fold(0, |all, message| all | message[0]);
+        if all & HAS_FAILED != 0 {
+            return self.rows.table().ranks().together("a push", || sums.map(|_| None));
+        }
+        if all & IS_SKIPPED != 0 {
+            if flags != IS_SKIPPED {
+                self.rows.table().count_skipped_push();
+            }
+            return Ok(None);
+        }
+        let status = CountStatus {
+            has_counted: all & HAS_COUNTED != 0,
+            has_uncounted: all & HAS_UNCOUNTED != 0,
+        };
+        self.apply(&messages, Step { scale: 1.0, ..step(status) }).map(|()| Some(status))
+    }
+
+    /// For each batch, the sums of its distinct keys. `None` if a bad gradient is to be skipped.
+    fn sum_by_key(
+        &self,
+        checked: &CheckedStep<'_>,
+        is_counted: Option<&[Vec<bool>]>,
+    ) -> Result<Option<Vec<Vec<u32>>>> {
+        let table = self.rows.table();
+        let reducer = self.device.reducer();
+        let mut all = Vec::new();
+        for &(batch, plan) in self.batches {
+            let pushes = checked.pushes(is_counted).into_iter().zip(checked.gradients);
+            let pushes = pushes.filter(|(_, gradient)| std::ptr::eq(gradient.batch, batch));
+            let pushes: Vec<_> = pushes.map(|(push, _)| push).collect();
+            let mut sums = vec![0; plan.recv_counts.iter().sum::<usize>() * sum_words(table)];
+            reducer.sum_by_key(table, &pushes, checked.scale, &mut sums)?;
+            // An owner must find nothing to refuse, since the others would have gone ahead. The
+            // fast scan includes slot ids and counts, which seldom look like bad gradients.
+            let floats: &[f32] = bytemuck::cast_slice(&sums);
+            let suspects =
+                if table.find_bad_gradient(floats, 1.0).is_some() { floats } else { &[] };
+            for sum in suspects.chunks(sum_words(table)).map(|sum| &sum[SUM_HEADER_WORDS..]) {
+                if let Some(bad) = table.find_bad_gradient(sum, 1.0) {
+                    if let Some(refusal) = reducer.find_refusal(table, &pushes, checked.scale)? {
+                        return refuse(
+                            refusal,
+                            self.pass,
+                            &pushes,
+                            |_| batch,
+                            checked.scale,
+                            table,
+                        )
+                        .map(|()| None);
+                    }
+                    let error = batch.blame(Blame::default());
+                    return table
+                        .refuse_gradient(sum[bad], "a key, summed over the batch,")
+                        .map_err(error)
+                        .map(|()| None);
+                }
+            }
+            all.push(sums);
+        }
+        Ok(Some(all))
+    }
+
+    /// Without sums it sends as many zeros. Returns the ranks' messages, and their sizes.
+    fn send(&self, flags: u32, sums: Option<&[Vec<u32>]>) -> Result<(Shared<u32>, Vec<usize>)> {
+        let table = self.rows.table();
+        let ranks = table.ranks();
+        let width = sum_words(table);
+        let sizes = |keys: fn(&ExchangePlan) -> &[usize]| -> Vec<usize> {
+            let size = |rank| self.batches.iter().map(|(_, plan)| keys(plan)[rank]).sum::<usize>();
+            (0..ranks.count()).map(|rank| 1 + size(rank) * width).collect()
+        };
+        // Gradients go back to where the rows came from.
+        let send_words = sizes(|plan| &plan.recv_counts);
+        let recv_words = sizes(|plan| &plan.send_counts);
+        let mut words = Vec::with_capacity(send_words.iter().sum());
+        let mut unsent: Vec<_> = sums.unwrap_or_default().iter().map(Vec::as_slice).collect();
+        for (rank, size) in send_words.iter().enumerate() {
+            let end = words.len() + size;
+            words.push(flags);
+            for (sums, (_, plan)) in unsent.iter_mut().zip(self.batches) {
+                words.extend_from_slice(
+                    sums.split_off(..plan.recv_counts[rank] * width).unwrap_or_default(),
+                );
+            }
+            words.resize(end, 0);
+        }
+        Ok((ranks.trade("a push", words, &send_words, &recv_words)?, recv_words))
+    }
+
+    /// One step on this rank's device, in which each sum is a record of one key.
+    fn apply(&mut self, messages: &[&[u32]], step: Step) -> Result<()> {
+        let width = sum_words(self.rows.table());
+        let most = messages.iter().map(|message| message.len() / width).sum();
+        let [mut keys, mut slots, mut shows, mut clicks] =
+            [(); 4].map(|()| Vec::with_capacity(most));
+        let mut values = Vec::with_capacity(most * (width - SUM_HEADER_WORDS));
+        let mut unread: Vec<_> = self.batches.iter().map(|(_, plan)| &*plan.send_indices).collect();
+        for (rank, message) in messages.iter().enumerate() {
+            let of_rank = unread
+                .iter_mut()
+                .zip(self.batches)
+                .filter_map(|(indices, (_, plan))| indices.split_off(..plan.send_counts[rank]));
+            for (&key, sum) in of_rank.flatten().zip(message[1..].chunks_exact(width)) {
+                // The batch may have the key only in slots that were not pushed.
+                if let [slot, show, click, ref gradient @ ..] = *sum
+                    && slot != NO_SLOT
+                {
+                    keys.push(key);
+                    slots.push(slot);
+                    shows.push(show);
+                    clicks.push(click);
+                    values.extend_from_slice(gradient);
+                }
+            }
+        }
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let cache = BatchCache::default();
+        let spec = PullSpec { has_counts: false, ..PullSpec::ALL };
+        let [gradient, shows, clicks] =
+            [&values, &shows, &clicks].map(|words| InputArray::Host(bytemuck::cast_slice(words)));
+        let push = Push {
+            lookup: Lookup::new(
+                self.pass.device_features(),
+                RecordIndices::Listed(&keys),
+                spec,
+                &cache,
+            )?,
+            gradient,
+            shows: Some(shows),
+            clicks: Some(clicks),
+            record_slots: Some(&slots),
+            is_repeat: &[false],
+            is_counted: None,
+        };
+        match self.device.push(self.rows, &[push], step)? {
+            None => Ok(()),
+            Some(_) => Err(Error::Rank(
+                "received invalid gradients; the ranks called push in different orders".into(),
+            )),
+        }
+    }
+}
+
+fn sum_words(table: &Table) -> usize {
+    SUM_HEADER_WORDS + table.layout().columns(false)
+}
