@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from boxps._data.settings import ReadSettings
 from boxps._data.sources.files import CsvOpener
+from boxps._data.sources.tables import NextBatch
 from boxps._dataset.records_hook import RecordsHook, SlotData
 from boxps._distributed.operations import Op
 from boxps._distributed.rows import Update
@@ -250,7 +251,7 @@ class Input:
     @staticmethod
     def text(name: str, open: Callable[[], Callable[[int], bytes]] | None) -> Input: ...
     @staticmethod
-    def batches(name: str, next: Callable[[], tuple[Any, bool, bool] | None]) -> Input: ...
+    def batches(name: str, next: Callable[[], NextBatch | None]) -> Input: ...
     def peek(self, count: int, settings: ReadSettings) -> bytes: ...
 
 @final

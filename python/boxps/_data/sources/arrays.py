@@ -1,6 +1,6 @@
 """Arrow arrays as the flat NumPy arrays that the core takes, mostly without a copy."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +10,45 @@ from numpy.typing import NDArray
 from boxps._data.sources.projection import ProjectedColumn
 from boxps.errors import DataError
 
-# A column is its values and, for a column of lists, its rows' offsets. The values are one of:
-#   text:       (offsets, bytes)
-#   floats:     (values, the magnitude below which integers are exact)
-#   integers:   (bits, is_signed, is_null)
-#   dictionary: (indices, one of the above)
-Column: TypeAlias = tuple[tuple[Any, ...], NDArray[np.int64] | None]
-# The number of rows, and the columns.
-Batch: TypeAlias = tuple[int, list[Column]]
 
-EMPTY: Batch = (0, [])
+class Texts(NamedTuple):
+    offsets: NDArray[np.int32]
+    data: NDArray[np.uint8]
+
+
+class Floats(NamedTuple):
+    floats: NDArray[np.float64]
+    # The magnitude below which the source's type had every integer exactly.
+    exact_below: float
+
+
+class Integers(NamedTuple):
+    bits: NDArray[np.uint64]
+    is_signed: bool
+    # Empty if none is.
+    is_null: NDArray[np.bool_]
+
+
+class Dictionary(NamedTuple):
+    indices: NDArray[np.uint32]
+    entries: "Values"
+
+
+Values: TypeAlias = Texts | Floats | Integers | Dictionary
+
+
+class Column(NamedTuple):
+    values: Values
+    # For a column of lists, the offsets of its rows among the values.
+    list_offsets: NDArray[np.int64] | None = None
+
+
+class Batch(NamedTuple):
+    rows: int
+    columns: list[Column]
+
+
+EMPTY = Batch(0, [])
 
 _NO_NULLS = np.empty(0, np.bool_)
 _LISTS = (
@@ -39,14 +68,14 @@ def to_batch(
     for column in projection:
         if column.position is None:
             constant = np.full(batch.num_rows, column.constant, np.uint64)
-            columns.append(((constant, False, _NO_NULLS), None))
+            columns.append(Column(Integers(constant, False, _NO_NULLS)))
             continue
         try:
             columns.append(_column(batch.column(names[column.position])))
         except (TypeError, pa.ArrowException) as error:
             message = f"{origin}, column {column.name!r}: {error}"
             raise DataError(message, origin, slot=column.name) from None
-    return batch.num_rows, columns
+    return Batch(batch.num_rows, columns)
 
 
 def first_value(array: pa.Array) -> object:
@@ -84,18 +113,18 @@ def _column(array: pa.Array) -> Column:
             indices = indices.astype(np.uint32, copy=False)
             if array.null_count:
                 indices = indices | -_nulls(array).astype(np.uint32)
-            return (indices, values), None
+            return Column(Dictionary(indices, values))
     array = _decoded(array)
     if not isinstance(array.type, _LISTS):
-        return _values(array), None
+        return Column(_values(array))
     lengths = _numbers(pc.list_value_length(array).cast(pa.int64()), np.int64)
     offsets = np.zeros(len(array) + 1, np.int64)
     # A null list may still have values behind it, which `flatten` leaves out.
     np.cumsum(np.where(_nulls(array), 0, lengths), out=offsets[1:])
-    return _values(_decoded(array.flatten())), offsets
+    return Column(_values(_decoded(array.flatten())), offsets)
 
 
-def _values(array: pa.Array) -> tuple[Any, ...]:
+def _values(array: pa.Array) -> Values:
     kind = array.type
     if kind in (pa.binary(), pa.string()):
         return _text(array, np.int32)
@@ -103,14 +132,14 @@ def _values(array: pa.Array) -> tuple[Any, ...]:
         is_signed = pa.types.is_signed_integer(kind)
         values = _numbers(array, f"{'i' if is_signed else 'u'}{kind.byte_width}")
         bits = values.astype(np.int64 if is_signed else np.uint64, copy=False).view(np.uint64)
-        return bits, is_signed, _nulls(array) if array.null_count else _NO_NULLS
+        return Integers(bits, is_signed, _nulls(array) if array.null_count else _NO_NULLS)
     if pa.types.is_decimal(kind) and kind.scale:
         return _values(array.cast(pa.string()).cast(pa.float64()))
     if pa.types.is_floating(kind):
         values = _numbers(array, f"f{kind.byte_width}")
         exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
         values = np.where(_nulls(array), np.nan, values) if array.null_count else values
-        return values.astype(np.float64, copy=False), exact_below
+        return Floats(values.astype(np.float64, copy=False), exact_below)
     if pa.types.is_temporal(kind) or pa.types.is_nested(kind):
         raise TypeError(
             f"values of type {kind} are not ids; leave the column out with --ignore, or make "
@@ -139,7 +168,7 @@ def _nulls(array: pa.Array) -> NDArray[np.bool_]:
     return np.unpackbits(~valid, bitorder="little")[skipped : skipped + len(array)].view(np.bool_)
 
 
-def _text(array: pa.Array, dtype: Any) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+def _text(array: pa.Array, dtype: Any) -> Texts:
     offsets = _numbers(array, dtype, 1)
     # A null nearly always has no bytes behind it, and then is the empty text as it stands.
     if array.null_count and ((offsets[1:] != offsets[:-1]) & _nulls(array)).any():
@@ -148,4 +177,4 @@ def _text(array: pa.Array, dtype: Any) -> tuple[NDArray[np.int32], NDArray[np.ui
     if end - start >= 2**31:
         raise TypeError(f"{len(array):,} of its cells have 2 GiB of text or more")
     data = np.frombuffer(array.buffers()[2] or b"", np.uint8)[start:end]
-    return (offsets - start if start else offsets).astype(np.int32, copy=False), data
+    return Texts((offsets - start if start else offsets).astype(np.int32, copy=False), data)

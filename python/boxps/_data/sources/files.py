@@ -1,10 +1,10 @@
 """A dataset's files, as inputs for the core."""
 
 import codecs
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from boxps import _core
 from boxps._data import formats
@@ -141,13 +141,25 @@ def _slots_of_pairs(file: Location, head: bytes, settings: ReadSettings) -> Head
     return Header(str(file), list(counts), lambda name: [0] * widths.get(fold(name), 1))
 
 
+class CsvFile(NamedTuple):
+    """What the core must know of one CSV to find its rows, and what splits them into columns."""
+
+    delimiter: int
+    has_quotes: bool
+    # Whether a row of empty cells is a record, as it is in a file without a label.
+    has_empty_records: bool
+    header_lines: int
+    header_cells: int
+    split: Callable[[bytes], Any]
+
+
 @dataclass(frozen=True)
 class CsvOpener:
     """What the core calls with the first lines of each CSV."""
 
     settings: ReadSettings
 
-    def __call__(self, origin: str, head: bytes) -> tuple[int, bool, bool, int, int, Any]:
+    def __call__(self, origin: str, head: bytes) -> CsvFile:
         from boxps._data.sources.delimited import Splitter
 
         if (layout := read_layout(origin, head, self.settings)) is None:
@@ -157,4 +169,6 @@ class CsvOpener:
         has_no_label = settings.unlabelled and fold(settings.unread_label or "label") not in names
         split = Splitter(layout, settings)
         cells = len(layout.header.names)
-        return ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, cells, split
+        return CsvFile(
+            ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, cells, split
+        )

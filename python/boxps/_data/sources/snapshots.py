@@ -21,6 +21,8 @@ STREAM_BYTES = 256 << 20
 
 def copied(value: Any) -> Any:
     """A copy of a batch, or of any part of one, that shares no memory with its source."""
+    if hasattr(value, "_make"):
+        return value._make(map(copied, value))
     if isinstance(value, tuple | list):
         return type(value)(map(copied, value))
     return value.copy() if isinstance(value, np.ndarray) and _is_borrowed(value) else value

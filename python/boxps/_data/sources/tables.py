@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -14,6 +15,15 @@ SAMPLE_ROWS = 1000
 
 # A section's index, and a batch of its rows; or `None` if another rank reads the section.
 SectionBatch = tuple[int, arrays.Batch | None]
+
+
+class NextBatch(NamedTuple):
+    """What the core gets each time that it asks a table for rows."""
+
+    batch: arrays.Batch
+    ends_section: bool
+    ends_file: bool
+
 
 _BATCH_ROWS = 65_536
 _BATCH_BYTES = 32 << 20
@@ -40,12 +50,12 @@ def header_of(
 def as_input(origin: str, batches: Iterator[SectionBatch]) -> _core.Input:
     """`batches` must not be empty, and must have every section at least once, in order."""
 
-    def with_ends() -> Iterator[tuple[arrays.Batch, bool, bool] | None]:
+    def with_ends() -> Iterator[NextBatch | None]:
         section, pending = next(batches)
         for next_section, batch in batches:
-            if pending is not None and (pending[0] or next_section != section):
-                yield pending, next_section != section, False
+            if pending is not None and (pending.rows or next_section != section):
+                yield NextBatch(pending, next_section != section, ends_file=False)
             section, pending = next_section, batch
-        yield None if pending is None else (pending, True, True)
+        yield None if pending is None else NextBatch(pending, ends_section=True, ends_file=True)
 
     return _core.Input.batches(origin, with_ends().__next__)
