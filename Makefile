@@ -96,6 +96,7 @@ lint: install lint-rust
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml boxps._core
 	$(BIN)/python tools/kernels.py --check
+	$(BIN)/python tools/api_reference.py --check
 
 format: install
 	cargo fmt
@@ -103,6 +104,7 @@ format: install
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	$(BIN)/python tools/api_reference.py
 
 bench:
 	cargo bench --locked --features bench

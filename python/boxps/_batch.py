@@ -60,6 +60,7 @@ class Batch:
         self._state = _state
 
     def __len__(self) -> int:
+        """The number of records."""
         return len(self._state.native)
 
     def __getitem__(self, name: str) -> Any:
@@ -97,6 +98,7 @@ class Batch:
         return torch.from_numpy(signed).to(self._state.device)
 
     def __contains__(self, name: object) -> bool:
+        """Whether it has a variable of that name."""
         return isinstance(name, str) and (
             self._state.native.has_slot(name) or name in self._derived()
         )

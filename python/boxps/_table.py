@@ -98,7 +98,10 @@ class Table:
         return self._handle.rows().remove(_arguments.bits("keys", keys))
 
     def to_arrow(self) -> pa.Table:
-        """A copy of every row at one moment, sorted by key. `docs/table.md` lists the columns."""
+        """A copy of every row at one moment, sorted by key.
+
+        `docs/reference/embedding-table.md` lists the columns.
+        """
         from boxps._engine import arrow
 
         return arrow.to_arrow(self._handle.native)
@@ -179,7 +182,10 @@ class Table:
         return f"{sum(int(part, 16) for part in parts) % 2**128:032x}"
 
     def stats(self) -> dict[str, int]:
-        """Keys and bytes, in all and by tier, and other counters. `docs/table.md` lists them."""
+        """Keys and bytes, in all and by tier, and other counters.
+
+        `docs/reference/embedding-table.md` lists them.
+        """
         return self._handle.native.stats()
 
     def __repr__(self) -> str:

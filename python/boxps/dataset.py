@@ -174,6 +174,7 @@ class BoxPSDataset(DatasetSettings, Streamable):
         return self._loader.native.page_views() or 0
 
     def __iter__(self) -> Iterator[Batch]:
+        """The batches of the open pass, in the order of the latest shuffle."""
         return _with_after_batch_hooks(self._loader.sweep(), self._loader.hooks())
 
     def passes(self, pass_rows: int) -> Generator[Self, None, None]:

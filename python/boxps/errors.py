@@ -40,7 +40,7 @@ class StateError(BoxPSError):
 
 
 class CheckpointError(BoxPSError):
-    """A saved model, or a file of the SSD tier, cannot be written or read."""
+    """A saved model cannot be written or read, or a file of the SSD tier cannot be read back."""
 
 
 class MemoryLimitError(BoxPSError, MemoryError):

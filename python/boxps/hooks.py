@@ -1,6 +1,7 @@
 """One registry of functions for the whole process, which the core calls by id.
 
-`set_hook(event, id)`, on a dataset or a wrapper, attaches one. `docs/hooks.md` lists the events.
+`set_hook(event, id)`, on a dataset or a wrapper, attaches one.
+`docs/guide/hooks.md` lists the events.
 """
 
 import atexit

@@ -1,4 +1,4 @@
-"""Streaming metrics under PaddleBox's names. `docs/metrics.md` defines them."""
+"""Streaming metrics under PaddleBox's names. `docs/guide/metrics.md` defines them."""
 
 import math
 from typing import NamedTuple, Self

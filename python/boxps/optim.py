@@ -1,4 +1,4 @@
-"""The rules that update a row. `docs/table.md` gives their formulas."""
+"""The rules that update a row. `docs/reference/embedding-table.md` gives their formulas."""
 
 from dataclasses import dataclass, fields
 from typing import ClassVar

@@ -38,7 +38,7 @@ class BoxWrapper(Phases, WrapperSaving):
         threads: All the cores that the process may use, by default. No result depends on it.
         sharded: Whether the table is split among the ranks of `torchrun`. By default it is, if
             there are several. Each rank then has its own GPU for `"cuda"` and its share of the
-            cores, and all must make the same calls, as `docs/distributed.md` says.
+            cores, and all must make the same calls, as `docs/guide/distributed.md` says.
     """
 
     def __init__(

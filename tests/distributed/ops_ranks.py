@@ -483,7 +483,7 @@ def test_a_peer_must_be_another_rank(rank):
 
 
 def test_the_script_in_the_manual():
-    page = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "operators.md").read_text()
     (code,) = re.findall(r"```python title=\S+\n(.*?)```", page, re.DOTALL)
     exec(code, {})
 

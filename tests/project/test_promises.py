@@ -208,7 +208,7 @@ def test_one_bad_gradient_stops_the_whole_push(dataset, value, skip):
     assert box.table.stats()["skipped_pushes"] == 2 * skip
 
 
-# No hang, no abort.
+# A failure raises an exception, and does not hang.
 
 PRELUDE = """
         import os, signal, sys, threading, time, warnings, numpy as np, boxps

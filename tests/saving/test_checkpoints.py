@@ -32,7 +32,7 @@ def latest(folder):
 
 
 def edit_manifest(folder, edit):
-    """Seals it again, as `docs/format.md` describes."""
+    """Seals it again, as `docs/reference/stored-format.md` describes."""
     commit = json.loads(latest(folder).read_text())["commit"]
     edit(commit)
     text = json.dumps(commit)

@@ -121,7 +121,7 @@ class DatasetSettings:
         )
 
     def set_format(self, format: str | None) -> None:
-        """One of those in `docs/input.md`. By default, the files' extension picks it."""
+        """One of `docs/reference/input-formats.md`. By default, the files' extension picks it."""
         self._options.reading.format = None if format is None else formats.check(format)
 
     def set_columns(

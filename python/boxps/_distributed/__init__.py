@@ -1,1 +1,1 @@
-"""One table on the ranks of a `torchrun` job. `docs/distributed.md` describes it."""
+"""One table on the ranks of a `torchrun` job. `docs/guide/distributed.md` describes it."""

@@ -58,7 +58,7 @@ class Phases(HasEngine):
         """Registers a metric, which then counts each batch that is trained or scored in its phase.
 
         Args:
-            method: One of the six kinds in `docs/metrics.md`, such as `"AucCalculator"`.
+            method: One of the six kinds in `docs/guide/metrics.md`, such as `"AucCalculator"`.
             name: How `get_metric_msg` refers to it.
             label_varname: With the other `varname`s, an output of the model or a slot.
             metric_phase: -1 is every phase.

@@ -6,7 +6,7 @@ from boxps.ops import _fields
 
 
 class CollectiveCommMode(enum.Enum):
-    """What a `CollectiveComm` does. `docs/ops.md` gives each one's result and gradient."""
+    """What a `CollectiveComm` does. `docs/reference/operators.md` gives results and gradients."""
 
     REDUCE_SUM = 0
     BROADCAST = 1

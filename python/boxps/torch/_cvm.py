@@ -71,7 +71,7 @@ def fused_seqpool_cvm(
     """Sums each slot's rows by record and applies `continuous_value_model`, for a list of slots.
 
     The core does the pooling, unless a filter, `quant_ratio`, `cvm_offset`, `embed_thres_size` or
-    a slot with weights needs the single rows. `docs/layers.md` describes the options.
+    a slot with weights needs the single rows. `docs/reference/layers.md` describes the options.
 
     Args:
         input: What `pull_box_sparse` gave; or, which spares that pull, the slots themselves.

@@ -117,4 +117,5 @@ class Embedding(nn.Module):
         return twin
 
     def extra_repr(self) -> str:
+        """What `print(model)` shows of it."""
         return f"slots={self._slots or 'all'}, pooling={self._pooling!r}, width={self.width}"

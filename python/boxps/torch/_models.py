@@ -1,4 +1,4 @@
-"""Ready-made networks. `docs/training.md` gives the reasons for their settings."""
+"""Ready-made networks. `docs/guide/training.md` gives the reasons for their settings."""
 
 import warnings
 from collections.abc import Sequence
@@ -152,9 +152,11 @@ class DNN(nn.Module):
         return logit
 
     def get_extra_state(self) -> Tensor:
+        """For `state_dict`: whether the last bias has been set from the first batch's clicks."""
         return torch.tensor(self._is_started)
 
     def set_extra_state(self, state: Tensor) -> None:
+        """For `load_state_dict`."""
         self._is_started = bool(state)
 
     def _labels(self, batch: Batch) -> Tensor | None:
