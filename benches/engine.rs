@@ -78,17 +78,18 @@ fn table(criterion: &mut Criterion) {
         bencher
             .iter(|| batches.clone().for_each(|keys| table.pull(keys, &mut out, cancel).unwrap()));
     });
-    group.bench_function("warm feed", |bencher| {
-        bencher.iter(|| table.feed(&keys, None, cancel).unwrap());
+    group.bench_function("pin known keys", |bencher| {
+        bencher.iter(|| table.pin_keys(&keys, None, cancel).unwrap());
     });
-    group.bench_function("cold feed", |bencher| {
-        let feed = |table: Arc<Table>| table.feed(&keys, None, cancel).unwrap();
-        bencher.iter_batched(new_table, feed, BatchSize::PerIteration);
+    group.bench_function("pin new keys", |bencher| {
+        let pin = |table: Arc<Table>| table.pin_keys(&keys, None, cancel).unwrap();
+        bencher.iter_batched(new_table, pin, BatchSize::PerIteration);
     });
 }
 
 fn parser(criterion: &mut Criterion) {
-    let (folder, pool) = (TempDir::new().unwrap(), Pool::new(THREADS).unwrap());
+    let folder = TempDir::new().unwrap();
+    let pool = Pool::new(THREADS).unwrap();
     let mut group = criterion.benchmark_group("parser");
     for format in [Format::MultiSlot, Format::Criteo] {
         let (path, options) = write_text(&folder, format);
@@ -106,7 +107,8 @@ fn parser(criterion: &mut Criterion) {
 fn pass(criterion: &mut Criterion) {
     let folder = TempDir::new().unwrap();
     let (path, options) = write_text(&folder, Format::MultiSlot);
-    let (wrapper, dataset) = (Wrapper::new(new_table(), "cpu").unwrap(), Dataset::default());
+    let wrapper = Wrapper::new(new_table(), "cpu").unwrap();
+    let dataset = Dataset::default();
     let reader =
         Arc::new(Mutex::new(Reader::new(vec![input::Input::local(path)], options).unwrap()));
     dataset.preload(&wrapper, reader, None).unwrap();

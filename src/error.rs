@@ -116,8 +116,8 @@ impl fmt::Display for BadLine {
 /// Returns [`Error::Argument`] with a formatted message unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
+        let is_met: bool = $condition;
+        if !is_met {
             return Err($crate::error::Error::Argument(format!($($message)+)));
         }
     };

@@ -6,11 +6,11 @@
 
 pub mod error;
 
-pub mod runtime;
-
 pub mod random;
 
 pub mod simd;
+
+pub mod runtime;
 
 pub mod distributed;
 

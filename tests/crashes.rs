@@ -11,7 +11,7 @@ use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Clock, Commit, Folder};
-use boxps::table::{Config, KeyGradients, Share, Table};
+use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, Table};
 use support::{Disk, Fault, rows};
 
 const DIM: usize = 2;
@@ -23,7 +23,8 @@ fn new_table() -> Arc<Table> {
 
 /// Adds keys with and without vectors, and removes one.
 fn train(table: &Table, keys: Range<u64>) {
-    let (cancel, first) = (&Cancel::default(), keys.start);
+    let cancel = &Cancel::default();
+    let first = keys.start;
     let keys: Vec<_> = keys.clone().chain(keys.step_by(2)).collect();
     let values = vec![0.5; keys.len() * (1 + DIM)];
     table.push(&keys, KeyGradients { values: &values, ..Default::default() }, cancel).unwrap();
@@ -37,7 +38,9 @@ fn save(table: &Table, disk: &Disk, tensors: &[u8]) -> Result<()> {
 
 /// The latest checkpoint's rows and tensors. Every other that is listed must be whole too.
 fn restored(disk: &Disk) -> Option<(Vec<Vec<u32>>, Vec<u8>)> {
-    let (folder, table, cancel) = (disk.folder(), new_table(), &Cancel::default());
+    let folder = disk.folder();
+    let table = new_table();
+    let cancel = &Cancel::default();
     let numbers = Commit::numbers(&*folder).unwrap().into_iter();
     let models = numbers.map(|number| {
         let commit = Commit::open(&folder, Some(number)).unwrap();
@@ -63,7 +66,8 @@ fn the_last_checkpoint_always_loads() {
     // The first save; one that builds on another; and one that also frees the files of a retired one.
     for earlier in [0u8, 1, 4] {
         with_every_fault(|fault| {
-            let (table, disk) = (new_table(), Disk::default());
+            let table = new_table();
+            let disk = Disk::default();
             for round in 0..earlier {
                 train(&table, u64::from(round) * 4..40);
                 save(&table, &disk, &[round]).unwrap();
@@ -73,7 +77,8 @@ fn the_last_checkpoint_always_loads() {
             let new = Some((rows(&table), vec![earlier]));
 
             disk.set_fault(fault);
-            let (outcome, operations) = (save(&table, &disk, &[earlier]), disk.operations());
+            let outcome = save(&table, &disk, &[earlier]);
+            let operations = disk.operations();
             disk.set_fault(Fault::None);
             assert!(matches!(outcome, Ok(()) | Err(Error::Checkpoint { .. })));
             for survivor in disk.after_power_cuts().iter().chain([&disk]) {
@@ -109,19 +114,27 @@ fn the_last_checkpoint_always_loads() {
 
 #[test]
 fn a_failed_delta_loses_no_change() {
-    let (cancel, extras) = (&Cancel::default(), &Extras::default());
+    let cancel = &Cancel::default();
+    let extras = &Extras::default();
     let pulled = |table: &Table| support::pulled(table, 0..70);
     let served = |disk: &Disk| {
         pulled(
-            ServingTable::open(&disk.folder(), Share::ALL, 1, Simd::from_env().unwrap(), cancel)
-                .unwrap()
-                .table(),
+            ServingTable::open(
+                &disk.folder(),
+                KeyPartition::ALL,
+                1,
+                Simd::from_env().unwrap(),
+                cancel,
+            )
+            .unwrap()
+            .table(),
         )
     };
     with_every_fault(|fault| {
-        let (table, disk) = (new_table(), Disk::default());
-        let (folder, options) =
-            (disk.folder(), BaseOptions { date: None, is_float16: false, keep: 1 });
+        let table = new_table();
+        let disk = Disk::default();
+        let folder = disk.folder();
+        let options = BaseOptions { date: None, dtype: Dtype::Float32, keep: 1 };
         train(&table, 0..40);
         saving::save_base(
             &table,
@@ -135,7 +148,7 @@ fn a_failed_delta_loses_no_change() {
         train(&table, 30..50);
 
         disk.set_fault(fault);
-        let outcome = saving::save_delta(&table, &folder, extras, false, cancel);
+        let outcome = saving::save_delta(&table, &folder, extras, Dtype::Float32, cancel);
         let operations = disk.operations();
         disk.set_fault(Fault::None);
         for survivor in disk.after_power_cuts() {
@@ -143,7 +156,7 @@ fn a_failed_delta_loses_no_change() {
             assert!(found == pulled(&table) || (outcome.is_err() && found == old));
         }
         train(&table, 60..70);
-        saving::save_delta(&table, &folder, extras, false, cancel).unwrap();
+        saving::save_delta(&table, &folder, extras, Dtype::Float32, cancel).unwrap();
         assert_eq!(served(&disk), pulled(&table));
         operations
     });
@@ -151,7 +164,9 @@ fn a_failed_delta_loses_no_change() {
 
 #[test]
 fn no_checkpoint_builds_on_one_that_failed_to_load() {
-    let (table, disk, cancel) = (new_table(), Disk::default(), &Cancel::default());
+    let table = new_table();
+    let disk = Disk::default();
+    let cancel = &Cancel::default();
     train(&table, 0..40);
     save(&table, &disk, b"old").unwrap();
     // Of the same size, so that only reading it shows the damage.
@@ -169,10 +184,11 @@ fn no_checkpoint_builds_on_one_that_failed_to_load() {
 
 #[test]
 fn no_checkpoint_builds_on_a_layer_that_the_clock_has_not_passed() {
-    let (table, disk) = (new_table(), Disk::default());
-    let whole = table.whole(&Cancel::default()).unwrap();
-    whole.set_clock(Clock { epoch: u32::MAX, ..whole.clock() });
-    drop(whole);
+    let table = new_table();
+    let disk = Disk::default();
+    let mut exclusive = table.lock_exclusive(&Cancel::default()).unwrap();
+    exclusive.set_clock(Clock { epoch: u32::MAX, ..exclusive.clock() });
+    drop(exclusive);
     for keys in [0..40, 30..50] {
         train(&table, keys);
         save(&table, &disk, b"tensors").unwrap();

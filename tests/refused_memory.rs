@@ -11,7 +11,7 @@ use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Folder, LocalFolder};
-use boxps::table::{Config, KeyGradients, Share, Table};
+use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, Table};
 
 const DIM: usize = 2;
 const KEYS: u64 = 60_000;
@@ -70,7 +70,7 @@ fn deltas_are_applied_whole_or_not_at_all() {
     });
     train(&table, 0..30_000);
     let extras = Extras { tensors: b"old", ..Extras::default() };
-    let options = BaseOptions { date: None, is_float16: false, keep: 1 };
+    let options = BaseOptions { date: None, dtype: Dtype::Float32, keep: 1 };
     saving::save_base(&table, [&base, &model], [&extras; 2], &options, cancel).unwrap();
     let old = contents(&table);
     // The second delta brings back keys that the first removes, some of them without their vectors.
@@ -79,12 +79,12 @@ fn deltas_are_applied_whole_or_not_at_all() {
         table.shrink(cancel).unwrap();
         train(&table, trained);
         let extras = Extras { tensors: b"new", ..Extras::default() };
-        saving::save_delta(&table, &deltas, &extras, false, cancel).unwrap();
+        saving::save_delta(&table, &deltas, &extras, Dtype::Float32, cancel).unwrap();
     }
     let new = contents(&table);
 
     for refused in 0.. {
-        let serving = ServingTable::open(&base, Share::ALL, 1, simd, cancel).unwrap();
+        let serving = ServingTable::open(&base, KeyPartition::ALL, 1, simd, cancel).unwrap();
         let before = serving.id();
         REFUSED_FROM.store(COUNT.load(Relaxed) + refused, Relaxed);
         let outcome = serving.apply(&deltas, cancel);

@@ -1,11 +1,11 @@
-//! The table against a plain map, through random pushes, removals, feeds and releases.
+//! The table against a plain map, through random pushes, removals, pins and releases.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use boxps::optimizer::{Optimizer, Rule};
-use boxps::runtime::Cancel;
+use boxps::runtime::{Cancel, Runtime};
 use boxps::simd::Simd;
-use boxps::table::{Config, Fields, Hold, KeyGradients, Table};
+use boxps::table::{Config, DistinctKeys, KeyGradients, PinnedRows, RecordHeader, Table};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -16,7 +16,7 @@ const DIM: usize = 3;
 enum Action {
     Push(Vec<(u64, i8)>),
     Remove(Vec<u64>),
-    Feed(Vec<u64>),
+    Pin(Vec<u64>),
     Release(usize),
 }
 
@@ -36,7 +36,7 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         vec((key(), any::<i8>()), 0..2000).prop_map(Action::Push),
         vec(key(), 0..1500).prop_map(Action::Remove),
-        vec(key(), 0..2000).prop_map(Action::Feed),
+        vec(key(), 0..2000).prop_map(Action::Pin),
         (0..4usize).prop_map(Action::Release),
     ]
 }
@@ -84,7 +84,7 @@ proptest! {
         let table = Table::new(exact_config(threshold), threads, simd)?;
         let cancel = &Cancel::default();
         let mut map = BTreeMap::new();
-        let mut fed: Vec<(Vec<u64>, Hold)> = Vec::new();
+        let mut pins: Vec<(Vec<u64>, PinnedRows)> = Vec::new();
         let mut seen = BTreeSet::new();
         for action in actions {
             match action {
@@ -101,12 +101,12 @@ proptest! {
                     let existed = keys.iter().filter(|key| map.remove(key).is_some()).count();
                     prop_assert_eq!(table.remove(&keys, cancel)?, existed as u64);
                 }
-                Action::Feed(keys) => {
-                    let hold = table.feed(&keys, None, cancel)?;
+                Action::Pin(keys) => {
+                    let pinned = table.pin_keys(&keys, None, cancel)?;
                     seen.extend(&keys);
-                    fed.push((keys, hold));
+                    pins.push((keys, pinned));
                 }
-                Action::Release(pass) if pass < fed.len() => drop(fed.remove(pass)),
+                Action::Release(pass) if pass < pins.len() => drop(pins.remove(pass)),
                 Action::Release(_) => {}
             }
 
@@ -118,16 +118,17 @@ proptest! {
                 let x = embedx.unwrap_or(0.0);
                 prop_assert_eq!(pulled, [show, 0.0, embed_w, x, x, x], "key {}", key);
             }
-            let (copy, words) = (table.snapshot(None, cancel)?, table.widest_format().words);
-            let copied = copy.order.iter().map(|at| Fields::of(&copy.records[at * words..]).key);
+            let copy = table.snapshot(None, cancel)?;
+            let words = table.widest_format().words;
+            let copied = copy.order.iter().map(|at| RecordHeader::of(&copy.records[at * words..]).key);
             prop_assert!(copied.eq(map.keys().copied()));
 
-            // A held key keeps its row, shares it with no other, and nothing else is reserved.
+            // A pinned key keeps its row, shares it with no other, and nothing else is reserved.
             let mut rows = BTreeMap::new();
-            for (keys, hold) in &fed {
-                let again = table.feed(keys, None, cancel)?;
-                prop_assert_eq!(&again.row_numbers()[..], &hold.row_numbers()[..]);
-                rows.extend(keys.iter().copied().zip(hold.row_numbers().iter().copied()));
+            for (keys, pinned) in &pins {
+                let again = table.pin_keys(keys, None, cancel)?;
+                prop_assert_eq!(&again.row_numbers()[..], &pinned.row_numbers()[..]);
+                rows.extend(keys.iter().copied().zip(pinned.row_numbers().iter().copied()));
             }
             prop_assert_eq!(rows.values().collect::<BTreeSet<_>>().len(), rows.len());
             let stats = table.stats();
@@ -142,7 +143,23 @@ proptest! {
 }
 
 #[test]
-fn feeds_and_removals_at_once_never_give_two_keys_one_row() {
+fn distinct_keys_are_numbered_as_a_plain_map_would() {
+    let cancel = &Cancel::default();
+    // Several rounds of lookups, with repeats within each and between them.
+    for (len, threads) in [(0, 1), (1, 2), (600_000, 1), (900_000, 3)] {
+        let keys: Vec<u64> = (0..len).map(|n: u64| (n * n % 200_003) << (n % 2 * 40)).collect();
+        let runtime = Runtime::new(threads, Simd::from_env().unwrap()).unwrap();
+        let distinct = DistinctKeys::find(&keys, &runtime, cancel).unwrap();
+        let key_of: HashMap<_, _> =
+            distinct.keys.iter().map(|&(key, number)| (number, key)).collect();
+        assert!(distinct.numbers.iter().map(|number| &key_of[number]).eq(&keys));
+        assert_eq!(distinct.keys.len(), keys.iter().collect::<HashSet<_>>().len());
+        assert!(key_of.keys().all(|&number| (number as usize) < distinct.limit));
+    }
+}
+
+#[test]
+fn pins_and_removals_at_once_never_give_two_keys_one_row() {
     let table = Table::new(exact_config(0.0), 3, Simd::from_env().unwrap()).unwrap();
     let cancel = &Cancel::default();
     let values = vec![1.0; 20_000 * (1 + DIM)];
@@ -159,8 +176,8 @@ fn feeds_and_removals_at_once_never_give_two_keys_one_row() {
             let table = &table;
             scope.spawn(move || {
                 for round in offset..30 {
-                    let first = table.feed(&keys(round), None, cancel).unwrap();
-                    let second = table.feed(&keys(round), None, cancel).unwrap();
+                    let first = table.pin_keys(&keys(round), None, cancel).unwrap();
+                    let second = table.pin_keys(&keys(round), None, cancel).unwrap();
                     assert!(first.row_numbers()[..] == second.row_numbers()[..]);
                     assert_eq!(first.row_numbers().iter().collect::<BTreeSet<_>>().len(), 20_000);
                 }

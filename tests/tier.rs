@@ -11,7 +11,7 @@ use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::Commit;
-use boxps::table::{Ageing, Config, Hold, KeyGradients, Share, Table, Tier};
+use boxps::table::{Ageing, Config, Dtype, KeyGradients, KeyPartition, PinnedRows, Table, Tier};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -26,7 +26,7 @@ const LIMIT: u64 = 520_000;
 enum Action {
     Push(Vec<u64>),
     Remove(Vec<u64>),
-    Feed(Vec<u64>),
+    Pin(Vec<u64>),
     Release,
     Shrink,
     Save,
@@ -39,7 +39,7 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         6 => vec(0..KEYS, 0..4000).prop_map(Action::Push),
         1 => vec(0..KEYS, 0..1500).prop_map(Action::Remove),
-        3 => vec(0..KEYS, 0..700).prop_map(Action::Feed),
+        3 => vec(0..KEYS, 0..700).prop_map(Action::Pin),
         9 => proptest::sample::select(vec![
             Action::Release, Action::Shrink, Action::Save, Action::Restart, Action::Base, Action::Delta
         ]),
@@ -48,20 +48,23 @@ fn action() -> impl Strategy<Value = Action> {
 
 struct Side {
     table: Arc<Table>,
-    holds: Vec<(Vec<u64>, Hold)>,
+    pins: Vec<(Vec<u64>, PinnedRows)>,
     checkpoints: Disk,
     exports: Disk,
 }
 
 impl Side {
     fn new(table: Arc<Table>) -> Self {
-        Self { table, holds: Vec::new(), checkpoints: Disk::default(), exports: Disk::default() }
+        Self { table, pins: Vec::new(), checkpoints: Disk::default(), exports: Disk::default() }
     }
 
     /// Returns the counts that the action reports.
     fn act(&mut self, action: &Action, date: i32) -> boxps::error::Result<[u64; 2]> {
-        let (table, cancel, extras) = (&self.table, &Cancel::default(), &Extras::default());
-        let (checkpoints, exports) = (&self.checkpoints.folder(), &self.exports.folder());
+        let table = &self.table;
+        let cancel = &Cancel::default();
+        let extras = &Extras::default();
+        let checkpoints = &self.checkpoints.folder();
+        let exports = &self.exports.folder();
         match action {
             Action::Push(keys) => {
                 let values: Vec<_> =
@@ -69,18 +72,20 @@ impl Side {
                 table.push(keys, KeyGradients { values: &values, ..Default::default() }, cancel)?;
             }
             Action::Remove(keys) => return Ok([table.remove(keys, cancel)?, 0]),
-            Action::Feed(keys) => self.holds.push((keys.clone(), table.feed(keys, None, cancel)?)),
-            Action::Release => drop(self.holds.pop()),
+            Action::Pin(keys) => {
+                self.pins.push((keys.clone(), table.pin_keys(keys, None, cancel)?))
+            }
+            Action::Release => drop(self.pins.pop()),
             Action::Shrink => return Ok([table.shrink(cancel)?, 0]),
             Action::Save | Action::Restart if !table.has_tier() => {}
             Action::Save => drop(saving::save(table, checkpoints, extras, 1, cancel)?),
             Action::Restart => {
                 saving::save(table, checkpoints, extras, 1, cancel)?;
-                self.holds.clear();
+                self.pins.clear();
                 saving::load(table, &Commit::open(checkpoints, None)?, cancel)?;
             }
             Action::Base => {
-                let options = BaseOptions { date: Some(date), is_float16: false, keep: 1 };
+                let options = BaseOptions { date: Some(date), dtype: Dtype::Float32, keep: 1 };
                 let [base, _] = saving::save_base(
                     table,
                     [exports, checkpoints],
@@ -91,7 +96,7 @@ impl Side {
                 return Ok([base.rows, 0]);
             }
             Action::Delta => {
-                let delta = saving::save_delta(table, exports, extras, false, cancel)?;
+                let delta = saving::save_delta(table, exports, extras, Dtype::Float32, cancel)?;
                 return Ok([delta.rows, delta.removed]);
             }
         }
@@ -125,7 +130,9 @@ proptest! {
             false => lasting,
         };
         let config = Config { embedx_threshold, ageing, ..Config::new(DIM, 0) };
-        let (folder, simd, cancel) = (tempfile::tempdir()?, Simd::from_env()?, &Cancel::default());
+        let folder = tempfile::tempdir()?;
+        let simd = Simd::from_env()?;
+        let cancel = &Cancel::default();
         let tier = Tier::new(LIMIT, folder.path())?;
         let mut plain = Side::new(Table::new(config, 1, simd)?);
         let mut tiered = Side::new(Table::with_tier(config, threads, simd, Some(tier))?);
@@ -137,9 +144,9 @@ proptest! {
             prop_assert_eq!((ours.keys, ours.vectors), (theirs.keys, theirs.vectors));
             prop_assert!(ours.ram_bytes <= LIMIT, "{} bytes", ours.ram_bytes);
 
-            // Until it is void, a hold keeps its rows, and shares none between two keys.
-            let valid = tiered.holds.iter().filter(|(_, hold)| !hold.is_void());
-            let pairs = valid.flat_map(|(keys, hold)| keys.iter().zip(hold.row_numbers().iter()));
+            // Until it is stale, a pin keeps its rows, and shares none between two keys.
+            let valid = tiered.pins.iter().filter(|(_, pinned)| !pinned.is_stale());
+            let pairs = valid.flat_map(|(keys, pinned)| keys.iter().zip(pinned.row_numbers().iter()));
             let pairs: BTreeSet<_> = pairs.collect();
             let (keys, numbers): (BTreeSet<u64>, BTreeSet<u32>) = pairs.iter().map(|(a, b)| (**a, **b)).unzip();
             prop_assert_eq!([keys.len(), numbers.len()], [pairs.len(); 2]);
@@ -147,7 +154,7 @@ proptest! {
 
             if matches!(action, Action::Base | Action::Delta) {
                 let [ours, theirs] = [&tiered, &plain].map(|side| {
-                    pulled(ServingTable::open(&side.exports.folder(), Share::ALL, 1, simd, cancel).unwrap().table())
+                    pulled(ServingTable::open(&side.exports.folder(), KeyPartition::ALL, 1, simd, cancel).unwrap().table())
                 });
                 prop_assert!(ours == theirs);
                 prop_assert!(has_thresholds || ours == pulled(&plain.table));
@@ -168,7 +175,8 @@ fn spilled(folder: &Path) -> Side {
 
 #[test]
 fn a_load_restores_a_table_whose_ssd_folder_was_deleted() {
-    let (folder, cancel) = (tempfile::tempdir().unwrap(), &Cancel::default());
+    let folder = tempfile::tempdir().unwrap();
+    let cancel = &Cancel::default();
     let mut side = spilled(folder.path());
     side.act(&Action::Save, 0).unwrap();
     let saved = rows(&side.table);
@@ -184,8 +192,10 @@ fn a_load_restores_a_table_whose_ssd_folder_was_deleted() {
 
 #[test]
 fn removals_are_withdrawn_even_if_their_rows_could_not_be_marked_as_exported() {
-    let (folder, cancel) = (tempfile::tempdir().unwrap(), &Cancel::default());
-    let (ssd, away) = (folder.path().join("ssd"), folder.path().join("away"));
+    let folder = tempfile::tempdir().unwrap();
+    let cancel = &Cancel::default();
+    let ssd = folder.path().join("ssd");
+    let away = folder.path().join("away");
     let mut side = spilled(&ssd);
     // The SSD goes missing once the base has been written, and before its rows are marked.
     let (from, to) = (ssd.clone(), away.clone());
@@ -200,7 +210,7 @@ fn removals_are_withdrawn_even_if_their_rows_could_not_be_marked_as_exported() {
         side.act(&Action::Delta, 0).unwrap();
         let serving = ServingTable::open(
             &side.exports.folder(),
-            Share::ALL,
+            KeyPartition::ALL,
             1,
             Simd::from_env().unwrap(),
             cancel,

@@ -45,7 +45,7 @@ impl Items {
         Self { memory, words: bytes / 4 }
     }
 
-    fn make_resident(&self, thread: usize, threads: usize) {
+    fn populate(&self, thread: usize, threads: usize) {
         let part = self.memory.len() / threads / 1024 * 1024;
         self.memory.populate(thread * part..(thread + 1) * part);
     }
@@ -75,8 +75,8 @@ impl Items {
     }
 }
 
-/// One thread's share of one batch.
-struct Share {
+/// One thread's slice of one batch.
+struct BatchSlice {
     rows: Vec<u32>,
     buckets: Vec<u32>,
     /// Each once.
@@ -87,7 +87,7 @@ struct Job {
     folder: PathBuf,
     settings: Settings,
     /// By thread, then by batch.
-    shares: Vec<Vec<Share>>,
+    slices: Vec<Vec<BatchSlice>>,
     occurrences: usize,
     table_keys: usize,
 }
@@ -98,10 +98,11 @@ fn array(folder: &Path, name: &str) -> Vec<u32> {
 
 impl Job {
     fn new(folder: PathBuf, settings: Settings) -> Self {
-        let (indices, lengths) = (array(&folder, "indices.npy"), array(&folder, "lengths.npy"));
+        let indices = array(&folder, "indices.npy");
+        let lengths = array(&folder, "lengths.npy");
         let distinct = array(&folder, "distinct.npy").len() / 2;
         let table_keys = distinct.max(settings.keys);
-        let mut shares: Vec<_> = (0..settings.threads).map(|_| Vec::new()).collect();
+        let mut slices: Vec<_> = (0..settings.threads).map(|_| Vec::new()).collect();
         let mut start = 0;
         for sizes in lengths.chunks(settings.batch * SLOTS).take(settings.batches) {
             let batch = &indices[start..][..sizes.iter().sum::<u32>() as usize];
@@ -111,29 +112,30 @@ impl Job {
             let mut seen = std::collections::HashSet::new();
             let written: Vec<_> = rows.iter().copied().filter(|&row| seen.insert(row)).collect();
             let parts = rows.chunks(rows.len().div_ceil(settings.threads));
-            for (thread, (shares, rows)) in shares.iter_mut().zip(parts).enumerate() {
+            for (thread, (slices, rows)) in slices.iter_mut().zip(parts).enumerate() {
                 let is_own = |row: &u32| *row as usize / 4 % settings.threads == thread;
                 let per_bucket = (CACHE_LINE / INDEX_BYTES_PER_KEY) as u32;
-                shares.push(Share {
+                slices.push(BatchSlice {
                     rows: rows.to_vec(),
                     buckets: rows.iter().map(|row| row / per_bucket).collect(),
                     written: written.iter().copied().filter(is_own).collect(),
                 });
             }
         }
-        Self { folder, settings, shares, occurrences: start, table_keys }
+        Self { folder, settings, slices, occurrences: start, table_keys }
     }
 
     fn seconds(&self, work: impl Fn(usize) + Sync) -> f64 {
-        let (start, work) = (Instant::now(), &work);
+        let start = Instant::now();
+        let work = &work;
         std::thread::scope(|scope| {
             (0..self.settings.threads).for_each(|thread| _ = scope.spawn(move || work(thread)));
         });
         start.elapsed().as_secs_f64()
     }
 
-    fn resident(&self, items: &Items) -> f64 {
-        self.seconds(|thread| items.make_resident(thread, self.settings.threads))
+    fn page_faults(&self, items: &Items) -> f64 {
+        self.seconds(|thread| items.populate(thread, self.settings.threads))
     }
 
     /// Reads each occurrence's row, writes the pull, reads the gradient, and writes each row once.
@@ -141,17 +143,17 @@ impl Job {
         let values = self.settings.batch * SLOTS * (3 + dim) / self.settings.threads;
         self.seconds(|thread| {
             let (mut pooled, gradient) = (vec![1u32; values], vec![1u32; values]);
-            for share in &self.shares[thread] {
-                rows.read(&share.rows);
+            for slice in &self.slices[thread] {
+                rows.read(&slice.rows);
                 black_box(&mut pooled).fill(2);
                 black_box(black_box(&gradient).iter().step_by(WORDS).sum::<u32>());
-                rows.write(&share.written);
+                rows.write(&slice.written);
             }
         })
     }
 
     fn lookups(&self, index: &Items) -> f64 {
-        self.seconds(|thread| self.shares[thread].iter().for_each(|s| index.read(&s.buckets)))
+        self.seconds(|thread| self.slices[thread].iter().for_each(|s| index.read(&s.buckets)))
     }
 
     fn text_file(&self, thread: usize) -> File {
@@ -174,28 +176,29 @@ fn main() {
     let dim = if name == "regression" { 0 } else { job.settings.dim };
     let index = Items::new(job.table_keys * INDEX_BYTES_PER_KEY / CACHE_LINE + 1, CACHE_LINE);
     let rows = Items::new(job.table_keys, HEAD_BYTES + 4 * dim);
-    let (records, millions) = (job.occurrences / SLOTS, job.occurrences as f64 / 1e6);
+    let records = job.occurrences / SLOTS;
+    let millions = job.occurrences as f64 / 1e6;
     for _ in stdin().lines() {
         if name == "load" || name == "regression" {
             // As `warm_up_memory` does.
-            job.resident(&Items::new(3 << 20, 1024));
+            job.page_faults(&Items::new(3 << 20, 1024));
         }
-        let feed = job.resident(&index) + job.lookups(&index);
-        let steps = || job.resident(&rows) + job.steps(&rows, dim);
+        let pinning = job.page_faults(&index) + job.lookups(&index);
+        let steps = || job.page_faults(&rows) + job.steps(&rows, dim);
         let figures = match name.as_str() {
             "load" => {
                 let files = (0..job.settings.threads).map(|thread| job.text_file(thread));
                 let bytes: u64 = files.map(|file| file.metadata().unwrap().len()).sum();
-                let storing = job.resident(&Items::new(records, RECORD_BYTES));
-                json!({"speed": bytes as f64 / 1e6 / (job.read_text() + storing + feed)})
+                let storing = job.page_faults(&Items::new(records, RECORD_BYTES));
+                json!({"speed": bytes as f64 / 1e6 / (job.read_text() + storing + pinning)})
             }
             "regression" => {
-                json!({"speed": records as f64 / 1e3 / (job.read_text() + feed + steps())})
+                json!({"speed": records as f64 / 1e3 / (job.read_text() + pinning + steps())})
             }
-            "raw" => json!({"speed": millions / (feed + job.lookups(&index) + steps())}),
+            "raw" => json!({"speed": millions / (pinning + job.lookups(&index) + steps())}),
             _ => {
                 let steps = steps();
-                json!({"step": millions / steps, "pass": millions / (feed + steps)})
+                json!({"step": millions / steps, "pass": millions / (pinning + steps)})
             }
         };
         println!("{figures}");

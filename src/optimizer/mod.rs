@@ -1,9 +1,7 @@
-//! What a row holds, and how a gradient changes it.
+//! The sparse optimizers: how a gradient changes a row's weights and their state.
 
-mod layout;
 mod rules;
-mod specialize;
 
-pub use layout::{COUNTS, Head, Layout, MAX_WIDTH, Now, PULLED_SCALARS, Part, StateShape};
-pub use rules::{Moments, Optimizer, Rule, Scale, Weights};
-pub use specialize::RowKernel;
+pub use rules::{Moments, Optimizer, Rule, Scale, StateShape, Weights};
+
+pub use crate::table::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};

@@ -1,10 +1,21 @@
-//! The six update rules. `docs/table.md` gives their formulas.
+//! The six update rules. `docs/reference/embedding-table.md` gives their formulas.
 
 use std::ops::Range;
 
-use super::StateShape;
 use crate::error::{Result, require};
 use crate::simd::Lanes;
+
+/// How many floats of state a rule keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateShape {
+    pub shared: usize,
+    pub per_weight: usize,
+}
+
+impl StateShape {
+    pub const ADAGRAD: Self = Self { shared: 1, per_weight: 0 };
+    pub const FTRL: Self = Self { shared: 0, per_weight: 2 };
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Moments {
@@ -172,7 +183,7 @@ impl Optimizer {
             }
             _ => scale.total,
         };
-        let step = Step { values, gradient, factor, optimizer: self };
+        let step = WeightUpdate { values, gradient, factor, optimizer: self };
         match self.rule {
             Rule::AdaGrad { initial_g2sum, .. } => step.adagrad::<V>(initial_g2sum, &mut shared[0]),
             Rule::StdAdaGrad { initial_g2sum, .. } => {
@@ -212,14 +223,14 @@ impl Moments {
     }
 }
 
-struct Step<'a> {
+struct WeightUpdate<'a> {
     values: &'a mut [f32],
     gradient: &'a [f32],
     factor: f32,
     optimizer: &'a Optimizer,
 }
 
-impl Step<'_> {
+impl WeightUpdate<'_> {
     /// Replaces each weight by `next(span, weight, gradient)`, kept within the bounds.
     #[inline(always)]
     fn each<V: Lanes>(self, mut next: impl FnMut(Range<usize>, V, V) -> V) {
@@ -253,7 +264,8 @@ impl Step<'_> {
 
     #[inline(always)]
     fn std_adagrad<V: Lanes>(self, initial: f32, g2sums: &mut [f32]) {
-        let (rate, initial) = (V::splat(self.optimizer.learning_rate), V::splat(initial));
+        let rate = V::splat(self.optimizer.learning_rate);
+        let initial = V::splat(initial);
         self.each::<V>(
             #[inline(always)]
             |span, value, gradient| {
@@ -316,7 +328,8 @@ impl Step<'_> {
         self.each::<V>(
             #[inline(always)]
             |span, value, gradient| {
-                let (linear, g2sum) = (&mut linears[span.clone()], &mut g2sums[span]);
+                let linear = &mut linears[span.clone()];
+                let g2sum = &mut g2sums[span];
                 let old_sum = V::load(g2sum);
                 let new_sum = old_sum + gradient * gradient;
                 let root = new_sum.sqrt();

@@ -15,6 +15,7 @@ use super::storage::{Commit, Folder, PyExtras};
 use super::table::Table;
 use crate::saving::{self, Accessor, BaseOptions, Columns, PaddleFormat, Written};
 use crate::simd::Simd;
+use crate::table::{Dtype, KeyPartition};
 
 /// The commit's number, and its rows, removals and bytes.
 type Figures = (u64, u64, u64, u64);
@@ -35,7 +36,7 @@ pub fn save(
     let (table, folder, extras) = (table.core()?, folder.core()?, extras.core()?);
     interruptible(py, LONG, |cancel| {
         if is_full {
-            table.whole(cancel)?.journal().forget_saves();
+            table.lock_exclusive(cancel)?.journal().forget_checkpoints();
         }
         saving::save(table, &folder, &extras, keep, cancel).map(figures)
     })
@@ -57,10 +58,11 @@ pub fn save_base(
     is_float16: bool,
     keep: u64,
 ) -> PyResult<[Figures; 2]> {
-    let (py, table) = (table.py(), table.get().core()?);
+    let py = table.py();
+    let table = table.get().core()?;
     let folders = [folders[0].get().core()?, folders[1].get().core()?];
-    let (extras, options) =
-        ([extras[0].core()?, extras[1].core()?], BaseOptions { date, is_float16, keep });
+    let extras = [extras[0].core()?, extras[1].core()?];
+    let options = BaseOptions { date, dtype: Dtype::from_float16_flag(is_float16), keep };
     interruptible(py, LONG, |cancel| {
         Ok(saving::save_base(table, folders.each_ref(), extras.each_ref(), &options, cancel)?
             .map(figures))
@@ -77,12 +79,15 @@ pub fn save_delta(
     is_float16: bool,
     lineage: Option<u64>,
 ) -> PyResult<Figures> {
-    let (table, folder, extras) = (table.core()?, folder.core()?, extras.core()?);
+    let table = table.core()?;
+    let folder = folder.core()?;
+    let extras = extras.core()?;
     interruptible(py, LONG, |cancel| {
         if let Some(lineage) = lineage {
-            table.whole(cancel)?.journal().lineage = lineage;
+            table.lock_exclusive(cancel)?.journal().lineage = lineage;
         }
-        saving::save_delta(table, &folder, &extras, is_float16, cancel).map(figures)
+        saving::save_delta(table, &folder, &extras, Dtype::from_float16_flag(is_float16), cancel)
+            .map(figures)
     })
 }
 
@@ -114,7 +119,8 @@ pub fn import_columns(
         weights: slices(&weights)?,
         states: slices(&states)?,
     };
-    let (py, table) = (table.py(), table.get().core()?);
+    let py = table.py();
+    let table = table.get().core()?;
     interruptible(py, LONG, |cancel| saving::import_columns(table, &columns, cancel))
 }
 
@@ -124,7 +130,8 @@ pub struct Paddle<'py>(bool, [Option<Bound<'py, PyAny>>; 2], u32);
 
 impl Paddle<'_> {
     fn format(&self, table: &Table) -> PyResult<PaddleFormat> {
-        let (Self(is_dymf, rules, table_id), own) = (self, table.0.config().optimizers());
+        let Self(is_dymf, rules, table_id) = self;
+        let own = table.0.config().optimizers();
         let rule = |part: usize| rules[part].as_ref().map_or(Ok(own[part]), optimizer);
         let accessor = if *is_dymf { Accessor::Dymf } else { Accessor::Common };
         Ok(PaddleFormat { accessor, optimizers: [rule(0)?, rule(1)?], table_id: *table_id })
@@ -139,7 +146,8 @@ pub fn import_paddle(
     format: Paddle<'_>,
     skip_bad_lines: bool,
 ) -> PyResult<[u64; 2]> {
-    let (format, table) = (format.format(table)?, table.core()?);
+    let format = format.format(table)?;
+    let table = table.core()?;
     interruptible(py, LONG, |cancel| {
         saving::import_paddle(table, &model, &format, skip_bad_lines, cancel)
     })
@@ -153,7 +161,8 @@ pub fn export_paddle(
     format: Paddle<'_>,
     shards: usize,
 ) -> PyResult<u64> {
-    let (format, table) = (format.format(table)?, table.core()?);
+    let format = format.format(table)?;
+    let table = table.core()?;
     interruptible(py, LONG, |cancel| saving::export_paddle(table, &model, &format, shards, cancel))
 }
 
@@ -170,11 +179,13 @@ impl ServingTable {
         task: u32,
         tasks: NonZeroU32,
     ) -> PyResult<Self> {
-        let (folder, threads, simd) = (folder.core()?, default_threads(threads), Simd::from_env()?);
+        let folder = folder.core()?;
+        let threads = default_threads(threads);
+        let simd = Simd::from_env()?;
         interruptible(py, LONG, |cancel| {
             saving::ServingTable::open(
                 &folder,
-                crate::table::Share { task, tasks },
+                KeyPartition { index: task, count: tasks },
                 threads,
                 simd,
                 cancel,
@@ -198,7 +209,7 @@ impl ServingTable {
         Ok(self.0.id())
     }
 
-    /// The latest export that it has taken.
+    /// The latest export that it has applied.
     fn commit(&self) -> PyResult<Commit> {
         self.0.table().process().check()?;
         Ok(Commit(self.0.version().commit))

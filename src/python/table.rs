@@ -1,4 +1,4 @@
-//! `Table`: rows by raw key.
+//! `Table`: rows by key.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::gil::{LONG, interruptible};
 use crate::error::Result;
 use crate::table::{self, KeyGradients};
 
-type Copy<'py> =
+type SnapshotArrays<'py> =
     (Bound<'py, PyArray1<f32>>, Bound<'py, PyArray1<usize>>, Vec<(String, String, usize)>);
 
 #[pyclass(module = "boxps._core", frozen)]
@@ -25,7 +25,7 @@ impl Table {
 
     /// The size of the work on that many keys, for [`interruptible`].
     fn values_in(&self, keys: usize) -> usize {
-        // Any call may have to wait for the disk, or for a feed that does.
+        // Any call may have to wait for the disk, or for a preload that does.
         if self.0.has_tier() {
             return LONG;
         }
@@ -55,34 +55,41 @@ impl Table {
         keys: PyReadonlyArray1<'_, u64>,
         mut out: PyReadwriteArray2<'_, f32>,
     ) -> PyResult<()> {
-        let (table, keys, out) = (self.core()?, values(&keys)?, out.as_slice_mut()?);
+        let table = self.core()?;
+        let keys = values(&keys)?;
+        let out = out.as_slice_mut()?;
         interruptible(py, self.values_in(keys.len()), |cancel| table.pull(keys, out, cancel))
     }
 
-    fn accepts(&self, py: Python<'_>, update: Update<'_>) -> PyResult<bool> {
-        let (table, (keys, gradients)) = (self.core()?, update.core()?);
+    fn accepts(&self, py: Python<'_>, push: KeyPush<'_>) -> PyResult<bool> {
+        let table = self.core()?;
+        let (keys, gradients) = push.core()?;
         Ok(py.detach(|| table.accepts(keys, gradients))?)
     }
 
-    fn push(&self, py: Python<'_>, update: Update<'_>) -> PyResult<()> {
-        let (table, (keys, gradients)) = (self.core()?, update.core()?);
+    fn push(&self, py: Python<'_>, push: KeyPush<'_>) -> PyResult<()> {
+        let table = self.core()?;
+        let (keys, gradients) = push.core()?;
         interruptible(py, self.values_in(keys.len()), |cancel| table.push(keys, gradients, cancel))
     }
 
     fn remove(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<u64> {
-        let (table, keys) = (self.core()?, values(&keys)?);
+        let table = self.core()?;
+        let keys = values(&keys)?;
         interruptible(py, self.values_in(keys.len()), |cancel| table.remove(keys, cancel))
     }
 
     fn fingerprint(&self, py: Python<'_>) -> PyResult<String> {
-        let (table, size) = (self.core()?, self.values_in(self.__len__()?));
+        let table = self.core()?;
+        let size = self.values_in(self.__len__()?);
         let digest = interruptible(py, size, |cancel| table.fingerprint(cancel))?;
         Ok(format!("{digest:032x}"))
     }
 
     /// Records, the order that sorts them by key, and each column's name, type and width.
-    fn snapshot<'py>(&self, py: Python<'py>, only: Option<u64>) -> PyResult<Copy<'py>> {
-        let (table, size) = (self.core()?, self.values_in(self.__len__()?));
+    fn snapshot<'py>(&self, py: Python<'py>, only: Option<u64>) -> PyResult<SnapshotArrays<'py>> {
+        let table = self.core()?;
+        let size = self.values_in(self.__len__()?);
         let copy = interruptible(py, size, |cancel| table.snapshot(only, cancel))?;
         let columns = table.widest_format().columns().into_iter();
         let columns = columns.map(|column| (column.name, column.dtype, column.width)).collect();
@@ -91,18 +98,21 @@ impl Table {
 
     /// Each slot's keys, vectors and bytes.
     fn usage_by_slot(&self, py: Python<'_>) -> PyResult<BTreeMap<u32, [u64; 3]>> {
-        let (table, size) = (self.core()?, self.values_in(self.__len__()?));
+        let table = self.core()?;
+        let size = self.values_in(self.__len__()?);
         let slots = interruptible(py, size, |cancel| table.usage_by_slot(cancel))?.into_iter();
         Ok(slots.map(|(slot, usage)| (slot, [usage.keys, usage.vectors, usage.bytes])).collect())
     }
 
     fn shrink(&self, py: Python<'_>) -> PyResult<u64> {
-        let (table, size) = (self.core()?, self.values_in(self.__len__()?));
+        let table = self.core()?;
+        let size = self.values_in(self.__len__()?);
         interruptible(py, size, |cancel| table.shrink(cancel))
     }
 
     fn bring_into_memory(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<()> {
-        let (table, keys) = (self.core()?, values(&keys)?);
+        let table = self.core()?;
+        let keys = values(&keys)?;
         interruptible(py, self.values_in(0), |cancel| table.bring_into_memory(keys, cancel))
     }
 
@@ -128,7 +138,7 @@ impl Table {
 
 /// Keys, and their gradients, shows, clicks and slots.
 #[derive(FromPyObject)]
-struct Update<'py>(
+struct KeyPush<'py>(
     PyReadonlyArray1<'py, u64>,
     PyReadonlyArray2<'py, f32>,
     Option<PyReadonlyArray1<'py, f64>>,
@@ -136,7 +146,7 @@ struct Update<'py>(
     Option<PyReadonlyArray1<'py, u32>>,
 );
 
-impl Update<'_> {
+impl KeyPush<'_> {
     fn core(&self) -> PyResult<(&[u64], KeyGradients<'_>)> {
         let Self(keys, grads, shows, clicks, slots) = self;
         let gradients = KeyGradients {

@@ -6,6 +6,7 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
+use std::sync::atomic::AtomicU32;
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
@@ -69,11 +70,12 @@ impl<T: Pod> Buffer<T> {
         Ok(())
     }
 
-    /// Makes these elements resident now, where the system can, without changing them.
+    /// Faults in the pages of these elements now, where the system can, without changing them.
     pub fn populate(&self, elements: Range<usize>) {
         #[cfg(target_os = "linux")]
         if let Some(map) = &self.map {
-            let (start, len) = (elements.start * size_of::<T>(), elements.len() * size_of::<T>());
+            let start = elements.start * size_of::<T>();
+            let len = elements.len() * size_of::<T>();
             let _ = map.advise_range(memmap2::Advice::PopulateWrite, start, len);
         }
         let _ = elements;
@@ -132,6 +134,12 @@ impl<T: Pod> DerefMut for Buffer<T> {
         let bytes = self.len * size_of::<T>();
         self.map.as_mut().map_or(&mut [], |map| bytemuck::cast_slice_mut(&mut map[..bytes]))
     }
+}
+
+/// Lets several threads write to scattered places of one array.
+pub fn as_atomics(values: &mut [u32]) -> &[AtomicU32] {
+    // SAFETY: the two types have the same size and alignment, and the borrow is exclusive.
+    unsafe { &*(std::ptr::from_mut(values) as *const [AtomicU32]) }
 }
 
 /// Values whose memory may be another library's.

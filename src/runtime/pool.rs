@@ -4,18 +4,19 @@
 //! never waits for a thread to wake up, nor behind a preload that is using the same workers.
 //! A work-stealing pool such as rayon's gives neither guarantee to a caller outside it.
 //!
-//! Callers count towards the number of threads, so a worker stands down while a preload runs beside
+//! Callers count towards the number of threads, so a worker sleeps while a preload runs beside
 //! training. Were it to lose its core in the middle of a task, the step would wait a time slice.
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
-use super::{Process, Team, lock};
+use super::sync::wait;
+use super::{OmpTeam, Process, lock};
 use crate::error::{Error, Result, require};
 
 const MAX_THREADS: usize = 1024;
@@ -72,63 +73,59 @@ impl Job {
 }
 
 #[derive(Default)]
-struct Queue {
+struct JobQueue {
     jobs: Vec<Arc<Job>>,
     /// Callers between jobs, and when their last one ended.
-    lingering: Vec<(ThreadId, Instant)>,
+    recent_callers: Vec<(ThreadId, Instant)>,
     threads: usize,
     /// Workers that are not asleep.
     awake: usize,
     closed: bool,
 }
 
-impl Queue {
+impl JobQueue {
     /// How many workers the callers leave room for.
-    fn room(&mut self) -> usize {
-        self.lingering.retain(|(_, since)| since.elapsed() < LINGER);
-        self.threads.saturating_sub(self.jobs.len() + self.lingering.len())
+    fn worker_limit(&mut self) -> usize {
+        self.recent_callers.retain(|(_, since)| since.elapsed() < LINGER);
+        self.threads.saturating_sub(self.jobs.len() + self.recent_callers.len())
     }
 }
 
 #[derive(Default)]
-struct Shared {
-    queue: Mutex<Queue>,
+struct Workers {
+    queue: Mutex<JobQueue>,
     wake: Condvar,
     /// Counts jobs posted, so that a worker can watch for one without the lock.
     posted: AtomicUsize,
 }
 
-impl Shared {
+impl Workers {
     fn work(&self) {
         let mut has_spun = false;
         let mut queue = lock(&self.queue);
         while !queue.closed {
             let posted = self.posted.load(Ordering::Relaxed);
-            let is_news = || self.posted.load(Ordering::Relaxed) != posted;
-            let has_room = queue.awake <= queue.room();
+            let has_new_job = || self.posted.load(Ordering::Relaxed) != posted;
+            let has_room = queue.awake <= queue.worker_limit();
             // Newest first: a training step overtakes the long jobs of a preload.
             let job = queue.jobs.iter().rfind(|job| job.has_tasks()).cloned();
             match job {
                 Some(job) if has_room => {
                     drop(queue);
-                    while job.run_next() && !is_news() {}
+                    while job.run_next() && !has_new_job() {}
                     has_spun = false;
                     queue = lock(&self.queue);
                 }
                 None if has_room && !has_spun => {
                     drop(queue);
-                    has_spun = !spin_until(is_news);
+                    has_spun = !spin_until(has_new_job);
                     queue = lock(&self.queue);
                 }
                 _ => {
                     queue.awake -= 1;
-                    // Nobody announces that a caller has stopped lingering.
-                    queue = if queue.jobs.is_empty() {
-                        self.wake.wait(queue).unwrap_or_else(PoisonError::into_inner)
-                    } else {
-                        let waited = self.wake.wait_timeout(queue, 2 * LINGER);
-                        waited.unwrap_or_else(PoisonError::into_inner).0
-                    };
+                    // Nobody announces that a recent caller has stopped counting.
+                    let timeout = (!queue.jobs.is_empty()).then_some(2 * LINGER);
+                    queue = wait(&self.wake, &self.queue, queue, timeout);
                     queue.awake += 1;
                     has_spun = false;
                 }
@@ -153,9 +150,9 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
 }
 
 pub struct Pool {
-    shared: Arc<Shared>,
+    workers: Arc<Workers>,
     threads: usize,
-    process: Process,
+    pub(super) process: Process,
 }
 
 impl Pool {
@@ -165,13 +162,14 @@ impl Pool {
             (1..=MAX_THREADS).contains(&threads),
             "threads must be from 1 to {MAX_THREADS}, not {threads}"
         );
-        let pool = Self { shared: Arc::default(), threads, process: Process::current() };
-        *lock(&pool.shared.queue) = Queue { threads, awake: threads - 1, ..Queue::default() };
+        let pool = Self { workers: Arc::default(), threads, process: Process::current() };
+        *lock(&pool.workers.queue) =
+            JobQueue { threads, awake: threads - 1, ..JobQueue::default() };
         for _ in 1..threads {
-            let shared = Arc::clone(&pool.shared);
+            let workers = Arc::clone(&pool.workers);
             thread::Builder::new()
                 .name("boxps-worker".into())
-                .spawn(move || shared.work())
+                .spawn(move || workers.work())
                 .map_err(Error::no_thread)?;
         }
         Ok(pool)
@@ -203,7 +201,7 @@ impl Pool {
             panic: Mutex::new(None),
             caller: thread::current(),
         });
-        match Team::lent() {
+        match OmpTeam::current() {
             Some(team) => {
                 let members = AtomicUsize::new(0);
                 team.run(&|| {
@@ -211,7 +209,7 @@ impl Pool {
                     while has_room && job.run_next() {}
                 });
             }
-            None => self.share(&job),
+            None => self.run_with_workers(&job),
         }
         if let Some(panic) = lock(&job.panic).take() {
             resume_unwind(panic);
@@ -219,22 +217,22 @@ impl Pool {
     }
 
     /// Works on the job along with the workers, until it is finished.
-    fn share(&self, job: &Arc<Job>) {
+    fn run_with_workers(&self, job: &Arc<Job>) {
         let wanted = {
-            let mut queue = lock(&self.shared.queue);
-            queue.lingering.retain(|(caller, _)| *caller != job.caller.id());
+            let mut queue = lock(&self.workers.queue);
+            queue.recent_callers.retain(|(caller, _)| *caller != job.caller.id());
             queue.jobs.push(Arc::clone(job));
-            queue.room().min(job.count - 1).saturating_sub(queue.awake)
+            queue.worker_limit().min(job.count - 1).saturating_sub(queue.awake)
         };
-        self.shared.posted.fetch_add(1, Ordering::Relaxed);
+        self.workers.posted.fetch_add(1, Ordering::Relaxed);
         for _ in 0..wanted {
-            self.shared.wake.notify_one();
+            self.workers.wake.notify_one();
         }
         while job.run_next() {}
         {
-            let mut queue = lock(&self.shared.queue);
+            let mut queue = lock(&self.workers.queue);
             queue.jobs.retain(|other| !Arc::ptr_eq(other, job));
-            queue.lingering.push((job.caller.id(), Instant::now()));
+            queue.recent_callers.push((job.caller.id(), Instant::now()));
         }
         if !spin_until(|| job.is_finished()) {
             while !job.is_finished() {
@@ -274,8 +272,8 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         if self.process.is_current() {
-            lock(&self.shared.queue).closed = true;
-            self.shared.wake.notify_all();
+            lock(&self.workers.queue).closed = true;
+            self.workers.wake.notify_all();
         }
     }
 }

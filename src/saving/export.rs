@@ -1,47 +1,24 @@
-//! Writes bases and deltas for serving: counts and weights, with no optimizer state.
+//! Saves bases and deltas for serving: counts and weights, with no optimizer state.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
-use super::parts::Part;
-use super::{Extras, LayerWriter, Written, checkpoint, describe};
+use super::layer::LayerWriter;
+use super::ranks::{Contribution, align_clocks};
+use super::{Extras, LiveRows, Written, build_manifest, checkpoint, serving_record};
 use crate::distributed::Ranks;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::runtime::{Cancel, lock};
-use crate::storage::{Column, Draft, Folder, Kind, TableEntry};
-use crate::table::{Block, Fields, Published, Table, Whole};
-
-/// The bytes of a record before its vector.
-pub(super) const SCALAR_BYTES: usize = 32;
+use crate::storage::{Clock, Draft, Folder, Kind, TableEntry};
+use crate::table::{Config, Dtype, ExclusiveTable, LatestExport, RecordHeader, Table};
 
 pub struct BaseOptions {
     /// Days since 1970.
     pub date: Option<i32>,
-    pub is_float16: bool,
+    pub dtype: Dtype,
     /// The checkpoints, and the bases, that each folder keeps.
     pub keep: u64,
-}
-
-pub(super) fn groups(table: &Table, is_float16: bool) -> BTreeMap<String, Vec<Column>> {
-    let dtype = if is_float16 { "float16" } else { "float32" };
-    let groups = table.formats().iter().map(|format| {
-        let mut columns = vec![
-            Column::new("key", "uint64", 1),
-            Column::new("show", "float64", 1),
-            Column::new("click", "float64", 1),
-            Column::new("slot", "uint32", 1),
-            Column::new("embed_w", "float32", 1),
-            Column::new("embedx", dtype, format.parts[1].weights.len()),
-            Column::new("expand", dtype, format.parts[2].weights.len()),
-        ];
-        columns.retain(|column| column.width > 0);
-        (format.group().into(), columns)
-    });
-    groups.collect()
 }
 
 /// Ages the table to the date, and then writes a base and a checkpoint of that one moment.
@@ -55,41 +32,46 @@ pub fn save_base(
 ) -> Result<[Written; 2]> {
     let ranks = table.ranks();
     ranks.together("save_base", || {
-        let whole = table.whole(cancel)?;
-        checkpoint::align_clocks(&whole)?;
-        let (export, checkpoint, before) =
-            (begin(ranks, serving)?, checkpoint::begin(ranks, checkpoints)?, whole.clock());
-        options.date.into_iter().for_each(|date| whole.advance_to(date));
-        let bases = export.earlier().filter(|commit| commit.manifest.kind == Kind::Base);
-        let mut bases = [export.number].into_iter().chain(bases.map(|commit| commit.number));
-        let oldest_kept = bases.nth(options.keep.saturating_sub(1) as usize).unwrap_or(0);
-        drop(bases);
-        let plan = Plan { kind: Kind::Base, is_float16: options.is_float16, oldest_kept, since: 0 };
-        let (published, base) = write(&whole, export, &plan, extras[0], cancel)
-            .inspect_err(|_| whole.set_clock(before))?;
-        mark(&whole, &plan, published)?;
-        Ok([base, checkpoint::write(&whole, checkpoint, extras[1], options.keep, cancel)?])
+        let exclusive = &mut table.lock_exclusive(cancel)?;
+        align_clocks(exclusive, ranks)?;
+        let base_draft = begin(ranks, serving)?;
+        let checkpoint_draft = checkpoint::begin(ranks, checkpoints)?;
+        let clock_before = exclusive.clock();
+        if let Some(date) = options.date {
+            exclusive.advance_to(date);
+        }
+        let captured = CapturedExport::capture_base(exclusive, base_draft, options);
+        let committed = captured.write(LiveRows(exclusive), ranks, extras[0], cancel);
+        let committed = committed.inspect_err(|_| exclusive.set_clock(clock_before))?;
+        let base = committed.acknowledge(exclusive)?;
+        // After the acknowledgement, so that the checkpoint knows which rows are exported.
+        let checkpoint = checkpoint::save_locked(
+            exclusive,
+            checkpoint_draft,
+            ranks,
+            extras[1],
+            options.keep,
+            cancel,
+        )?;
+        Ok([base, checkpoint])
     })
 }
 
-/// It has the precision of the export before it; `is_float16` is for a table that has had none.
+/// It has the dtype of the export before it; `first_dtype` is for a table that has had none.
 pub fn save_delta(
     table: &Table,
     folder: &Arc<dyn Folder>,
     extras: &Extras<'_>,
-    is_float16: bool,
+    first_dtype: Dtype,
     cancel: &Cancel,
 ) -> Result<Written> {
-    table.ranks().together("save_delta", || {
-        let whole = table.whole(cancel)?;
-        checkpoint::align_clocks(&whole)?;
-        let latest = whole.journal().published.clone();
-        let (is_float16, since) =
-            latest.map_or((is_float16, 0), |last| (last.is_float16, last.considered));
-        let plan = Plan { kind: Kind::Delta, is_float16, oldest_kept: 0, since };
-        let (published, written) =
-            write(&whole, begin(table.ranks(), folder)?, &plan, extras, cancel)?;
-        mark(&whole, &plan, published).map(|()| written)
+    let ranks = table.ranks();
+    ranks.together("save_delta", || {
+        let exclusive = &mut table.lock_exclusive(cancel)?;
+        align_clocks(exclusive, ranks)?;
+        let captured = CapturedExport::capture_delta(exclusive, begin(ranks, folder)?, first_dtype);
+        let committed = captured.write(LiveRows(exclusive), ranks, extras, cancel)?;
+        committed.acknowledge(exclusive)
     })
 }
 
@@ -103,143 +85,188 @@ fn begin(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Draft> {
     Ok(draft)
 }
 
-struct Plan {
+/// Which rows an export has.
+struct RowFilter {
     kind: Kind,
-    is_float16: bool,
-    oldest_kept: u64,
+    config: Config,
+    clock: Clock,
     /// Only a row that changed after this epoch can belong.
     since: u32,
 }
 
-impl Plan {
-    fn chooser(&self, whole: &Whole<'_>) -> impl Fn(&Fields) -> bool + Sync {
-        let (kind, config, clock) = (self.kind, *whole.table.config(), whole.clock());
-        move |fields| match kind {
-            Kind::Delta => fields.belongs_in_delta(&config, &clock),
-            _ => fields.belongs_in_base(&config, &clock),
+impl RowFilter {
+    fn accepts(&self, header: &RecordHeader) -> bool {
+        match self.kind {
+            Kind::Delta => header.belongs_in_delta(&self.config, &self.clock),
+            _ => header.belongs_in_base(&self.config, &self.clock),
         }
     }
 }
 
-fn write(
-    whole: &Whole<'_>,
+/// Everything about a base or a delta but its rows.
+struct CapturedExport {
     draft: Draft,
-    plan: &Plan,
-    extras: &Extras<'_>,
-    cancel: &Cancel,
-) -> Result<(Published, Written)> {
-    let (table, clock) = (whole.table, whole.clock());
-    let (writer, digest) = (LayerWriter::new(&draft), Mutex::new(0u128));
-    whole.scan(plan.since, cancel, plan.chooser(whole), |block| {
-        let (bytes, sum) = encode(block, plan.is_float16)?;
-        writer.append(block.format.group(), block.records().len(), &bytes)?;
-        let mut digest = lock(&digest);
-        *digest = digest.wrapping_add(sum);
-        Ok(())
-    })?;
-    let mut removed =
-        if plan.kind == Kind::Delta { whole.journal().withdrawn.clone() } else { Vec::new() };
-    removed.sort_unstable();
-    removed.dedup();
-    let removals = removed.iter().map(|key| xxh3_128(&key.to_le_bytes()));
-    let digest = removals.fold(*lock(&digest), u128::wrapping_add);
-    let all =
-        Part { digest, ..writer.finish(clock.epoch, &removed)? }.join(table.ranks(), &draft)?;
-    let (id, written) = table
-        .ranks()
-        .decide("the commit of an export", || commit(whole, draft, plan, all, extras, cancel))?;
-    let considered = clock.due_epoch.unwrap_or(clock.epoch);
-    Ok((Published { id, is_float16: plan.is_float16, considered, has_unmarked: true }, written))
+    filter: RowFilter,
+    dtype: Dtype,
+    /// With no keys or layers yet.
+    entry: TableEntry,
+    /// Sorted and distinct.
+    removed: Vec<u64>,
+    previous_id: Option<String>,
+    lineage: u64,
+    /// The folder's commits with lower numbers are retired.
+    oldest_kept: u64,
 }
 
-/// Returns the export's id.
-fn commit(
-    whole: &Whole<'_>,
-    draft: Draft,
-    plan: &Plan,
-    all: Part,
-    extras: &Extras<'_>,
-    cancel: &Cancel,
-) -> Result<(String, Written)> {
-    let (table, clock, mut written) = (whole.table, whole.clock(), all.written(&draft, extras));
-    let (previous, lineage) = {
-        let journal = whole.journal();
-        (journal.published.as_ref().map(|last| last.id.clone()), journal.lineage)
-    };
-    // The id follows from the history and the rows, so work that is repeated after a crash gives the
-    // export that a server may already have, and any other work gives one that it will refuse.
-    let mut hasher = Xxh3Default::new();
-    let origin = previous.clone().unwrap_or_else(|| lineage.to_string());
-    let settings = (origin, plan.kind, plan.is_float16, clock.date, &clock.decays, written.removed);
-    hasher.update(&serde_json::to_vec(&(settings, &extras.notes.metadata)).unwrap_or_default());
-    hasher.update(&all.digest.to_le_bytes());
-    hasher.update(extras.tensors);
-    let id = format!("{:032x}", hasher.digest128());
+/// An export that is durable, though the table does not know it yet.
+#[must_use]
+struct CommittedExport {
+    id: String,
+    filter: RowFilter,
+    dtype: Dtype,
+    written: Written,
+}
 
-    let entry = TableEntry {
-        embedx_dim: table.layout().embedx_dim,
-        expand_embed_dim: table.layout().expand_dim,
-        optimizers: None,
-        keys: written.rows,
-        clock: clock.clone(),
-        exports: None,
-        groups: groups(table, plan.is_float16),
-        layers: vec![all.layer],
-    };
-    let parent = previous.filter(|_| plan.kind == Kind::Delta);
-    let manifest = describe(&draft, (plan.kind, id.clone(), parent), entry, extras)?;
-    cancel.check()?;
-    let same = draft.earlier().next().filter(|latest| latest.manifest.id == id);
-    match same
-        .filter(|latest| latest.manifest.files().all(|file| latest.verify(file, cancel).is_ok()))
-    {
-        Some(latest) => draft.sync().map(|()| written.number = latest.number)?,
-        None => draft.commit(&manifest, plan.oldest_kept)?,
+impl CapturedExport {
+    fn capture_base(
+        exclusive: &mut ExclusiveTable<'_>,
+        draft: Draft,
+        options: &BaseOptions,
+    ) -> Self {
+        let earlier_bases = draft.earlier().filter(|commit| commit.manifest.kind == Kind::Base);
+        let oldest_kept = std::iter::once(draft.number)
+            .chain(earlier_bases.map(|commit| commit.number))
+            .nth(options.keep.saturating_sub(1) as usize)
+            .unwrap_or(0);
+        Self { oldest_kept, ..Self::capture(exclusive, draft, Kind::Base, options.dtype, 0) }
     }
-    Ok((id, written))
-}
 
-/// Tells the table that the export stands.
-fn mark(whole: &Whole<'_>, plan: &Plan, published: Published) -> Result<()> {
-    let earlier = {
-        let mut journal = whole.journal();
-        journal.withdrawn = Vec::new();
-        journal.published.replace(published)
-    };
-    let belongs = plan.chooser(whole);
-    let outcome = whole.rewrite(plan.since, |fields| belongs(fields) && fields.mark_exported());
-    whole.end_epoch();
-    let inherits = plan.kind == Kind::Delta && earlier.is_some_and(|last| last.has_unmarked);
-    if let Some(published) = &mut whole.journal().published {
-        published.has_unmarked = inherits || outcome.is_err();
+    fn capture_delta(exclusive: &mut ExclusiveTable<'_>, draft: Draft, first_dtype: Dtype) -> Self {
+        let journal = exclusive.journal();
+        let dtype = journal.latest_export.as_ref().map_or(first_dtype, |export| export.dtype);
+        let since = journal.latest_export.as_ref().map_or(0, |export| export.considered_epoch);
+        let mut removed = journal.withdrawn.to_vec();
+        drop(journal);
+        removed.sort_unstable();
+        removed.dedup();
+        Self { removed, ..Self::capture(exclusive, draft, Kind::Delta, dtype, since) }
     }
-    outcome
-}
 
-/// The records for serving, and the sum of their digests.
-fn encode(block: Block<'_>, is_float16: bool) -> Result<(Vec<u8>, u128)> {
-    let (mut bytes, mut halves) = (Vec::with_capacity(size_of_val(block.words)), Vec::new());
-    let mut sum = 0u128;
-    for record in block.records() {
-        let (Fields { key, show, click, slot, embed_w, .. }, start) =
-            (Fields::of(record), bytes.len());
-        bytes.extend_from_slice(bytemuck::cast_slice(&[key, show.to_bits(), click.to_bits()]));
-        bytes.extend_from_slice(bytemuck::cast_slice(&[slot, embed_w.to_bits()]));
-        for weights in block.format.parts[1..].iter().map(|part| &record[part.weights.clone()]) {
-            if !is_float16 {
-                bytes.extend_from_slice(bytemuck::cast_slice(weights));
-                continue;
-            }
-            halves.resize(weights.len(), f16::ZERO);
-            halves.convert_from_f32_slice(weights);
-            if halves.iter().any(|half| half.is_infinite()) {
-                let cause =
-                    format!("key {key} has a weight too large for float16; export as float32");
-                return Err(Error::Data(cause));
-            }
-            bytes.extend_from_slice(bytemuck::cast_slice(halves.reinterpret_cast()));
+    fn capture(
+        exclusive: &mut ExclusiveTable<'_>,
+        draft: Draft,
+        kind: Kind,
+        dtype: Dtype,
+        since: u32,
+    ) -> Self {
+        let table = exclusive.table();
+        let filter = RowFilter { kind, config: *table.config(), clock: exclusive.clock(), since };
+        let entry = TableEntry {
+            embedx_dim: table.layout().embedx_dim,
+            expand_embed_dim: table.layout().expand_dim,
+            optimizers: None,
+            keys: 0,
+            clock: exclusive.clock(),
+            exports: None,
+            groups: serving_record::row_groups(table, dtype),
+            layers: Vec::new(),
+        };
+        let journal = exclusive.journal();
+        Self {
+            draft,
+            filter,
+            dtype,
+            entry,
+            removed: Vec::new(),
+            previous_id: journal.latest_export.as_ref().map(|export| export.id.clone()),
+            lineage: journal.lineage,
+            oldest_kept: 0,
         }
-        sum = sum.wrapping_add(xxh3_128(&bytes[start..]));
     }
-    Ok((bytes, sum))
+
+    fn write(
+        self,
+        rows: LiveRows<'_>,
+        ranks: &Ranks,
+        extras: &Extras<'_>,
+        cancel: &Cancel,
+    ) -> Result<CommittedExport> {
+        let all = self.write_layer(rows, cancel)?.merge_across(ranks, &self.draft)?;
+        let id = self.id(&all, extras);
+        let mut written = all.written(&self.draft, extras);
+        let Self { draft, filter, dtype, entry, previous_id, oldest_kept, .. } = self;
+        let (id, written) = ranks.decide("the commit of an export", || {
+            let entry = TableEntry { keys: all.rows, layers: vec![all.layer], ..entry };
+            let parent = previous_id.filter(|_| filter.kind == Kind::Delta);
+            let manifest = build_manifest(&draft, filter.kind, id, parent, entry, extras)?;
+            cancel.check()?;
+            // Work that is repeated after a crash may find its export there already.
+            let same = draft.earlier().next().filter(|latest| latest.manifest.id == manifest.id);
+            let intact = same.filter(|latest| {
+                latest.manifest.files().all(|file| latest.verify(file, cancel).is_ok())
+            });
+            match intact {
+                Some(latest) => draft.sync().map(|()| written.number = latest.number)?,
+                None => draft.commit(&manifest, oldest_kept)?,
+            }
+            Ok((manifest.id, written))
+        })?;
+        Ok(CommittedExport { id, filter, dtype, written })
+    }
+
+    fn write_layer(&self, rows: LiveRows<'_>, cancel: &Cancel) -> Result<Contribution> {
+        let Self { draft, filter, dtype, removed, .. } = self;
+        let writer = LayerWriter::new(draft);
+        let digest = Mutex::new(0u128);
+        rows.scan(
+            filter.since,
+            cancel,
+            |header| filter.accepts(header),
+            |block| {
+                let (bytes, sum) = serving_record::encode(block, *dtype)?;
+                writer.append(block.format.group(), block.records().len(), &bytes)?;
+                let mut digest = lock(&digest);
+                *digest = digest.wrapping_add(sum);
+                Ok(())
+            },
+        )?;
+        let removals = removed.iter().map(|key| xxh3_128(&key.to_le_bytes()));
+        let digest = removals.fold(*lock(&digest), u128::wrapping_add);
+        Ok(Contribution { digest, ..writer.finish(filter.clock.epoch, removed)? })
+    }
+
+    /// The id follows from the history and the rows. So work that is repeated after a crash gives the
+    /// export that a server may already have, and any other work gives one that it will refuse.
+    fn id(&self, all: &Contribution, extras: &Extras<'_>) -> String {
+        let RowFilter { kind, clock, .. } = &self.filter;
+        let origin = self.previous_id.clone().unwrap_or_else(|| self.lineage.to_string());
+        let settings =
+            (origin, kind, self.dtype.float16_flag(), clock.date, &clock.decays, all.removed);
+        let mut hasher = Xxh3Default::new();
+        hasher.update(&serde_json::to_vec(&(settings, &extras.notes.metadata)).unwrap_or_default());
+        hasher.update(&all.digest.to_le_bytes());
+        hasher.update(extras.tensors);
+        format!("{:032x}", hasher.digest128())
+    }
+}
+
+impl CommittedExport {
+    /// Marks the rows as exported, and makes this the export that the next delta follows.
+    fn acknowledge(self, exclusive: &mut ExclusiveTable<'_>) -> Result<Written> {
+        let Self { id, filter, dtype, written } = self;
+        let marked = exclusive
+            .rewrite(filter.since, |header| filter.accepts(header) && header.mark_exported());
+        exclusive.end_epoch();
+        // The export stands even if its rows could not all be marked.
+        let mut journal = exclusive.journal();
+        let had_unmarked = journal.latest_export.as_ref().is_some_and(|export| export.has_unmarked);
+        journal.withdrawn = Arc::default();
+        journal.latest_export = Some(LatestExport {
+            id,
+            dtype,
+            considered_epoch: filter.clock.due_epoch.unwrap_or(filter.clock.epoch),
+            has_unmarked: marked.is_err() || (filter.kind == Kind::Delta && had_unmarked),
+        });
+        marked.map(|()| written)
+    }
 }

@@ -1,20 +1,20 @@
 //! Rows that were trained elsewhere, on their way into a table.
 
 use crate::error::{Error, Result, require};
-use crate::optimizer::{Head, Optimizer};
+use crate::optimizer::Optimizer;
 use crate::runtime::Cancel;
 use crate::storage::Clock;
-use crate::table::{Block, Fields, RecordFormat, Table, Whole};
+use crate::table::{Head, RecordBlock, RecordFormat, RecordHeader, RecordSink, Table};
 
-const MOST_COUNT: f64 = 1e18;
-const MOST_SLOT: f64 = i32::MAX as f64;
+const MAX_COUNT: f64 = 1e18;
+const MAX_SLOT: f64 = i32::MAX as f64;
 /// Half of what a row can count, so that an imported key has as long again to go.
-const MOST_UNSEEN_DAYS: f64 = 32_767.0;
+const MAX_UNSEEN_DAYS: f64 = 32_767.0;
 const BLOCK_WORDS: usize = 1 << 20;
 
-/// A foreign row, before it has been checked.
+/// A row from elsewhere, before it has been checked.
 #[derive(Default)]
-pub(super) struct Foreign<'a> {
+pub(super) struct ImportedRow<'a> {
     pub key: u64,
     pub slot: f64,
     pub unseen_days: f64,
@@ -37,17 +37,22 @@ pub(super) struct Importer<'a> {
 }
 
 impl<'a> Importer<'a> {
-    pub fn new(whole: &Whole<'a>) -> Self {
-        let (formats, optimizers) = (whole.table.formats(), whole.table.config().optimizers());
-        Self { formats, optimizers, clock: whole.clock(), pending: Default::default() }
+    /// `clock` is the table's, whose exclusive lock the caller has.
+    pub fn new(table: &'a Table, clock: Clock) -> Self {
+        Self {
+            formats: table.formats(),
+            optimizers: table.config().optimizers(),
+            clock,
+            pending: Default::default(),
+        }
     }
 
     /// The slices must have the table's widths. An error says what is wrong with the row.
-    pub fn add(&mut self, row: &Foreign<'_>) -> Result<(), String> {
+    pub fn add(&mut self, row: &ImportedRow<'_>) -> Result<(), String> {
         for (name, value, most) in [
-            ("show", row.show, MOST_COUNT),
-            ("click", row.click, MOST_COUNT),
-            ("slot", row.slot, MOST_SLOT),
+            ("show", row.show, MAX_COUNT),
+            ("click", row.click, MAX_COUNT),
+            ("slot", row.slot, MAX_SLOT),
             ("unseen_days", row.unseen_days, f64::MAX),
         ] {
             if !(0.0..=most).contains(&value) {
@@ -63,7 +68,7 @@ impl<'a> Importer<'a> {
                 return Err(format!("{name} has {value}, which is not a finite float32"));
             }
         }
-        let fields = Fields {
+        let header = RecordHeader {
             key: row.key,
             show: row.show,
             click: row.click,
@@ -71,14 +76,15 @@ impl<'a> Importer<'a> {
             delta_score,
             changed: self.clock.epoch,
             decays: self.clock.decays.len() as u32,
-            day: self.clock.day.wrapping_sub(row.unseen_days.min(MOST_UNSEEN_DAYS) as u16),
+            day: self.clock.day.wrapping_sub(row.unseen_days.min(MAX_UNSEEN_DAYS) as u16),
             // It may replace a row that is being served.
             flags: Head::EXPORT_FLAGS,
             embed_w: 0.0,
         };
         let group = usize::from(row.has_vector).min(self.formats.len() - 1);
-        let (format, start) = (&self.formats[group], self.pending[group].len());
-        let record = format.append_blank(fields, &mut self.pending[group]);
+        let format = &self.formats[group];
+        let start = self.pending[group].len();
+        let record = format.append_zeroed(header, &mut self.pending[group]);
         for (number, part) in
             format.parts.iter().enumerate().filter(|(_, part)| !part.weights.is_empty())
         {
@@ -91,8 +97,8 @@ impl<'a> Importer<'a> {
             }
             if !self.optimizers[number].accepts(weights.len(), state) {
                 self.pending[group].truncate(start);
-                let (name, rule) =
-                    (RecordFormat::PART_NAMES[number][1], self.optimizers[number].name());
+                let name = RecordFormat::PART_NAMES[number][1];
+                let rule = self.optimizers[number].name();
                 return Err(format!("{name} has values that {rule} cannot have made"));
             }
         }
@@ -103,10 +109,12 @@ impl<'a> Importer<'a> {
         self.pending.iter().any(|words| words.len() >= BLOCK_WORDS)
     }
 
-    /// Gives the records to the table or, in a trial, drops them.
-    pub fn flush(&mut self, whole: Option<&Whole<'_>>) -> Result<()> {
+    /// Gives the records to the table or, in a dry run, drops them.
+    pub fn flush(&mut self, sink: Option<&RecordSink<'_, '_>>) -> Result<()> {
         for (format, words) in self.formats.iter().zip(&mut self.pending) {
-            whole.map_or(Ok(()), |whole| whole.put(Block { format, words }))?;
+            if let Some(sink) = sink {
+                sink.put(RecordBlock { format, words })?;
+            }
             words.clear();
         }
         Ok(())
@@ -127,7 +135,8 @@ pub struct Columns<'a> {
 
 /// Adds the rows, or replaces those of the same keys. Every one is checked before the first is stored.
 pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> Result<()> {
-    let (len, parts) = (columns.keys.len(), &table.widest_format().parts);
+    let len = columns.keys.len();
+    let parts = &table.widest_format().parts;
     let lens = columns.scalars.iter().flatten().map(|column| column.len());
     require!(
         lens.chain([columns.has_vector.len()]).all(|other| other == len),
@@ -137,7 +146,8 @@ pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> 
         let pairs =
             [(columns.weights[number], &part.weights), (columns.states[number], &part.state)];
         for (name, (column, span)) in RecordFormat::PART_NAMES[number].into_iter().zip(pairs) {
-            let (values, width) = (column.map_or(len * span.len(), <[_]>::len), span.len());
+            let values = column.map_or(len * span.len(), <[_]>::len);
+            let width = span.len();
             require!(
                 values == len * width,
                 "the column {name} has {} values a row, and this table needs {width}",
@@ -145,11 +155,13 @@ pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> 
             );
         }
     }
-    let whole = table.whole(cancel)?;
-    whole.check_nothing_is_fed()?;
-    whole.check_index_fits(len as u64)?;
-    for (target, cancel) in [(None, cancel), (Some(&whole), &Cancel::default())] {
-        let mut importer = Importer::new(&whole);
+    let mut exclusive = table.lock_exclusive(cancel)?;
+    exclusive.check_no_pass_is_loaded()?;
+    exclusive.check_index_fits(len as u64)?;
+    let clock = exclusive.clock();
+    let sink = RecordSink::new(&mut exclusive);
+    for (sink, cancel) in [(None, cancel), (Some(&sink), &Cancel::default())] {
+        let mut importer = Importer::new(table, clock.clone());
         for (at, &key) in columns.keys.iter().enumerate() {
             let [slot, unseen_days, delta_score, show, click] =
                 columns.scalars.map(|column| column.map_or(0.0, |column| column[at]));
@@ -159,7 +171,7 @@ pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> 
                 })
             });
             let has_vector = columns.has_vector[at];
-            let row = Foreign {
+            let row = ImportedRow {
                 key,
                 slot,
                 unseen_days,
@@ -175,10 +187,10 @@ pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> 
             })?;
             if importer.is_full() {
                 cancel.check()?;
-                importer.flush(target)?;
+                importer.flush(sink)?;
             }
         }
-        importer.flush(target)?;
+        importer.flush(sink)?;
     }
     Ok(())
 }

@@ -1,25 +1,34 @@
 //! A table's ways to and from files: checkpoints, serving exports, and other systems' formats.
+//!
+//! A checkpoint or an export is saved in three steps:
+//!
+//! 1. **Capture**, with the table alone, decides what is written. Its result borrows nothing.
+//! 2. **Write** does the I/O and commits. It sees the table only through [`LiveRows`].
+//! 3. **Acknowledge**, with the table alone again, tells the rows and the journal that they are saved.
+//!
+//! A capture does not copy the rows, so the exclusive lock is kept across all three.
 
 mod checkpoint;
 mod export;
 mod import;
+mod layer;
 mod paddle;
-mod parts;
+mod ranks;
+mod restore;
 mod serving;
+mod serving_record;
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-
-pub use checkpoint::{load, save};
+pub use checkpoint::save;
 pub use export::{BaseOptions, save_base, save_delta};
 pub use import::{Columns, import_columns};
 pub use paddle::{Accessor, PaddleFormat, export_paddle, import_paddle};
-use parts::Part;
+pub use restore::load;
 pub use serving::ServingTable;
 
 use crate::error::Result;
-use crate::runtime::{Cancel, lock};
-use crate::storage::{Commit, Draft, FileEntry, Kind, Layer, Manifest, Notes, Series, TableEntry};
+use crate::runtime::Cancel;
+use crate::storage::{Commit, Draft, Kind, Manifest, Notes, TableEntry};
+use crate::table::{ExclusiveTable, RecordBlock, RecordHeader};
 
 /// The name of the one table that a model has.
 const TABLE: &str = "default";
@@ -41,63 +50,30 @@ pub struct Written {
     pub bytes: u64,
 }
 
-/// Takes the records of a layer from any number of threads.
-struct LayerWriter<'a> {
-    draft: &'a Draft,
-    groups: Mutex<(BTreeMap<&'static str, Series<'a>>, u64)>,
-}
+/// All that the write step borrows of the table: its rows, to read. They must be as they were at
+/// the capture.
+#[derive(Clone, Copy)]
+struct LiveRows<'a>(&'a ExclusiveTable<'a>);
 
-impl<'a> LayerWriter<'a> {
-    fn new(draft: &'a Draft) -> Self {
-        Self { draft, groups: Mutex::default() }
-    }
-
-    fn append(&self, group: &'static str, records: usize, bytes: &[u8]) -> Result<()> {
-        if records == 0 {
-            return Ok(());
-        }
-        let (groups, count) = &mut *lock(&self.groups);
-        *count += records as u64;
-        groups.entry(group).or_insert_with(|| self.draft.series("rows")).append(bytes)
-    }
-
-    fn finish(self, epoch: u32, removed: &[u64]) -> Result<Part> {
-        let (groups, count) = std::mem::take(&mut *lock(&self.groups));
-        let rows = groups.into_iter().map(|(group, series)| Ok((group.into(), series.finish()?)));
-        let rows = rows.collect::<Result<_>>()?;
-        let layer = Layer { epoch, rows, removed: write_keys(self.draft, removed)? };
-        Ok(Part::new(layer, count, removed.len() as u64))
+impl LiveRows<'_> {
+    /// See [`ExclusiveTable::scan`].
+    fn scan(
+        self,
+        since: u32,
+        cancel: &Cancel,
+        is_wanted: impl Fn(&RecordHeader) -> bool + Sync,
+        take: impl Fn(RecordBlock<'_>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.0.scan(since, cancel, is_wanted, take)
     }
 }
 
-fn write_keys(draft: &Draft, keys: &[u64]) -> Result<Vec<FileEntry>> {
-    let mut series = draft.series("keys");
-    keys.chunks(1 << 20).try_for_each(|keys| series.append(bytemuck::cast_slice(keys)))?;
-    series.finish()
-}
-
-fn read_keys<'a>(
-    commit: &Commit,
-    files: impl IntoIterator<Item = &'a FileEntry>,
-    cancel: &Cancel,
-) -> Result<Vec<u64>> {
-    let mut keys = Vec::new();
-    for file in files {
-        commit.stream(file, size_of::<u64>(), cancel, |bytes| append_keys(&mut keys, bytes))?;
-    }
-    Ok(keys)
-}
-
-fn append_keys(keys: &mut Vec<u64>, bytes: &[u8]) -> Result<()> {
-    keys.try_reserve(bytes.len() / size_of::<u64>())?;
-    keys.extend_from_slice(bytemuck::cast_slice(bytes));
-    Ok(())
-}
-
-/// Writes the tensors, and describes the commit.
-fn describe(
+/// Writes the tensors, and returns the manifest that describes the commit.
+fn build_manifest(
     draft: &Draft,
-    (kind, id, parent): (Kind, String, Option<String>),
+    kind: Kind,
+    id: String,
+    parent: Option<String>,
     table: TableEntry,
     extras: &Extras<'_>,
 ) -> Result<Manifest> {

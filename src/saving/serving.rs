@@ -3,21 +3,19 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use half::f16;
-
-use super::export::{SCALAR_BYTES, groups};
-use super::{read_keys, table_of};
+use super::layer::read_keys;
+use super::{serving_record, table_of};
 use crate::error::Result;
 use crate::optimizer::{Optimizer, Rule};
 use crate::runtime::{Cancel, lock};
 use crate::simd::Simd;
 use crate::storage::{Commit, Folder, Kind};
-use crate::table::{Block, Config, Fields, Patch, RecordFormat, Share, Table};
+use crate::table::{Config, Dtype, KeyPartition, Patch, RecordBlock, Table};
 
 pub struct ServingTable {
     table: Arc<Table>,
-    share: Share,
-    /// Held for the whole of an `apply`, which pulls wait for only at its very end.
+    partition: KeyPartition,
+    /// Locked throughout an `apply`, which pulls wait for only at its very end.
     applied: Mutex<HashSet<String>>,
     version: Mutex<Version>,
 }
@@ -41,7 +39,7 @@ impl ServingTable {
     /// Opens the folder's latest base, and the deltas that follow it there.
     pub fn open(
         folder: &Arc<dyn Folder>,
-        share: Share,
+        partition: KeyPartition,
         threads: usize,
         simd: Simd,
         cancel: &Cancel,
@@ -63,15 +61,19 @@ impl ServingTable {
         };
         config.layout().map_err(|error| base.refuse(error))?;
         let table = Table::new(config, threads, simd)?;
-        let whole = table.whole(cancel)?;
-        entry.clock.decays.iter().for_each(|&rate| whole.decay(rate));
-        read_rows(&table, &base, share, cancel, |block| whole.put(block))?;
-        drop(whole);
+        let mut exclusive = table.lock_exclusive(cancel)?;
+        entry.clock.decays.iter().for_each(|&rate| exclusive.decay(rate));
+        read_rows(&table, &base, partition, cancel, |block| exclusive.put(block))?;
+        drop(exclusive);
         let tensors = Arc::new(base.tensors(cancel)?.unwrap_or_default());
         let applied = Mutex::new([base.manifest.id.clone()].into());
-        let serving =
-            Self { table, share, applied, version: Mutex::new(Version { commit: base, tensors }) };
-        serving.take(&mut lock(&serving.applied), chain, cancel)?;
+        let serving = Self {
+            table,
+            partition,
+            applied,
+            version: Mutex::new(Version { commit: base, tensors }),
+        };
+        serving.apply_deltas(&mut lock(&serving.applied), chain, cancel)?;
         Ok(serving)
     }
 
@@ -88,10 +90,11 @@ impl ServingTable {
         lock(&self.version).clone()
     }
 
-    /// Takes the folder's deltas, all at once. Returns false if it has had them already. After an
+    /// Applies the folder's deltas, all at once. Returns false if it has had them already. After an
     /// error nothing has changed.
     pub fn apply(&self, folder: &Arc<dyn Folder>, cancel: &Cancel) -> Result<bool> {
-        let (mut applied, current) = (lock(&self.applied), self.version().commit.manifest.id);
+        let mut applied = lock(&self.applied);
+        let current = self.version().commit.manifest.id;
         let chain = chain(folder, |commit| {
             applied.contains(&commit.manifest.id)
                 || commit.manifest.parent.as_ref() == Some(&current)
@@ -114,20 +117,22 @@ impl ServingTable {
                  missing, or this one is of another base or an abandoned history"
             )));
         }
-        self.take(&mut applied, chain, cancel).map(|()| true)
+        self.apply_deltas(&mut applied, chain, cancel).map(|()| true)
     }
 
-    fn take(
+    fn apply_deltas(
         &self,
         applied: &mut HashSet<String>,
         deltas: Vec<Commit>,
         cancel: &Cancel,
     ) -> Result<()> {
-        let (table, mut version, mut all) = (&*self.table, self.version(), Vec::new());
+        let table = &*self.table;
+        let mut version = self.version();
+        let mut all = Vec::new();
         for delta in &deltas {
             let entry = table_of(delta)?;
             let mut records = vec![Vec::new(); table.formats().len()];
-            read_rows(table, delta, self.share, cancel, |block| {
+            read_rows(table, delta, self.partition, cancel, |block| {
                 let records = &mut records[usize::from(block.format.has_vector)];
                 records.try_reserve(block.words.len())?;
                 records.extend_from_slice(block.words);
@@ -146,12 +151,12 @@ impl ServingTable {
             patch.remove(removed)?;
             patch.decay(decays);
             for (format, words) in table.formats().iter().zip(records) {
-                patch.put(Block { format, words })?;
+                patch.put(RecordBlock { format, words })?;
             }
         }
         applied.try_reserve(deltas.len())?;
-        let whole = table.whole(cancel)?;
-        whole.apply(&patch)?;
+        let mut exclusive = table.lock_exclusive(cancel)?;
+        exclusive.apply(&patch)?;
         applied.extend(deltas.into_iter().map(|delta| delta.manifest.id));
         *lock(&self.version) = version;
         Ok(())
@@ -184,52 +189,32 @@ fn chain(folder: &Arc<dyn Folder>, is_first: impl Fn(&Commit) -> bool) -> Result
 fn read_rows(
     table: &Table,
     commit: &Commit,
-    share: Share,
+    partition: KeyPartition,
     cancel: &Cancel,
-    mut take: impl FnMut(Block<'_>) -> Result<()>,
+    mut take: impl FnMut(RecordBlock<'_>) -> Result<()>,
 ) -> Result<()> {
     let entry = table_of(commit)?;
-    let is_float16 = [false, true].into_iter().find(|&half| entry.groups == groups(table, half));
-    let is_float16 =
-        is_float16.ok_or_else(|| commit.refuse("its columns are not those of the base"))?;
-    let (decays, mut words) = (entry.clock.decays.len() as u32, Vec::new());
+    let is_stored = |&dtype: &Dtype| entry.groups == serving_record::row_groups(table, dtype);
+    let dtype = Dtype::ALL.into_iter().find(is_stored);
+    let dtype = dtype.ok_or_else(|| commit.refuse("its columns are not those of the base"))?;
+    let decays = entry.clock.decays.len() as u32;
+    let mut words = Vec::new();
     for (layer, format) in
         entry.layers.iter().flat_map(|layer| table.formats().iter().map(move |f| (layer, f)))
     {
-        let width = if format.has_vector { table.layout().width() } else { 0 };
-        let size = SCALAR_BYTES + width * if is_float16 { 2 } else { 4 };
+        let size = serving_record::bytes(format, dtype);
         for file in layer.rows.get(format.group()).into_iter().flatten() {
             commit.stream(file, size, cancel, |bytes| {
                 words.clear();
                 words.try_reserve(bytes.len() / size * format.words)?;
-                let is_own = |stored: &&[u8]| share.has(bytemuck::pod_read_unaligned(&stored[..8]));
+                let is_own =
+                    |stored: &&[u8]| partition.owns(bytemuck::pod_read_unaligned(&stored[..8]));
                 for stored in bytes.chunks_exact(size).filter(is_own) {
-                    decode(stored, (format, decays, is_float16), &mut words);
+                    serving_record::decode(stored, dtype, format, decays, &mut words);
                 }
-                take(Block { format, words: &words })
+                take(RecordBlock { format, words: &words })
             })?;
         }
     }
     Ok(())
-}
-
-fn decode(
-    stored: &[u8],
-    (format, decays, is_float16): (&RecordFormat, u32, bool),
-    words: &mut Vec<f32>,
-) {
-    let (scalars, vector) = stored.split_at(SCALAR_BYTES);
-    let [key, show, click, rest]: [u64; 4] = bytemuck::pod_read_unaligned(scalars);
-    let [show, click] = [show, click].map(f64::from_bits);
-    let (slot, embed_w) = (rest as u32, f32::from_bits((rest >> 32) as u32));
-    let fields =
-        Fields { key, show, click, slot, embed_w, decays, changed: 1, ..Fields::default() };
-    // With no state between them, the weights are the rest of the record.
-    let weights = &mut format.append_blank(fields, words)[format.parts[0].state.end..];
-    if is_float16 {
-        let halves = vector.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes));
-        weights.iter_mut().zip(halves).for_each(|(weight, half)| *weight = half.to_f32());
-    } else {
-        bytemuck::cast_slice_mut(weights).copy_from_slice(vector);
-    }
 }

@@ -19,7 +19,7 @@ impl Word {
         (self.0 | self.0.wrapping_add(0x0606_0606_0606_0606)) & 0xf0f0_f0f0_f0f0_f0f0
     }
 
-    /// The value of all eight digits: neighbours merge into pairs, fours, then the whole.
+    /// The value of all eight digits: neighbours merge into pairs, fours, then all eight.
     #[inline(always)]
     fn value(self) -> u64 {
         let pairs = (self.0.wrapping_mul(1 + (10 << 8)) >> 8) & 0x00ff_00ff_00ff_00ff;
@@ -50,7 +50,9 @@ pub fn leading_digits(text: &[u8]) -> Option<(u64, usize)> {
     if let Some(head) = super::x86_digits::sixteen_digits(text.first_chunk()?) {
         return finish(head, Word::new(third));
     }
-    let (first, second, third) = (Word::new(first), Word::new(second), Word::new(third));
+    let first = Word::new(first);
+    let second = Word::new(second);
+    let third = Word::new(third);
     if first.non_digits() != 0 {
         return Some(first.leading());
     }

@@ -1,4 +1,4 @@
-//! Asks for memory before it is needed. No address here has to be valid.
+//! Prefetches memory before it is needed. No address here has to be valid.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -7,7 +7,7 @@ pub const CACHE_LINE: usize = 64;
 
 /// Scattered memory is prefetched this many items at a time, in a loop that does nothing else.
 ///
-/// A prefetch that misses the TLB holds its place in the processor's window until the page walk
+/// A prefetch that misses the TLB keeps its place in the processor's window until the page walk
 /// is done. Spread through a long loop body, only two or three such walks would overlap.
 pub const BURST: usize = 32;
 
@@ -53,7 +53,7 @@ pub fn prefetch_for<T>(intent: Intent, address: *const T) {
     }
 }
 
-/// Asks for every cache line that `bytes` bytes touch, from an address that is a multiple of four.
+/// Prefetches every cache line that `bytes` bytes touch, from an address that is a multiple of four.
 /// It stops after eight or nine: the processor's own prefetcher takes over on a longer run.
 #[inline(always)]
 pub fn prefetch_span<T>(intent: Intent, address: *const T, bytes: usize) {

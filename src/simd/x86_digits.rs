@@ -4,10 +4,10 @@
 use std::arch::x86_64::*;
 
 /// The digits of the largest `u64`.
-const MOST_DIGITS: usize = 20;
+const MAX_DIGITS: usize = 20;
 /// Every power of ten that is exact in an `f32`.
 const POWERS_OF_TEN: [f32; 11] = [1.0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10];
-const MOST_WHOLE_DIGITS: usize = 8;
+const MAX_WHOLE_DIGITS: usize = 8;
 
 /// A shuffle that moves the digits on both sides of a point to the end, with zeros before them.
 const fn aligning(whole: usize, fraction: usize) -> [u8; 16] {
@@ -20,9 +20,9 @@ const fn aligning(whole: usize, fraction: usize) -> [u8; 16] {
 }
 
 /// By length: for the digits before the last sixteen, and for those.
-static INTEGER_SHUFFLES: [[[u8; 16]; 2]; MOST_DIGITS + 1] = {
-    let (mut table, mut len) = ([[[0; 16]; 2]; MOST_DIGITS + 1], 0);
-    while len <= MOST_DIGITS {
+static INTEGER_SHUFFLES: [[[u8; 16]; 2]; MAX_DIGITS + 1] = {
+    let (mut table, mut len) = ([[[0; 16]; 2]; MAX_DIGITS + 1], 0);
+    while len <= MAX_DIGITS {
         let head = len.saturating_sub(16);
         table[len] = [aligning(head, 0), aligning(len - head, 0)];
         len += 1;
@@ -31,10 +31,11 @@ static INTEGER_SHUFFLES: [[[u8; 16]; 2]; MOST_DIGITS + 1] = {
 };
 
 /// By the digits after the point, and before it.
-static FLOAT_SHUFFLES: [[[u8; 16]; MOST_WHOLE_DIGITS]; POWERS_OF_TEN.len()] = {
-    let (mut table, mut entry) = ([[[0; 16]; MOST_WHOLE_DIGITS]; POWERS_OF_TEN.len()], 0);
-    while entry < MOST_WHOLE_DIGITS * POWERS_OF_TEN.len() {
-        let (fraction, whole) = (entry / MOST_WHOLE_DIGITS, entry % MOST_WHOLE_DIGITS);
+static FLOAT_SHUFFLES: [[[u8; 16]; MAX_WHOLE_DIGITS]; POWERS_OF_TEN.len()] = {
+    let (mut table, mut entry) = ([[[0; 16]; MAX_WHOLE_DIGITS]; POWERS_OF_TEN.len()], 0);
+    while entry < MAX_WHOLE_DIGITS * POWERS_OF_TEN.len() {
+        let fraction = entry / MAX_WHOLE_DIGITS;
+        let whole = entry % MAX_WHOLE_DIGITS;
         table[fraction][whole] = aligning(whole + 1, fraction);
         entry += 1;
     }
@@ -114,7 +115,8 @@ pub unsafe fn leading_float(text: &[u8; 32]) -> Option<(f32, usize)> {
         let others = _mm_movemask_epi8(_mm_adds_epu8(digits, _mm_set1_epi8(127 - 9))) as u32;
         let points = _mm_movemask_epi8(_mm_cmpeq_epi8(loaded, _mm_set1_epi8(b'.' as i8))) as u32;
         let point = others & others.wrapping_neg() & points;
-        let (whole, end) = (others.trailing_zeros(), (others ^ point).trailing_zeros());
+        let whole = others.trailing_zeros();
+        let end = (others ^ point).trailing_zeros();
         if end + (sign as u32) < len {
             return None;
         }

@@ -36,7 +36,8 @@ fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn read_manifest(folder: &dyn Folder, number: u64) -> Result<Vec<u8>> {
-    let (name, mut bytes) = (manifest_name(number), Vec::new());
+    let name = manifest_name(number);
+    let mut bytes = Vec::new();
     let file = folder.open(&name).map(|file| file.take(MAX_MANIFEST_BYTES as u64));
     file.and_then(|mut file| file.read_to_end(&mut bytes))
         .map_err(unreadable(&folder.path().join(name)))?;
@@ -124,11 +125,14 @@ impl Commit {
             return Err(damaged(&path, format!("it is not made of {record_bytes}-byte records")));
         }
         let mut source = self.folder.open(&file.name).map_err(unreadable(&path))?;
-        let (len, piece) = (file.bytes as usize, PIECE_BYTES / record_bytes * record_bytes);
-        let (mut hasher, failed) = (Xxh3Default::new(), &path);
+        let len = file.bytes as usize;
+        let piece = PIECE_BYTES / record_bytes * record_bytes;
+        let mut hasher = Xxh3Default::new();
+        let failed = &path;
         thread::scope(|scope| {
             // Two buffers go back and forth, so that the next piece is read while one is used.
-            let ((to_fill, empty), (filled, full)) = (mpsc::channel(), mpsc::channel());
+            let (to_fill, empty) = mpsc::channel();
+            let (filled, full) = mpsc::channel();
             for _ in 0..2 {
                 let _ = to_fill.send(Buffer::<u8>::default());
             }
@@ -159,7 +163,8 @@ impl Commit {
         let path = self.folder.path().join(&file.name);
         let size = self.folder.size(&file.name).map_err(unreadable(&path))?;
         if size != file.bytes {
-            let (manifest, bytes) = (manifest_name(self.number), file.bytes);
+            let manifest = manifest_name(self.number);
+            let bytes = file.bytes;
             return Err(damaged(
                 &path,
                 format!("it has {size} bytes, and {manifest} says {bytes}"),

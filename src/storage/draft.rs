@@ -11,7 +11,7 @@ use crate::distributed::Ranks;
 use crate::error::{Error, Result, require};
 use crate::runtime::lock;
 
-/// A commit in the making. If it is dropped, its files go with it.
+/// A commit that is being written. If it is dropped, its files are deleted.
 ///
 /// Of several writers' drafts of one commit, at most one becomes it, and the others fail.
 pub struct Draft {
@@ -20,7 +20,7 @@ pub struct Draft {
     /// Keeps its names apart from those of any other attempt.
     token: u64,
     next_part: AtomicUsize,
-    /// The files that go if it is dropped.
+    /// The files to delete if it is dropped.
     created: Mutex<Vec<String>>,
     /// The folder's commits, oldest first; `None` for one whose manifest cannot be read.
     pub(super) earlier: Vec<(u64, Option<Commit>)>,
@@ -71,7 +71,7 @@ impl Draft {
     }
 
     /// Makes its files durable, and gives them up: from now on they may be part of a commit.
-    pub fn hand_over(&self) -> Result<()> {
+    pub fn release_files(&self) -> Result<()> {
         self.sync().map(|()| self.keep_files())
     }
 

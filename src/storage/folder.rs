@@ -97,7 +97,7 @@ impl LocalFolder {
         Ok(Self { path: path.to_owned(), lock: None, latest_commit: None })
     }
 
-    /// Creates the folder if need be, and shuts out other writers until this is dropped.
+    /// Creates the folder if need be, and locks out other writers until this is dropped.
     pub fn for_writing(path: &Path) -> Result<Self> {
         let lock = create_folder(path).and_then(|()| FolderLock::acquire(path));
         let lock = lock.map_err(Error::unwritable(path))?;

@@ -29,7 +29,8 @@ pub(super) fn data_name(number: u64, token: u64, part: usize, extension: &str) -
 pub(super) fn data_number(name: &str) -> Option<u64> {
     let (stem, extension) = name.split_once('.')?;
     let [number, token, part] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
-    let (number, token) = (number.parse().ok()?, u64::from_str_radix(token, 16).ok()?);
+    let number = number.parse().ok()?;
+    let token = u64::from_str_radix(token, 16).ok()?;
     let is_known = ["rows", "keys", "safetensors", STAGED].contains(&extension);
     (is_known && name == data_name(number, token, part.parse().ok()?, extension)).then_some(number)
 }
@@ -61,7 +62,7 @@ impl Listing {
         let listing = Self { commits, data: data.collect() };
         match folder.latest_commit() {
             Some(known) if *lock(&known.0).get_or_insert(listing.latest()) < listing.latest() => {
-                Err(overtaken(folder, listing.latest()))
+                Err(concurrent_writer(folder, listing.latest()))
             }
             _ => Ok(listing),
         }
@@ -79,7 +80,7 @@ impl Listing {
     }
 }
 
-pub(super) fn overtaken(folder: &dyn Folder, number: u64) -> Error {
+pub(super) fn concurrent_writer(folder: &dyn Folder, number: u64) -> Error {
     let cause = format!(
         "another process is writing to this folder, and has made commit {number}; give each \
          writer a folder of its own"

@@ -49,7 +49,7 @@ pub struct FolderLock {
 }
 
 impl FolderLock {
-    /// `None` if another has it. On a file system without locks, it shuts out nobody.
+    /// `None` if another has it. On a file system without locks, it excludes nobody.
     pub fn acquire(folder: &Path) -> io::Result<Option<Self>> {
         static REGISTERED: Once = Once::new();
         REGISTERED.call_once(|| {
@@ -73,7 +73,8 @@ impl FolderLock {
             // A full disk is among the causes, and the writer may be about to make room.
             Err(TryLockError::Error(_)) => None,
         };
-        let (key, path) = (directory.as_raw_fd(), file.is_some().then_some(path));
+        let key = directory.as_raw_fd();
+        let path = file.is_some().then_some(path);
         handles.insert(key, file.into_iter().chain([directory]).collect());
         Ok(Some(Self { key, file: path, is_certain, owner: Process::current() }))
     }

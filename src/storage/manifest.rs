@@ -1,4 +1,4 @@
-//! What a commit says of itself. The field names here are the stored format.
+//! The manifest, which describes one commit. The field names here are the stored format.
 
 use std::collections::BTreeMap;
 
@@ -80,6 +80,7 @@ pub struct Clock {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Exports {
     pub latest: String,
+    /// The dtype of the latest export's vectors.
     pub is_float16: bool,
     /// Some exported rows may lack the flag that says so.
     pub has_unmarked: bool,

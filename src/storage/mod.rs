@@ -1,5 +1,5 @@
 //! Files: atomic commits of checksummed files under numbered manifests, and the SSD tier's scratch
-//! space. It knows nothing of tables. `docs/format.md` has the stored format.
+//! space. It knows nothing of tables. `docs/reference/stored-format.md` has the format.
 
 #[cfg(target_endian = "big")]
 compile_error!("stored records are little-endian, and are read and written as they lie in memory");

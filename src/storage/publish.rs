@@ -11,7 +11,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use super::commit::read_manifest;
-use super::listing::{Listing, STAGED, data_number, manifest_name, overtaken};
+use super::listing::{Listing, STAGED, concurrent_writer, data_number, manifest_name};
 use super::{Draft, Manifest, random_token};
 use crate::error::Result;
 
@@ -25,14 +25,14 @@ const LATE_COPY: Duration = Duration::from_secs(1);
 
 impl Draft {
     pub(super) fn publish(&self, manifest: &Manifest, text: &[u8]) -> Result<()> {
-        let mut has_met_others = false;
+        let mut has_seen_other_writers = false;
         for attempt in 0..ATTEMPTS {
             let staged = self.write(STAGED, text)?.map(|file| file.name).unwrap_or_default();
             self.sync()?;
-            let removed = self.shut_out_others(manifest, &staged)?;
-            has_met_others |= removed != Some(0);
+            let removed = self.remove_other_staged(manifest, &staged)?;
+            has_seen_other_writers |= removed != Some(0);
             if removed.is_some() && self.rename(manifest, text, &staged)? {
-                if has_met_others && !self.folder.is_exclusive() {
+                if has_seen_other_writers && !self.folder.is_exclusive() {
                     sleep(LATE_COPY);
                 }
                 return Ok(());
@@ -42,8 +42,8 @@ impl Draft {
         Err(self.refuse("another process is writing to this folder, and keeps undoing this commit"))
     }
 
-    /// How many staged manifests it has removed; `None` if it has been shut out itself.
-    fn shut_out_others(&self, manifest: &Manifest, staged: &str) -> Result<Option<usize>> {
+    /// How many staged manifests it has removed; `None` if another writer has removed this one.
+    fn remove_other_staged(&self, manifest: &Manifest, staged: &str) -> Result<Option<usize>> {
         let listing = self.check_folder(manifest)?;
         if !listing.data.contains_key(staged) {
             return Ok(None);
@@ -71,7 +71,11 @@ impl Draft {
         let listing = Listing::of(&*self.folder)?;
         if listing.latest() >= self.number {
             let is_own = read_manifest(&*self.folder, self.number)? == text;
-            return if is_own { Ok(true) } else { Err(overtaken(&*self.folder, self.number)) };
+            return if is_own {
+                Ok(true)
+            } else {
+                Err(concurrent_writer(&*self.folder, self.number))
+            };
         }
         if listing.data.contains_key(staged) {
             return Err(self.failed(&name)(cause));
@@ -79,11 +83,11 @@ impl Draft {
         self.check_files(manifest, &listing).map(|()| false)
     }
 
-    /// Lists it, and checks that the commit is still the next and would be whole.
+    /// Lists it, and checks that the commit is still the next and would be complete.
     fn check_folder(&self, manifest: &Manifest) -> Result<Listing> {
         let listing = Listing::of(&*self.folder)?;
         if listing.latest() >= self.number {
-            return Err(overtaken(&*self.folder, listing.latest()));
+            return Err(concurrent_writer(&*self.folder, listing.latest()));
         }
         self.check_files(manifest, &listing).map(|()| listing)
     }
@@ -91,9 +95,9 @@ impl Draft {
     /// A file of an earlier commit is safe only while a manifest that names it is there: whoever
     /// removes that manifest later will see the staged one, and leave the files.
     fn check_files(&self, manifest: &Manifest, listing: &Listing) -> Result<()> {
-        let standing = self.earlier().filter(|commit| listing.commits.contains(&commit.number));
+        let listed = self.earlier().filter(|commit| listing.commits.contains(&commit.number));
         let inherited: HashSet<_> =
-            standing.flat_map(|commit| commit.manifest.files()).map(|file| &file.name).collect();
+            listed.flat_map(|commit| commit.manifest.files()).map(|file| &file.name).collect();
         let is_safe = |name: &String| {
             listing.data.contains_key(name)
                 && (data_number(name) == Some(self.number) || inherited.contains(name))

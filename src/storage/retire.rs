@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::io;
 
 use super::commit::read_manifest;
-use super::listing::{Listing, manifest_name, overtaken};
+use super::listing::{Listing, concurrent_writer, manifest_name};
 use super::{Commit, Draft, Manifest};
 use crate::error::Result;
 
@@ -32,7 +32,7 @@ impl Draft {
             // An object store's rename is a copy, which can end after its source was removed.
             match read_manifest(&*self.folder, self.number) {
                 Ok(found) if found == text => {}
-                Ok(_) => return Err(overtaken(&*self.folder, self.number)),
+                Ok(_) => return Err(concurrent_writer(&*self.folder, self.number)),
                 Err(_) => return Ok(()),
             }
             // Another writer may be at work, and building on a commit that was just retired.

@@ -1,8 +1,8 @@
 //! A table's settings.
 
-use super::Ageing;
+use super::{Ageing, Layout, MAX_WIDTH};
 use crate::error::{Result, require};
-use crate::optimizer::{Layout, MAX_WIDTH, Optimizer};
+use crate::optimizer::Optimizer;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {

@@ -1,95 +1,86 @@
-//! The concurrent sharded map from key to row.
+//! The embedding table: a concurrent sharded map from key to row.
 //!
-//! A key's shard maps it to a *row number*, and no row moves while a pass is open, so a pass can
-//! train by number while a preload inserts keys. Who may touch a row follows from the gate:
+//! A key's shard maps it to a *row number*. A pass looks its keys up once and *pins* their rows
+//! ([`Table::pin_keys`]), and then trains by number while a preload inserts the next pass's keys.
 //!
-//! - With no pass open, a row belongs to its key's shard and is guarded by that shard's lock.
-//!   Raw-key calls share the gate; calls that need the whole table at one moment take it alone.
-//! - With a pass open, every row belongs to the one [`PassRows`], and raw-key calls are refused.
-//! - A feed ignores the gate. It writes only rows that it has just allocated, and spills only rows
-//!   that no pass holds. It has the *turn* meanwhile, and so does whatever must not see keys move
-//!   between the tiers: a [`Whole`], and with an SSD tier every raw-key call.
-//!
-//! Locks are taken in the order turn, gate, holds, shards by rising number, and then any one other.
+//! - `access` has the locks, and the tokens without which no row can be read or written.
+//! - `pins` and `pass_rows` serve a pass, `by_key` calls by key, and `exclusive` loads and saves.
+//! - `store/` keeps the rows and the index, and `kernels/` has the loops of a pull and a push.
+//! - `lifecycle/` has ageing, eviction, scans and the stored record, and `tier/` the SSD tier.
 
-mod ageing;
-mod bins;
-mod bitmap;
+mod access;
+mod aliases;
+mod by_key;
 mod config;
-mod copies;
+mod device_copies;
 mod distinct;
-mod gather;
-mod groups;
-mod guard;
-mod hold;
-mod index;
-mod journal;
-mod lookup;
-mod patch;
-mod raw;
-mod record;
-mod rows;
-mod shard;
-mod share;
-mod slab;
-mod snapshot;
-mod sums;
+mod exclusive;
+mod kernels;
+mod lifecycle;
+mod partition;
+mod pass_rows;
+mod pins;
+mod store;
 mod tier;
-mod update;
-mod whole;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, RwLock};
 
-pub use ageing::Ageing;
-pub use bins::Bins;
-use bitmap::Bitmap;
+pub use access::ExclusiveTable;
+pub use aliases::{Hold, Share};
+pub use by_key::KeyGradients;
 pub use config::Config;
-pub use copies::{Compaction, RowCopy};
-pub use gather::Bags;
-pub use groups::{GroupWriter, Occurrence, RowGroups};
-pub use guard::GRADIENT_BOUND;
-pub use hold::{Hold, PassRows, RowNumbers};
-pub use journal::Published;
-pub use patch::Patch;
-pub use raw::KeyGradients;
-pub use record::{Block, Fields, RecordFormat};
-pub use share::{Share, owner};
-pub use sums::{Gradients, NO_SLOT};
+pub use device_copies::{Compaction, RowCopy};
+pub use distinct::DistinctKeys;
+pub use exclusive::RecordSink;
+pub use kernels::bins::Bins;
+pub use kernels::gather::Bags;
+pub use kernels::gradient_check::GRADIENT_BOUND;
+pub use kernels::group::{GroupWriter, Occurrence, RowGroups};
+pub use kernels::reduce::{Gradients, NO_SLOT};
+pub use kernels::update::Step;
+pub use lifecycle::ageing::Ageing;
+pub use lifecycle::journal::LatestExport;
+pub use lifecycle::patch::Patch;
+pub use lifecycle::record::{RecordBlock, RecordFormat, RecordHeader};
+pub use partition::{KeyPartition, owner};
+pub use pass_rows::PassRows;
+pub use pins::{PinnedRows, RowNumbers};
+pub use store::dtype::Dtype;
+pub use store::layout::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};
 pub use tier::Tier;
 pub(crate) use tier::not_beside_open_pass;
-pub use update::Step;
-pub use whole::Whole;
+
+use access::Locks;
+use lifecycle::journal::Journal;
+use pins::PinRegistry;
+use store::index::Hasher;
+use store::rows::RowStore;
+use store::shard::Shards;
 
 use crate::distributed::Ranks;
-use crate::error::{Error, Result};
-use crate::optimizer::Layout;
-use crate::runtime::{Cancel, Pool, Process, read, write};
+use crate::error::Result;
+use crate::runtime::{Pool, Process, Runtime, read};
 use crate::simd::Simd;
 use crate::storage::{Clock, random_token};
 
 pub struct Table {
     config: Config,
     layout: Layout,
-    pool: Pool,
-    simd: Simd,
-    process: Process,
-    /// It has the keys that this rank owns.
+    runtime: Arc<Runtime>,
+    /// The table has only the keys that this rank owns.
     ranks: Ranks,
     /// Of records without a vector, and with one.
     formats: [RecordFormat; 2],
     tier: Option<Tier>,
-    turn: Mutex<()>,
-    /// Whether a pass is open.
-    gate: RwLock<bool>,
-    holds: Mutex<hold::Holds>,
-    shards: shard::Shards,
-    store: rows::RowStore,
-    /// Written only by whoever has the gate alone.
+    locks: Locks,
+    pins: Mutex<PinRegistry>,
+    shards: Shards,
+    store: RowStore,
+    /// Written only by an [`ExclusiveTable`], and by a pass as it ends.
     clock: RwLock<Clock>,
-    journal: Mutex<journal::Journal>,
-    /// Keys that exist, which reserved rows do not.
+    journal: Mutex<Journal>,
+    /// The number of keys that exist. A reserved row does not count.
     len: AtomicU64,
     skipped_pushes: AtomicU64,
 }
@@ -97,7 +88,7 @@ pub struct Table {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     pub keys: u64,
-    /// Rows that fed passes hold for keys that have not been pushed.
+    /// Rows that are pinned for keys that have not been pushed yet.
     pub reserved_rows: u64,
     pub vectors: u64,
     /// Memory: the rows, free ones included, and the index of both tiers.
@@ -130,25 +121,22 @@ impl Table {
         tier: Option<Tier>,
         ranks: Ranks,
     ) -> Result<Arc<Self>> {
-        let table =
-            Self::build(config, threads, simd, tier, index::Hasher { salt: random_token() })?;
-        Ok(Arc::new(Self { ranks, ..table }))
+        let hasher = Hasher { salt: random_token() };
+        Self::build(config, &Runtime::new(threads, simd)?, tier, ranks, hasher).map(Arc::new)
     }
 
-    /// An empty table like this one, to be filled and then given to [`Whole::replace`].
-    pub fn blank(&self) -> Result<Self> {
+    /// An empty table like this one, to be filled and then given to [`ExclusiveTable::replace`].
+    pub fn empty_like(&self) -> Result<Self> {
         let tier = self.tier.as_ref().map(Tier::for_another_table);
-        let table =
-            Self::build(self.config, self.pool.threads(), self.simd, tier, self.shards.hasher)?;
-        Ok(Self { ranks: self.ranks.clone(), ..table })
+        Self::build(self.config, &self.runtime, tier, self.ranks.clone(), self.shards.hasher)
     }
 
     fn build(
         config: Config,
-        threads: usize,
-        simd: Simd,
+        runtime: &Arc<Runtime>,
         tier: Option<Tier>,
-        hasher: index::Hasher,
+        ranks: Ranks,
+        hasher: Hasher,
     ) -> Result<Self> {
         let layout = config.layout()?;
         let formats = [false, layout.width() > 0].map(|vector| RecordFormat::new(layout, vector));
@@ -156,17 +144,14 @@ impl Table {
         Ok(Self {
             config,
             layout,
-            pool: Pool::new(threads)?,
-            simd,
-            process: Process::current(),
-            ranks: Ranks::default(),
-            turn: Mutex::default(),
-            gate: RwLock::new(false),
-            holds: Mutex::default(),
-            shards: shard::Shards::new(threads, hasher, tier.as_ref(), &formats)?,
+            runtime: Arc::clone(runtime),
+            ranks,
+            locks: Locks::default(),
+            pins: Mutex::default(),
+            shards: Shards::new(runtime.pool().threads(), hasher, tier.as_ref(), &formats)?,
             formats,
             tier,
-            store: rows::RowStore::new(layout)?,
+            store: RowStore::new(layout)?,
             clock: RwLock::new(clock),
             journal: Mutex::default(),
             len: AtomicU64::new(0),
@@ -196,16 +181,20 @@ impl Table {
         self.layout
     }
 
+    pub fn runtime(&self) -> &Arc<Runtime> {
+        &self.runtime
+    }
+
     pub fn pool(&self) -> &Pool {
-        &self.pool
+        self.runtime.pool()
     }
 
     pub fn simd(&self) -> Simd {
-        self.simd
+        self.runtime.simd()
     }
 
     pub fn process(&self) -> Process {
-        self.process
+        self.runtime.process()
     }
 
     pub fn ranks(&self) -> &Ranks {
@@ -232,11 +221,11 @@ impl Table {
         for shard in self.shards.iter().map(read) {
             rows += shard.index.len() as u64;
             stats.ram_bytes += shard.index.bytes() as u64;
-            if let Some(cold) = &shard.cold {
-                stats.vectors += cold.vectors();
-                stats.ram_bytes += cold.index.bytes() as u64;
-                stats.ssd_keys += cold.index.len() as u64;
-                stats.ssd_bytes += cold.file_bytes();
+            if let Some(ssd) = &shard.ssd {
+                stats.vectors += ssd.vectors();
+                stats.ram_bytes += ssd.index.bytes() as u64;
+                stats.ssd_keys += ssd.index.len() as u64;
+                stats.ssd_bytes += ssd.file_bytes();
             }
         }
         if let Some(Tier { scratch, .. }) = &self.tier {
@@ -246,36 +235,8 @@ impl Table {
         Stats { reserved_rows: (rows + stats.ssd_keys).saturating_sub(stats.keys), ..stats }
     }
 
-    /// Polls, since a feed or a save may keep the turn for longer than Ctrl-C should wait.
-    fn take_turn(&self, cancel: &Cancel) -> Result<MutexGuard<'_, ()>> {
-        loop {
-            match self.turn.try_lock() {
-                Ok(turn) => return Ok(turn),
-                Err(TryLockError::Poisoned(turn)) => return Ok(turn.into_inner()),
-                Err(TryLockError::WouldBlock) => cancel.check()?,
-            }
-            std::thread::sleep(Duration::from_micros(200));
-        }
+    /// The rates of all decays so far.
+    fn decays(&self) -> Vec<f64> {
+        read(&self.clock).decays.clone()
     }
-
-    /// What a raw-key call needs: a share of the gate, or with an SSD tier the whole table.
-    fn enter(&self, cancel: &Cancel) -> Result<impl Sized> {
-        Ok(if self.has_tier() {
-            (None, Some(self.whole(cancel)?))
-        } else {
-            (Some(self.share()?), None)
-        })
-    }
-
-    fn share(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        Some(read(&self.gate)).filter(|is_open| !**is_open).ok_or_else(pass_is_open)
-    }
-
-    fn monopolize(&self) -> Result<RwLockWriteGuard<'_, bool>> {
-        Some(write(&self.gate)).filter(|is_open| !**is_open).ok_or_else(pass_is_open)
-    }
-}
-
-fn pass_is_open() -> Error {
-    Error::state("a pass is open on this table; call end_pass() first")
 }

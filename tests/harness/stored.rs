@@ -12,7 +12,7 @@ use boxps::runtime::Cancel;
 use boxps::saving::{self, Accessor, Extras, PaddleFormat, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Commit, Folder};
-use boxps::table::{Config, KeyGradients, Share, Table};
+use boxps::table::{Config, KeyGradients, KeyPartition, Table};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -48,7 +48,9 @@ pub fn paddle(bytes: &[u8]) {
     // As in Paddle's files, no key comes twice.
     let mut number = 0;
     let (text, lines) = dice.lines(|dice| {
-        let (key, show, click) = (dice.integer() << 3 | number, dice.byte(), dice.byte());
+        let key = dice.integer() << 3 | number;
+        let show = dice.byte();
+        let click = dice.byte();
         number += 1;
         let ([embed_w, x, y], has_vector) = ([(); 3].map(|()| dice.float()), dice.flag());
         let scalars = format!("3 0.5 {show} {click} {embed_w}{}", states[0]);
@@ -67,7 +69,9 @@ pub fn paddle(bytes: &[u8]) {
     let (keys, expected): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
     assert_eq!((table.len(), pulled(&table, keys.clone())), (keys.len() as u64, expected.concat()));
 
-    let (skip_bad_lines, end, before) = (dice.below(4) < 3, dice.pick(&["\n", ""]), rows(&table));
+    let skip_bad_lines = dice.below(4) < 3;
+    let end = dice.pick(&["\n", ""]);
+    let before = rows(&table);
     let text = [&dice.ruin(text), end.as_bytes()].concat();
     let lossy = String::from_utf8_lossy(&text);
     let filled = lossy
@@ -131,7 +135,8 @@ fn forge(dice: &mut Dice, fixture: &str, is_edited: bool) -> Arc<dyn Folder> {
                 _ => edit(dice, &mut commit),
             }
         }
-        let (commit, depth) = (commit.to_string().into_bytes(), dice.below(8));
+        let commit = commit.to_string().into_bytes();
+        let depth = dice.below(8);
         let commit = if depth == 6 { dice.damage(commit) } else { commit };
         let start = r#"{"format":"boxps","version":1,"xxh3":"#;
         let start = format!(r#"{start}"{:016x}","commit":"#, xxh3_64(&commit));
@@ -146,7 +151,8 @@ fn forge(dice: &mut Dice, fixture: &str, is_edited: bool) -> Arc<dyn Folder> {
 }
 
 pub fn manifest(bytes: &[u8]) {
-    let (dice, cancel) = (&mut Dice(bytes), &Cancel::default());
+    let dice = &mut Dice(bytes);
+    let cancel = &Cancel::default();
     let is_refused = |outcome: Result<()>| match outcome {
         Err(Error::Checkpoint { .. }) => true,
         outcome => outcome.map(|()| false).unwrap(),
@@ -155,7 +161,8 @@ pub fn manifest(bytes: &[u8]) {
     if dice.flag() {
         let is_base_edited = dice.flag();
         let base = forge(dice, "base-float16", is_base_edited);
-        let opened = ServingTable::open(&base, Share::ALL, 1, Simd::from_env().unwrap(), cancel);
+        let opened =
+            ServingTable::open(&base, KeyPartition::ALL, 1, Simd::from_env().unwrap(), cancel);
         let Ok(serving) = opened else {
             return assert!(is_refused(opened.map(drop)) && is_base_edited);
         };
@@ -171,7 +178,8 @@ pub fn manifest(bytes: &[u8]) {
     let table = new_table(Config { embedx_optimizer, ..Config::new(2, 1) });
     let gradients = KeyGradients { values: &[0.5; 20 * 4], ..Default::default() };
     table.push(&keys, gradients, cancel).unwrap();
-    let (before, is_edited) = (rows(&table), dice.byte() > 0);
+    let before = rows(&table);
+    let is_edited = dice.byte() > 0;
     let folder = forge(dice, "checkpoint", is_edited);
     let outcome = Commit::open(&folder, None).and_then(|commit| {
         assert!(commit.manifest.files().all(|file| !file.name.contains('/')));

@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex};
 
 use boxps::runtime::Cancel;
 use boxps::storage::{Folder, LatestCommit, NewFile};
-use boxps::table::{Fields, Table};
+use boxps::table::{RecordHeader, Table};
 
 /// Gives a name to a file, takes one away, or does both at once.
 #[derive(Clone)]
-struct Naming {
+struct NameChange {
     from: Option<String>,
     to: Option<(String, usize)>,
 }
@@ -33,31 +33,33 @@ pub enum Fault {
 }
 
 #[derive(Clone, Default)]
-struct State {
+struct Contents {
     /// Each file's bytes, and how many of them have been synced.
     files: Vec<(Vec<u8>, usize)>,
     names: Names,
     synced_names: Names,
-    unsynced: Vec<Naming>,
+    unsynced: Vec<NameChange>,
     operations: usize,
     fault: Fault,
     on_rename: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 #[derive(Clone, Default)]
-pub struct Disk(Arc<Mutex<State>>);
+pub struct Disk(Arc<Mutex<Contents>>);
 
-fn apply(names: &mut Names, naming: &Naming) {
-    naming.from.iter().for_each(|name| _ = names.remove(name));
-    names.extend(naming.to.clone());
+fn apply(names: &mut Names, change: &NameChange) {
+    change.from.iter().for_each(|name| _ = names.remove(name));
+    names.extend(change.to.clone());
 }
 
-impl State {
+impl Contents {
     fn name(&mut self, from: Option<&str>, to: Option<(&str, usize)>) {
-        let naming =
-            Naming { from: from.map(Into::into), to: to.map(|(name, file)| (name.into(), file)) };
-        apply(&mut self.names, &naming);
-        self.unsynced.push(naming);
+        let change = NameChange {
+            from: from.map(Into::into),
+            to: to.map(|(name, file)| (name.into(), file)),
+        };
+        apply(&mut self.names, &change);
+        self.unsynced.push(change);
     }
 
     fn find(&self, name: &str) -> io::Result<usize> {
@@ -72,8 +74,9 @@ impl Disk {
 
     /// Also starts the count of operations anew.
     pub fn set_fault(&self, fault: Fault) {
-        let mut state = self.0.lock().unwrap();
-        (state.fault, state.operations) = (fault, 0);
+        let mut contents = self.0.lock().unwrap();
+        contents.fault = fault;
+        contents.operations = 0;
     }
 
     /// The next rename, which is what commits a save, also does this.
@@ -88,29 +91,31 @@ impl Disk {
     /// What a power cut could leave. Unsynced bytes are lost. Of the unsynced changes to names, none
     /// survive, or all, or only one, or all but one.
     pub fn after_power_cuts(&self) -> Vec<Self> {
-        let state = self.0.lock().unwrap();
+        let contents = self.0.lock().unwrap();
         let survivor = |survives: &dyn Fn(usize) -> bool| {
-            let mut names = state.synced_names.clone();
-            let kept = state.unsynced.iter().enumerate().filter(|(number, _)| survives(*number));
-            kept.for_each(|(_, naming)| apply(&mut names, naming));
+            let mut names = contents.synced_names.clone();
+            let kept = contents.unsynced.iter().enumerate().filter(|(number, _)| survives(*number));
+            kept.for_each(|(_, change)| apply(&mut names, change));
             let files =
-                state.files.iter().map(|(bytes, len)| (bytes[..*len].to_vec(), *len)).collect();
-            let state = State { files, synced_names: names.clone(), names, ..State::default() };
-            Self(Arc::new(Mutex::new(state)))
+                contents.files.iter().map(|(bytes, len)| (bytes[..*len].to_vec(), *len)).collect();
+            let contents =
+                Contents { files, synced_names: names.clone(), names, ..Contents::default() };
+            Self(Arc::new(Mutex::new(contents)))
         };
-        let odd_ones = (0..=state.unsynced.len()).flat_map(|odd| [(odd, true), (odd, false)]);
+        let odd_ones = (0..=contents.unsynced.len()).flat_map(|odd| [(odd, true), (odd, false)]);
         odd_ones.map(|(odd, alone)| survivor(&|number| (number == odd) == alone)).collect()
     }
 
-    fn change<T>(&self, operation: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
-        let mut state = self.0.lock().unwrap();
-        let (number, full) = (state.operations, io::Error::from(io::ErrorKind::StorageFull));
-        state.operations += 1;
-        match state.fault {
+    fn change<T>(&self, operation: impl FnOnce(&mut Contents) -> io::Result<T>) -> io::Result<T> {
+        let mut contents = self.0.lock().unwrap();
+        let number = contents.operations;
+        let full = io::Error::from(io::ErrorKind::StorageFull);
+        contents.operations += 1;
+        match contents.fault {
             Fault::Once(at) if number == at => Err(full),
             Fault::From(at) if number >= at => Err(full),
-            Fault::Late(at) if number == at => operation(&mut state).and(Err(full)),
-            _ => operation(&mut state),
+            Fault::Late(at) if number == at => operation(&mut contents).and(Err(full)),
+            _ => operation(&mut contents),
         }
     }
 }
@@ -119,7 +124,7 @@ struct OpenFile(Disk, usize);
 
 impl Write for OpenFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.change(|state| state.files[self.1].0.write(bytes))
+        self.0.change(|contents| contents.files[self.1].0.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -129,8 +134,8 @@ impl Write for OpenFile {
 
 impl NewFile for OpenFile {
     fn sync(&mut self) -> io::Result<()> {
-        self.0.change(|state| {
-            let (bytes, synced) = &mut state.files[self.1];
+        self.0.change(|contents| {
+            let (bytes, synced) = &mut contents.files[self.1];
             *synced = bytes.len();
             Ok(())
         })
@@ -147,39 +152,40 @@ impl Folder for Disk {
     }
 
     fn size(&self, name: &str) -> io::Result<u64> {
-        let state = self.0.lock().unwrap();
-        Ok(state.files[state.find(name)?].0.len() as u64)
+        let contents = self.0.lock().unwrap();
+        Ok(contents.files[contents.find(name)?].0.len() as u64)
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn Read + Send>> {
-        let state = self.0.lock().unwrap();
-        Ok(Box::new(Cursor::new(state.files[state.find(name)?].0.clone())))
+        let contents = self.0.lock().unwrap();
+        Ok(Box::new(Cursor::new(contents.files[contents.find(name)?].0.clone())))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
-        self.change(|state| {
-            assert!(state.find(name).is_err(), "{name} is written twice");
-            state.files.push(Default::default());
-            state.name(None, Some((name, state.files.len() - 1)));
-            Ok(Box::new(OpenFile(self.clone(), state.files.len() - 1)) as Box<dyn NewFile>)
+        self.change(|contents| {
+            assert!(contents.find(name).is_err(), "{name} is written twice");
+            contents.files.push(Default::default());
+            contents.name(None, Some((name, contents.files.len() - 1)));
+            Ok(Box::new(OpenFile(self.clone(), contents.files.len() - 1)) as Box<dyn NewFile>)
         })
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.change(|state| {
-            assert!(state.find(to).is_err(), "{to} is replaced");
-            state.on_rename.take().inspect(|action| action());
-            state.find(from).map(|file| state.name(Some(from), Some((to, file))))
+        self.change(|contents| {
+            assert!(contents.find(to).is_err(), "{to} is replaced");
+            contents.on_rename.take().inspect(|action| action());
+            contents.find(from).map(|file| contents.name(Some(from), Some((to, file))))
         })
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.change(|state| state.find(name).map(|_| state.name(Some(name), None)))
+        self.change(|contents| contents.find(name).map(|_| contents.name(Some(name), None)))
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.change(|state| {
-            (state.synced_names, state.unsynced) = (state.names.clone(), Vec::new());
+        self.change(|contents| {
+            contents.synced_names = contents.names.clone();
+            contents.unsynced = Vec::new();
             Ok(())
         })
     }
@@ -195,11 +201,11 @@ impl Folder for Disk {
 
 /// The bits of every row, by key, without the stamp that tells when it was last saved.
 pub fn rows(table: &Table) -> Vec<Vec<u32>> {
-    let (mut copy, words) =
-        (table.snapshot(None, &Cancel::default()).unwrap(), table.widest_format().words);
+    let mut copy = table.snapshot(None, &Cancel::default()).unwrap();
+    let words = table.widest_format().words;
     let bits = |number: &usize| {
         let record = &mut copy.records[number * words..][..words];
-        Fields { changed: 0, ..Fields::of(record) }.store(record);
+        RecordHeader { changed: 0, ..RecordHeader::of(record) }.store(record);
         record.iter().map(|word| word.to_bits()).collect()
     };
     copy.order.iter().map(bits).collect()

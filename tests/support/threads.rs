@@ -22,7 +22,8 @@ impl Transport for Wires {
         sent: &[usize],
         expected: &[usize],
     ) -> Result<Shared<u32>> {
-        let (mut rest, mut received) = (&*words, Vec::new());
+        let mut rest = &*words;
+        let mut received = Vec::new();
         for (wire, &len) in self.0.iter().zip(sent) {
             wire.send(rest.split_off(..len).unwrap().to_vec()).unwrap();
         }
@@ -49,7 +50,8 @@ pub fn on_ranks<T: Send>(count: usize, work: impl Fn(Ranks) -> T + Sync) -> Vec<
     }
     thread::scope(|scope| {
         let start = |(rank, wires)| {
-            let (ranks, work) = (Ranks::new(rank, count, Arc::<Wires>::new(wires)), &work);
+            let ranks = Ranks::new(rank, count, Arc::<Wires>::new(wires));
+            let work = &work;
             scope.spawn(move || work(ranks))
         };
         let running: Vec<_> = wires.into_iter().enumerate().map(start).collect();

@@ -32,7 +32,7 @@ struct Widths {
     dim: usize,
     states: [usize; 2],
     /// Whether each state means the same in the table.
-    is_shared: [bool; 2],
+    has_same_rule: [bool; 2],
 }
 
 impl PaddleFormat {
@@ -49,8 +49,8 @@ impl PaddleFormat {
             let shape = self.optimizers[part].state_shape();
             shape.shared + shape.per_weight * [1, dim][part]
         };
-        let is_shared = [0, 1].map(|part| self.optimizers[part].name() == own[part].name());
-        Ok(Widths { dim, states: [0, 1].map(state), is_shared })
+        let has_same_rule = [0, 1].map(|part| self.optimizers[part].name() == own[part].name());
+        Ok(Widths { dim, states: [0, 1].map(state), has_same_rule })
     }
 
     fn folder_name(&self) -> String {

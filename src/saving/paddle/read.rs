@@ -3,14 +3,14 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
 use super::{Accessor, PaddleFormat, Widths};
 use crate::error::{BadLine, Error, Result};
 use crate::input::{Codec, Decompressor};
-use crate::runtime::{Cancel, lock};
-use crate::saving::import::{Foreign, Importer};
-use crate::table::{Table, Whole};
+use crate::runtime::Cancel;
+use crate::saving::import::{ImportedRow, Importer};
+use crate::storage::Clock;
+use crate::table::{RecordSink, Table};
 
 /// Ten times a line of the widest table.
 const MAX_LINE_BYTES: usize = 1 << 20;
@@ -26,18 +26,25 @@ pub fn import_paddle(
     skip_bad_lines: bool,
     cancel: &Cancel,
 ) -> Result<[u64; 2]> {
-    let (widths, files) = (format.widths(table)?, list_parts(&model.join(format.folder_name()))?);
-    let whole = table.whole(cancel)?;
-    whole.check_nothing_is_fed()?;
-    let parser = Parser { whole: &whole, accessor: format.accessor, widths, skip_bad_lines };
-    let read_all = |target: Option<&Mutex<&Whole<'_>>>, cancel: &Cancel| {
-        let mut counts = table.pool().map(&files, |path| parser.read(path, target, cancel));
+    let widths = format.widths(table)?;
+    let files = list_parts(&model.join(format.folder_name()))?;
+    let mut exclusive = table.lock_exclusive(cancel)?;
+    exclusive.check_no_pass_is_loaded()?;
+    let parser = Parser {
+        table,
+        clock: exclusive.clock(),
+        accessor: format.accessor,
+        widths,
+        skip_bad_lines,
+    };
+    let read_all = |sink: Option<&RecordSink<'_, '_>>, cancel: &Cancel| {
+        let mut counts = table.pool().map(&files, |path| parser.read(path, sink, cancel));
         counts.try_fold([0, 0], |[rows, skipped], counts| {
             counts.map(|[more_rows, more_skipped]| [rows + more_rows, skipped + more_skipped])
         })
     };
-    whole.check_index_fits(read_all(None, cancel)?[0])?;
-    read_all(Some(&Mutex::new(&whole)), &Cancel::default())
+    exclusive.check_index_fits(read_all(None, cancel)?[0])?;
+    read_all(Some(&RecordSink::new(&mut exclusive)), &Cancel::default())
 }
 
 fn list_parts(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -67,7 +74,8 @@ fn list_parts(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 struct Parser<'a> {
-    whole: &'a Whole<'a>,
+    table: &'a Table,
+    clock: Clock,
     accessor: Accessor,
     widths: Widths,
     skip_bad_lines: bool,
@@ -77,7 +85,7 @@ impl Parser<'_> {
     fn read(
         &self,
         path: &Path,
-        target: Option<&Mutex<&Whole<'_>>>,
+        sink: Option<&RecordSink<'_, '_>>,
         cancel: &Cancel,
     ) -> Result<[u64; 2]> {
         let file = File::open(path).map_err(Error::file(path))?;
@@ -88,8 +96,11 @@ impl Parser<'_> {
             }
             false => Box::new(file),
         };
-        let (mut source, mut importer) = (BufReader::new(source), Importer::new(self.whole));
-        let (mut text, mut numbers, mut counts) = (Vec::new(), Default::default(), [0, 0]);
+        let mut source = BufReader::new(source);
+        let mut importer = Importer::new(self.table, self.clock.clone());
+        let mut text = Vec::new();
+        let mut numbers = Default::default();
+        let mut counts = [0, 0];
         for line in 1.. {
             text.clear();
             let len = (&mut source).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut text);
@@ -106,11 +117,12 @@ impl Parser<'_> {
             if len == MAX_LINE_BYTES {
                 return Err(bad(format!("the line is longer than {MAX_LINE_BYTES} bytes")));
             }
-            let (is_whole, text) = (text.ends_with(b"\n"), String::from_utf8_lossy(&text));
+            let has_newline = text.ends_with(b"\n");
+            let text = String::from_utf8_lossy(&text);
             let text = text.trim_start_matches('\u{feff}').trim_ascii();
             if !text.is_empty() {
                 // A cut line can pass for a row with no vector, or with a shorter last number.
-                if !is_whole {
+                if !has_newline {
                     let cause = "the file ends without a newline, so it may have been cut short; \
                                  if it is whole, add one";
                     return Err(bad(cause.into()));
@@ -122,7 +134,7 @@ impl Parser<'_> {
                 }
             }
             if len == 0 || importer.is_full() {
-                importer.flush(target.map(lock).as_deref().copied())?;
+                importer.flush(sink)?;
             }
             if len == 0 {
                 break;
@@ -136,8 +148,8 @@ impl Parser<'_> {
     fn parse<'a>(
         &self,
         line: &str,
-        (wide, floats): &'a mut (Vec<f64>, Vec<f32>),
-    ) -> Result<Foreign<'a>, String> {
+        (doubles, floats): &'a mut (Vec<f64>, Vec<f32>),
+    ) -> Result<ImportedRow<'a>, String> {
         let unreadable = |token: &str, kind| {
             format!(
                 "'{}' is not a {kind}",
@@ -147,46 +159,50 @@ impl Parser<'_> {
         let mut tokens = line.split_ascii_whitespace();
         let key = tokens.next().unwrap_or_default();
         let key = key.parse().map_err(|_| unreadable(key, "64-bit key"))?;
-        let Widths { dim, states: [embed_state, embedx_state], is_shared } = self.widths;
-        let short = 6 + embed_state + usize::from(self.accessor == Accessor::Dymf);
-        wide.clear();
+        let Widths { dim, states: [embed_state, embedx_state], has_same_rule } = self.widths;
+        let scalar_len = 6 + embed_state + usize::from(self.accessor == Accessor::Dymf);
+        doubles.clear();
         floats.clear();
         for token in tokens {
             floats.push(fast_float2::parse(token).map_err(|_| unreadable(token, "number"))?);
-            if wide.len() < short {
-                wide.push(fast_float2::parse(token).unwrap_or_default());
+            if doubles.len() < scalar_len {
+                doubles.push(fast_float2::parse(token).unwrap_or_default());
             }
         }
-        let long = short + dim + embedx_state;
-        let has_vector = floats.len() > short;
-        if floats.len() != short && (floats.len() != long || dim == 0) {
+        let full_len = scalar_len + dim + embedx_state;
+        let has_vector = floats.len() > scalar_len;
+        if floats.len() != scalar_len && (floats.len() != full_len || dim == 0) {
             return Err(format!(
                 "the line has {} numbers after its key, and this accessor, optimizer and an \
-                 embedx_dim of {dim} give {short} or {long}",
+                 embedx_dim of {dim} give {scalar_len} or {full_len}",
                 floats.len()
             ));
         }
         let (first, slot) = match self.accessor {
-            Accessor::Common => (1, wide[0]),
-            Accessor::Dymf => (0, wide[short - 2]),
+            Accessor::Common => (1, doubles[0]),
+            Accessor::Dymf => (0, doubles[scalar_len - 2]),
         };
-        let (weights, state) = match (self.accessor, &floats[short..]) {
+        let (weights, state) = match (self.accessor, &floats[scalar_len..]) {
             (_, []) => (None, None),
             (Accessor::Common, rest) => (Some(&rest[..dim]), Some(&rest[dim..])),
             (Accessor::Dymf, rest) => (Some(&rest[embedx_state..]), Some(&rest[..embedx_state])),
         };
         let own_state = &floats[first + 5..][..embed_state];
-        Ok(Foreign {
+        Ok(ImportedRow {
             key,
             // Paddle's mark for a key that was never pushed.
             slot: if slot == -1.0 { 0.0 } else { slot },
-            unseen_days: wide[first],
-            delta_score: wide[first + 1],
-            show: wide[first + 2],
-            click: wide[first + 3],
+            unseen_days: doubles[first],
+            delta_score: doubles[first + 1],
+            show: doubles[first + 2],
+            click: doubles[first + 3],
             has_vector,
             weights: [Some(&floats[first + 4..][..1]), weights, None],
-            states: [is_shared[0].then_some(own_state), state.filter(|_| is_shared[1]), None],
+            states: [
+                has_same_rule[0].then_some(own_state),
+                state.filter(|_| has_same_rule[1]),
+                None,
+            ],
         })
     }
 }

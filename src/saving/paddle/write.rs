@@ -10,7 +10,7 @@ use super::{Accessor, PaddleFormat, Widths};
 use crate::error::{Error, Result, require};
 use crate::runtime::{Cancel, lock};
 use crate::storage::{Clock, create_folder, sync_file, sync_folder};
-use crate::table::{Fields, RecordFormat, Table};
+use crate::table::{RecordFormat, RecordHeader, Table};
 
 const MAX_SHARDS: usize = 100_000;
 
@@ -27,8 +27,10 @@ pub fn export_paddle(
     cancel: &Cancel,
 ) -> Result<u64> {
     require!((1..=MAX_SHARDS).contains(&shards), "shard_num must be from 1 to {MAX_SHARDS}");
-    let (widths, whole) = (format.widths(table)?, table.whole(cancel)?);
-    let (target, clock) = (model.join(format.folder_name()), whole.clock());
+    let widths = format.widths(table)?;
+    let exclusive = table.lock_exclusive(cancel)?;
+    let target = model.join(format.folder_name());
+    let clock = exclusive.clock();
     if fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::checkpoint(&target, "the folder is not empty; export to a new one"));
     }
@@ -41,20 +43,21 @@ pub fn export_paddle(
     let staged = staged.map_err(Error::unwritable(model))?;
     // Paddle's loader needs a file for every shard, empty or not.
     let part = |shard| {
-        Mutex::new(Part {
+        Mutex::new(ShardFile {
             path: staged.path().join(format!("part-000-{shard:05}")),
             text: String::new(),
         })
     };
     let parts: Vec<_> = (0..shards).map(part).collect();
-    let lines = Lines { format, widths, clock };
-    whole.scan(
+    let lines = LineWriter { format, widths, clock };
+    exclusive.scan(
         0,
         cancel,
         |_| true,
         |block| {
             block.records().try_for_each(|record| {
-                let mut part = lock(&parts[(Fields::of(record).key % shards as u64) as usize]);
+                let mut part =
+                    lock(&parts[(RecordHeader::of(record).key % shards as u64) as usize]);
                 lines.write(block.format, record, &mut part.text);
                 if part.text.len() > PENDING_BYTES / shards {
                     part.flush(|_| Ok(()))
@@ -76,41 +79,39 @@ pub fn export_paddle(
     Ok(table.len())
 }
 
-struct Part {
+struct ShardFile {
     path: PathBuf,
     text: String,
 }
 
-impl Part {
+impl ShardFile {
     /// Opens the file each time, since a process may not keep thousands open.
     fn flush(&mut self, then: impl Fn(&File) -> io::Result<()>) -> Result<()> {
-        let (file, text) = (
-            File::options().create(true).append(true).open(&self.path),
-            std::mem::take(&mut self.text),
-        );
+        let file = File::options().create(true).append(true).open(&self.path);
+        let text = std::mem::take(&mut self.text);
         file.and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| then(&file)))
             .map_err(Error::unwritable(&self.path))
     }
 }
 
-struct Lines<'a> {
+struct LineWriter<'a> {
     format: &'a PaddleFormat,
     widths: Widths,
     clock: Clock,
 }
 
-impl Lines<'_> {
+impl LineWriter<'_> {
     fn write(&self, stored: &RecordFormat, record: &[f32], text: &mut String) {
-        let fields @ Fields { key, slot, delta_score, show, click, embed_w, .. } =
-            Fields::of(record);
-        let (unseen, is_common) =
-            (fields.unseen_days(&self.clock), self.format.accessor == Accessor::Common);
+        let header @ RecordHeader { key, slot, delta_score, show, click, embed_w, .. } =
+            RecordHeader::of(record);
+        let unseen = header.unseen_days(&self.clock);
+        let is_common = self.format.accessor == Accessor::Common;
         // Writing to a string cannot fail.
         let floats = |text: &mut String, values: &[f32]| {
             values.iter().for_each(|value| _ = write!(text, " {value}"))
         };
         let state = |text: &mut String, part: usize| {
-            if self.widths.is_shared[part] {
+            if self.widths.has_same_rule[part] {
                 return floats(text, &record[stored.parts[part].state.clone()]);
             }
             let mut fresh = vec![0.0; self.widths.states[part]];

@@ -1,0 +1,362 @@
+//! The table's locks, and the tokens that prove the right to touch rows.
+//!
+//! Rows lie in raw memory and have no lock each. The only way to one is a [`ReadToken`] or a
+//! [`WriteToken`]. Only this module makes those, and each borrows the guard that justifies it:
+//!
+//! | Guard | Holds | Covers |
+//! |---|---|---|
+//! | [`PassGuard`] | The open-pass flag, which refuses calls by key | The rows that the pass has pinned |
+//! | [`NoOpenPass`], with a shard's lock | The access lock | That shard's rows |
+//! | [`ExclusiveTable`] | The access lock for writing, and the residency lock | Every row |
+//! | [`ResidencyGuard`], with a shard's lock | The residency lock | That shard's unpinned rows |
+//!
+//! The *residency lock* keeps keys from moving between memory and the SSD. It is all that
+//! [`Table::pin_keys`] takes, so a preload can run beside an open pass.
+//!
+//! A token does not list its rows. Their numbers must come from what it covers: the locked shard's
+//! index, or the pass's pins.
+//!
+//! Lock order: residency, access, the pin registry, shards by rising number, then any one other.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
+use std::time::Duration;
+
+use super::store::rows::{Rows, RowsMut};
+use super::store::shard::Shard;
+use super::{Layout, Table};
+use crate::error::{Error, Result};
+use crate::runtime::{Cancel, read, write};
+
+#[derive(Default)]
+pub(super) struct Locks {
+    residency_lock: Mutex<()>,
+    /// Its value says whether a pass is open.
+    access_lock: RwLock<bool>,
+}
+
+/// The right to read rows. It is the table's address and nothing more.
+#[derive(Clone, Copy)]
+pub(super) struct ReadToken<'a>(&'a Table);
+
+impl<'a> ReadToken<'a> {
+    #[inline(always)]
+    pub fn table(self) -> &'a Table {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn rows(self) -> Rows<'a> {
+        self.rows_with(self.0.layout)
+    }
+
+    /// For a kernel that has the table's layout as a constant.
+    #[inline(always)]
+    pub fn rows_with(self, layout: Layout) -> Rows<'a> {
+        assert!(layout == self.0.layout);
+        // SAFETY: the token borrows a guard that keeps writers away.
+        unsafe { self.0.store.rows(layout) }
+    }
+}
+
+/// The right to read and write rows. Like a `&mut`, it cannot be copied.
+pub(super) struct WriteToken<'a>(&'a Table);
+
+impl<'a> WriteToken<'a> {
+    /// For every row. The two guards together are what an [`ExclusiveTable`] has.
+    pub fn for_all_rows(
+        residency: &'a mut ResidencyGuard<'_>,
+        access: &'a mut AccessGuard<'_>,
+    ) -> Self {
+        assert!(std::ptr::eq(residency.table, access.table));
+        Self(access.table)
+    }
+
+    #[inline(always)]
+    pub fn table(&self) -> &'a Table {
+        self.0
+    }
+
+    pub fn reborrow(&mut self) -> WriteToken<'_> {
+        WriteToken(self.0)
+    }
+
+    /// A token for one task of a parallel job.
+    ///
+    /// # Safety
+    ///
+    /// No two of the tokens that are alive at once may be used on the same row.
+    pub unsafe fn for_task(&self) -> WriteToken<'_> {
+        WriteToken(self.0)
+    }
+
+    #[inline(always)]
+    pub fn rows(self) -> RowsMut<'a> {
+        let layout = self.0.layout;
+        self.rows_with(layout)
+    }
+
+    /// For a kernel that has the table's layout as a constant.
+    #[inline(always)]
+    pub fn rows_with(self, layout: Layout) -> RowsMut<'a> {
+        assert!(layout == self.0.layout);
+        // SAFETY: the token mutably borrows a guard that keeps readers and writers away.
+        unsafe { self.0.store.rows_mut(layout) }
+    }
+}
+
+/// Proof that no pass is open, so that each shard's lock covers its rows.
+#[derive(Clone, Copy)]
+pub(super) struct NoOpenPass<'a>(&'a Table);
+
+impl<'a> NoOpenPass<'a> {
+    pub fn table(self) -> &'a Table {
+        self.0
+    }
+
+    pub fn read_all_shards(self) -> AllShards<'a> {
+        AllShards { table: self.0, shards: self.0.shards.iter().map(read).collect() }
+    }
+
+    pub fn lock_shard(self, number: usize) -> LockedShard<'a> {
+        LockedShard { table: self.0, shard: write(&self.0.shards[number]) }
+    }
+}
+
+/// Every shard's read lock, with no pass open.
+pub(super) struct AllShards<'a> {
+    table: &'a Table,
+    shards: Vec<RwLockReadGuard<'a, Shard>>,
+}
+
+impl AllShards<'_> {
+    pub fn iter(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().map(Deref::deref)
+    }
+
+    pub fn read_token(&self) -> ReadToken<'_> {
+        ReadToken(self.table)
+    }
+}
+
+/// One shard's write lock, with no pass open.
+pub(super) struct LockedShard<'a> {
+    table: &'a Table,
+    shard: RwLockWriteGuard<'a, Shard>,
+}
+
+impl<'a> LockedShard<'a> {
+    pub fn table(&self) -> &'a Table {
+        self.table
+    }
+
+    pub fn write_token(&mut self) -> WriteToken<'_> {
+        WriteToken(self.table)
+    }
+
+    /// The shard's index, and its rows.
+    pub fn split(&mut self) -> (&mut Shard, RowsMut<'_>) {
+        (&mut self.shard, WriteToken(self.table).rows())
+    }
+}
+
+impl Deref for LockedShard<'_> {
+    type Target = Shard;
+
+    fn deref(&self) -> &Shard {
+        &self.shard
+    }
+}
+
+impl DerefMut for LockedShard<'_> {
+    fn deref_mut(&mut self) -> &mut Shard {
+        &mut self.shard
+    }
+}
+
+/// The residency lock. A pass may be open.
+pub(super) struct ResidencyGuard<'a> {
+    table: &'a Table,
+    _lock: MutexGuard<'a, ()>,
+}
+
+impl<'a> ResidencyGuard<'a> {
+    pub fn table(&self) -> &'a Table {
+        self.table
+    }
+
+    /// Locks a shard for `work`, which may touch only the rows that no pass has pinned. It gets no
+    /// token, so it cannot run a kernel on them.
+    pub fn with_unpinned_rows<R>(
+        &self,
+        shard: usize,
+        work: impl FnOnce(&mut Shard, RowsMut<'_>) -> R,
+    ) -> R {
+        work(&mut write(&self.table.shards[shard]), WriteToken(self.table).rows())
+    }
+}
+
+/// The access lock for writing: no pass is open, and no call by key runs.
+pub(super) struct AccessGuard<'a> {
+    table: &'a Table,
+    is_pass_open: RwLockWriteGuard<'a, bool>,
+}
+
+impl AccessGuard<'_> {
+    pub fn no_open_pass(&mut self) -> NoOpenPass<'_> {
+        NoOpenPass(self.table)
+    }
+}
+
+/// The table's exclusive lock: no pass is open, no keys are being pinned, and no other call runs.
+///
+/// It follows the rules of a `&mut`: any number of scans can share it, and a change needs it alone.
+///
+/// ```
+/// # use boxps::{error::Result, runtime::Cancel, table::Table};
+/// # fn with(table: &Table, cancel: &Cancel) -> Result<()> {
+/// let mut exclusive = table.lock_exclusive(cancel)?;
+/// exclusive.scan(0, cancel, |_| true, |_| Ok(drop(exclusive.clock())))?;
+/// table.pool().run(2, |_| drop(exclusive.clock()));
+/// exclusive.decay(0.5);
+/// # Ok(()) }
+/// ```
+///
+/// So rows cannot decay while they are read:
+///
+/// ```compile_fail,E0596
+/// # use boxps::{error::Result, runtime::Cancel, table::Table};
+/// # fn with(table: &Table, cancel: &Cancel) -> Result<()> {
+/// let mut exclusive = table.lock_exclusive(cancel)?;
+/// exclusive.scan(0, cancel, |_| true, |_| Ok(drop(exclusive.decay(0.5))))?;
+/// # Ok(()) }
+/// ```
+///
+/// Nor on two threads at once:
+///
+/// ```compile_fail,E0596
+/// # use boxps::{error::Result, runtime::Cancel, table::Table};
+/// # fn with(table: &Table, cancel: &Cancel) -> Result<()> {
+/// let mut exclusive = table.lock_exclusive(cancel)?;
+/// table.pool().run(2, |_| drop(exclusive.decay(0.5)));
+/// # Ok(()) }
+/// ```
+pub struct ExclusiveTable<'a> {
+    // Unlocked in this order.
+    pub(super) access: AccessGuard<'a>,
+    pub(super) residency: ResidencyGuard<'a>,
+}
+
+impl<'a> ExclusiveTable<'a> {
+    pub fn table(&self) -> &'a Table {
+        self.access.table
+    }
+
+    pub(super) fn read_token(&self) -> ReadToken<'_> {
+        ReadToken(self.table())
+    }
+
+    pub(super) fn write_token(&mut self) -> WriteToken<'_> {
+        WriteToken::for_all_rows(&mut self.residency, &mut self.access)
+    }
+
+    pub(super) fn no_open_pass(&mut self) -> NoOpenPass<'_> {
+        self.access.no_open_pass()
+    }
+}
+
+/// What a call by key holds. With an SSD tier it may move keys, and so needs the table alone.
+pub(super) enum KeyCallGuard<'a> {
+    Shared { table: &'a Table, _lock: RwLockReadGuard<'a, bool> },
+    Exclusive(ExclusiveTable<'a>),
+}
+
+impl KeyCallGuard<'_> {
+    pub fn no_open_pass(&mut self) -> NoOpenPass<'_> {
+        match self {
+            Self::Shared { table, .. } => NoOpenPass(table),
+            Self::Exclusive(exclusive) => exclusive.no_open_pass(),
+        }
+    }
+}
+
+/// Keeps the open-pass flag set until it is dropped. It holds no lock, so it can change threads.
+pub(super) struct PassGuard(Arc<Table>);
+
+impl PassGuard {
+    /// Waits for the calls by key that are under way.
+    pub fn acquire(table: &Arc<Table>) -> Result<Self> {
+        *table.lock_access()?.is_pass_open = true;
+        Ok(Self(Arc::clone(table)))
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.0
+    }
+
+    pub fn read_token(&self) -> ReadToken<'_> {
+        ReadToken(&self.0)
+    }
+
+    pub fn write_token(&mut self) -> WriteToken<'_> {
+        WriteToken(&self.0)
+    }
+}
+
+impl Drop for PassGuard {
+    fn drop(&mut self) {
+        if self.0.process().is_current() {
+            *write(&self.0.locks.access_lock) = false;
+            self.0.free_unpinned_reservations();
+        }
+    }
+}
+
+impl Table {
+    /// Fails if a pass is open.
+    pub fn lock_exclusive(&self, cancel: &Cancel) -> Result<ExclusiveTable<'_>> {
+        // Refuse an open pass at once, and not after waiting for the next one's keys to be pinned.
+        drop(self.lock_access_shared()?);
+        let residency = self.lock_residency(cancel)?;
+        Ok(ExclusiveTable { access: self.lock_access()?, residency })
+    }
+
+    /// Fails if a pass is open.
+    pub(super) fn lock_for_key_call(&self, cancel: &Cancel) -> Result<KeyCallGuard<'_>> {
+        Ok(match self.has_tier() {
+            true => KeyCallGuard::Exclusive(self.lock_exclusive(cancel)?),
+            false => KeyCallGuard::Shared { table: self, _lock: self.lock_access_shared()? },
+        })
+    }
+
+    /// Polls, since a preload or a save may keep the lock for longer than Ctrl-C should wait.
+    pub(super) fn lock_residency(&self, cancel: &Cancel) -> Result<ResidencyGuard<'_>> {
+        let _lock = loop {
+            match self.locks.residency_lock.try_lock() {
+                Ok(guard) => break guard,
+                Err(TryLockError::Poisoned(guard)) => break guard.into_inner(),
+                Err(TryLockError::WouldBlock) => cancel.check()?,
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        };
+        Ok(ResidencyGuard { table: self, _lock })
+    }
+
+    /// Fails if a pass is open.
+    pub(super) fn lock_access(&self) -> Result<AccessGuard<'_>> {
+        let is_pass_open = refuse_if_open(write(&self.locks.access_lock))?;
+        Ok(AccessGuard { table: self, is_pass_open })
+    }
+
+    fn lock_access_shared(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        refuse_if_open(read(&self.locks.access_lock))
+    }
+}
+
+fn refuse_if_open<G: Deref<Target = bool>>(is_pass_open: G) -> Result<G> {
+    if *is_pass_open {
+        return Err(Error::state("a pass is open on this table; call end_pass() first"));
+    }
+    Ok(is_pass_open)
+}

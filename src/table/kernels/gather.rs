@@ -1,0 +1,180 @@
+//! The pull: sums rows, by number, into bags.
+
+use std::ops::Range;
+
+use super::specialize::RowKernel;
+use crate::simd::{Intent, Kernel, Lanes, ROW_BURST};
+use crate::table::access::ReadToken;
+use crate::table::store::rows::Rows;
+use crate::table::{Head, Layout, PULLED_SCALARS};
+
+/// Row numbers in bags. A bag is one slot of one record.
+#[derive(Clone, Copy)]
+pub struct Bags<'a> {
+    pub rows: &'a [u32],
+    /// Where each bag begins and the last ends, counted from the first entry with wrap-around.
+    /// `None` if each bag is one row.
+    pub offsets: Option<&'a [u32]>,
+    /// A factor for each row.
+    pub weights: Option<&'a [f32]>,
+}
+
+impl<'a> Bags<'a> {
+    pub fn singles(rows: &'a [u32]) -> Self {
+        Self { rows, offsets: None, weights: None }
+    }
+
+    pub fn len(&self) -> usize {
+        self.offsets.map_or(self.rows.len(), |offsets| offsets.len() - 1)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline(always)]
+    pub fn start(&self, bag: usize) -> usize {
+        self.offsets.map_or(bag, |offsets| offsets[bag].wrapping_sub(offsets[0]) as usize)
+    }
+
+    #[inline]
+    pub fn slice(&self, bags: Range<usize>) -> Self {
+        let positions = self.start(bags.start)..self.start(bags.end);
+        Self {
+            rows: &self.rows[positions.clone()],
+            offsets: self.offsets.map(|offsets| &offsets[bags.start..=bags.end]),
+            weights: self.weights.map(|weights| &weights[positions]),
+        }
+    }
+}
+
+#[inline(always)]
+fn scalars(head: &Head) -> [f32; PULLED_SCALARS] {
+    [head.show as f32, head.click as f32, head.embed_w]
+}
+
+/// Writes the last `SCALARS` scalars and the vector of each row.
+#[inline(always)]
+fn copy<V: Lanes, const SCALARS: usize>(
+    rows: &Rows<'_>,
+    width: usize,
+    numbers: &[u32],
+    out: &mut [f32],
+) {
+    let bursts = numbers.chunks(ROW_BURST).zip(out.chunks_mut(ROW_BURST * (SCALARS + width)));
+    for (start, (chosen, out)) in (0..).step_by(ROW_BURST).zip(bursts) {
+        rows.prefetch_ahead(Intent::Read, start, numbers, width);
+        for (pulled, &row) in out.chunks_exact_mut(SCALARS + width).zip(chosen) {
+            let (first, weights) = pulled.split_at_mut(SCALARS);
+            let vector = rows.vector(row);
+            first.copy_from_slice(&scalars(rows.head(row))[PULLED_SCALARS - SCALARS..]);
+            V::for_spans(
+                width,
+                #[inline(always)]
+                |span| V::load(&vector[span.clone()]).store(&mut weights[span]),
+            );
+        }
+    }
+}
+
+/// As [`copy`], but adds up each bag, with the row at each position times `factor(position)`.
+#[inline(always)]
+fn add_up<V: Lanes>(
+    rows: &Rows<'_>,
+    layout: Layout,
+    Gather { bags, has_counts, out, .. }: Gather<'_>,
+    factor: impl Fn(usize) -> f32,
+) {
+    let numbers = bags.rows;
+    let width = layout.width();
+    let mut next_burst = 0;
+    for (bag, pulled) in out.chunks_exact_mut(layout.columns(has_counts)).enumerate() {
+        let positions = bags.start(bag)..bags.start(bag + 1);
+        while next_burst < positions.end {
+            rows.prefetch_ahead(Intent::Read, next_burst, numbers, width);
+            next_burst += ROW_BURST;
+        }
+        let (leading, weights) = pulled.split_at_mut(pulled.len() - width);
+        // The first lanes are summed along with the scalars; for most tables that is all.
+        let (first, rest) = weights.split_at_mut(width.min(V::COUNT));
+        let (mut sums, mut sum) = ([0.0; PULLED_SCALARS], V::splat(0.0));
+        for position in positions.clone() {
+            let row = numbers[position];
+            let factor = factor(position);
+            let [show, click, embed_w] = scalars(rows.head(row));
+            sums = [sums[0] + factor * show, sums[1] + factor * click, sums[2] + factor * embed_w];
+            sum = sum + V::splat(factor) * V::load(&rows.vector(row)[..first.len()]);
+        }
+        if has_counts {
+            leading[..PULLED_SCALARS].copy_from_slice(&sums);
+        } else {
+            leading[0] = sums[2];
+        }
+        sum.store(first);
+        V::for_spans(
+            rest.len(),
+            #[inline(always)]
+            |span| {
+                let mut sum = V::splat(0.0);
+                for position in positions.clone() {
+                    let lanes = &rows.vector(numbers[position])[V::COUNT..][span.clone()];
+                    sum = sum + V::splat(factor(position)) * V::load(lanes);
+                }
+                sum.store(&mut rest[span]);
+            },
+        );
+    }
+}
+
+/// Writes one pulled row per bag.
+pub(in crate::table) struct Gather<'a> {
+    pub token: ReadToken<'a>,
+    pub bags: Bags<'a>,
+    pub has_counts: bool,
+    pub out: &'a mut [f32],
+}
+
+impl Gather<'_> {
+    pub fn run(self) {
+        let table = self.token.table();
+        match self.bags.weights {
+            Some(weights) => table.simd().run(Weighted { gather: self, weights }),
+            None => table.layout.run(table.simd(), Unweighted(self)),
+        }
+    }
+}
+
+struct Weighted<'a> {
+    gather: Gather<'a>,
+    weights: &'a [f32],
+}
+
+impl Kernel for Weighted<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        let Self { gather, weights } = self;
+        let rows = gather.token.rows();
+        add_up::<V>(&rows, gather.token.table().layout, gather, |position| weights[position]);
+    }
+}
+
+struct Unweighted<'a>(Gather<'a>);
+
+impl RowKernel for Unweighted<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self, layout: Layout) {
+        let Self(gather) = self;
+        let rows = gather.token.rows_with(layout);
+        if gather.bags.offsets.is_some() {
+            add_up::<V>(&rows, layout, gather, |_| 1.0);
+        } else if gather.has_counts {
+            copy::<V, PULLED_SCALARS>(&rows, layout.width(), gather.bags.rows, gather.out);
+        } else {
+            copy::<V, 1>(&rows, layout.width(), gather.bags.rows, gather.out);
+        }
+    }
+}

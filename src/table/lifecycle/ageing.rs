@@ -1,0 +1,172 @@
+//! Decay, unseen days, and which keys a shrink evicts and an export takes.
+//!
+//! Ageing changes no stored record: each says how many decays it has had, and catches up when it is
+//! read. Rows in memory catch up at the shrink itself, so that a pull has nothing to check.
+
+use std::sync::Mutex;
+
+use super::record::RecordHeader;
+use crate::error::{Result, require};
+use crate::runtime::{Cancel, lock, read, write};
+use crate::storage::Clock;
+use crate::table::store::layout::Now;
+use crate::table::{Config, ExclusiveTable, Head, Table};
+
+/// Rows in one task of a decay.
+const GRAIN: u32 = 64 << 10;
+
+/// The names and meanings are Paddle's. A threshold of 0 lets every key pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Ageing {
+    pub base_threshold: f32,
+    pub delta_threshold: f32,
+    pub delta_keep_days: f32,
+    pub show_click_decay_rate: f64,
+    pub delete_threshold: f32,
+    pub delete_after_unseen_days: f32,
+}
+
+impl Default for Ageing {
+    fn default() -> Self {
+        Self {
+            base_threshold: 0.0,
+            delta_threshold: 0.0,
+            delta_keep_days: f32::INFINITY,
+            show_click_decay_rate: 1.0,
+            delete_threshold: 0.0,
+            delete_after_unseen_days: f32::INFINITY,
+        }
+    }
+}
+
+impl Ageing {
+    pub(in crate::table) fn validate(&self) -> Result<()> {
+        for (name, value) in [
+            ("base_threshold", self.base_threshold),
+            ("delta_threshold", self.delta_threshold),
+            ("delta_keep_days", self.delta_keep_days),
+            ("delete_threshold", self.delete_threshold),
+            ("delete_after_unseen_days", self.delete_after_unseen_days),
+        ] {
+            require!(value >= 0.0, "{name} must be 0 or more, not {value}");
+        }
+        let rate = self.show_click_decay_rate;
+        require!(
+            (0.0..=1.0).contains(&rate),
+            "show_click_decay_rate must be from 0 to 1, not {rate}"
+        );
+        Ok(())
+    }
+}
+
+fn reaches(score: f32, threshold: f32) -> bool {
+    threshold == 0.0 || score >= threshold
+}
+
+impl RecordHeader {
+    pub fn unseen_days(&self, clock: &Clock) -> u16 {
+        clock.day.wrapping_sub(self.day)
+    }
+
+    fn is_within(&self, threshold: f32, days: f32, config: &Config, clock: &Clock) -> bool {
+        reaches(config.score(self.show, self.click), threshold)
+            && f32::from(self.unseen_days(clock)) <= days
+    }
+
+    pub fn belongs_in_base(&self, config: &Config, clock: &Clock) -> bool {
+        self.is_within(config.ageing.base_threshold, config.ageing.delta_keep_days, config, clock)
+    }
+
+    pub fn belongs_in_delta(&self, config: &Config, clock: &Clock) -> bool {
+        let is_due =
+            self.flags & Head::DUE != 0 || clock.due_epoch.is_none_or(|due| self.changed <= due);
+        self.flags & Head::PENDING != 0
+            && is_due
+            && reaches(self.delta_score, config.ageing.delta_threshold)
+            && self.belongs_in_base(config, clock)
+    }
+
+    /// Returns whether that changed anything.
+    pub fn mark_exported(&mut self) -> bool {
+        let is_changed = self.flags & Head::EXPORT_FLAGS != Head::SERVED;
+        self.flags = self.flags & !Head::EXPORT_FLAGS | Head::SERVED;
+        self.delta_score = 0.0;
+        is_changed
+    }
+}
+
+impl Table {
+    #[inline]
+    pub(in crate::table) fn now(&self) -> Now {
+        let clock = read(&self.clock);
+        Now { day: clock.day, epoch: clock.epoch, due_epoch: clock.due_epoch.unwrap_or(0) }
+    }
+
+    /// Ends a pass's epoch. With `is_due`, the next delta may take every change so far.
+    pub(in crate::table) fn end_epoch_of_pass(&self, is_due: bool) {
+        let clock = &mut *write(&self.clock);
+        clock.due_epoch = Some(if is_due { clock.epoch } else { clock.due_epoch.unwrap_or(0) });
+        clock.epoch = clock.epoch.saturating_add(1);
+    }
+
+    /// Decays all counts once, and evicts the keys that are then too rare or too long unseen.
+    /// Returns how many. After an error nothing has changed.
+    pub fn shrink(&self, cancel: &Cancel) -> Result<u64> {
+        let mut exclusive = self.lock_exclusive(cancel)?;
+        let config = &self.config;
+        let Ageing {
+            delete_threshold, delete_after_unseen_days, show_click_decay_rate: rate, ..
+        } = config.ageing;
+        let clock = exclusive.clock();
+        let evicted = Mutex::new(Vec::new());
+        let should_evict = |header: &RecordHeader| {
+            let decayed =
+                RecordHeader { show: header.show * rate, click: header.click * rate, ..*header };
+            !decayed.is_within(delete_threshold, delete_after_unseen_days, config, &clock)
+        };
+        if delete_threshold > 0.0 || delete_after_unseen_days.is_finite() {
+            exclusive.scan(0, cancel, should_evict, |block| {
+                let mut evicted = lock(&evicted);
+                evicted.try_reserve(block.records().len())?;
+                evicted.extend(block.records().map(|record| RecordHeader::of(record).key));
+                Ok(())
+            })?;
+        }
+        let removed = exclusive.remove(&lock(&evicted), cancel)?;
+        exclusive.decay(rate);
+        // The shrink stands even if this fails; the files are then compacted at the next spill.
+        let _ = self.compact_files(cancel);
+        Ok(removed)
+    }
+}
+
+impl ExclusiveTable<'_> {
+    /// A date later than the last adds one unseen day to every key.
+    pub fn advance_to(&mut self, date: i32) {
+        let clock = &mut *write(&self.table().clock);
+        clock.day = clock.day.wrapping_add(clock.date.is_some_and(|last| date > last).into());
+        clock.date = clock.date.max(Some(date));
+    }
+
+    /// Multiplies every row's show and click by `rate`.
+    #[allow(unsafe_code)]
+    pub fn decay(&mut self, rate: f64) {
+        if rate == 1.0 {
+            return;
+        }
+        let table = self.table();
+        let limit = table.store.row_limit();
+        let token = self.write_token();
+        table.pool().for_each((0..limit).step_by(GRAIN as usize), |first| {
+            // SAFETY: each task has its own stretch of rows.
+            let mut rows = unsafe { token.for_task() }.rows();
+            for row in first..limit.min(first.saturating_add(GRAIN)) {
+                if rows.head(row).exists() {
+                    let head = rows.row_mut(row).head;
+                    (head.show, head.click) = (head.show * rate, head.click * rate);
+                }
+            }
+        });
+        write(&table.clock).decays.push(rate);
+    }
+}

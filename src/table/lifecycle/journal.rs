@@ -1,0 +1,102 @@
+//! What later checkpoints and deltas must know, beyond the rows: earlier ones, and removals since.
+
+use std::sync::Arc;
+
+use crate::storage::random_token;
+use crate::table::Dtype;
+
+/// The folders that a table can go on saving to incrementally.
+const MAX_CHECKPOINTS: usize = 4;
+
+#[derive(Clone)]
+pub struct LatestExport {
+    pub id: String,
+    pub dtype: Dtype,
+    /// Rows that last changed in this epoch or before have been considered for a delta.
+    pub considered_epoch: u32,
+    /// An error kept some exported rows from being marked so, and any key may be one of them.
+    pub has_unmarked: bool,
+}
+
+pub struct Journal {
+    /// The id and epoch of checkpoints that a later one can build on, oldest first.
+    checkpoints: Vec<(String, u32)>,
+    /// The keys removed since the oldest of those, by epoch.
+    removals: Vec<(u32, Vec<u64>)>,
+    pub latest_export: Option<LatestExport>,
+    /// Exported keys that have been removed since the latest export. A save shares the list.
+    pub withdrawn: Arc<Vec<u64>>,
+    /// Sets the ids of this table's exports apart from those of an equal table.
+    pub lineage: u64,
+}
+
+impl Default for Journal {
+    fn default() -> Self {
+        Self {
+            checkpoints: Vec::new(),
+            removals: Vec::new(),
+            latest_export: None,
+            withdrawn: Arc::default(),
+            lineage: random_token(),
+        }
+    }
+}
+
+impl Journal {
+    /// `served` are those of the keys that were exported, and `len` is the number of keys left.
+    pub(in crate::table) fn record_removals(
+        &mut self,
+        epoch: u32,
+        keys: Vec<u64>,
+        served: &[u64],
+        len: u64,
+    ) {
+        if let Some(export) = &self.latest_export {
+            self.withdraw(if export.has_unmarked { &keys } else { served });
+        }
+        match self.removals.last_mut() {
+            Some((latest, earlier)) if *latest == epoch => earlier.extend(keys),
+            _ => self.removals.push((epoch, keys)),
+        }
+        self.trim();
+        // Past this size, a full checkpoint costs little more than the removals would.
+        let most = (len as usize).max(1 << 16);
+        while self.removals.iter().map(|(_, keys)| keys.len()).sum::<usize>() > most {
+            self.checkpoints.remove(0);
+            self.trim();
+        }
+    }
+
+    pub(in crate::table) fn withdraw(&mut self, keys: &[u64]) {
+        Arc::make_mut(&mut self.withdrawn).extend(keys);
+    }
+
+    /// `parent` is the checkpoint that this one has replaced in its folder.
+    pub fn record_checkpoint(&mut self, id: &str, epoch: u32, parent: Option<&str>) {
+        self.checkpoints.retain(|(id, _)| Some(id.as_str()) != parent);
+        self.checkpoints.push((id.to_owned(), epoch));
+        self.checkpoints.drain(..self.checkpoints.len().saturating_sub(MAX_CHECKPOINTS));
+        self.trim();
+    }
+
+    /// The next checkpoint, in whatever folder, is then a full one.
+    pub fn forget_checkpoints(&mut self) {
+        self.checkpoints = Vec::new();
+        self.removals = Vec::new();
+    }
+
+    /// The checkpoints since which the table knows every change.
+    pub fn known_checkpoints(&self) -> Vec<String> {
+        self.checkpoints.iter().map(|(id, _)| id.clone()).collect()
+    }
+
+    pub fn removed_after(&self, epoch: u32) -> Vec<u64> {
+        let later = self.removals.iter().filter(|(when, _)| *when > epoch);
+        later.flat_map(|(_, keys)| keys).copied().collect()
+    }
+
+    fn trim(&mut self) {
+        let oldest = self.checkpoints.first().map(|&(_, epoch)| epoch);
+        self.removals.retain(|(when, _)| oldest.is_some_and(|oldest| *when > oldest));
+    }
+}

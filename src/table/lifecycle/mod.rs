@@ -1,0 +1,8 @@
+//! What happens to rows between passes: ageing and eviction, and their way to and from records.
+
+pub mod ageing;
+pub mod journal;
+pub mod patch;
+pub mod record;
+pub mod scan;
+mod snapshot;
