@@ -13,7 +13,7 @@ FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
 .PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-serving bench-ranks fuzz
-.PHONY: test test-rust test-cpu test-standin test-long test-gpu test-oldest
+.PHONY: test test-rust test-cpu test-standin test-long test-races test-gpu test-oldest
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -51,7 +51,17 @@ test-long: install
 	$(BIN)/pytest --hypothesis-profile=long
 	$(MAKE) test-standin STANDIN_TESTS="not heavy"
 	$(MAKE) test-standin STANDIN_TESTS=heavy
+	$(MAKE) test-races
 	$(MAKE) test-oldest
+
+# The thread pool and the row pins under ThreadSanitizer. Needs a nightly toolchain and llvm-symbolizer.
+# Naming the target keeps the flags from build scripts.
+test-races:
+	RUSTFLAGS="-Zsanitizer=thread -Cunsafe-allow-abi-mismatch=sanitizer" \
+	TSAN_OPTIONS="halt_on_error=1 suppressions=$(abspath tests/races.supp)" \
+	CARGO_PROFILE_DEV_DEBUG=line-tables-only \
+	cargo +nightly test --locked --lib --features race-check --target host-tuple \
+		--target-dir target/races race_tests -- --test-threads 1
 
 # The tests with the oldest Python and libraries that pyproject.toml allows. It takes another 6 GB.
 test-oldest: $(VENV)/.ready

@@ -20,6 +20,8 @@ mod lifecycle;
 mod partition;
 mod pass_rows;
 mod pins;
+#[cfg(all(test, feature = "race-check"))]
+mod race_tests;
 mod store;
 mod tier;
 
