@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use boxps::device::{Input, Output, Pick};
+use boxps::device::{InputArray, OutputArray, PullSpec};
 use boxps::input::{self, Format, ReadOptions, Reader, Slot};
 use boxps::pass::{Batch, BatchSizes, Dataset, Gradient, StepOptions, Wrapper};
 use boxps::random::{draw, mix};
-use boxps::runtime::{Cancel, Pool};
+use boxps::runtime::{Cancel, Pool, Runtime};
 use boxps::simd::Simd;
-use boxps::table::{Config, KeyGradients, Table};
+use boxps::table::{Config, KeyGradients, Table, TableSet};
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
 use tempfile::TempDir;
 
@@ -34,12 +34,18 @@ fn keys() -> Vec<u64> {
     (0..RECORDS * SLOTS).map(key).collect()
 }
 
+fn new_tables() -> Arc<TableSet> {
+    let runtime = Runtime::new(THREADS, Simd::from_env().unwrap()).unwrap();
+    TableSet::local(Config::new(DIM, 0), runtime).unwrap()
+}
+
 fn new_table() -> Arc<Table> {
-    Table::new(Config::new(DIM, 0), THREADS, Simd::from_env().unwrap()).unwrap()
+    Arc::clone(new_tables().default_table())
 }
 
 fn write_text(folder: &TempDir, format: Format) -> (PathBuf, ReadOptions) {
-    let (mut text, mut slots) = (String::new(), Vec::new());
+    let mut text = String::new();
+    let mut slots = Vec::new();
     for record in keys().chunks(SLOTS) {
         let numbers = record[..13].iter().map(|key| key % 10_000);
         if format == Format::MultiSlot {
@@ -63,7 +69,9 @@ fn write_text(folder: &TempDir, format: Format) -> (PathBuf, ReadOptions) {
 }
 
 fn table(criterion: &mut Criterion) {
-    let (keys, table, cancel) = (keys(), new_table(), &Cancel::default());
+    let keys = keys();
+    let table = new_table();
+    let cancel = &Cancel::default();
     let values = vec![1e-3; BATCH * SLOTS * (1 + DIM)];
     let gradients = KeyGradients { values: &values, ..Default::default() };
     let batches = keys.chunks(BATCH * SLOTS);
@@ -107,7 +115,7 @@ fn parser(criterion: &mut Criterion) {
 fn pass(criterion: &mut Criterion) {
     let folder = TempDir::new().unwrap();
     let (path, options) = write_text(&folder, Format::MultiSlot);
-    let wrapper = Wrapper::new(new_table(), "cpu").unwrap();
+    let wrapper = Wrapper::new(new_tables(), "cpu").unwrap();
     let dataset = Dataset::default();
     let reader =
         Arc::new(Mutex::new(Reader::new(vec![input::Input::local(path)], options).unwrap()));
@@ -124,8 +132,8 @@ fn pass(criterion: &mut Criterion) {
         for batch in &batches {
             let gradient = Gradient {
                 batch,
-                pick: Pick::ALL,
-                values: Input::Host(&values),
+                spec: PullSpec::ALL,
+                values: InputArray::Host(&values),
                 shows: None,
                 clicks: None,
             };
@@ -137,7 +145,7 @@ fn pass(criterion: &mut Criterion) {
     group.bench_function("pull", |bencher| {
         bencher.iter(|| {
             batches.iter().for_each(|batch| {
-                wrapper.pull(batch, Pick::ALL, Output::Host(&mut values)).unwrap()
+                wrapper.pull(batch, PullSpec::ALL, OutputArray::Host(&mut values)).unwrap()
             });
         });
     });

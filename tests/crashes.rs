@@ -9,20 +9,24 @@ use std::sync::Arc;
 use boxps::error::{Error, Result};
 use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
-use boxps::simd::Simd;
 use boxps::storage::{Clock, Commit, Folder};
-use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, Table};
-use support::{Disk, Fault, rows};
+use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, Table, TableSet};
+use support::{Disk, Fault, runtime};
 
 const DIM: usize = 2;
 
-fn new_table() -> Arc<Table> {
+fn new_tables() -> Arc<TableSet> {
     let config = Config { embedx_threshold: 0.15, ..Config::new(DIM, 0) };
-    Table::new(config, 1, Simd::from_env().unwrap()).unwrap()
+    TableSet::local(config, runtime(1)).unwrap()
+}
+
+fn rows(tables: &TableSet) -> Vec<Vec<u32>> {
+    support::rows(tables.default_table())
 }
 
 /// Adds keys with and without vectors, and removes one.
-fn train(table: &Table, keys: Range<u64>) {
+fn train(tables: &TableSet, keys: Range<u64>) {
+    let table = tables.default_table();
     let cancel = &Cancel::default();
     let first = keys.start;
     let keys: Vec<_> = keys.clone().chain(keys.step_by(2)).collect();
@@ -31,21 +35,21 @@ fn train(table: &Table, keys: Range<u64>) {
     table.remove(&[first / 2], cancel).unwrap();
 }
 
-fn save(table: &Table, disk: &Disk, tensors: &[u8]) -> Result<()> {
+fn save(tables: &TableSet, disk: &Disk, tensors: &[u8]) -> Result<()> {
     let extras = Extras { tensors, ..Extras::default() };
-    saving::save(table, &disk.folder(), &extras, 2, &Cancel::default()).map(drop)
+    saving::save(tables, &disk.folder(), &extras, 2, &Cancel::default()).map(drop)
 }
 
 /// The latest checkpoint's rows and tensors. Every other that is listed must be whole too.
 fn restored(disk: &Disk) -> Option<(Vec<Vec<u32>>, Vec<u8>)> {
     let folder = disk.folder();
-    let table = new_table();
+    let tables = new_tables();
     let cancel = &Cancel::default();
     let numbers = Commit::numbers(&*folder).unwrap().into_iter();
     let models = numbers.map(|number| {
         let commit = Commit::open(&folder, Some(number)).unwrap();
-        saving::load(&table, &commit, cancel).unwrap();
-        (rows(&table), commit.tensors(cancel).unwrap().unwrap())
+        saving::load(&tables, &commit, cancel).unwrap();
+        (rows(&tables), commit.tensors(cancel).unwrap().unwrap())
     });
     models.collect::<Vec<_>>().pop()
 }
@@ -66,18 +70,18 @@ fn the_last_checkpoint_always_loads() {
     // The first save; one that builds on another; and one that also frees the files of a retired one.
     for earlier in [0u8, 1, 4] {
         with_every_fault(|fault| {
-            let table = new_table();
+            let tables = new_tables();
             let disk = Disk::default();
             for round in 0..earlier {
-                train(&table, u64::from(round) * 4..40);
-                save(&table, &disk, &[round]).unwrap();
+                train(&tables, u64::from(round) * 4..40);
+                save(&tables, &disk, &[round]).unwrap();
             }
-            let old = (earlier > 0).then(|| (rows(&table), vec![earlier - 1]));
-            train(&table, 30..50);
-            let new = Some((rows(&table), vec![earlier]));
+            let old = (earlier > 0).then(|| (rows(&tables), vec![earlier - 1]));
+            train(&tables, 30..50);
+            let new = Some((rows(&tables), vec![earlier]));
 
             disk.set_fault(fault);
-            let outcome = save(&table, &disk, &[earlier]);
+            let outcome = save(&tables, &disk, &[earlier]);
             let operations = disk.operations();
             disk.set_fault(Fault::None);
             assert!(matches!(outcome, Ok(()) | Err(Error::Checkpoint { .. })));
@@ -88,11 +92,11 @@ fn the_last_checkpoint_always_loads() {
 
             // The same table can go on, and so can a process that starts after the cut.
             let restarted = disk.after_power_cuts().pop().unwrap();
-            train(&table, 45..60);
+            train(&tables, 45..60);
             for disk in [disk, restarted] {
-                save(&table, &disk, b"next").unwrap();
+                save(&tables, &disk, b"next").unwrap();
                 for survivor in disk.after_power_cuts() {
-                    assert_eq!(restored(&survivor), Some((rows(&table), b"next".to_vec())));
+                    assert_eq!(restored(&survivor), Some((rows(&tables), b"next".to_vec())));
                 }
                 let commits = Commit::numbers(&disk).unwrap().into_iter();
                 let commits: Vec<_> =
@@ -119,79 +123,73 @@ fn a_failed_delta_loses_no_change() {
     let pulled = |table: &Table| support::pulled(table, 0..70);
     let served = |disk: &Disk| {
         pulled(
-            ServingTable::open(
-                &disk.folder(),
-                KeyPartition::ALL,
-                1,
-                Simd::from_env().unwrap(),
-                cancel,
-            )
-            .unwrap()
-            .table(),
+            ServingTable::open(&disk.folder(), KeyPartition::ALL, runtime(1), cancel)
+                .unwrap()
+                .table(),
         )
     };
     with_every_fault(|fault| {
-        let table = new_table();
+        let tables = new_tables();
         let disk = Disk::default();
         let folder = disk.folder();
         let options = BaseOptions { date: None, dtype: Dtype::Float32, keep: 1 };
-        train(&table, 0..40);
+        train(&tables, 0..40);
         saving::save_base(
-            &table,
+            &tables,
             [&folder, &Disk::default().folder()],
             [extras; 2],
             &options,
             cancel,
         )
         .unwrap();
-        let old = pulled(&table);
-        train(&table, 30..50);
+        let old = pulled(tables.default_table());
+        train(&tables, 30..50);
 
         disk.set_fault(fault);
-        let outcome = saving::save_delta(&table, &folder, extras, Dtype::Float32, cancel);
+        let outcome = saving::save_delta(&tables, &folder, extras, Dtype::Float32, cancel);
         let operations = disk.operations();
         disk.set_fault(Fault::None);
         for survivor in disk.after_power_cuts() {
             let found = served(&survivor);
-            assert!(found == pulled(&table) || (outcome.is_err() && found == old));
+            assert!(found == pulled(tables.default_table()) || (outcome.is_err() && found == old));
         }
-        train(&table, 60..70);
-        saving::save_delta(&table, &folder, extras, Dtype::Float32, cancel).unwrap();
-        assert_eq!(served(&disk), pulled(&table));
+        train(&tables, 60..70);
+        saving::save_delta(&tables, &folder, extras, Dtype::Float32, cancel).unwrap();
+        assert_eq!(served(&disk), pulled(tables.default_table()));
         operations
     });
 }
 
 #[test]
 fn no_checkpoint_builds_on_one_that_failed_to_load() {
-    let table = new_table();
+    let tables = new_tables();
     let disk = Disk::default();
     let cancel = &Cancel::default();
-    train(&table, 0..40);
-    save(&table, &disk, b"old").unwrap();
+    train(&tables, 0..40);
+    save(&tables, &disk, b"old").unwrap();
     // Of the same size, so that only reading it shows the damage.
     let commit = Commit::open(&disk.folder(), None).unwrap();
     let file = commit.manifest.files().next().unwrap();
     disk.remove(&file.name).unwrap();
     disk.create(&file.name).unwrap().write_all(&vec![0; file.bytes as usize]).unwrap();
-    assert!(matches!(saving::load(&table, &commit, cancel), Err(Error::Checkpoint { .. })));
+    assert!(matches!(saving::load(&tables, &commit, cancel), Err(Error::Checkpoint { .. })));
 
-    save(&table, &disk, b"new").unwrap();
-    let restarted = new_table();
+    save(&tables, &disk, b"new").unwrap();
+    let restarted = new_tables();
     saving::load(&restarted, &Commit::open(&disk.folder(), None).unwrap(), cancel).unwrap();
-    assert_eq!(rows(&restarted), rows(&table));
+    assert_eq!(rows(&restarted), rows(&tables));
 }
 
 #[test]
 fn no_checkpoint_builds_on_a_layer_that_the_clock_has_not_passed() {
-    let table = new_table();
+    let tables = new_tables();
     let disk = Disk::default();
-    let mut exclusive = table.lock_exclusive(&Cancel::default()).unwrap();
+    let mut exclusive = tables.default_table().lock_exclusive(&Cancel::default()).unwrap();
     exclusive.set_clock(Clock { epoch: u32::MAX, ..exclusive.clock() });
     drop(exclusive);
     for keys in [0..40, 30..50] {
-        train(&table, keys);
-        save(&table, &disk, b"tensors").unwrap();
+        train(&tables, keys);
+        save(&tables, &disk, b"tensors").unwrap();
     }
-    assert_eq!(restored(&disk), Some((rows(&table), b"tensors".to_vec())));
+    assert_eq!(restored(&disk), Some((rows(&tables), b"tensors".to_vec())));
 }

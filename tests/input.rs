@@ -179,13 +179,13 @@ fn passes(
         let read = || {
             let records = reader.read(Some(limit), None, &pool, &Cancel::default())?;
             bookmark.get_or_insert(records.end);
-            let parts = ranks.gather("the records", unpack(&records))?;
+            let parts = ranks.all_gather("the records", unpack(&records))?;
             let round_robin = (0..).map_while(|n| parts[n % parts.len()].get(n / parts.len()));
             let all: Vec<_> = round_robin.cloned().collect();
             assert_eq!(all.len(), parts.concat().len());
             Ok((all, records.skipped.count))
         };
-        passes.push(ranks.together("a pass", read).map_err(|error| error.to_string()));
+        passes.push(ranks.all_or_error("a pass", read).map_err(|error| error.to_string()));
         if !matches!(passes.last(), Some(Ok((records, _))) if !records.is_empty()) {
             return (passes, bookmark);
         }

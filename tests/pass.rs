@@ -7,9 +7,9 @@ use boxps::device::{OutputArray, PullSpec};
 use boxps::error::Result;
 use boxps::input::{Format, Input, ReadOptions, Reader, Slot};
 use boxps::pass::{BatchSizes, Dataset, Wrapper};
-use boxps::runtime::Cancel;
+use boxps::runtime::{Cancel, Runtime};
 use boxps::simd::Simd;
-use boxps::table::{Config, Table};
+use boxps::table::{Config, TableSet};
 use tempfile::TempDir;
 
 #[test]
@@ -19,7 +19,10 @@ fn a_pass_has_ended_even_while_its_data_is_in_use() -> Result<()> {
     std::fs::write(&path, "1 7\n1 8\n").unwrap();
     let options = ReadOptions::new(Format::MultiSlot, vec![Slot::keys("a")]);
     let reader = Arc::new(Mutex::new(Reader::new(vec![Input::local(&path)], options)?));
-    let wrapper = Wrapper::new(Table::new(Config::new(4, 0), 1, Simd::from_env()?)?, "cpu")?;
+    let wrapper = Wrapper::new(
+        TableSet::local(Config::new(4, 0), Runtime::new(1, Simd::from_env()?)?)?,
+        "cpu",
+    )?;
     let dataset = Dataset::default();
     dataset.preload(&wrapper, reader, None)?;
     while !dataset.wait(Duration::from_secs(1))? {}

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use boxps::error::Error;
-use boxps::runtime::Cancel;
+use boxps::runtime::{Cancel, Runtime};
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::simd::Simd;
 use boxps::storage::{Folder, LocalFolder};
-use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, Table};
+use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, Table, TableSet};
 
 const DIM: usize = 2;
 const KEYS: u64 = 60_000;
@@ -53,38 +53,42 @@ fn train(table: &Table, keys: Range<u64>) {
 }
 
 fn contents(table: &Table) -> (u64, Vec<f32>) {
-    let (keys, mut rows) = (Vec::from_iter(0..KEYS), vec![0.0; KEYS as usize * (3 + DIM)]);
+    let keys = Vec::from_iter(0..KEYS);
+    let mut rows = vec![0.0; KEYS as usize * (3 + DIM)];
     table.pull(&keys, &mut rows, &Cancel::default()).unwrap();
     (table.len(), rows)
 }
 
 #[test]
 fn deltas_are_applied_whole_or_not_at_all() {
-    let (cancel, simd) = (&Cancel::default(), Simd::from_env().unwrap());
+    let cancel = &Cancel::default();
+    let runtime = Runtime::new(1, Simd::from_env().unwrap()).unwrap();
     let mut config = Config { embedx_threshold: 0.15, ..Config::new(DIM, 0) };
     config.ageing.show_click_decay_rate = 0.5;
-    let table = Table::new(config, 1, simd).unwrap();
+    let tables = TableSet::local(config, Arc::clone(&runtime)).unwrap();
+    let table = tables.default_table();
     let root = tempfile::tempdir().unwrap();
     let [base, model, deltas] = ["base", "model", "deltas"].map(|name| -> Arc<dyn Folder> {
         Arc::new(LocalFolder::for_writing(&root.path().join(name)).unwrap())
     });
-    train(&table, 0..30_000);
+    train(table, 0..30_000);
     let extras = Extras { tensors: b"old", ..Extras::default() };
     let options = BaseOptions { date: None, dtype: Dtype::Float32, keep: 1 };
-    saving::save_base(&table, [&base, &model], [&extras; 2], &options, cancel).unwrap();
-    let old = contents(&table);
+    saving::save_base(&tables, [&base, &model], [&extras; 2], &options, cancel).unwrap();
+    let old = contents(table);
     // The second delta brings back keys that the first removes, some of them without their vectors.
     for (removed, trained) in [(0..20_000, 25_000..KEYS), (50_000..55_000, 10_001..35_000)] {
         table.remove(&Vec::from_iter(removed), cancel).unwrap();
         table.shrink(cancel).unwrap();
-        train(&table, trained);
+        train(table, trained);
         let extras = Extras { tensors: b"new", ..Extras::default() };
-        saving::save_delta(&table, &deltas, &extras, Dtype::Float32, cancel).unwrap();
+        saving::save_delta(&tables, &deltas, &extras, Dtype::Float32, cancel).unwrap();
     }
-    let new = contents(&table);
+    let new = contents(table);
 
     for refused in 0.. {
-        let serving = ServingTable::open(&base, KeyPartition::ALL, 1, simd, cancel).unwrap();
+        let serving =
+            ServingTable::open(&base, KeyPartition::ALL, Arc::clone(&runtime), cancel).unwrap();
         let before = serving.id();
         REFUSED_FROM.store(COUNT.load(Relaxed) + refused, Relaxed);
         let outcome = serving.apply(&deltas, cancel);

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use boxps::optimizer::{Optimizer, Rule};
 use boxps::runtime::{Cancel, Runtime};
 use boxps::simd::Simd;
-use boxps::table::{Config, DistinctKeys, KeyGradients, PinnedRows, RecordHeader, Table};
+use boxps::table::{
+    Config, DistinctKeys, KeyGradients, KeyPartition, PinnedRows, RecordHeader, Table,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -81,7 +83,7 @@ proptest! {
         threads in 1..4usize,
         simd in proptest::sample::select(Simd::available()),
     ) {
-        let table = Table::new(exact_config(threshold), threads, simd)?;
+        let table = Table::new(exact_config(threshold), None, KeyPartition::ALL, &Runtime::new(threads, simd)?)?;
         let cancel = &Cancel::default();
         let mut map = BTreeMap::new();
         let mut pins: Vec<(Vec<u64>, PinnedRows)> = Vec::new();
@@ -160,7 +162,8 @@ fn distinct_keys_are_numbered_as_a_plain_map_would() {
 
 #[test]
 fn pins_and_removals_at_once_never_give_two_keys_one_row() {
-    let table = Table::new(exact_config(0.0), 3, Simd::from_env().unwrap()).unwrap();
+    let runtime = Runtime::new(3, Simd::from_env().unwrap()).unwrap();
+    let table = Table::new(exact_config(0.0), None, KeyPartition::ALL, &runtime).unwrap();
     let cancel = &Cancel::default();
     let values = vec![1.0; 20_000 * (1 + DIM)];
     let keys = |round: u64| (0..20_000).map(|n| n + round % 7 * 5000).collect::<Vec<u64>>();
@@ -185,4 +188,29 @@ fn pins_and_removals_at_once_never_give_two_keys_one_row() {
         }
     });
     assert_eq!((table.len(), table.stats().reserved_rows), (0, 0));
+}
+
+#[test]
+fn tables_that_share_a_runtime_work_at_once_and_keep_their_own_rows() {
+    let runtime = Runtime::new(3, Simd::from_env().unwrap()).unwrap();
+    let cancel = &Cancel::default();
+    let keys: Vec<_> = (0..20_000).collect();
+    std::thread::scope(|scope| {
+        for dim in [1, 4] {
+            let config = Config { embedx_dim: dim, ..exact_config(0.0) };
+            let table = Table::new(config, None, KeyPartition::ALL, &runtime).unwrap();
+            let keys = &keys;
+            scope.spawn(move || {
+                let values = vec![dim as f32; keys.len() * (1 + dim)];
+                let gradients = KeyGradients { values: &values, ..Default::default() };
+                (0..5).for_each(|_| table.push(keys, gradients, cancel).unwrap());
+                let mut pulled = vec![f32::NAN; keys.len() * (3 + dim)];
+                table.pull(keys, &mut pulled, cancel).unwrap();
+                // A vector learns from the second push on.
+                let row =
+                    [vec![5.0, 0.0, -5.0 * dim as f32], vec![-4.0 * dim as f32; dim]].concat();
+                assert!(pulled.chunks(3 + dim).all(|pulled| pulled == row));
+            });
+        }
+    });
 }

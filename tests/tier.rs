@@ -7,15 +7,17 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use boxps::distributed::Ranks;
 use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
-use boxps::simd::Simd;
 use boxps::storage::Commit;
-use boxps::table::{Ageing, Config, Dtype, KeyGradients, KeyPartition, PinnedRows, Table, Tier};
+use boxps::table::{
+    Ageing, Config, Dtype, KeyGradients, KeyPartition, PinnedRows, Table, TableSet, Tier,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use support::{Disk, rows};
+use support::{Disk, rows, runtime};
 
 const DIM: usize = 40;
 const KEYS: u64 = 6000;
@@ -47,6 +49,7 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 struct Side {
+    tables: Arc<TableSet>,
     table: Arc<Table>,
     pins: Vec<(Vec<u64>, PinnedRows)>,
     checkpoints: Disk,
@@ -54,8 +57,16 @@ struct Side {
 }
 
 impl Side {
-    fn new(table: Arc<Table>) -> Self {
-        Self { table, pins: Vec::new(), checkpoints: Disk::default(), exports: Disk::default() }
+    fn new(config: Config, threads: usize, tier: Option<Tier>) -> Self {
+        let tables = TableSet::new(config, tier, runtime(threads), Ranks::default()).unwrap();
+        let table = Arc::clone(tables.default_table());
+        Self {
+            tables,
+            table,
+            pins: Vec::new(),
+            checkpoints: Disk::default(),
+            exports: Disk::default(),
+        }
     }
 
     /// Returns the counts that the action reports.
@@ -78,16 +89,16 @@ impl Side {
             Action::Release => drop(self.pins.pop()),
             Action::Shrink => return Ok([table.shrink(cancel)?, 0]),
             Action::Save | Action::Restart if !table.has_tier() => {}
-            Action::Save => drop(saving::save(table, checkpoints, extras, 1, cancel)?),
+            Action::Save => drop(saving::save(&self.tables, checkpoints, extras, 1, cancel)?),
             Action::Restart => {
-                saving::save(table, checkpoints, extras, 1, cancel)?;
+                saving::save(&self.tables, checkpoints, extras, 1, cancel)?;
                 self.pins.clear();
-                saving::load(table, &Commit::open(checkpoints, None)?, cancel)?;
+                saving::load(&self.tables, &Commit::open(checkpoints, None)?, cancel)?;
             }
             Action::Base => {
                 let options = BaseOptions { date: Some(date), dtype: Dtype::Float32, keep: 1 };
                 let [base, _] = saving::save_base(
-                    table,
+                    &self.tables,
                     [exports, checkpoints],
                     [extras; 2],
                     &options,
@@ -96,7 +107,8 @@ impl Side {
                 return Ok([base.rows, 0]);
             }
             Action::Delta => {
-                let delta = saving::save_delta(table, exports, extras, Dtype::Float32, cancel)?;
+                let delta =
+                    saving::save_delta(&self.tables, exports, extras, Dtype::Float32, cancel)?;
                 return Ok([delta.rows, delta.removed]);
             }
         }
@@ -131,11 +143,10 @@ proptest! {
         };
         let config = Config { embedx_threshold, ageing, ..Config::new(DIM, 0) };
         let folder = tempfile::tempdir()?;
-        let simd = Simd::from_env()?;
         let cancel = &Cancel::default();
         let tier = Tier::new(LIMIT, folder.path())?;
-        let mut plain = Side::new(Table::new(config, 1, simd)?);
-        let mut tiered = Side::new(Table::with_tier(config, threads, simd, Some(tier))?);
+        let mut plain = Side::new(config, 1, None);
+        let mut tiered = Side::new(config, threads, Some(tier));
         for (action, date) in actions.iter().zip(0..) {
             prop_assert_eq!(plain.act(action, date)?, tiered.act(action, date)?);
             prop_assert!(rows(&plain.table) == rows(&tiered.table));
@@ -154,7 +165,7 @@ proptest! {
 
             if matches!(action, Action::Base | Action::Delta) {
                 let [ours, theirs] = [&tiered, &plain].map(|side| {
-                    pulled(ServingTable::open(&side.exports.folder(), KeyPartition::ALL, 1, simd, cancel).unwrap().table())
+                    pulled(ServingTable::open(&side.exports.folder(), KeyPartition::ALL, runtime(1), cancel).unwrap().table())
                 });
                 prop_assert!(ours == theirs);
                 prop_assert!(has_thresholds || ours == pulled(&plain.table));
@@ -166,8 +177,7 @@ proptest! {
 /// It has every key, and most of them on the SSD.
 fn spilled(folder: &Path) -> Side {
     let tier = Some(Tier::new(LIMIT, folder).unwrap());
-    let table = Table::with_tier(Config::new(DIM, 0), 1, Simd::from_env().unwrap(), tier);
-    let mut side = Side::new(table.unwrap());
+    let mut side = Side::new(Config::new(DIM, 0), 1, tier);
     side.act(&Action::Push((0..KEYS).collect()), 0).unwrap();
     assert!(side.table.stats().ssd_keys > KEYS / 2);
     side
@@ -184,7 +194,7 @@ fn a_load_restores_a_table_whose_ssd_folder_was_deleted() {
     fs::remove_dir_all(folder.path()).unwrap();
     assert!(side.table.snapshot(None, cancel).is_err());
     let commit = Commit::open(&side.checkpoints.folder(), None).unwrap();
-    saving::load(&side.table, &commit, cancel).unwrap();
+    saving::load(&side.tables, &commit, cancel).unwrap();
     // Another table clears away the folders that nobody has locked.
     let _neighbour = Tier::new(LIMIT, folder.path()).unwrap();
     assert!(rows(&side.table) == saved);
@@ -208,13 +218,8 @@ fn removals_are_withdrawn_even_if_their_rows_could_not_be_marked_as_exported() {
         side.act(&action, 0).unwrap();
         side.act(&Action::Remove((left..KEYS).collect()), 0).unwrap();
         side.act(&Action::Delta, 0).unwrap();
-        let serving = ServingTable::open(
-            &side.exports.folder(),
-            KeyPartition::ALL,
-            1,
-            Simd::from_env().unwrap(),
-            cancel,
-        );
+        let serving =
+            ServingTable::open(&side.exports.folder(), KeyPartition::ALL, runtime(1), cancel);
         assert_eq!(serving.unwrap().table().len(), left);
     }
 }

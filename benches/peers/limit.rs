@@ -142,7 +142,8 @@ impl Job {
     fn steps(&self, rows: &Items, dim: usize) -> f64 {
         let values = self.settings.batch * SLOTS * (3 + dim) / self.settings.threads;
         self.seconds(|thread| {
-            let (mut pooled, gradient) = (vec![1u32; values], vec![1u32; values]);
+            let mut pooled = vec![1u32; values];
+            let gradient = vec![1u32; values];
             for slice in &self.slices[thread] {
                 rows.read(&slice.rows);
                 black_box(&mut pooled).fill(2);
@@ -162,7 +163,8 @@ impl Job {
 
     fn read_text(&self) -> f64 {
         self.seconds(|thread| {
-            let (mut file, mut chunk) = (self.text_file(thread), vec![0; 256 << 10]);
+            let mut file = self.text_file(thread);
+            let mut chunk = vec![0; 256 << 10];
             while file.read(&mut chunk).unwrap() > 0 {}
         })
     }

@@ -4,6 +4,8 @@
 
 use std::ops::Range;
 
+use crate::table::{PinId, RowNumbers};
+
 /// Flat values, divided into `width` cells for each record.
 #[derive(Clone, Copy, Default)]
 pub struct Jagged<'a, T> {
@@ -79,11 +81,23 @@ pub struct SparseFeatures<'a> {
     pub record_count: usize,
     /// A cell for each slot of each record.
     pub rows: Jagged<'a, u32>,
+    /// What the values of `rows` are, if they are a table's row numbers.
+    pub pin: Option<&'a RowNumbers>,
     /// For each slot, the id that the table stores in the rows of its keys.
     pub slot_ids: &'a [u32],
     /// A weighted slot's cell here is as long as its cell in `rows`. Other cells are not read.
     pub weights: Jagged<'a, f32>,
     pub weighted_slots: &'a [WeightedSlot],
+}
+
+impl SparseFeatures<'_> {
+    /// `None` unless the row numbers really are the pin's own array.
+    pub fn pin_id(&self) -> Option<PinId> {
+        let values = self.rows.values;
+        let is_same =
+            |pin: &[u32]| std::ptr::eq(pin, values) || (pin.is_empty() && values.is_empty());
+        self.pin.filter(|pin| is_same(pin)).map(RowNumbers::id)
+    }
 }
 
 /// The records of one batch, by their indices in a [`SparseFeatures`].

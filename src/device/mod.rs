@@ -1,8 +1,8 @@
 //! Pull and push on row numbers, behind one trait for every kind of device.
 //!
 //! A device sees only arrays of row numbers, offsets and weights, and not where they came from. It
-//! does not check row numbers: they must belong to keys that the caller has pinned in the same
-//! table. That is why the trait is private to the crate.
+//! refuses row numbers that are not those which the open pass has pinned. That costs one comparison
+//! a call, since the arrays name their pin.
 
 mod cpu;
 pub mod cuda;
@@ -16,7 +16,6 @@ pub(crate) use jagged::{Jagged, RecordIndices, SparseFeatures, WeightedSlot, fin
 pub use lookup::PullSpec;
 pub(crate) use lookup::{BatchCache, Lookup};
 pub use memory::{DeviceArray, InputArray, OutputArray};
-pub use {InputArray as Input, OutputArray as Output, PullSpec as Pick};
 
 use crate::error::{Error, Result};
 use crate::runtime::Cancel;

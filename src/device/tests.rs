@@ -9,9 +9,9 @@ use super::{
 use crate::error::Result;
 use crate::optimizer::{Optimizer, Rule};
 use crate::random::{below, draw};
-use crate::runtime::Cancel;
+use crate::runtime::{Cancel, Runtime};
 use crate::simd::Simd;
-use crate::table::{Config, KeyGradients, NO_SLOT, Step, Table};
+use crate::table::{Config, KeyGradients, KeyPartition, NO_SLOT, RowNumbers, Step, Table};
 
 const DIM: usize = 5;
 /// Show, click, embed_w and the vector.
@@ -37,7 +37,7 @@ fn table() -> Result<Arc<Table>> {
         initial_range: 0.0,
         ..Config::new(DIM, 0)
     };
-    let table = Table::new(config, 2, Simd::from_env()?)?;
+    let table = Table::new(config, None, KeyPartition::ALL, &Runtime::new(2, Simd::from_env()?)?)?;
     // The first push creates the vectors, and the second makes them differ.
     let keys: Vec<_> = (0..KEYS as u64).collect();
     for seed in 0..2 {
@@ -93,11 +93,12 @@ impl Tensors {
         }
     }
 
-    fn features<'a>(&'a self, rows: &'a [u32]) -> SparseFeatures<'a> {
+    fn features<'a>(&'a self, rows: &'a [u32], pin: Option<&'a RowNumbers>) -> SparseFeatures<'a> {
         let offsets = self.is_ragged.then_some(&*self.offsets);
         SparseFeatures {
             record_count: RECORDS,
             rows: Jagged { values: rows, width: SLOTS, offsets, wraps: &[] },
+            pin,
             slot_ids: &SLOT_IDS,
             weights: Jagged { values: &self.weights, width: SLOTS, offsets, wraps: &[] },
             weighted_slots: &self.weighted_slots,
@@ -224,14 +225,14 @@ fn step(
     gradient: &[f32],
 ) -> Result<(Vec<f32>, Option<Refusal>)> {
     let cancel = &Cancel::default();
-    let pinned = table.feed(&case.tensors.ids, None, cancel)?;
-    let features = case.tensors.features(pinned.row_numbers());
+    let pinned = table.pin_keys(&case.tensors.ids, None, cancel)?;
+    let features = case.tensors.features(pinned.row_numbers(), Some(pinned.row_numbers()));
     let cache = BatchCache::default();
     let lookup = Lookup::new(features, case.records, case.spec, &cache)?;
     let mut pulled = vec![f32::NAN; lookup.output_rows() * case.columns];
     assert_eq!(lookup.key_count(), case.occurrences.len());
 
-    let mut rows = table.open_pass()?;
+    let mut rows = pinned.open_pass()?.unwrap();
     let mut device = open("cpu")?;
     device.begin_pass(&rows, features, cancel)?;
     device.pull(&rows, lookup, OutputArray::Host(&mut pulled))?;
@@ -282,7 +283,8 @@ fn the_reducer_pools_fetched_rows_and_sums_by_key() -> Result<()> {
     for_each_case(|case| {
         let numbers: Vec<_> = case.tensors.ids.iter().map(|&id| id as u32).collect();
         let cache = BatchCache::default();
-        let lookup = Lookup::new(case.tensors.features(&numbers), case.records, case.spec, &cache)?;
+        let lookup =
+            Lookup::new(case.tensors.features(&numbers, None), case.records, case.spec, &cache)?;
         let mut pooled = vec![f32::NAN; case.gradient.len()];
         device.reducer().pool(&table, &fetched, lookup, OutputArray::Host(&mut pooled))?;
         assert_eq!(pooled, case.pooled(&fetched));
@@ -306,8 +308,64 @@ fn the_reducer_pools_fetched_rows_and_sums_by_key() -> Result<()> {
 fn a_slot_that_does_not_exist_is_refused() {
     let tensors = Tensors::new(false, &[]);
     let spec = PullSpec { slots: Some(&[0, 3]), ..PullSpec::ALL };
-    let features = tensors.features(&[0; RECORDS * SLOTS]);
+    let features = tensors.features(&[0; RECORDS * SLOTS], None);
     let cache = BatchCache::default();
     let outcome = Lookup::new(features, RecordIndices::Listed(&[0]), spec, &cache).map(drop);
     assert!(outcome.unwrap_err().to_string().contains("only 3 embedded slots"));
+}
+
+#[test]
+fn row_numbers_that_the_open_pass_has_not_pinned_are_refused() -> Result<()> {
+    let cancel = &Cancel::default();
+    let [table, other_table] = [table()?, table()?];
+    let before = rows_by_key(&table)?;
+    let tensors = Tensors::new(false, &[]);
+    let pinned = table.pin_keys(&tensors.ids, None, cancel)?;
+    let own = &**pinned.row_numbers();
+    let released = Arc::clone(table.pin_keys(&tensors.ids, None, cancel)?.row_numbers());
+    let foreign = other_table.pin_keys(&tensors.ids, None, cancel)?;
+    let invented = vec![u32::MAX - 1; own.len()];
+    let records = RecordIndices::Listed(&[3]);
+
+    let mut rows = pinned.open_pass()?.unwrap();
+    assert!(rows.switch_to(foreign.clone()).is_err());
+    let mut device = open("cpu")?;
+    let mut check_refused = |features, cache: &BatchCache| -> Result<()> {
+        let lookup = Lookup::new(features, records, PullSpec::ALL, cache)?;
+        let mut values = [0.25; SLOTS * COLUMNS];
+        let pulled = device.pull(&rows, lookup, OutputArray::Host(&mut values));
+        let push = Push {
+            lookup,
+            gradient: InputArray::Host(&values),
+            shows: None,
+            clicks: None,
+            record_slots: None,
+            is_repeat: &[false; SLOTS],
+            is_counted: None,
+        };
+        let pushed = device.push(&mut rows, &[push], Step { scale: 1.0, count: true, learn: true });
+        for outcome in [pulled, pushed.map(drop)] {
+            assert!(outcome.unwrap_err().to_string().contains("has pinned"));
+        }
+        Ok(())
+    };
+    for features in [
+        tensors.features(&invented, None),
+        tensors.features(&invented, Some(own)),
+        tensors.features(&released, Some(&released)),
+        tensors.features(foreign.row_numbers(), Some(foreign.row_numbers())),
+    ] {
+        let cache = BatchCache::default();
+        check_refused(features, &cache)?;
+        // The right features do not make up for a cache that was filled from others.
+        check_refused(tensors.features(own, Some(own)), &cache)?;
+    }
+    let cache = BatchCache::default();
+    let features = tensors.features(own, Some(own));
+    Lookup::new(features, records, PullSpec::ALL, &cache)?.renumber(|rows| rows.fill(u32::MAX - 1));
+    check_refused(features, &cache)?;
+
+    drop(rows);
+    assert_eq!(rows_by_key(&table)?, before);
+    Ok(())
 }

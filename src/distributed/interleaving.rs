@@ -1,10 +1,10 @@
-//! One order for the items of all ranks: each rank in turn gives its next, while it has any.
+//! One order for the items of all ranks: round-robin over the ranks that have any left.
 
 #[derive(Clone, Debug)]
 pub struct Interleaving {
     /// By rank.
     pub counts: Vec<usize>,
-    /// The rank whose turn comes first.
+    /// The rank that goes first.
     pub first: usize,
 }
 
@@ -15,7 +15,8 @@ impl Interleaving {
 
     /// How many of the first `position` items are this rank's.
     pub fn count_before(&self, rank: usize, position: usize) -> usize {
-        let (mut low, mut high) = (0, self.counts[rank]);
+        let mut low = 0;
+        let mut high = self.counts[rank];
         while low < high {
             let middle = low + (high - low) / 2;
             if self.position(rank, middle) < position { low = middle + 1 } else { high = middle }
@@ -24,9 +25,9 @@ impl Interleaving {
     }
 
     pub fn position(&self, rank: usize, item: usize) -> usize {
-        let turn = |rank: usize| (rank + self.counts.len() - self.first) % self.counts.len();
+        let place = |rank: usize| (rank + self.counts.len() - self.first) % self.counts.len();
         let earlier = |(other, &count): (usize, &usize)| {
-            count.min(item + usize::from(turn(other) < turn(rank)))
+            count.min(item + usize::from(place(other) < place(rank)))
         };
         self.counts.iter().enumerate().map(earlier).sum()
     }
@@ -37,7 +38,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ranks_that_have_run_out_lose_their_turn() {
+    fn ranks_that_have_run_out_are_skipped() {
         let order = Interleaving { counts: vec![5, 0, 2], first: 2 };
         let owners = [2, 0, 2, 0, 0, 0, 0];
         for (rank, position) in (0..3).flat_map(|rank| (0..9).map(move |position| (rank, position)))

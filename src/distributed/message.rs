@@ -21,7 +21,7 @@ const IS_DONE: u32 = 2;
 const HAS_BODY: u32 = 4;
 
 /// What each rank has sent to this one.
-pub struct Parcels {
+pub struct Messages {
     words: Shared<u32>,
     headers: Vec<Header>,
 }
@@ -44,12 +44,12 @@ fn garbled(cause: impl std::fmt::Display) -> Error {
     Error::Rank(format!("a message between ranks is garbled, as if their versions differ: {cause}"))
 }
 
-/// The values in a parcel, or in a part of one that begins at a multiple of their size.
+/// The values in a message, or in a part of one that begins at a multiple of their size.
 pub fn cast<T: Pod>(bytes: &[u8]) -> Result<&[T]> {
     if bytes.is_empty() { Ok(&[]) } else { bytemuck::try_cast_slice(bytes).map_err(garbled) }
 }
 
-impl Parcels {
+impl Messages {
     /// By rank.
     pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
         self.headers.iter().scan(&*self.words, |rest, header| {
@@ -85,57 +85,67 @@ impl Parcels {
 
 impl Ranks {
     /// Runs `work`, which may exchange messages. If it fails on any rank, it fails on all.
-    pub fn together<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn all_or_error<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let outcome = work();
         if self.is_alone() {
             return outcome;
         }
-        let (what, failure) = (format!("the end of {what}"), outcome.as_ref().err());
+        let what = format!("the end of {what}");
+        let failure = outcome.as_ref().err();
         let flags = IS_DONE | if failure.is_some() { HAS_FAILED } else { 0 };
         let report = failure.map(|error| serde_json::to_vec(&Failure::new(error, self.rank)));
         let report = report.and_then(Result::ok).unwrap_or_default();
         let verdict = loop {
             match self.round(&what, flags, &vec![&report; self.count]) {
-                Ok(parcels) if parcels.headers.iter().any(|other| other.flags & IS_DONE == 0) => {}
-                last => break last.and_then(|parcels| parcels.check(&what)),
+                Ok(messages) if messages.headers.iter().any(|other| other.flags & IS_DONE == 0) => {
+                }
+                last => break last.and_then(|messages| messages.check(&what)),
             }
         };
         outcome.and_then(|value| verdict.map(|()| value))
     }
 
-    /// Sends each rank its part. This and the calls below belong inside [`Self::together`].
-    pub fn exchange(&self, what: &str, parts: &[impl AsRef<[u8]>]) -> Result<Parcels> {
-        let parcels = self.round(what, 0, parts)?;
-        parcels.check(what).map(|()| parcels)
+    /// Sends each rank its part. This and the calls below belong inside [`Self::all_or_error`].
+    pub fn all_to_all_bytes(&self, what: &str, parts: &[impl AsRef<[u8]>]) -> Result<Messages> {
+        let messages = self.round(what, 0, parts)?;
+        messages.check(what).map(|()| messages)
     }
 
     /// Every rank's value.
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, what: &str, own: T) -> Result<Vec<T>> {
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        own: T,
+    ) -> Result<Vec<T>> {
         if self.is_alone() {
             return Ok(vec![own]);
         }
         let text = serde_json::to_vec(&own).map_err(garbled)?;
-        self.exchange(what, &vec![&text; self.count])?.parse()
+        self.all_to_all_bytes(what, &vec![&text; self.count])?.parse()
     }
 
-    /// What `make` gives on the first rank, which alone calls it.
-    pub fn decide<T: Serialize + DeserializeOwned>(
+    /// What `make` gives on rank 0, which alone calls it.
+    pub fn run_on_root<T: Serialize + DeserializeOwned>(
         &self,
         what: &str,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let made: Vec<T> = self.is_first().then(make).into_iter().collect::<Result<_>>()?;
-        self.gather(what, made)?.swap_remove(0).pop().ok_or_else(|| garbled("it is empty"))
+        let made: Vec<T> = self.is_root().then(make).into_iter().collect::<Result<_>>()?;
+        self.all_gather(what, made)?.swap_remove(0).pop().ok_or_else(|| garbled("it is empty"))
     }
 
-    fn round(&self, what: &str, flags: u32, parts: &[impl AsRef<[u8]>]) -> Result<Parcels> {
+    fn round(&self, what: &str, flags: u32, parts: &[impl AsRef<[u8]>]) -> Result<Messages> {
         let sizes: Vec<_> = parts.iter().map(|part| part.as_ref().len()).collect();
         let flags = flags | if sizes.iter().any(|&bytes| bytes > 0) { HAS_BODY } else { 0 };
         let header =
             |&bytes: &usize| [tag_of(what), flags, bytes as u32, ((bytes as u64) >> 32) as u32];
-        let fixed = vec![HEADER_WORDS; self.count];
-        let words =
-            self.all_to_all(what, sizes.iter().flat_map(header).collect(), &fixed, &fixed)?;
+        let header_counts = vec![HEADER_WORDS; self.count];
+        let words = self.send_and_receive(
+            what,
+            sizes.iter().flat_map(header).collect(),
+            &header_counts,
+            &header_counts,
+        )?;
         let headers = words.as_chunks().0.iter().map(|&[tag, flags, low, high]| Header {
             tag,
             flags,
@@ -143,15 +153,19 @@ impl Ranks {
         });
         let headers: Vec<_> = headers.collect();
         if headers.iter().all(|header| header.flags & HAS_BODY == 0) {
-            return Ok(Parcels { words, headers });
+            return Ok(Messages { words, headers });
         }
-        let sent: Vec<_> = sizes.into_iter().map(padded_words).collect();
-        let expected: Vec<_> = headers.iter().map(|header| padded_words(header.bytes)).collect();
-        let (mut words, mut start) = (vec![0; sent.iter().sum()], 0);
-        for (part, len) in parts.iter().map(AsRef::as_ref).zip(&sent) {
+        let send_counts: Vec<_> = sizes.into_iter().map(padded_words).collect();
+        let recv_counts: Vec<_> = headers.iter().map(|header| padded_words(header.bytes)).collect();
+        let mut words = vec![0; send_counts.iter().sum()];
+        let mut start = 0;
+        for (part, len) in parts.iter().map(AsRef::as_ref).zip(&send_counts) {
             bytemuck::cast_slice_mut(&mut words[start..])[..part.len()].copy_from_slice(part);
             start += len;
         }
-        Ok(Parcels { words: self.all_to_all(what, words, &sent, &expected)?, headers })
+        Ok(Messages {
+            words: self.send_and_receive(what, words, &send_counts, &recv_counts)?,
+            headers,
+        })
     }
 }

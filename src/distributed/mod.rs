@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use failure::Exception;
 pub use interleaving::Interleaving;
 pub use message::cast;
-use queue::{Queue, Ticket};
+use queue::{Ticket, TicketQueue};
 
 use crate::error::Result;
 use crate::runtime::buffer::Shared;
@@ -50,7 +50,7 @@ pub struct Ranks {
     count: usize,
     channel: Channel,
     transport: Option<Arc<dyn Transport>>,
-    loads: Arc<Queue>,
+    loads: Arc<TicketQueue>,
 }
 
 impl Default for Ranks {
@@ -76,7 +76,8 @@ impl Ranks {
         self.count == 1
     }
 
-    pub fn is_first(&self) -> bool {
+    /// Whether it is rank 0.
+    pub fn is_root(&self) -> bool {
         self.rank == 0
     }
 
@@ -90,14 +91,14 @@ impl Ranks {
     }
 
     /// As [`Transport::all_to_all`], on the channel of steps.
-    pub fn trade(
+    pub fn all_to_all(
         &self,
         what: &str,
         words: Vec<u32>,
         send_counts: &[usize],
         recv_counts: &[usize],
     ) -> Result<Shared<u32>> {
-        self.on(Channel::Steps).all_to_all(what, words, send_counts, recv_counts)
+        self.on(Channel::Steps).send_and_receive(what, words, send_counts, recv_counts)
     }
 
     /// Replaces each value with its sum over the ranks.
@@ -108,7 +109,7 @@ impl Ranks {
         Ok(())
     }
 
-    fn all_to_all(
+    fn send_and_receive(
         &self,
         what: &str,
         words: Vec<u32>,

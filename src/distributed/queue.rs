@@ -6,18 +6,18 @@ use std::sync::{Arc, Condvar, Mutex};
 use crate::runtime::lock;
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct TicketQueue {
     waiting: Mutex<BTreeSet<u64>>,
     has_moved: Condvar,
 }
 
 /// A place in the queue, until it is dropped.
 pub struct Ticket {
-    queue: Arc<Queue>,
+    queue: Arc<TicketQueue>,
     number: u64,
 }
 
-impl Queue {
+impl TicketQueue {
     pub fn join(self: &Arc<Self>) -> Ticket {
         let mut waiting = lock(&self.waiting);
         let number = waiting.last().map_or(0, |last| last + 1);

@@ -6,7 +6,6 @@ mod filter;
 mod tests;
 mod users;
 
-pub use Variables as Fields;
 pub use clicks::{ClickMetrics, log_loss};
 pub use filter::{Filter, Mask, Positions, Sample, Variables, check_labels};
 pub use users::UserAuc;

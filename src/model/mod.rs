@@ -12,14 +12,11 @@ mod tests;
 use dense::DensePart;
 use interactions::{Score, SlotMeans};
 
-pub use ModelState as State;
-
 use crate::device::{InputArray, OutputArray, PullSpec};
 use crate::error::{Error, Result, require};
 use crate::input::{Place, Records, Selection};
 use crate::metrics::check_labels;
 use crate::pass::{Batch, Blame, Gradient, StepOptions, Wrapper, at_line};
-use crate::table::Table;
 
 /// The fewest pulled values that are worth a task.
 const GRAIN: usize = 32 << 10;
@@ -103,7 +100,7 @@ impl FactorizationMachine {
         // sum of squares, and slow its learning for good.
         let scored = self.run(wrapper, batch, Learning::Nothing)?;
         let weights = read_weights(pass.records(), &batch.records(), blame_record(batch))?;
-        self.dense.start_from(&scored.labels, &weights, wrapper.table().ranks())?;
+        self.dense.start_from(&scored.labels, &weights, wrapper.ranks())?;
         Ok(Scored { is_skipped: self.run(wrapper, batch, learning)?.is_skipped, ..scored })
     }
 
@@ -178,7 +175,7 @@ impl FactorizationMachine {
         self.pooled.resize(batch.len() * record_len, 0.0);
         wrapper.pull(batch, WITHOUT_COUNTS, OutputArray::Host(&mut self.pooled))?;
         if learn {
-            self.observe(batch, table, &features, columns)?;
+            self.observe(batch, wrapper, &features, columns)?;
         }
         let mut predictions = self.dense.logits(&mut features, batch.len());
         let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN)).max(1);
@@ -207,12 +204,12 @@ impl FactorizationMachine {
         }
         let values = InputArray::Host(&self.pooled);
         let clicks = Some(InputArray::Host(&labels));
-        let gradient = Gradient { batch, pick: WITHOUT_COUNTS, values, shows: None, clicks };
+        let gradient = Gradient { batch, spec: WITHOUT_COUNTS, values, shows: None, clicks };
         let options = StepOptions::default();
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
             let mut sums = self.dense.gradient_sums(&features, &predictions, &labels, &weights);
-            table.ranks().sum("the dense gradients", &mut sums)?;
+            wrapper.ranks().sum("the dense gradients", &mut sums)?;
             self.dense.learn(&sums, batch.step_len());
         }
         Ok(Scored { predictions, labels, is_skipped })
@@ -223,14 +220,14 @@ impl FactorizationMachine {
     fn observe(
         &mut self,
         batch: &Batch,
-        table: &Table,
+        wrapper: &Wrapper,
         features: &[f32],
         columns: usize,
     ) -> Result<()> {
-        let ranks = table.ranks();
+        let ranks = wrapper.ranks();
         let len = batch.step_len().min(SAMPLED_RECORDS);
         let record_len = self.means.values.len();
-        let has_means = table.layout().width() > 0;
+        let has_means = wrapper.table().layout().width() > 0;
         let mut sums = vec![0.0; len * columns];
         let zeros = vec![0.0; record_len];
         let mut rows = vec![&*zeros; len];
@@ -241,7 +238,7 @@ impl FactorizationMachine {
             rows[position] = &self.pooled[record * record_len..][..record_len];
         }
         if has_means {
-            if !ranks.is_first() {
+            if !ranks.is_root() {
                 self.means.values.fill(0.0);
             }
             rows.into_iter().for_each(|row| self.means.observe(row));

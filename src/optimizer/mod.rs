@@ -3,5 +3,3 @@
 mod rules;
 
 pub use rules::{Moments, Optimizer, Rule, Scale, StateShape, Weights};
-
-pub use crate::table::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};

@@ -9,7 +9,7 @@ use crate::device::{BatchCache, Lookup, PullSpec, RecordIndices};
 use crate::error::Result;
 use crate::input::{Order, Place, RankRule, Selection, SlotData};
 use crate::runtime::lock;
-use crate::table::Table;
+use crate::table::TableSet;
 
 pub struct Batch {
     pub(super) pass: Weak<Pass>,
@@ -45,7 +45,7 @@ impl Batch {
     }
 
     /// The same step without one of this rank's records. All ranks call it together.
-    pub fn without(&self, record: Option<usize>, table: &Table) -> Result<Self> {
+    pub fn without(&self, record: Option<usize>, tables: &TableSet) -> Result<Self> {
         let pass = self.pass()?;
         let own = self.records();
         let kept = (0..self.len()).filter(|&at| Some(at) != record).map(|at| own.get(at) as u32);
@@ -56,9 +56,9 @@ impl Batch {
             return Ok(rest);
         };
         let mut batches = [(rest, old.step.first)];
-        let ranks = table.ranks();
-        ranks.together("a sweep", || {
-            plan_exchanges(&mut batches, &pass, routing, ranks, table.pool())
+        let ranks = tables.ranks();
+        ranks.all_or_error("a sweep", || {
+            plan_exchanges(&mut batches, &pass, routing, ranks, tables.runtime().pool())
         })?;
         let [(rest, _)] = batches;
         Ok(rest)

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::input::{Donors, Grouping, Order, Records, Reservoirs, scatter};
 use crate::random;
 use crate::runtime::{Cancel, Process, lock};
-use crate::table::{Hold, RowNumbers, not_beside_open_pass};
+use crate::table::{PinnedRows, RowNumbers, not_beside_open_pass};
 
 #[derive(Clone, Copy)]
 pub enum Shuffle {
@@ -41,7 +41,7 @@ struct Loaded {
     altered: Option<RankData>,
     donors: Option<Arc<Donors>>,
     /// The rows of the records' keys, from the load until their pass begins.
-    pinned: Option<Hold>,
+    pinned: Option<PinnedRows>,
     /// The row numbers of the latest pass, kept only for their memory.
     numbers: Option<Arc<RowNumbers>>,
     pass: Weak<Pass>,
@@ -89,7 +89,7 @@ impl Dataset {
             }
             None => Recycled::default(),
         };
-        let load = Load::start(Arc::clone(wrapper.table()), reader, limit, recycled)?;
+        let load = Load::start(Arc::clone(wrapper.tables()), reader, limit, recycled)?;
         *state = LoadState::Loading(Arc::clone(wrapper), load);
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Dataset {
         let wrapper = Arc::clone(&loaded.wrapper);
         wrapper.check_usable()?;
         wrapper.check_no_pass_is_open()?;
-        let outcome = wrapper.table().ranks().together("begin_pass", || loaded.begin(date, cancel));
+        let outcome = wrapper.ranks().all_or_error("begin_pass", || loaded.begin(date, cancel));
         if outcome.is_err() && wrapper.is_open(&loaded.pass) {
             wrapper.end_pass(&loaded.pass, false)?;
         }
@@ -220,8 +220,8 @@ impl Dataset {
     pub fn scatter(&self, cancel: &Cancel) -> Result<()> {
         let mut state = self.state()?;
         let loaded = state.loaded()?;
-        let table = Arc::clone(loaded.wrapper.table());
-        if table.ranks().is_alone() {
+        let wrapper = Arc::clone(&loaded.wrapper);
+        if wrapper.ranks().is_alone() {
             return Ok(());
         }
         if loaded.altered.is_some() || loaded.wrapper.has_pushed(&loaded.pass) {
@@ -230,9 +230,9 @@ impl Dataset {
                  slots_shuffle; call end_pass() first, or use local_shuffle()",
             ));
         }
-        let seed = random::draw(!table.config().seed, loaded.shuffles);
+        let seed = random::draw(!wrapper.table().config().seed, loaded.shuffles);
         let redistribute = |loaded: &mut Loaded| {
-            scatter(&loaded.data.records, table.ranks(), seed, cancel).map(Some)
+            scatter(&loaded.data.records, wrapper.ranks(), seed, cancel).map(Some)
         };
         if let Some(data) = loaded.switch_to("global_shuffle", redistribute, cancel)? {
             loaded.data = data;
@@ -261,7 +261,7 @@ impl Dataset {
         match &*self.state()? {
             state @ LoadState::Loaded(loaded) if state.has_open_pass() => {
                 let pass = loaded.pass.upgrade().ok_or_else(no_open_pass)?;
-                Sweep::new(&pass, loaded.wrapper.table(), loaded.order.clone(), sizes, looks_ahead)
+                Sweep::new(&pass, loaded.wrapper.tables(), loaded.order.clone(), sizes, looks_ahead)
             }
             _ => Err(no_open_pass()),
         }
@@ -278,9 +278,9 @@ impl Loaded {
         let Self { wrapper, data, altered, pinned, numbers, pass, .. } = self;
         let data = altered.as_ref().unwrap_or(data);
         let table = wrapper.table();
-        table.settle(cancel)?;
+        table.compact_if_pending(cancel)?;
         loop {
-            if pinned.as_ref().is_none_or(Hold::is_void) {
+            if pinned.as_ref().is_none_or(PinnedRows::is_stale) {
                 *pinned = None;
                 *pinned = Some(data.pin_keys(table, numbers.take(), cancel)?);
             }
@@ -290,7 +290,7 @@ impl Loaded {
                 table.prepare_to_write(cancel)?;
             }
             cancel.check()?;
-            // Under a memory limit, another thread's load may have evicted the rows meanwhile.
+            // Under a memory limit, another thread's load may have spilled the rows meanwhile.
             if let Some(begun) = wrapper.begin_pass(data, pinned, date, cancel)? {
                 *pass = begun;
                 return Ok(());
@@ -310,12 +310,14 @@ impl Loaded {
         let table = wrapper.table();
         let is_open = wrapper.is_open(&self.pass);
         wrapper.check_usable()?;
-        let (new, pinned) = table.ranks().together(what, || {
-            let route = |records| RankData::new(records, table, table.ranks(), cancel);
+        let (new, pinned) = wrapper.ranks().all_or_error(what, || {
+            let route = |records| {
+                RankData::new(records, wrapper.tables().runtime(), wrapper.ranks(), cancel)
+            };
             let new = make_records(self)?.map(route).transpose()?;
             let data = new.as_ref().unwrap_or(&self.data);
             match is_open.then(|| data.pin_keys(table, None, cancel)).transpose()? {
-                Some(pinned) if pinned.is_void() => Err(not_beside_open_pass()),
+                Some(pinned) if pinned.is_stale() => Err(not_beside_open_pass()),
                 pinned => Ok((new, pinned)),
             }
         })?;

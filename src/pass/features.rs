@@ -2,6 +2,7 @@
 
 use crate::device::{Jagged, SparseFeatures, WeightedSlot, find_wraps};
 use crate::input::{Column, Records};
+use crate::table::RowNumbers;
 
 /// The few things that [`SparseFeatures`] borrows and [`Records`] does not store in that form.
 pub(super) struct FeatureLayout {
@@ -23,7 +24,12 @@ impl FeatureLayout {
     }
 
     /// `records` are those that this was made from, and `numbers` has one for each of their keys.
-    pub fn features<'a>(&'a self, records: &'a Records, numbers: &'a [u32]) -> SparseFeatures<'a> {
+    pub fn features<'a>(
+        &'a self,
+        records: &'a Records,
+        numbers: &'a [u32],
+        pin: Option<&'a RowNumbers>,
+    ) -> SparseFeatures<'a> {
         let Records { keys, floats, schema, .. } = records;
         SparseFeatures {
             record_count: records.len(),
@@ -33,6 +39,7 @@ impl FeatureLayout {
                 offsets: keys.shape.offsets(0..records.len()),
                 wraps: &self.key_wraps,
             },
+            pin,
             slot_ids: schema.slot_ids(),
             weights: Jagged {
                 values: &floats.values,

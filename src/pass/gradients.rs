@@ -11,7 +11,7 @@ use crate::table::Table;
 #[derive(Clone, Copy)]
 pub struct Gradient<'a> {
     pub batch: &'a Batch,
-    pub pick: PullSpec<'a>,
+    pub spec: PullSpec<'a>,
     pub values: InputArray<'a>,
     /// One per record; `None` means one show each.
     pub shows: Option<InputArray<'a>>,
@@ -76,7 +76,7 @@ impl<'a> CheckedStep<'a> {
         let mut batches = Vec::<StepBatch<'_>>::new();
         let mut lookups = Vec::new();
         let mut repeats = Vec::new();
-        for gradient @ &Gradient { batch, pick: spec, .. } in gradients {
+        for gradient @ &Gradient { batch, spec, .. } in gradients {
             gradient.check_counts()?;
             let lookup = batch.lookup(pass, spec)?;
             let columns = table.layout().columns(spec.has_counts);

@@ -10,7 +10,7 @@ use crate::distributed::Channel;
 use crate::error::{Error, Result};
 use crate::input::{Bookmark, Reader, Records, Skipped};
 use crate::runtime::{Cancel, lock};
-use crate::table::{Hold, RowNumbers, Table};
+use crate::table::{PinnedRows, RowNumbers, TableSet};
 
 const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -28,12 +28,12 @@ pub struct LoadReport {
     pub end: Bookmark,
     pub parse_time: Duration,
     /// Spent on resolving keys to rows.
-    pub feed_time: Duration,
+    pub pin_time: Duration,
 }
 
 pub(super) struct LoadedPass {
     pub data: RankData,
-    pub pinned: Hold,
+    pub pinned: PinnedRows,
     pub report: LoadReport,
 }
 
@@ -62,21 +62,21 @@ pub(super) struct Load {
 impl Load {
     /// The thread is never joined: one that is stuck on a dead disk must not block its caller.
     pub fn start(
-        table: Arc<Table>,
+        tables: Arc<TableSet>,
         reader: SharedReader,
         limit: Option<usize>,
         recycled: Recycled,
     ) -> Result<Arc<Self>> {
         let load = Arc::<Self>::default();
         let shared = Arc::clone(&load);
-        let expected = table.expect_feed();
-        let ranks = table.ranks().on(Channel::Loads);
-        let ticket = table.ranks().queue_load();
+        let pending = tables.default_table().announce_load();
+        let ranks = tables.ranks().on(Channel::Loads);
+        let ticket = tables.ranks().queue_load();
         let work = move || {
             ticket.iter().for_each(|ticket| ticket.wait());
-            let run = || parse_and_pin(&table, &reader, limit, recycled, &shared.cancel);
-            let outcome = catch_unwind(AssertUnwindSafe(|| ranks.together("a load", run)));
-            drop((expected, ticket));
+            let run = || parse_and_pin(&tables, &reader, limit, recycled, &shared.cancel);
+            let outcome = catch_unwind(AssertUnwindSafe(|| ranks.all_or_error("a load", run)));
+            drop((pending, ticket));
             *lock(&shared.progress) = Progress::Finished(outcome);
             shared.finished.notify_all();
         };
@@ -109,17 +109,18 @@ impl Load {
 }
 
 fn parse_and_pin(
-    table: &Arc<Table>,
+    tables: &TableSet,
     reader: &SharedReader,
     limit: Option<usize>,
     recycled: Recycled,
     cancel: &Cancel,
 ) -> Result<LoadedPass> {
     let start = Instant::now();
-    let records = lock(reader).read(limit, recycled.records, table.pool(), cancel)?;
+    let records = lock(reader).read(limit, recycled.records, tables.runtime().pool(), cancel)?;
     let parse_time = start.elapsed();
-    let data = RankData::new(records, table, &table.ranks().on(Channel::Loads), cancel)?;
-    let pinned = data.pin_keys(table, recycled.numbers, cancel)?;
+    let data =
+        RankData::new(records, tables.runtime(), &tables.ranks().on(Channel::Loads), cancel)?;
+    let pinned = data.pin_keys(tables.default_table(), recycled.numbers, cancel)?;
     let records = &data.records;
     let size = data.size();
     let report = LoadReport {
@@ -129,7 +130,7 @@ fn parse_and_pin(
         skipped: records.skipped.clone(),
         end: records.end,
         parse_time,
-        feed_time: start.elapsed() - parse_time,
+        pin_time: start.elapsed() - parse_time,
     };
     Ok(LoadedPass { data, pinned, report })
 }

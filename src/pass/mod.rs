@@ -11,7 +11,6 @@ mod exchange;
 mod features;
 mod gradients;
 mod load;
-
 mod step;
 mod sweep;
 #[cfg(test)]
@@ -36,8 +35,8 @@ use crate::device::SparseFeatures;
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::input::Records;
-use crate::runtime::Cancel;
-use crate::table::{Hold, RowNumbers, Table};
+use crate::runtime::{Cancel, Runtime};
+use crate::table::{PinnedRows, RowNumbers, Table};
 
 /// This rank's records and, if there are other ranks, how its keys and theirs are routed.
 #[derive(Clone)]
@@ -47,8 +46,8 @@ struct RankData {
 }
 
 impl RankData {
-    fn new(records: Records, table: &Table, ranks: &Ranks, cancel: &Cancel) -> Result<Self> {
-        let routing = Routing::new(&records, table, ranks, cancel)?.map(Arc::new);
+    fn new(records: Records, runtime: &Runtime, ranks: &Ranks, cancel: &Cancel) -> Result<Self> {
+        let routing = Routing::new(&records, runtime, ranks, cancel)?.map(Arc::new);
         Ok(Self { records: Arc::new(records), routing })
     }
 
@@ -62,8 +61,8 @@ impl RankData {
         table: &Arc<Table>,
         recycled: Option<Arc<RowNumbers>>,
         cancel: &Cancel,
-    ) -> Result<Hold> {
-        table.feed(&self.table_records().keys.values, recycled, cancel)
+    ) -> Result<PinnedRows> {
+        table.pin_keys(&self.table_records().keys.values, recycled, cancel)
     }
 
     fn size(&self) -> PassSize {
@@ -124,13 +123,14 @@ impl Pass {
 
     /// This rank's records. With other ranks, their numbers index the routing and not the table.
     fn batch_features(&self) -> SparseFeatures<'_> {
-        let routing = self.data.routing.as_ref();
-        let numbers = routing.map_or(&**self.numbers, |routing| &routing.numbers);
-        self.batch_layout.features(self.records(), numbers)
+        match &self.data.routing {
+            Some(routing) => self.batch_layout.features(self.records(), &routing.numbers, None),
+            None => self.batch_layout.features(self.records(), &self.numbers, Some(&self.numbers)),
+        }
     }
 
     /// What the device has rows for. With other ranks, the keys that they request from this one.
     fn device_features(&self) -> SparseFeatures<'_> {
-        self.device_layout.features(self.data.table_records(), &self.numbers)
+        self.device_layout.features(self.data.table_records(), &self.numbers, Some(&self.numbers))
     }
 }

@@ -5,6 +5,7 @@ use super::exchange::{ExchangePlan, ShardedPush};
 use super::gradients::{CheckedStep, refuse};
 use super::{Batch, Gradient, Pass, StepOptions};
 use crate::device::Device;
+use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::table::{PassRows, Step};
 
@@ -13,6 +14,7 @@ pub(super) fn apply(
     pass: &Pass,
     device: &mut dyn Device,
     rows: &mut PassRows,
+    ranks: &Ranks,
     counted: &mut CountedOccurrences,
     gradients: &[Gradient<'_>],
     options: StepOptions,
@@ -29,7 +31,7 @@ pub(super) fn apply(
             learn: is_counted.is_none(),
         };
         if !batches.is_empty() {
-            let mut sharded = ShardedPush { pass, device, rows, batches: &batches };
+            let mut sharded = ShardedPush { pass, device, rows, ranks, batches: &batches };
             return sharded.run(checked, step, is_counted);
         }
         let checked = checked?;

@@ -11,7 +11,7 @@ use crate::distributed::Interleaving;
 use crate::error::{Error, Result, require};
 use crate::input::Order;
 use crate::runtime::Process;
-use crate::table::Table;
+use crate::table::TableSet;
 
 /// The fewest records that are worth waking the prefetching thread for.
 const PREFETCH_RECORDS: usize = 4096;
@@ -59,8 +59,8 @@ impl Iterator for Batcher {
 
 impl Batcher {
     /// The next few batches, each with its plan.
-    fn planned(&mut self, table: &Table) -> Result<Vec<Batch>> {
-        let ranks = table.ranks();
+    fn planned(&mut self, tables: &TableSet) -> Result<Vec<Batch>> {
+        let ranks = tables.ranks();
         let pass = Pass::if_open(&self.pass)?;
         let count = (PLANNED_RECORDS * ranks.count()).div_ceil(self.size).min(MAX_PLANNED_STEPS);
         let with_first = || {
@@ -69,8 +69,8 @@ impl Batcher {
         };
         let mut batches: Vec<_> = std::iter::from_fn(with_first).take(count).collect();
         if let Some(routing) = &pass.data.routing {
-            ranks.together("a sweep", || {
-                plan_exchanges(&mut batches, &pass, routing, ranks, table.pool())
+            ranks.all_or_error("a sweep", || {
+                plan_exchanges(&mut batches, &pass, routing, ranks, tables.runtime().pool())
             })?;
         }
         Ok(batches.into_iter().map(|(batch, _)| batch).collect())
@@ -79,7 +79,7 @@ impl Batcher {
 
 enum BatchSource {
     OnDemand(Batcher),
-    Planned(Batcher, Arc<Table>),
+    Planned(Batcher, Arc<TableSet>),
     Prefetched(Receiver<Vec<Batch>>),
 }
 
@@ -98,7 +98,7 @@ impl Sweep {
     /// Nothing is pulled early, so that never changes a result.
     pub(super) fn new(
         pass: &Arc<Pass>,
-        table: &Arc<Table>,
+        tables: &Arc<TableSet>,
         order: Option<Arc<Order>>,
         sizes: BatchSizes,
         looks_ahead: bool,
@@ -107,8 +107,8 @@ impl Sweep {
         let by_page_view = views.map(|bounds| bounds.len() - 1).zip(sizes.page_views);
         let (units, size) = by_page_view.unwrap_or((pass.records().len(), sizes.records));
         require!(size > 0, "the batch size must be positive");
-        let ranks = table.ranks();
-        let all = ranks.together("a sweep", || ranks.gather("a sweep", (units, size)))?;
+        let ranks = tables.ranks();
+        let all = ranks.all_or_error("a sweep", || ranks.all_gather("a sweep", (units, size)))?;
         require!(
             all.iter().all(|&(_, other)| other == size),
             "the batch size is that of all ranks together, so each must set the same"
@@ -130,7 +130,7 @@ impl Sweep {
         let process = Process::current();
         let sweep = |source| Ok(Self { source, ready, steps_left, process });
         if !ranks.is_alone() {
-            return sweep(BatchSource::Planned(batcher, Arc::clone(table)));
+            return sweep(BatchSource::Planned(batcher, Arc::clone(tables)));
         }
         if !(looks_ahead && needs_gathering) {
             return sweep(BatchSource::OnDemand(batcher));
@@ -167,8 +167,8 @@ impl Sweep {
         let batch = match &mut self.source {
             BatchSource::OnDemand(batcher) => batcher.next(),
             _ if self.ready.len() > 0 => self.ready.next(),
-            BatchSource::Planned(batcher, table) => {
-                self.ready = batcher.planned(table)?.into_iter();
+            BatchSource::Planned(batcher, tables) => {
+                self.ready = batcher.planned(tables)?.into_iter();
                 self.ready.next()
             }
             BatchSource::Prefetched(receiver) => {

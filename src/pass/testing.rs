@@ -8,9 +8,9 @@ use tempfile::TempDir;
 use super::{Batch, BatchSizes, Dataset, Wrapper};
 use crate::error::Result;
 use crate::input::{Input, ReadOptions, Reader};
-use crate::runtime::Cancel;
+use crate::runtime::{Cancel, Runtime};
 use crate::simd::Simd;
-use crate::table::{Config, Table};
+use crate::table::{Config, TableSet};
 
 pub struct TestPass {
     pub wrapper: Arc<Wrapper>,
@@ -23,7 +23,8 @@ impl TestPass {
         let path = folder.path().join("records");
         std::fs::write(&path, text).unwrap();
         let reader = Arc::new(Mutex::new(Reader::new(vec![Input::local(&path)], options)?));
-        let wrapper = Wrapper::new(Table::new(config, 2, Simd::from_env()?)?, "cpu")?;
+        let wrapper =
+            Wrapper::new(TableSet::local(config, Runtime::new(2, Simd::from_env()?)?)?, "cpu")?;
         let dataset = Dataset::default();
         dataset.preload(&wrapper, reader, None)?;
         while !dataset.wait(Duration::from_secs(1))? {}

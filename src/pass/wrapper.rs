@@ -1,4 +1,4 @@
-//! A table, its device, and the one pass that may be open on them.
+//! A model's tables, their device, and the one pass that may be open on them.
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,14 +8,15 @@ use super::counted::CountedOccurrences;
 use super::gradients::check_len;
 use super::{Batch, Gradient, Pass, RankData, StepOptions, exchange, step};
 use crate::device::{self, Device, OutputArray, PullSpec};
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::runtime::{Cancel, read, write};
-use crate::table::{Hold, PassRows, Table};
+use crate::table::{PassRows, PinnedRows, Table, TableSet};
 
 /// The pass ends when this is dropped.
-struct PassGuard(Arc<Pass>);
+struct PassOwner(Arc<Pass>);
 
-impl Deref for PassGuard {
+impl Deref for PassOwner {
     type Target = Arc<Pass>;
 
     fn deref(&self) -> &Arc<Pass> {
@@ -23,19 +24,17 @@ impl Deref for PassGuard {
     }
 }
 
-impl Drop for PassGuard {
+impl Drop for PassOwner {
     fn drop(&mut self) {
         self.has_ended.store(true, Ordering::Relaxed);
     }
 }
 
 struct OpenPass {
-    pass: PassGuard,
+    pass: PassOwner,
     counted: CountedOccurrences,
     pushes: u64,
-    // Dropped in this order, so that closing the rows frees those that were pinned but never
-    // pushed.
-    _pinned: Hold,
+
     rows: PassRows,
 }
 
@@ -47,7 +46,7 @@ struct WrapperState {
 }
 
 pub struct Wrapper {
-    table: Arc<Table>,
+    tables: Arc<TableSet>,
     ordinal: Option<u32>,
     state: RwLock<WrapperState>,
     is_testing: AtomicBool,
@@ -55,12 +54,12 @@ pub struct Wrapper {
 }
 
 impl Wrapper {
-    pub fn new(table: Arc<Table>, device: &str) -> Result<Arc<Self>> {
+    pub fn new(tables: Arc<TableSet>, device: &str) -> Result<Arc<Self>> {
         let device = device::open(device)?;
         let ordinal = device.ordinal();
         let state = RwLock::new(WrapperState { device, open: None, date: None });
         Ok(Arc::new(Self {
-            table,
+            tables,
             ordinal,
             state,
             is_testing: false.into(),
@@ -73,8 +72,17 @@ impl Wrapper {
         self.ordinal
     }
 
+    pub fn tables(&self) -> &Arc<TableSet> {
+        &self.tables
+    }
+
+    /// The table that all slots are embedded in.
     pub fn table(&self) -> &Arc<Table> {
-        &self.table
+        self.tables.default_table()
+    }
+
+    pub fn ranks(&self) -> &Ranks {
+        self.tables.ranks()
     }
 
     /// The date of the latest pass that had one.
@@ -92,7 +100,7 @@ impl Wrapper {
 
     /// Fails in a forked child, and once the wrapper is finalized.
     pub fn check_usable(&self) -> Result<()> {
-        self.table.process().check()?;
+        self.tables.runtime().process().check()?;
         if self.is_finalized.load(Ordering::Relaxed) {
             return Err(Error::state("this BoxWrapper has been finalized"));
         }
@@ -117,34 +125,32 @@ impl Wrapper {
         read(&self.state).open.as_ref().is_some_and(|open| open.is(pass))
     }
 
-    /// Takes `pinned` only on success. Returns `None` if the pin has been revoked to free memory.
+    /// Takes `pinned` only on success. Returns `None` if the pin is stale.
     pub(super) fn begin_pass(
         &self,
         data: &RankData,
-        pinned: &mut Option<Hold>,
+        pinned: &mut Option<PinnedRows>,
         date: Option<i32>,
         cancel: &Cancel,
     ) -> Result<Option<Weak<Pass>>> {
         let mut state = write(&self.state);
         self.check_usable()?;
         state.check_no_pass_is_open()?;
-        let rows = self.table.open_pass()?;
-        let Some(taken) = pinned.take_if(|pinned| !pinned.is_void()) else { return Ok(None) };
-        let pass = self.new_pass(data, &taken);
-        if let Err(error) = state.device.begin_pass(&rows, pass.device_features(), cancel) {
-            *pinned = Some(taken);
-            return Err(error);
-        }
+        let Some(pin) = pinned else { return Ok(None) };
+        let Some(rows) = pin.open_pass()? else { return Ok(None) };
+        let pass = self.new_pass(data, pin);
+        state.device.begin_pass(&rows, pass.device_features(), cancel)?;
+        *pinned = None;
         let handle = Arc::downgrade(&pass);
         let counted = CountedOccurrences::new(&data.records);
-        state.open = Some(OpenPass { pass, counted, pushes: 0, _pinned: taken, rows });
+        state.open = Some(OpenPass { pass, counted, pushes: 0, rows });
         state.date = date.or(state.date);
         Ok(Some(handle))
     }
 
-    fn new_pass(&self, data: &RankData, pinned: &Hold) -> PassGuard {
+    fn new_pass(&self, data: &RankData, pinned: &PinnedRows) -> PassOwner {
         let numbers = Arc::clone(pinned.row_numbers());
-        PassGuard(Arc::new(Pass::new(data.clone(), numbers, self.ordinal.is_none())))
+        PassOwner(Arc::new(Pass::new(data.clone(), numbers, self.ordinal.is_none())))
     }
 
     /// Whether this is the open pass, and has had a push.
@@ -165,13 +171,14 @@ impl Wrapper {
         &self,
         pass: &Weak<Pass>,
         data: &RankData,
-        pinned: Hold,
+        pinned: PinnedRows,
     ) -> Result<Weak<Pass>> {
         let state = &mut *write(&self.state);
         let open = state.open.take_if(|open| open.is(pass));
         let mut old = open.ok_or_else(no_open_pass)?;
         let pass = self.new_pass(data, &pinned);
         state.device.end_pass(&mut old.rows)?;
+        old.rows.switch_to(pinned)?;
         // Not cancelled, since that too would end the pass.
         let begun = state.device.begin_pass(&old.rows, pass.device_features(), &Cancel::default());
         begun.map_err(|error| {
@@ -180,7 +187,7 @@ impl Wrapper {
         let handle = Arc::downgrade(&pass);
         let OpenPass { counted, pushes, rows, .. } = old;
         let counted = if pushes == 0 { CountedOccurrences::new(&data.records) } else { counted };
-        state.open = Some(OpenPass { pass, counted, pushes, _pinned: pinned, rows });
+        state.open = Some(OpenPass { pass, counted, pushes, rows });
         Ok(handle)
     }
 
@@ -189,11 +196,18 @@ impl Wrapper {
         let open = state.open.as_ref().filter(|open| open.is(&batch.pass));
         let open = open.ok_or_else(|| not_in_open_pass(batch))?;
         let lookup = batch.lookup(&open.pass, spec)?;
-        let columns = self.table.layout().columns(spec.has_counts);
+        let columns = self.table().layout().columns(spec.has_counts);
         check_len("out", out.len(), lookup.output_rows() * columns)?;
         let Some(plan) = &batch.plan else { return state.device.pull(&open.rows, lookup, out) };
-        let rows = exchange::fetch_rows(&open.pass, &*state.device, &open.rows, plan, open.pushes)?;
-        state.device.reducer().pool(&self.table, bytemuck::cast_slice(&rows), lookup, out)
+        let rows = exchange::fetch_rows(
+            &open.pass,
+            &*state.device,
+            &open.rows,
+            self.ranks(),
+            plan,
+            open.pushes,
+        )?;
+        state.device.reducer().pool(self.table(), bytemuck::cast_slice(&rows), lookup, out)
     }
 
     /// Updates each key once. Returns false if a bad gradient was skipped.
@@ -208,7 +222,7 @@ impl Wrapper {
                 if !(self.is_testing() || gradients.is_empty()) =>
             {
                 *pushes += 1;
-                step::apply(pass, &mut **device, rows, counted, gradients, options)
+                step::apply(pass, &mut **device, rows, self.ranks(), counted, gradients, options)
             }
             _ => Ok(true),
         }

@@ -1,4 +1,4 @@
-//! A batch of Arrow columns, which the package lends as NumPy arrays.
+//! A batch of Arrow columns, which the package passes as NumPy arrays.
 
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;

@@ -110,8 +110,8 @@ impl Batch {
         wrapper: &BoxWrapper,
         record: Option<usize>,
     ) -> PyResult<Self> {
-        let table = wrapper.core()?.table();
-        Ok(Self(py.detach(|| self.0.without(record, table))?))
+        let tables = wrapper.core()?.tables();
+        Ok(Self(py.detach(|| self.0.without(record, tables))?))
     }
 
     /// The used slots, in order.

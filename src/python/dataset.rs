@@ -10,8 +10,8 @@ use super::gil::{SLICE, interruptible};
 use super::reader::Reader;
 use super::wrapper::BoxWrapper;
 use crate::input::{self, Grouping};
-use crate::optimizer::MAX_WIDTH;
 use crate::pass::{BatchSizes, Dataset, DonorSource, Shuffle};
+use crate::table::MAX_WIDTH;
 
 /// The AUC runner's samples of records, which last from pass to pass.
 #[pyclass(module = "boxps._core", frozen)]
@@ -186,7 +186,7 @@ impl BoxPs {
         fields.set_item("skipped_lines", report.skipped.count)?;
         fields.set_item("skipped_examples", examples.collect::<Vec<_>>())?;
         fields.set_item("parse_seconds", report.parse_time.as_secs_f64())?;
-        fields.set_item("feed_seconds", report.feed_time.as_secs_f64())?;
+        fields.set_item("feed_seconds", report.pin_time.as_secs_f64())?;
         Ok(fields)
     }
 }

@@ -76,8 +76,9 @@ impl Ranks {
     ) -> PyResult<Vec<Bound<'py, PyBytes>>> {
         let parts: Vec<_> = parts.iter().map(|part| part.as_bytes()).collect();
         let what = &op.value;
-        let parcels = py.detach(|| self.0.together(what, || self.0.exchange(what, &parts)))?;
-        Ok(parcels.iter().map(|parcel| PyBytes::new(py, parcel)).collect())
+        let messages =
+            py.detach(|| self.0.all_or_error(what, || self.0.all_to_all_bytes(what, &parts)))?;
+        Ok(messages.iter().map(|message| PyBytes::new(py, message)).collect())
     }
 
     /// Ends a call that the package has run on every rank, and raises if it failed on another.
@@ -88,7 +89,7 @@ impl Ranks {
             Some(description) => Err(Exception { description, rank: self.0.rank() }.into()),
             None => Ok(()),
         };
-        let verdict = py.detach(|| self.0.together(&op.value, || outcome));
+        let verdict = py.detach(|| self.0.all_or_error(&op.value, || outcome));
         if has_failed { Ok(()) } else { Ok(verdict?) }
     }
 }

@@ -19,7 +19,9 @@ pub fn hash_texts<'py>(
     offsets: PyReadonlyArray1<'_, i64>,
     data: PyReadonlyArray1<'_, u8>,
 ) -> PyResult<Bound<'py, PyArray1<u64>>> {
-    let (space, offsets, data) = (KeySpace::new(key_space), values(&offsets)?, values(&data)?);
+    let space = KeySpace::new(key_space);
+    let offsets = values(&offsets)?;
+    let data = values(&data)?;
     let keys = interruptible(py, offsets.len(), |cancel| {
         let mut keys = Vec::with_capacity(offsets.len());
         for bounds in offsets.windows(2) {

@@ -9,7 +9,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 use super::arrays::{optional_values, values};
 use super::gil::{LONG, interruptible};
 use crate::error::Result;
-use crate::metrics::{self, ClickMetrics, Fields, Filter, Mask, Positions, UserAuc};
+use crate::metrics::{self, ClickMetrics, Filter, Mask, Positions, UserAuc, Variables};
 use crate::runtime::{Cancel, Process, lock};
 
 enum Totals {
@@ -88,7 +88,8 @@ impl Metric {
     ) -> PyResult<Self> {
         let positions = group.map(|group| Positions::parse(group, ignore_rank)).transpose()?;
         let mask = if mask_must_be_one { Mask::EqualsOne } else { Mask::IsNotZero };
-        let (filter, totals) = (Filter { positions, mask }, Mutex::new(Totals::new(buckets)?));
+        let filter = Filter { positions, mask };
+        let totals = Mutex::new(Totals::new(buckets)?);
         Ok(Self { filter, buckets, totals, process: Process::current() })
     }
 
@@ -101,14 +102,14 @@ impl Metric {
         masks: Option<PyReadonlyArray1<'_, f32>>,
         users: Option<PyReadonlyArray1<'_, u64>>,
     ) -> PyResult<Sample> {
-        let fields = Fields {
+        let variables = Variables {
             predictions: &predictions.iter().map(values).collect::<PyResult<Vec<_>>>()?,
             labels: values(&labels)?,
             cmatch_ranks: optional_values(&cmatch_ranks)?,
             masks: optional_values(&masks)?,
             users: optional_values(&users)?,
         };
-        Ok(Sample(py.detach(|| self.filter.sample(&fields))?))
+        Ok(Sample(py.detach(|| self.filter.sample(&variables))?))
     }
 
     fn add(&self, py: Python<'_>, sample: &Sample) -> PyResult<()> {

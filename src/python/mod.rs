@@ -54,7 +54,7 @@ mod extension {
         sources::{Input, file_digest, slots_in},
         storage::{Commit, Folder},
         table::Table,
-        wrapper::{BoxWrapper, PyTeam},
+        wrapper::{BoxWrapper, PyOmpTeam},
     };
 
     #[pymodule_init]

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use super::batch::Batch;
 use super::wrapper::BoxWrapper;
 use crate::metrics::log_loss;
-use crate::model::{FactorizationMachine, Learning, State};
+use crate::model::{self, FactorizationMachine, Learning};
 
 /// One batch's predictions, made before any learning, its labels, and their mean log loss.
 #[pyclass(module = "boxps._core", frozen, get_all)]
@@ -75,12 +75,12 @@ impl Model {
     }
 
     fn state(&self) -> ModelState {
-        let State { scalars, features, means } = self.0.state();
+        let model::ModelState { scalars, features, means } = self.0.state();
         ModelState { scalars, features, means }
     }
 
     fn restore(&mut self, scalars: [f64; 5], features: Vec<f64>, means: Vec<f32>) -> PyResult<()> {
-        Ok(self.0.restore(State { scalars, features, means })?)
+        Ok(self.0.restore(model::ModelState { scalars, features, means })?)
     }
 
     fn dense_parameters(&self) -> DenseParameters {

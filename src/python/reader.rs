@@ -44,7 +44,8 @@ impl Reader {
         }
         let inputs = inputs.iter().map(|input| input.get().take()).collect::<Result<_, _>>()?;
         if let Some(hook) = hook {
-            (options.transform, options.chunk_bytes) = (Some(transform(hook)), PYTHON_CHUNK_BYTES);
+            options.transform = Some(transform(hook));
+            options.chunk_bytes = PYTHON_CHUNK_BYTES;
         }
         Ok(Self(Arc::new(Mutex::new(input::Reader::new(inputs, options)?))))
     }

@@ -13,6 +13,7 @@ use super::config::{default_threads, optimizer};
 use super::gil::{LONG, interruptible};
 use super::storage::{Commit, Folder, PyExtras};
 use super::table::Table;
+use crate::runtime::Runtime;
 use crate::saving::{self, Accessor, BaseOptions, Columns, PaddleFormat, Written};
 use crate::simd::Simd;
 use crate::table::{Dtype, KeyPartition};
@@ -33,19 +34,21 @@ pub fn save(
     keep: u64,
     is_full: bool,
 ) -> PyResult<Figures> {
-    let (table, folder, extras) = (table.core()?, folder.core()?, extras.core()?);
+    let tables = table.set()?;
+    let folder = folder.core()?;
+    let extras = extras.core()?;
     interruptible(py, LONG, |cancel| {
         if is_full {
-            table.lock_exclusive(cancel)?.journal().forget_checkpoints();
+            tables.default_table().lock_exclusive(cancel)?.journal().forget_checkpoints();
         }
-        saving::save(table, &folder, &extras, keep, cancel).map(figures)
+        saving::save(tables, &folder, &extras, keep, cancel).map(figures)
     })
 }
 
 #[pyfunction]
 pub fn load(py: Python<'_>, table: &Table, commit: &Commit) -> PyResult<()> {
-    let table = table.core()?;
-    interruptible(py, LONG, |cancel| saving::load(table, &commit.0, cancel))
+    let tables = table.set()?;
+    interruptible(py, LONG, |cancel| saving::load(tables, &commit.0, cancel))
 }
 
 /// Each pair is for the base and for the checkpoint.
@@ -59,12 +62,12 @@ pub fn save_base(
     keep: u64,
 ) -> PyResult<[Figures; 2]> {
     let py = table.py();
-    let table = table.get().core()?;
+    let tables = table.get().set()?;
     let folders = [folders[0].get().core()?, folders[1].get().core()?];
     let extras = [extras[0].core()?, extras[1].core()?];
     let options = BaseOptions { date, dtype: Dtype::from_float16_flag(is_float16), keep };
     interruptible(py, LONG, |cancel| {
-        Ok(saving::save_base(table, folders.each_ref(), extras.each_ref(), &options, cancel)?
+        Ok(saving::save_base(tables, folders.each_ref(), extras.each_ref(), &options, cancel)?
             .map(figures))
     })
 }
@@ -79,14 +82,14 @@ pub fn save_delta(
     is_float16: bool,
     lineage: Option<u64>,
 ) -> PyResult<Figures> {
-    let table = table.core()?;
+    let tables = table.set()?;
     let folder = folder.core()?;
     let extras = extras.core()?;
     interruptible(py, LONG, |cancel| {
         if let Some(lineage) = lineage {
-            table.lock_exclusive(cancel)?.journal().lineage = lineage;
+            tables.default_table().lock_exclusive(cancel)?.journal().lineage = lineage;
         }
-        saving::save_delta(table, &folder, &extras, Dtype::from_float16_flag(is_float16), cancel)
+        saving::save_delta(tables, &folder, &extras, Dtype::from_float16_flag(is_float16), cancel)
             .map(figures)
     })
 }
@@ -131,7 +134,7 @@ pub struct Paddle<'py>(bool, [Option<Bound<'py, PyAny>>; 2], u32);
 impl Paddle<'_> {
     fn format(&self, table: &Table) -> PyResult<PaddleFormat> {
         let Self(is_dymf, rules, table_id) = self;
-        let own = table.0.config().optimizers();
+        let own = table.0.default_table().config().optimizers();
         let rule = |part: usize| rules[part].as_ref().map_or(Ok(own[part]), optimizer);
         let accessor = if *is_dymf { Accessor::Dymf } else { Accessor::Common };
         Ok(PaddleFormat { accessor, optimizers: [rule(0)?, rule(1)?], table_id: *table_id })
@@ -186,8 +189,7 @@ impl ServingTable {
             saving::ServingTable::open(
                 &folder,
                 KeyPartition { index: task, count: tasks },
-                threads,
-                simd,
+                Runtime::new(threads, simd)?,
                 cancel,
             )
             .map(Self)
@@ -196,7 +198,7 @@ impl ServingTable {
 
     #[getter]
     fn table(&self) -> Table {
-        Table(Arc::clone(self.0.table()))
+        Table(Arc::clone(self.0.tables()))
     }
 
     fn apply(&self, py: Python<'_>, folder: &Folder) -> PyResult<bool> {

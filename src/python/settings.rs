@@ -100,7 +100,8 @@ impl TryFrom<Settings> for ReadOptions {
     type Error = PyErr;
 
     fn try_from(settings: Settings) -> PyResult<Self> {
-        let (format, transport) = (format(&settings.format)?, settings.transport()?);
+        let format = format(&settings.format)?;
+        let transport = settings.transport()?;
         let prefix = Prefix {
             ins_id: settings.parse_ins_id,
             content: settings.parse_content,

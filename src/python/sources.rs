@@ -124,7 +124,8 @@ pub fn slots_in(
 pub fn file_digest(py: Python<'_>, name: PathBuf) -> PyResult<String> {
     interruptible(py, LONG, |cancel| {
         let mut file = std::fs::File::open(&name).map_err(Error::file(&name))?;
-        let (mut hasher, mut piece) = (Xxh3Default::new(), vec![0; 256 << 10]);
+        let mut hasher = Xxh3Default::new();
+        let mut piece = vec![0; 256 << 10];
         loop {
             cancel.check()?;
             match file.read(&mut piece).map_err(Error::file(&name))? {

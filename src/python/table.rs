@@ -10,26 +10,31 @@ use pyo3::types::{IntoPyDict, PyDict};
 use super::arrays::{optional_values, values};
 use super::gil::{LONG, interruptible};
 use crate::error::Result;
-use crate::table::{self, KeyGradients};
+use crate::table::{self, KeyGradients, TableSet};
 
 type SnapshotArrays<'py> =
     (Bound<'py, PyArray1<f32>>, Bound<'py, PyArray1<usize>>, Vec<(String, String, usize)>);
 
+/// The default table of a set.
 #[pyclass(module = "boxps._core", frozen)]
-pub struct Table(pub Arc<table::Table>);
+pub struct Table(pub Arc<TableSet>);
 
 impl Table {
     pub fn core(&self) -> Result<&table::Table> {
-        self.0.process().check().map(|()| &*self.0)
+        Ok(self.set()?.default_table())
+    }
+
+    pub fn set(&self) -> Result<&TableSet> {
+        self.0.runtime().process().check().map(|()| &*self.0)
     }
 
     /// The size of the work on that many keys, for [`interruptible`].
     fn values_in(&self, keys: usize) -> usize {
         // Any call may have to wait for the disk, or for a preload that does.
-        if self.0.has_tier() {
+        if self.0.default_table().has_tier() {
             return LONG;
         }
-        keys.saturating_mul(self.0.layout().pulled_width())
+        keys.saturating_mul(self.0.default_table().layout().pulled_width())
     }
 }
 
@@ -41,12 +46,12 @@ impl Table {
 
     #[getter]
     fn embedx_dim(&self) -> usize {
-        self.0.layout().embedx_dim
+        self.0.default_table().layout().embedx_dim
     }
 
     #[getter]
     fn expand_embed_dim(&self) -> usize {
-        self.0.layout().expand_dim
+        self.0.default_table().layout().expand_dim
     }
 
     fn pull(

@@ -12,12 +12,12 @@ use super::batch::Batch;
 use super::config::{default_threads, table_config, tier};
 use super::distributed::Ranks;
 use super::table::Table;
-use crate::device::{DeviceArray, Input, Output, Pick};
+use crate::device::{DeviceArray, InputArray, OutputArray, PullSpec};
 use crate::error::{Result, require};
 use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
-use crate::runtime::Team;
+use crate::runtime::{OmpTeam, Runtime};
 use crate::simd::Simd;
-use crate::table;
+use crate::table::TableSet;
 
 #[pyclass(module = "boxps._core", frozen)]
 pub struct BoxWrapper {
@@ -51,8 +51,8 @@ struct Pull<'py> {
 }
 
 impl Pull<'_> {
-    fn pick<'a>(&self, slots: &'a Option<Vec<u32>>) -> Pick<'a> {
-        Pick {
+    fn spec<'a>(&self, slots: &'a Option<Vec<u32>>) -> PullSpec<'a> {
+        PullSpec {
             slots: slots.as_deref(),
             is_pooled: self.keys.is_none(),
             has_counts: self.has_counts,
@@ -62,15 +62,15 @@ impl Pull<'_> {
 
 /// torch's OpenMP threads, for a pull or a push to run on.
 #[pyclass(module = "boxps._core", name = "OmpTeam", frozen)]
-pub struct PyTeam(Team);
+pub struct PyOmpTeam(OmpTeam);
 
 #[pymethods]
-impl PyTeam {
+impl PyOmpTeam {
     #[new]
     #[allow(unsafe_code)]
     fn new(gomp_parallel: NonZeroUsize) -> Self {
         // SAFETY: the class is private, and the package has looked this address up in torch.
-        Self(unsafe { Team::at(gomp_parallel.get()) })
+        Self(unsafe { OmpTeam::at(gomp_parallel.get()) })
     }
 }
 
@@ -97,10 +97,10 @@ enum Floats<'py> {
 }
 
 impl Floats<'_> {
-    fn input(&self) -> PyResult<Input<'_>> {
+    fn input(&self) -> PyResult<InputArray<'_>> {
         match self {
-            Self::Host(array) => values(array).map(Input::Host),
-            Self::Device(array) => Ok(Input::Device(array.array()?)),
+            Self::Host(array) => values(array).map(InputArray::Host),
+            Self::Device(array) => Ok(InputArray::Device(array.array()?)),
         }
     }
 }
@@ -138,13 +138,13 @@ impl BoxWrapper {
         let threads = default_threads(threads);
         let simd = Simd::from_env()?;
         let ranks = ranks.map(|ranks| ranks.0.clone()).unwrap_or_default();
-        let table = table::Table::sharded(settings, threads, simd, tier(config)?, ranks)?;
-        Ok(Self { core: py.detach(|| Wrapper::new(table, device))?, outputs: Outputs::default() })
+        let tables = TableSet::new(settings, tier(config)?, Runtime::new(threads, simd)?, ranks)?;
+        Ok(Self { core: py.detach(|| Wrapper::new(tables, device))?, outputs: Outputs::default() })
     }
 
     #[getter]
     fn table(&self) -> Table {
-        Table(Arc::clone(self.core.table()))
+        Table(Arc::clone(self.core.tables()))
     }
 
     #[getter]
@@ -199,14 +199,16 @@ impl BoxWrapper {
         py: Python<'py>,
         what: Pull<'py>,
         out: Option<Bound<'py, PyArray3<f32>>>,
-        team: Option<&PyTeam>,
+        team: Option<&PyOmpTeam>,
     ) -> PyResult<Bound<'py, PyArray3<f32>>> {
         let core = self.core()?;
         let (slots, shape) = self.select(&what)?;
         let batch = &what.batch.get().0;
-        let pick = what.pick(&slots);
+        let spec = what.spec(&slots);
         let pull = |out: &mut [f32]| {
-            Team::lend(team.map(|team| team.0), || core.pull(batch, pick, Output::Host(out)))
+            OmpTeam::scoped(team.map(|team| team.0), || {
+                core.pull(batch, spec, OutputArray::Host(out))
+            })
         };
         let Some(out) = out else { return self.outputs.filled(py, shape, pull) };
         check_shape("out", out.shape(), shape)?;
@@ -224,8 +226,8 @@ impl BoxWrapper {
         let (slots, _) = self.select(&what)?;
         let out = out.array()?;
         let batch = &what.batch.get().0;
-        let pick = what.pick(&slots);
-        Ok(py.detach(|| core.pull(batch, pick, Output::Device(out)))?)
+        let spec = what.spec(&slots);
+        Ok(py.detach(|| core.pull(batch, spec, OutputArray::Device(out)))?)
     }
 
     /// Returns false if a bad gradient was skipped. A `count` of `None` counts what this pass has
@@ -236,7 +238,7 @@ impl BoxWrapper {
         gradients: Vec<PyGradient<'_>>,
         count: Option<bool>,
         loss_scale: f32,
-        team: Option<&PyTeam>,
+        team: Option<&PyOmpTeam>,
     ) -> PyResult<bool> {
         let core = self.core()?;
         let selected =
@@ -249,7 +251,7 @@ impl BoxWrapper {
             }
             checked.push(Gradient {
                 batch: &pull.batch.get().0,
-                pick: pull.pick(slots),
+                spec: pull.spec(slots),
                 values: values.input()?,
                 shows: shows.as_ref().map(Floats::input).transpose()?,
                 clicks: clicks.as_ref().map(Floats::input).transpose()?,
@@ -258,6 +260,6 @@ impl BoxWrapper {
         let counting =
             count.map_or(Counting::Once, |all| if all { Counting::All } else { Counting::None });
         let push = || core.push(&checked, StepOptions { counting, loss_scale });
-        Ok(py.detach(|| Team::lend(team.map(|team| team.0), push))?)
+        Ok(py.detach(|| OmpTeam::scoped(team.map(|team| team.0), push))?)
     }
 }

@@ -10,7 +10,7 @@ mod sync;
 use std::sync::Arc;
 
 pub use cancel::Cancel;
-pub use omp_team::{OmpTeam, OmpTeam as Team};
+pub use omp_team::OmpTeam;
 pub use pool::Pool;
 pub use process::Process;
 pub use sync::{lock, read, write};

@@ -29,7 +29,7 @@ impl OmpTeam {
     }
 
     /// While `work` runs, jobs that this thread gives any pool go to the team.
-    pub fn lend<R>(team: Option<Self>, work: impl FnOnce() -> R) -> R {
+    pub fn scoped<R>(team: Option<Self>, work: impl FnOnce() -> R) -> R {
         struct Restore(Option<OmpTeam>);
 
         impl Drop for Restore {

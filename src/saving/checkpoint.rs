@@ -12,7 +12,7 @@ use crate::runtime::Cancel;
 use crate::storage::{
     Column, Commit, Draft, Exports, Folder, Kind, Layer, TableEntry, random_token,
 };
-use crate::table::{ExclusiveTable, LatestExport, Table};
+use crate::table::{ExclusiveTable, LatestExport, Table, TableSet};
 
 /// Beyond this, the layers after the first are written anew as one.
 const MAX_LAYERS: usize = 64;
@@ -22,14 +22,15 @@ const MAX_GROWTH: u64 = 2;
 
 /// Commits the table, and retires all but the folder's `keep` latest checkpoints.
 pub fn save(
-    table: &Table,
+    tables: &TableSet,
     folder: &Arc<dyn Folder>,
     extras: &Extras<'_>,
     keep: u64,
     cancel: &Cancel,
 ) -> Result<Written> {
-    let ranks = table.ranks();
-    ranks.together("a save", || {
+    let table = tables.default_table();
+    let ranks = tables.ranks();
+    ranks.all_or_error("a save", || {
         let mut exclusive = table.lock_exclusive(cancel)?;
         save_locked(&mut exclusive, begin(ranks, folder)?, ranks, extras, keep, cancel)
     })
@@ -92,7 +93,7 @@ impl CapturedCheckpoint {
         let table = exclusive.table();
         let clock = exclusive.clock();
         let known = exclusive.journal().known_checkpoints();
-        let by_rank = ranks.gather("the saves that are known", (known, full_bytes(table)))?;
+        let by_rank = ranks.all_gather("the saves that are known", (known, full_bytes(table)))?;
         let is_known =
             |commit: &&Commit| by_rank.iter().all(|(ids, _)| ids.contains(&commit.manifest.id));
         let parent = draft.earlier().find(is_known);
@@ -101,7 +102,7 @@ impl CapturedCheckpoint {
             Some(parent) => inherit(parent, clock.epoch, full_bytes, cancel)?,
             None => Inherited::default(),
         };
-        let (since, parent) = ranks.decide("the checkpoint to build on", || {
+        let (since, parent) = ranks.run_on_root("the checkpoint to build on", || {
             let id_and_epoch = |commit: &Commit| {
                 table_of(commit).map(|entry| (commit.manifest.id.clone(), entry.clock.epoch))
             };
@@ -162,7 +163,7 @@ impl CapturedCheckpoint {
         };
         let all = own.merge_across(ranks, &draft)?;
         let written = all.written(&draft, extras);
-        let id = ranks.decide("the commit of a checkpoint", || {
+        let id = ranks.run_on_root("the commit of a checkpoint", || {
             entry.keys = all.keys;
             entry.layers.push(all.layer);
             entry.exports = latest_export.map(|export| Exports {

@@ -11,7 +11,7 @@ use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::runtime::{Cancel, lock};
 use crate::storage::{Clock, Draft, Folder, Kind, TableEntry};
-use crate::table::{Config, Dtype, ExclusiveTable, LatestExport, RecordHeader, Table};
+use crate::table::{Config, Dtype, ExclusiveTable, LatestExport, RecordHeader, TableSet};
 
 pub struct BaseOptions {
     /// Days since 1970.
@@ -24,14 +24,15 @@ pub struct BaseOptions {
 /// Ages the table to the date, and then writes a base and a checkpoint of that one moment.
 /// `extras` are for the base and for the checkpoint, and so are the results.
 pub fn save_base(
-    table: &Table,
+    tables: &TableSet,
     [serving, checkpoints]: [&Arc<dyn Folder>; 2],
     extras: [&Extras<'_>; 2],
     options: &BaseOptions,
     cancel: &Cancel,
 ) -> Result<[Written; 2]> {
-    let ranks = table.ranks();
-    ranks.together("save_base", || {
+    let table = tables.default_table();
+    let ranks = tables.ranks();
+    ranks.all_or_error("save_base", || {
         let exclusive = &mut table.lock_exclusive(cancel)?;
         align_clocks(exclusive, ranks)?;
         let base_draft = begin(ranks, serving)?;
@@ -59,14 +60,15 @@ pub fn save_base(
 
 /// It has the dtype of the export before it; `first_dtype` is for a table that has had none.
 pub fn save_delta(
-    table: &Table,
+    tables: &TableSet,
     folder: &Arc<dyn Folder>,
     extras: &Extras<'_>,
     first_dtype: Dtype,
     cancel: &Cancel,
 ) -> Result<Written> {
-    let ranks = table.ranks();
-    ranks.together("save_delta", || {
+    let table = tables.default_table();
+    let ranks = tables.ranks();
+    ranks.all_or_error("save_delta", || {
         let exclusive = &mut table.lock_exclusive(cancel)?;
         align_clocks(exclusive, ranks)?;
         let captured = CapturedExport::capture_delta(exclusive, begin(ranks, folder)?, first_dtype);
@@ -195,7 +197,7 @@ impl CapturedExport {
         let id = self.id(&all, extras);
         let mut written = all.written(&self.draft, extras);
         let Self { draft, filter, dtype, entry, previous_id, oldest_kept, .. } = self;
-        let (id, written) = ranks.decide("the commit of an export", || {
+        let (id, written) = ranks.run_on_root("the commit of an export", || {
             let entry = TableEntry { keys: all.rows, layers: vec![all.layer], ..entry };
             let parent = previous_id.filter(|_| filter.kind == Kind::Delta);
             let manifest = build_manifest(&draft, filter.kind, id, parent, entry, extras)?;

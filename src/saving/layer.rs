@@ -11,11 +11,11 @@ use crate::storage::{Commit, Draft, FileEntry, Layer, Series};
 /// Takes the records of a layer from any number of threads.
 pub(super) struct LayerWriter<'a> {
     draft: &'a Draft,
-    progress: Mutex<Progress<'a>>,
+    open: Mutex<OpenLayer<'a>>,
 }
 
 #[derive(Default)]
-struct Progress<'a> {
+struct OpenLayer<'a> {
     /// By row group.
     files: BTreeMap<&'static str, Series<'a>>,
     records: u64,
@@ -23,20 +23,20 @@ struct Progress<'a> {
 
 impl<'a> LayerWriter<'a> {
     pub fn new(draft: &'a Draft) -> Self {
-        Self { draft, progress: Mutex::default() }
+        Self { draft, open: Mutex::default() }
     }
 
     pub fn append(&self, group: &'static str, records: usize, bytes: &[u8]) -> Result<()> {
         if records == 0 {
             return Ok(());
         }
-        let mut progress = lock(&self.progress);
-        progress.records += records as u64;
-        progress.files.entry(group).or_insert_with(|| self.draft.series("rows")).append(bytes)
+        let mut open = lock(&self.open);
+        open.records += records as u64;
+        open.files.entry(group).or_insert_with(|| self.draft.series("rows")).append(bytes)
     }
 
     pub fn finish(self, epoch: u32, removed: &[u64]) -> Result<Contribution> {
-        let Progress { files, records } = std::mem::take(&mut *lock(&self.progress));
+        let OpenLayer { files, records } = std::mem::take(&mut *lock(&self.open));
         let rows = files.into_iter().map(|(group, series)| Ok((group.into(), series.finish()?)));
         let rows = rows.collect::<Result<_>>()?;
         let layer = Layer { epoch, rows, removed: write_keys(self.draft, removed)? };

@@ -28,10 +28,7 @@ pub use serving::ServingTable;
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::storage::{Commit, Draft, Kind, Manifest, Notes, TableEntry};
-use crate::table::{ExclusiveTable, RecordBlock, RecordHeader};
-
-/// The name of the one table that a model has.
-const TABLE: &str = "default";
+use crate::table::{ExclusiveTable, RecordBlock, RecordHeader, TableSet};
 
 /// What is committed along with the rows.
 #[derive(Clone, Default)]
@@ -87,13 +84,14 @@ fn build_manifest(
         written_by: concat!("boxps ", env!("CARGO_PKG_VERSION")).into(),
         notes: extras.notes.clone(),
         tensors: draft.write("safetensors", extras.tensors)?,
-        tables: [(TABLE.into(), table)].into(),
+        tables: [(TableSet::DEFAULT_NAME.into(), table)].into(),
     })
 }
 
 fn table_of(commit: &Commit) -> Result<&TableEntry> {
-    match commit.manifest.tables.get(TABLE) {
+    let name = TableSet::DEFAULT_NAME;
+    match commit.manifest.tables.get(name) {
         Some(table) if commit.manifest.tables.len() == 1 => Ok(table),
-        _ => Err(commit.refuse(format!("this boxps reads only models of one table, '{TABLE}'"))),
+        _ => Err(commit.refuse(format!("this boxps reads only models of one table, '{name}'"))),
     }
 }

@@ -12,7 +12,7 @@ use crate::table::{ExclusiveTable, KeyPartition};
 /// A commit has one clock, against which all ranks' rows are read. An error on some ranks can leave
 /// their epochs apart, and it does no harm to skip some.
 pub(super) fn align_clocks(exclusive: &mut ExclusiveTable<'_>, ranks: &Ranks) -> Result<()> {
-    let clocks = ranks.gather("a comparison of clocks", exclusive.clock())?;
+    let clocks = ranks.all_gather("a comparison of clocks", exclusive.clock())?;
     let Some(epoch) = clocks.iter().map(|clock| clock.epoch).max() else { return Ok(()) };
     let due_epoch = clocks.iter().map(|clock| clock.due_epoch).max().flatten();
     if clocks.iter().any(|clock| clock.day != clocks[0].day || clock.decays != clocks[0].decays) {
@@ -53,13 +53,13 @@ impl Contribution {
 
     /// The contributions of all ranks as one. Their files then belong to the first rank's draft.
     pub fn merge_across(self, ranks: &Ranks, draft: &Draft) -> Result<Self> {
-        if !ranks.is_first() {
+        if !ranks.is_root() {
             draft.release_files()?;
         }
-        let mut parts = ranks.gather("the files of a commit", self)?;
+        let mut parts = ranks.all_gather("the files of a commit", self)?;
         let mut all = parts.remove(0);
         for (rank, part) in (1..).zip(parts) {
-            if ranks.is_first() {
+            if ranks.is_root() {
                 draft.adopt(rank, part.layer.files().chain(&part.withdrawn))?;
             }
             for (group, files) in part.layer.rows {
@@ -97,7 +97,8 @@ pub(super) fn read_own_records(
             .iter()
             .try_for_each(|file| commit.stream(file, record_bytes, cancel, &mut take));
     }
-    let (partition, mut messages) = (KeyPartition::of(ranks), vec![Vec::new(); ranks.count()]);
+    let partition = KeyPartition::of(ranks);
+    let mut messages = vec![Vec::new(); ranks.count()];
     // A message ends with a byte that says whether its sender had anything left to read.
     let mut round = |bytes: &[u8]| -> Result<bool> {
         messages.iter_mut().for_each(Vec::clear);
@@ -107,7 +108,7 @@ pub(super) fn read_own_records(
         }
         messages.iter_mut().for_each(|message| message.push(u8::from(!bytes.is_empty())));
         let mut has_more = false;
-        for message in ranks.exchange("a load of rows", &messages)?.iter() {
+        for message in ranks.all_to_all_bytes("a load of rows", &messages)?.iter() {
             let (flag, records) = message.split_last().unwrap_or((&0, &[]));
             has_more |= *flag != 0;
             if !records.is_empty() {

@@ -10,15 +10,18 @@ use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::storage::{Clock, Commit, Exports, FileEntry, Kind, Layer, TableEntry};
-use crate::table::{Dtype, ExclusiveTable, LatestExport, RecordBlock, RecordHeader, Table};
+use crate::table::{
+    Dtype, ExclusiveTable, LatestExport, RecordBlock, RecordHeader, Table, TableSet,
+};
 
 /// Replaces the table's contents with the checkpoint's, or changes nothing.
-pub fn load(table: &Table, commit: &Commit, cancel: &Cancel) -> Result<()> {
-    let ranks = table.ranks();
-    let staged = ranks.together("the load of a model", || {
+pub fn load(tables: &TableSet, commit: &Commit, cancel: &Cancel) -> Result<()> {
+    let table = tables.default_table();
+    let ranks = tables.ranks();
+    let staged = ranks.all_or_error("the load of a model", || {
         table.lock_exclusive(cancel)?.check_no_pass_is_loaded()?;
         let entry = check_compatible(table, commit)?;
-        let id = ranks.decide("the choice of a commit", || {
+        let id = ranks.run_on_root("the choice of a commit", || {
             commit.check_sizes().map(|()| commit.manifest.id.clone())
         })?;
         if id != commit.manifest.id {
@@ -97,7 +100,7 @@ fn fill(
             })?;
         }
     }
-    let keys: u64 = ranks.gather("a count of keys", exclusive.table().len())?.iter().sum();
+    let keys: u64 = ranks.all_gather("a count of keys", exclusive.table().len())?.iter().sum();
     if keys != entry.keys {
         return Err(
             commit.refuse(format!("it lists {} keys, and its files have {keys}", entry.keys))

@@ -7,13 +7,13 @@ use super::layer::read_keys;
 use super::{serving_record, table_of};
 use crate::error::Result;
 use crate::optimizer::{Optimizer, Rule};
-use crate::runtime::{Cancel, lock};
-use crate::simd::Simd;
+use crate::runtime::{Cancel, Runtime, lock};
+
 use crate::storage::{Commit, Folder, Kind};
-use crate::table::{Config, Dtype, KeyPartition, Patch, RecordBlock, Table};
+use crate::table::{Config, Dtype, KeyPartition, Patch, RecordBlock, Table, TableSet};
 
 pub struct ServingTable {
-    table: Arc<Table>,
+    tables: Arc<TableSet>,
     partition: KeyPartition,
     /// Locked throughout an `apply`, which pulls wait for only at its very end.
     applied: Mutex<HashSet<String>>,
@@ -40,8 +40,7 @@ impl ServingTable {
     pub fn open(
         folder: &Arc<dyn Folder>,
         partition: KeyPartition,
-        threads: usize,
-        simd: Simd,
+        runtime: Arc<Runtime>,
         cancel: &Cancel,
     ) -> Result<Self> {
         let mut chain = chain(folder, |commit| commit.manifest.parent.is_none())?;
@@ -60,15 +59,16 @@ impl ServingTable {
             ..Config::new(entry.embedx_dim, entry.expand_embed_dim)
         };
         config.layout().map_err(|error| base.refuse(error))?;
-        let table = Table::new(config, threads, simd)?;
+        let tables = TableSet::local(config, runtime)?;
+        let table = tables.default_table();
         let mut exclusive = table.lock_exclusive(cancel)?;
         entry.clock.decays.iter().for_each(|&rate| exclusive.decay(rate));
-        read_rows(&table, &base, partition, cancel, |block| exclusive.put(block))?;
+        read_rows(table, &base, partition, cancel, |block| exclusive.put(block))?;
         drop(exclusive);
         let tensors = Arc::new(base.tensors(cancel)?.unwrap_or_default());
         let applied = Mutex::new([base.manifest.id.clone()].into());
         let serving = Self {
-            table,
+            tables,
             partition,
             applied,
             version: Mutex::new(Version { commit: base, tensors }),
@@ -77,8 +77,12 @@ impl ServingTable {
         Ok(serving)
     }
 
-    pub fn table(&self) -> &Arc<Table> {
-        &self.table
+    pub fn tables(&self) -> &Arc<TableSet> {
+        &self.tables
+    }
+
+    pub fn table(&self) -> &Table {
+        self.tables.default_table()
     }
 
     /// It changes while no pull runs, so a pull between two equal answers has seen that version.
@@ -126,7 +130,7 @@ impl ServingTable {
         deltas: Vec<Commit>,
         cancel: &Cancel,
     ) -> Result<()> {
-        let table = &*self.table;
+        let table = self.table();
         let mut version = self.version();
         let mut all = Vec::new();
         for delta in &deltas {

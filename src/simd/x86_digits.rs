@@ -11,7 +11,9 @@ const MAX_WHOLE_DIGITS: usize = 8;
 
 /// A shuffle that moves the digits on both sides of a point to the end, with zeros before them.
 const fn aligning(whole: usize, fraction: usize) -> [u8; 16] {
-    let (mut shuffle, count, mut digit) = ([0x80; 16], whole + fraction, 0);
+    let mut shuffle = [0x80; 16];
+    let count = whole + fraction;
+    let mut digit = 0;
     while digit < count && count <= 16 {
         shuffle[16 - count + digit] = (digit + (digit >= whole) as usize) as u8;
         digit += 1;
@@ -21,7 +23,8 @@ const fn aligning(whole: usize, fraction: usize) -> [u8; 16] {
 
 /// By length: for the digits before the last sixteen, and for those.
 static INTEGER_SHUFFLES: [[[u8; 16]; 2]; MAX_DIGITS + 1] = {
-    let (mut table, mut len) = ([[[0; 16]; 2]; MAX_DIGITS + 1], 0);
+    let mut table = [[[0; 16]; 2]; MAX_DIGITS + 1];
+    let mut len = 0;
     while len <= MAX_DIGITS {
         let head = len.saturating_sub(16);
         table[len] = [aligning(head, 0), aligning(len - head, 0)];
@@ -32,7 +35,8 @@ static INTEGER_SHUFFLES: [[[u8; 16]; 2]; MAX_DIGITS + 1] = {
 
 /// By the digits after the point, and before it.
 static FLOAT_SHUFFLES: [[[u8; 16]; MAX_WHOLE_DIGITS]; POWERS_OF_TEN.len()] = {
-    let (mut table, mut entry) = ([[[0; 16]; MAX_WHOLE_DIGITS]; POWERS_OF_TEN.len()], 0);
+    let mut table = [[[0; 16]; MAX_WHOLE_DIGITS]; POWERS_OF_TEN.len()];
+    let mut entry = 0;
     while entry < MAX_WHOLE_DIGITS * POWERS_OF_TEN.len() {
         let fraction = entry / MAX_WHOLE_DIGITS;
         let whole = entry % MAX_WHOLE_DIGITS;

@@ -64,9 +64,9 @@ impl Draft {
     /// Begins on the first rank. The drafts of the others only write files for that one to adopt,
     /// and know of no earlier commit.
     pub fn among(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Self> {
-        let own = ranks.is_first().then(|| Self::begin(folder)).transpose()?;
+        let own = ranks.is_root().then(|| Self::begin(folder)).transpose()?;
         let number =
-            ranks.decide("a commit", || Ok(own.as_ref().map_or(0, |draft| draft.number)))?;
+            ranks.run_on_root("a commit", || Ok(own.as_ref().map_or(0, |draft| draft.number)))?;
         Ok(own.unwrap_or_else(|| Self::new(folder, number, Vec::new())))
     }
 

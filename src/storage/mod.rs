@@ -23,7 +23,7 @@ pub use folder::{Folder, LocalFolder, NewFile};
 pub(crate) use folder::{create_folder, sync_file, sync_folder};
 pub use listing::LatestCommit;
 pub use manifest::{Clock, Column, Exports, FileEntry, Kind, Layer, Manifest, Notes, TableEntry};
-pub use scratch::{Scratch, ScratchFile};
+pub use scratch::{ScratchFile, ScratchFolder};
 pub use series::Series;
 
 /// Differs on every call, in every process.

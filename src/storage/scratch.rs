@@ -18,7 +18,7 @@ const PREFIX: &str = "boxps-tier-";
 const EXTENSION: &str = "spill";
 
 /// A private folder within the user's, which several tables and processes may share.
-pub struct Scratch {
+pub struct ScratchFolder {
     path: PathBuf,
     lock: Mutex<Option<FolderLock>>,
     process: Process,
@@ -27,7 +27,7 @@ pub struct Scratch {
     pub bytes_written: AtomicU64,
 }
 
-impl Scratch {
+impl ScratchFolder {
     /// Also clears away the folders of processes that were killed.
     pub fn new(parent: &Path) -> Result<Arc<Self>> {
         let create = || -> io::Result<_> {
@@ -61,7 +61,7 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for ScratchFolder {
     fn drop(&mut self) {
         if self.process.is_current() {
             *lock(&self.lock) = None;
@@ -96,7 +96,7 @@ fn remove_if_abandoned(folder: &Path) -> io::Result<()> {
 
 /// Opened anew for each call, since a large table has more files than a process may keep open.
 pub struct ScratchFile {
-    scratch: Arc<Scratch>,
+    scratch: Arc<ScratchFolder>,
     pub path: PathBuf,
 }
 

@@ -1,10 +1,11 @@
 //! For a device that trains on copies of a pass's rows: which rows those are, and their way out of
 //! the table and back.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::store::rows::VectorAllocator;
-use super::{Head, PassRows};
+use super::{Head, PassRows, PinId};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::simd::{Intent, ROW_BURST};
@@ -12,15 +13,29 @@ use crate::simd::{Intent, ROW_BURST};
 /// Row numbers in one task.
 const GRAIN: usize = 64 << 10;
 
-/// Numbers a pass's distinct rows from 0, in the table's order.
-pub struct Compaction {
-    /// For each 64 rows of the table: which the pass has, and how many it has before them.
-    words: Vec<(u64, u32)>,
-    pub rows: Vec<u32>,
+/// A pass's rows, each once, in the table's order.
+pub struct DistinctRows {
+    pin: PinId,
+    numbers: Vec<u32>,
 }
 
-impl Compaction {
-    pub fn new(rows: &PassRows, numbers: &[u32], cancel: &Cancel) -> Result<Self> {
+impl DistinctRows {
+    pub fn count(&self) -> usize {
+        self.numbers.len()
+    }
+}
+
+/// Numbers a pass's distinct rows from 0.
+pub struct DenseNumbering {
+    /// For each 64 rows of the table: which the pass has, and how many it has before them.
+    words: Vec<(u64, u32)>,
+    pub rows: DistinctRows,
+}
+
+impl DenseNumbering {
+    pub fn new(rows: &PassRows, cancel: &Cancel) -> Result<Self> {
+        let numbers = rows.pinned.row_numbers();
+        let pin = numbers.id();
         let table = rows.table();
         let len = (table.store.row_limit() as usize).div_ceil(64);
         let bitmap: Vec<AtomicU64> = bytemuck::zeroed_vec(len);
@@ -46,7 +61,7 @@ impl Compaction {
                 word &= word - 1;
             }
         }
-        Ok(Self { words, rows })
+        Ok(Self { words, rows: DistinctRows { pin, numbers: rows } })
     }
 
     #[inline]
@@ -68,8 +83,15 @@ pub struct RowCopy<'a> {
 }
 
 impl PassRows {
-    /// Shows each row to `visit`, with its position in `numbers`, on this thread.
-    pub(crate) fn copy_out(&self, numbers: &[u32], mut visit: impl FnMut(usize, RowCopy<'_>)) {
+    /// Shows each of a stretch of the rows to `visit`, with its position there, on this thread.
+    pub(crate) fn copy_out(
+        &self,
+        distinct: &DistinctRows,
+        span: Range<usize>,
+        mut visit: impl FnMut(usize, RowCopy<'_>),
+    ) {
+        assert_eq!(distinct.pin, self.pinned.row_numbers().id());
+        let numbers = &distinct.numbers[span];
         let layout = self.table().layout;
         let rows = self.guard.read_token().rows();
         for (position, &row) in numbers.iter().enumerate() {
@@ -85,16 +107,18 @@ impl PassRows {
         }
     }
 
-    /// Overwrites each row for whose position `changed` has a copy, on all threads, and counts the
-    /// keys that this creates. The numbers must be rising.
+    /// Overwrites each of a stretch of the rows for whose position there `changed` has a copy, on all
+    /// threads, and counts the keys that this creates.
     #[allow(unsafe_code)]
     pub(crate) fn copy_in<'a>(
         &mut self,
-        numbers: &[u32],
+        distinct: &DistinctRows,
+        span: Range<usize>,
         changed: impl Fn(usize) -> Option<RowCopy<'a>> + Sync,
         created: &AtomicU64,
     ) -> Result<()> {
-        assert!(numbers.is_sorted_by(|a, b| a < b), "a row would be written twice");
+        self.check_pin(Some(distinct.pin))?;
+        let numbers = &distinct.numbers[span];
         let token = self.guard.write_token();
         let table = token.table();
         let now = table.now();

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::Bins;
 use super::store::index::{Hasher, Index};
-use super::store::lookup::{KEYS_PER_TASK, Lookup, keys_per_round};
+use super::store::lookup::{IndexLookup, KEYS_PER_TASK, keys_per_round};
 use super::store::shard::KeyPosition;
 use crate::error::{Error, Result};
 use crate::runtime::buffer::{Buffer, as_atomics};
@@ -51,7 +51,7 @@ impl DistinctKeys {
                     lists[hasher.hash(key) as usize & (count - 1)]
                         .push(KeyPosition { key, position });
                 };
-                runtime.simd().run(Lookup { indexes, hasher, keys, rows, missing });
+                runtime.simd().run(IndexLookup { indexes, hasher, keys, rows, missing });
             });
             let numbers = as_atomics(numbers);
             pool.try_for_each(parts.iter_mut().enumerate(), |(first, part)| {

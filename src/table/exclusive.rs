@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard};
 use super::lifecycle::journal::Journal;
 use super::store::rows::VectorAllocator;
 use super::store::shard::{KeyPosition, Shard};
-use super::{ExclusiveTable, KeyPartition, RecordBlock, RecordHeader, Table};
+use super::{ExclusiveTable, RecordBlock, RecordHeader, Table};
 use crate::error::{Error, Result, require};
 use crate::runtime::{Cancel, lock, read, write};
 use crate::storage::Clock;
@@ -138,8 +138,8 @@ impl Table {
     ) -> Result<Vec<Vec<KeyPosition>>> {
         require!(keys.len() < u32::MAX as usize, "one call takes fewer than {} keys", u32::MAX);
         let mut by_shard = vec![Vec::new(); self.shards.len()];
-        let partition = KeyPartition::of(&self.ranks);
-        for (key, position) in keys.zip(0..).filter(|&(key, _)| partition.owns(key)) {
+
+        for (key, position) in keys.zip(0..).filter(|&(key, _)| self.partition.owns(key)) {
             let entries = &mut by_shard[self.shards.number_of(key)];
             entries.try_reserve(1)?;
             entries.push(KeyPosition { key, position });

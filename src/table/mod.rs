@@ -3,13 +3,14 @@
 //! A key's shard maps it to a *row number*. A pass looks its keys up once and *pins* their rows
 //! ([`Table::pin_keys`]), and then trains by number while a preload inserts the next pass's keys.
 //!
+//! - `set` has the tables of one model, which is what passes and saves work on.
 //! - `access` has the locks, and the tokens without which no row can be read or written.
 //! - `pins` and `pass_rows` serve a pass, `by_key` calls by key, and `exclusive` loads and saves.
 //! - `store/` keeps the rows and the index, and `kernels/` has the loops of a pull and a push.
 //! - `lifecycle/` has ageing, eviction, scans and the stored record, and `tier/` the SSD tier.
 
 mod access;
-mod aliases;
+
 mod by_key;
 mod config;
 mod device_copies;
@@ -22,6 +23,7 @@ mod pass_rows;
 mod pins;
 #[cfg(all(test, feature = "race-check"))]
 mod race_tests;
+mod set;
 mod store;
 mod tier;
 
@@ -29,10 +31,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 pub use access::ExclusiveTable;
-pub use aliases::{Hold, Share};
+
 pub use by_key::KeyGradients;
 pub use config::Config;
-pub use device_copies::{Compaction, RowCopy};
+pub use device_copies::{DenseNumbering, DistinctRows, RowCopy};
 pub use distinct::DistinctKeys;
 pub use exclusive::RecordSink;
 pub use kernels::bins::Bins;
@@ -47,7 +49,8 @@ pub use lifecycle::patch::Patch;
 pub use lifecycle::record::{RecordBlock, RecordFormat, RecordHeader};
 pub use partition::{KeyPartition, owner};
 pub use pass_rows::PassRows;
-pub use pins::{PinnedRows, RowNumbers};
+pub use pins::{PinId, PinnedRows, RowNumbers};
+pub use set::TableSet;
 pub use store::dtype::Dtype;
 pub use store::layout::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};
 pub use tier::Tier;
@@ -60,7 +63,6 @@ use store::index::Hasher;
 use store::rows::RowStore;
 use store::shard::Shards;
 
-use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::runtime::{Pool, Process, Runtime, read};
 use crate::simd::Simd;
@@ -70,8 +72,8 @@ pub struct Table {
     config: Config,
     layout: Layout,
     runtime: Arc<Runtime>,
-    /// The table has only the keys that this rank owns.
-    ranks: Ranks,
+    /// The keys that this rank owns. The table has no others.
+    partition: KeyPartition,
     /// Of records without a vector, and with one.
     formats: [RecordFormat; 2],
     tier: Option<Tier>,
@@ -103,41 +105,26 @@ pub struct Stats {
 }
 
 impl Table {
-    pub fn new(config: Config, threads: usize, simd: Simd) -> Result<Arc<Self>> {
-        Self::with_tier(config, threads, simd, None)
-    }
-
-    pub fn with_tier(
+    pub fn new(
         config: Config,
-        threads: usize,
-        simd: Simd,
         tier: Option<Tier>,
+        partition: KeyPartition,
+        runtime: &Arc<Runtime>,
     ) -> Result<Arc<Self>> {
-        Self::sharded(config, threads, simd, tier, Ranks::default())
-    }
-
-    pub fn sharded(
-        config: Config,
-        threads: usize,
-        simd: Simd,
-        tier: Option<Tier>,
-        ranks: Ranks,
-    ) -> Result<Arc<Self>> {
-        let hasher = Hasher { salt: random_token() };
-        Self::build(config, &Runtime::new(threads, simd)?, tier, ranks, hasher).map(Arc::new)
+        Self::build(config, tier, partition, runtime, Hasher { salt: random_token() }).map(Arc::new)
     }
 
     /// An empty table like this one, to be filled and then given to [`ExclusiveTable::replace`].
     pub fn empty_like(&self) -> Result<Self> {
         let tier = self.tier.as_ref().map(Tier::for_another_table);
-        Self::build(self.config, &self.runtime, tier, self.ranks.clone(), self.shards.hasher)
+        Self::build(self.config, tier, self.partition, &self.runtime, self.shards.hasher)
     }
 
     fn build(
         config: Config,
-        runtime: &Arc<Runtime>,
         tier: Option<Tier>,
-        ranks: Ranks,
+        partition: KeyPartition,
+        runtime: &Arc<Runtime>,
         hasher: Hasher,
     ) -> Result<Self> {
         let layout = config.layout()?;
@@ -147,7 +134,7 @@ impl Table {
             config,
             layout,
             runtime: Arc::clone(runtime),
-            ranks,
+            partition,
             locks: Locks::default(),
             pins: Mutex::default(),
             shards: Shards::new(runtime.pool().threads(), hasher, tier.as_ref(), &formats)?,
@@ -183,10 +170,6 @@ impl Table {
         self.layout
     }
 
-    pub fn runtime(&self) -> &Arc<Runtime> {
-        &self.runtime
-    }
-
     pub fn pool(&self) -> &Pool {
         self.runtime.pool()
     }
@@ -197,10 +180,6 @@ impl Table {
 
     pub fn process(&self) -> Process {
         self.runtime.process()
-    }
-
-    pub fn ranks(&self) -> &Ranks {
-        &self.ranks
     }
 
     pub fn len(&self) -> u64 {

@@ -1,27 +1,26 @@
 //! Pull and push by row number, for the one pass that may be open on a table.
 
-use std::sync::Arc;
-
 use super::access::PassGuard;
 use super::kernels::gather::Gather;
 use super::kernels::update::Update;
-use super::{Bags, Gradients, RowGroups, Step, Table};
-use crate::error::Result;
+use super::{Bags, Gradients, PinId, PinnedRows, RowGroups, Step, Table};
+use crate::error::{Error, Result};
 
-/// The right to use rows by number, which the one open pass has.
-///
-/// Its methods trust that the numbers come from a live [`super::PinnedRows`] on the same table,
-/// which is why they are private to the crate.
+/// The right to use some rows by number. It keeps them pinned, and keeps all other calls off them.
 pub struct PassRows {
+    // Dropped in this order, so that the guard's end frees the rows that were never pushed.
+    pub(super) pinned: PinnedRows,
     pub(super) guard: PassGuard,
     /// Whether its end makes all changes so far due for a delta. `None` leaves no trace of the pass.
     pub(crate) is_due: Option<bool>,
 }
 
-impl Table {
-    /// Refuses calls by key from now on, once those under way have finished.
-    pub fn open_pass(self: &Arc<Self>) -> Result<PassRows> {
-        Ok(PassRows { guard: PassGuard::acquire(self)?, is_due: None })
+impl PinnedRows {
+    /// Refuses calls by key from now on, once those under way have finished. Returns `None` if the
+    /// pin is stale.
+    pub fn open_pass(&self) -> Result<Option<PassRows>> {
+        let guard = PassGuard::acquire(self.table())?;
+        Ok((!self.is_stale()).then(|| PassRows { pinned: self.clone(), guard, is_due: None }))
     }
 }
 
@@ -30,14 +29,37 @@ impl PassRows {
         self.guard.table()
     }
 
+    /// Goes on with the pass, but on other rows of the same table.
+    pub fn switch_to(&mut self, pinned: PinnedRows) -> Result<()> {
+        if pinned.is_stale() || !std::ptr::eq(&**pinned.table(), self.table()) {
+            return Err(not_pinned());
+        }
+        self.pinned = pinned;
+        Ok(())
+    }
+
+    /// Fails unless row numbers from that pin are this pass's. `None` is for numbers of no pin.
+    pub(crate) fn check_pin(&self, pin: Option<PinId>) -> Result<()> {
+        if pin == Some(self.pinned.row_numbers().id()) { Ok(()) } else { Err(not_pinned()) }
+    }
+
     /// Writes one pulled row per bag, on this thread.
-    pub(crate) fn gather(&self, bags: Bags<'_>, has_counts: bool, out: &mut [f32]) {
+    ///
+    /// # Safety
+    ///
+    /// The row numbers must come from a pin that [`Self::check_pin`] accepts.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn gather(&self, bags: Bags<'_>, has_counts: bool, out: &mut [f32]) {
         Gather { token: self.guard.read_token(), bags, has_counts, out }.run();
     }
 
     /// Updates every row in the groups once, on all threads.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::gather`].
     #[allow(unsafe_code)]
-    pub(crate) fn update(
+    pub(crate) unsafe fn update(
         &mut self,
         groups: &RowGroups,
         gradients: impl Gradients,
@@ -58,4 +80,8 @@ impl Drop for PassRows {
             self.table().end_epoch_of_pass(is_due);
         }
     }
+}
+
+fn not_pinned() -> Error {
+    Error::state("these row numbers are not those that the open pass has pinned")
 }

@@ -5,7 +5,7 @@
 //! that it never pushed. Ordinary training does none of these.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::store::bitmap::Bitmap;
@@ -25,8 +25,20 @@ pub(super) struct Reservation {
     pub row: u32,
 }
 
+/// Tells one call of [`Table::pin_keys`] from every other, on any table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PinId(u64);
+
+impl PinId {
+    fn next() -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        Self(COUNT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 /// The row of each key of a pass, in the keys' order.
 pub struct RowNumbers {
+    id: PinId,
     rows: Buffer<u32>,
     bitmap: OnceLock<Bitmap>,
     is_stale: AtomicBool,
@@ -41,6 +53,10 @@ impl Deref for RowNumbers {
 }
 
 impl RowNumbers {
+    pub fn id(&self) -> PinId {
+        self.id
+    }
+
     pub(super) fn bitmap(&self, table: &Table) -> &Bitmap {
         self.bitmap.get_or_init(|| {
             let mut bitmap = Bitmap::new(table.store.row_limit());
@@ -54,7 +70,7 @@ impl RowNumbers {
 #[derive(Default)]
 pub(super) struct PinRegistry {
     pinned: Vec<Arc<RowNumbers>>,
-    /// Counts the live [`PinnedRows`], stale or not, and [`PendingLoad`]s.
+    /// Counts the live pins, stale or not, and [`PendingLoad`]s.
     loaded_passes: usize,
     /// Calls of [`Table::pin_keys`] under way. Their rows are not known yet, so all count as pinned.
     pins_in_progress: usize,
@@ -91,8 +107,12 @@ impl PinRegistry {
     }
 }
 
-/// Keeps a loaded pass's rows from being freed, moved or reused, until it is dropped.
-pub struct PinnedRows {
+/// Keeps a loaded pass's rows from being freed, moved or reused, until its last clone is dropped.
+#[derive(Clone)]
+pub struct PinnedRows(Arc<Registration>);
+
+/// A pin's place in the table's [`PinRegistry`].
+struct Registration {
     table: Arc<Table>,
     numbers: Arc<RowNumbers>,
     /// By shard.
@@ -101,23 +121,27 @@ pub struct PinnedRows {
 
 impl PinnedRows {
     pub fn row_numbers(&self) -> &Arc<RowNumbers> {
-        &self.numbers
+        &self.0.numbers
+    }
+
+    pub(super) fn table(&self) -> &Arc<Table> {
+        &self.0.table
     }
 
     /// Under a memory limit, a pass's rows may not fit yet, or may have been moved. Its keys must
     /// then be pinned again. This cannot become true while a pass is open.
     pub fn is_stale(&self) -> bool {
-        self.numbers.is_stale.load(Ordering::Relaxed)
+        self.0.numbers.is_stale.load(Ordering::Relaxed)
     }
 }
 
-impl Drop for PinnedRows {
+impl Drop for Registration {
     fn drop(&mut self) {
         if self.table.process().is_current() {
             let mut pins = lock(&self.table.pins);
             pins.pinned.retain(|pass| !Arc::ptr_eq(pass, &self.numbers));
             pins.loaded_passes -= 1;
-            if !self.is_stale() {
+            if !self.numbers.is_stale.load(Ordering::Relaxed) {
                 pins.free_later(std::mem::take(&mut self.reserved));
             }
             drop(pins);
@@ -157,14 +181,16 @@ impl Table {
             false => Ok(()),
         });
         let rows = if outcome.is_ok() { rows } else { Buffer::default() };
-        let numbers = Arc::new(RowNumbers { rows, bitmap: OnceLock::new(), is_stale });
+        let numbers =
+            Arc::new(RowNumbers { id: PinId::next(), rows, bitmap: OnceLock::new(), is_stale });
         // After an error, dropping this gives back the rows that were reserved.
-        let pinned = PinnedRows { table: Arc::clone(self), numbers, reserved };
+        let pinned =
+            PinnedRows(Arc::new(Registration { table: Arc::clone(self), numbers, reserved }));
         {
             let mut pins = lock(&self.pins);
             pins.pins_in_progress -= 1;
             pins.loaded_passes += 1;
-            pins.pinned.extend((!pinned.is_stale()).then(|| Arc::clone(&pinned.numbers)));
+            pins.pinned.extend((!pinned.is_stale()).then(|| Arc::clone(pinned.row_numbers())));
         }
         self.free_unpinned_reservations();
         outcome.map(|()| pinned)

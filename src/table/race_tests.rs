@@ -1,14 +1,17 @@
 //! Work for ThreadSanitizer, which `make test-races` runs: it reports any two accesses to one place
 //! that nothing orders, whether or not they collided in this run.
+#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread;
 
-use super::{Bags, Config, KeyGradients, Occurrence, PinnedRows, RowGroups, Step, Table, Tier};
+use super::{
+    Bags, Config, KeyGradients, KeyPartition, Occurrence, PinnedRows, RowGroups, Step, Table, Tier,
+};
 use crate::optimizer::{Optimizer, Rule};
-use crate::runtime::{Cancel, Pool};
+use crate::runtime::{Cancel, Pool, Runtime};
 use crate::simd::Simd;
 
 const DIM: usize = 24;
@@ -29,7 +32,8 @@ fn side_by_side(count: usize, work: impl Fn(usize) + Sync) {
 fn new_table(tier: Option<Tier>) -> Arc<Table> {
     let sgd = Optimizer { rule: Rule::Sgd, ..Optimizer::default() };
     let config = Config { optimizer: sgd, embedx_optimizer: sgd, ..Config::new(DIM, 0) };
-    Table::with_tier(config, THREADS, Simd::fastest(), tier).unwrap()
+    Table::new(config, tier, KeyPartition::ALL, &Runtime::new(THREADS, Simd::fastest()).unwrap())
+        .unwrap()
 }
 
 /// Each pass has some keys of the one before, some of much earlier ones, and some new ones.
@@ -46,7 +50,7 @@ fn train<R>(
     shows: &mut BTreeMap<u64, f32>,
     once_open: impl FnOnce() -> R,
 ) -> R {
-    let mut rows = table.open_pass().unwrap();
+    let mut rows = pinned.open_pass().unwrap().unwrap();
     let result = once_open();
     let numbers = Arc::clone(pinned.row_numbers());
     let pushed = || (0..keys.len()).filter(|position| position % 10 != 0);
@@ -55,9 +59,10 @@ fn train<R>(
     for _ in 0..4 {
         let mut out = vec![0.0; keys.len() * (3 + DIM)];
         let tasks = numbers.chunks(1000).zip(out.chunks_mut(1000 * (3 + DIM)));
-        table
-            .pool()
-            .for_each(tasks, |(numbers, out)| rows.gather(Bags::singles(numbers), true, out));
+        table.pool().for_each(tasks, |(numbers, out)| {
+            // SAFETY: the numbers are those of the pin that the pass was opened on.
+            unsafe { rows.gather(Bags::singles(numbers), true, out) }
+        });
         for (key, pulled) in keys.iter().zip(out.chunks(3 + DIM)) {
             assert_eq!(pulled[0], shows.get(key).copied().unwrap_or(0.0), "key {key}");
         }
@@ -65,7 +70,9 @@ fn train<R>(
             pushed().for_each(|at| writer.add(Occurrence { row: numbers[at], source: at as u32 }));
         }
         let gradients = KeyGradients { values: &values, ..Default::default() };
-        rows.update(&groups, gradients, Step { scale: 1.0, count: true, learn: true }).unwrap();
+        let step = Step { scale: 1.0, count: true, learn: true };
+        // SAFETY: as above.
+        unsafe { rows.update(&groups, gradients, step) }.unwrap();
         pushed().for_each(|at| *shows.entry(keys[at]).or_default() += 1.0);
     }
     rows.is_due = Some(true);
@@ -98,7 +105,6 @@ fn train_beside_preloads(table: &Arc<Table>) {
 struct Unsynchronized(Cell<u32>);
 
 // SAFETY: a counter is used by one task of a job, and by the caller between jobs.
-#[allow(unsafe_code)]
 unsafe impl Sync for Unsynchronized {}
 
 impl Unsynchronized {

@@ -10,20 +10,19 @@ use boxps::error::{Error, Result};
 use boxps::optimizer::{Moments, Optimizer, Rule};
 use boxps::runtime::Cancel;
 use boxps::saving::{self, Accessor, Extras, PaddleFormat, ServingTable};
-use boxps::simd::Simd;
 use boxps::storage::{Commit, Folder};
-use boxps::table::{Config, KeyGradients, KeyPartition, Table};
+use boxps::table::{Config, KeyGradients, KeyPartition, TableSet};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Dice;
 use super::transport::gzip;
-use crate::support::{Disk, pulled, rows};
+use crate::support::{Disk, pulled, rows, runtime};
 
 const ADAM: Rule = Rule::Adam(Moments { beta1: 0.9, beta2: 0.999, epsilon: 1e-8 });
 
-fn new_table(config: Config) -> Arc<Table> {
-    Table::new(Config { embedx_threshold: 0.25, ..config }, 1, Simd::from_env().unwrap()).unwrap()
+fn new_tables(config: Config) -> Arc<TableSet> {
+    TableSet::local(Config { embedx_threshold: 0.25, ..config }, runtime(1)).unwrap()
 }
 
 pub fn paddle(bytes: &[u8]) {
@@ -37,12 +36,13 @@ pub fn paddle(bytes: &[u8]) {
     let accessor = dice.pick(&[Accessor::Common, Accessor::Dymf]);
     let format = PaddleFormat { accessor, optimizers: [optimizer; 2], table_id: 0 };
     let own = dice.pick(&[optimizer, Optimizer::default()]);
-    let table = new_table(Config { optimizer: own, embedx_optimizer: own, ..Config::new(2, 0) });
+    let tables = new_tables(Config { optimizer: own, embedx_optimizer: own, ..Config::new(2, 0) });
+    let table = tables.default_table();
     let import = |name: &str, file: &[u8], skip_bad_lines| {
         let model = tempfile::tempdir().unwrap();
         fs::create_dir(model.path().join("000")).unwrap();
         fs::write(model.path().join("000").join(name), file).unwrap();
-        saving::import_paddle(&table, model.path(), &format, skip_bad_lines, &Cancel::default())
+        saving::import_paddle(table, model.path(), &format, skip_bad_lines, &Cancel::default())
     };
 
     // As in Paddle's files, no key comes twice.
@@ -52,7 +52,8 @@ pub fn paddle(bytes: &[u8]) {
         let show = dice.byte();
         let click = dice.byte();
         number += 1;
-        let ([embed_w, x, y], has_vector) = ([(); 3].map(|()| dice.float()), dice.flag());
+        let [embed_w, x, y] = [(); 3].map(|()| dice.float());
+        let has_vector = dice.flag();
         let scalars = format!("3 0.5 {show} {click} {embed_w}{}", states[0]);
         let (start, vector) = match accessor {
             Accessor::Common => (format!("{key} -1 {scalars}"), format!(" {x} {y}{}", states[1])),
@@ -67,11 +68,11 @@ pub fn paddle(bytes: &[u8]) {
     let (name, file) = dice.pick(&[("part-000-00000", &text), ("part-000-00000.gz", &packed)]);
     assert_eq!(import(name, file, false).unwrap(), [lines.len() as u64, 0]);
     let (keys, expected): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
-    assert_eq!((table.len(), pulled(&table, keys.clone())), (keys.len() as u64, expected.concat()));
+    assert_eq!((table.len(), pulled(table, keys.clone())), (keys.len() as u64, expected.concat()));
 
     let skip_bad_lines = dice.below(4) < 3;
     let end = dice.pick(&["\n", ""]);
-    let before = rows(&table);
+    let before = rows(table);
     let text = [&dice.ruin(text), end.as_bytes()].concat();
     let lossy = String::from_utf8_lossy(&text);
     let filled = lossy
@@ -81,11 +82,11 @@ pub fn paddle(bytes: &[u8]) {
         Ok([imported, skipped]) => {
             assert_eq!(imported + skipped, filled.count() as u64);
             assert!(skip_bad_lines || skipped == 0);
-            assert!(pulled(&table, keys.clone()).iter().all(|value| value.is_finite()));
+            assert!(pulled(table, keys.clone()).iter().all(|value| value.is_finite()));
         }
         Err(error) => {
             assert!(matches!(error, Error::Line(_)) && !(skip_bad_lines && text.ends_with(b"\n")));
-            assert_eq!(rows(&table), before);
+            assert_eq!(rows(table), before);
         }
     }
 }
@@ -161,8 +162,7 @@ pub fn manifest(bytes: &[u8]) {
     if dice.flag() {
         let is_base_edited = dice.flag();
         let base = forge(dice, "base-float16", is_base_edited);
-        let opened =
-            ServingTable::open(&base, KeyPartition::ALL, 1, Simd::from_env().unwrap(), cancel);
+        let opened = ServingTable::open(&base, KeyPartition::ALL, runtime(1), cancel);
         let Ok(serving) = opened else {
             return assert!(is_refused(opened.map(drop)) && is_base_edited);
         };
@@ -175,26 +175,27 @@ pub fn manifest(bytes: &[u8]) {
     }
 
     let embedx_optimizer = Optimizer { rule: ADAM, ..Optimizer::default() };
-    let table = new_table(Config { embedx_optimizer, ..Config::new(2, 1) });
+    let tables = new_tables(Config { embedx_optimizer, ..Config::new(2, 1) });
+    let table = tables.default_table();
     let gradients = KeyGradients { values: &[0.5; 20 * 4], ..Default::default() };
     table.push(&keys, gradients, cancel).unwrap();
-    let before = rows(&table);
+    let before = rows(table);
     let is_edited = dice.byte() > 0;
     let folder = forge(dice, "checkpoint", is_edited);
     let outcome = Commit::open(&folder, None).and_then(|commit| {
         assert!(commit.manifest.files().all(|file| !file.name.contains('/')));
-        saving::load(&table, &commit, cancel)?;
+        saving::load(&tables, &commit, cancel)?;
         assert_eq!(table.len(), commit.manifest.tables["default"].keys);
         Ok(())
     });
     if is_refused(outcome) {
-        return assert!(is_edited && rows(&table) == before);
+        return assert!(is_edited && rows(table) == before);
     }
     // Whatever was accepted must be fit to train on, and to build the next checkpoint on.
     let gradients = KeyGradients { values: &[0.5; 20 * 4], ..Default::default() };
     table.push(&keys, gradients, cancel).unwrap();
-    saving::save(&table, &folder, &Extras::default(), 1, cancel).unwrap();
-    let saved = rows(&table);
-    saving::load(&table, &Commit::open(&folder, None).unwrap(), cancel).unwrap();
-    assert_eq!(rows(&table), saved);
+    saving::save(&tables, &folder, &Extras::default(), 1, cancel).unwrap();
+    let saved = rows(table);
+    saving::load(&tables, &Commit::open(&folder, None).unwrap(), cancel).unwrap();
+    assert_eq!(rows(table), saved);
 }

@@ -7,7 +7,8 @@ use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use boxps::runtime::Cancel;
+use boxps::runtime::{Cancel, Runtime};
+use boxps::simd::Simd;
 use boxps::storage::{Folder, LatestCommit, NewFile};
 use boxps::table::{RecordHeader, Table};
 
@@ -197,6 +198,10 @@ impl Folder for Disk {
     fn latest_commit(&self) -> Option<&LatestCommit> {
         None
     }
+}
+
+pub fn runtime(threads: usize) -> Arc<Runtime> {
+    Runtime::new(threads, Simd::from_env().unwrap()).unwrap()
 }
 
 /// The bits of every row, by key, without the stamp that tells when it was last saved.

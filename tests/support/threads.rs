@@ -19,15 +19,15 @@ impl Transport for Wires {
         _: Channel,
         what: &str,
         words: Vec<u32>,
-        sent: &[usize],
-        expected: &[usize],
+        send_counts: &[usize],
+        recv_counts: &[usize],
     ) -> Result<Shared<u32>> {
         let mut rest = &*words;
         let mut received = Vec::new();
-        for (wire, &len) in self.0.iter().zip(sent) {
+        for (wire, &len) in self.0.iter().zip(send_counts) {
             wire.send(rest.split_off(..len).unwrap().to_vec()).unwrap();
         }
-        for (wire, &len) in self.1.lock().unwrap().iter().zip(expected) {
+        for (wire, &len) in self.1.lock().unwrap().iter().zip(recv_counts) {
             let part = wire.recv_timeout(Duration::from_secs(60)).expect(what);
             assert_eq!(part.len(), len, "{what}");
             received.extend(part);

@@ -4,15 +4,23 @@ use std::ops::Range;
 
 use crate::device::{Lookup, RecordIndices, SparseFeatures};
 use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
-use crate::table::Bags;
+use crate::table::{Bags, PinId};
 
 impl<'a> Lookup<'a> {
     /// Lets `change` give the batch's keys other numbers, which all its later lookups then have.
     pub fn renumber<R>(&self, change: impl FnOnce(&mut [u32]) -> R) -> R {
         let mut bags = OwnedBags::gather(&self.features, self.records);
+        bags.pin = None;
         let outcome = change(&mut bags.rows);
         self.cache.bags.get_or_init(|| bags);
         outcome
+    }
+
+    /// The pin that its bags' row numbers are from, if any. Ask after [`Self::bags`], which may fill
+    /// the cache.
+    pub(super) fn pin_id(&self) -> Option<PinId> {
+        let pin = self.features.pin_id();
+        pin.filter(|_| self.cache.bags.get().is_none_or(|cached| cached.pin == pin))
     }
 
     pub(super) fn bags(&self) -> LookupBags<'a> {
@@ -44,6 +52,8 @@ impl<'a> Lookup<'a> {
 
 #[derive(Default)]
 pub struct OwnedBags {
+    /// Set only on the bags of all slots, which are what is cached.
+    pin: Option<PinId>,
     rows: Vec<u32>,
     offsets: Option<Vec<u32>>,
     weights: Option<Vec<f32>>,
@@ -100,7 +110,7 @@ impl OwnedBags {
         let SparseFeatures { rows, weighted_slots, .. } = *features;
         if rows.offsets.is_none() && rows.width == 1 && weighted_slots.is_empty() {
             let rows = records.iter().map(|record| rows.values[record]).collect();
-            return Self { rows, ..Self::default() };
+            return Self { pin: features.pin_id(), rows, ..Self::default() };
         }
         let mut bags = Self::new(rows.offsets.is_some(), records.len() * rows.width);
         let mut weights = Vec::new();
@@ -118,7 +128,11 @@ impl OwnedBags {
                 weights[start..][..given.len()].copy_from_slice(given);
             }
         }
-        Self { weights: (!weighted_slots.is_empty()).then_some(weights), ..bags }
+        Self {
+            pin: features.pin_id(),
+            weights: (!weighted_slots.is_empty()).then_some(weights),
+            ..bags
+        }
     }
 
     /// Some slots of records that have `width` bags each.

@@ -76,22 +76,7 @@ impl<'a> HostPush<'a> {
     }
 }
 
-impl Cpu {
-    fn push_in_place(
-        &mut self,
-        rows: &mut PassRows,
-        push: &HostPush<'_>,
-        gradients: impl Gradients,
-        step: Step,
-    ) -> Result<Option<Refusal>> {
-        let refusal = check_and_group(rows.table(), push, step.scale, &mut self.groups);
-        if refusal.is_none() {
-            rows.update(&self.groups, gradients, step)?;
-        }
-        Ok(refusal)
-    }
-}
-
+#[allow(unsafe_code)]
 impl Device for Cpu {
     fn ordinal(&self) -> Option<u32> {
         None
@@ -104,6 +89,7 @@ impl Device for Cpu {
     fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()> {
         let out = out.on_host()?;
         let bags = lookup.bags();
+        rows.check_pin(lookup.pin_id())?;
         let bags = bags.view();
         let has_counts = lookup.spec.has_counts;
         let width = rows.table().layout().columns(has_counts);
@@ -111,7 +97,9 @@ impl Device for Cpu {
         let (tasks, size) = split_into_tasks(rows.table(), bags);
         let size = if tasks >= 8 { size.div_ceil(4) } else { size };
         rows.table().pool().for_each(out.chunks_mut(size * width).enumerate(), |(task, out)| {
-            rows.gather(bags.slice(task * size..task * size + out.len() / width), has_counts, out);
+            let bags = bags.slice(task * size..task * size + out.len() / width);
+            // SAFETY: their pin has been checked.
+            unsafe { rows.gather(bags, has_counts, out) };
         });
         Ok(())
     }
@@ -125,21 +113,31 @@ impl Device for Cpu {
         step: Step,
     ) -> Result<Option<Refusal>> {
         let table = rows.table();
-        let pushes = pushes.iter().map(|push| HostPush::new(push, table));
-        let pushes = pushes.collect::<Result<Vec<_>>>()?;
-        if let [push] = &*pushes {
-            if let Some(pooled) = PooledGradients::new(push) {
-                return self.push_in_place(rows, push, pooled, step);
-            }
-            if let Some(summed) = SummedGradients::new(push) {
-                return self.push_in_place(rows, push, summed, step);
-            }
+        let on_host = pushes.iter().map(|push| HostPush::new(push, table));
+        let on_host = on_host.collect::<Result<Vec<_>>>()?;
+        pushes.iter().try_for_each(|push| rows.check_pin(push.lookup.pin_id()))?;
+        let Self { groups, terms } = self;
+        // These two read the gradient in place.
+        let (pooled, summed) = match &*on_host {
+            [push] => (PooledGradients::new(push), SummedGradients::new(push)),
+            _ => (None, None),
+        };
+        let refusal = match pooled.is_some() || summed.is_some() {
+            true => check_and_group(table, &on_host[0], step.scale, groups),
+            false => terms.collect(table, &on_host, step.scale, groups)?,
+        };
+        if refusal.is_some() {
+            return Ok(refusal);
         }
-        let refusal = self.terms.collect(table, &pushes, step.scale, &mut self.groups)?;
-        if refusal.is_none() {
-            rows.update(&self.groups, self.terms.gradients(), step)?;
-        }
-        Ok(refusal)
+        // SAFETY: the groups have just been filled from bags whose pin has been checked.
+        let updated = unsafe {
+            match (pooled, summed) {
+                (Some(pooled), _) => rows.update(groups, pooled, step),
+                (_, Some(summed)) => rows.update(groups, summed, step),
+                _ => rows.update(groups, terms.gradients(), step),
+            }
+        };
+        updated.map(|()| None)
     }
 
     fn end_pass(&mut self, _: &mut PassRows) -> Result<()> {

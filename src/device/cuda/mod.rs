@@ -58,6 +58,7 @@ impl Device for Cuda {
         features: SparseFeatures<'_>,
         cancel: &Cancel,
     ) -> Result<()> {
+        rows.check_pin(features.pin_id())?;
         let CudaState { gpu, pass, .. } = &mut *lock(&self.0);
         *pass =
             Some(gpu.on(Stream::Transfer, |queue| {
@@ -69,6 +70,7 @@ impl Device for Cuda {
     fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()> {
         let CudaState { gpu, scratch, pass } = &mut *lock(&self.0);
         let pass = pass.as_ref().ok_or_else(no_pass)?;
+        rows.check_pin(lookup.features.pin_id())?;
         let layout = rows.table().layout();
         let stream = if let OutputArray::Device(array) = out {
             Stream::Foreign(array.stream)
@@ -86,6 +88,7 @@ impl Device for Cuda {
     ) -> Result<Option<Refusal>> {
         let CudaState { gpu, scratch, pass } = &mut *lock(&self.0);
         let pass = pass.as_mut().ok_or_else(no_pass)?;
+        pushes.iter().try_for_each(|push| rows.check_pin(push.lookup.features.pin_id()))?;
         let mut inputs =
             pushes.iter().flat_map(|push| [Some(push.gradient), push.shows, push.clicks]);
         let foreign = inputs.find_map(|input| match input? {

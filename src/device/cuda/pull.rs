@@ -7,7 +7,7 @@ use super::resident::ResidentPass;
 use super::scratch::{ArenaLayout, Scratch};
 use crate::device::{Lookup, OutputArray};
 use crate::error::Result;
-use crate::optimizer::Layout;
+use crate::table::Layout;
 
 /// Waits for the GPU only if `out` is on the host.
 pub fn pull(

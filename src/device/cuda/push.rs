@@ -183,7 +183,7 @@ pub fn push(
     let gradients =
         buffers.iter().map(|push| push.list(queue, pass, table, step, scratch, &mut list));
     let gradients = gradients.collect::<Result<Vec<_>>>()?;
-    let (rows, order) = sort(queue, lists, keys, pass.table_rows.len(), &places, scratch)?;
+    let (rows, order) = sort(queue, lists, keys, pass.table_rows.count(), &places, scratch)?;
 
     let lanes = layout.embedx_dim.max(layout.expand_dim).next_power_of_two().min(MAX_LANES);
     let runs = Runs {

@@ -9,10 +9,9 @@ use super::row::RowFormat;
 use super::scratch::ArenaLayout;
 use crate::device::{Jagged, SparseFeatures};
 use crate::error::Result;
-
 use crate::runtime::buffer::Buffer;
 use crate::runtime::{Cancel, Pool};
-use crate::table::{Compaction, PassRows};
+use crate::table::{DenseNumbering, DistinctRows, PassRows};
 
 /// The least values that are worth a task.
 const GRAIN: usize = 16 << 10;
@@ -25,7 +24,7 @@ pub struct ResidentPass {
     /// Only the fields that describe the whole pass are set.
     pub cells: Cells,
     /// The table's number for each of the rows.
-    pub table_rows: Vec<u32>,
+    pub table_rows: DistinctRows,
     /// Keys that steps have created. The table's `len` has them already.
     pub new_keys: u64,
     pub is_changed: bool,
@@ -41,39 +40,41 @@ impl ResidentPass {
     ) -> Result<Self> {
         let Jagged { values: numbers, width, offsets, .. } = features.rows;
         let pool = rows.table().pool();
-        let compaction = Compaction::new(rows, numbers, cancel)?;
+        let numbering = DenseNumbering::new(rows, cancel)?;
         let format = RowFormat::new(rows.table().layout());
         let starts = offsets.map_or(0, <[_]>::len);
         let weights = weights(&features)?;
 
         let mut arena = ArenaLayout::default();
         let places = [
-            arena.add::<f32>(compaction.rows.len() * format.stride),
+            arena.add::<f32>(numbering.rows.count() * format.stride),
             arena.add::<u32>(numbers.len()),
             arena.add::<f32>(weights.len()),
             arena.add::<u64>(starts),
             arena.add::<u32>(width),
         ];
-        let advice = "split_into_tasks the pass into smaller ones, with fewer files or --pass-rows";
+        let advice = "cut the pass into smaller ones, with fewer files or --pass-rows";
         let memory = queue.context().allocate(arena.bytes())?;
         let memory = memory
             .ok_or_else(|| queue.context().out_of_memory("this pass", arena.bytes(), advice))?;
         let [at_rows, at_numbers, at_weights, at_starts, slot_ids] =
             places.map(|place| place.within(memory.handle));
 
-        queue.upload_with(at_rows, compaction.rows.len(), format.stride, |span, stage| {
+        queue.upload_with(at_rows, numbering.rows.count(), format.stride, |span, stage| {
             in_parallel(pool, stage, format.stride, |first, stage| {
-                let numbers = &compaction.rows[span.start + first..][..stage.len() / format.stride];
-                rows.copy_out(numbers, |at, row| {
-                    format.pack(row, &mut stage[at * format.stride..][..format.stride])
-                });
+                let start = span.start + first;
+                rows.copy_out(
+                    &numbering.rows,
+                    start..start + stage.len() / format.stride,
+                    |at, row| format.pack(row, &mut stage[at * format.stride..][..format.stride]),
+                );
             });
             cancel.check()
         })?;
         queue.upload_with(at_numbers, numbers.len(), 1, |span, stage| {
             in_parallel(pool, stage, 1, |first, stage| {
                 let pairs = stage.iter_mut().zip(&numbers[span.start + first..]);
-                pairs.for_each(|(compact, &row)| *compact = compaction.number_of(row));
+                pairs.for_each(|(compact, &row)| *compact = numbering.number_of(row));
             });
             cancel.check()
         })?;
@@ -95,7 +96,7 @@ impl ResidentPass {
             pass_slots: width as u32,
             ..Cells::default()
         };
-        let table_rows = compaction.rows;
+        let table_rows = numbering.rows;
         Ok(Self {
             _memory: memory,
             format,
@@ -117,10 +118,10 @@ impl ResidentPass {
         created: &AtomicU64,
     ) -> Result<()> {
         let format = self.format;
-        let count = if self.is_changed { self.table_rows.len() } else { 0 };
+        let count = if self.is_changed { self.table_rows.count() } else { 0 };
         queue.download_with(self.rows, count, format.stride, |span, stage: &[f32]| {
             let changed = |at: usize| format.unpack(&stage[at * format.stride..][..format.stride]);
-            rows.copy_in(&self.table_rows[span], changed, created)
+            rows.copy_in(&self.table_rows, span, changed, created)
         })
     }
 }

@@ -4,8 +4,8 @@
 //! Every row has room for a vector, so that a push never allocates.
 
 use super::params::{self, IS_CHANGED, Part, Update};
-use crate::optimizer::{Head, Layout, Optimizer, PULLED_SCALARS, Rule};
-use crate::table::{Config, RowCopy};
+use crate::optimizer::{Optimizer, Rule};
+use crate::table::{Config, Head, Layout, PULLED_SCALARS, RowCopy};
 
 const SECTOR: usize = 32 / size_of::<f32>();
 const HEAD: usize = size_of::<params::Head>() / size_of::<f32>();

@@ -57,7 +57,7 @@ impl Scratch {
                 return Ok(self.memory.insert((memory, bytes)).0.handle);
             }
         }
-        let advice = "use a smaller batch size, or split_into_tasks the pass into smaller ones";
+        let advice = "use a smaller batch size, or cut the pass into smaller ones";
         Err(context.out_of_memory("this batch", needed, advice))
     }
 }

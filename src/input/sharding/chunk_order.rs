@@ -99,7 +99,7 @@ impl ChunkOrder {
     pub fn exchange_summaries(&mut self, chunks: Vec<Chunk>, is_exhausted: bool) -> Result<()> {
         let summaries: Vec<_> = chunks.iter().map(Summary::of).collect();
         let gathered =
-            self.ranks.gather("a load", (summaries, is_exhausted && self.failure.is_none()))?;
+            self.ranks.all_gather("a load", (summaries, is_exhausted && self.failure.is_none()))?;
         for (rank, (summaries, is_exhausted)) in gathered.into_iter().enumerate() {
             self.is_exhausted[rank] = is_exhausted;
             if rank != self.ranks.rank() {

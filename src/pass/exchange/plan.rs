@@ -51,7 +51,7 @@ pub fn plan_exchanges(
         }
     }
     let parts: Vec<&[u8]> = messages.iter().map(|words| bytemuck::cast_slice(words)).collect();
-    let received = ranks.exchange("the plan of a sweep", &parts)?;
+    let received = ranks.all_to_all_bytes("the plan of a sweep", &parts)?;
     let mut requests = received.iter().map(cast::<u32>).collect::<Result<Vec<_>>>()?;
     for ((batch, first), by_owner) in batches.iter_mut().zip(&needs) {
         let mut record_counts = Vec::new();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::ExchangePlan;
 use super::plan::FetchedRows;
 use crate::device::{BatchCache, Device, Lookup, OutputArray, PullSpec, RecordIndices};
+use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::pass::Pass;
 use crate::runtime::buffer::Shared;
@@ -17,6 +18,7 @@ pub fn fetch_rows(
     pass: &Pass,
     device: &dyn Device,
     rows: &PassRows,
+    ranks: &Ranks,
     plan: &ExchangePlan,
     pushes: u64,
 ) -> Result<Arc<Shared<u32>>> {
@@ -24,8 +26,7 @@ pub fn fetch_rows(
     if let Some(fetched) = fetched.as_ref().filter(|fetched| fetched.pushes == pushes) {
         return Ok(Arc::clone(&fetched.rows));
     }
-    let table = rows.table();
-    let width = table.layout().pulled_width();
+    let width = rows.table().layout().pulled_width();
     let mut words = vec![0; plan.send_indices.len() * width];
     if !plan.send_indices.is_empty() {
         let cache = BatchCache::default();
@@ -35,7 +36,7 @@ pub fn fetch_rows(
     }
     let [send_words, recv_words] = [&plan.send_counts, &plan.recv_counts]
         .map(|counts| counts.iter().map(|keys| keys * width).collect::<Vec<_>>());
-    let received = Arc::new(table.ranks().trade("a pull", words, &send_words, &recv_words)?);
+    let received = Arc::new(ranks.all_to_all("a pull", words, &send_words, &recv_words)?);
     *fetched = Some(FetchedRows { pushes, rows: Arc::clone(&received) });
     Ok(received)
 }

@@ -6,6 +6,7 @@ use super::ExchangePlan;
 use crate::device::{
     BatchCache, Device, InputArray, Lookup, PullSpec, Push, RecordIndices, SUM_HEADER_WORDS,
 };
+use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::pass::counted::CountStatus;
 use crate::pass::gradients::{CheckedStep, refuse};
@@ -23,6 +24,7 @@ pub struct ShardedPush<'a> {
     pub pass: &'a Pass,
     pub device: &'a mut dyn Device,
     pub rows: &'a mut PassRows,
+    pub ranks: &'a Ranks,
     /// The step's batches, each once.
     pub batches: &'a [(&'a Batch, &'a ExchangePlan)],
 }
@@ -51,7 +53,7 @@ impl ShardedPush<'_> {
         let messages: Vec<_> = sizes.iter().filter_map(|&size| rest.split_off(..size)).collect();
         let all = messages.iter().fold(0, |all, message| all | message[0]);
         if all & HAS_FAILED != 0 {
-            return self.rows.table().ranks().together("a push", || sums.map(|_| None));
+            return self.ranks.all_or_error("a push", || sums.map(|_| None));
         }
         if all & IS_SKIPPED != 0 {
             if flags != IS_SKIPPED {
@@ -114,7 +116,7 @@ impl ShardedPush<'_> {
     /// Without sums it sends as many zeros. Returns the ranks' messages, and their sizes.
     fn send(&self, flags: u32, sums: Option<&[Vec<u32>]>) -> Result<(Shared<u32>, Vec<usize>)> {
         let table = self.rows.table();
-        let ranks = table.ranks();
+        let ranks = self.ranks;
         let width = sum_words(table);
         let sizes = |keys: fn(&ExchangePlan) -> &[usize]| -> Vec<usize> {
             let size = |rank| self.batches.iter().map(|(_, plan)| keys(plan)[rank]).sum::<usize>();
@@ -135,7 +137,7 @@ impl ShardedPush<'_> {
             }
             words.resize(end, 0);
         }
-        Ok((ranks.trade("a push", words, &send_words, &recv_words)?, recv_words))
+        Ok((ranks.all_to_all("a push", words, &send_words, &recv_words)?, recv_words))
     }
 
     /// One step on this rank's device, in which each sum is a record of one key.

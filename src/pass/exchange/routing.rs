@@ -4,9 +4,9 @@ use crate::distributed::{Ranks, cast};
 use crate::error::{Error, Result};
 use crate::input::Records;
 use crate::pass::PassSize;
-use crate::runtime::Cancel;
 use crate::runtime::buffer::Buffer;
-use crate::table::{Share, Table};
+use crate::runtime::{Cancel, Runtime};
+use crate::table::{DistinctKeys, KeyPartition};
 
 /// A key's owner, and its position among the keys that this rank requests from that one.
 #[derive(Clone, Copy, Default)]
@@ -30,15 +30,15 @@ impl Routing {
     /// `None` for a rank that is alone.
     pub fn new(
         records: &Records,
-        table: &Table,
+        runtime: &Runtime,
         ranks: &Ranks,
         cancel: &Cancel,
     ) -> Result<Option<Self>> {
         if ranks.is_alone() {
             return Ok(None);
         }
-        let distinct = table.distinct(&records.keys.values, cancel)?;
-        let partition = Share::of(ranks);
+        let distinct = DistinctKeys::find(&records.keys.values, runtime, cancel)?;
+        let partition = KeyPartition::of(ranks);
         let mut locations = vec![KeyLocation::default(); distinct.limit];
         let mut by_owner = vec![Vec::new(); ranks.count()];
         for &(key, number) in &distinct.keys {
@@ -50,7 +50,7 @@ impl Routing {
         let parts: Vec<&[u8]> = by_owner.iter().map(|keys| bytemuck::cast_slice(keys)).collect();
         let mut keys = Buffer::default();
         let mut starts = Vec::new();
-        for message in ranks.exchange("the agreement on keys", &parts)?.iter() {
+        for message in ranks.all_to_all_bytes("the agreement on keys", &parts)?.iter() {
             starts.push(keys.len() as u32);
             keys.extend_from_slice(cast(message)?)?;
         }
@@ -58,7 +58,8 @@ impl Routing {
             let cause = "a rank owns too many of the pass's keys; read the files as several passes";
             return Err(Error::Exhausted(cause.into()));
         }
-        let sizes = ranks.gather("a count of keys", (records.len(), records.keys.values.len()))?;
+        let sizes =
+            ranks.all_gather("a count of keys", (records.len(), records.keys.values.len()))?;
         Ok(Some(Self {
             numbers: distinct.numbers,
             locations,

@@ -28,7 +28,7 @@ pub struct PaddleFormat {
 }
 
 /// The numbers of floats in a line.
-struct Widths {
+struct LineShape {
     dim: usize,
     states: [usize; 2],
     /// Whether each state means the same in the table.
@@ -36,7 +36,7 @@ struct Widths {
 }
 
 impl PaddleFormat {
-    fn widths(&self, table: &Table) -> Result<Widths> {
+    fn widths(&self, table: &Table) -> Result<LineShape> {
         let dim = table.layout().embedx_dim;
         require!(table.layout().expand_dim == 0, "Paddle's tables have no expand vector");
         let used = &self.optimizers[..table.formats().len()];
@@ -50,7 +50,7 @@ impl PaddleFormat {
             shape.shared + shape.per_weight * [1, dim][part]
         };
         let has_same_rule = [0, 1].map(|part| self.optimizers[part].name() == own[part].name());
-        Ok(Widths { dim, states: [0, 1].map(state), has_same_rule })
+        Ok(LineShape { dim, states: [0, 1].map(state), has_same_rule })
     }
 
     fn folder_name(&self) -> String {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use super::{Accessor, PaddleFormat, Widths};
+use super::{Accessor, LineShape, PaddleFormat};
 use crate::error::{BadLine, Error, Result};
 use crate::input::{Codec, Decompressor};
 use crate::runtime::Cancel;
@@ -77,7 +77,7 @@ struct Parser<'a> {
     table: &'a Table,
     clock: Clock,
     accessor: Accessor,
-    widths: Widths,
+    widths: LineShape,
     skip_bad_lines: bool,
 }
 
@@ -159,7 +159,7 @@ impl Parser<'_> {
         let mut tokens = line.split_ascii_whitespace();
         let key = tokens.next().unwrap_or_default();
         let key = key.parse().map_err(|_| unreadable(key, "64-bit key"))?;
-        let Widths { dim, states: [embed_state, embedx_state], has_same_rule } = self.widths;
+        let LineShape { dim, states: [embed_state, embedx_state], has_same_rule } = self.widths;
         let scalar_len = 6 + embed_state + usize::from(self.accessor == Accessor::Dymf);
         doubles.clear();
         floats.clear();

@@ -6,7 +6,7 @@ use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use super::{Accessor, PaddleFormat, Widths};
+use super::{Accessor, LineShape, PaddleFormat};
 use crate::error::{Error, Result, require};
 use crate::runtime::{Cancel, lock};
 use crate::storage::{Clock, create_folder, sync_file, sync_folder};
@@ -96,7 +96,7 @@ impl ShardFile {
 
 struct LineWriter<'a> {
     format: &'a PaddleFormat,
-    widths: Widths,
+    widths: LineShape,
     clock: Clock,
 }
 

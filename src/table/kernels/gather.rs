@@ -97,7 +97,8 @@ fn add_up<V: Lanes>(
         let (leading, weights) = pulled.split_at_mut(pulled.len() - width);
         // The first lanes are summed along with the scalars; for most tables that is all.
         let (first, rest) = weights.split_at_mut(width.min(V::COUNT));
-        let (mut sums, mut sum) = ([0.0; PULLED_SCALARS], V::splat(0.0));
+        let mut sums = [0.0; PULLED_SCALARS];
+        let mut sum = V::splat(0.0);
         for position in positions.clone() {
             let row = numbers[position];
             let factor = factor(position);

@@ -52,7 +52,7 @@ struct CacheLine([f32; 16]);
 
 /// Working memory that one thread reuses from group to group.
 #[derive(Default)]
-pub(super) struct Reducer {
+pub(super) struct ReduceScratch {
     /// An open-addressed map from a row to its place in `rows`, or 0.
     lookup: Vec<u32>,
     /// The distinct rows, from place 1 on.
@@ -64,7 +64,7 @@ pub(super) struct Reducer {
     vectors: Vec<CacheLine>,
 }
 
-impl Reducer {
+impl ReduceScratch {
     pub fn capacity(&self) -> usize {
         self.terms.capacity()
     }
@@ -144,7 +144,7 @@ impl Reducer {
 }
 
 pub(super) struct FindDistinctRows<'a> {
-    pub reducer: &'a mut Reducer,
+    pub scratch: &'a mut ReduceScratch,
     pub lists: &'a [&'a [Occurrence]],
 }
 
@@ -153,13 +153,13 @@ impl Kernel for FindDistinctRows<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        self.reducer.find_distinct_rows(self.lists);
+        self.scratch.find_distinct_rows(self.lists);
     }
 }
 
 /// Comes after [`FindDistinctRows`].
 pub(super) struct Reduce<'a, G> {
-    pub reducer: &'a mut Reducer,
+    pub scratch: &'a mut ReduceScratch,
     pub gradients: G,
 }
 
@@ -168,7 +168,7 @@ impl<'a, G: Gradients> RowKernel for Reduce<'a, G> {
 
     #[inline(always)]
     fn run<V: Lanes>(self, layout: Layout) -> Totals<'a> {
-        self.reducer.reduce::<V>(self.gradients, layout.width())
+        self.scratch.reduce::<V>(self.gradients, layout.width())
     }
 }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering;
 
 use super::group::{GROUP_SIZE, Occurrence};
-use super::reduce::{FindDistinctRows, Gradients, Reduce, Reducer, Sum, Totals};
+use super::reduce::{FindDistinctRows, Gradients, Reduce, ReduceScratch, Sum, Totals};
 use super::specialize::RowKernel;
 use crate::error::Result;
 use crate::optimizer::{Scale, Weights};
@@ -24,7 +24,7 @@ pub struct Step {
 }
 
 thread_local! {
-    static REDUCER: RefCell<Reducer> = RefCell::default();
+    static SCRATCH: RefCell<ReduceScratch> = RefCell::default();
 }
 
 pub(in crate::table) struct Update<'a, G> {
@@ -39,14 +39,14 @@ impl<G: Gradients> Update<'_, G> {
     pub fn run(self) -> Result<()> {
         let Self { mut token, lists, gradients, step } = self;
         let table = token.table();
-        let mut reducer = REDUCER.take();
-        table.simd().run(FindDistinctRows { reducer: &mut reducer, lists });
-        let totals = table.layout.run(table.simd(), Reduce { reducer: &mut reducer, gradients });
+        let mut scratch = SCRATCH.take();
+        table.simd().run(FindDistinctRows { scratch: &mut scratch, lists });
+        let totals = table.layout.run(table.simd(), Reduce { scratch: &mut scratch, gradients });
         let update = UpdateRows { token: token.reborrow(), totals, step };
         let growing = table.layout.run(table.simd(), update);
         // One huge group should not keep its memory for ever.
-        if reducer.capacity() <= 64 * GROUP_SIZE {
-            REDUCER.set(reducer);
+        if scratch.capacity() <= 64 * GROUP_SIZE {
+            SCRATCH.set(scratch);
         }
         if growing.is_empty() {
             Ok(())

@@ -79,9 +79,9 @@ impl Bucket {
 
 /// The buckets of an index, for searching.
 #[derive(Clone, Copy)]
-pub struct Buckets<'a>(&'a [Bucket]);
+pub struct IndexView<'a>(&'a [Bucket]);
 
-impl<'a> Buckets<'a> {
+impl<'a> IndexView<'a> {
     #[inline(always)]
     pub fn home(self, hash: u64) -> &'a Bucket {
         &self.0[random::below(hash, self.0.len())]
@@ -147,8 +147,8 @@ impl Index {
     }
 
     #[inline(always)]
-    pub fn buckets(&self) -> Buckets<'_> {
-        Buckets(&self.buckets)
+    pub fn buckets(&self) -> IndexView<'_> {
+        IndexView(&self.buckets)
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Looks up many keys at once, with their buckets prefetched.
 
-use super::index::{Buckets, Hasher, NO_ROW};
+use super::index::{Hasher, IndexView, NO_ROW};
 use super::shard::Shard;
 use crate::runtime::{Pool, read};
 use crate::simd::{BURST, Intent, Kernel, Lanes, burst_ahead, prefetch, prefetch_span};
@@ -18,7 +18,7 @@ pub fn keys_per_round(pool: &Pool) -> usize {
 }
 
 impl Table {
-    /// A [`Lookup`] under the read locks of every shard.
+    /// An [`IndexLookup`] under the read locks of every shard.
     pub(in crate::table) fn look_up(
         &self,
         keys: &[u64],
@@ -38,21 +38,21 @@ impl Table {
         missing: impl FnMut(usize),
     ) {
         let indexes = &shards.into_iter().map(|shard| shard.index.buckets()).collect::<Vec<_>>();
-        self.simd().run(Lookup { indexes, hasher: self.shards.hasher, keys, rows, missing });
+        self.simd().run(IndexLookup { indexes, hasher: self.shards.hasher, keys, rows, missing });
     }
 }
 
 /// Writes each key's row or [`NO_ROW`], and calls `missing` with the position of each that has none.
-pub struct Lookup<'a, F> {
+pub struct IndexLookup<'a, F> {
     /// A power of two of them. The low bits of a key's hash choose one.
-    pub indexes: &'a [Buckets<'a>],
+    pub indexes: &'a [IndexView<'a>],
     pub hasher: Hasher,
     pub keys: &'a [u64],
     pub rows: &'a mut [u32],
     pub missing: F,
 }
 
-impl<F: FnMut(usize)> Kernel for Lookup<'_, F> {
+impl<F: FnMut(usize)> Kernel for IndexLookup<'_, F> {
     type Output = ();
 
     /// The main loop looks only in each key's home bucket and has no branch to mispredict. The few
@@ -63,7 +63,8 @@ impl<F: FnMut(usize)> Kernel for Lookup<'_, F> {
         let mask = indexes.len() - 1;
         let mut hashes = [0; 2 * BURST];
         let mut homes = [indexes[0].home(0); BLOCK];
-        let (mut unfound, mut absent) = ([0u16; BLOCK], [0u16; BLOCK]);
+        let mut unfound = [0u16; BLOCK];
+        let mut absent = [0u16; BLOCK];
         let blocks = self.keys.chunks(BLOCK).zip(self.rows.chunks_mut(BLOCK));
         for (block, (keys, rows)) in blocks.enumerate() {
             let mut count = 0;

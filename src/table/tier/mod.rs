@@ -20,18 +20,22 @@ use std::sync::atomic::AtomicBool;
 pub(super) use segments::SsdShard;
 
 use crate::error::{Error, Result};
-use crate::storage::Scratch;
+use crate::storage::ScratchFolder;
 
 pub struct Tier {
     pub(super) limit: u64,
-    pub(super) scratch: Arc<Scratch>,
+    pub(super) scratch: Arc<ScratchFolder>,
     /// A preload found the slabs too large while a pass was open.
     is_compaction_pending: AtomicBool,
 }
 
 impl Tier {
     pub fn new(limit: u64, folder: &Path) -> Result<Self> {
-        Ok(Self { limit, scratch: Scratch::new(folder)?, is_compaction_pending: false.into() })
+        Ok(Self {
+            limit,
+            scratch: ScratchFolder::new(folder)?,
+            is_compaction_pending: false.into(),
+        })
     }
 
     pub(super) fn for_another_table(&self) -> Self {

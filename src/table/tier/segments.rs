@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
 use crate::runtime::Cancel;
-use crate::storage::{Scratch, ScratchFile};
+use crate::storage::{ScratchFile, ScratchFolder};
 use crate::table::store::index::{Hasher, Index};
 use crate::table::{RecordBlock, RecordFormat, RecordHeader};
 
@@ -36,7 +36,7 @@ pub struct Extent(usize, Range<usize>);
 
 pub struct SsdShard {
     pub index: Index,
-    scratch: Arc<Scratch>,
+    scratch: Arc<ScratchFolder>,
     formats: [RecordFormat; 2],
     segments: Vec<Option<Segment>>,
     /// The segments that take new records, without and with a vector.
@@ -62,7 +62,7 @@ impl Segment {
 impl SsdShard {
     pub fn new(
         hasher: Hasher,
-        scratch: &Arc<Scratch>,
+        scratch: &Arc<ScratchFolder>,
         formats: &[RecordFormat; 2],
     ) -> Result<Self> {
         let scratch = Arc::clone(scratch);

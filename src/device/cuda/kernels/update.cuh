@@ -1,4 +1,4 @@
-// The push: a few lanes finish each run's sums and update its row, as table/update.rs does.
+// The push: a few lanes finish each run's sums and update its row, as the CPU does.
 
 constexpr u32 EXISTS = 1;
 constexpr u32 HAS_VECTOR = 2;
