@@ -51,7 +51,8 @@ def draw_keys(kind: str, records: int, vocabulary: int) -> NDArray[np.int64]:
 
     A Zipf-like key's rank has a uniform logarithm, and its row is anywhere.
     """
-    random, places = np.random.default_rng(0), LARGEST_BAG if kind == "bags" else 1
+    random = np.random.default_rng(0)
+    places = LARGEST_BAG if kind == "bags" else 1
     uniform = random.random((records, SLOTS, places))
     ranks = vocabulary * uniform if kind == "uniform" else vocabulary**uniform - 1
     is_filled = np.arange(places) <= random.integers(0, places, (records, SLOTS, 1))
@@ -105,7 +106,8 @@ def measure_network(table: pa.Table, batch_size: int, device_name: str) -> Itera
     """Shuffled sweeps of the ready-made DNN with Adam and an AUC, as a job runs them."""
     box = boxps.BoxWrapper(NETWORK_DIM, device=device_name)
     box.init_metric("AucCalculator", "auc")
-    data, device = boxps.BoxPSDataset(box), torch_device(box)
+    data = boxps.BoxPSDataset(box)
+    device = torch_device(box)
     data.set_arrow(table)
     roles = {"dense": table.column_names[1:-SLOTS], "keys": table.column_names[-SLOTS:]}
     data.update_settings(label="label", batch_size=batch_size, **roles)
@@ -113,7 +115,8 @@ def measure_network(table: pa.Table, batch_size: int, device_name: str) -> Itera
     torch.manual_seed(0)
     model = DNN(data).to(device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    begin_seconds, reports = seconds(data.begin_pass, device), []
+    begin_seconds = seconds(data.begin_pass, device)
+    reports = []
 
     def sweep() -> None:
         reports.append(boxps.train_from_dataset(model, data, optimizer))
@@ -122,7 +125,8 @@ def measure_network(table: pa.Table, batch_size: int, device_name: str) -> Itera
     first = seconds(sweep, device)
     yield {"begin_pass_s": begin_seconds, "first_sweep_auc": box.get_metric_msg("auc").auc}
     later = median(seconds(sweep, device) for _ in range(NETWORK_SWEEPS))
-    end_seconds, last = seconds(data.end_pass, device), reports[-1]
+    end_seconds = seconds(data.end_pass, device)
+    last = reports[-1]
     yield {
         "first_sweep_s": first,
         "step_ms": 1e3 * later / last.batches,
@@ -148,7 +152,8 @@ def measure_table(
     data.load_into_memory()
     data.local_shuffle()
     begin_seconds = seconds(data.begin_pass, device)
-    embedding, batches = Embedding(box), [batch.to(device) for batch in data]
+    embedding = Embedding(box)
+    batches = [batch.to(device) for batch in data]
     gradient = torch.randn(batch_size, SLOTS, 1 + DIM, device=device) * 1e-6
 
     def step() -> None:
@@ -243,7 +248,8 @@ def main() -> None:
     )
     parser.add_argument("--vocabulary", type=int, default=10_000_000)
     parser.add_argument("--results-fd", type=int, help="gets each result at once, as a line")
-    options, results = parser.parse_args(), dict[str, Figures]()
+    options = parser.parse_args()
+    results = dict[str, Figures]()
     # Uniform keys get no help from a cache, and the largest batch the least hindrance from Python.
     judged = f"uniform, batch {max(options.batch_sizes)}"
 

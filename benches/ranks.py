@@ -19,8 +19,9 @@ import torch.distributed as dist
 from tables import CATEGORIES, clicks
 
 import boxps
+from boxps._model import defaults
 from boxps.torch._models import ready_to_train
-from boxps.trainer import FactorizationMachine, _defaults
+from boxps.trainer import FactorizationMachine
 
 RECORDS = 1 << 19
 BATCH = 4096
@@ -36,7 +37,7 @@ def say(text: str) -> None:
 def prepare(model: str, path: Path, *, sharded: bool) -> tuple[boxps.BoxPSDataset, Any, Any]:
     """The peers' DNN has the 26 categories at width 16. The others are ready-made."""
     width = {"peers' dnn": 16, "dnn": 8, "lr": 0}[model]
-    config = boxps.Config(initial_range=0.1) if width == 16 else _defaults.config(0)
+    config = boxps.Config(initial_range=0.1) if width == 16 else defaults.config(0)
     data = boxps.BoxPSDataset(boxps.BoxWrapper(width, config=config, threads=1, sharded=sharded))
     data.update_settings(filelist=[path], format="criteo")
     if width == 16:
@@ -57,9 +58,11 @@ def fit_seconds(model: str, path: Path, cores: list[int], batch: int, *, sharded
 
 
 def speed(path: Path, rounds: int) -> None:
-    own, is_first = [CORES[dist.get_rank()]], dist.get_rank() == 0
+    own = [CORES[dist.get_rank()]]
+    is_first = dist.get_rank() == 0
     for model in ("peers' dnn", "dnn", "lr"):
-        run, ratios = partial(fit_seconds, model, path), defaultdict(list)
+        run = partial(fit_seconds, model, path)
+        ratios = defaultdict(list)
         for _ in range(1 + rounds):
             free, alone = (
                 run(one, BATCH, sharded=False) if is_first else 1 for one in (CORES, own)
@@ -87,7 +90,8 @@ def loopback_bytes() -> int:
 
 def sizes(path: Path) -> None:
     """The batch grows with the ranks, as it does in a real job."""
-    (data, network, optimizer), ranks = prepare("dnn", path, sharded=True), dist.get_world_size()
+    data, network, optimizer = prepare("dnn", path, sharded=True)
+    ranks = dist.get_world_size()
     marks = [loopback_bytes()]
     data.load_into_memory()
     marks.append(loopback_bytes())
@@ -106,7 +110,8 @@ def sizes(path: Path) -> None:
     )
     # A ring sends each value twice, less one rank's part.
     dense = 2 * (ranks - 1) * report.batches * sum(4 * p.numel() for p in network.parameters())
-    load, sweep = marks[1] - marks[0], marks[2] - marks[1]
+    load = marks[1] - marks[0]
+    sweep = marks[2] - marks[1]
     say(
         f"  bytes a record: {load / RECORDS:.0f} in the load, and {sweep / RECORDS:.0f} in the "
         f"sweep, of which dense gradients are {dense / RECORDS:.0f}"

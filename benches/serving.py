@@ -47,7 +47,8 @@ def redis_pull(port: int, keys: Keys, rows: NDArray[np.float32]) -> Pull:
 
 
 def compare(sides: dict[str, Pull], keys: Keys, size: int, calls: int, rounds: int) -> None:
-    random, seconds = np.random.default_rng(size), {name: [] for name in sides}
+    random = np.random.default_rng(size)
+    seconds = {name: [] for name in sides}
     for _ in range(rounds):
         batches = random.choice(keys, (calls, size))
         assert len({pull(batches[0]).tobytes() for pull in sides.values()}) == 1
@@ -70,8 +71,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keys", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=7)
-    options, random = parser.parse_args(), np.random.default_rng(0)
-    box, keys = boxps.BoxWrapper(DIM), random.integers(0, 2**64, options.keys, np.uint64)
+    options = parser.parse_args()
+    random = np.random.default_rng(0)
+    box = boxps.BoxWrapper(DIM)
+    keys = random.integers(0, 2**64, options.keys, np.uint64)
     box.table.push(keys, random.standard_normal((len(keys), 1 + DIM), np.float32))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -90,10 +90,14 @@ def copy_synced(source: Path, target: Path) -> None:
 
 
 def saving(folder: Path, options: argparse.Namespace) -> None:
-    box, saves, loads, small = filled(options.keys), [], [], []
+    box = filled(options.keys)
+    saves = []
+    loads = []
+    small = []
     changed = keys_of(np.arange(0, options.keys, 100))
     for _ in range(options.rounds):
-        model, copy = folder / "model", folder / "copy"
+        model = folder / "model"
+        copy = folder / "copy"
         save = timed(box.save, model)
         size = sum(file.stat().st_size for file in model.iterdir())
         # A save reads from memory and a load from the disk, and so does the copy for each.
@@ -116,7 +120,9 @@ def saving(folder: Path, options: argparse.Namespace) -> None:
 
 
 def small_keys(folder: Path, options: argparse.Namespace) -> None:
-    box, before, sizes = filled(0, embedx_threshold=10), memory("VmRSS"), []
+    box = filled(0, embedx_threshold=10)
+    before = memory("VmRSS")
+    sizes = []
     grads = np.zeros((CHUNK, 1 + DIM), np.float32)
     for start in range(0, 2 * options.keys, CHUNK):
         box.table.push(keys_of(np.arange(start, start + CHUNK)), grads)
@@ -137,7 +143,8 @@ def resident(folder: Path, options: argparse.Namespace) -> None:
         limit = helper.apply(limit_for, [options.keys])
         plans = [(folder / f"{n}.txt", options.keys, records, n) for n in range(40)]
         files = helper.starmap(write_pass, plans)
-    before, sizes = memory("VmRSS"), []
+    before = memory("VmRSS")
+    sizes = []
     box = filled(options.keys, memory_limit=limit, ssd_path=folder / "ssd")
     data = dataset(box)
     data.update_settings(filelist=files, batch_size=256)
@@ -162,7 +169,8 @@ def tier(folder: Path, options: argparse.Namespace) -> None:
     models = {box: ready_to_train("DNN", datasets[box][0], "label") for box in datasets}
 
     def train_and_preload(box: boxps.BoxWrapper, file: Path) -> None:
-        (current, following), (model, optimizer) = datasets[box], models[box]
+        current, following = datasets[box]
+        model, optimizer = models[box]
         following.set_filelist([file])
         if is_loaded := current.get_memory_data_size():
             current.begin_pass()
@@ -173,16 +181,19 @@ def tier(folder: Path, options: argparse.Namespace) -> None:
         following.wait_preload_done()
         datasets[box].reverse()
 
-    speeds, warm_up = [], 2
+    speeds = []
+    warm_up = 2
     for number in range(warm_up + 4 * options.rounds):
         file = write_pass(folder / "pass.txt", options.keys, options.records, number)
         evict(folder / "ssd")
         if number == warm_up:
-            before, disk = tiered.table.stats(), disk_bytes_read()
+            before = tiered.table.stats()
+            disk = disk_bytes_read()
         order = (in_ram, tiered) if number % 2 else (tiered, in_ram)
         seconds = {box: timed(train_and_preload, box, file) for box in order}
         speeds += [(seconds[in_ram], seconds[tiered])] * (number >= warm_up)
-    after, disk = tiered.table.stats(), disk_bytes_read() - disk
+    after = tiered.table.stats()
+    disk = disk_bytes_read() - disk
     totals = [sum(side) for side in zip(*speeds, strict=True)]
     print(f"DNN with the tier against in RAM, over all passes: {totals[0] / totals[1]:.2f}")
     ratios("pass by pass", [ram / ssd for ram, ssd in speeds])

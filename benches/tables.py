@@ -27,7 +27,8 @@ CATEGORIES = [f"c{number}" for number in range(1, 27)]
 
 def clicks(records: int, seed: int) -> pa.Table:
     """Shaped as Criteo's logs: counts, and ids of eight hex digits, some of each missing."""
-    random, columns = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    columns = {}
     columns["label"] = pa.array(random.integers(0, 2, records))
     for name in INTEGERS:
         counts = random.lognormal(1.5, 2, records).astype(np.int64)
@@ -44,7 +45,8 @@ def clicks(records: int, seed: int) -> pa.Table:
 
 def write(path: Path, records: int) -> Path:
     """Parquet has pyarrow's defaults: Snappy, dictionaries, and row groups of 2^20 records."""
-    schema, plain = clicks(1, 0).schema, pyarrow.csv.WriteOptions(quoting_style="none")
+    schema = clicks(1, 0).schema
+    plain = pyarrow.csv.WriteOptions(quoting_style="none")
     is_csv = path.suffix == ".csv"
     writer = (
         pyarrow.csv.CSVWriter(path, schema, write_options=plain)
@@ -76,10 +78,12 @@ def pyarrow_seconds(path: Path) -> float:
 
 
 def speed(path: Path, rounds: int) -> None:
-    data, ratios = dataset(path), defaultdict(list)
+    data = dataset(path)
+    ratios = defaultdict(list)
     # The first round only warms the memory of both sides.
     for _ in range(1 + rounds):
-        theirs, streamed = pyarrow_seconds(path), [data.load_report for _ in data.passes(PASS_ROWS)]
+        theirs = pyarrow_seconds(path)
+        streamed = [data.load_report for _ in data.passes(PASS_ROWS)]
         data.load_into_memory()
         for title, reports in {"in passes": streamed, "as one pass": [data.load_report]}.items():
             parse = sum(report.parse_seconds for report in reports)
@@ -101,7 +105,8 @@ def stream(path: Path) -> tuple[float, int]:
     start = perf_counter()
     for _ in data.passes(PASS_ROWS):
         pass
-    seconds, status = perf_counter() - start, Path("/proc/self/status").read_text()
+    seconds = perf_counter() - start
+    status = Path("/proc/self/status").read_text()
     return seconds, int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) << 10
 
 

@@ -1,4 +1,4 @@
-"""What is measured against what. `docs/performance.md` describes each job."""
+"""What is measured against what. `docs/reference/performance.md` describes each job."""
 
 from dataclasses import dataclass, field, replace
 

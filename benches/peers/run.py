@@ -34,8 +34,10 @@ ENVIRONMENT = {"FLAGS_enable_pir_api": "0", "TF_USE_LEGACY_KERAS": "1"}
 def python_of(contestant: str, cache: Path) -> Path:
     if contestant not in REQUIREMENTS:
         return Path(sys.executable)
-    folder, wanted = cache / contestant, REQUIREMENTS[contestant]
-    python, stamp = folder / "bin" / "python", folder / "installed.txt"
+    folder = cache / contestant
+    wanted = REQUIREMENTS[contestant]
+    python = folder / "bin" / "python"
+    stamp = folder / "installed.txt"
     if not stamp.exists() or stamp.read_text().splitlines() != wanted:
         print(f"installing {contestant}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -58,9 +60,11 @@ def program(contestant: str, cache: Path) -> list[Path]:
 @contextmanager
 def started(side: Side, workload: str, cache: Path) -> Iterator[Iterator[Figures]]:
     """A process that makes one run each time the iterator is advanced."""
-    contestant, log = side.contestant, cache / f"{side.contestant}.log"
+    contestant = side.contestant
+    log = cache / f"{side.contestant}.log"
     arguments = [side.job, cache / "data" / workload, json.dumps(asdict(side.settings))]
-    command, environment = [*program(contestant, cache), *arguments], os.environ | ENVIRONMENT
+    command = [*program(contestant, cache), *arguments]
+    environment = os.environ | ENVIRONMENT
     pipe = subprocess.PIPE
     with (
         log.open("w") as errors,

@@ -29,7 +29,8 @@ def insert(table: boxps.Table, keys: np.ndarray, zeros: np.ndarray) -> None:
 
 def filled(workload: Workload) -> boxps.BoxWrapper:
     """Its table has every key. Any others are mixed in, so the records' rows are far apart."""
-    settings, keys = workload.settings, workload.array("distinct")
+    settings = workload.settings
+    keys = workload.array("distinct")
     if settings.keys > len(keys):
         others = splitmix64(np.arange(settings.keys - len(keys), dtype=np.uint64) + (1 << 48))
         keys = np.random.default_rng(0).permutation(np.concatenate([keys, others]))
@@ -97,7 +98,8 @@ def step(workload: Workload) -> Iterator[Figures]:
 
 def raw(workload: Workload) -> Iterator[Figures]:
     """Steps on a full table with no pass, so that each call looks its keys up."""
-    table, batches = filled(workload).table, workload.raw_batches()
+    table = filled(workload).table
+    batches = workload.raw_batches()
     grads = np.random.default_rng(0).normal(0, 1e-5, (BATCH * SLOTS, 1 + DIM)).astype(np.float32)
     while True:
         start = perf_counter()
@@ -113,7 +115,8 @@ def load(workload: Workload) -> Iterator[Figures]:
     """Into an empty table, so the feed pass inserts every key. The index counts as memory."""
     data = dataset(boxps.BoxWrapper(DIM, 0, threads=THREADS), workload)
     warm_up_memory()
-    before, start = resident_bytes(), perf_counter()
+    before = resident_bytes()
+    start = perf_counter()
     data.load_into_memory()
     seconds = perf_counter() - start
     assert data.get_memory_data_size() == workload.records

@@ -18,7 +18,8 @@ from workload import SLOTS, THREADS, Workload
 
 def step(workload: Workload) -> Iterator[Figures]:
     torch.set_num_threads(THREADS)
-    rows, settings = len(workload.array("distinct")), workload.settings
+    rows = len(workload.array("distinct"))
+    settings = workload.settings
     # All slots go in as one feature, which FBGEMM runs faster than 26 features of one table.
     table = SplitTableBatchedEmbeddingBagsCodegen(
         [(rows, settings.dim, EmbeddingLocation.HOST, ComputeDevice.CPU)],
@@ -26,7 +27,8 @@ def step(workload: Workload) -> Iterator[Figures]:
         learning_rate=0.05,
     )
     indices, lengths = workload.array("indices"), workload.array("lengths")
-    batches, start = [], 0
+    batches = []
+    start = 0
     for sizes in lengths.reshape(-1, settings.batch * SLOTS)[: settings.batches]:
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         chosen = indices[start : start + offsets[-1]].astype(np.int64)

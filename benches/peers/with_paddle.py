@@ -20,7 +20,8 @@ def load(workload: Workload) -> Iterator[Figures]:
     data.init(batch_size=BATCH, thread_num=THREADS, use_var=slots)
     data.set_filelist(workload.multislot_files)
     warm_up_memory()
-    before, start = resident_bytes(), perf_counter()
+    before = resident_bytes()
+    start = perf_counter()
     data.load_into_memory()
     seconds = perf_counter() - start
     assert data.get_memory_data_size() == workload.records

@@ -1,4 +1,6 @@
-"""The benchmark's records, generated once and kept on disk. `docs/performance.md` describes them.
+"""The benchmark's records, generated once and kept on disk.
+
+`docs/reference/performance.md` describes them.
 
 Reading a workload needs only NumPy, so that every peer's environment can import this.
 """

@@ -16,7 +16,7 @@ from boxps._engine.pulls import DeviceArray, Gradient, Pull
 from boxps._saving import Extras
 from boxps.config import Config
 from boxps.optim import Optimizer
-from boxps.trainer._dumps import Field
+from boxps.trainer._loop.dumps import Field
 
 __all__ = [
     "IS_DEBUG_BUILD",

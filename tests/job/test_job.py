@@ -15,7 +15,8 @@ import pytest
 from sklearn.metrics import log_loss
 
 import boxps
-from boxps.trainer import Job, Trainer, _exports, run_job
+from boxps.trainer import Job, Trainer, run_job
+from boxps.trainer._history import exports as _exports
 from helpers import DEVICE, contents, criteo_text
 
 DAYS = ("20260130", "20260131", "20260201")
@@ -79,7 +80,7 @@ def on_cpu(*values):
 
 def test_saving_and_resuming_change_no_result(train):
     expected = train("a", "b", "--model", "fm")
-    code = ("a", "b", "--model", "fm", "--out", "whole")
+    code = ("a", "b", "--model", "fm", "--out", "unbroken")
     assert train(*code) == expected
     assert train(*code, "--resume-from", 4) == expected | {"resumed_passes": 4}
 
@@ -107,10 +108,8 @@ def test_it_resumes_from_any_pass_and_then_changes_nothing(train, model, passes)
 @pytest.mark.parametrize("model", [on_cpu("fm"), "dcn"])
 def test_predict_and_importance_use_the_saved_model(train, run, model):
     result = train("a", "b", "--model", model, "--out", "run")
-    before, (status, out, _) = (
-        contents("run"),
-        run("predict", "run", "test", "--pass-rows", 150),
-    )
+    before = contents("run")
+    status, out, _ = run("predict", "run", "test", "--pass-rows", 150)
     labels = [int(line[0]) for line in Path("test").read_text().splitlines()]
     assert status == 0
     assert log_loss(labels, np.array(out.split(), float)) == pytest.approx(result["test_logloss"])
@@ -137,8 +136,10 @@ class TestOnAnyDevice:
         options = (*BY_DAYS, "--model", "fm", "--config", "ageing.toml", "--pass-rows", "1000")
         options += ("--memory-limit", "1300K", "--ssd-path", "ssd")
         start = time.monotonic()
-        expected = train(*options, "--out", "whole")
-        seconds, chance, resumed = time.monotonic() - start, random.Random(0), []
+        expected = train(*options, "--out", "unbroken")
+        seconds = time.monotonic() - start
+        chance = random.Random(0)
+        resumed = []
         command = [sys.executable, "-m", "boxps", "train", *options, "--format", "criteo"]
         while sum(passes < expected["passes"] for passes in resumed) < (50 if is_long else 4):
             shutil.rmtree("run", ignore_errors=True)
@@ -150,11 +151,13 @@ class TestOnAnyDevice:
             result = train(*options, "--out", "run")
             resumed.append(result["resumed_passes"])
             assert result == expected | {"resumed_passes": resumed[-1]}
-            assert [serve(day).version for day in DAYS] == [serve(d, "whole").version for d in DAYS]
+            assert [serve(day).version for day in DAYS] == [
+                serve(d, "unbroken").version for d in DAYS
+            ]
             for log, field in (("passes", "log_loss"), ("days", "keys")):
-                texts = [Path(out, f"{log}.jsonl").read_text() for out in ("run", "whole")]
-                ours, whole = ([json.loads(n)[field] for n in t.splitlines()] for t in texts)
-                assert ours == whole
+                texts = [Path(out, f"{log}.jsonl").read_text() for out in ("run", "unbroken")]
+                ours, unbroken = ([json.loads(n)[field] for n in t.splitlines()] for t in texts)
+                assert ours == unbroken
 
     def test_more_files_continue_it_under_any_name(self, train):
         train("b", "--out", "run")
@@ -163,7 +166,9 @@ class TestOnAnyDevice:
 
     def test_a_change_to_what_was_trained_is_noticed(self, train):
         train("b", "--out", "run")
-        before, text, info = contents("run"), Path("b").read_text(), Path("b").stat()
+        before = contents("run")
+        text = Path("b").read_text()
+        info = Path("b").stat()
         for changed in (text + text[:80], str(1 - int(text[0])) + text[1:]):
             Path("b").write_text(changed)
             os.utime("b", ns=(info.st_atime_ns, info.st_mtime_ns))
@@ -184,7 +189,8 @@ class TestOnAnyDevice:
         assert train("b", "--out", "run", *harmless)["resumed_passes"] == 3
 
     def test_a_bad_line_can_be_mended_or_skipped_but_not_the_lines_before(self, train):
-        expected, lines = train("a", "b"), Path("b").read_text().splitlines(keepends=True)
+        expected = train("a", "b")
+        lines = Path("b").read_text().splitlines(keepends=True)
         Path("b").write_text("".join([*lines[:200], "bad\n", *lines[200:]]))
         assert "b, line 201" in train("a", "b", "--out", "run", fails=True)
         shutil.copytree("run", "copy")
@@ -214,15 +220,15 @@ class TestOnAnyDevice:
 
     @pytest.mark.parametrize("model", ["fm", "dnn"])
     def test_init_starts_a_new_run_that_owes_the_old_folder_nothing(self, train, model):
-        whole = train("b", "a", "--model", model)
+        unbroken = train("b", "a", "--model", model)
         train("b", "--model", model, "--out", "first")
         assert f"is {model}, not lr" in train("a", "--init", "first", fails=True)
         command = ("a", "--model", model, "--init", "first", "--out", "second")
         result = train(*command)
         assert (result["rows"], result["resumed_passes"]) == (250, 0)
         assert (result["fingerprint"], result["test_auc"]) == (
-            whole["fingerprint"],
-            whole["test_auc"],
+            unbroken["fingerprint"],
+            unbroken["test_auc"],
         )
         shutil.rmtree("first")
         assert train(*command) == result | {"resumed_passes": 3}
@@ -233,7 +239,8 @@ class TestOnAnyDevice:
         names = [path.name for path in sorted(Path("run/serving").glob("*/*"))]
         assert names == ["base", "delta-0001", "delta-0002", "delta-0003"] * 3
         table = Trainer.load("run").box.table
-        keys, base = table.to_arrow()["key"], boxps.ServingTable(f"run/serving/{DAYS[-1]}/base")
+        keys = table.to_arrow()["key"]
+        base = boxps.ServingTable(f"run/serving/{DAYS[-1]}/base")
         np.testing.assert_array_equal(base.pull(keys), table.pull(keys))
         # The deltas bring serving to the moment before the day's shrink.
         served = serve(DAYS[-1])
@@ -292,7 +299,8 @@ class TestOnAnyDevice:
             _exports.move(*arguments)
             raise StopError
 
-        options, folder = (*BY_DAYS, "--out", "run", "--keep-checkpoints", 6), Path.cwd()
+        options = (*BY_DAYS, "--out", "run", "--keep-checkpoints", 6)
+        folder = Path.cwd()
         train(*options)
         Path(DAYS[2], "y").write_text(criteo_text(60, seed=99))
         monkeypatch.setattr(_exports, "move", move_once)

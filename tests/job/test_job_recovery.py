@@ -11,8 +11,13 @@ import boxps
 from boxps import CheckpointError, DataError, DataWarning
 from boxps._data.fs import paths
 from boxps._engine import checkpoints
-from boxps.trainer import Job, Trainer, _exports, _finished_days, run_job
-from boxps.trainer._store import Store
+from boxps.trainer import Job, Trainer, run_job
+from boxps.trainer._fit import instance_of
+from boxps.trainer._history import exports as _exports
+from boxps.trainer._history.figures import Log
+from boxps.trainer._history.files import read
+from boxps.trainer._history.store import Store
+from boxps.trainer._job import finished_days
 from helpers import contents, wait_until
 
 pytestmark = pytest.mark.cpu_only
@@ -55,7 +60,8 @@ def train(last=DAYS[0], out="run", on_pass=None, files="{date}", first=DAYS[0], 
 
 def crash_before_commit(number, **options):
     """Leaves the export that comes before that commit, but no checkpoint of it."""
-    save, save_base = checkpoints.save, checkpoints.save_base
+    save = checkpoints.save
+    save_base = checkpoints.save_base
 
     def save_or_crash(engine, to):
         if max(to.folder.numbers(), default=0) + 1 == number:
@@ -94,7 +100,7 @@ def exports(out, below):
 def stored(folder):
     """The bytes of every file, here or on S3."""
     children = [one for one in paths.locate(folder).children() if not one.name.startswith(".")]
-    files = {str(one): boxps.trainer._files.read(one) for one in children if not one.is_folder()}
+    files = {str(one): read(one) for one in children if not one.is_folder()}
     return files | {
         n: data for one in children if one.is_folder() for n, data in stored(one).items()
     }
@@ -139,9 +145,9 @@ class TestLateFiles:
     @pytest.fixture
     def _earlier_run(self, monkeypatch):
         """Its finished day has only the three fields that the first release kept."""
-        describe = _finished_days.describe
+        describe = finished_days.describe
         with monkeypatch.context() as patch:
-            patch.setattr(_finished_days, "describe", lambda files: describe(files)[:3])
+            patch.setattr(finished_days, "describe", lambda files: describe(files)[:3])
             train()
 
     @pytest.mark.usefixtures("_earlier_run")
@@ -193,12 +199,13 @@ class TestOrphanedExports:
             write(f"{DAYS[0]}/late.csv", count)
             crash_before_commit(2)
             orphans.append(exports("run", "serving")[f"serving/{DAYS[0]}/delta-0002"])
-        train(), train(out="whole")
+        train(), train(out="unbroken")
         assert list(exports("run", "abandoned").values()) == orphans
-        assert exports("run", "serving") == exports("whole", "serving")
+        assert exports("run", "serving") == exports("unbroken", "serving")
 
     def test_one_in_the_folder_of_a_checkpoint_s_export_goes_at_a_resume(self, bucket, monkeypatch):
-        out, name = f"{bucket.url}/run", f"{DAYS[0]}/delta-0002"
+        out = f"{bucket.url}/run"
+        name = f"{DAYS[0]}/delta-0002"
         crash_before_commit(2, out=out)
         orphan = exports(out, "serving")[f"serving/{name}"]
         write(f"{DAYS[0]}/late.csv")
@@ -218,7 +225,8 @@ class TestOrphanedExports:
             raise CrashError
 
         crash_before_commit(3, out=out)
-        orphan, move = exports(out, "serving")[f"serving/{DAYS[0]}/base"], _exports.move
+        orphan = exports(out, "serving")[f"serving/{DAYS[0]}/base"]
+        move = _exports.move
         write(f"{DAYS[0]}/late.csv", 300)
         with monkeypatch.context() as patch:
             patch.setattr(_exports, "move", leave_the_manifest)
@@ -256,7 +264,7 @@ class TestLostManifests:
 
     @pytest.mark.parametrize("lost", ["day 2", "pass 3"])
     def test_the_latest_alone_is_made_again(self, lost):
-        expected = train(DAYS[1], out="whole").trainer.box.table.fingerprint()
+        expected = train(DAYS[1], out="unbroken").trainer.box.table.fingerprint()
         if lost == "day 2":
             train(DAYS[1])
         else:
@@ -266,7 +274,7 @@ class TestLostManifests:
         max(Path("run").glob("manifest-*")).unlink()
         with pytest.warns(DataWarning, match=f"the checkpoint of {lost} has lost its manifest"):
             assert train(DAYS[1]).trainer.box.table.fingerprint() == expected
-        assert exports("run", "serving") == exports("whole", "serving")
+        assert exports("run", "serving") == exports("unbroken", "serving")
 
     @pytest.mark.parametrize("has_figures", [True, False])
     def test_more_are_given_up_only_by_a_rollback(self, has_figures):
@@ -307,8 +315,10 @@ class TestOtherWriters:
     @pytest.mark.parametrize("out", ["local", LONG_S3], indirect=True)
     def test_no_save_goes_into_a_job_s_folders(self, out):
         train(out=out)
-        trainer, before = Trainer.load(out), stored(out)
-        box, base = trainer.box, f"{out}/serving/{DAYS[0]}/base"
+        trainer = Trainer.load(out)
+        before = stored(out)
+        box = trainer.box
+        base = f"{out}/serving/{DAYS[0]}/base"
         for save in (
             lambda: trainer.save(out),
             lambda: box.save(f"{out}/"),
@@ -342,10 +352,10 @@ class TestOtherWriters:
             box.save_delta(f"mirror/serving/{DAYS[0]}/delta-0002")
 
     def test_a_rollback_mends_a_run_that_an_earlier_release_has_saved_into(self):
-        trainer = train().trainer
+        model = instance_of(train().trainer)
         with boxps._saving.for_writing("run") as folder:
-            to = checkpoints.Destination(folder, trainer._extras(trainer._tensors(), None))
-            checkpoints.save(trainer.box._engine, to)
+            to = checkpoints.Destination(folder, model.extras(model.tensors(), None))
+            checkpoints.save(model.engine, to)
         with pytest.raises(CheckpointError, match="--resume-from goes back"):
             train(DAYS[1])
         assert train(DAYS[1], resume_from=2).passes == 4
@@ -366,13 +376,15 @@ class TestOtherWriters:
                 train(DAYS[1], out, done_marker="never", wait=0)
             starts.append(bucket.contents("run") == before)
 
-        out, save_delta, starts = f"{bucket.url}/run", Store._save_delta, []
+        out = f"{bucket.url}/run"
+        save_delta = Store._save_delta
+        starts = []
         monkeypatch.setattr(Store, "_save_delta", save_and_start_another)
         train(out=out)
         assert starts == [True, True]
 
     @pytest.mark.parametrize(
-        "step", [pytest.param("_saving", marks=pytest.mark.long), "_save_checkpoint"]
+        "step", [pytest.param("_begin_save", marks=pytest.mark.long), "_save_checkpoint"]
     )
     def test_the_job_that_is_overtaken_stops_and_spoils_nothing(self, bucket, monkeypatch, step):
         def let_another_pass(store, *arguments):
@@ -381,13 +393,15 @@ class TestOtherWriters:
             seen.append(bucket.contents("run"))
             return real(store, *arguments)
 
-        out, real, seen = f"{bucket.url}/run", getattr(Store, step), []
+        out = f"{bucket.url}/run"
+        real = getattr(Store, step)
+        seen = []
         monkeypatch.setattr(Store, step, let_another_pass)
         with pytest.raises(CheckpointError, match="another process is writing"):
             train(out=out)
         assert seen == [bucket.contents("run")]
-        train(out="whole")
-        assert exports(out, "serving") == exports("whole", "serving")
+        train(out="unbroken")
+        assert exports(out, "serving") == exports("unbroken", "serving")
 
     def test_a_remote_line_of_figures_that_a_second_job_has_put_in_is_there_once(self, bucket):
         def append_late(log, folder, line):
@@ -396,7 +410,9 @@ class TestOtherWriters:
                 assert b'"save_seconds": null' in bucket.contents(name)[name]
             append(log, folder, line)
 
-        out, name, log = f"{bucket.url}/run", "run/days-000000.jsonl", boxps.trainer._figures.Log
+        out = f"{bucket.url}/run"
+        name = "run/days-000000.jsonl"
+        log = Log
         with pytest.MonkeyPatch.context() as patch:
             append = log.append
             patch.setattr(log, "append", append_late)

@@ -124,7 +124,8 @@ def test_a_client_takes_ids_of_any_size_and_among_text(command):
 
 
 def test_a_dict_of_columns_takes_keys_of_any_size(box):
-    data, keys = boxps.BoxPSDataset(box), [[2**64 - 1, 7], [2**63]]
+    data = boxps.BoxPSDataset(box)
+    keys = [[2**64 - 1, 7], [2**63]]
     data.set_arrow({"label": [1, 0], "ad": keys})
     data.init(keys=["ad"], batch_size=2)
     found = [batch["ad"].values.tolist() for _ in data.passes(2) for batch in data]
@@ -142,7 +143,8 @@ def test_the_networks_and_slot_importance_find_the_datasets_label(box):
 
 
 def test_a_network_counts_clicks_whatever_the_label_is_named(box):
-    data, embedding = boxps.BoxPSDataset(box), boxps.torch.Embedding(box)
+    data = boxps.BoxPSDataset(box)
+    embedding = boxps.torch.Embedding(box)
     data.init(filelist=["20260101.csv"], label="click", dense=["price"], batch_size=40)
     for _ in data.passes(100):
         boxps.train_from_dataset(lambda batch: embedding(batch).mean(), data)

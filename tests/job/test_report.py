@@ -13,7 +13,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from boxps._data.fs.paths import locate
 from boxps._report import charts, history
-from boxps.trainer import Job, _figures, _files, run_job
+from boxps.trainer import Job, run_job
+from boxps.trainer._history import figures as _figures
+from boxps.trainer._history import files as _files
 from helpers import contents, criteo_text
 
 pytestmark = pytest.mark.cpu_only
@@ -54,7 +56,9 @@ def drawn(chart, folder="run"):
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.texts, self.links, self.tag = defaultdict(list), [], None
+        self.texts = defaultdict(list)
+        self.links = []
+        self.tag = None
         self.feed(Path(path).read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -115,14 +119,15 @@ def test_a_crash_that_tears_any_line_leaves_each_line_once(report, run, monkeypa
         if len(calls) == crash:
             raise KeyboardInterrupt
 
-    real, calls = _files.append, []
+    real = _files.append
+    calls = []
     monkeypatch.setattr(_files, "append", append)
     assert run("train", *DAILY, "--out", "run")[0] == 130
     if crash > 1:
         assert len(history.read(locate("run")).passes) == {3: 2, 4: 3, 8: 6}[crash]
-    for folder in ("run", "whole"):
+    for folder in ("run", "unbroken"):
         report(*DAILY, "--out", folder)
-    assert scores_of("run") == scores_of("whole")
+    assert scores_of("run") == scores_of("unbroken")
     assert [number for number, *_ in scores_of("run")[0]] == [1, 2, 3, 4, 5, 6]
 
 
@@ -135,9 +140,9 @@ def test_a_rollback_drops_the_figures_that_it_abandons(report, run):
     assert contents("run") == before
     Path(DATES[1]).write_text(criteo_text(150, 9))
     report(*command, "run", "--resume-from", 3)
-    report(*command, "whole")
-    assert scores_of("run") == scores_of("whole")
-    assert lines_of("run/tests.jsonl") == lines_of("whole/tests.jsonl")
+    report(*command, "unbroken")
+    assert scores_of("run") == scores_of("unbroken")
+    assert lines_of("run/tests.jsonl") == lines_of("unbroken/tests.jsonl")
     assert not Path("run/importance.json").exists()
 
 
@@ -148,7 +153,9 @@ def test_a_pass_does_not_read_the_log_and_a_report_can_be_made_meanwhile(run, mo
             assert run("report", "run")[0] == 0
             reads[counts[-1] :] = []
 
-    real, reads, counts = _files.read, [], []
+    real = _files.read
+    reads = []
+    counts = []
     monkeypatch.setattr(_files, "read", lambda file: reads.append(file) or real(file))
     job = Job(["{date}"], days="..".join(DATES), format="criteo", pass_rows=100, out="run")
     run_job(job, on_pass=on_pass)
@@ -158,7 +165,8 @@ def test_a_pass_does_not_read_the_log_and_a_report_can_be_made_meanwhile(run, mo
 
 def test_a_remote_run_keeps_its_figures_in_parts(report, run, monkeypatch, bucket):
     monkeypatch.setattr(_figures, "_PART", 2)
-    command, out = ("test", *DAILY[3:], "--test", "test", "--out"), f"{bucket.signed_url}/run"
+    command = ("test", *DAILY[3:], "--test", "test", "--out")
+    out = f"{bucket.signed_url}/run"
     report(*command, "local")
     report(*command, out)
     report(*command, out, "--resume-from", 1)
@@ -173,7 +181,8 @@ def test_a_remote_run_keeps_its_figures_in_parts(report, run, monkeypatch, bucke
 
 def test_names_stay_text_and_the_page_needs_nothing_else(report, run):
     names = ["<script>a</script>", "$a^$ & 'b'", "_under", "广告位", '"><img src=x>']
-    random, out = np.random.default_rng(0), "<i>run&amp;"
+    random = np.random.default_rng(0)
+    out = "<i>run&amp;"
     values = np.stack([random.integers(0, 3**n, 600) for n in range(1, 6)], 1)
     rows = ["\t".join(map(str, [int(row[0] + row[1] > 5), *row])) for row in values]
     Path("<u>.tsv").write_text("\n".join(["\t".join(["label", *names]), *rows]), "utf-8")
@@ -215,8 +224,10 @@ def test_a_run_without_clicks_has_no_auc_and_still_a_page(report, run):
 
 def test_thousands_of_passes_are_pooled_by_their_records(report, run):
     report("test", "--format", "criteo", "--out", "run")
-    (line,), random = lines_of("run/passes.jsonl"), np.random.default_rng(0)
-    aucs, records = random.uniform(0.6, 0.8, 3000), random.integers(200, 900, 3000)
+    (line,) = lines_of("run/passes.jsonl")
+    random = np.random.default_rng(0)
+    aucs = random.uniform(0.6, 0.8, 3000)
+    records = random.integers(200, 900, 3000)
     aucs[::7] = np.nan
     lines = [
         _figures.strict_json(line | {"pass": n + 1, "auc": aucs[n], "records": int(records[n])})

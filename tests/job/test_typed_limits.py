@@ -113,7 +113,8 @@ def test_a_glob_of_many_double_stars_looks_at_each_folder_once_for_each(monkeypa
     deep = Path("logs", *"abcdef")
     deep.mkdir(parents=True)
     Path("20260101.csv").rename(deep / "z.csv")
-    match, calls = globs.fnmatchcase, []
+    match = globs.fnmatchcase
+    calls = []
     monkeypatch.setattr(globs, "fnmatchcase", lambda *texts: calls.append(1) or match(*texts))
     (found,) = globs.expand(["logs/" + "**/" * 10 + "z.csv"])
     assert (found.path, len(calls) <= 7 * 11) == (str(deep / "z.csv"), True)

@@ -96,7 +96,8 @@ def test_stop_lets_a_running_call_finish(box, served, monkeypatch):
         return boxps.Table.pull(box.table, keys)
 
     server, client = served
-    stopper, expected = threading.Thread(target=server.stop), box.table.pull([1])
+    stopper = threading.Thread(target=server.stop)
+    expected = box.table.pull([1])
     monkeypatch.setattr(box.table, "pull", slowly)
     assert (client.pull([1]) == expected).all()
     stopper.join()
@@ -125,7 +126,8 @@ def test_owners_follow_the_documented_hash():
 
 
 def test_two_live_tasks_equal_one_table():
-    boxes, random = [boxps.BoxWrapper(4) for _ in range(3)], np.random.default_rng(0)
+    boxes = [boxps.BoxWrapper(4) for _ in range(3)]
+    random = np.random.default_rng(0)
     cluster = {"ps": ["127.0.0.1:0"] * 2}
     with (
         Server(ServerDef(cluster, "ps", 0), boxes[0].table) as first,
@@ -134,7 +136,8 @@ def test_two_live_tasks_equal_one_table():
         Client([second.target, first.target]) as crossed,
     ):
         for count in (500, 1, 0, 500):
-            keys, grads = random.integers(-200, 200, count), random.normal(size=(count, 5))
+            keys = random.integers(-200, 200, count)
+            grads = random.normal(size=(count, 5))
             more = {"shows": np.full(count, 2), "clicks": keys % 2, "slots": keys % 5}
             client.push(keys, grads, **more)
             boxes[2].table.push(keys, grads, **more)
@@ -154,7 +157,8 @@ def test_two_live_tasks_equal_one_table():
 
 
 def test_a_call_waits_out_an_open_pass_and_a_push_lands_once(box, dataset, served):
-    data, (server, client) = dataset(box, [[[1], [2]]]), served
+    data = dataset(box, [[[1], [2]]])
+    server, client = served
     data.begin_pass()
     with Client(server.target, timeout=0.2) as hasty, pytest.raises(boxps.StateError, match="busy"):
         hasty.pull([1])
@@ -184,7 +188,7 @@ def test_a_server_that_never_answers_meets_the_deadline():
 
 
 @pytest.fixture
-def relay():
+def proxy():
     """Forwards connections on loopback. One that is put in `dead` drops all, and stays open."""
 
     def pump(source, sink, link):
@@ -206,7 +210,9 @@ def relay():
         threading.Thread(target=accept, args=[port], daemon=True).start()
         return f"127.0.0.1:{front.getsockname()[1]}", links, dead
 
-    front, links, dead = socket.create_server(("127.0.0.1", 0)), [], set()
+    front = socket.create_server(("127.0.0.1", 0))
+    links = []
+    dead = set()
     yield start
     for end in (front, *(end for link in links for end in link)):
         with suppress(OSError):
@@ -215,18 +221,16 @@ def relay():
 
 
 @pytest.mark.parametrize("has_tls", [False, True])
-def test_a_client_leaves_a_connection_that_died_in_silence(box, relay, tmp_path, has_tls):
+def test_a_client_leaves_a_connection_that_died_in_silence(box, proxy, tmp_path, has_tls):
     roots = tls = None
     if has_tls:
-        authority, roots, tls = (
-            pytest.importorskip("trustme").CA(),
-            tmp_path / "a",
-            [tmp_path / "b"] * 2,
-        )
+        authority = pytest.importorskip("trustme").CA()
+        roots = tmp_path / "a"
+        tls = [tmp_path / "b"] * 2
         authority.cert_pem.write_to_path(roots)
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tls[0])
     with Server.create_local_server(box.table, tls=tls) as server:
-        address, links, dead = relay(server)
+        address, links, dead = proxy(server)
         with Client(address, timeout=1, tls_roots=roots) as client:
             for call in (client.status, lambda: client.push([1], np.ones((1, 5)))):
                 client.status()
@@ -259,7 +263,8 @@ def as_ipc(**columns):
 
 
 def test_malformed_and_oversized_requests_are_refused_and_the_server_lives(box, served):
-    good, random = as_ipc(key=[1], grad=[[1.0] * 5]), np.random.default_rng(0)
+    good = as_ipc(key=[1], grad=[[1.0] * 5])
+    random = np.random.default_rng(0)
     requests = [
         ("exec", b"1"),
         ("pull", b"123"),
@@ -293,7 +298,8 @@ def test_malformed_and_oversized_requests_are_refused_and_the_server_lives(box, 
 
 def test_tokens_and_tls(box, tmp_path):
     trustme = pytest.importorskip("trustme")
-    authority, (roots, pem, others) = trustme.CA(), (tmp_path / name for name in "abc")
+    authority = trustme.CA()
+    roots, pem, others = (tmp_path / name for name in "abc")
     authority.cert_pem.write_to_path(roots)
     trustme.CA().cert_pem.write_to_path(others)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
@@ -318,7 +324,8 @@ def test_tokens_and_tls(box, tmp_path):
 
 
 def test_a_push_that_only_some_tasks_took_does_not_say_busy(dataset):
-    boxes, cluster = [boxps.BoxWrapper(0) for _ in range(2)], {"ps": ["127.0.0.1:0"] * 2}
+    boxes = [boxps.BoxWrapper(0) for _ in range(2)]
+    cluster = {"ps": ["127.0.0.1:0"] * 2}
     data = dataset(boxes[1], [[[1], [2]]])
     data.begin_pass()
     with (

@@ -18,7 +18,8 @@ from boxps.trainer import Job, run_job
 
 pytestmark = pytest.mark.cpu_only
 
-ROWS, MIB = 1 << 16, 1 << 20
+ROWS = 1 << 16
+MIB = 1 << 20
 TEXT = "x" * MIB
 
 
@@ -145,11 +146,13 @@ def announcing(length):
 
 
 def list_views():
-    starts, lengths = np.zeros(ROWS, np.int32), np.full(ROWS, ROWS, np.int32)
+    starts = np.zeros(ROWS, np.int32)
+    lengths = np.full(ROWS, ROWS, np.int32)
     return pa.ListViewArray.from_arrays(starts, lengths, np.arange(ROWS))
 
 
-UNPACKED, DECODED = "unpacked request's size", "decoded, the request's size"
+UNPACKED = "unpacked request's size"
+DECODED = "decoded, the request's size"
 TOO_LARGE = {
     "zstd": (lambda: repeated(records(a=[TEXT] * 8), 200, compression="zstd"), UNPACKED),
     "lz4": (lambda: repeated(records(a=[TEXT] * 8), 200, compression="lz4"), UNPACKED),
@@ -222,8 +225,10 @@ TOO_LARGE = {
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_request_is_refused_before_it_grows(served, name):
-    (client, process), (make, cause) = served, TOO_LARGE[name]
-    before, body = peak_bytes(process), make()
+    client, process = served
+    make, cause = TOO_LARGE[name]
+    before = peak_bytes(process)
+    body = make()
     with pytest.raises(flight.FlightServerError) as caught:
         predict(client, body)
     sent = json.loads(caught.value.extra_info)
@@ -252,7 +257,8 @@ def test_a_push_is_bounded_likewise(box):
 
 
 def test_encoded_requests_score_as_plain_ones(served):
-    client, words = served[0], pa.array(["x", "y", None, "z"] * 250)
+    client = served[0]
+    words = pa.array(["x", "y", None, "z"] * 250)
     plain = records(a=words, tags=["p q", "r"] * 500)
     expected = predict(client, as_stream(plain))
     assert len(set(expected)) == 4
@@ -302,7 +308,8 @@ def test_requests_at_the_limits_are_answered(served):
 
 
 def test_a_damaged_stream_is_refused_or_answered(served):
-    client, random = served[0], np.random.default_rng(0)
+    client = served[0]
+    random = np.random.default_rng(0)
     lists = pa.array([["x"], ["y", "x"]], pa.list_view(pa.string_view()))
     streams = [
         as_stream(records(a=dictionary(lists, 2), tags=run_of(["p q"], 2))),
@@ -320,7 +327,8 @@ def test_a_damaged_stream_is_refused_or_answered(served):
 
 
 def test_other_calls_of_flight_are_refused_unread(served):
-    client, deep = served[0], b"[" * MIB
+    client = served[0]
+    deep = b"[" * MIB
     descriptor = flight.FlightDescriptor.for_command(deep)
     for call in (
         lambda: client.do_get(flight.Ticket(deep)).read_all(),

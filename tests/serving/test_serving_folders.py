@@ -66,18 +66,18 @@ def await_version(client, folder):
 
 
 @pytest.mark.parametrize("kind", ["model", "base"])
-def test_two_processes_hold_a_share_each_and_equal_the_table(box, serve, tmp_path, kind):
+def test_two_processes_serve_a_partition_each_and_equal_the_table(box, serve, tmp_path, kind):
     push(box, KEYS)
     box.save_base(tmp_path / "model", tmp_path / "base")
     cluster = free_addresses(2)
     processes = [serve(tmp_path / kind, cluster, task, BOXPS_TOKEN="t") for task in (0, 1)]
     with Client({"ps": cluster}, token="t") as client:
         assert (client.pull(np.arange(4000)) == box.table.pull(np.arange(4000))).all()
-        shares = [task["keys"] for task in client.status()["tasks"]]
-        assert (sum(shares), min(shares) > 1400) == (3000, True)
+        sizes = [task["keys"] for task in client.status()["tasks"]]
+        assert (sum(sizes), min(sizes) > 1400) == (3000, True)
         with pytest.raises(boxps.StateError, match="read-only"):
             client.push([1], np.ones((1, 5)))
-        with pytest.raises(boxps.StateError, match="has a share"):
+        with pytest.raises(boxps.StateError, match="has only some"):
             client.predict({"a": [1]})
     with Client(cluster) as client, pytest.raises(PermissionError):
         client.pull([1])
@@ -109,7 +109,8 @@ def test_swaps_under_load_fail_no_read_mix_none_and_take_no_more_memory(serve, t
         return folder
 
     def read(seed):
-        seen, random = {}, np.random.default_rng(seed)
+        seen = {}
+        random = np.random.default_rng(seed)
         with Client(cluster, timeout=60) as client:
             while not is_done.wait(0.002):
                 rows, version = client.pull_versioned(random.choice(keys, 2000))
@@ -121,8 +122,12 @@ def test_swaps_under_load_fail_no_read_mix_none_and_take_no_more_memory(serve, t
         pages = [int(Path(f"/proc/{one.pid}/statm").read_text().split()[1]) for one in processes]
         return sum(pages) * os.sysconf("SC_PAGE_SIZE")
 
-    box, keys, is_done, sizes = sgd_box(32), np.arange(100_000), threading.Event(), []
-    versions, cluster = {version_of(publish(1)): 1}, free_addresses(2)
+    box = sgd_box(32)
+    keys = np.arange(100_000)
+    is_done = threading.Event()
+    sizes = []
+    versions = {version_of(publish(1)): 1}
+    cluster = free_addresses(2)
     processes = [serve(tmp_path / "exports", cluster, task) for task in (0, 1)]
     with ThreadPoolExecutor(4) as pool, Client(cluster) as client:
         readers = [pool.submit(read, seed) for seed in range(4)]
@@ -150,16 +155,18 @@ def test_a_bad_export_is_reported_and_taken_once_it_is_mended(
     box.save_base(tmp_path / "model", tmp_path / "served/1")
     push(box, [5])
     box.save_delta(tmp_path / "served/2")
-    client, before, new = watch(tmp_path / "served"), box.table.pull(KEYS), tmp_path / "new"
+    client = watch(tmp_path / "served")
+    before = box.table.pull(KEYS)
+    new = tmp_path / "new"
     push(box, KEYS[::2])
     box.save_delta(new) if kind == "delta" else box.save_base(tmp_path / "model", new)
     file = next(new.glob(pattern))
-    file.write_bytes((whole := file.read_bytes())[:-9] + b"?" * 9)
+    file.write_bytes((intact := file.read_bytes())[:-9] + b"?" * 9)
     new = new.rename(tmp_path / "served/3")
     wait_until(lambda: client.status()["faults"])
     assert f"3/{file.name}" in client.status()["faults"][0]
     assert (client.pull(KEYS) == before).all()
-    (tmp_path / "mended").write_bytes(whole)
+    (tmp_path / "mended").write_bytes(intact)
     (tmp_path / "mended").rename(new / file.name)
     await_version(client, new)
     assert (client.pull(KEYS) == box.table.pull(KEYS)).all()
@@ -167,7 +174,7 @@ def test_a_bad_export_is_reported_and_taken_once_it_is_mended(
     assert (client.status()["counters"]["refused"], file.name in caplog.text) == (1, True)
 
 
-def test_a_gap_is_reported_and_one_folder_may_hold_every_export(box, watch, tmp_path):
+def test_a_gap_is_reported_and_one_folder_may_have_every_export(box, watch, tmp_path):
     push(box, KEYS)
     box.save_base(tmp_path / "model", served := tmp_path / "served")
     client = watch(served)
@@ -260,7 +267,8 @@ def test_a_served_run_follows_its_job_and_predicts_as_it_does(
 
 def test_a_checkpoint_of_multislot_text_predicts_from_its_keys(run, watch, write, tmp_path):
     path = write(f"1 1 2 7 {2**64 - 1}\n1 0 1 8\n" * 50)
-    slots, out = [boxps.Slot("label", dense=1), boxps.Slot("item")], tmp_path / "run"
+    slots = [boxps.Slot("label", dense=1), boxps.Slot("item")]
+    out = tmp_path / "run"
     run_job(Job([path], slots=slots, model="fm", out=out))
     client = watch(out)
     run_job(Job([path, path], slots=slots, model="fm", out=out))

@@ -17,7 +17,7 @@ import stores
 from boxps._data.fs import listing, remote
 from boxps._data.fs.paths import locate
 from boxps.serving import _listings, _watcher
-from boxps.serving._models import Share
+from boxps.serving._served import KeyPartition
 from helpers import push, run_python
 
 pytestmark = pytest.mark.cpu_only
@@ -30,7 +30,8 @@ class Store:
 
     def __init__(self, folder):
         self._files = pyarrow.fs.SubTreeFileSystem(str(folder), pyarrow.fs.LocalFileSystem())
-        self.requests, self.failing = 0, None
+        self.requests = 0
+        self.failing = None
 
     def __getattr__(self, name):
         def request(path, *arguments, **keywords):
@@ -49,8 +50,12 @@ class Exports:
     """A table, and the folder that it exports to, laid out by one of three habits."""
 
     def __init__(self, root, layout):
-        self.box, self.root, self._layout = boxps.BoxWrapper(2, threads=1), root, layout
-        self._day, self._deltas, self._seeds = 20260100, 0, count()
+        self.box = boxps.BoxWrapper(2, threads=1)
+        self.root = root
+        self._layout = layout
+        self._day = 20260100
+        self._deltas = 0
+        self._seeds = count()
         push(self.box, KEYS)
         self.base()
 
@@ -59,7 +64,8 @@ class Exports:
         return self.root / layouts[self._layout]
 
     def base(self):
-        self._day, self._deltas = self._day + 1, 0
+        self._day = self._day + 1
+        self._deltas = 0
         push(self.box, [1], seed=next(self._seeds))
         checkpoints = self.root if self._layout == "run" else self.root.with_suffix(".model")
         self.box.save_base(checkpoints, folder := self._folder(self._day, "base"), str(self._day))
@@ -91,7 +97,7 @@ def watch(request, store):
     def start(root, poll=1e-9):
         """By default, what was refused is tried again at each poll."""
         path = root if request.param == "local" else f"s3://{root.name}"
-        return _watcher.Watcher(locate(path), Share(0, 1), 1, poll)
+        return _watcher.Watcher(locate(path), KeyPartition(0, 1), 1, poll)
 
     return start
 
@@ -99,7 +105,8 @@ def watch(request, store):
 def cost_of_polls(watcher, store, polls=30):
     """The store's requests, and the calls of Python and C functions, for each poll."""
     watcher.refresh()
-    calls, before = Counter(), store.requests
+    calls = Counter()
+    before = store.requests
     sys.setprofile(lambda frame, event, argument: calls.update([event]))
     try:
         for _ in range(polls):
@@ -145,11 +152,13 @@ def test_polls_of_gcs_do_not_list_all_that_is_below_each_time(tmp_path, monkeypa
 
     monkeypatch.setattr(_listings, "_REMOTE_NAMES_PER_POLL", 10)
     monkeypatch.setattr(_watcher, "_SAME_TIME_SECONDS", math.inf)
-    exports, costs, uploaded = Exports(tmp_path / "served", "run"), [], set()
+    exports = Exports(tmp_path / "served", "run")
+    costs = []
+    uploaded = set()
     with stores.running("gcs") as bucket:
         bucket.page_size = 10
         upload(exports.root)
-        watcher = _watcher.Watcher(locate(bucket.url("served")), Share(0, 1), 1, 1)
+        watcher = _watcher.Watcher(locate(bucket.url("served")), KeyPartition(0, 1), 1, 1)
         for deltas in (5, 15):
             for _ in range(deltas):
                 exports.delta()
@@ -175,7 +184,8 @@ def test_one_poll_takes_a_delta_or_a_base_and_reports_a_gap(watch, tmp_path, lay
         publish()
         watcher.refresh()
         assert (exports.is_served_by(watcher), watcher.faults()) == (True, [])
-    lost, later = exports.delta(tmp_path / "lost"), [exports.delta() for _ in range(3)]
+    lost = exports.delta(tmp_path / "lost")
+    later = [exports.delta() for _ in range(3)]
     watcher.refresh()
     (fault,) = watcher.faults()
     assert "is missing" in fault
@@ -193,7 +203,8 @@ def test_exports_that_are_replaced_under_their_names(
     for _ in range(12):
         exports.delta()
     exports.box.save(tmp_path / "checkpoint")
-    position, watcher = (exports._day, exports._deltas), watch(exports.root)
+    position = (exports._day, exports._deltas)
+    watcher = watch(exports.root)
     folders = [getattr(exports, kind)() for kind in orphans]
     watcher.refresh()
     assert exports.is_served_by(watcher)
@@ -215,7 +226,7 @@ def test_a_manifest_replaced_within_the_second_of_a_store_s_clock(store, tmp_pat
     exports = Exports(tmp_path / "served", "flat")
     exports.box.save(tmp_path / "checkpoint")
     folder = exports.delta()
-    watcher = _watcher.Watcher(locate("s3://served"), Share(0, 1), 1, 1)
+    watcher = _watcher.Watcher(locate("s3://served"), KeyPartition(0, 1), 1, 1)
     shutil.rmtree(folder)
     exports.box.load(tmp_path / "checkpoint")
     exports.delta(folder)
@@ -252,7 +263,8 @@ def test_folders_that_were_made_in_advance(watch, store, tmp_path, name):
 
 def test_a_change_in_any_old_folder_is_found_in_turn(watch, tmp_path):
     exports = Exports(tmp_path / "served", "flat")
-    folders, watcher = [exports.delta() for _ in range(20)], watch(exports.root)
+    folders = [exports.delta() for _ in range(20)]
+    watcher = watch(exports.root)
     exports.delta(folders[12] / "below")
     for _ in range(len(folders) // 4):
         watcher.refresh()
@@ -275,13 +287,14 @@ def test_after_any_failed_request_the_version_stays_and_a_later_poll_goes_on(
     # An older base and a checkpoint lie in wait for a server that loses sight of the newer.
     old = [exports.root / "20260101-base", exports.base(), exports.delta(), tmp_path / "model"]
     exports.box.save(tmp_path / "model")
-    last, before = exports.delta(), exports.box.table.pull(KEYS)
+    last = exports.delta()
+    before = exports.box.table.pull(KEYS)
     if change == "fork":
         exports.box.load(tmp_path / "model")
     new = [] if change == "nothing" else [exports.base() if change == "base" else exports.delta()]
     for failing in count(1):
         arrange(*old, last)
-        watcher = _watcher.Watcher(locate("s3://served"), Share(0, 1), 1, 1e-9)
+        watcher = _watcher.Watcher(locate("s3://served"), KeyPartition(0, 1), 1, 1e-9)
         for folder in new:
             shutil.copytree(folder, tmp_path / "served" / folder.name)
         if change == "fork":
@@ -301,7 +314,8 @@ def test_after_any_failed_request_the_version_stays_and_a_later_poll_goes_on(
 
 def test_a_folder_that_is_gone_or_emptied_is_reported_and_the_version_stays(watch, tmp_path):
     exports = Exports(tmp_path / "served", "flat")
-    watcher, away = watch(exports.root), exports.root.rename(tmp_path / "away")
+    watcher = watch(exports.root)
+    away = exports.root.rename(tmp_path / "away")
     for cause in ("No such file", "no longer has a base"):
         watcher.refresh()
         assert (exports.is_served_by(watcher), cause in watcher.faults()[0]) == (True, True)

@@ -11,6 +11,7 @@ import pytest
 
 import boxps
 from boxps.trainer import FactorizationMachine, Job, Trainer, run_job, train_from_dataset
+from boxps.trainer._fit import instance_of
 from launch import torchrun
 
 cpu_only = pytest.mark.cpu_only
@@ -44,7 +45,9 @@ def fitted(model, *files, config=None, sizes=SIZES, **settings):
 
 
 def state_of(trainer):
-    tensors = {name: np.asarray(value).tolist() for name, value in trainer._tensors().items()}
+    tensors = {
+        name: np.asarray(value).tolist() for name, value in instance_of(trainer).tensors().items()
+    }
     return trainer.box.table.fingerprint(), tensors
 
 
@@ -65,7 +68,8 @@ def place_of_each(data):
 @cpu_only
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_kind_of_line_is_counted_across_files_passes_and_shuffles(threads):
-    lines, expected = ["id,a,note"], {}
+    lines = ["id,a,note"]
+    expected = {}
     for number in range(2000):
         lines += [""] * (number % 500 == 98) + ["bad"] * (number % 700 == 1)
         expected[number] = f"a.csv.gz, line {len(lines) + 1}"
@@ -81,7 +85,8 @@ def test_every_kind_of_line_is_counted_across_files_passes_and_shuffles(threads)
     )
     expected |= {3007: "c.csv, line 2"} | {n: f"c.csv, line {n - 3004}" for n in range(3008, 3400)}
 
-    data, found = boxps.BoxPSDataset(boxps.BoxWrapper(2, threads=threads)), {}
+    data = boxps.BoxPSDataset(boxps.BoxWrapper(2, threads=threads))
+    found = {}
     data.update_settings(filelist=["a.csv.gz", "b.parquet", "c.csv"], skip_bad_lines=True)
     data.update_settings(dense=["id"], ignore=["note"], batch_size=64)
     for _ in data.passes(777):
@@ -125,7 +130,8 @@ def test_a_record_is_named_and_skipping_it_is_as_if_it_were_not_there(model, wei
 
 
 def test_a_skipped_batch_leaves_the_model_as_it_was():
-    config, left_out = {"skip_bad_gradients": True}, dict.fromkeys(range(101, 201))
+    config = {"skip_bad_gradients": True}
+    left_out = dict.fromkeys(range(101, 201))
     trainer, result = fitted("fm", ffm("a.ffm", 1000, {150: 3e38}), config=config)
     clean, expected = fitted("fm", ffm("b.ffm", 1000, left_out))
     assert (state_of(trainer), result.auc) == (state_of(clean), expected.auc)
@@ -163,9 +169,11 @@ def test_a_job_goes_on_past_the_records_as_if_it_had_skipped_them_from_the_start
     ffm("a.ffm", 1000, {650: 1e30, 655: 5e9, 990: 1e20})
     Path("job.toml").write_text("files = ['a.ffm']\nmodel = 'fm'\nskip_bad_lines = true")
     assert run("train", "a.ffm", "--model", "fm", *TRAIN, "--out", "run")[0] == 1
-    resumed, whole = (report("--job", "job.toml", *TRAIN, "--out", out) for out in ("run", "whole"))
+    resumed, unbroken = (
+        report("--job", "job.toml", *TRAIN, "--out", out) for out in ("run", "unbroken")
+    )
     assert (resumed["resumed_passes"], resumed["rows"], resumed["skipped_lines"]) == (1, 997, 3)
-    assert resumed["fingerprint"] == whole["fingerprint"]
+    assert resumed["fingerprint"] == unbroken["fingerprint"]
 
 
 @cpu_only

@@ -23,7 +23,8 @@ def sweep(data, name):
 
 def planted(seed, count):
     """A strong slot, a weak one, and noise."""
-    random, effects = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(2, 20))
+    random = np.random.default_rng(seed)
+    effects = np.random.default_rng(0).normal(size=(2, 20))
     ids = random.integers(0, 20, (count, 3))
     logits = effects[0, ids[:, 0]] + 0.4 * effects[1, ids[:, 1]] - 1
     labels = random.random(count) < 1 / (1 + np.exp(-logits))
@@ -34,11 +35,14 @@ def planted(seed, count):
 @pytest.mark.parametrize("model", ["lr", "dnn"])
 @pytest.mark.parametrize("is_open", [False, True])
 def test_planted_signal_is_above_planted_noise_and_nothing_changes(dataset, model, is_open):
-    trainer, slots = Trainer(model), [LABEL, "strong", "weak", "noise"]
-    box, records = trainer.box, planted(2, 10_000)
+    trainer = Trainer(model)
+    slots = [LABEL, "strong", "weak", "noise"]
+    box = trainer.box
+    records = planted(2, 10_000)
     trainer.fit(dataset(box, planted(1, 20_000), slots, load=False))
     box.init_metric("AucCalculator", "auc")
-    data, before = dataset(box, records, slots), box.table.fingerprint()
+    data = dataset(box, records, slots)
+    before = box.table.fingerprint()
     if is_open:
         data.begin_pass()
     strong, weak, noise = results = boxps.slot_importance(trainer.model, data)
@@ -66,7 +70,8 @@ def test_planted_signal_is_above_planted_noise_and_nothing_changes(dataset, mode
 
 
 def test_the_loss_is_scikit_learn_s_and_the_error_is_its_spread_over_samples(box, dataset):
-    effects, scored = np.random.default_rng(0).normal(size=(2, 20)), []
+    effects = np.random.default_rng(0).normal(size=(2, 20))
+    scored = []
 
     def model(batch):
         logits = effects[0, batch["a"].values - 100] + 0.4 * effects[1, batch["b"].values - 200]

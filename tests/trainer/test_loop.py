@@ -28,7 +28,8 @@ class Network(nn.Module):
     def __init__(self, lookup=None):
         super().__init__()
         torch.manual_seed(0)
-        self.layer, self.lookup = nn.Linear(15, 2), lookup or self.pull
+        self.layer = nn.Linear(15, 2)
+        self.lookup = lookup or self.pull
 
     @staticmethod
     def pull(batch):
@@ -48,7 +49,8 @@ class Listed(nn.Module):
 
 def read_dump(folder):
     """The fields of each record by id, and the values of each parameter line by heading."""
-    fields, parameters = {}, {}
+    fields = {}
+    parameters = {}
     for line in (folder / "part-00000").read_text().split("\n")[:-1]:
         if "\t" not in line:
             heading, *values = line.split(":")
@@ -84,7 +86,8 @@ def train_plainly(rows, days):
             torch.stack([table[record[slot]].sum(0) for record in records]) for slot in (0, 1, 0)
         ]
     )
-    optimizer, steps = torch.optim.SGD(model.parameters(), 5), []
+    optimizer = torch.optim.SGD(model.parameters(), 5)
+    steps = []
     for records in (day[start : start + 20] for day in days for start in range(0, len(day), 20)):
         optimizer.zero_grad()
         outputs = model(records)
@@ -98,8 +101,10 @@ def train_plainly(rows, days):
 
 
 def test_two_passes_with_a_preload_and_dumps_match_plain_torch(dataset, tmp_path):
-    days, box = [random_records(seed, 200, keys=30) for seed in (0, 1)], sgd_box(4, 0, KEYS)
-    before, model = box.table.pull(KEYS), Network()
+    days = [random_records(seed, 200, keys=30) for seed in (0, 1)]
+    box = sgd_box(4, 0, KEYS)
+    before = box.table.pull(KEYS)
+    model = Network()
     optimizer = torch.optim.SGD(model.parameters(), 5)
     settings = {"load": False, "parse_ins_id": True, "parse_content": True}
     first, second = (
@@ -195,11 +200,14 @@ def test_floats_are_dumped_as_c_prints_them(opened, box, tmp_path):
 
 
 def test_the_join_phase_and_inference_leave_alone_what_they_should(opened):
-    box, model = sgd_box(4, 0, KEYS), nn.Sequential(Network(), nn.Identity())
+    box = sgd_box(4, 0, KEYS)
+    model = nn.Sequential(Network(), nn.Identity())
     model[1].eval()
-    before, modes = box.table.fingerprint(), []
+    before = box.table.fingerprint()
+    modes = []
     model.register_forward_hook(lambda *_: modes.append((model.training, torch.is_grad_enabled())))
-    data, start = opened(box, random_records(0, 30, keys=30)), model[0].layer.weight.clone()
+    data = opened(box, random_records(0, 30, keys=30))
+    start = model[0].layer.weight.clone()
     first, second = infer_from_dataset(model, data), infer_from_dataset(model, data, batch_size=7)
     assert (first.loss, second.batches) == (pytest.approx(second.loss), 5)
     assert torch.equal(model[0].layer.weight, start)
@@ -211,7 +219,8 @@ def test_the_join_phase_and_inference_leave_alone_what_they_should(opened):
 
 
 def test_the_built_in_model_goes_through_the_same_loop(box, opened, tmp_path):
-    data, model = opened(box, [[[1], [5]]] * 30, [LABEL, "a"]), FactorizationMachine()
+    data = opened(box, [[[1], [5]]] * 30, [LABEL, "a"])
+    model = FactorizationMachine()
     box.init_metric("AucCalculator", "all")
     train_from_dataset(
         model, data, update_sparse=False, dump_param=["bias"], dump_fields_path=tmp_path
@@ -225,7 +234,8 @@ def test_the_built_in_model_goes_through_the_same_loop(box, opened, tmp_path):
 
 
 def test_lines_are_printed_on_request_with_the_time_by_stage(box, opened, capsys):
-    data, model = opened(box, random_records(0, 100, keys=30)), Network()
+    data = opened(box, random_records(0, 100, keys=30))
+    model = Network()
     optimizer = torch.optim.SGD(model.parameters(), 0)
     infer_from_dataset(model, data)
     assert capsys.readouterr() == ("", "")
@@ -243,7 +253,8 @@ def test_lines_are_printed_on_request_with_the_time_by_stage(box, opened, capsys
 
 @pytest.mark.parametrize("skip", [False, True])
 def test_a_loss_that_is_not_finite_reaches_neither_part(opened, skip):
-    box, weight = sgd_box(4, skip_bad_gradients=skip), nn.Parameter(torch.zeros(()))
+    box = sgd_box(4, skip_bad_gradients=skip)
+    weight = nn.Parameter(torch.zeros(()))
     data = opened(box, [[[1], []], [[2], []], [[3], []]], batch_size=1)
 
     def model(batch):
@@ -323,7 +334,8 @@ def test_each_network_is_its_formula(dataset, network):
 
 
 def test_a_network_is_seeded_scores_unlabelled_records_and_leaves_torch_s_seed_alone(dataset):
-    records, state = labelled(random_records(0, 300)), torch.get_rng_state()
+    records = labelled(random_records(0, 300))
+    state = torch.get_rng_state()
     trainers = [Trainer("deepfm", seed=seed, threads=n) for seed, n in ((1, 1), (1, 3), (2, 1))]
     for trainer in trainers:
         trainer.fit(dataset(trainer.box, records, [LABEL, "a", "b"], load=False))
@@ -359,7 +371,8 @@ def test_without_torch_functions_can_be_scored_and_networks_say_what_they_need(w
 
 
 def test_each_occurrence_counts_once_however_sweeps_are_cut_short_shuffled_or_widened(dataset):
-    records, boxes = labelled(random_records(0, 300, keys=30)), [boxps.BoxWrapper(4) for _ in "ab"]
+    records = labelled(random_records(0, 300, keys=30))
+    boxes = [boxps.BoxWrapper(4) for _ in "ab"]
     for box, count in zip(boxes, (None, False), strict=True):
         data = dataset(box, records, [LABEL, "x", "y"], 40)
         data.begin_pass()
@@ -384,10 +397,8 @@ def test_each_occurrence_counts_once_however_sweeps_are_cut_short_shuffled_or_wi
 def test_the_table_learns_the_same_in_any_setting(opened, setting):
     boxes = [sgd_box(4, 0, KEYS) for _ in range(2)]
     for box in boxes:
-        embedding, data = (
-            Embedding(box, ["x", "y", "x"]),
-            opened(box, random_records(0, 60, keys=30)),
-        )
+        embedding = Embedding(box, ["x", "y", "x"])
+        data = opened(box, random_records(0, 60, keys=30))
         model = Network(nn.Sequential(embedding, nn.Flatten(), Listed()))
         inside, done = threading.Event(), threading.Event()
 
@@ -420,7 +431,8 @@ def test_the_table_learns_the_same_in_any_setting(opened, setting):
 
 
 def test_a_loop_inside_autocast_sees_its_own_updates(box, opened):
-    data, layer = opened(box, [[[1], []]] * 5, batch_size=1), nn.Linear(1, 1, bias=False)
+    data = opened(box, [[[1], []]] * 5, batch_size=1)
+    layer = nn.Linear(1, 1, bias=False)
     nn.init.ones_(layer.weight)
     with torch.autocast("cpu"):
         report = train_from_dataset(
@@ -430,10 +442,8 @@ def test_a_loop_inside_autocast_sees_its_own_updates(box, opened):
 
 
 def test_a_bad_dense_gradient_under_a_finite_loss_is_not_applied(opened):
-    weight, data = (
-        nn.Parameter(torch.zeros(())),
-        opened(sgd_box(skip_bad_gradients=True), [[[1], []]]),
-    )
+    weight = nn.Parameter(torch.zeros(()))
+    data = opened(sgd_box(skip_bad_gradients=True), [[[1], []]])
     report = train_from_dataset(
         lambda _: weight.sqrt(), data, torch.optim.SGD([weight], 1), update_sparse=False
     )

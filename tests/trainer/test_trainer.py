@@ -18,7 +18,8 @@ def sigmoid(logits):
 
 def test_the_fm_predicts_by_its_formula_and_steps_along_its_gradient(dataset):
     config = boxps.Config(optimizer=optim.SGD(learning_rate=1), initial_range=0.4)
-    box, model = boxps.BoxWrapper(19, 0, config=config), FactorizationMachine()
+    box = boxps.BoxWrapper(19, 0, config=config)
+    model = FactorizationMachine()
     keys = np.arange(1, 9)
     box.table.push(keys, np.random.default_rng(0).normal(0, 0.3, (8, 20)))
     records = random_records(0, 6, slots=3, keys=9)
@@ -63,7 +64,8 @@ def test_the_defaults_come_close_to_a_converged_model(
     labels = (random.random(records) < sigmoid(base_logit + sum(effects))).astype(int)
     keys = (ids + 1000 * np.arange(1, 1 + len(vocabularies)))[..., None].tolist()
     lines = [[[label], *record] for label, record in zip(labels, keys, strict=True)]
-    slots, cut = [LABEL, *map(str, range(len(vocabularies)))], records * 3 // 4
+    slots = [LABEL, *map(str, range(len(vocabularies)))]
+    cut = records * 3 // 4
 
     trainer = Trainer(model)
     trainer.fit(dataset(trainer.box, lines[:cut], slots, load=False))
@@ -84,7 +86,8 @@ def test_records_with_very_many_keys_do_not_diverge(dataset, model):
     logits = random.normal(0, 0.03, 5001)[keys].sum(axis=(1, 2))
     labels = (random.random(len(keys)) < sigmoid(logits - logits.mean() - 1)).astype(int)
     lines = [[[label], *record] for label, record in zip(labels, keys.tolist(), strict=True)]
-    trainer, slots = Trainer(model), [LABEL, "a", "b", "c"]
+    trainer = Trainer(model)
+    slots = [LABEL, "a", "b", "c"]
     trainer.fit(dataset(trainer.box, lines[:5000], slots, load=False))
     tested = trainer.evaluate(dataset(trainer.box, lines[5000:], slots, load=False))
     assert tested.log_loss < log_loss(labels[5000:], np.full(1000, labels.mean()))
@@ -111,7 +114,9 @@ def test_a_batch_is_scored_before_it_is_learned_and_evaluation_learns_nothing(da
     # Every key is new, so only a leak of the label could do better than chance.
     labels = np.random.default_rng(0).integers(0, 2, 5000)
     lines = [[[label], [key + 1]] for key, label in enumerate(labels)]
-    trainer, passes, progress = Trainer("fm"), [], []
+    trainer = Trainer("fm")
+    passes = []
+    progress = []
     data = dataset(trainer.box, lines, [LABEL, "a"], load=False)
     total = trainer.fit(data, pass_rows=2000, on_pass=passes.append, _on_progress=progress.append)
     assert [(p.records, p.new_keys) for p in passes] == [(2000, 2000), (2000, 2000), (1000, 1000)]

@@ -7,12 +7,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from boxps._cli import display
+from boxps._cli import display, synthetic
 from boxps._cli import options as common
 from boxps._data.fs.paths import locate
+from boxps._model.registry import MODELS
 from boxps.dataset import BoxPSDataset
 from boxps.serving import Client, Server
-from boxps.trainer import Result, Trainer, _defaults, _synthetic
+from boxps.trainer import Result, Trainer
 
 HELP = "train logistic regression and a better model on a few days of synthetic clicks"
 
@@ -24,7 +25,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         default="fm",
-        choices=[model for model in _defaults.MODELS if model != "lr"],
+        choices=[model for model in MODELS if model != "lr"],
         help="the model to set against logistic regression (default: fm); the others need torch",
     )
     common.add_common(parser)
@@ -34,25 +35,21 @@ def run(options: argparse.Namespace) -> None:
     start = perf_counter()
     settings = common.given(options, "device", "threads", "seed")
     settings.setdefault("device", common.DEFAULT_DEVICE)
-    trainers = {
-        model: common.share_threads(Trainer(model, sharded=False, **settings))
-        for model in ("lr", options.model)
-    }
+    trainers = {model: Trainer(model, sharded=False, **settings) for model in ("lr", options.model)}
+    for trainer in trainers.values():
+        common.limit_threads(trainer)
     display.note(
         f"Generating {_TRAINING_DAYS + 1} days of synthetic clicks, {_RECORDS_PER_DAY:,} records "
         "each. They are made up:\nevery id has a planted effect, and so do three pairs of slots. "
         "The last day is the test."
     )
     with TemporaryDirectory(prefix="boxps-demo-") as folder:
-        days = _synthetic.write_days(
+        days = synthetic.write_days(
             Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed or 0
         )
         tested = {model: _train_and_test(model, trainers[model], days) for model in trainers}
-        served = _serve(
-            trainers["lr" if _defaults.MODELS[options.model].network else options.model],
-            Path(folder, "model"),
-            days[-1],
-        )
+        servable = options.model if MODELS[options.model].is_servable else "lr"
+        served = _serve(servable, trainers[servable], Path(folder, "model"), days[-1])
 
     gain = tested[options.model].auc - tested["lr"].auc
     if options.json:
@@ -65,16 +62,17 @@ def run(options: argparse.Namespace) -> None:
         return
     print("\nOn the synthetic test day:")
     for model, result in tested.items():
-        print(f"  {_defaults.MODELS[model].title + ':':23} {display.scores(result)}")
+        print(f"  {MODELS[model].title + ':':23} {display.scores(result)}")
     print(f"Vectors, which can learn the pairs, change the AUC by {gain:+.4f}.")
     print("For real logs: boxps train clicks.csv --label click --test later.csv")
 
 
 def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
-    title = _defaults.MODELS[model].title
+    title = MODELS[model].title
     display.note(f"\nTraining the {title}; each batch is scored before it is learned.")
-    data, numbers = BoxPSDataset(trainer.box), count(1)
-    data.set_use_var(_synthetic.SLOTS)
+    numbers = count(1)
+    data = BoxPSDataset(trainer.box)
+    data.set_use_var(synthetic.SLOTS)
     data.set_filelist(days[:-1])
     with display.progress_bar("training", map(locate, days[:-1])) as advance:
         trainer.fit(
@@ -87,17 +85,18 @@ def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
     return trainer.evaluate(data)
 
 
-def _serve(trainer: Trainer, folder: Path, day: Path) -> list[float]:
+def _serve(model: str, trainer: Trainer, folder: Path, day: Path) -> list[float]:
     trainer.save(folder)
-    features = [slot.name for slot in _synthetic.SLOTS[1:]]
+    features = [slot.name for slot in synthetic.SLOTS[1:]]
     data = trainer.dataset()
     data.set_filelist([day])
     with closing(data.passes(3)) as passes:
         (batch,) = next(passes)
         records = {name: batch[name].values for name in features}
     with Server.create_local_server(folder) as server, Client(server.target) as client:
-        keys, predictions = client.status()["keys"], client.predict(records).tolist()
-        display.note(f"\nSaved the {trainer._recipe.title}; {server.target} has its {keys:,} keys.")
+        keys = client.status()["keys"]
+        predictions = client.predict(records).tolist()
+        display.note(f"\nSaved the {MODELS[model].title}; {server.target} has its {keys:,} keys.")
         shown = ", ".join(f"{prediction:.3f}" for prediction in predictions)
         display.note(f"It scores the first records of the test day as {shown}.")
     return list(predictions)

@@ -9,11 +9,11 @@ from typing import Any
 from boxps._data import formats
 from boxps._data.fs.paths import Location
 from boxps.trainer import Result
-from boxps.trainer._figures import strict_json
+from boxps.trainer._history.figures import strict_json
 
 
 def note(text: str) -> None:
-    """In one write, so that the lines of several ranks stay whole."""
+    """In one write, so that the lines of several ranks do not interleave."""
     print(f"{text}\n", end="", file=sys.stderr, flush=True)
 
 

@@ -6,18 +6,20 @@ from dataclasses import asdict
 
 from boxps._cli import display
 from boxps._cli import options as common
+from boxps._cli.slot_usage import usage_by_slot
 from boxps._data.fs.paths import locate
-from boxps._engine.engine import engine_of
 from boxps._job_folders import run_notes
+from boxps._model import defaults
+from boxps._model.instance import ModelInstance
 from boxps.errors import DataError
-from boxps.trainer import Importance, Trainer, _defaults, _figures, slot_importance
-from boxps.trainer._notes import usage_by_slot
+from boxps.trainer import Importance, slot_importance
+from boxps.trainer._history import figures
 
 HELP = "rank the slots by the AUC that a saved model loses without each; use held-out records"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"The result is also kept in DIR/{_figures.IMPORTANCE}, for boxps report."
+    parser.epilog = f"The result is also kept in DIR/{figures.IMPORTANCE}, for boxps report."
     common.add_saved_model(parser)
     parser.add_argument(
         "--rows",
@@ -30,16 +32,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    trainer, data = common.load_model(options)
-    data.set_batch_size(_defaults.SCORING_BATCH)
+    model, data = common.load_model(options)
+    data.set_batch_size(defaults.SCORING_BATCH)
     with closing(data.passes(options.rows)) as passes:
         if next(passes, None) is None:
             raise DataError(f"there are no records in {locate(options.files[0])}")
         records = data.load_report.records
         slots = slot_importance(
-            trainer.model, data, label=str(trainer._label), seed=options.seed or 0
+            model.dense.model, data, label=str(model.label), seed=options.seed or 0
         )
-    _keep(options, trainer, records, slots)
+    _keep(options, model, records, slots)
     if options.json:
         display.print_json({"rows": records, "slots": [asdict(slot) for slot in slots]})
         return
@@ -50,13 +52,11 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _keep(
-    options: argparse.Namespace, trainer: Trainer, records: int, slots: list[Importance]
+    options: argparse.Namespace, model: ModelInstance, records: int, slots: list[Importance]
 ) -> None:
-    commit = trainer._origin
+    commit = model.origin
     assert commit is not None
-    usage = {
-        row.pop("slot"): row for row in usage_by_slot(engine_of(trainer.box).native.table, commit)
-    }
+    usage = {row.pop("slot"): row for row in usage_by_slot(model.engine.native.table, commit)}
     unused = {"keys": 0, "vectors": 0, "bytes": 0}
     fields = {
         "pass": run_notes(commit).get("position", {}).get("passes"),
@@ -65,7 +65,7 @@ def _keep(
         "slots": [asdict(slot) | usage.get(slot.name, unused) for slot in slots],
     }
     try:
-        _figures.write_importance(locate(options.dir), fields)
+        figures.write_importance(locate(options.dir), fields)
     except OSError as error:
         # Others' runs are often read-only, and the result took long to get.
         display.note(f"warning: the result is not kept: {error.filename}: {error.strerror}")

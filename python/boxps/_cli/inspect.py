@@ -6,6 +6,7 @@ from typing import Any
 from boxps import _arguments, _core, _saving
 from boxps._cli import display
 from boxps._cli import options as common
+from boxps._cli.slot_usage import usage_by_slot
 from boxps._data.fs.paths import locate
 from boxps._data.keys import hash_keys
 from boxps._data.schema import fold
@@ -16,9 +17,7 @@ from boxps._saving import Commit
 from boxps._stored_config import from_stored
 from boxps.config import Config, _keywords
 from boxps.errors import CheckpointError
-from boxps.serving import ServingTable
-from boxps.trainer import _figures
-from boxps.trainer._notes import usage_by_slot
+from boxps.trainer._history import figures
 from boxps.wrapper import BoxWrapper
 
 HELP = "show a saved model's history, its keys and bytes by slot, or one key's row"
@@ -78,8 +77,9 @@ def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
         folder = _saving.for_reading(options.dir)
         if all(Commit(folder.commit(n)).manifest["parent"] for n in folder.numbers()):
             return None
-        return ServingTable(options.dir)._native.table
-    entry, settings = commit.table, from_stored(commit.notes["config"]) | common.tier(options)
+        return _core.ServingTable(folder, threads=None, task=0, tasks=1).table
+    entry = commit.table
+    settings = from_stored(commit.notes["config"]) | common.tier(options)
     config = Config(**_keywords(settings))
     box = BoxWrapper(
         entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu", sharded=False
@@ -93,7 +93,8 @@ def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
         commit = Commit(folder.commit(number))
     except CheckpointError:
         return dict.fromkeys(_HISTORY) | {"commit": number, "kind": "unreadable"}
-    manifest, layer = commit.manifest, commit.table["layers"][-1]
+    manifest = commit.manifest
+    layer = commit.table["layers"][-1]
     position = run_notes(commit).get("position", {})
     files = [*layer["removed"], *(file for group in layer["rows"].values() for file in group)]
     return {
@@ -130,33 +131,41 @@ def _row(table: _core.Table | None, key: int, text: str, commit: Commit) -> dict
         if is_hashed and slots and fold(name) not in map(fold, slots):
             raise ValueError(f"{name!r} is not a slot of keys; those are: {', '.join(slots)}")
         raise ValueError(f"the model has no key {key}" + (f", for {text}" if is_hashed else ""))
-    is_whole = commit.manifest["kind"] == "checkpoint"
-    return {name: value for name, value in rows[0].items() if is_whole or name in _SERVED}
+    has_all_columns = commit.manifest["kind"] == "checkpoint"
+    return {name: value for name, value in rows[0].items() if has_all_columns or name in _SERVED}
 
 
 def _verify(root: str, as_json: bool) -> None:
-    faults, commits, files = list[str](), 0, 0
+    faults = list[str]()
+    commits = files = 0
     folders = list(_saving.model_folders(locate(root)))
     if not folders:
-        # For its error.
+        # It raises the error that says what is missing.
         _saving.open_commit(root)
-    if (run := locate(root)) not in folders and any(map(_figures.is_figures, run.children())):
+    if (run := locate(root)) not in folders and any(map(figures.is_figures, run.children())):
         faults.append(f"{run}: it has the figures of a run, but no manifest-*.json file")
     for path in folders:
-        folder, seen = _saving.for_reading(path), list[str]()
+        folder = _saving.for_reading(path)
+        seen = list[str]()
         for number in folder.numbers():
             try:
                 outcomes = folder.commit(number).verify(seen)
-                names, found = [name for name, _ in outcomes], [f for _, f in outcomes if f]
+                names = [name for name, _ in outcomes]
+                found = [fault for _, fault in outcomes if fault]
             except CheckpointError as error:
-                names, found = [], [str(error)]
+                names = []
+                found = [str(error)]
             # A job that is running may have retired it meanwhile.
             if not found or number in folder.numbers():
-                commits, seen, faults = commits + 1, seen + names, faults + found
+                commits += 1
+                seen += names
+                faults += found
         files += len(seen)
     if faults:
-        raise CheckpointError("\n".join([f"{len(faults)} file(s) are not whole:", *faults]))
+        raise CheckpointError(
+            "\n".join([f"{len(faults)} file(s) are damaged or missing:", *faults])
+        )
     if as_json:
         display.print_json({"commits": commits, "files": files})
     else:
-        print(f"all is whole: {commits:,} commit(s) and their {files:,} file(s)")
+        print(f"all is intact: {commits:,} commit(s) and their {files:,} file(s)")

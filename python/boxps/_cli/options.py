@@ -8,11 +8,14 @@ from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import TEXT_OPTIONS
 from boxps._data.sources.files import FileSource
 from boxps._dataset.loader import loader_of
-from boxps._engine.engine import engine_of
+from boxps._model.defaults import PASS_ROWS
+from boxps._model.instance import ModelInstance
 from boxps.dataset import BoxPSDataset
-from boxps.trainer import Trainer, _damage, _inputs
-from boxps.trainer._defaults import PASS_ROWS
-from boxps.trainer._job import byte_size
+from boxps.trainer import Trainer
+from boxps.trainer._fit import instance_of
+from boxps.trainer._history import damage
+from boxps.trainer._job import inputs
+from boxps.trainer._job.options import byte_size
 
 DEFAULT_DEVICE = "cpu"
 RUN_HELP = "the --out folder of boxps train"
@@ -125,33 +128,30 @@ def tier(options: argparse.Namespace) -> dict[str, Any]:
     return given(options, "memory_limit", "ssd_path")
 
 
-def load_model(options: argparse.Namespace) -> tuple[Trainer, BoxPSDataset]:
+def load_model(options: argparse.Namespace) -> tuple[ModelInstance, BoxPSDataset]:
     """For `add_saved_model`'s options: the model in test mode, and a dataset of the files."""
     folder = locate(options.dir)
     if (info := folder.info()) is not None and not info.is_folder:
         raise ValueError(f"{folder} is a file; name the model's folder first, and then the files")
-    files, device = _inputs.expand(options.files), options.device or DEFAULT_DEVICE
+    files = inputs.expand(options.files)
+    device = options.device or DEFAULT_DEVICE
     trainer = Trainer.load(
         options.dir, device=device, threads=options.threads, config=tier(options), sharded=False
     )
-    data = share_threads(trainer).dataset()
+    limit_threads(trainer)
+    data = trainer.dataset()
     data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))
     loader_of(data).options.source = FileSource(files)
     trainer.box.set_test_mode(True)
-    return trainer, data
+    return instance_of(trainer), data
 
 
 def check_output(output: Location, run: AnyPath) -> None:
-    if _damage.is_part_of_run(output) and output.absolute().startswith(
-        f"{locate(run).absolute()}/"
-    ):
+    if damage.is_part_of_run(output) and output.absolute().startswith(f"{locate(run).absolute()}/"):
         raise ValueError(f"--output would overwrite {output}, which is a part of the saved model")
 
 
-def share_threads(trainer: Trainer) -> Trainer:
-    if trainer._recipe.network:
-        import torch
-
-        # Left alone, torch ignores a container's quota of cores.
-        torch.set_num_threads(engine_of(trainer.box).native.threads)
-    return trainer
+def limit_threads(trainer: Trainer) -> None:
+    """Makes the model's library use no more threads than its wrapper does."""
+    model = instance_of(trainer)
+    model.spec.limit_threads(model.engine.native.threads)

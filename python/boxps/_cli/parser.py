@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         return options, []
 
     def error(self, message: str) -> NoReturn:
-        # It may quote an argument, and that may have credentials. A huge one goes whole, since a
-        # part of it could not be searched for them.
+        # It may quote an argument, and that may have credentials. A huge one is left out entirely,
+        # since a part of it could not be searched for them.
         shown = _arguments.shortened(remote.redact(re.sub(r"\S{1000,}", "...", message)))
         self.exit(2, f"{self.prog}: error: {shown} (see {self.prog} --help)\n")

@@ -2,16 +2,15 @@
 
 import argparse
 import sys
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 from boxps._cli import options as common
 from boxps._data.fs.paths import locate
-from boxps.trainer import _defaults, _inputs, _scoring
-from boxps.trainer._files import replacing
+from boxps._model import defaults
+from boxps._model.predictor import Predictor
+from boxps.trainer._history.files import replacing
+from boxps.trainer._job import inputs
 
 HELP = "print a saved model's click probability for each record, one to a line"
 
@@ -28,22 +27,21 @@ def run(options: argparse.Namespace) -> None:
     import pyarrow as pa
     import pyarrow.csv
 
-    trainer, data = common.load_model(options)
+    model, data = common.load_model(options)
     output = None if options.output is None else locate(options.output)
     if output is not None and output.site is not None:
         raise ValueError(f"--output must be a local file, and not {output}")
-    sources = {file.absolute() for file in _inputs.expand(options.files)}
+    sources = {file.absolute() for file in inputs.expand(options.files)}
     if output is not None and output.absolute() in sources:
         raise ValueError(f"--output would overwrite {output}, which is an input")
     if output is not None:
         common.check_output(output, options.dir)
     no_header = pyarrow.csv.WriteOptions(include_header=False)
-
-    def write(predictions: NDArray[np.float32]) -> None:
-        text = pa.BufferOutputStream()
-        pyarrow.csv.write_csv(pa.table({"pred": predictions}), text, no_header)
-        sink.write(text.getvalue())
-
-    with nullcontext(sys.stdout.buffer) if output is None else replacing(Path(output.path)) as sink:
-        _scoring.score(trainer, data, options.pass_rows or _defaults.PASS_ROWS, write)
+    batches = Predictor(model).predict(data, options.pass_rows or defaults.PASS_ROWS)
+    opened = nullcontext(sys.stdout.buffer) if output is None else replacing(Path(output.path))
+    with opened as sink, closing(batches):
+        for predictions in batches:
+            text = pa.BufferOutputStream()
+            pyarrow.csv.write_csv(pa.table({"pred": predictions}), text, no_header)
+            sink.write(text.getvalue())
         sink.flush()

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from boxps._cli import options as common
 from boxps._data.fs.paths import locate
 from boxps._report import history
-from boxps.trainer import _files
+from boxps.trainer._history import files
 
 HELP = "draw a run's AUC, log loss, calibration, keys, memory and time on one HTML page"
 
@@ -30,5 +30,5 @@ def run(options: argparse.Namespace) -> None:
     figures = history.read(folder)
     from boxps._report import page
 
-    _files.write(output, page.render(figures).encode())
+    files.write(output, page.render(figures).encode())
     print(output)

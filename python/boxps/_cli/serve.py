@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from boxps._cli import options as common
 from boxps.serving import Server, ServerDef
+from boxps.serving._server import has_stopped_cleanly
 
 HELP = "serve a run or its exports over the network, and take new ones as they appear"
 
@@ -78,6 +79,6 @@ def run(options: argparse.Namespace) -> None:
         with suppress(SystemExit), server:
             print(server.target, flush=True)
             server.join()
-        if server._has_stuck_calls or not server._has_stopped.is_set():
-            # After the grace or a second SIGTERM, a normal exit would wait for those calls again.
+        if not has_stopped_cleanly(server):
+            # After the grace period or a second SIGTERM, a normal exit would wait for calls again.
             os._exit(0)

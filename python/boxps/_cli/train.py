@@ -15,10 +15,11 @@ from boxps._cli.options import given, positive
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import MAX_BAD_SHARE
 from boxps._distributed.launch import find_ranks
+from boxps._model.registry import MODELS
 from boxps.config import _keywords
 from boxps.errors import DataError, DataWarning
-from boxps.trainer import Job, JobResult, Result, _daily, _defaults
-from boxps.trainer._job import Days, column_names
+from boxps.trainer import Job, JobResult, Result, _daily
+from boxps.trainer._job.options import Days, column_names
 
 HELP = "train a model on click logs, and score it on others"
 
@@ -38,7 +39,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--model",
-        choices=list(_defaults.MODELS),
+        choices=list(MODELS),
         help="lr is logistic regression, and fm a factorization machine; the others are networks, "
         "and need torch (default: lr)",
     )
@@ -175,20 +176,24 @@ def run(options: argparse.Namespace) -> None:
     start = perf_counter()
     if not (is_first := find_ranks(None).is_first):
         warnings.simplefilter("ignore", DataWarning)
-    job, observer = _job(options), _Terminal() if is_first else _daily.Observer()
+    job = _job(options)
+    observer = _Terminal() if is_first else _daily.Observer()
     training = _daily.Run(job, observer)
-    table = common.share_threads(training.trainer).box.table
+    common.limit_threads(training.trainer)
     result = training.complete()
     _check(result.train, job.files, observer.note)
     if result.test is not None:
         _check(result.test, job.test, observer.note)
-    keys, fingerprint = table.total_len(), table.fingerprint()
+    # All ranks take part in these two.
+    keys = result.trainer.box.table.total_len()
+    fingerprint = result.trainer.box.table.fingerprint()
     if is_first:
-        _print(job, result, (keys, fingerprint), options.json, perf_counter() - start)
+        _print(job, result, keys, fingerprint, options.json, perf_counter() - start)
 
 
 def _job(options: argparse.Namespace) -> Job:
-    options.files, options.split = options.files or None, options.split and dict(options.split)
+    options.files = options.files or None
+    options.split = options.split and dict(options.split)
     config = {}
     if options.config is not None:
         _arguments.local_path("--config", options.config)
@@ -219,9 +224,10 @@ class _Terminal(_daily.Observer):
 
 
 def _print(
-    job: Job, result: JobResult, model: tuple[int, str], as_json: bool, seconds: float
+    job: Job, result: JobResult, keys: int, fingerprint: str, as_json: bool, seconds: float
 ) -> None:
-    trained, tested, (keys, fingerprint) = result.train, result.test, model
+    trained = result.train
+    tested = result.test
     if as_json:
         display.print_json(
             {

@@ -1,1 +1,1 @@
-"""What a model is, and how it takes a step."""
+"""What a model is (`spec`), how it steps (`steps`), and how it scores (`predictor`)."""

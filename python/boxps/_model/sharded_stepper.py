@@ -10,14 +10,14 @@ from boxps._batch import Batch, state_of
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Deferred
 from boxps._engine.pulls import Gradient, Pull
-from boxps._model.steps import Model, Plan
+from boxps._model.steps import Model, SweepContext
 from boxps._model.torch_stepper import TorchStepper
 from boxps.torch import _implicit, _replicas
 from boxps.torch._models import DNN, _Standardize
 from boxps.torch._sparse_step import Counts
 from boxps.wrapper import BoxWrapper
 
-# They call other ranks as they run.
+# Modules that make collective calls as they run, so that no rank may skip them.
 _COLLECTIVE = (DNN, DistributedDataParallel, nn.SyncBatchNorm)
 
 
@@ -25,31 +25,34 @@ class ShardedStepper(TorchStepper):
     """A rank whose batch is empty does not run the model, which may not expect one. It still
     serves its rows, and takes its part in the update."""
 
-    def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
-        super().__init__(model, box, plan)
+    def __init__(
+        self, model: Model, optimizer: Any, box: BoxWrapper, context: SweepContext
+    ) -> None:
+        super().__init__(model, optimizer, box, context)
         modules = nn.ModuleList(_implicit.modules_of(model))
         self._modules = list(modules.modules())
         may_hide_network = self._engine.has_network and not isinstance(model, nn.Module)
         self._always_runs = may_hide_network or any(
             isinstance(m, _COLLECTIVE) for m in self._modules
         )
-        self._has_pushers = False
+        self._any_rank_pushes = False
         self._counts: Counts = {}
         _replicas.broadcast_from_root(
             self._engine.ranks, [*modules.parameters(), *modules.buffers()]
         )
 
     def _forward(self, batch: Batch) -> dict[str, Any]:
-        self._plan.clock.charge("forward")
+        self._context.clock.charge("forward")
         # The model's own pulls then need no other rank.
         self._no_slots = self._box.pull(batch, slots=[])
-        self._plan.clock.charge("pull")
+        self._context.clock.charge("pull")
         if not (len(batch) or self._always_runs):
             return {}
-        if self._plan.is_training:
+        if self._context.is_training:
             return super()._forward(batch)
-        with self._plan.deferred:
+        with self._context.deferred:
             return super()._forward(batch)
+        # The error is raised at the end of the sweep.
         return {}
 
     def _differentiate(self, batch: Batch) -> tuple[dict[str, Any], bool]:
@@ -60,7 +63,7 @@ class ShardedStepper(TorchStepper):
         failure = Deferred(ranks)
         self._counts = {}
         with failure, ExitStack() as stack:
-            # Its own average would take no heed of how many records a rank has.
+            # Its own average would ignore how many records a rank has.
             for module in self._modules:
                 if isinstance(module, DistributedDataParallel):
                     stack.enter_context(module.no_sync())
@@ -69,7 +72,7 @@ class ShardedStepper(TorchStepper):
                 self._counts = self._sparse.counts_of(self._engine.tape.batches())
             else:
                 self._forward(batch)
-        self._plan.clock.charge("backward")
+        self._context.clock.charge("backward")
         pairs = list(zip(self._statistics(), before, strict=True))
         changes = [(now - old).where((now != old) & bool(len(batch)), 0) for now, old in pairs]
         counters = [
@@ -77,24 +80,28 @@ class ShardedStepper(TorchStepper):
             not is_finite and len(batch) > 0,
             bool(self._engine.tape.pending),
         ]
-        share = _replicas.share_of([batch], ranks)
-        failed, bad, pushers = _replicas.average(ranks, share, self._trained, changes, counters)
+        record_share = _replicas.share_of([batch], ranks)
+        failed_ranks, non_finite_ranks, pushing_ranks = _replicas.average(
+            ranks, record_share, self._trained, changes, counters
+        )
         for (buffer, old), change in zip(pairs, changes, strict=True):
             buffer.copy_(old + change)
-        if failed:
+        if failed_ranks:
             failure.raise_on_all(Op.STEP)
-        self._has_pushers = bool(pushers)
-        self._plan.clock.charge("all-reduce")
-        return outputs, not bad
+        self._any_rank_pushes = bool(pushing_ranks)
+        self._context.clock.charge("all-reduce")
+        return outputs, not non_finite_ranks
 
     def _push(self, batch: Batch) -> bool:
-        if self._engine.tape.pending or not self._has_pushers:
+        if self._engine.tape.pending or not self._any_rank_pushes:
             return self._sparse.push(counts=self._counts)
+        # The other ranks' pushes wait for this one's.
         nothing = Gradient(Pull(state_of(batch).native, []), self._no_slots)
         return self._engine.native.push([nothing], None, 1.0, None)
 
     def _statistics(self) -> list[Tensor]:
         """Buffers that a step may change in its own way on each rank, such as a running mean."""
-        apart = (module for module in self._modules if not isinstance(module, _Standardize))
-        buffers = (buffer for module in apart for buffer in module.buffers(recurse=False))
+        # `_Standardize` keeps its own buffers the same on all ranks.
+        others = (module for module in self._modules if not isinstance(module, _Standardize))
+        buffers = (buffer for module in others for buffer in module.buffers(recurse=False))
         return [buffer.detach() for buffer in buffers if buffer.is_floating_point()]

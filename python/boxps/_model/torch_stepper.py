@@ -12,7 +12,7 @@ from boxps import _arguments
 from boxps._batch import Batch, state_of
 from boxps._engine.engine import engine_of
 from boxps._engine.tape import SweepMode
-from boxps._model.steps import GRADIENT_SUFFIX, Model, Plan, named
+from boxps._model.steps import GRADIENT_SUFFIX, Model, SweepContext, named_outputs
 from boxps.errors import DataError
 from boxps.torch._embedding import Sequences
 from boxps.torch._optimizer import SparseOptimizer, sparse_step_of
@@ -21,15 +21,19 @@ from boxps.wrapper import BoxWrapper
 
 
 class TorchStepper:
-    def __init__(self, model: Model, box: BoxWrapper, plan: Plan) -> None:
+    mixes_records = False
+
+    def __init__(
+        self, model: Model, optimizer: Any, box: BoxWrapper, context: SweepContext
+    ) -> None:
         self._model = model
         self._box = box
         self._engine = engine_of(box)
-        self._plan = plan
+        self._context = context
         self.module = model if isinstance(model, nn.Module) else nn.Module()
-        self.mode = SweepMode(not (plan.update_sparse or plan.watched), bool(plan.watched))
-        given = plan.optimizer
-        optimizer = given if isinstance(given, SparseOptimizer) else SparseOptimizer(box, given)
+        self.mode = SweepMode(not (context.update_sparse or context.watched), bool(context.watched))
+        if not isinstance(optimizer, SparseOptimizer):
+            optimizer = SparseOptimizer(box, optimizer)
         self._optimizer = optimizer
         self._sparse = sparse_step_of(optimizer)
         if self._sparse.engine is not self._engine:
@@ -40,9 +44,9 @@ class TorchStepper:
         self._device = None if first is None else first.device
 
     def step(self, batch: Batch) -> dict[str, Any] | None:
-        if not self._plan.is_training:
+        if not self._context.is_training:
             return self._forward(batch)
-        clock = self._plan.clock
+        clock = self._context.clock
         self._optimizer.zero_grad()
         outputs, is_finite = self._differentiate(batch)
         if not is_finite:
@@ -72,7 +76,7 @@ class TorchStepper:
         if self._may_lack_optimizer:
             self._may_lack_optimizer = False
             _check_no_parameters(loss)
-        watched = {name: _rows(outputs.get(name)) for name in sorted(self._plan.watched)}
+        watched = {name: _rows(outputs.get(name)) for name in sorted(self._context.watched)}
         for rows in watched.values():
             if rows is not None and rows.requires_grad:
                 rows.retain_grad()
@@ -82,7 +86,7 @@ class TorchStepper:
                 offsets = getattr(outputs[name], "offsets", None)
                 gradient = rows.grad if offsets is None else Sequences(rows.grad, offsets)
                 outputs[name + GRADIENT_SUFFIX] = gradient
-        if not self._plan.update_sparse:
+        if not self._context.update_sparse:
             self._engine.tape.take()
         return outputs, self._is_finite(loss)
 
@@ -93,20 +97,24 @@ class TorchStepper:
         values: dict[str, Any] = dict(self.module.named_buffers())
         for name, parameter in self.module.named_parameters():
             values[name] = parameter
-            if parameter.grad is not None and self._plan.is_training:
+            if parameter.grad is not None and self._context.is_training:
                 values[name + GRADIENT_SUFFIX] = parameter.grad
         return values
 
     def _is_finite(self, loss: Tensor) -> bool:
-        """One sum stands for all, so that a GPU is asked only once."""
+        """Checks the tensors' sums all at once, so that it waits for a GPU only once."""
         gradients = (parameter.grad for parameter in self._trained if parameter.grad is not None)
         sums = [values.detach().sum(dtype=torch.float32) for values in (loss, *gradients)]
         return bool(torch.stack([total.to(loss.device) for total in sums]).isfinite().all())
 
     def _forward(self, batch: Batch) -> dict[str, Any]:
-        mode, clock = self.mode, self._plan.clock
-        mode.pull_seconds, mode.batches = 0.0, {batch}
-        outputs = named(self._model(batch if self._device is None else batch.to(self._device)))
+        mode = self.mode
+        clock = self._context.clock
+        mode.pull_seconds = 0.0
+        mode.batches = {batch}
+        outputs = named_outputs(
+            self._model(batch if self._device is None else batch.to(self._device))
+        )
         clock.seconds["pull"] += mode.pull_seconds
         clock.seconds["forward"] -= mode.pull_seconds
         clock.charge("forward")
@@ -146,5 +154,5 @@ def _blame_outputs(batch: Batch, outputs: Mapping[str, Any]) -> None:
         if len(batch) and tensor.shape[:1] == (len(batch),) and not tensor.is_sparse:
             is_bad |= ~_arguments.array(tensor.isfinite()).reshape(len(batch), -1).all(1)
     # If all are bad, the cause is the model, or a layer that mixes the records.
-    is_telling = is_bad.any() and (len(batch) == 1 or not is_bad.all())
-    state_of(batch).native.blame(int(is_bad.argmax()) if is_telling else None)
+    has_culprit = is_bad.any() and (len(batch) == 1 or not is_bad.all())
+    state_of(batch).native.blame(int(is_bad.argmax()) if has_culprit else None)

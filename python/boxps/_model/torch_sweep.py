@@ -2,29 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from boxps._engine.engine import engine_of
 from boxps._model.sharded_stepper import ShardedStepper
-from boxps._model.steps import Model, Plan
+from boxps._model.steps import Model, SweepContext
 from boxps._model.torch_stepper import TorchStepper
 from boxps.wrapper import BoxWrapper
 
 
 @contextmanager
-def torch_stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[TorchStepper]:
+def torch_stepping(
+    model: Model, optimizer: Any, box: BoxWrapper, context: SweepContext
+) -> Iterator[TorchStepper]:
     kind = TorchStepper if box.ranks == 1 else ShardedStepper
-    stepper = kind(model, box, plan)
+    stepper = kind(model, optimizer, box, context)
     tape = engine_of(box).tape
     modes = {module: module.training for module in stepper.module.modules()}
-    if not plan.is_training:
+    if not context.is_training:
         stepper.module.eval()
     try:
-        with tape.sweeping(stepper.mode), torch.set_grad_enabled(plan.is_training):
+        with tape.sweeping(stepper.mode), torch.set_grad_enabled(context.is_training):
             yield stepper
     finally:
-        if plan.is_training:
+        if context.is_training:
             tape.take()
         else:
             for module, mode in modes.items():

@@ -14,7 +14,7 @@ from matplotlib.transforms import Bbox
 from boxps._report import history, wording
 from boxps._report.canvas import BLUE, GREEN, GREY, INK, ORANGE, show_message
 from boxps._report.history import Floats, History, column, mean, total
-from boxps.trainer._figures import Line
+from boxps.trainer._history.figures import Line
 
 # More passes than this are averaged in groups, so that the page does not grow with the run.
 MAX_POINTS = 200

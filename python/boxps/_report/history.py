@@ -16,8 +16,8 @@ from boxps._data.fs.folder import is_manifest
 from boxps._data.fs.paths import Location
 from boxps._job_folders import run_notes
 from boxps.errors import CheckpointError, DataError, DataWarning
-from boxps.trainer import _figures
-from boxps.trainer._figures import Line
+from boxps.trainer._history import figures as _figures
+from boxps.trainer._history.figures import Line
 
 Floats: TypeAlias = NDArray[np.float64]
 

@@ -10,11 +10,11 @@ from importlib.resources import files
 from matplotlib.axes import Axes
 
 from boxps import _core
+from boxps._model.registry import MODELS
 from boxps._report import canvas, charts, history, wording
 from boxps._report.history import History, mean, number, total
 from boxps._report.wording import count, figure
-from boxps.trainer._defaults import MODELS
-from boxps.trainer._figures import Line
+from boxps.trainer._history.figures import Line
 
 _SCORES = ("Records", "Click rate", "AUC", "Log loss", "Clicks / predicted")
 _SHOWN_PASSES = 10

@@ -5,17 +5,25 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from boxps import _saving
 from boxps._data.fs.paths import Info, Location
+from boxps._job_folders import ABANDONED, INITIAL, SERVING
 from boxps._saving import Commit
 from boxps.errors import CheckpointError
 from boxps.serving._listings import Listings
-from boxps.trainer._exports import ABANDONED, INITIAL, SERVING
+
+
+class Age(NamedTuple):
+    """How far a table had come, by its own clock. The greater is the newer."""
+
+    date: int
+    epoch: int
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class CommitFolder:
     """A folder with commits, oldest first."""
 
     folder: Location
@@ -33,7 +41,7 @@ class Found:
 
     @cached_property
     def base(self) -> Commit | None:
-        """The latest that needs no other."""
+        """The latest commit that has no parent."""
         return next((one for one in self.commits[::-1] if one.manifest["parent"] is None), None)
 
     @property
@@ -41,26 +49,30 @@ class Found:
         return set(self.ids[self.commits.index(self.base) if self.base else 0 :])
 
     @property
-    def age(self) -> tuple[int, int]:
-        """By the table's own clock, since names and file times do not survive a copy."""
+    def age(self) -> Age:
+        """Names and file times would not survive a copy."""
         clock = (self.base or self.commits[-1]).table["clock"]
-        return clock["date"] or 0, clock["epoch"]
+        return Age(clock["date"] or 0, clock["epoch"])
 
 
 class Catalog:
     """Where a history forks, the first in `found` wins."""
 
-    def __init__(self, found: list[Found], rollbacks: list[str], vacant: list[Location]) -> None:
-        self.found, self.rollbacks, self._vacant = found, rollbacks, vacant
+    def __init__(
+        self, found: list[CommitFolder], rollbacks: list[str], empty: list[Location]
+    ) -> None:
+        self.found = found
+        self.rollbacks = rollbacks
+        self._empty = empty
         self.by_id = {id: one for one in found[::-1] for id in one.ids}
-        self._by_parent: dict[str | None, list[Found]] = {}
+        self._by_parent: dict[str | None, list[CommitFolder]] = {}
         for one in found:
             for parent in one.parents:
                 self._by_parent.setdefault(parent, []).append(one)
 
-    def successors(self, version: str) -> Iterator[Found]:
+    def successors(self, version: str) -> Iterator[CommitFolder]:
         """The folders that lead on from a version."""
-        passed = set[Found]()
+        passed = set[CommitFolder]()
         while left := [one for one in self._by_parent.get(version, ()) if one not in passed]:
             passed.add(left[0])
             version = left[0].ids[-1]
@@ -69,7 +81,7 @@ class Catalog:
     def ids_after(self, version: str) -> set[str]:
         return {id for one in self.successors(version) for id in one.ids}
 
-    def history(self, start: Found) -> set[str]:
+    def history(self, start: CommitFolder) -> set[str]:
         return start.own_history | self.ids_after(start.ids[-1])
 
     def next_by_name(self, folder: Location) -> Location:
@@ -78,9 +90,9 @@ class Catalog:
         ring = sorted(folders, key=lambda one: (len(one.path), one.path))
         return ring[(ring.index(folder) + 1) % len(ring)]
 
-    def next_vacant(self, folder: Location) -> list[Location]:
-        """Where one that made them in advance will. Two, since the first may be for a base."""
-        ring = sorted(self._vacant, key=_natural)
+    def next_empty(self, folder: Location) -> list[Location]:
+        """Where a writer that made its folders in advance will go: two, as one may be a base's."""
+        ring = sorted(self._empty, key=_natural)
         at = bisect_right(ring, _natural(folder), key=_natural)
         return (ring[at:] + ring[:at])[:2]
 
@@ -90,9 +102,13 @@ def _natural(folder: Location) -> str:
     return re.sub("[0-9]+", lambda number: number[0].zfill(20), folder.path)
 
 
-def read(folder: Location, manifests: dict[str, Info | None], earlier: Found | None) -> Found:
+def read(
+    folder: Location, manifests: dict[str, Info | None], earlier: CommitFolder | None
+) -> CommitFolder:
     """Only the manifests that have changed since `earlier` are read."""
-    opened, commits, known = _saving.for_reading(folder), [], {}
+    opened = _saving.for_reading(folder)
+    commits = []
+    known = {}
     if earlier is not None:
         same = {name for name, _ in earlier.manifests.items() & manifests.items()}
         known = {one.number: one for one in earlier.commits if _file_name(one) in same}
@@ -103,7 +119,7 @@ def read(folder: Location, manifests: dict[str, Info | None], earlier: Found | N
             # Its writer may have retired it just now.
             if number in opened.numbers():
                 raise
-    return Found(folder, commits or [Commit(opened.commit(None))], manifests)
+    return CommitFolder(folder, commits or [Commit(opened.commit(None))], manifests)
 
 
 def _file_name(commit: Commit) -> str:

@@ -14,10 +14,9 @@ from boxps import _arguments, _core
 from boxps._data.fs.paths import AnyPath
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
-from boxps.serving._definition import Cluster, ServerDef, split_address
+from boxps.serving._definition import Cluster, ServerDef, split_address, tasks_of
+from boxps.serving._wire import Reply
 from boxps.wrapper import BoxWrapper
-
-Reply = tuple[dict[str, Any], Any]
 
 _CALLS_PER_TASK = 16
 
@@ -48,7 +47,8 @@ class Client:
         if not 0 < timeout <= 1e8:
             raise ValueError(f"timeout must be above 0 and finite, not {timeout}")
         path = None if tls_roots is None else _arguments.local_path("tls_roots", tls_roots)
-        roots, self._timeout = None if path is None else Path(path).read_bytes(), timeout
+        roots = None if path is None else Path(path).read_bytes()
+        self._timeout = timeout
         targets = [_as_target(one, roots is not None) for one in _addresses(target, job_name)]
         self._tasks = [Connection(one, _wire.check_token(token), roots) for one in targets]
         self._pool = ThreadPoolExecutor(_CALLS_PER_TASK * len(targets), "boxps-client")
@@ -61,9 +61,11 @@ class Client:
     def pull_versioned(self, keys: ArrayLike) -> tuple[NDArray[np.float32], str]:
         """The rows, and the version that all of them are of."""
         keys = _arguments.bits("keys", keys)
-        places = self._divide(keys)
-        replies = self._agreeing("pull", {task: keys[at] for task, at in places.items()})
-        header = next(iter(replies.values()))[0]
+        places = self._partition_keys(keys)
+        replies = self._call_until_versions_agree(
+            "pull", {task: keys[at] for task, at in places.items()}
+        )
+        header = next(iter(replies.values())).header
         rows = np.empty((len(keys), header["width"]), np.float32)
         for task, (_, values) in replies.items():
             rows[places[task]] = np.frombuffer(values, np.float32).reshape(-1, header["width"])
@@ -81,10 +83,8 @@ class Client:
         """As `Table.push`. After a lost reply it is not sent again, so it never applies twice."""
         import pyarrow as pa
 
-        keys, grads = (
-            _arguments.bits("keys", keys),
-            _arguments.floats("grads", grads, np.float32, 2),
-        )
+        keys = _arguments.bits("keys", keys)
+        grads = _arguments.floats("grads", grads, np.float32, 2)
         columns: dict[str, NDArray[Any]] = {"key": keys}
         for name, values in {"show": shows, "click": clicks}.items():
             if values is not None:
@@ -98,8 +98,8 @@ class Client:
             raise ValueError(
                 f"each array of a push must have one item for each of {len(keys)} keys"
             )
-        if len(places := self._divide(keys)) > 1:
-            _rehearse(grads, columns)
+        if len(places := self._partition_keys(keys)) > 1:
+            _validate_push(grads, columns)
 
         def encode(at: Any) -> Any:
             own = pa.FixedSizeListArray.from_arrays(grads[at].reshape(-1), grads.shape[1])
@@ -131,7 +131,8 @@ class Client:
         replies = self._call(
             "status", dict.fromkeys(range(len(self._tasks)), b""), self._deadline()
         )
-        tasks, counters = [header for header, _ in replies.values()], Counter[str]()
+        tasks = [reply.header for reply in replies.values()]
+        counters = Counter[str]()
         for task in tasks:
             counters.update(task["counters"])
         versions = {task["version"] for task in tasks}
@@ -166,7 +167,7 @@ class Client:
 
         return Deadline(self._timeout)
 
-    def _divide(self, keys: NDArray[np.uint64]) -> dict[int, Any]:
+    def _partition_keys(self, keys: NDArray[np.uint64]) -> dict[int, Any]:
         """Where in `keys` those of each task are. A task that has none is not called."""
         if len(self._tasks) == 1 or not len(keys):
             return {0: slice(None)}
@@ -176,7 +177,7 @@ class Client:
             for task in np.flatnonzero(np.bincount(owners))
         }
 
-    def _agreeing(self, action: str, bodies: dict[int, Any]) -> dict[int, Reply]:
+    def _call_until_versions_agree(self, action: str, bodies: dict[int, Any]) -> dict[int, Reply]:
         deadline = self._deadline()
         while True:
             replies = self._call(action, bodies, deadline)
@@ -204,18 +205,16 @@ class Client:
         calls = {task: self._pool.submit(call, task) for task in bodies}
         errors = {task: error for task, one in calls.items() if (error := one.exception())}
         if errors and action == "push" and len(errors) < len(calls):
-            error, done = (
-                next(iter(errors.values())),
-                [task for task in calls if task not in errors],
-            )
+            error = next(iter(errors.values()))
+            done = [task for task in calls if task not in errors]
             # Unlike a busy server's, this error must not invite another try.
             kind = TimeoutError if isinstance(error, _wire.BusyError) else type(error)
             raise kind(f"only task(s) {done} are known to have applied the push: {error}")
         return {task: one.result() for task, one in calls.items()}
 
 
-def _rehearse(grads: NDArray[np.float32], columns: dict[str, NDArray[Any]]) -> None:
-    """Raises what any task would, before another has taken its part."""
+def _validate_push(grads: NDArray[np.float32], columns: dict[str, NDArray[Any]]) -> None:
+    """Raises what any task would, before another has applied its part."""
     box = BoxWrapper(0, device="cpu", threads=1, sharded=False)
     box.finalize()
     more = {f"{name}s": columns.get(name) for name in ("show", "click", "slot")}
@@ -239,11 +238,12 @@ def _addresses(
     target: str | Sequence[str] | Cluster | ServerDef, job_name: str | None
 ) -> list[str]:
     if isinstance(target, ServerDef):
-        job_name, target = job_name or target.job_name, target.cluster
+        job_name = job_name or target.job_name
+        target = target.cluster
     if isinstance(target, Mapping):
         if job_name is None and len(target) != 1:
             raise ValueError(f"job_name must be one of the cluster's jobs: {', '.join(target)}")
-        return list(ServerDef(target, job_name or next(iter(target)))._job().values())
+        return list(tasks_of(ServerDef(target, job_name or next(iter(target)))).values())
     if not (
         addresses := [target] if isinstance(target, str) else _arguments.names("target", target)
     ):

@@ -19,7 +19,8 @@ _CHANNEL = [
 
 class Deadline:
     def __init__(self, seconds: float) -> None:
-        self.seconds, self._end = seconds, time.monotonic() + seconds
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
 
     def left(self) -> float:
         return self._end - time.monotonic()
@@ -35,12 +36,12 @@ class Deadline:
 
 class Connection:
     def __init__(self, target: str, token: str | None, roots: bytes | None) -> None:
-        self.target, self._roots = target, roots
+        self.target = target
+        self._roots = roots
         self._headers = [] if token is None else [(b"authorization", f"Bearer {token}".encode())]
         self._channel = self._connect()
 
-    def call(self, action: str, body: Any, deadline: Deadline) -> tuple[dict[str, Any], Any]:
-        """The reply's header, and its values if it has any."""
+    def call(self, action: str, body: Any, deadline: Deadline) -> _wire.Reply:
         while True:
             try:
                 return self._call_once(action, body, deadline)
@@ -53,7 +54,7 @@ class Connection:
     def close(self) -> None:
         self._channel.close()
 
-    def _call_once(self, action: str, body: Any, deadline: Deadline) -> tuple[dict[str, Any], Any]:
+    def _call_once(self, action: str, body: Any, deadline: Deadline) -> _wire.Reply:
         options = flight.FlightCallOptions(
             timeout=max(deadline.left(), 1e-3), headers=self._headers
         )
@@ -73,7 +74,7 @@ class Connection:
                 raise sent from None
             self._replace(channel)
             raise ConnectionError(f"{self.target} cannot be reached{doubt}: {error}") from None
-        return json.loads(header.body.to_pybytes()), values[0].body if values else None
+        return _wire.Reply(json.loads(header.body.to_pybytes()), values[0].body if values else None)
 
     def _replace(self, failed: Any) -> None:
         """It is not closed, since other threads' calls may yet be answered on it."""

@@ -61,7 +61,9 @@ class ServerDef:
     def __post_init__(self) -> None:
         if not isinstance(self.cluster, Mapping):
             raise TypeError(f"cluster must be a dict, not {type(self.cluster).__name__}")
-        jobs = {name: _tasks(self.cluster[name]) for name in _arguments.names("jobs", self.cluster)}
+        jobs = {
+            name: _by_index(self.cluster[name]) for name in _arguments.names("jobs", self.cluster)
+        }
         object.__setattr__(self, "cluster", jobs)
         _arguments.instance("job_name", self.job_name, str)
         _arguments.instance("protocol", self.protocol, str)
@@ -70,7 +72,7 @@ class ServerDef:
 
     @classmethod
     def from_bytes(cls, serialized: bytes) -> Self:
-        """Raises `TypeError` if they are not a ServerDef. Fields that it lacks are passed over."""
+        """Raises `TypeError` if they are not a ServerDef. Fields that it lacks are ignored."""
         from google.protobuf.message import DecodeError
 
         try:
@@ -88,13 +90,15 @@ class ServerDef:
         message = message_class(_MESSAGES, "Server")(**vars(self) | {"cluster": {"job": jobs}})
         return bytes(message.SerializeToString(deterministic=True))
 
-    def _job(self) -> dict[int, str]:
-        if self.protocol != "grpc":
-            raise ValueError(f"the protocol must be 'grpc', not {self.protocol!r}")
-        if not self.cluster.get(self.job_name):
-            known = ", ".join(self.cluster) or "none"
-            raise ValueError(f"the cluster has no job {self.job_name!r}; its jobs are: {known}")
-        return _tasks(self.cluster[self.job_name])
+
+def tasks_of(server_def: ServerDef) -> dict[int, str]:
+    """The address of each task of its job, by index."""
+    if server_def.protocol != "grpc":
+        raise ValueError(f"the protocol must be 'grpc', not {server_def.protocol!r}")
+    if not server_def.cluster.get(server_def.job_name):
+        known = ", ".join(server_def.cluster) or "none"
+        raise ValueError(f"the cluster has no job {server_def.job_name!r}; its jobs are: {known}")
+    return _by_index(server_def.cluster[server_def.job_name])
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -105,7 +109,7 @@ def split_address(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def _tasks(tasks: Sequence[str] | Mapping[int, str]) -> dict[int, str]:
+def _by_index(tasks: Sequence[str] | Mapping[int, str]) -> dict[int, str]:
     pairs = (
         tasks.items() if isinstance(tasks, Mapping) else enumerate(_arguments.items("a job", tasks))
     )

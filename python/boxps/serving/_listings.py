@@ -29,11 +29,12 @@ class Listing:
     folders: list[Location]
     manifests: dict[str, Info | None]
     stamp: Stamp
-    # How many of its turns are passed over for each that is taken, and how many still are.
-    rest: int = field(compare=False)
-    rest_left: int = field(compare=False)
-    # GCS shows a folder without a marker only in a listing of all below. These turns do without it.
-    glances_left: int = field(compare=False)
+    # A large folder skips this many of its polls between two listings, and has this many to go.
+    skips: int = field(compare=False)
+    skips_left: int = field(compare=False)
+    # GCS shows a folder without a marker only in a recursive listing. This many of the next
+    # listings are shallow, and do without such folders.
+    shallow_left: int = field(compare=False)
 
     @property
     def is_finished(self) -> bool:
@@ -45,7 +46,7 @@ class Listings:
     """A listing that fails raises `OSError`, and so does one of a folder that is not there."""
 
     def __init__(self) -> None:
-        # Each has first the folder that has gone longest without a look.
+        # Each has first the folder that has gone longest without a poll.
         self._finished = OrderedDict[Location, Listing]()
         self._others = OrderedDict[Location, Listing]()
         # The latest to change that have no manifest: a writer may be at work in them.
@@ -57,7 +58,7 @@ class Listings:
         return self._known(folder) or self._renew(folder)
 
     def poll(self, likely: Iterable[Location]) -> bool:
-        """Lists these again, and a few others in turn. Returns whether any has changed."""
+        """Lists these again, and a few others round-robin. Returns whether any has changed."""
         chosen = dict.fromkeys([*likely, *self._unfinished])
         for kind in (self._others, self._finished):
             waiting = (folder for folder in kind if folder not in chosen)
@@ -65,7 +66,7 @@ class Listings:
         return any([self._has_changed(folder) for folder in chosen])  # noqa: C419
 
     def forget_stale(self) -> None:
-        """Keeps only the listings that a local folder's time shows to hold still."""
+        """Keeps only the listings that a local folder's time shows to be current."""
         for folder, known in [*self._finished.items(), *self._others.items()]:
             try:
                 if known.stamp is None or known.stamp != _stamp(folder):
@@ -101,7 +102,8 @@ class Listings:
         return False
 
     def _renew(self, folder: Location) -> Listing:
-        old, was_unfinished = self._known(folder), folder in self._unfinished
+        old = self._known(folder)
+        was_unfinished = folder in self._unfinished
         try:
             new = _list(folder, old)
         except OSError:
@@ -128,13 +130,14 @@ def _stamp(folder: Location) -> Stamp:
 
 
 def _seems_same(folder: Location, old: Listing) -> bool:
-    """Spends one of the folder's turns on less than a whole listing, if it has such a turn left."""
-    if old.rest_left:
-        old.rest_left -= 1
+    """Polls the folder by a cheaper means than a full listing, unless a full one is due."""
+    if old.skips_left:
+        old.skips_left -= 1
         return old.stamp == _stamp(folder)
-    if not (old.glances_left and folder.site):
+    if not (old.shallow_left and folder.site):
         return False
-    old.glances_left, old.rest_left = old.glances_left - 1, old.rest
+    old.shallow_left -= 1
+    old.skips_left = old.skips
     entries = listing.entries(folder.site, folder.path, with_folders=False)
     manifests = {name: info for name, info in entries if is_manifest(folder / name)}
     folders = {folder / name for name, info in entries if info.is_folder}
@@ -150,7 +153,8 @@ def _children(folder: Location) -> tuple[list[Location], int]:
 
 
 def _list(folder: Location, old: Listing | None) -> Listing:
-    stamp, (children, count) = _stamp(folder), _children(folder)
+    stamp = _stamp(folder)
+    children, count = _children(folder)
     is_same = old is not None and old.stamp == stamp
     if stamp is not None and not is_same and count > _LOCAL_NAMES_PER_POLL:
         time.sleep(_TICK_SECONDS)
@@ -159,12 +163,14 @@ def _list(folder: Location, old: Listing | None) -> Listing:
         raise remote.missing(str(folder))
     known = set(old.folders if old and stamp and is_same else ())
     names_per_poll = _LOCAL_NAMES_PER_POLL if stamp else _REMOTE_NAMES_PER_POLL
-    rest, whole_rest = (max(names - 1, 0) // names_per_poll for names in (len(children), count))
+    skips, recursive_skips = (
+        max(names - 1, 0) // names_per_poll for names in (len(children), count)
+    )
     return Listing(
         folders=[child for child in children if child in known or child.is_folder()],
         manifests={child.name: child.info() for child in children if is_manifest(child)},
         stamp=stamp,
-        rest=rest,
-        rest_left=rest,
-        glances_left=whole_rest if whole_rest > rest else 0,
+        skips=skips,
+        skips_left=skips,
+        shallow_left=recursive_skips if recursive_skips > skips else 0,
     )

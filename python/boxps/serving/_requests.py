@@ -6,15 +6,15 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from boxps._data.schema import fold
-from boxps.serving import _announced, _expansion, _wire
+from boxps.serving import _decoded_size, _ipc_headers, _wire
 
 # Each costs a fixed time to measure and to read, however few its rows.
 _MAX_UNJOINED_ARRAYS = 1 << 12
 
 
-def read_table(body: pa.Buffer, most_rows: int) -> pa.Table:
+def read_table(body: pa.Buffer, max_rows: int) -> pa.Table:
     """Its values may be used only after `checked`."""
-    _announced.check(memoryview(body).cast("B"), most_rows)
+    _ipc_headers.check(memoryview(body).cast("B"), max_rows)
     with _parsing():
         table = pa.ipc.open_stream(body).read_all()
         table.validate()
@@ -32,13 +32,14 @@ def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table
         columns = [column if fold(name) in used else unread for name, column in pairs]
         table = pa.Table.from_arrays(columns, table.column_names)
     with _parsing():
-        table, size = _joined(table), 0.0
+        table = _joined(table)
+        size = 0.0
         for name, column in zip(table.column_names, table.columns, strict=True):
             is_split = True if used is None else used.get(fold(name))
-            if is_split is None or _expansion.is_plain(column.type):
+            if is_split is None or _decoded_size.is_plain(column.type):
                 continue
             for chunk in column.iterchunks():
-                size += _expansion.column_bytes(chunk, is_split)
+                size += _decoded_size.column_bytes(chunk, is_split)
                 if not size <= _wire.MAX_DECODED_BYTES:
                     raise ValueError(
                         f"with its column {name[:40]!r} decoded, the request's size in bytes is "
@@ -69,7 +70,7 @@ def _joined(table: pa.Table) -> pa.Table:
 
 
 def _can_join(kind: pa.DataType) -> bool:
-    return bool(_expansion.is_plain(kind) or kind in (pa.null(), pa.bool_()))
+    return bool(_decoded_size.is_plain(kind) or kind in (pa.null(), pa.bool_()))
 
 
 def _count_arrays(kind: pa.DataType) -> int:

@@ -14,8 +14,8 @@ from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._table import Table, handle_of
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
-from boxps.serving._definition import ServerDef, split_address
-from boxps.serving._models import Live, Share
+from boxps.serving._definition import ServerDef, split_address, tasks_of
+from boxps.serving._served import KeyPartition, LiveTable
 from boxps.serving._watcher import Watcher
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _GRACE_SECONDS = 20
 
 
 class Server:
-    """Serves one task's share of a table or of a saved model, over Arrow Flight.
+    """Serves one task's part of a table or of a saved model, over Arrow Flight.
 
     Args:
         server_def: A `ServerDef`, or its serialized bytes.
@@ -35,7 +35,7 @@ class Server:
         token: What clients must present. An address beyond loopback needs one, or `insecure`.
         tls: The paths of a PEM certificate and of its key.
         insecure: Serve anyone who can reach the address.
-        poll_seconds: Between two looks at the folder.
+        poll_seconds: Between two polls of the folder.
         threads: For loading and pulling; all cores by default.
     """
 
@@ -54,12 +54,14 @@ class Server:
         if isinstance(server_def, bytes):
             server_def = ServerDef.from_bytes(server_def)
         server_def = _arguments.instance("server_def", server_def, ServerDef)
-        tasks, index = server_def._job(), server_def.task_index
+        tasks = tasks_of(server_def)
+        index = server_def.task_index
         if index not in tasks:
             raise ValueError(f"the job {server_def.job_name!r} has no task {index}")
-        self._share = Share(list(tasks).index(index), len(tasks))
+        self._partition = KeyPartition(list(tasks).index(index), len(tasks))
         self._host, port = split_address(tasks[index])
-        self._port, self._token = server_def.port or port, _wire.check_token(token)
+        self._port = server_def.port or port
+        self._token = _wire.check_token(token)
         is_loopback = all(
             ipaddress.ip_address(found[4][0]).is_loopback for found in self._resolve()
         )
@@ -88,8 +90,10 @@ class Server:
         self._service: Service | None = None
         self._has_stuck_calls = False
         self._watching: threading.Thread | None = None
-        self._changing, self._process = threading.RLock(), os.getpid()
-        self._is_stopping, self._has_stopped = threading.Event(), threading.Event()
+        self._lock = threading.RLock()
+        self._process = os.getpid()
+        self._is_stopping = threading.Event()
+        self._has_stopped = threading.Event()
         if _arguments.flag("start", start):
             self.start()
 
@@ -110,7 +114,7 @@ class Server:
         from boxps.serving._service import Service
 
         self._check_process()
-        with self._changing:
+        with self._lock:
             if self._is_stopping.is_set():
                 raise StateError(
                     "a server that has been stopped cannot start again; make a new one"
@@ -119,18 +123,21 @@ class Server:
                 return
             self._check_port()
             source = (
-                Live(self._source)
+                LiveTable(self._source)
                 if isinstance(self._source, Table)
-                else Watcher(self._source, self._share, self._threads, self._poll_seconds)
+                else Watcher(self._source, self._partition, self._threads, self._poll_seconds)
             )
             try:
-                service = Service(self.target, source, self._share, self._token, self._certificates)
+                service = Service(
+                    self.target, source, self._partition, self._token, self._certificates
+                )
             except (OSError, pa.ArrowException) as error:
                 self._check_port()
                 raise OSError(
-                    f"cannot serve on {self.target}; is its TLS key sound? {error}"
+                    f"cannot serve on {self.target}; is its TLS key valid? {error}"
                 ) from None
-            self._service, self._port = _forks.register(service), service.port
+            self._service = _forks.register(service)
+            self._port = service.port
             # This also keeps it alive, and gRPC's threads must not outlive Python.
             atexit.register(self.stop)
             if isinstance(source, Watcher):
@@ -141,7 +148,7 @@ class Server:
         """Takes no more calls, and gives those running 20 seconds to finish. It may be repeated."""
         if os.getpid() != self._process:
             return
-        with self._changing:
+        with self._lock:
             self._is_stopping.set()
             if self._service is not None:
                 closing = threading.Thread(target=self._service.shutdown, daemon=True)
@@ -173,7 +180,11 @@ class Server:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<boxps.Server at {self.target}, task {self._share.task} of {self._share.tasks}>"
+        task, tasks = self._partition
+        return f"<boxps.Server at {self.target}, task {task} of {tasks}>"
+
+    def _is_idle(self) -> bool:
+        return self._has_stopped.is_set() and not self._has_stuck_calls
 
     def _watch(self, watcher: Watcher) -> None:
         while not self._is_stopping.wait(self._poll_seconds):
@@ -201,3 +212,8 @@ class Server:
         _forks.check()
         if os.getpid() != self._process:
             raise StateError("a server cannot be used in a forked child")
+
+
+def has_stopped_cleanly(server: Server) -> bool:
+    """Whether `stop` has finished, with no call still running."""
+    return server._is_idle()  # noqa: SLF001  It is not public.

@@ -17,12 +17,10 @@ from boxps import _arguments, _failures
 from boxps._engine import arrow
 from boxps._table import handle_of
 from boxps.errors import StateError
-from boxps.serving import _models, _requests, _wire
-from boxps.serving._models import Live, Model, Share
+from boxps.serving import _requests, _wire
+from boxps.serving._served import KeyPartition, LiveTable, SavedModel
 from boxps.serving._watcher import Watcher
-
-Reply = tuple[dict[str, Any], NDArray[np.float32] | None]
-
+from boxps.serving._wire import Reply
 
 _COUNTERS = (
     *("pulls", "pulled_keys", "pushes", "pushed_keys", "predicts", "predicted_records"),
@@ -46,13 +44,15 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def __init__(
         self,
         location: str,
-        source: Live | Watcher,
-        share: Share,
+        source: LiveTable | Watcher,
+        partition: KeyPartition,
         token: str | None,
         certificates: list[tuple[bytes, bytes]],
     ) -> None:
-        self._source, self._share = source, share
-        self._counters, self._counting = Counter[str](), threading.Lock()
+        self._source = source
+        self._partition = partition
+        self._counters = Counter[str]()
+        self._counters_lock = threading.Lock()
         self._actions: dict[str, Callable[[pa.Buffer], Reply]] = {
             "pull": self._pull,
             "push": self._push,
@@ -81,19 +81,20 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def _pull(self, body: pa.Buffer) -> Reply:
         if body.size % 8:
             raise ValueError(f"keys have 8 bytes each, and the request has {body.size}")
-        keys = self._own(np.require(np.frombuffer(body, np.uint64), None, "A"))
+        keys = self._check_owned(np.require(np.frombuffer(body, np.uint64), None, "A"))
         size = 4 * len(keys) * (3 + handle_of(self._model.table).width)
         _wire.check_size("the reply's size in bytes", size, _wire.MAX_REPLY_BYTES)
         with self._unless_busy():
             version, rows = self._of_one_version(lambda model: model.table.pull(keys))
         self._count(pulls=1, pulled_keys=len(keys))
-        return {"version": version, "width": rows.shape[1]}, rows.reshape(-1)
+        return Reply({"version": version, "width": rows.shape[1]}, rows.reshape(-1))
 
     def _push(self, body: pa.Buffer) -> Reply:
-        if not isinstance(self._source, Live):
+        if not isinstance(self._source, LiveTable):
             raise StateError("this server serves a folder, which is read-only")
         table = _requests.read_table(body, _wire.MAX_REQUEST_BYTES // 8)
-        names, known = table.column_names, {"key", "grad", "show", "click", "slot"}
+        names = table.column_names
+        known = {"key", "grad", "show", "click", "slot"}
         if not {"key", "grad"} <= set(names) <= known or len(set(names)) < len(names):
             raise ValueError(
                 "a push has the columns key and grad, and may have show, click and slot"
@@ -102,7 +103,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
         columns = {name: arrow.flat(name, table[name]) for name in names}
         declared = getattr(table["grad"].type, "list_size", 1 + handle_of(self._model.table).width)
         width = len(columns["grad"]) // len(table) if len(table) else declared
-        keys = self._own(_arguments.bits("keys", columns["key"]))
+        keys = self._check_owned(_arguments.bits("keys", columns["key"]))
         with self._unless_busy():
             self._source.table.push(
                 keys,
@@ -110,48 +111,59 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
                 **{f"{name}s": columns.get(name) for name in ("show", "click", "slot")},
             )
         self._count(pushes=1, pushed_keys=len(keys))
-        return {"version": self._source.version()}, None
+        return Reply({"version": self._source.version()})
 
     def _predict(self, body: pa.Buffer) -> Reply:
-        if self._share.tasks > 1:
-            raise StateError("only a server that has all the keys predicts, and this has a share")
+        if self._partition.tasks > 1:
+            raise StateError(
+                "only a server that has all the keys predicts, and this one has only some"
+            )
         records = _requests.read_table(body, _wire.MAX_RECORDS)
-        version, scores = self._of_one_version(lambda model: _models.predict(model, records))
+
+        def predict(model: LiveTable | SavedModel) -> NDArray[np.float32]:
+            predictor = model.predictor()
+            checked = _requests.checked(records, predictor.columns)
+            return predictor.predict_records(checked, model.table)
+
+        version, scores = self._of_one_version(predict)
         self._count(predicts=1, predicted_records=len(scores))
-        return {"version": version}, scores
+        return Reply({"version": version}, scores)
 
     def _status(self, body: pa.Buffer) -> Reply:
-        model, source = self._model, self._source
-        with self._counting:
+        model = self._model
+        source = self._source
+        with self._counters_lock:
             counters = self._counters.copy()
         if isinstance(source, Watcher):
             counters.update(source.counters.copy())
         status = {
             "version": model.version(),
             "keys": len(model.table),
-            **self._share._asdict(),
+            **self._partition._asdict(),
             "counters": {name: counters[name] for name in _COUNTERS},
             "faults": source.faults() if isinstance(source, Watcher) else [],
         }
-        return status, None
+        return Reply(status)
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> LiveTable | SavedModel:
         return self._source.model if isinstance(self._source, Watcher) else self._source
 
     def _of_one_version(
-        self, read: Callable[[Model], NDArray[np.float32]]
+        self, read: Callable[[LiveTable | SavedModel], NDArray[np.float32]]
     ) -> tuple[str, NDArray[np.float32]]:
+        """Reads again if a delta has been applied meanwhile."""
         while True:
             model = self._model
-            version, values = model.version(), read(model)
+            version = model.version()
+            values = read(model)
             if model.version() == version:
                 return version, values
 
-    def _own(self, keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def _check_owned(self, keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """Another task's key would pull as zeros, and hide that a client has the wrong cluster."""
-        task, tasks = self._share
-        if tasks > 1 and len(others := keys[~self._share.has(keys)]):
+        task, tasks = self._partition
+        if tasks > 1 and len(others := keys[~self._partition.owns(keys)]):
             raise ValueError(f"key {others[0]} does not belong to task {task} of {tasks}")
         return keys
 
@@ -163,5 +175,5 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
             raise _wire.BusyError(f"the server is busy: {error}") from None
 
     def _count(self, **counts: int) -> None:
-        with self._counting:
+        with self._counters_lock:
             self._counters.update(counts)

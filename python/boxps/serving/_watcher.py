@@ -1,21 +1,20 @@
-"""Follows a folder of exports or checkpoints, and keeps its newest sound model in memory."""
+"""Follows a folder of exports or checkpoints, and keeps its newest valid model in memory."""
 
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import Literal, NamedTuple
 
-from boxps import _saving
 from boxps._data.fs.paths import Location
 from boxps.errors import CheckpointError
 from boxps.serving import _catalog
-from boxps.serving._catalog import Catalog, Found
+from boxps.serving._catalog import Age, Catalog, CommitFolder
 from boxps.serving._listings import Listings
-from boxps.serving._models import Checkpoint, Export, Share
+from boxps.serving._served import KeyPartition, SavedModel, ServedCheckpoint, ServedExport
 
 # What was refused may only have been half copied, so it gets another try after this many polls.
 _RETRY_POLLS = 10
@@ -25,30 +24,58 @@ _SAME_TIME_SECONDS = 2.0
 _log = logging.getLogger("boxps.serving")
 
 
-class Watcher:
-    model: Export | Checkpoint
+_Action = Literal["scan", "find", "read", "open", "apply", "stray"]
 
-    def __init__(self, root: Location, share: Share, threads: int | None, poll: float) -> None:
-        self._root, self._share, self._threads, self._poll = root, share, threads, poll
+
+class _Attempt(NamedTuple):
+    action: _Action
+    folder: Location
+
+
+class _Refusal(NamedTuple):
+    fault: str
+    time: float
+
+
+class _Reread(NamedTuple):
+    folder: Location
+    due: float
+
+
+class Watcher:
+    model: SavedModel
+
+    def __init__(
+        self, root: Location, partition: KeyPartition, threads: int | None, poll: float
+    ) -> None:
+        self._root = root
+        self._partition = partition
+        self._threads = threads
+        self._poll_seconds = poll
         self.counters = Counter[str]()
-        # By what was tried on which folder: why it failed, and when.
-        self._refused: dict[tuple[str, Location], tuple[str, float]] = {}
-        self._tried: set[tuple[str, Location]] = set()
+        self._refused: dict[_Attempt, _Refusal] = {}
+        # The attempts of this poll.
+        self._tried: set[_Attempt] = set()
         self._listings = Listings()
-        self._known: dict[Location, Found] = {}
-        # The ids that have led to the version served; all that were there at the last look; and
-        # those that came later and lead nowhere.
-        self._taken, self._seen, self._strays = set[str](), set[str](), set[str]()
-        self._age, self._rollbacks = (0, 0), list[str]()
+        self._known: dict[Location, CommitFolder] = {}
+        # The ids of the commits that have led to the version served.
+        self._applied = set[str]()
+        # All ids that were there at the last poll.
+        self._seen = set[str]()
+        # The ids that have come since the version served, and do not follow from it.
+        self._strays = set[str]()
+        # That of the base served.
+        self._age = Age(0, 0)
+        self._rollbacks = list[str]()
         # Whether the listings may have changed since the model was last chosen.
         self._is_behind = False
         # The folder of the version served, and when to read it once more.
-        self._second_read: tuple[Location, float] | None = None
+        self._second_read: _Reread | None = None
         refused = -1
         # After a refusal, a run is looked into further back.
-        while not self._taken and refused < (refused := len(self._refused)):
+        while not self._applied and refused < (refused := len(self._refused)):
             self._choose(catalog := self._scan())
-        if not self._taken:
+        if not self._applied:
             nothing = f"{root}: it has no base or checkpoint to serve"
             raise CheckpointError(next(iter(self.faults()), nothing))
         self._remember(catalog)
@@ -57,30 +84,33 @@ class Watcher:
         return [fault for fault, _ in self._refused.copy().values()]
 
     def refresh(self) -> None:
-        """What cannot be taken is reported, and the model stays as it is."""
+        """What cannot be loaded is reported, and the model stays as it is."""
         self._attempt("scan", self._root, self._refresh)
 
     def _refresh(self) -> None:
-        was_behind, self._is_behind = self._is_behind, True
+        was_behind = self._is_behind
+        self._is_behind = True
         has_changed = self._listings.poll(self._likely)
         if has_changed and self._root.site is None:
             # This costs little here, and finds an export that was replaced under its old name.
             self._listings.forget_stale()
-        if self._second_read and time.monotonic() >= self._second_read[1]:
-            self._distrust_latest(self._second_read[0])
-            has_changed, self._second_read = True, None
+        if self._second_read and time.monotonic() >= self._second_read.due:
+            self._distrust_latest(self._second_read.folder)
+            self._second_read = None
+            has_changed = True
         if was_behind or has_changed or any(map(self._is_due, self._refused)):
             self._catch_up()
         self._is_behind = False
 
     def _catch_up(self) -> None:
-        self._tried, before = {("scan", self._root)}, self.model.version()
+        self._tried = {_Attempt("scan", self._root)}
+        before = self.model.version()
         if self._is_surprising(catalog := self._scan()):
             self._listings.forget_stale()
             catalog = self._scan()
         self._choose(catalog)
-        if isinstance(self.model, Export):
-            self._follow(self.model, catalog, self._taken)
+        if isinstance(self.model, ServedExport):
+            self._follow(self.model, catalog, self._applied)
             self._report_strays(self.model, catalog, has_moved=self.model.version() != before)
         if not (catalog.found or self._is_stuck("find")):
             self._attempt("find", self._root, self._report_nothing)
@@ -89,7 +119,8 @@ class Watcher:
 
     def _is_surprising(self, catalog: Catalog) -> bool:
         """Whether the folders that this poll has not listed may have changed too."""
-        version, arrived = self.model.version(), catalog.by_id.keys() - self._seen
+        version = self.model.version()
+        arrived = catalog.by_id.keys() - self._seen
         expected = catalog.ids_after(version)
         for one in {catalog.by_id[id] for id in arrived}:
             if one.base and one.age > self._age:
@@ -99,74 +130,79 @@ class Watcher:
 
     def _remember(self, catalog: Catalog) -> None:
         """Each poll lists the folders of the base and the version, and where the next may come."""
-        folders, version = [self._base], self.model.version()
+        folders = [self._base]
+        version = self.model.version()
         if latest := catalog.by_id.get(version):
             folders += [latest.folder, catalog.next_by_name(latest.folder)]
-            folders += catalog.next_vacant(latest.folder)
+            folders += catalog.next_empty(latest.folder)
             if self._root.site is not None and version not in self._seen:
-                self._second_read = latest.folder, time.monotonic() + _SAME_TIME_SECONDS
-        self._likely = {one: None for folder in folders for one in self._way_to(folder)}
+                self._second_read = _Reread(latest.folder, time.monotonic() + _SAME_TIME_SECONDS)
+        self._likely = {one: None for folder in folders for one in self._path_to(folder)}
         self._seen = set(catalog.by_id)
 
     def _distrust_latest(self, folder: Location) -> None:
+        """Makes the next scan read the folder's latest manifest again."""
         if (one := self._known.get(folder)) and one.manifests:
             self._known[folder] = replace(one, manifests=dict([*one.manifests.items()][:-1]))
 
-    def _way_to(self, folder: Location) -> Iterator[Location]:
+    def _path_to(self, folder: Location) -> Iterator[Location]:
         yield (reached := self._root)
         for name in filter(None, folder.path.removeprefix(self._root.path).split("/")):
             yield (reached := reached / name)
 
     def _choose(self, catalog: Catalog) -> None:
-        """Opens the newest sound base, unless the version served lies on its history."""
+        """Opens the newest valid base, unless the version served lies on its history."""
         bases = [one for one in catalog.found if one.base]
         has_failed = any(action == "read" for action, _ in self._refused)
         for base in sorted(bases, key=lambda one: one.age, reverse=True):
-            if self._taken:
+            if self._applied:
                 history = catalog.history(base)
                 if self.model.version() in history or (base.age < self._age and has_failed):
                     return
                 # Deltas that have been applied may have been cleared away since.
-                if history <= self._taken and catalog.rollbacks == self._rollbacks:
+                if history <= self._applied and catalog.rollbacks == self._rollbacks:
                     return
             if self._attempt("open", base.folder, partial(self._open, base, catalog)):
                 return
             has_failed = True
 
-    def _open(self, base: Found, catalog: Catalog) -> None:
-        taken = base.own_history
+    def _open(self, base: CommitFolder, catalog: Catalog) -> None:
+        applied = base.own_history
         if base.base is not None and base.base.manifest["kind"] == "checkpoint":
-            model: Export | Checkpoint = Checkpoint(base.base, self._share, self._threads)
+            model: SavedModel = ServedCheckpoint(base.base, self._partition, self._threads)
         else:
-            model = Export(base.folder, self._share, self._threads)
+            model = ServedExport(base.folder, self._partition, self._threads)
             # What has been served is not given up for an earlier part of its own history.
-            for one in takewhile(self._has_taken, catalog.successors(model.version())):
-                model.native.apply(_saving.for_reading(one.folder))
-                taken.update(one.ids)
-            self._follow(model, catalog, taken)
-        self.counters["swaps"] += bool(self._taken)
-        self.model, self._taken, self._rollbacks = model, taken, catalog.rollbacks
-        self._base, self._age = base.folder, base.age
+            for one in takewhile(self._is_applied, catalog.successors(model.version())):
+                model.apply(one.folder)
+                applied.update(one.ids)
+            self._follow(model, catalog, applied)
+        self.counters["swaps"] += bool(self._applied)
+        self.model = model
+        self._applied = applied
+        self._rollbacks = catalog.rollbacks
+        self._base = base.folder
+        self._age = base.age
         self._strays.clear()
         _log.info("serving version %s, from %s", model.version(), base.folder)
 
-    def _has_taken(self, one: Found) -> bool:
-        return one.ids[-1] in self._taken
+    def _is_applied(self, one: CommitFolder) -> bool:
+        return one.ids[-1] in self._applied
 
-    def _follow(self, model: Export, catalog: Catalog, taken: set[str]) -> None:
+    def _follow(self, model: ServedExport, catalog: Catalog, applied: set[str]) -> None:
         for one in catalog.successors(model.version()):
             if not self._attempt("apply", one.folder, partial(self._apply, model, one, catalog)):
                 return
-            taken.update(one.ids)
+            applied.update(one.ids)
 
-    def _apply(self, model: Export, one: Found, catalog: Catalog) -> None:
-        if model.native.apply(_saving.for_reading(one.folder)):
+    def _apply(self, model: ServedExport, one: CommitFolder, catalog: Catalog) -> None:
+        if model.apply(one.folder):
             self.counters["deltas"] += 1
             self._rollbacks = catalog.rollbacks
             _log.info("took version %s, from %s", model.version(), one.folder)
 
-    def _report_strays(self, model: Export, catalog: Catalog, has_moved: bool) -> None:
-        def refuse(one: Found) -> None:
+    def _report_strays(self, model: ServedExport, catalog: Catalog, has_moved: bool) -> None:
+        def refuse(one: CommitFolder) -> None:
             if one.base is None or one.base.manifest["id"] not in self._strays:
                 # It says what the delta follows.
                 self._apply(model, one, catalog)
@@ -178,27 +214,27 @@ class Watcher:
 
         # What comes along with a newer version has only been overtaken.
         arrived = set[str]() if has_moved else catalog.by_id.keys() - self._seen
-        self._strays = ((self._strays | arrived) & catalog.by_id.keys()) - self._taken
+        self._strays = ((self._strays | arrived) & catalog.by_id.keys()) - self._applied
         for one in [] if self._is_stuck("stray") else catalog.found:
-            # The first of a chain speaks for the rest.
+            # Only the first of a chain is reported.
             if one.ids[-1] in self._strays and one.parents[0] not in self._strays:
                 self._attempt("stray", one.folder, partial(refuse, one))
 
     def _report_nothing(self) -> None:
         raise CheckpointError(f"{self._root}: it no longer has a base or checkpoint to serve")
 
-    def _is_stuck(self, unless: str) -> bool:
+    def _is_stuck(self, unless: _Action) -> bool:
         """Whether this poll has met a fault of another action."""
         return any(
             action not in (unless, "scan") for action, _ in self._refused.keys() & self._tried
         )
 
-    def _is_due(self, key: tuple[str, Location]) -> bool:
-        _, since = self._refused.get(key, ("", -math.inf))
-        return time.monotonic() - since >= _RETRY_POLLS * self._poll
+    def _is_due(self, key: _Attempt) -> bool:
+        refusal = self._refused.get(key)
+        return not refusal or time.monotonic() - refusal.time >= _RETRY_POLLS * self._poll_seconds
 
-    def _attempt(self, action: str, folder: Location, work: Callable[[], None]) -> bool:
-        self._tried.add(key := (action, folder))
+    def _attempt(self, action: _Action, folder: Location, work: Callable[[], None]) -> bool:
+        self._tried.add(key := _Attempt(action, folder))
         if not self._is_due(key):
             return False
         try:
@@ -206,8 +242,8 @@ class Watcher:
         # Whatever it is, the thread that watches must live to try again.
         except Exception as error:
             fault = str(error) or f"{folder}: {type(error).__name__}"
-            is_news = key not in self._refused or self._refused[key][0] != fault
-            self._refused[key] = fault, time.monotonic()
+            is_news = key not in self._refused or self._refused[key].fault != fault
+            self._refused[key] = _Refusal(fault, time.monotonic())
             if is_news:
                 self.counters["refused"] += 1
                 _log.warning("refused: %s", fault)
@@ -222,24 +258,25 @@ class Watcher:
             manifests = listings[folder].manifests
             self._known[folder] = _catalog.read(folder, manifests, self._known.get(folder))
 
-        listings, root, found, vacant = self._listings, self._root, [], []
+        listings = self._listings
+        root = self._root
+        found = []
+        empty = []
         is_run = _catalog.is_run(listings, root)
         for folder in (_catalog.run_folders if is_run else _catalog.all_folders)(listings, root):
             if not (manifests := listings[folder].manifests):
                 if not listings[folder].folders:
-                    vacant.append(folder)
+                    empty.append(folder)
                 continue
             if folder not in self._known or self._known[folder].manifests != manifests:
                 # If this fails, the folder counts for what it had before.
                 self._attempt("read", folder, partial(read, folder))
             if one := self._known.get(folder):
                 found.append(one)
-                if is_run and one.base and ("open", folder) not in self._refused:
+                if is_run and one.base and _Attempt("open", folder) not in self._refused:
                     break
-        self._known, rollbacks = (
-            {one.folder: one for one in found},
-            _catalog.rollbacks(listings, root),
-        )
+        self._known = {one.folder: one for one in found}
+        rollbacks = _catalog.rollbacks(listings, root)
         listings.forget_unused()
         exports = [one for one in found if one.commits[-1].manifest["kind"] != "checkpoint"]
-        return Catalog(exports or found, rollbacks, vacant)
+        return Catalog(exports or found, rollbacks, empty)

@@ -1,7 +1,8 @@
-"""What a server and a client agree on. `docs/serving.md` describes it."""
+"""What a server and a client agree on. `docs/guide/server.md` describes it."""
 
 import json
 import re
+from typing import Any, NamedTuple
 
 from boxps import _arguments, _failures, errors
 
@@ -11,6 +12,12 @@ MAX_DECODED_BYTES = 256 << 20
 MAX_RECORDS = 1 << 18
 
 _BUSY = "Busy"
+
+
+class Reply(NamedTuple):
+    header: dict[str, Any]
+    # A buffer of float32, if the action returns any.
+    values: Any = None
 
 
 class BusyError(errors.StateError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,14 +10,21 @@ from numpy.typing import NDArray
 from boxps import _arguments
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
-from boxps._engine.engine import engine_of
-from boxps._model.steps import Model, Plan, Variables
+from boxps._model.any_model import stepping
+from boxps._model.steps import Model, SweepContext, Variables
 from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError, StateError
-from boxps.trainer._loop import stepping
 
-_Standings = tuple[NDArray[np.float64], NDArray[np.float64]]
+
+class _Placements(NamedTuple):
+    """For each click and each miss, the share of the other kind that it is rightly ranked against.
+
+    The mean of either is the AUC.
+    """
+
+    clicks: NDArray[np.float64]
+    misses: NDArray[np.float64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,32 +71,37 @@ def slot_importance(
     Returns:
         One for each item of `slots`, the most important first.
     """
-    native = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset)).native
-    box, groups = loader_of(dataset).bind(), _groups(dataset, slots)
-    if engine_of(box).tape.pending:
+    loader = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset))
+    native = loader.native
+    box = loader.bind()
+    engine = loader.engine
+    groups = _groups(dataset, slots)
+    if engine.tape.pending:
         raise StateError("the wrapper holds sparse gradients; call step() or zero_grad() first")
     seed = _arguments.seed(seed, box.config.seed)
-    was_open, was_testing = native.has_open_pass(), engine_of(box).native.is_testing
+    was_open = native.has_open_pass()
+    was_testing = engine.native.is_testing
 
-    def score(group: list[str]) -> _Standings:
+    def score(group: list[str]) -> _Placements:
         native.replace_slots(group, None, None, seed)
-        labels, predictions = [np.empty(0, np.float32)], [np.empty(0, np.float32)]
-        for batch in loader_of(dataset).sweep(looks_ahead=True):
+        labels = [np.empty(0, np.float32)]
+        predictions = [np.empty(0, np.float32)]
+        for batch in loader.sweep(looks_ahead=True):
             variables = Variables(batch, stepper.step(batch) or {})
             if len(batch):
-                labels.append(read_floats(variables, label or loader_of(dataset).label))
+                labels.append(read_floats(variables, label or loader.label))
                 predictions.append(read_floats(variables, pred))
-        return _standings(of_all_ranks(labels), of_all_ranks(predictions))
+        return _placements(of_all_ranks(labels), of_all_ranks(predictions))
 
     def of_all_ranks(parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
         own = [np.concatenate(parts)] * box.ranks
-        return np.concatenate(engine_of(box).ranks.all_to_all(Op.SLOT_IMPORTANCE, own))
+        return np.concatenate(engine.ranks.all_to_all(Op.SLOT_IMPORTANCE, own))
 
     box.set_test_mode(True)
     try:
         if not was_open:
             native.begin_pass(None)
-        with stepping(model, box, Plan()) as stepper:
+        with stepping(model, None, box, SweepContext()) as stepper:
             baseline = score([])
             results = [_compare("+".join(group), baseline, score(group)) for group in groups]
     finally:
@@ -115,11 +128,7 @@ def _groups(dataset: BoxPSDataset, slots: Iterable[str | Iterable[str]] | None) 
     return groups
 
 
-def _standings(labels: NDArray[np.float32], predictions: NDArray[np.float32]) -> _Standings:
-    """For each click and each miss, the share of the other kind that it is rightly ranked against.
-
-    The mean of either is the AUC.
-    """
+def _placements(labels: NDArray[np.float32], predictions: NDArray[np.float32]) -> _Placements:
     if len(labels) != len(predictions) or np.isnan(predictions).any():
         raise DataError("there must be one prediction for each label, and none may be NaN")
     clicks, misses = predictions[labels == 1], predictions[labels == 0]
@@ -132,24 +141,26 @@ def _standings(labels: NDArray[np.float32], predictions: NDArray[np.float32]) ->
         values: NDArray[np.float32], others: NDArray[np.float32]
     ) -> NDArray[np.float64]:
         # Searching in order keeps both arrays in the cache.
-        order, others, shares = np.argsort(values), np.sort(others), np.empty(len(values))
+        order = np.argsort(values)
         rising = values[order]
+        others = np.sort(others)
         places = others.searchsorted(rising, "left") + others.searchsorted(rising, "right")
+        shares = np.empty(len(values))
         shares[order] = places / (2 * len(others))
         return shares
 
-    return share_below(clicks, misses), 1 - share_below(misses, clicks)
+    return _Placements(share_below(clicks, misses), 1 - share_below(misses, clicks))
 
 
-def _compare(name: str, baseline: _Standings, shuffled: _Standings) -> Importance:
+def _compare(name: str, baseline: _Placements, shuffled: _Placements) -> Importance:
     """The error is that of DeLong, DeLong and Clarke-Pearson (1988) for two paired AUCs."""
-    if len(baseline[0]) != len(shuffled[0]) or len(baseline[1]) != len(shuffled[1]):
+    if len(baseline.clicks) != len(shuffled.clicks) or len(baseline.misses) != len(shuffled.misses):
         raise DataError(f"shuffling {name} changed the labels")
-    drops = [before - after for before, after in zip(baseline, shuffled, strict=True)]
+    drops = _Placements(baseline.clicks - shuffled.clicks, baseline.misses - shuffled.misses)
     error = sum(drop.var(ddof=1) / len(drop) for drop in drops) ** 0.5
     return Importance(
         name=name,
-        auc_loss=float(drops[0].mean()),
+        auc_loss=float(drops.clicks.mean()),
         error=float(error),
-        baseline_auc=float(baseline[0].mean()),
+        baseline_auc=float(baseline.clicks.mean()),
     )

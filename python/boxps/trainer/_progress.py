@@ -47,7 +47,8 @@ class Progress:
         titles = names if fetch_info is None else _arguments.names("fetch_info", fetch_info)
         if len(titles) != len(names):
             raise ValueError(f"fetch_info has {len(titles)} title(s) for {len(names)} variable(s)")
-        self._clock, self._fetched = clock, list(zip(titles, names, strict=True))
+        self._clock = clock
+        self._fetched = list(zip(titles, names, strict=True))
         self._ranks = ranks
         self._debug = _arguments.flag("debug", debug)
         if period is None:
@@ -57,16 +58,17 @@ class Progress:
         self.records = self._batches = self._skipped = self._records_with_loss = 0
         self._loss = 0.0
 
-    def pass_over(self, batch: Batch) -> None:
+    def count(self, batch: Batch) -> None:
+        """Counts a batch that has no outputs."""
         self._batches += 1
         self.records += state_of(batch).native.step_len()
 
     def skip(self, batch: Batch) -> None:
-        self.pass_over(batch)
+        self.count(batch)
         self._skipped += state_of(batch).native.step_len()
 
     def add(self, variables: Variables) -> None:
-        self.pass_over(variables.batch)
+        self.count(variables.batch)
         if not (records := len(variables.batch)):
             return
         if (loss := variables.outputs.get("loss")) is not None:
@@ -82,7 +84,8 @@ class Progress:
 
     def finish(self) -> SweepReport:
         parts = self._ranks.all_gather(Op.SWEEP_LOSS, lambda: (self._loss, self._records_with_loss))
-        self._loss, self._records_with_loss = sum(p[0] for p in parts), sum(p[1] for p in parts)
+        self._loss = sum(loss for loss, _ in parts)
+        self._records_with_loss = sum(records for _, records in parts)
         if self._debug:
             self._print(f"all {self._batches:,} batches", [])
         return SweepReport(

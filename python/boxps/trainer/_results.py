@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,28 @@ _HISTOGRAM = ("totals.gaps", "totals.misses", "totals.clicks")
 _BIN_NUMBERS = np.arange(-60, 61)
 _BIN_EDGES = 1 / (1 + np.exp(-_BIN_NUMBERS / 4))
 
-# For each bin of predictions in use: its number, records, clicks and predicted clicks.
-Bins: TypeAlias = list[tuple[int, int, int, float]]
+
+class CalibrationBin(NamedTuple):
+    """The records whose predictions lie in one range. It is stored as a list."""
+
+    number: int
+    records: int
+    clicks: int
+    predicted_clicks: float
+
+
+class StoredTotals(NamedTuple):
+    notes: dict[str, Any]
+    tensors: Tensors
+
+
+class _Histogram(NamedTuple):
+    # The bits of the metric's floating-point sums.
+    sums: NDArray[np.uint64]
+    # The buckets in use, and the records of each label in them.
+    buckets: NDArray[np.uint64]
+    misses: NDArray[np.uint64]
+    clicks: NDArray[np.uint64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +54,10 @@ class Result:
 
     Attributes:
         auc: From a histogram of a million equal steps.
-        copc: Clicks over predicted clicks; 1 if the model is calibrated on the whole.
+        copc: Clicks over predicted clicks; 1 if the model is calibrated overall.
         bucket_error: The mean relative gap between the two, over narrow windows of predictions.
         uauc: With a group column, the mean AUC of the users who have both labels. `wuauc` weights
-            each by its records. Training has them for each pass, and not for the whole.
+            each by its records. Training has them for each pass, and not for all passes.
         skipped_lines: Bad lines, and records that would have broken a step. They are not among the
             `records`.
         skipped_batches: Those with a bad gradient, after `skip_bad_gradients`. Their
@@ -81,52 +101,52 @@ class Totals:
 
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
-        summary = accumulator_of(self.by_user).take_figures(self.ranks) | accumulator_of(
-            self.metric
-        ).take_figures(self.ranks)
+        summary = accumulator_of(self.by_user).take_figures(self.ranks)
+        summary |= accumulator_of(self.metric).take_figures(self.ranks)
         figures: dict[str, Any] = {name: summary[name] for name in SCORES}
         figures |= {name: self.sums[name] for name in _COUNTS + TIMES}
         result = Result(**figures, skipped_examples=self.examples)
-        self.sums, self.examples = Counter(), []
+        self.sums = Counter()
+        self.examples = []
         return result
 
-    def calibration(self) -> Bins:
+    def calibration(self) -> list[CalibrationBin]:
         """Of the records so far. Only the first rank gets any."""
-        buckets, misses, clicks = self._histogram()[1]
-        records, predictions = misses + clicks, (buckets + 0.5) / DEFAULT_BUCKETS
+        _, buckets, misses, clicks = self._histogram()
+        records = misses + clicks
+        predictions = (buckets + 0.5) / DEFAULT_BUCKETS
         ends = np.searchsorted(predictions, _BIN_EDGES)
         is_used = ends[:-1] < ends[1:]
         columns = (records, clicks, records * predictions)
         sums = [np.add.reduceat(column, ends[:-1][is_used]) for column in columns]
         return [
-            (int(number), int(count), int(clicked), float(f"{predicted:.7g}"))
+            CalibrationBin(int(number), int(count), int(clicked), float(f"{predicted:.7g}"))
             for number, count, clicked, predicted in zip(
                 _BIN_NUMBERS[:-1][is_used], *sums, strict=True
             )
         ]
 
-    def _histogram(self) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
-        """The bits of the metric's sums; and its buckets in use, their misses and their clicks."""
-        accumulator_of(self.metric).reduce_to_root(self.ranks)
-        state = accumulator_of(self.metric).native.state()
-        return state[:4], state[4:].reshape(-1, 3).T
+    def _histogram(self) -> _Histogram:
+        accumulator = accumulator_of(self.metric)
+        accumulator.reduce_to_root(self.ranks)
+        state = accumulator.native.state()
+        return _Histogram(state[:4], *state[4:].reshape(-1, 3).T)
 
-    def stored(self) -> tuple[dict[str, Any], Tensors]:
+    def stored(self) -> StoredTotals:
         """Every checkpoint has the histogram anew, so each column takes its smallest type."""
-        sums, (buckets, misses, clicks) = self._histogram()
+        sums, buckets, misses, clicks = self._histogram()
         columns = (np.diff(buckets, prepend=np.uint64(0)), misses, clicks)
         tensors = {
             name: column.astype(np.min_scalar_type(column.max(initial=0)))
             for name, column in zip(_HISTOGRAM, columns, strict=True)
         }
         notes = {name: self.sums[name] for name in _COUNTS} | {"examples": self.examples}
-        return notes, tensors | {"totals.sums": sums}
+        return StoredTotals(notes, tensors | {"totals.sums": sums})
 
     def restore(self, notes: dict[str, Any], tensors: Tensors) -> None:
         self.add({name: notes.get(name, 0) for name in _COUNTS}, notes["examples"])
         gaps, *counts = (tensors[name].astype(np.uint64) for name in _HISTOGRAM)
         histogram = np.stack([gaps.cumsum(), *counts], 1).reshape(-1)
         if self.ranks.is_first:
-            accumulator_of(self.metric).native.merge(
-                np.concatenate([tensors["totals.sums"], histogram])
-            )
+            state = np.concatenate([tensors["totals.sums"], histogram])
+            accumulator_of(self.metric).native.merge(state)

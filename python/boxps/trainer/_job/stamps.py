@@ -1,4 +1,10 @@
-"""What a job remembers of an input file, to see later whether it is still the same."""
+"""What a job remembers of an input file, to see later whether it is still the same.
+
+A stamp comes from the file's size and times, and is cheap. A digest comes from its content, and is
+read only where the stamp has changed.
+"""
+
+from typing import NamedTuple
 
 from boxps import _core
 from boxps._data.fs import remote
@@ -7,6 +13,12 @@ from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 
 ADVICE = "restore the input, or use --resume-from, or start a new --out with --init"
+
+
+class TrainedFile(NamedTuple):
+    path: str
+    stamp: str
+    digest: str
 
 
 def stamps_of(files: list[Location], ranks: Ranks) -> list[str]:

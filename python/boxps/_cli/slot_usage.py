@@ -1,4 +1,4 @@
-"""Reads what a trainer has noted in a commit."""
+"""A table's keys and bytes by slot, for `boxps inspect` and `boxps importance`."""
 
 from typing import Any
 

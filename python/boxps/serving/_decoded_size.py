@@ -41,15 +41,15 @@ def is_plain(kind: pa.DataType) -> bool:
 
 
 def column_bytes(array: pa.Array, is_split: bool) -> float:
-    """A short dictionary of whole cells stays as it is, except in a last slice of few rows."""
+    """A short dictionary of unsplit cells stays as it is, except in a last slice of few rows."""
     size = _total(array)
     if pa.types.is_dictionary(array.type) and not is_split:
         cells = array.dictionary
         is_short = 0 < len(cells) <= min(len(array), 2 * _SLICE_ROWS)
         if is_short and cells.type in (*_SMALL_TEXTS, *_LARGE_TEXTS):
             last_slice = float(np.max(_sizes(cells))) * (len(cells) // 2)
-            held = _VALUE_BYTES * len(array) + _total(cells) + last_slice
-            return min(size, max(held, size / _HASHED_DISCOUNT))
+            encoded = _VALUE_BYTES * len(array) + _total(cells) + last_slice
+            return min(size, max(encoded, size / _HASHED_DISCOUNT))
     return size
 
 
@@ -124,7 +124,8 @@ def _look_up(array: pa.DictionaryArray, cells: Sizes) -> Sizes:
 
 
 def _list_sizes(array: pa.Array) -> Sizes:
-    kind, items = array.type, _sizes(array.values)
+    kind = array.type
+    items = _sizes(array.values)
     if isinstance(kind, pa.FixedSizeListType):
         if isinstance(items, float) or not kind.list_size:
             return float(_VALUE_BYTES + kind.list_size * np.max(items))

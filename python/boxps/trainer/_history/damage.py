@@ -6,21 +6,22 @@ from collections.abc import Iterator
 from boxps import _saving
 from boxps._data.fs.folder import is_manifest
 from boxps._data.fs.paths import Location
+from boxps._job_folders import ABANDONED
 from boxps.errors import CheckpointError
-from boxps.trainer import _exports, _figures
-from boxps.trainer._position import Position
+from boxps.trainer._history import exports, figures
+from boxps.trainer._job.position import Position
 
 _NUMBERED = re.compile(
     r"(?P<data>[0-9]{8,})-[0-9a-f]{16}-[0-9]+\.(?:rows|keys|safetensors|tmp)"
-    rf"|{_exports.ABANDONED}(?P<aside>[0-9]+)(?:-[0-9]+)?"
+    rf"|{ABANDONED}(?P<aside>[0-9]+)(?:-[0-9]+)?"
 )
-# That of a lost commit, and the next one, which a crash has parted from its checkpoint.
-_MOST_ORPHANS = 2
+# The export of a lost commit, and the next one, if a crash came before its checkpoint.
+_MAX_ORPHANS = 2
 
 
 def is_part_of_run(file: Location) -> bool:
     """Whether a file of that name in a run's folder is one of its checkpoints or figures."""
-    return is_manifest(file) or _figures.is_figures(file) or bool(_NUMBERED.fullmatch(file.name))
+    return is_manifest(file) or figures.is_figures(file) or bool(_NUMBERED.fullmatch(file.name))
 
 
 def check_is_new(out: Location) -> None:
@@ -39,15 +40,15 @@ def lost_commit(out: Location, commit: int, position: Position) -> str | None:
     """
     later = [
         f"{log.key} {line[log.key]}"
-        for log, last in ((_figures.PASSES, position.passes), (_figures.DAYS, len(position.days)))
+        for log, last in ((figures.PASSES, position.passes), (figures.DAYS, len(position.days)))
         for line in log.read(out)
         if line[log.key] > last
     ]
-    orphans = [orphan.folder for orphan in _exports.orphans(out, position)]
-    rollback = out / f"{_exports.ABANDONED}{commit + 1}"
+    orphans = [orphan.folder for orphan in exports.orphans(out, position)]
+    rollback = out / f"{ABANDONED}{commit + 1}"
     if len(later) > 1:
         trace = f"its figures go on for {len(later)} more"
-    elif len(orphans) > _MOST_ORPHANS:
+    elif len(orphans) > _MAX_ORPHANS:
         trace = f"its exports go on to {orphans[0]}"
     elif rollback.info() is not None:
         trace = f"{rollback} is of a later one"
@@ -66,9 +67,9 @@ def _traces_of_checkpoints(out: Location) -> Iterator[Location]:
     for child in out.children():
         numbered = _NUMBERED.fullmatch(child.name)
         is_later = numbered and (int(numbered["data"] or 0) > 1 or int(numbered["aside"] or 0) > 0)
-        if is_later or _figures.is_figures(child):
+        if is_later or figures.is_figures(child):
             yield child
-    yield from (one.folder for one in _exports.orphans(out, None) if not _is_first(one.folder))
+    yield from (one.folder for one in exports.orphans(out, None) if not _is_first(one.folder))
 
 
 def _is_first(export: Location) -> bool:

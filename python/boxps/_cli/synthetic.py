@@ -31,7 +31,10 @@ def write_days(folder: Path, *, days: int, records: int, seed: int) -> list[Path
     import pyarrow.csv
 
     random = np.random.default_rng(seed)
-    keys, effects, tastes, popularity = {}, {}, {}, {}
+    keys = {}
+    effects = {}
+    tastes = {}
+    popularity = {}
     for name, (size, spread) in _FEATURES.items():
         keys[name] = random.integers(1, 2**64, size, np.uint64)
         effects[name] = random.normal(0, spread, size)

@@ -3,9 +3,9 @@
 Nothing here runs until a step has failed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +20,22 @@ from boxps.trainer._results import EXAMPLES
 
 # A weight this many times another record's, or 1, is taken for the cause.
 _OUTLIER = 1e5
-# As in parsing, so few are skipped whatever their share.
-_FEW = 20
+# As in parsing, up to this many are skipped whatever their share of all lines.
+_ALWAYS_SKIPPED = 20
 _SKIP_RECORDS = (
     "to skip such records, pass --skip-bad-lines, or set skip_bad_lines = true in a job file, or "
     "call the dataset's set_skip_bad_lines(True)"
 )
 _SKIP_BATCHES = "to skip such batches, set skip_bad_gradients = true in the config"
+
+
+class _Fault(NamedTuple):
+    """The arguments of a `DataError`."""
+
+    message: str
+    file: str | None
+    line: int | None
+    slot: str | None
 
 
 class _Suspect(NamedTuple):
@@ -35,8 +44,13 @@ class _Suspect(NamedTuple):
     record: int
     position: int
     weight: float
-    # The arguments of a `DataError`.
-    error: tuple[str, str | None, int | None, str | None]
+    fault: _Fault
+
+    @classmethod
+    def received(cls, fields: Sequence[Any]) -> Self:
+        """Between ranks, a named tuple turns into a list."""
+        rank, record, position, weight, fault = fields
+        return cls(rank, record, position, weight, _Fault(*fault))
 
 
 @dataclass
@@ -45,12 +59,12 @@ class BadRecords:
 
     Attributes:
         max_share: Records are skipped up to this share of all, or with `None` not at all.
-        advises: Whether an error says how to skip them, which only a `Trainer` can.
+        gives_advice: Whether an error says how to skip them, which only a `Trainer` can.
         earlier_lines: Those of earlier passes, of which `earlier_skipped` were skipped.
     """
 
     max_share: float | None = None
-    advises: bool = False
+    gives_advice: bool = False
     earlier_lines: int = 0
     earlier_skipped: int = 0
     skipped_lines: int = 0
@@ -60,25 +74,21 @@ class BadRecords:
     _unscored: int = 0
     _unscored_errors: list[DataError] = field(default_factory=list)
 
-    def step_without(
+    def retry_without_bad_records(
         self, stepper: Stepper, batch: Batch, error: DataError, records_before: int
     ) -> tuple[Batch, Mapping[str, Any] | None]:
         """Repeats a failed step without the records that break it, or raises the error anew."""
-        lines = (
-            self.earlier_lines
-            + self.skipped_lines
-            + records_before
-            + state_of(batch).native.step_len()
-        )
-        rank = state_of(batch).engine.ranks.rank
+        state = state_of(batch)
+        lines = self.earlier_lines + self.skipped_lines + records_before + state.native.step_len()
+        rank = state.engine.ranks.rank
         while True:
-            is_blamed, culprit = _find(batch, stepper, error)
+            is_blamed, culprit = _find_culprit(batch, stepper, error)
             if not is_blamed:
                 raise error
             if culprit is None:
                 cause = DataError(f"{_batch_start(batch)}: {error}")
-                raise self._advised(cause, _SKIP_BATCHES) from None
-            self._skip([DataError(*culprit.error)], 1, lines)
+                raise self._with_advice(cause, _SKIP_BATCHES) from None
+            self._skip([DataError(*culprit.fault)], 1, lines)
             batch = without_record(batch, culprit.record if culprit.rank == rank else None)
             if not state_of(batch).native.step_len():
                 return batch, None
@@ -91,10 +101,10 @@ class BadRecords:
         if not (records := state_of(batch).native.step_len()):
             return
         self.skipped_batches += 1
-        if self.advises and len(self.examples) < EXAMPLES:
+        if self.gives_advice and len(self.examples) < EXAMPLES:
             cause = DataError("the loss or a gradient is not finite, or too large")
-            _, culprit = _find(batch, stepper, cause)
-            named = culprit.error[0] if culprit else f"{_batch_start(batch)}: {cause}"
+            _, culprit = _find_culprit(batch, stepper, cause)
+            named = culprit.fault.message if culprit else f"{_batch_start(batch)}: {cause}"
             self.examples.append(f"{named}; its batch of {records:,} records was skipped")
 
     def note_unscored(self, batch: Batch, is_unscored: NDArray[np.bool_]) -> None:
@@ -115,34 +125,34 @@ class BadRecords:
 
     def _skip(self, errors: list[DataError], count: int, lines: int) -> None:
         if self.max_share is None:
-            raise self._advised(errors[0], _SKIP_RECORDS) from None
+            raise self._with_advice(errors[0], _SKIP_RECORDS) from None
         self.skipped_lines += count
-        if (skipped := self.earlier_skipped + self.skipped_lines) > max(
-            _FEW, self.max_share * lines
-        ):
+        skipped = self.earlier_skipped + self.skipped_lines
+        if skipped > max(_ALWAYS_SKIPPED, self.max_share * lines):
             raise DataError(
                 f"{skipped} of the first {lines} lines are bad, which is more than the "
                 f"--max-bad-share of {self.max_share}. One is {errors[0]}"
             ) from None
         self.examples = [*self.examples, *map(str, errors)][:EXAMPLES]
 
-    def _advised(self, error: DataError, advice: str) -> DataError:
-        message = f"{error}; {advice}" if self.advises else str(error)
+    def _with_advice(self, error: DataError, advice: str) -> DataError:
+        message = f"{error}; {advice}" if self.gives_advice else str(error)
         return DataError(message, error.file, error.line, error.slot)
 
 
-def _find(batch: Batch, stepper: Stepper, error: DataError) -> tuple[bool, _Suspect | None]:
+def _find_culprit(batch: Batch, stepper: Stepper, error: DataError) -> tuple[bool, _Suspect | None]:
     """Whether the records have broken the step at all, and which one if that can be told."""
     ranks = state_of(batch).engine.ranks
     native = state_of(batch).native
 
     def suspects() -> tuple[bool, _Suspect | None, _Suspect | None]:
-        blame, weights = native.take_blame(), native.largest_weights()
+        blame = native.take_blame()
+        weights = native.largest_weights()
         positions = native.leading_positions(ranks.rank, native.step_len())
 
         def suspect(record: int, slot: str | None, cause: DataError) -> _Suspect:
-            named = _at_record(batch, record, slot, cause)
-            return _Suspect(ranks.rank, record, positions[record], weights[record], named)
+            fault = _at_record(batch, record, slot, cause)
+            return _Suspect(ranks.rank, record, positions[record], weights[record], fault)
 
         refused = heaviest = None
         if blame is not None and blame.record is not None:
@@ -153,24 +163,23 @@ def _find(batch: Batch, stepper: Stepper, error: DataError) -> tuple[bool, _Susp
         return blame is not None, refused, heaviest
 
     flags, *found = zip(*ranks.all_gather(Op.FIND_BAD_RECORD, suspects), strict=True)
-    refused, heaviest = ([_Suspect(*one) for one in kind if one] for kind in found)
+    refused, heaviest = ([_Suspect.received(one) for one in kind if one] for kind in found)
     first = min(refused, key=lambda one: one.position, default=None)
     # Only a bad gradient has a slot, and only that can be another record's doing.
-    if first is None or (getattr(stepper, "mixes_records", False) and first.error[3]):
+    if first is None or (stepper.mixes_records and first.fault.slot):
         least = _OUTLIER * max(first.weight if first else 1, 1)
         outliers = (one for one in heaviest if one.weight > least)
         first = max(outliers, key=lambda one: (one.weight, -one.position), default=first)
     return any(flags), first
 
 
-def _at_record(
-    batch: Batch, record: int, slot: str | None, cause: DataError
-) -> tuple[str, str | None, int | None, str | None]:
+def _at_record(batch: Batch, record: int, slot: str | None, cause: DataError) -> _Fault:
     location = state_of(batch).native.locate(record)
     file, line = (location.file, location.line) if location else (None, None)
     # The core names the line of a record that it refuses.
     is_named = (cause.file, cause.line) == (file, line)
-    return str(cause) if is_named else f"{_place(batch, record)}: {cause}", file, line, slot
+    message = str(cause) if is_named else f"{_place(batch, record)}: {cause}"
+    return _Fault(message, file, line, slot)
 
 
 def _place(batch: Batch, record: int) -> str:

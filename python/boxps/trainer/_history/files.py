@@ -1,4 +1,4 @@
-"""Reads and replaces small files whole, here or on a remote file system."""
+"""Reads small files, and replaces them atomically, on a local or a remote file system."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Which checkpoint a job goes on from, and whether it may."""
+"""Which checkpoint a job resumes from, and whether it may."""
 
 import os
 from itertools import zip_longest
@@ -14,16 +14,17 @@ from boxps._saving import Commit
 from boxps._stored_config import to_stored
 from boxps.config import Config
 from boxps.errors import CheckpointError
-from boxps.trainer._job import Job
+from boxps.trainer._job.options import Job
 
 _ADVICE = "run it as before, or name a new --out"
-# With another of these, `--init` may not take the model.
+# These shape the model, so after a change to one, `--init` may refuse it too.
 _SHAPING = ("model", "slots", *ROLES)
 
 
 def lasting_settings(job: Job, config: Config, reading: ReadSettings) -> dict[str, Any]:
     """Those that a resume must repeat. The ids of exports follow from them, and their order."""
-    of_table, command = to_stored(config), reading.pipe_command
+    command = reading.pipe_command
+    of_table = to_stored(config)
     del of_table["keep_checkpoints"]
     return {
         **{name: getattr(job, name) for name in ("model", "pass_rows", "batch_size", "float16")},
@@ -90,7 +91,8 @@ def _after_pass(folder: _core.Folder, number: int) -> Commit:
     # Going back is the very remedy for a damaged checkpoint, or for another program's.
     for commit in filter(run_notes, undamaged(folder, folder.numbers())):
         position = run_notes(commit)["position"]
-        passes, is_day_end = position["passes"], position["date"] is None
+        passes = position["passes"]
+        is_day_end = position["date"] is None
         # A commit that goes back abandons those after the one that it repeats.
         kept = {n: other for n, other in kept.items() if n < passes or (n == passes and is_day_end)}
         kept.setdefault(passes, commit)

@@ -1,8 +1,6 @@
 """What a checkpoint keeps of a finished day's files, and the search for late or changed ones.
 
-A day is a list: a hash of all its files' stamps, one of their digests, their number, and a text
-with an entry for each file. An entry is a short hash of the stamp, and then one of the digest.
-Earlier releases kept no such text.
+A day is stored as a list of `_Day`'s fields.
 """
 
 import base64
@@ -11,60 +9,77 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from boxps._data.fs.paths import Location
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError, DataWarning
-from boxps.trainer._stamps import ADVICE, digests_of, stamps_of
+from boxps.trainer._job.stamps import ADVICE, TrainedFile, digests_of, stamps_of
 
 # Every checkpoint has every entry anew, so a hash is only 48 bits: 8 letters.
-_BYTES, _LETTERS = 6, 8
-_STAMP, _DIGEST = slice(_LETTERS), slice(_LETTERS, None)
-_NAMED = 10
+_BYTES = 6
+_LETTERS = 8
+# The parts of an entry.
+_STAMP = slice(_LETTERS)
+_DIGEST = slice(_LETTERS, None)
+_MAX_LISTED = 10
 
 
-def describe(files: list[list[str]]) -> list[Any]:
-    """From the path, stamp and digest of each file."""
-    summaries = [_summary(file[part] for file in files) for part in (1, 2)]
-    return [*summaries, len(files), " ".join(_entry(*file) for file in files)]
+class _Day(NamedTuple):
+    stamps_hash: str
+    digests_hash: str
+    file_count: int
+    # An entry for each file: a short hash of its stamp, and then one of its digest. Earlier
+    # releases stored none.
+    entries: str = ""
+
+    def with_entries(self, entries: list[str]) -> list[Any]:
+        return list(self._replace(entries=" ".join(entries)))
 
 
-def check(date: str, day: list[Any], files: list[Location], ranks: Ranks) -> list[Any]:
+def describe(files: list[TrainedFile]) -> list[Any]:
+    stamps_hash = _hash_of(file.stamp for file in files)
+    digests_hash = _hash_of(file.digest for file in files)
+    return _Day(stamps_hash, digests_hash, len(files)).with_entries([_entry(*f) for f in files])
+
+
+def check(date: str, stored: list[Any], files: list[Location], ranks: Ranks) -> list[Any]:
     """Any of a day's files may have been deleted, but those that are left must be as they were.
 
     Returns the day with the stamps that they have now, so that they need not be read again.
     """
-    stamps, count = stamps_of(files, ranks), day[2]
-    entries: list[str] = day[3].split() if day[3:] else []
+    day = _Day(*stored[: len(_Day._fields)])
+    count = day.file_count
+    entries = day.entries.split()
+    stamps = stamps_of(files, ranks)
     # A remote file's stamp is its digest.
     now = [_entry(str(f), s, s if f.site else None) for f, s in zip(files, stamps, strict=True)]
-    if _summary(stamps) == day[0]:
-        return [*day[:3], " ".join(entries or now)]
+    if _hash_of(stamps) == day.stamps_hash:
+        return day.with_entries(entries or now)
     unmatched = set(range(len(entries)))
-    strangers = [
+    unknown = [
         at
         for at, known in _match(dict(enumerate(now)), entries, unmatched, _STAMP)
         if known is None
     ]
     if len(entries) == count and all(entry[_DIGEST] for entry in entries):
-        digests = digests_of([files[at] for at in strangers], ranks)
+        digests = digests_of([files[at] for at in unknown], ranks)
         read = {
             at: _entry(str(files[at]), stamps[at], d)
-            for at, d in zip(strangers, digests, strict=True)
+            for at, d in zip(unknown, digests, strict=True)
         }
-        strangers = []
+        unknown = []
         for at, known in _match(read, entries, unmatched, _DIGEST):
             if known is None:
-                strangers.append(at)
+                unknown.append(at)
             else:
                 entries[known] = read[at]
-        if not strangers:
-            return [*day[:3], " ".join(entries)]
-        raise _changed(date, f"late or changed: {_listed([files[at] for at in strangers])}")
-    if not strangers:
-        return day
-    newest = [files[at] for at in sorted(strangers, key=lambda at: -_time(stamps[at]))]
+        if not unknown:
+            return day.with_entries(entries)
+        raise _changed(date, f"late or changed: {_listed([files[at] for at in unknown])}")
+    if not unknown:
+        return stored
+    newest = [files[at] for at in sorted(unknown, key=lambda at: -_time(stamps[at]))]
     if len(files) < count:
         warnings.warn(
             f"day {date} has lost files since an earlier version of boxps trained it, so it cannot "
@@ -72,9 +87,9 @@ def check(date: str, day: list[Any], files: list[Location], ranks: Ranks) -> lis
             DataWarning,
             stacklevel=2,
         )
-        return day
-    if len(files) == count and _summary(digests := digests_of(files, ranks)) == day[1]:
-        return describe([[str(f), s, d] for f, s, d in zip(files, stamps, digests, strict=True)])
+        return stored
+    if len(files) == count and _hash_of(digests := digests_of(files, ranks)) == day.digests_hash:
+        return describe(list(map(TrainedFile, map(str, files), stamps, digests)))
     raise _changed(date, f"it had {count} file(s), and the newest now are: {_listed(newest)}")
 
 
@@ -100,7 +115,7 @@ def _entry(path: str, stamp: str, digest: str | None) -> str:
     return base64.b64encode(b"".join(one.digest() for one in hashes)).decode()
 
 
-def _summary(texts: Iterable[str]) -> str:
+def _hash_of(texts: Iterable[str]) -> str:
     return hashlib.blake2b(" ".join(texts).encode(), digest_size=16).hexdigest()
 
 
@@ -110,8 +125,8 @@ def _time(stamp: str) -> int:
 
 
 def _listed(files: list[Location]) -> str:
-    more = f" and {len(files) - _NAMED:,} more" if files[_NAMED:] else ""
-    return ", ".join(map(str, files[:_NAMED])) + more
+    more = f" and {len(files) - _MAX_LISTED:,} more" if files[_MAX_LISTED:] else ""
+    return ", ".join(map(str, files[:_MAX_LISTED])) + more
 
 
 def _changed(date: str, which: str) -> DataError:

@@ -49,7 +49,8 @@ class Dumper:
         interval = _arguments.integer("dump_interval", options.get("dump_interval", 10_000), 1)
         is_sampled = _arguments.flag("enable_random_dump", options.get("enable_random_dump", False))
         is_by_id = _arguments.flag("random_with_lineid", options.get("random_with_lineid", False))
-        self._sampling = interval if is_sampled else None, None if is_by_id else box.config.seed
+        self._interval = interval if is_sampled else None
+        self._seed = None if is_by_id else box.config.seed
         self._warned: set[str] = set()
         self.is_on = bool(self._folder and (self._fields or self._parameters))
         self.watched = frozenset(
@@ -63,13 +64,14 @@ class Dumper:
         if self.is_on:
             Path(self._folder).mkdir(parents=True, exist_ok=True)
             self._native = _core.Dump(
-                str(Path(self._folder, f"part-{self._box.rank:05}")), *self._sampling
+                str(Path(self._folder, f"part-{self._box.rank:05}")), self._interval, self._seed
             )
 
     def write(
         self, number: int, variables: Variables, parameters: Callable[[], Mapping[str, Any]]
     ) -> None:
-        box, batch = engine_of(self._box).native, variables.batch
+        box = engine_of(self._box).native
+        batch = variables.batch
         if self._fields:
             fields = [self._field(name, variables) for name in self._fields]
             self._native.write_fields(
@@ -83,7 +85,8 @@ class Dumper:
     def _field(self, name: str, variables: Variables) -> Field | None:
         if not (found := self._find("dump_fields", name, variables)):
             return None
-        (values, offsets), records = found, len(variables.batch)
+        values, offsets = found
+        records = len(variables.batch)
         if offsets is None:
             offsets = np.arange(records + 1)
         if len(offsets) != records + 1 or values.shape[:1] != (offsets[-1],):
@@ -120,5 +123,5 @@ class Dumper:
 
 def _widen(values: NDArray[Any]) -> NDArray[Any]:
     flat = np.ascontiguousarray(values.reshape(-1), _WIDE_TYPES[values.dtype.kind])
-    # An int64 holds a key's bits, so PaddleBox prints it as unsigned.
+    # An int64 has a key's bits, so PaddleBox prints it as unsigned.
     return flat.view(np.uint64) if values.dtype == np.int64 else flat

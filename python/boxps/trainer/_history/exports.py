@@ -10,10 +10,8 @@ from boxps._data.fs.folder import is_manifest, move
 from boxps._data.fs.paths import Location
 from boxps._job_folders import ABANDONED, DAY, INITIAL, SERVING, undamaged
 from boxps._saving import Commit
-from boxps.trainer import _files
-from boxps.trainer._position import Position
-
-__all__ = ["ABANDONED", "INITIAL", "SERVING"]
+from boxps.trainer._history import files
+from boxps.trainer._job.position import Position
 
 _EXPORT = re.compile("base|delta-[0-9]+")
 
@@ -43,7 +41,8 @@ def of_checkpoint(out: Location, position: Position) -> Location:
 
 def orphans(out: Location, position: Position | None) -> Iterator[Orphan]:
     """Each export from after the position, or all; the newest first."""
-    finished, current = set[str](), set[Location]()
+    finished = set[str]()
+    current = set[Location]()
     if position is not None:
         finished = {INITIAL, *position.days}
         current = {delta(out, str(position.date), n + 1) for n in range(position.day_passes)}
@@ -57,10 +56,10 @@ def orphans(out: Location, position: Position | None) -> Iterator[Orphan]:
                     yield Orphan(day.name, export, names)
 
 
-def rivals(export: Location, checkpoint: Callable[[], Commit]) -> list[Orphan]:
-    """What shares its folder with the export that a checkpoint names, if another export does."""
-    files = export.files()
-    if sum(map(is_manifest, files)) < 2:
+def conflicts(export: Location, checkpoint: Callable[[], Commit]) -> list[Orphan]:
+    """The files of other exports in the folder of the one that the checkpoint names."""
+    present = export.files()
+    if sum(map(is_manifest, present)) < 2:
         return []
     kept_id = checkpoint().table["exports"]["latest"]
     folder = _saving.for_reading(export)
@@ -69,7 +68,7 @@ def rivals(export: Location, checkpoint: Callable[[], Commit]) -> list[Orphan]:
         return []
     # An export has no file of an earlier commit, and each file's name has its commit's number.
     own = (f"{kept.number:08}-", f"manifest-{kept.number:08}.", ".")
-    names = [file.name for file in files if not file.name.startswith(own)]
+    names = [file.name for file in present if not file.name.startswith(own)]
     return [Orphan(export.path.split("/")[-2], export, names)]
 
 
@@ -89,9 +88,9 @@ def set_aside(out: Location, found: list[Orphan], commit: int) -> list[Location]
 
 
 def _has_room(target: Location, orphan: Orphan) -> bool:
-    """Files move one by one, so this very export may be there, whole or in part."""
+    """Files move one by one, so this very export may be there, in full or in part."""
     return all(
-        file.name in orphan.names and _files.read(file) == _files.read(orphan.folder / file.name)
+        file.name in orphan.names and files.read(file) == files.read(orphan.folder / file.name)
         for file in target.files()
         if is_manifest(file)
     )

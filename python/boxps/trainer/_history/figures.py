@@ -1,4 +1,4 @@
-"""The files of figures in a run's folder. `docs/format.md` has their fields."""
+"""The files of figures in a run's folder. `docs/reference/stored-format.md` has their fields."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from boxps._data.fs.paths import Location
-from boxps.trainer import _files
+from boxps.trainer._history import files
 
 Line: TypeAlias = dict[str, Any]
 
@@ -41,7 +41,7 @@ class Log:
         """In order. A last line with no end is being written, or was, so it is no damage."""
         lines = {}
         for file in self._parts(folder):
-            for place, text in enumerate(_files.read(file).splitlines(keepends=True), 1):
+            for place, text in enumerate(files.read(file).splitlines(keepends=True), 1):
                 if (line := self._parse(text)) is not None:
                     lines[line[self.key]] = line
                 elif text.endswith(b"\n") and text.strip():
@@ -51,30 +51,31 @@ class Log:
     def append(self, folder: Location, line: Line) -> None:
         text = f"{strict_json(line)}\n".encode()
         if folder.site is None:
-            _files.append(Path(folder.path, f"{self.name}.jsonl"), text)
+            files.append(Path(folder.path, f"{self.name}.jsonl"), text)
             return
         file = folder / f"{self.name}-{(line[self.key] - 1) // _PART:06}.jsonl"
         # With no lock, a second job may have put in the checkpoint's copy of this line.
-        earlier = _files.read(file).splitlines(keepends=True)
+        earlier = files.read(file).splitlines(keepends=True)
         kept = [one for one in earlier if (self._parse(one) or {}).get(self.key) != line[self.key]]
-        _files.write(file, b"".join([*kept, text]))
+        files.write(file, b"".join([*kept, text]))
 
-    def cut(self, folder: Location, last: int) -> set[int]:
+    def truncate(self, folder: Location, last: int) -> set[int]:
         """Removes a torn line, and those after number `last`. Returns the numbers that stay."""
         numbers = set()
         for file in self._parts(folder):
-            content, kept = _files.read(file), []
+            content = files.read(file)
+            kept = []
             for text in content.splitlines(keepends=True):
                 if (line := self._parse(text)) is None:
-                    # Its owner may yet mend a damaged line.
+                    # Its owner may yet repair a damaged line.
                     kept += [text] if text.endswith(b"\n") else []
                 elif line[self.key] <= last:
                     numbers.add(line[self.key])
                     kept.append(text.removesuffix(b"\n") + b"\n")
             if content and not kept:
-                _files.remove(file)
+                files.remove(file)
             elif b"".join(kept) != content:
-                _files.write(file, b"".join(kept))
+                files.write(file, b"".join(kept))
         return numbers
 
     def has_part(self, file: Location) -> bool:
@@ -88,7 +89,9 @@ class Log:
         return line if line is not None and type(line.get(self.key)) is int else None
 
 
-PASSES, DAYS, TESTS = Log("passes", "pass"), Log("days", "day"), Log("tests", "pass")
+PASSES = Log("passes", key="pass")
+DAYS = Log("days", key="day")
+TESTS = Log("tests", key="pass")
 
 
 def is_figures(file: Location) -> bool:
@@ -98,7 +101,7 @@ def is_figures(file: Location) -> bool:
 def read_importance(
     folder: Location, on_damage: Callable[[str], object] = lambda _: None
 ) -> Line | None:
-    if not (content := _files.read(folder / IMPORTANCE)):
+    if not (content := files.read(folder / IMPORTANCE)):
         return None
     stored = _object(content) or {}
     slots = stored.get("slots")
@@ -109,7 +112,7 @@ def read_importance(
 
 
 def write_importance(folder: Location, fields: Line) -> None:
-    _files.write(folder / IMPORTANCE, f"{strict_json(fields)}\n".encode())
+    files.write(folder / IMPORTANCE, f"{strict_json(fields)}\n".encode())
 
 
 def _object(text: bytes) -> Line | None:

@@ -1,4 +1,4 @@
-"""What an Arrow IPC stream announces, checked before pyarrow allocates any of it.
+"""Checks the sizes in an Arrow IPC stream's headers, before pyarrow allocates any of them.
 
 pyarrow has no limits to set, and does not show a message's header. The numbers of the fields here
 are those of Arrow's Message.fbs and Schema.fbs.
@@ -36,7 +36,8 @@ class _Table:
     """A FlatBuffers table. What lies outside the data raises `struct.error` or `IndexError`."""
 
     def __init__(self, data: memoryview, pointer: int) -> None:
-        self._data, self._start = data, pointer + _U32(data, pointer)[0]
+        self._data = data
+        self._start = pointer + _U32(data, pointer)[0]
         index = self._start - _I32(data, self._start)[0]
         fields = min(max(_U16(data, index)[0] // 2 - 2, 0), 7)
         self._offsets = struct.unpack_from(f"<{fields}H", data, index + 4) + (0,) * 7
@@ -74,8 +75,8 @@ def _values(batch: _Table) -> int:
 
 
 class _Tally:
-    def __init__(self, most_rows: int) -> None:
-        self._limits = _LIMITS | {"rows": (_LIMITS["rows"][0], most_rows)}
+    def __init__(self, max_rows: int) -> None:
+        self._limits = _LIMITS | {"rows": (_LIMITS["rows"][0], max_rows)}
         self._totals = dict.fromkeys(_LIMITS, 0)
         # The bytes of each, by id.
         self._dictionaries = Counter[int]()
@@ -91,7 +92,8 @@ class _Tally:
             raise ValueError(f"{what} is over the limit of {limit:,}; divide the call")
 
     def message(self, message: _Table, body: memoryview) -> None:
-        kind, header = message.byte(1), message.table(2)
+        kind = message.byte(1)
+        header = message.table(2)
         is_compressed = _OLD_COMPRESSION in self._metadata(message, 4)
         if header and kind == _SCHEMA:
             self._metadata(header, 2)
@@ -102,7 +104,9 @@ class _Tally:
             self.add("arrays", self._columns - header.count(1))
             self.add("used", self._batch(header, body, is_compressed) + self._dictionary_bytes)
         elif header and kind == _DICTIONARY and (batch := header.table(1)):
-            id, is_delta, values = header.size(0), header.byte(2), _values(batch)
+            id = header.size(0)
+            is_delta = header.byte(2)
+            values = _values(batch)
             # To add a delta, Arrow may give each value a validity bit, even one that has no bytes.
             size = self._batch(batch, body, is_compressed, least=values // 8)
             self._view_bytes += values * size if batch.count(4) else 0
@@ -118,7 +122,8 @@ class _Tally:
         """Returns its unpacked bytes, less what may be padding. Its buffers may overlap."""
         self.add("batches", 1)
         self.add("arrays", max(batch.count(1), batch.count(2) // 3, batch.count(4), 1))
-        is_compressed, size = is_compressed or batch.table(3) is not None, 0
+        is_compressed = is_compressed or batch.table(3) is not None
+        size = 0
         for start, length in struct.iter_unpack("<qq", batch.items(2, 16)):
             # A compressed buffer starts with its unpacked length.
             unpacked = _I64(body, start)[0] if is_compressed and length else length
@@ -156,9 +161,10 @@ class _Tally:
         return owner.tables(field)
 
 
-def check(stream: memoryview, most_rows: int) -> None:
+def check(stream: memoryview, max_rows: int) -> None:
     """Raises `ValueError` at the first message that passes a limit, or is cut short."""
-    tally, at = _Tally(most_rows), 0
+    tally = _Tally(max_rows)
+    at = 0
     try:
         while at < len(stream):
             # Streams from before Arrow 0.15 lack the marker.

@@ -8,7 +8,7 @@ from boxps._data.fs import globs, paths, remote
 from boxps._data.fs.paths import AnyPath, Location
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
-from boxps.trainer._job import DATE, Job
+from boxps.trainer._job.options import DATE, Job
 
 _POLL_SECONDS = 0.5
 _LATE_DAY = "wait for a late day with --done-marker, or leave it out by starting --days after it"

@@ -1,9 +1,8 @@
-"""The one loop over a pass, for every kind of model."""
+"""A sweep: the one loop over the batches of a pass, for every kind of model."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from boxps import _arguments
@@ -12,15 +11,13 @@ from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Deferred
 from boxps._engine import events
-from boxps._engine.engine import engine_of
-from boxps._model.steps import Model, Plan, Stepper, Variables, named
+from boxps._model.any_model import stepping
+from boxps._model.steps import Model, OpenStepper, SweepContext, Variables
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
-from boxps.trainer._bad_records import BadRecords
-from boxps.trainer._builtin import BuiltInStepper, FactorizationMachine
-from boxps.trainer._dumps import Dumper, DumpOptions
+from boxps.trainer._loop.bad_records import BadRecords
+from boxps.trainer._loop.dumps import Dumper, DumpOptions
 from boxps.trainer._progress import Progress, SweepReport
-from boxps.wrapper import BoxWrapper
 
 
 class _LoopOptions(TypedDict, total=False):
@@ -32,7 +29,7 @@ class _LoopOptions(TypedDict, total=False):
     on_batch: Callable[[Batch, Mapping[str, Any]], object] | None
 
 
-class Options(_LoopOptions, DumpOptions, total=False):
+class SweepOptions(_LoopOptions, DumpOptions, total=False):
     """The keywords that both loops take."""
 
 
@@ -42,7 +39,7 @@ def train_from_dataset(
     optimizer: Any = None,
     *,
     update_sparse: bool = True,
-    **options: Unpack[Options],
+    **options: Unpack[SweepOptions],
 ) -> SweepReport:
     """Trains on every batch of the open pass, and feeds the wrapper's metrics of this phase.
 
@@ -64,56 +61,66 @@ def train_from_dataset(
         debug: Also print the time by stage.
         on_batch: Called after each step with the batch and all its variables by name.
         dump_fields_path: With `dump_fields`, `dump_param`, `enable_random_dump`, `dump_interval`
-            and `random_with_lineid`, as in `docs/dumps.md`.
+            and `random_with_lineid`, as in `docs/guide/dumps.md`.
     """
-    plan = Plan(True, _arguments.flag("update_sparse", update_sparse), optimizer)
-    return sweep(model, dataset, plan, options, BadRecords())
+    update_sparse = _arguments.flag("update_sparse", update_sparse)
+    context = SweepContext(is_training=True, update_sparse=update_sparse)
+    return sweep(partial(stepping, model, optimizer), dataset, context, options, BadRecords())
 
 
 def infer_from_dataset(
-    model: Model, dataset: BoxPSDataset, **options: Unpack[Options]
+    model: Model, dataset: BoxPSDataset, **options: Unpack[SweepOptions]
 ) -> SweepReport:
     """As `train_from_dataset`, but neither the model nor the table changes.
 
     A torch module runs in `eval()` mode and without gradients. It need not return a loss. A
     function runs without gradients too, but the modules that it calls keep their mode.
     """
-    return sweep(model, dataset, Plan(), options, BadRecords())
+    return sweep(partial(stepping, model, None), dataset, SweepContext(), options, BadRecords())
 
 
 def sweep(
-    model: Model, dataset: BoxPSDataset, plan: Plan, options: Options, bad_records: BadRecords
+    open_stepper: OpenStepper,
+    dataset: BoxPSDataset,
+    context: SweepContext,
+    options: SweepOptions,
+    bad_records: BadRecords,
 ) -> SweepReport:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        known = ", ".join(Options.__annotations__)
+    if unknown := options.keys() - SweepOptions.__annotations__.keys():
+        known = ", ".join(SweepOptions.__annotations__)
         raise TypeError(f"unknown keyword {min(unknown)!r}; the options are: {known}")
-    size, on_batch, clock = options.get("batch_size"), options.get("on_batch"), plan.clock
+    clock = context.clock
+    on_batch = options.get("on_batch")
+    size = options.get("batch_size")
     size = None if size is None else _arguments.integer("batch_size", size, 1)
     loader = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset))
     batches = loader.sweep(size, looks_ahead=True)
     box = loader.bind()
+    ranks = loader.engine.ranks
     hooks = loader.hooks()
     metrics = box.metrics
     dumper = Dumper(box, options)
     progress = Progress(
         clock,
-        engine_of(box).ranks,
+        ranks,
         period=options.get("print_period"),
         fetch_list=options.get("fetch_list"),
         fetch_info=options.get("fetch_info"),
         debug=options.get("debug", False),
     )
-    deferred = Deferred(engine_of(box).ranks)
-    with stepping(model, box, replace(plan, watched=dumper.watched, deferred=deferred)) as stepper:
-        engine_of(box).ranks.all_or_error(Op.SWEEP_START, dumper.start)
+    deferred = Deferred(ranks)
+    with open_stepper(box, replace(context, watched=dumper.watched, deferred=deferred)) as stepper:
+        ranks.all_or_error(Op.SWEEP_START, dumper.start)
         for number, batch in enumerate(batches):
             clock.charge("batch")
             try:
                 outputs = stepper.step(batch)
             except DataError as error:
-                if not plan.is_training:
+                if not context.is_training:
                     raise
-                batch, outputs = bad_records.step_without(stepper, batch, error, progress.records)
+                batch, outputs = bad_records.retry_without_bad_records(
+                    stepper, batch, error, progress.records
+                )
             if outputs is None:
                 bad_records.note_skipped_batch(stepper, batch)
                 progress.skip(batch)
@@ -128,7 +135,7 @@ def sweep(
                         dumper.write(number, variables, stepper.parameters)
                         clock.charge("dump")
             if deferred.error is not None or not (len(batch) or outputs):
-                progress.pass_over(batch)
+                progress.count(batch)
                 continue
             events.fire(hooks, "after_batch", batch, variables.outputs)
             if on_batch is not None:
@@ -137,34 +144,3 @@ def sweep(
             clock.charge("hooks")
     deferred.raise_on_all(Op.SWEEP_END)
     return progress.finish()
-
-
-@contextmanager
-def stepping(model: Model, box: BoxWrapper, plan: Plan) -> Iterator[Stepper]:
-    if isinstance(model, FactorizationMachine):
-        yield BuiltInStepper(model, plan, checks_pass=not engine_of(box).ranks.is_alone)
-    elif not callable(model):
-        raise TypeError(f"model must be a torch module or a function, not {type(model).__name__}")
-    elif plan.is_training or "torch" in sys.modules:
-        from boxps._model.torch_sweep import torch_stepping
-
-        with torch_stepping(model, box, plan) as stepper:
-            yield stepper
-    else:
-        yield _FunctionStepper(model, plan)
-
-
-@dataclass(frozen=True)
-class _FunctionStepper:
-    """Scores with a plain function, in a process without torch."""
-
-    model: Model
-    plan: Plan
-
-    def step(self, batch: Batch) -> dict[str, Any]:
-        outputs = named(self.model(batch))
-        self.plan.clock.charge("forward")
-        return outputs
-
-    def parameters(self) -> dict[str, Any]:
-        return {}

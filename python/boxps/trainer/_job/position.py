@@ -4,7 +4,7 @@ import datetime
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from boxps import _arguments
 from boxps._data.fs import globs
@@ -13,10 +13,21 @@ from boxps._data.settings import Bookmark
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError, DataWarning
-from boxps.trainer import _finished_days
-from boxps.trainer._inputs import fill
-from boxps.trainer._job import Days
-from boxps.trainer._stamps import ADVICE, digests_of, stamps_of
+from boxps.trainer._job import finished_days
+from boxps.trainer._job.inputs import fill
+from boxps.trainer._job.options import Days
+from boxps.trainer._job.stamps import ADVICE, TrainedFile, digests_of, stamps_of
+
+
+class DayFiles(NamedTuple):
+    """The files of the day under way, and their stamps from before they were read."""
+
+    files: list[Location]
+    stamps: list[str]
+
+    @property
+    def end(self) -> Bookmark:
+        return len(self.files), 0, 0
 
 
 @dataclass
@@ -25,9 +36,9 @@ class Position:
 
     Attributes:
         passes: All that the run has trained.
-        days: For each finished day, what `_finished_days` keeps of its files.
+        days: For each finished day, what `finished_days` keeps of its files.
         date: The day under way, if there is one, with `day_passes` passes so far.
-        files: The path, stamp and digest of each of its files that has been trained in full.
+        files: Those of its files that have been trained in full.
         records: Those trained from the file after these, with their `digest`.
     """
 
@@ -35,9 +46,18 @@ class Position:
     days: dict[str, list[Any]] = field(default_factory=dict)
     date: str | None = None
     day_passes: int = 0
-    files: list[list[str]] = field(default_factory=list)
+    files: list[TrainedFile] = field(default_factory=list)
     records: int = 0
     digest: int = 0
+
+    def __post_init__(self) -> None:
+        # A checkpoint has them as lists.
+        self.files = [TrainedFile(*stored) for stored in self.files]
+
+    @property
+    def bookmark(self) -> Bookmark:
+        """Where in the day's files the next pass begins."""
+        return len(self.files), self.records, self.digest
 
     def days_left(self, dates: Days, patterns: Iterable[AnyPath], ranks: Ranks) -> Iterator[str]:
         """A day can be checked only once the one before it is finished, so this is lazy."""
@@ -74,7 +94,7 @@ class Position:
             Op.JOB_FIND_FILES,
             lambda: [file for pattern in patterns for file in globs.matches(fill(pattern, date))],
         )
-        self.days[date] = _finished_days.check(date, self.days[date], files, ranks)
+        self.days[date] = finished_days.check(date, self.days[date], files, ranks)
         return True
 
     def warn_of_gap(self, date: str) -> None:
@@ -84,38 +104,46 @@ class Position:
             message = f"the days between {last} and {date} have not been trained, and now cannot be"
             warnings.warn(message, DataWarning, stacklevel=2)
 
-    def enter(self, date: str, files: list[Location], ranks: Ranks) -> tuple[Bookmark, list[str]]:
-        """Checks the files trained so far. Returns where to go on, and the stamps for `advance`."""
+    def begin_day(self, date: str, files: list[Location], ranks: Ranks) -> DayFiles:
+        """Begins or resumes the day, once the files trained so far have proved unchanged."""
         stamps = stamps_of(files, ranks)
         if len(files) < (begun := len(self.files) + bool(self.records)):
             raise DataError(
                 f"the run has trained on {begun} file(s), not the {len(files)} named; {ADVICE}"
             )
-        trained = list(zip(self.files, files, stamps, strict=False))
-        touched = [(known, file) for known, file, stamp in trained if stamp != known[1]]
-        for (known, file), digest in zip(
-            touched, digests_of([file for _, file in touched], ranks), strict=True
-        ):
-            if digest != known[2]:
-                is_same = str(file) == known[0]
-                other = "has changed" if is_same else f"is not the {known[0]} that came here"
+        touched = [
+            (known, file)
+            for known, file, stamp in zip(self.files, files, stamps, strict=False)
+            if stamp != known.stamp
+        ]
+        digests = digests_of([file for _, file in touched], ranks)
+        for (known, file), digest in zip(touched, digests, strict=True):
+            if digest != known.digest:
+                is_same = str(file) == known.path
+                other = "has changed" if is_same else f"is not the {known.path} that came here"
                 raise DataError(f"{file} {other} since the run trained on it; {ADVICE}")
-        for known, file, stamp in trained:
-            known[:2] = str(file), stamp
+        self.files = [
+            TrainedFile(str(file), stamp, known.digest)
+            for known, file, stamp in zip(self.files, files, stamps, strict=False)
+        ]
         self.date = date
-        return (len(self.files), self.records, self.digest), stamps
+        return DayFiles(files, stamps)
 
-    def advance(
-        self, bookmark: Bookmark, files: list[Location], stamps: list[str], ranks: Ranks
-    ) -> None:
-        whole, self.records, self.digest = bookmark
-        new = [replace(file, listed=None) for file in files[len(self.files) : whole]]
-        digests = digests_of(files[len(self.files) : whole], ranks)
-        for file, digest, stamp in zip(new, digests, stamps_of(new, ranks), strict=True):
-            if stamp != stamps[len(self.files)]:
+    def advance(self, bookmark: Bookmark, day: DayFiles, ranks: Ranks) -> None:
+        finished_count, self.records, self.digest = bookmark
+        finished = day.files[len(self.files) : finished_count]
+        digests = digests_of(finished, ranks)
+        # Without what the listing said of them, so that they are looked at again.
+        fresh = [replace(file, listed=None) for file in finished]
+        for file, digest, stamp in zip(fresh, digests, stamps_of(fresh, ranks), strict=True):
+            if stamp != day.stamps[len(self.files)]:
                 raise DataError(f"{file} changed while it was being trained on")
-            self.files.append([str(file), stamp, digest])
+            self.files.append(TrainedFile(str(file), stamp, digest))
 
     def finish_day(self, date: str) -> None:
-        self.days[date] = _finished_days.describe(self.files)
-        self.date, self.day_passes, self.files, self.records, self.digest = None, 0, [], 0, 0
+        self.days[date] = finished_days.describe(self.files)
+        self.date = None
+        self.day_passes = 0
+        self.files = []
+        self.records = 0
+        self.digest = 0

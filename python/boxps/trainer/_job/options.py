@@ -14,14 +14,15 @@ from boxps._data.fs import remote
 from boxps._data.fs.paths import AnyPath
 from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps._dataset.setters import DatasetSettings
+from boxps._model import defaults
 from boxps._slot import Slot
 from boxps.config import _keywords
-from boxps.trainer import _defaults
 
 DATE = "{date}"
 
 _UNITS = "KMGT"
-_MOST_PATTERN = 2000
+_MAX_PATTERN_LENGTH = 2000
+# Each option, and the one that it needs.
 _NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
 # The command line has an option for each, so a job file may have them outside its config.
 _IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")
@@ -46,11 +47,12 @@ def column_names(text: str) -> list[str]:
 class Days:
     """The dates of `FIRST..LAST`, made one at a time: a job that waits for each may end in 9999.
 
-    Without any, there is one, which is empty.
+    A job without days has one date, the empty string.
     """
 
     def __init__(self, days: str | None) -> None:
-        self.last, self._ordinals = "", range(0)
+        self.last = ""
+        self._ordinals = range(0)
         if days is None:
             return
         first, dots, last = _arguments.instance("days", days, str).partition("..")
@@ -67,7 +69,7 @@ class Days:
 
 @dataclass(frozen=True, repr=False)
 class Job:
-    """What `run_job` trains on, and where it saves. `docs/daily.md` has the details.
+    """What `run_job` trains on, and where it saves. `docs/guide/daily-job.md` has the details.
 
     Attributes:
         files: Files, globs or folders, local or remote, read in order.
@@ -79,7 +81,7 @@ class Job:
         out: A folder that gets a checkpoint after each pass, and from which the job resumes.
         init: A checkpoint that a new run starts from.
         resume_from: Rolls the run in `out` back to the end of this pass.
-        days: `"YYYYMMDD..YYYYMMDD"`. Each day in turn fills `{date}` in the paths.
+        days: `"YYYYMMDD..YYYYMMDD"`. Each day fills `{date}` in the paths.
         done_marker: A file, with `{date}` in its path, that a day waits for.
         wait: The most seconds to wait for one.
         float16: The precision of the vectors in the serving exports.
@@ -112,7 +114,7 @@ class Job:
     skip_bad_lines: bool = False
     max_bad_share: float = MAX_BAD_SHARE
     model: str = "lr"
-    pass_rows: int = _defaults.PASS_ROWS
+    pass_rows: int = defaults.PASS_ROWS
     batch_size: int | None = None
     device: str = "cpu"
     threads: int | None = None
@@ -143,15 +145,17 @@ class Job:
         _arguments.flag("float16", self.float16)
         if isinstance(self.slots, str | os.PathLike):
             object.__setattr__(self, "slots", read_feed_description(self.slots))
-        DatasetSettings().update_settings(**self._reading())
+        DatasetSettings().update_settings(**dataset_settings(self))
         for name in (*LISTED_ROLES, "split"):
             # Compiling a pattern can take quadratic time.
-            if any(len(pattern) > _MOST_PATTERN for pattern in getattr(self, name) or ()):
-                raise ValueError(f"{name} has a name of more than {_MOST_PATTERN:,} characters")
+            if any(len(pattern) > _MAX_PATTERN_LENGTH for pattern in getattr(self, name) or ()):
+                raise ValueError(
+                    f"{name} has a name of more than {_MAX_PATTERN_LENGTH:,} characters"
+                )
         _arguments.number("wait", self.wait)
         try:
             replace(
-                _defaults.config(0), **_keywords(_arguments.instance("config", self.config, dict))
+                defaults.config(0), **_keywords(_arguments.instance("config", self.config, dict))
             )
         except (TypeError, OverflowError) as error:
             # The settings may come from a file, where a wrong type is a wrong value.
@@ -204,6 +208,7 @@ class Job:
         options = vars(self) | {"pipe_command": self.pipe_command and "..."}
         return f"Job({', '.join(f'{name}={shown(value)!r}' for name, value in options.items())})"
 
-    def _reading(self) -> dict[str, Any]:
-        """A dataset's settings."""
-        return {name: getattr(self, name) for name in _READING} | {"use_var": self.slots}
+
+def dataset_settings(job: Job) -> dict[str, Any]:
+    """The keywords for a dataset's `update_settings`."""
+    return {name: getattr(job, name) for name in _READING} | {"use_var": job.slots}

@@ -1,0 +1,147 @@
+"""The model that runs entirely in Rust and needs no torch: its class, stepper and spec."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from boxps import _arguments, _core
+from boxps._batch import Batch, state_of
+from boxps._distributed.operations import Op
+from boxps._engine.engine import engine_of
+from boxps._model.spec import DenseModel, ModelSpec
+from boxps._model.steps import Stepper, SweepContext
+from boxps._saving import Tensors
+from boxps.dataset import BoxPSDataset
+from boxps.errors import DataError
+from boxps.wrapper import BoxWrapper
+
+
+class FactorizationMachine:
+    """A model for `train_from_dataset`. On a wrapper without vectors it is logistic regression.
+
+    It uses every embedded slot and every dense float slot, and has its own dense optimizer. Its
+    outputs are `pred` and, if the records have their label, `loss`.
+
+    Args:
+        label: The name of a slot with `dense=1` that holds 0 or 1.
+    """
+
+    def __init__(self, *, label: str = "label") -> None:
+        self._label = _arguments.instance("label", label, str)
+        self._native = _core.Model(label)
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        """Scores the batch, and learns nothing."""
+        stepper = self._stepper(SweepContext(), checks_pass=False)
+        return stepper.step(_arguments.instance("batch", batch, Batch)) or {}
+
+    def state_dict(self) -> Tensors:
+        """All that it has learned outside the table, as `tensors` for `box.save`."""
+        state = self._native.state()
+        return {
+            "scalars": np.array(state.scalars),
+            "features": np.array(state.features).reshape(-1, 4),
+            "slot_means": np.array(state.means, np.float32),
+        }
+
+    def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` gave. Other tensors are ignored."""
+        names = ("scalars", "features", "slot_means")
+        if missing := [name for name in names if name not in tensors]:
+            raise ValueError(
+                f"these are not the built-in model's tensors: they lack {missing[0]!r}"
+            )
+        self._native.restore(*(np.ravel(tensors[name]).tolist() for name in names))
+
+    def _stepper(self, context: SweepContext, *, checks_pass: bool) -> "_BuiltInStepper":
+        return _BuiltInStepper(self._native, self._label, context, checks_pass)
+
+
+def builtin_stepping(
+    model: FactorizationMachine, box: BoxWrapper, context: SweepContext
+) -> AbstractContextManager[Stepper]:
+    has_other_ranks = not engine_of(box).ranks.is_alone
+    stepper = model._stepper(context, checks_pass=has_other_ranks)  # noqa: SLF001  It is not public.
+    return nullcontext(stepper)
+
+
+@dataclass(frozen=True)
+class BuiltInSpec(ModelSpec):
+    is_servable = True
+
+    def check_installed(self) -> None:
+        """It needs no other library."""
+
+    def limit_threads(self, threads: int) -> None:
+        """It runs on its wrapper's threads."""
+
+    def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
+        return DenseModel(FactorizationMachine(label=label))
+
+    def stepping(
+        self, dense: DenseModel, box: BoxWrapper, context: SweepContext
+    ) -> AbstractContextManager[Stepper]:
+        return builtin_stepping(dense.model, box, context)
+
+    def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> Tensors:
+        """Its optimizer's state is in the same tensors as its weights, so it is always there."""
+        return dict(dense.model.state_dict())
+
+    def load_tensors(self, dense: DenseModel, tensors: Tensors) -> None:
+        dense.model.load_state_dict(tensors)
+
+
+@dataclass
+class _BuiltInStepper:
+    native: _core.Model
+    label: str
+    context: SweepContext
+    # A rank that met a bad label in a step would leave the others waiting. So all ranks check
+    # their entire pass before the first step,
+    checks_pass: bool
+    # and if that has a bad record which the trainer may skip, each batch before its step.
+    checks_batches: bool = False
+    # Through the slots' means.
+    mixes_records = True
+
+    def step(self, batch: Batch) -> dict[str, Any] | None:
+        context = self.context
+        if self.checks_pass or self.checks_batches:
+            self._check(batch)
+        state = state_of(batch)
+        scored = self.native.step(
+            state.engine.native, state.native, context.is_training, context.update_sparse
+        )
+        context.clock.charge("step")
+        if scored is None:
+            return None
+        if self.label not in batch:
+            return {"pred": scored.predictions}
+        loss = np.float64(scored.loss)
+        return {self.label: scored.labels, "pred": scored.predictions, "loss": loss}
+
+    def parameters(self) -> dict[str, Any]:
+        dense = self.native.dense_parameters()
+        return {"bias": np.array([dense.bias]), "weight": np.array(dense.weights)}
+
+    def _check(self, batch: Batch) -> None:
+        state = state_of(batch)
+        ranks = state.engine.ranks
+        learn = self.context.is_training
+        if self.checks_pass:
+            self.checks_pass = False
+            try:
+                ranks.all_or_error(
+                    Op.CHECK_LABELS, lambda: self.native.check_pass(state.native, learn)
+                )
+            except DataError:
+                if not self.context.retries_bad_steps:
+                    raise
+                self.checks_batches = True
+        if self.checks_batches:
+            ranks.all_or_error(
+                Op.CHECK_LABELS, lambda: self.native.check_batch(state.native, learn)
+            )

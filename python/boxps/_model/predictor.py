@@ -1,0 +1,187 @@
+"""`Predictor`: click probabilities from a saved model, for `boxps predict` and for the server."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps._data import formats
+from boxps._data.schema import fold
+from boxps._data.settings import ReadSettings
+from boxps._dataset.loader import loader_of
+from boxps._engine.engine import engine_of
+from boxps._model import defaults
+from boxps._model.instance import ModelInstance
+from boxps._model.registry import spec_named
+from boxps._model.spec import DenseModel
+from boxps._model.steps import SweepContext
+from boxps._saving import Commit, Tensors
+from boxps._stored_config import from_stored
+from boxps._table import Table
+from boxps._variables import read_floats
+from boxps.dataset import BoxPSDataset
+from boxps.errors import StateError
+from boxps.wrapper import BoxWrapper
+
+Predictions: TypeAlias = NDArray[np.float32]
+
+# Each copy of the dense model keeps the buffers of its largest batch.
+_MAX_IDLE_COPIES = 4
+
+
+class Predictor:
+    """Prepares once what all predictions of one trained model have in common.
+
+    Any number of threads may call `predict_records` at once.
+
+    Attributes:
+        columns: The folded names of the columns that it reads, and whether their cells are split.
+    """
+
+    def __init__(self, model: ModelInstance) -> None:
+        self._model = model
+        self._tensors = model.tensors()
+        self._reading = loader_of(model.dataset()).options.reading
+        self.columns = _feature_columns(self._reading)
+        # A dense model takes one batch at a time, so calls that overlap each use a copy.
+        self._idle_copies = deque([model.dense], _MAX_IDLE_COPIES)
+
+    @classmethod
+    def without_rows(cls, commit: Commit, tensors: Tensors) -> Self:
+        """For `predict_records`: it loads only the dense model."""
+        notes = commit.notes["trainer"]
+        if notes is None or not (spec := spec_named(notes["model"])).is_servable:
+            raise StateError(
+                "only the built-in models, lr and fm, are scored by a server; for a torch network, "
+                "pull() its rows and run it in your own process"
+            )
+        config = from_stored(commit.notes["config"])
+        model = ModelInstance(spec, device="cpu", threads=1, config=config, sharded=False)
+        # A dataset that a user makes without a wrapper would take one that stays open.
+        model.box.finalize()
+        model.engine.schema.adopt(_as_table(ReadSettings.from_stored(commit.notes["schema"])))
+        model.restore_dense(notes, tensors)
+        return cls(model)
+
+    def predict(self, dataset: BoxPSDataset, pass_rows: int) -> Generator[Predictions, None, None]:
+        """Streams a dataset of the model's own wrapper, and yields each batch's predictions."""
+        _read_features_only(dataset)
+        with closing(dataset.passes(pass_rows)) as passes:
+            for _ in passes:
+                yield from self._score_open_pass(dataset)
+
+    def predict_records(self, records: Any, rows: Table) -> Predictions:
+        """Scores an Arrow table with the rows of another table.
+
+        An open pass would lock that table. So the rows of these records' keys are copied, in one
+        pull, to a small table of this call's own, and others may go on to pull and apply deltas.
+        """
+        with self._scratch_dataset() as dataset:
+            dataset.set_arrow(records)
+            _read_features_only(dataset)
+            loader = loader_of(dataset)
+            reader = loader.open_reader()
+            loader.preload(reader)
+            loader.wait()
+            # Rows cannot be imported during a pass, but the parsed records outlast it.
+            dataset.begin_pass()
+            keys = _distinct_keys(dataset, reader.settings)
+            dataset.end_pass()
+            _copy_rows(keys, rows, loader.bind())
+            dataset.begin_pass()
+            return np.concatenate([np.empty(0, np.float32), *self._score_open_pass(dataset)])
+
+    def _score_open_pass(self, dataset: BoxPSDataset) -> Iterator[Predictions]:
+        loader = loader_of(dataset)
+        batches = loader.sweep(defaults.SCORING_BATCH, looks_ahead=True)
+        with (
+            self._idle_dense_model(dataset) as dense,
+            self._model.spec.stepping(dense, loader.bind(), SweepContext()) as stepper,
+        ):
+            for batch in batches:
+                yield read_floats(stepper.step(batch) or {}, "pred")
+
+    @contextmanager
+    def _idle_dense_model(self, dataset: BoxPSDataset) -> Iterator[DenseModel]:
+        try:
+            dense = self._idle_copies.pop()
+        except IndexError:
+            spec = self._model.spec
+            dense = spec.build(dataset, str(self._model.label))
+            spec.load_tensors(dense, self._tensors)
+        try:
+            yield dense
+        finally:
+            self._idle_copies.append(dense)
+
+    @contextmanager
+    def _scratch_dataset(self) -> Iterator[BoxPSDataset]:
+        """A dataset on an empty table. Both end with the call, so none of its memory is kept."""
+        model = self._model
+        box = BoxWrapper(
+            model.spec.dim, 0, config=model.box.config, device="cpu", threads=1, sharded=False
+        )
+        try:
+            box.set_test_mode(True)
+            schema = engine_of(box).schema
+            schema.adopt(self._reading)
+            schema.number_slots(self._reading.slot_ids, self._reading.omitted)
+            dataset = BoxPSDataset(box)
+            loader_of(dataset).options.reading = replace(self._reading)
+            yield dataset
+        finally:
+            box.finalize()
+
+
+def _read_features_only(dataset: BoxPSDataset) -> None:
+    options = loader_of(dataset).options
+    options.reading = replace(
+        options.reading, unlabelled=True, page_view=None, rank=None, cmatch=None
+    )
+
+
+def _as_table(schema: ReadSettings) -> ReadSettings:
+    """Whatever format the model was trained on, records come with a column for each slot."""
+    if schema.format in (*formats.TABLES, "criteo"):
+        return schema
+    is_hashed = schema.format not in ("multislot", "feasign:slot")
+    slots = [replace(slot, hashed=slot.hashed and is_hashed) for slot in schema.slots]
+    return replace(
+        schema,
+        format="parquet",
+        slots=slots,
+        parse_ins_id=False,
+        parse_content=False,
+        parse_logkey=False,
+    )
+
+
+def _feature_columns(schema: ReadSettings) -> dict[str, bool]:
+    columns: dict[str, bool] = {}
+    for slot in schema.slots:
+        if slot.used and slot.name not in (schema.label, schema.weight):
+            name = fold(slot.column or slot.name)
+            columns[name] = columns.get(name, False) or bool(slot.separator)
+    return columns
+
+
+def _distinct_keys(dataset: BoxPSDataset, settings: ReadSettings) -> NDArray[np.uint64]:
+    """Those of the open pass."""
+    embedded = [slot.name for slot in settings.used_slots() if slot.is_embedded]
+    batches = loader_of(dataset).sweep(defaults.PASS_ROWS)
+    keys = [batch[name].values for batch in batches for name in embedded]
+    return np.unique(np.concatenate([np.empty(0, np.uint64), *keys]))
+
+
+def _copy_rows(keys: NDArray[np.uint64], source: Table, target: BoxWrapper) -> None:
+    rows = source.pull(keys)
+    is_known = rows.any(1)
+    rows = rows[is_known]
+    columns = {"key": keys[is_known], "embed_w": rows[:, 2]}
+    if target.embedx_dim:
+        columns |= {"embedx": rows[:, 3:], "has_embedx": rows[:, 3:].any(1)}
+    target.table.import_arrow(columns)

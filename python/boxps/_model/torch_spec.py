@@ -1,0 +1,51 @@
+"""The spec of a torch network. Its methods import torch, so that `import boxps` does not."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from boxps._model.spec import DenseModel, ModelSpec
+from boxps._model.steps import Stepper, SweepContext
+from boxps._saving import Tensors
+from boxps.dataset import BoxPSDataset
+from boxps.wrapper import BoxWrapper
+
+
+@dataclass(frozen=True)
+class TorchSpec(ModelSpec):
+    # That of a network in `boxps.torch`.
+    class_name: str
+
+    is_servable = False
+
+    def check_installed(self) -> None:
+        import boxps.torch  # noqa: F401
+
+    def limit_threads(self, threads: int) -> None:
+        import torch
+
+        # Left alone, torch ignores a container's quota of cores.
+        torch.set_num_threads(threads)
+
+    def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
+        from boxps.torch._models import ready_to_train
+
+        return DenseModel(*ready_to_train(self.class_name, dataset, label))
+
+    def stepping(
+        self, dense: DenseModel, box: BoxWrapper, context: SweepContext
+    ) -> AbstractContextManager[Stepper]:
+        from boxps._model.torch_sweep import torch_stepping
+
+        optimizer = dense.optimizer if context.is_training else None
+        return torch_stepping(dense.model, optimizer, box, context)
+
+    def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> dict[str, Any]:
+        from boxps.torch import state_tensors
+
+        return dict(state_tensors(dense.model, dense.optimizer if with_optimizer else None))
+
+    def load_tensors(self, dense: DenseModel, tensors: Tensors) -> None:
+        from boxps.torch import load_state
+
+        load_state(tensors, dense.model, dense.optimizer)

@@ -1,0 +1,280 @@
+"""Saves a run to its folder, in an order that makes a crash at any moment harmless.
+
+Each save writes the serving export, then the checkpoint, and then the line of figures.
+
+Without a lock that is certain, what looks like the remains of a crash may be the work of a job that
+is running. There a job saves only while the latest commit is the one that it knows, and moves no
+export until a commit of its own has shut out any such job.
+"""
+
+import os
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from boxps import _arguments, _core, _saving
+from boxps._data.fs.paths import Location
+from boxps._data.settings import Bookmark
+from boxps._digest import digest
+from boxps._distributed.operations import Op
+from boxps._engine import checkpoints
+from boxps._engine.checkpoints import Destination
+from boxps._job_folders import INITIAL, run_notes
+from boxps._model.instance import ModelInstance
+from boxps._saving import Commit, Extras
+from boxps.errors import CheckpointError, DataWarning
+from boxps.trainer._history import damage, exports
+from boxps.trainer._history.exports import Orphan
+from boxps.trainer._history.recorder import Recorder
+from boxps.trainer._job.position import DayFiles, Position
+from boxps.trainer._results import Result, Totals
+
+
+@dataclass
+class RunState:
+    """What a job's checkpoint stores beside the model."""
+
+    settings: dict[str, Any]
+    init: str | None
+    totals: Totals
+    position: Position = field(default_factory=Position)
+
+
+class _DeferredCleanup(NamedTuple):
+    """The orphans that there were after this commit, to be moved once the job has made the next."""
+
+    commit: int
+    orphans: list[Orphan]
+
+
+class Store:
+    """All ranks make its calls. `folder` is `out`, opened for writing."""
+
+    def __init__(
+        self,
+        out: Location,
+        folder: _core.Folder,
+        model: ModelInstance,
+        state: RunState,
+        note: Callable[[str], None],
+    ) -> None:
+        self.out = out
+        self.folder = folder
+        self._model = model
+        self._state = state
+        self._note = note
+        self._engine = model.engine
+        self._ranks = model.engine.ranks
+        self._dtype = "float16" if state.settings["float16"] else "float32"
+        self._recorder = Recorder(out, model.box)
+        # The number of the folder's latest commit as far as this job knows, or 0.
+        self.latest = self._list_latest()
+        # The position of the checkpoint that the run resumes from.
+        self._resumed: Position | None = None
+        self._is_rolled_back = False
+        # Whether the exports and figures that no checkpoint stands behind have been cleared away.
+        self._is_clean = False
+        self._has_lock = self._ranks.run_on_root(Op.JOB_LOCK, folder.is_exclusive)
+
+    def check_is_new(self) -> None:
+        self._check_for_damage(lambda: damage.check_is_new(self.out))
+
+    def check_is_latest(self) -> None:
+        """Whether the checkpoint that was restored is the last that the run has saved."""
+        # A rollback that was cut short leaves later figures and exports too.
+        if not self._is_rolled_back:
+            position = self._state.position
+            self._check_for_damage(lambda: damage.lost_commit(self.out, self.latest, position))
+
+    def restore(self, commit: Commit) -> None:
+        state = self._state
+        notes = run_notes(commit)
+        tensors = self._model.restore(commit)
+        state.totals.restore(notes["totals"], tensors)
+        state.position = Position(**_arguments.known_fields(Position, notes["position"]))
+        state.init = notes["init"]
+        self._recorder.latest = notes.get("figures", {})
+        self._resumed = deepcopy(state.position)
+        self._is_rolled_back = bool(notes.get("rolled_back"))
+
+    def roll_back(self) -> None:
+        """Makes the state that was restored the latest."""
+        self._save_checkpoint(rolled_back=True)
+        self._clean_up()
+
+    def start(self) -> None:
+        if self._has_lock and not self._is_clean:
+            self._clean_up()
+        if self._resumed is not None:
+            self._set_conflicts_aside()
+
+    def finish(self) -> None:
+        """Cleans up what is safe to, if the job has had nothing to save."""
+        if self._is_clean or self._list_latest() != self.latest:
+            return
+        if self._is_rolled_back and self._ranks.run_on_root(
+            Op.JOB_SET_ASIDE, lambda: bool(self._orphans())
+        ):
+            self.roll_back()
+        else:
+            self._recorder.append_missing()
+
+    def save_test(self, files: list[Location], totals: Totals) -> Result:
+        self._check_no_other_writer()
+        return self._recorder.record_test(self._state.position.passes, files, totals)
+
+    def save_initial(self) -> None:
+        """Gives the first delta of a run with `--init` its base."""
+        cleanup = self._begin_save()
+        self._save_base(INITIAL, self._export_extras())
+        self._end_save(cleanup)
+
+    def save_pass(self, pass_totals: Totals, files: DayFiles, end: Bookmark) -> Result:
+        """Saves the pass that has just ended at that place in the files. Takes its figures."""
+        position = self._state.position
+        cleanup = self._begin_save()
+        began = perf_counter()
+        bins = pass_totals.calibration()
+        result = pass_totals.take()
+        line = self._recorder.prepare_pass(position, result, bins)
+        position.advance(end, files, self._ranks)
+        # The delta comes first: made again after a crash, it is the very same one.
+        if position.date:
+            self._save_delta(exports.delta(self.out, position.date, position.day_passes))
+        self._save_checkpoint()
+        self._recorder.append(line, began)
+        self._end_save(cleanup)
+        return result
+
+    def end_day(self, date: str) -> str:
+        """Shrinks the table, and saves a base. Returns what it did, in words."""
+        position = self._state.position
+        cleanup = self._begin_save()
+        export = self._export_extras()
+        began = perf_counter()
+        removed = self._model.box.shrink_table()
+        position.finish_day(date)
+        line = self._recorder.prepare_day(position, removed)
+        report = self._save_base(date, export)
+        self._recorder.append(line, began)
+        self._end_save(cleanup)
+        return f"shrink removed {removed:,} keys; {report}"
+
+    def _begin_save(self) -> _DeferredCleanup | None:
+        """Only the first save of a job without a lock has anything to clean up."""
+        self._check_no_other_writer()
+        if self._is_clean:
+            return None
+        self._recorder.rewind(self._resumed or Position())
+        # Listed before the commit, so that none is the work of a job that resumes from it.
+        orphans = self._ranks.all_or_error(Op.JOB_SET_ASIDE, self._orphans)
+        return _DeferredCleanup(self.latest, orphans)
+
+    def _end_save(self, cleanup: _DeferredCleanup | None) -> None:
+        if cleanup is None:
+            return
+        self._is_clean = True
+        orphans = cleanup.orphans
+        if self._state.settings["by_days"]:
+            own = exports.of_checkpoint(self.out, self._state.position)
+            orphans = [orphan for orphan in orphans if orphan.folder != own]
+        self._set_aside(lambda: orphans, cleanup.commit)
+        self._set_conflicts_aside()
+
+    def _clean_up(self) -> None:
+        """Leaves only the exports and figures up to the checkpoint that the run resumes from."""
+        self._set_aside(self._orphans, self.latest)
+        self._recorder.rewind(self._resumed or Position())
+        self._is_clean = True
+
+    def _orphans(self) -> list[Orphan]:
+        """Only the first rank looks."""
+        has_exports = self._resumed is None or self._state.settings["by_days"]
+        if not (has_exports and self._ranks.is_first):
+            return []
+        return list(exports.orphans(self.out, self._resumed))
+
+    def _set_conflicts_aside(self) -> None:
+        """Safe without a lock too: the checkpoint says which export in its folder counts."""
+
+        def find() -> list[Orphan]:
+            export = exports.of_checkpoint(self.out, self._state.position)
+            return exports.conflicts(export, lambda: Commit(self.folder.commit(self.latest)))
+
+        if self._state.settings["by_days"]:
+            self._set_aside(find, self.latest - 1)
+
+    def _set_aside(self, find: Callable[[], list[Orphan]], commit: int) -> None:
+        moved = self._ranks.run_on_root(
+            Op.JOB_SET_ASIDE, lambda: list(map(str, exports.set_aside(self.out, find(), commit)))
+        )
+        if moved:
+            self._note(f"set aside {len(moved)} export(s) of later work, such as {moved[0]}")
+
+    def _check_for_damage(self, check: Callable[[], str | None]) -> None:
+        """A job that is running leaves the same traces as lost manifests, so it is ruled out."""
+        try:
+            warning = self._ranks.run_on_root(Op.JOB_CHECK_FOLDER, check)
+        except CheckpointError:
+            self._check_no_other_writer()
+            raise
+        if warning:
+            self._check_no_other_writer()
+            warnings.warn(warning, DataWarning, stacklevel=2)
+
+    def _list_latest(self) -> int:
+        return self._ranks.run_on_root(
+            Op.JOB_LATEST_COMMIT, lambda: max(self.folder.numbers(), default=0)
+        )
+
+    def _check_no_other_writer(self) -> None:
+        """The listing itself raises if it shows a commit that another process has made."""
+        if (latest := self._list_latest()) != self.latest:
+            raise CheckpointError(
+                f"{self.out}: manifests have gone from this folder: its latest commit is {latest}, "
+                f"and no longer {self.latest}"
+            )
+
+    def _save_checkpoint(self, rolled_back: bool = False) -> None:
+        extras = self._checkpoint_extras(rolled_back)
+        self._check_no_other_writer()
+        self.latest = checkpoints.save(self._engine, Destination(self.folder, extras)).number
+
+    def _save_delta(self, path: Location) -> None:
+        origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
+        lineage = int(digest(os.fsencode(origin)), 16)
+        export = self._export_extras()
+        with _saving.for_writing(path, self._ranks) as folder:
+            checkpoints.save_delta(self._engine, Destination(folder, export), self._dtype, lineage)
+
+    def _save_base(self, day: str, export: Extras) -> str:
+        """With the checkpoint that its deltas follow from."""
+        path = exports.base(self.out, day)
+        checkpoint = Destination(self.folder, self._checkpoint_extras())
+        date = None if day == INITIAL else _arguments.date(day)
+        with _saving.for_writing(path, self._ranks) as folder:
+            base, saved = checkpoints.save_base(
+                self._engine, Destination(folder, export), checkpoint, date, self._dtype
+            )
+        self.latest = saved.number
+        return _saving.report("base", path, base)
+
+    def _export_extras(self) -> Extras:
+        metadata = {"date": self._state.position.date, "passes": self._state.position.passes}
+        return self._model.extras(self._model.tensors(with_optimizer=False), metadata)
+
+    def _checkpoint_extras(self, rolled_back: bool = False) -> Extras:
+        state = self._state
+        totals = state.totals.stored()
+        run = {
+            "settings": state.settings,
+            "init": state.init,
+            "position": vars(state.position),
+            "totals": totals.notes,
+            "rolled_back": rolled_back,
+            "figures": self._recorder.latest,
+        }
+        return self._model.extras(self._model.tensors() | totals.tensors, None, run=run)

@@ -1,0 +1,189 @@
+"""Streams a dataset's files through a model, pass by pass, and adds up the figures."""
+
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from boxps import _arguments
+from boxps._batch import Batch, state_of
+from boxps._data.settings import Bookmark, ReadSettings
+from boxps._dataset.stream import end_any_pass, stream_passes
+from boxps._engine.metric import accumulator_of
+from boxps._model import defaults
+from boxps._model.instance import ModelInstance
+from boxps._model.steps import SweepContext
+from boxps._variables import read_floats, read_ids
+from boxps.dataset import BoxPSDataset
+from boxps.errors import DataError
+from boxps.metrics import Metric
+from boxps.trainer._loop.bad_records import BadRecords
+from boxps.trainer._loop.sweep import SweepOptions, sweep
+from boxps.trainer._results import Totals
+
+# Called after each batch, with the bytes of text that the batch stands for.
+OnProgress = Callable[[float], None]
+
+
+def train_passes(
+    model: ModelInstance,
+    dataset: BoxPSDataset,
+    totals: Totals,
+    pass_totals: Totals | None,
+    *,
+    pass_rows: int,
+    batch_size: int | None,
+    on_progress: OnProgress | None,
+    start: Bookmark | None = None,
+) -> Generator[None, None, None]:
+    """Yields after each pass has ended, when the model may be saved. Close it when done.
+
+    A pass's figures are added to `totals`, and to `pass_totals`, which the caller must then `take`.
+    """
+    pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
+    if batch_size is not None:
+        batch_size = _arguments.integer("batch_size", batch_size, 1)
+    runner = _PassRunner(
+        model,
+        dataset,
+        _prepare(model, dataset),
+        is_training=True,
+        batch_size=batch_size,
+        totals=[totals] if pass_totals is None else [totals, pass_totals],
+        # That metric keeps every record, so in training it is of one pass at a time.
+        by_user=None if pass_totals is None else pass_totals.by_user,
+        on_progress=on_progress,
+    )
+    return runner.passes(pass_rows, start)
+
+
+def evaluate(
+    model: ModelInstance, dataset: BoxPSDataset, pass_rows: int, on_progress: OnProgress | None
+) -> Totals:
+    """Scores all the dataset's files. Neither the model nor its table changes."""
+    pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
+    totals = Totals(model.engine.ranks)
+    was_testing = model.engine.native.is_testing
+    model.box.set_test_mode(True)
+    try:
+        runner = _PassRunner(
+            model,
+            dataset,
+            _prepare(model, dataset),
+            is_training=False,
+            batch_size=defaults.SCORING_BATCH,
+            totals=[totals],
+            by_user=totals.by_user,
+            on_progress=on_progress,
+        )
+        for _ in runner.passes(pass_rows, None):
+            pass
+    finally:
+        model.box.set_test_mode(was_testing)
+    return totals
+
+
+def _prepare(model: ModelInstance, dataset: BoxPSDataset) -> ReadSettings:
+    if _arguments.instance("dataset", dataset, BoxPSDataset).box is not model.box:
+        raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
+    settings = model.require_label(dataset)
+    if not model.is_built:
+        model.build(dataset)
+    return settings
+
+
+@dataclass(frozen=True)
+class _PassRunner:
+    model: ModelInstance
+    dataset: BoxPSDataset
+    settings: ReadSettings
+    is_training: bool
+    batch_size: int | None
+    # Each of these counts every pass. The first is that of all passes.
+    totals: list[Totals]
+    # It counts the records too, if they have a group column.
+    by_user: Metric | None
+    on_progress: OnProgress | None
+
+    def passes(self, pass_rows: int, start: Bookmark | None) -> Generator[None, None, None]:
+        waiting_since = perf_counter()
+        with closing(stream_passes(self.dataset, pass_rows, start)) as passes:
+            for _ in passes:
+                self._run_pass(waiting_since)
+                yield
+                waiting_since = perf_counter()
+
+    def _run_pass(self, waiting_since: float) -> None:
+        model = self.model
+        began = perf_counter()
+        keys_before = model.box.table.total_len()
+        load = self.dataset.load_report
+        earlier = self.totals[0].sums
+        bad_records = BadRecords(
+            max_share=self.settings.max_bad_share if self.settings.skip_bad_lines else None,
+            gives_advice=True,
+            earlier_lines=earlier["records"] + earlier["skipped_lines"],
+            earlier_skipped=earlier["skipped_lines"],
+        )
+
+        def on_batch(batch: Batch, variables: Mapping[str, Any]) -> None:
+            self._update_metrics(batch, variables, bad_records)
+            if self.on_progress:
+                self.on_progress(load.text_bytes * state_of(batch).native.step_len() / load.records)
+
+        if self.is_training:
+            model.records_learned += load.records
+        context = SweepContext(
+            is_training=self.is_training, update_sparse=self.is_training, retries_bad_steps=True
+        )
+        batch_size = self.batch_size or defaults.batch_size(model.records_learned)
+        options = SweepOptions(batch_size=batch_size, on_batch=on_batch)
+        report = sweep(model.stepping, self.dataset, context, options, bad_records)
+        bad_records.end_sweep(model.engine.ranks, load.records)
+        end_any_pass(self.dataset)
+        figures = {
+            "records": load.records - bad_records.skipped_lines,
+            "new_keys": model.box.table.total_len() - keys_before,
+            "skipped_lines": load.skipped_lines + bad_records.skipped_lines,
+            "skipped_batches": bad_records.skipped_batches,
+            "skipped_records": report.skipped_records,
+            "parse_seconds": load.parse_seconds,
+            "feed_seconds": load.feed_seconds,
+            "wait_seconds": began - waiting_since,
+            "compute_seconds": perf_counter() - began,
+        }
+        for totals in self.totals:
+            totals.add(figures, load.skipped_examples + bad_records.examples)
+
+    def _update_metrics(
+        self, batch: Batch, variables: Mapping[str, Any], bad_records: BadRecords
+    ) -> None:
+        fields = {"label": variables[str(self.settings.label)], "pred": variables["pred"]}
+        group = self.settings.group
+        if group and self.by_user:
+            fields["user"] = batch[group]
+        accumulators = [accumulator_of(totals.metric) for totals in self.totals]
+        try:
+            sample = accumulators[0].sample(fields)
+        except DataError:
+            fields = _without_unscored(batch, fields, bad_records)
+            sample = accumulators[0].sample(fields)
+        for accumulator in accumulators:
+            accumulator.add(sample)
+        if group and self.by_user:
+            self.by_user.update(fields)
+
+
+def _without_unscored(
+    batch: Batch, fields: dict[str, Any], bad_records: BadRecords
+) -> dict[str, Any]:
+    """A metric's fields, of only those records whose prediction is a number."""
+    is_unscored = np.isnan(read_floats(fields, "pred"))
+    bad_records.note_unscored(batch, is_unscored)
+    return {
+        name: (read_ids if name == "user" else read_floats)(fields, name)[~is_unscored]
+        for name in fields
+    }
