@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments
+from boxps._data.variables import Fields
 from boxps._engine.metric import (
     DEFAULT_BUCKETS,
     Accumulator,
@@ -14,7 +15,6 @@ from boxps._engine.metric import (
     HasAccumulator,
     accumulator_of,
 )
-from boxps._variables import Fields
 
 __all__ = ["Metric", "MetricMsg", "UserMetricMsg"]
 

@@ -105,6 +105,7 @@ def assert_same_model(parts, whole):
 
 @pytest.mark.parametrize("ranks", TWO_AND_THREE)
 @pytest.mark.parametrize("model", ["lr", "fm", "dnn"])
+@pytest.mark.device
 def test_a_ready_made_model_learns_what_one_process_does(seen, model, ranks):
     parts, whole = (
         [part[model] for part in seen("ready_made", ranks)],
@@ -122,6 +123,7 @@ def test_a_ready_made_model_learns_what_one_process_does(seen, model, ranks):
 
 
 @pytest.mark.parametrize("ranks", TWO_AND_THREE)
+@pytest.mark.device
 def test_so_does_a_model_of_the_user_s_through_phases_with_its_metrics(seen, folder, ranks):
     parts, (whole,) = seen("own_model", ranks), seen("own_model", 1)
     assert_same_model(parts, whole)

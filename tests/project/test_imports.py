@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "python" / "boxps"
 
 PYTHON = [
-    *("errors", "_core", "_arguments", "_digest", "_failures", "_protobuf", "_variables", "_toml"),
+    *("errors", "_core", "_arguments", "_failures", "_protobuf", "_toml"),
     *("optim", "config", "_stored_config", "hooks", "_slot"),
-    *("_data", "_distributed", "ops", "_saving", "_job_folders", "_engine"),
+    *("_data", "_distributed", "ops", "_saving", "_engine"),
     *("metrics", "_batch", "_table", "_wrapper", "wrapper", "_dataset", "dataset"),
     *("torch", "_model", "trainer", "serving", "_report", "__init__", "_cli", "__main__"),
 ]

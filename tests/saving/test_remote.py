@@ -164,5 +164,5 @@ def test_other_schemes_are_parsed(box, monkeypatch, path, site, user, inside):
     monkeypatch.setattr(remote, "_defaults", {})
     boxps.BoxPSDataset(box).set_hdfs_config("afs://name:9000", "hadoop,pass,word")
     found, rest = remote.parse(path)
-    assert (str(found), found.user, found.inside(rest)) == (site, user, inside)
+    assert (str(found), found.user, found.arrow_path(rest)) == (site, user, inside)
     assert found.password == ("pass,word" if user == "hadoop" else "")

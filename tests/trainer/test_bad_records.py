@@ -129,6 +129,7 @@ def test_a_record_is_named_and_skipping_it_is_as_if_it_were_not_there(model, wei
     assert trainer.box.table.to_arrow()["show"].to_numpy().sum() == 2 * 699
 
 
+@pytest.mark.device
 def test_a_skipped_batch_leaves_the_model_as_it_was():
     config = {"skip_bad_gradients": True}
     left_out = dict.fromkeys(range(101, 201))
@@ -222,6 +223,7 @@ def test_no_more_than_the_share_of_bad_lines_is_skipped():
 
 
 @cpu_only
+@pytest.mark.device
 def test_a_user_s_own_loop_gets_the_line_but_skips_nothing(dataset, box):
     slots = (boxps.Slot("label", dense=1), "a")
     data = dataset(box, "1 1 1 7\n\n1 5 1 8\n", slots, skip_bad_lines=True)

@@ -34,6 +34,7 @@ def planted(seed, count):
 
 @pytest.mark.parametrize("model", ["lr", "dnn"])
 @pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.device
 def test_planted_signal_is_above_planted_noise_and_nothing_changes(dataset, model, is_open):
     trainer = Trainer(model)
     slots = [LABEL, "strong", "weak", "noise"]
@@ -90,6 +91,7 @@ def test_the_loss_is_scikit_learn_s_and_the_error_is_its_spread_over_samples(box
 
 
 @pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.device
 def test_each_shuffle_flips_the_phase_and_starts_afresh_with_the_same_donors(box, dataset, is_open):
     own = list(range(1, 601))
     box.table.push(own, np.zeros((600, 5)), shows=own)

@@ -100,6 +100,7 @@ def train_plainly(rows, days):
     return table.detach(), steps
 
 
+@pytest.mark.device
 def test_two_passes_with_a_preload_and_dumps_match_plain_torch(dataset, tmp_path):
     days = [random_records(seed, 200, keys=30) for seed in (0, 1)]
     box = sgd_box(4, 0, KEYS)
@@ -199,6 +200,7 @@ def test_floats_are_dumped_as_c_prints_them(opened, box, tmp_path):
     given(st.lists(st.floats() | st.floats(width=32)))(check)()
 
 
+@pytest.mark.device
 def test_the_join_phase_and_inference_leave_alone_what_they_should(opened):
     box = sgd_box(4, 0, KEYS)
     model = nn.Sequential(Network(), nn.Identity())
@@ -218,6 +220,7 @@ def test_the_join_phase_and_inference_leave_alone_what_they_should(opened):
     assert (modes, model[1].training) == ([(False, False)] * 7 + [(True, True)] * 2, False)
 
 
+@pytest.mark.device
 def test_the_built_in_model_goes_through_the_same_loop(box, opened, tmp_path):
     data = opened(box, [[[1], [5]]] * 30, [LABEL, "a"])
     model = FactorizationMachine()
@@ -252,6 +255,7 @@ def test_lines_are_printed_on_request_with_the_time_by_stage(box, opened, capsys
 
 
 @pytest.mark.parametrize("skip", [False, True])
+@pytest.mark.device
 def test_a_loss_that_is_not_finite_reaches_neither_part(opened, skip):
     box = sgd_box(4, skip_bad_gradients=skip)
     weight = nn.Parameter(torch.zeros(()))
@@ -291,6 +295,7 @@ def test_a_mistake_is_named(box, opened, model, options, error, message):
         train_from_dataset(model, data)
 
 
+@pytest.mark.device
 def test_batches_that_are_prepared_ahead_are_those_of_a_plain_iteration(box, dataset):
     records = labelled(random_records(0, 20_000))
     data = dataset(box, records, [LABEL, "a", "b"], 300)
@@ -370,6 +375,7 @@ def test_without_torch_functions_can_be_scored_and_networks_say_what_they_need(w
     )
 
 
+@pytest.mark.device
 def test_each_occurrence_counts_once_however_sweeps_are_cut_short_shuffled_or_widened(dataset):
     records = labelled(random_records(0, 300, keys=30))
     boxes = [boxps.BoxWrapper(4) for _ in "ab"]

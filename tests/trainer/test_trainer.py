@@ -16,6 +16,7 @@ def sigmoid(logits):
     return 1 / (1 + np.exp(-logits))
 
 
+@pytest.mark.device
 def test_the_fm_predicts_by_its_formula_and_steps_along_its_gradient(dataset):
     config = boxps.Config(optimizer=optim.SGD(learning_rate=1), initial_range=0.4)
     box = boxps.BoxWrapper(19, 0, config=config)
@@ -110,6 +111,7 @@ def test_dense_features_are_learned_whatever_their_units(dataset, model):
     assert trainer.evaluate(data).log_loss < log_loss(labels, chances) + 0.005
 
 
+@pytest.mark.device
 def test_a_batch_is_scored_before_it_is_learned_and_evaluation_learns_nothing(dataset):
     # Every key is new, so only a leak of the label could do better than chance.
     labels = np.random.default_rng(0).integers(0, 2, 5000)
@@ -129,6 +131,7 @@ def test_a_batch_is_scored_before_it_is_learned_and_evaluation_learns_nothing(da
     assert trainer.box.table.fingerprint() == before
 
 
+@pytest.mark.device
 def test_a_bad_label_ends_the_pass_and_trains_nothing(dataset):
     trainer = Trainer()
     with pytest.raises(boxps.DataError, match="line 1, slot 'label': '2' is not a label"):

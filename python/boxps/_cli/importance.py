@@ -8,7 +8,7 @@ from boxps._cli import display
 from boxps._cli import options as common
 from boxps._cli.slot_usage import usage_by_slot
 from boxps._data.fs.paths import locate
-from boxps._job_folders import run_notes
+from boxps._engine.job_folders import run_notes
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance
 from boxps.errors import DataError

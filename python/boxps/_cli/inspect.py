@@ -9,10 +9,10 @@ from boxps._cli import options as common
 from boxps._cli.slot_usage import usage_by_slot
 from boxps._data.fs.paths import locate
 from boxps._data.keys import hash_keys
-from boxps._data.schema import fold
+from boxps._data.schema import normalize_name
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
-from boxps._job_folders import run_notes
+from boxps._engine.job_folders import run_notes
 from boxps._saving import Commit
 from boxps._stored_config import from_stored
 from boxps.config import Config, _keywords
@@ -113,8 +113,8 @@ def _key(text: str, commit: Commit) -> int:
     name, is_hashed, value = text.partition("=")
     if is_hashed:
         slots = (commit.notes["schema"] or {}).get("slots", ())
-        spaces = {fold(slot["name"]): slot["key_space"] for slot in slots}
-        return int(hash_keys(spaces.get(fold(name)) or name, [value])[0])
+        spaces = {normalize_name(slot["name"]): slot["key_space"] for slot in slots}
+        return int(hash_keys(spaces.get(normalize_name(name)) or name, [value])[0])
     if not text.removeprefix("-").isdecimal():
         raise ValueError(f"--key must be a number or SLOT=VALUE, not {text!r}")
     return int(_arguments.bits("--key", [int(text)])[0])
@@ -128,7 +128,7 @@ def _row(table: _core.Table | None, key: int, text: str, commit: Commit) -> dict
     if not (rows := arrow.to_arrow(table, key).to_pylist()):
         name, is_hashed, _ = text.partition("=")
         slots = (commit.notes["schema"] or {}).get("embedded", [])
-        if is_hashed and slots and fold(name) not in map(fold, slots):
+        if is_hashed and slots and normalize_name(name) not in map(normalize_name, slots):
             raise ValueError(f"{name!r} is not a slot of keys; those are: {', '.join(slots)}")
         raise ValueError(f"the model has no key {key}" + (f", for {text}" if is_hashed else ""))
     has_all_columns = commit.manifest["kind"] == "checkpoint"

@@ -57,13 +57,17 @@ class Source(Protocol):
     def first_line(self, settings: ReadSettings) -> bytes: ...
 
 
-def fold(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Column names are compared without case and surrounding whitespace."""
     return name.strip().casefold()
 
 
-def is_among(name: str, patterns: Iterable[str]) -> bool:
-    return any(fold(name) == fold(one) or fnmatchcase(fold(name), fold(one)) for one in patterns)
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(
+        normalize_name(name) == normalize_name(one)
+        or fnmatchcase(normalize_name(name), normalize_name(one))
+        for one in patterns
+    )
 
 
 def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> ReadSettings:
@@ -91,12 +95,12 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
     return _without_targets(settings, source) if settings.unlabelled else settings
 
 
-def doubts(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> list[str]:
+def load_warnings(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> list[str]:
     """Warnings about what a load has accepted, though it is probably a mistake."""
     found = [
         f"there is no column {pattern!r} to ignore"
         for pattern in settings.ignore
-        if not any(is_among(slot.name, [pattern]) for slot in settings.slots)
+        if not any(matches_any(slot.name, [pattern]) for slot in settings.slots)
         and settings.format != "criteo"
     ]
     if settings.is_inferred and settings.format in formats.TABLES and not settings.is_scoring:
@@ -147,15 +151,17 @@ def _is_compatible(own: ReadSettings, known: ReadSettings) -> bool:
         known.is_inferred
         and formats.family(own.format) == formats.family(known.format)
         and all(getattr(own, role) in (None, [], {}, getattr(known, role)) for role in roles)
-        and all(is_among(name, known.ignore) for name in features if is_among(name, own.ignore))
+        and all(
+            matches_any(name, known.ignore) for name in features if matches_any(name, own.ignore)
+        )
         and not (own.needs_label and known.label is None)
     )
 
 
 def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
     """Takes the model's slots and roles. Columns that are new since then may be ignored too."""
-    names = {fold(slot.name) for slot in known.slots}
-    new = {fold(name): name for name in own.ignore if fold(name) not in names}
+    names = {normalize_name(slot.name) for slot in known.slots}
+    new = {normalize_name(name): name for name in own.ignore if normalize_name(name) not in names}
     unused = [Slot(name, used=False) for name in new.values() if not has_wildcard(name)]
     ignore = list(dict.fromkeys([*known.ignore, *own.ignore]))
     roles: dict[str, Any] = {role: getattr(known, role) for role in ROLES} | {"ignore": ignore}
@@ -174,19 +180,21 @@ def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
     if settings.format in formats.PAIRS:
         # The first records need not have every slot.
         named = [*settings.categories, *settings.ignore]
-        seen = {fold(name): name for name in [*named, *names] if not has_wildcard(name)}
+        seen = {normalize_name(name): name for name in [*named, *names] if not has_wildcard(name)}
         names = sorted(seen.values(), key=_natural_order)
         if settings.format == "slot:value" and _PADDLE_DENSE in names:
             settings = replace(settings, dense=settings.dense or [_PADDLE_DENSE])
     page_view = [name for name in (settings.page_view, settings.rank, settings.cmatch) if name]
     # A batch has these under the names that the user gave.
     spelling = {
-        fold(name): name for name in (settings.label, settings.weight, settings.group) if name
+        normalize_name(name): name
+        for name in (settings.label, settings.weight, settings.group)
+        if name
     }
     slots = {
-        fold(name): Slot(spelling.get(fold(name), name))
+        normalize_name(name): Slot(spelling.get(normalize_name(name), name))
         for name in names
-        if fold(name) not in map(fold, page_view)
+        if normalize_name(name) not in map(normalize_name, page_view)
     }
     settings = _with_roles(replace(settings, slots=[*slots.values()], is_inferred=True), header)
     if not any(slot.used for slot in settings.slots):
@@ -199,24 +207,24 @@ def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
 
 
 def _natural_order(name: str) -> list[tuple[int, str]]:
-    parts = re.split("([0-9]+)", fold(name))
+    parts = re.split("([0-9]+)", normalize_name(name))
     return [(len(part) if number % 2 else 0, part) for number, part in enumerate(parts)]
 
 
 def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
-    names = {fold(slot.name): slot.name for slot in settings.slots}
+    names = {normalize_name(slot.name): slot.name for slot in settings.slots}
 
     def find(name: str | None, role: str) -> str | None:
-        if name is not None and fold(name) not in names:
+        if name is not None and normalize_name(name) not in names:
             raise header.missing_column(name, role)
-        return name and names[fold(name)]
+        return name and names[normalize_name(name)]
 
     label = settings.label
     # A Paddle script's model decides what its slots mean, so no label is guessed for MultiSlot.
     if label is None and (settings.needs_label or settings.format != "multislot"):
         usual = [name for name in _LABELS.get(str(settings.format), ("label",)) if name in names]
         label = usual[0] if usual else "label" if settings.needs_label else None
-    if settings.unlabelled and fold(label or "") not in names:
+    if settings.unlabelled and normalize_name(label or "") not in names:
         label = None
     settings = replace(
         settings,
@@ -226,7 +234,7 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
     )
     for role in ("dense", "bucketed", "keys", "categories", "split"):
         for pattern in getattr(settings, role):
-            if not any(is_among(name, [pattern]) for name in names):
+            if not any(matches_any(name, [pattern]) for name in names):
                 raise header.missing_column(pattern, f"--{role} column")
     weights = {slot.weight for slot in settings.slots}
     slots = [s if s.name in weights else _with_role(s, settings, header) for s in settings.slots]
@@ -247,18 +255,18 @@ def _with_role(slot: Slot, settings: ReadSettings, header: Header) -> Slot:
     if name == settings.label:
         return replace(slot, dense=slot.dense or 1, used=True)
     listed = [*settings.dense, *settings.bucketed, *settings.keys, *settings.split]
-    is_left_out = settings.categories and not is_among(name, [*settings.categories, *listed])
-    if is_left_out or is_among(name, settings.ignore) or not slot.used:
+    is_left_out = settings.categories and not matches_any(name, [*settings.categories, *listed])
+    if is_left_out or matches_any(name, settings.ignore) or not slot.used:
         if name != settings.group:
             return replace(slot, used=False)
         return replace(slot, dense=1, used=True, key_space=slot.key_space or name)
     for pattern, separator in settings.split.items():
-        slot = replace(slot, separator=separator) if is_among(name, [pattern]) else slot
-    if is_among(name, settings.dense):
+        slot = replace(slot, separator=separator) if matches_any(name, [pattern]) else slot
+    if matches_any(name, settings.dense):
         return replace(slot, dtype="float32", dense=slot.dense or _width(header.sample(name), slot))
-    if is_among(name, settings.bucketed):
+    if matches_any(name, settings.bucketed):
         return replace(slot, bucketed=True)
-    return replace(slot, hashed=False) if is_among(name, settings.keys) else slot
+    return replace(slot, hashed=False) if matches_any(name, settings.keys) else slot
 
 
 def _width(sample: object, slot: Slot) -> int:

@@ -12,9 +12,6 @@ ROLES = (*NAMED_ROLES, *LISTED_ROLES, "split")
 TEXT_OPTIONS = ("delimiter", "quotes", "skip_rows", "decimal_comma", "encoding")
 MAX_BAD_SHARE = 0.1
 
-# A resume position: the files read to their end, the records read of the next, and their digest.
-Bookmark = tuple[int, int, int]
-
 # How a load runs: in one blocking call, or in the background as one pass or as a series of them.
 LoadMode = Literal["awaited", "preload", "passes"]
 
@@ -24,6 +21,16 @@ _NOT_STORED = {
     *("delimiter", "skip_rows", "decimal_comma", "encoding"),
     *("unlabelled", "needs_label", "is_scoring", "unread_label"),
 }
+
+
+class Bookmark(NamedTuple):
+    """A position to resume from."""
+
+    # The files that have been read to their end.
+    files: int
+    # The records that have been read of the next file, and their digest.
+    records: int = 0
+    digest: int = 0
 
 
 class UsedSlot(NamedTuple):
@@ -92,14 +99,14 @@ class ReadSettings:
     def fields(self) -> dict[str, Any]:
         return asdict(self)
 
-    def lasting(self) -> dict[str, Any]:
+    def stored_fields(self) -> dict[str, Any]:
         """The fields that are stored with a model."""
         return {name: value for name, value in self.fields().items() if name not in _NOT_STORED}
 
     def stored(self) -> dict[str, Any]:
         """A saved model's input schema."""
         embedded = [slot.name for slot in self.used_slots() if slot.is_embedded]
-        return self.lasting() | {"embedded": embedded}
+        return self.stored_fields() | {"embedded": embedded}
 
     @classmethod
     def from_stored(cls, schema: dict[str, Any]) -> Self:

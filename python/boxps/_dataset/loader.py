@@ -115,13 +115,13 @@ class Loader:
             more = f", here and in {len(others)} more file(s)" if others else ""
             warnings.warn(f"{message}, and are left unread{more}", DataWarning, stacklevel=1)
         if proposal is not None and proposal.has_new_slots():
-            for message in schema.doubts(proposal.settings, self.native.nearly_unique_slots):
+            for message in schema.load_warnings(proposal.settings, self.native.nearly_unique_slots):
                 warnings.warn(message, DataWarning, stacklevel=1)
 
     def bookmark(self) -> Bookmark:
         """Where the next pass of a stream begins."""
         end = self.native.bookmark()
-        return end.files, end.records, end.digest
+        return Bookmark(end.files, end.records, end.digest)
 
     def sweep(self, batch_size: int | None = None, looks_ahead: bool = False) -> Iterator[Batch]:
         """The batches of the open pass. No `after_batch` hook is called."""

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from boxps import _core
 from boxps._data import schema
+from boxps._data.digest import digest_of_json
 from boxps._data.input_shard import InputShard
 from boxps._data.settings import LoadMode, ReadSettings
-from boxps._digest import digest_of_json
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError
@@ -45,7 +45,7 @@ def is_shared(ranks: Ranks, source: Source, settings: ReadSettings, claim: bool 
     own = ranks.all_or_error(
         Op.COMPARE_INPUTS, lambda: [] if claim is False else source.identify(settings)
     )
-    ranks.check_same(Op.DATASET_SETTINGS, settings.lasting() | {"shared_input": claim})
+    ranks.check_same(Op.DATASET_SETTINGS, settings.stored_fields() | {"shared_input": claim})
     if claim is False:
         return False
     # The whole lists travel only if they differ.

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from boxps import _arguments, _core
-from boxps._digest import digest
+from boxps._data.digest import digest
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError

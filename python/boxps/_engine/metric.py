@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from boxps import _arguments, _core
+from boxps._data.variables import Fields, read_floats, read_ids
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
-from boxps._variables import Fields, read_floats, read_ids
 
 DEFAULT_BUCKETS = 1_000_000
 

@@ -68,7 +68,7 @@ class ModelInstance:
         """A new dataset, with the format and slots that the model was trained on."""
         dataset = BoxPSDataset(self.box)
         if (schema := self.engine.schema.current) is not None:
-            reading = ReadSettings.from_stored(schema.lasting())
+            reading = ReadSettings.from_stored(schema.stored_fields())
             loader_of(dataset).options.reading = reading
             self.engine.schema.number_slots(reading.slot_ids, reading.omitted)
         return dataset

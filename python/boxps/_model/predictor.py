@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps._data import formats
-from boxps._data.schema import fold
+from boxps._data.schema import normalize_name
 from boxps._data.settings import ReadSettings
+from boxps._data.variables import read_floats
 from boxps._dataset.loader import loader_of
 from boxps._engine.engine import engine_of
 from boxps._model import defaults
@@ -22,7 +23,6 @@ from boxps._model.steps import SweepContext
 from boxps._saving import Commit, Tensors
 from boxps._stored_config import from_stored
 from boxps._table import Table
-from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import StateError
 from boxps.wrapper import BoxWrapper
@@ -39,7 +39,7 @@ class Predictor:
     Any number of threads may call `predict_records` at once.
 
     Attributes:
-        columns: The folded names of the columns that it reads, and whether their cells are split.
+        columns: By normalized name, the columns that it reads, and whether their cells are split.
     """
 
     def __init__(self, model: ModelInstance) -> None:
@@ -164,7 +164,7 @@ def _feature_columns(schema: ReadSettings) -> dict[str, bool]:
     columns: dict[str, bool] = {}
     for slot in schema.slots:
         if slot.used and slot.name not in (schema.label, schema.weight):
-            name = fold(slot.column or slot.name)
+            name = normalize_name(slot.column or slot.name)
             columns[name] = columns.get(name, False) or bool(slot.separator)
     return columns
 

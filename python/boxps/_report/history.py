@@ -14,7 +14,7 @@ from boxps import _saving
 from boxps._data.fs import remote
 from boxps._data.fs.folder import is_manifest
 from boxps._data.fs.paths import Location
-from boxps._job_folders import run_notes
+from boxps._engine.job_folders import run_notes
 from boxps.errors import CheckpointError, DataError, DataWarning
 from boxps.trainer._history import figures as _figures
 from boxps.trainer._history.figures import Line

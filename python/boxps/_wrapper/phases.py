@@ -6,9 +6,9 @@ from types import MappingProxyType
 import numpy as np
 
 from boxps import _arguments, _core
+from boxps._data.variables import Fields
 from boxps._engine.engine import AucRunner, HasEngine
 from boxps._engine.metric import DEFAULT_BUCKETS, accumulator_of
-from boxps._variables import Fields
 from boxps.metrics import Metric, MetricMsg, UserMetricMsg, _as_message
 
 EVERY_PHASE = -1

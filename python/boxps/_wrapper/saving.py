@@ -9,7 +9,7 @@ from boxps._data.fs.paths import AnyPath, locate
 from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
 from boxps._engine.engine import HasEngine
-from boxps._job_folders import for_own_save
+from boxps._engine.job_folders import for_own_save
 from boxps._saving import Saved
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from boxps import _saving
 from boxps._data.fs.paths import Info, Location
-from boxps._job_folders import ABANDONED, INITIAL, SERVING
+from boxps._engine.job_folders import ABANDONED, INITIAL, SERVING
 from boxps._saving import Commit
 from boxps.errors import CheckpointError
 from boxps.serving._listings import Listings

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from boxps._data.sources.arrays import _numbers
+from boxps._data.sources.arrays import data_buffer
 
 # What a value counts for, beside its text. A null or a boolean is read as a text of its own.
 _VALUE_BYTES = 4
@@ -87,7 +87,7 @@ def _children(array: pa.Array) -> list[pa.Array]:
 
 
 def _run_ends(array: pa.Array) -> NDArray[np.float64]:
-    ends = _numbers(array.run_ends, f"i{array.type.run_end_type.byte_width}")
+    ends = data_buffer(array.run_ends, f"i{array.type.run_end_type.byte_width}")
     return ends.astype(np.float64).clip(max=len(array))
 
 
@@ -99,10 +99,10 @@ def _sizes(array: pa.Array) -> Sizes:
     if not len(array) or pa.types.is_null(kind) or pa.types.is_boolean(kind):
         return float(_WORD_BYTES)
     if kind in _SMALL_TEXTS or kind in _LARGE_TEXTS:
-        offsets = _numbers(array, np.int32 if kind in _SMALL_TEXTS else np.int64, 1)
+        offsets = data_buffer(array, np.int32 if kind in _SMALL_TEXTS else np.int64, 1)
         return _with_value(np.diff(offsets))
     if kind in _VIEWS:
-        return _with_value(_numbers(array, "4i4")[:, 0])
+        return _with_value(data_buffer(array, "4i4")[:, 0])
     if pa.types.is_dictionary(kind):
         cells = _sizes(array.dictionary)
         return _look_up(array, cells if len(array) <= _PART else float(np.max(cells)))
@@ -120,7 +120,9 @@ def _look_up(array: pa.DictionaryArray, cells: Sizes) -> Sizes:
     if isinstance(cells, float):
         return cells
     # A null's index may be anything.
-    return cells.take(_numbers(array.indices, f"u{array.type.index_type.byte_width}"), mode="clip")
+    return cells.take(
+        data_buffer(array.indices, f"u{array.type.index_type.byte_width}"), mode="clip"
+    )
 
 
 def _list_sizes(array: pa.Array) -> Sizes:
@@ -133,9 +135,9 @@ def _list_sizes(array: pa.Array) -> Sizes:
     else:
         dtype = np.int64 if isinstance(kind, pa.LargeListType | pa.LargeListViewType) else np.int32
         if isinstance(kind, _LIST_VIEWS):
-            starts, lengths = _numbers(array, dtype), _numbers(array.sizes, dtype)
+            starts, lengths = data_buffer(array, dtype), data_buffer(array.sizes, dtype)
         else:
-            offsets = _numbers(array, dtype, 1)
+            offsets = data_buffer(array, dtype, 1)
             starts, lengths = offsets[:-1], np.diff(offsets)
     if isinstance(items, float):
         return _with_value(lengths * items)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from boxps._data.schema import fold
+from boxps._data.schema import normalize_name
 from boxps.serving import _decoded_size, _ipc_headers, _wire
 
 # Each costs a fixed time to measure and to read, however few its rows.
@@ -29,13 +29,13 @@ def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table
     if used is not None:
         pairs = zip(table.column_names, table.columns, strict=True)
         unread = pa.chunked_array([pa.nulls(table.num_rows)])
-        columns = [column if fold(name) in used else unread for name, column in pairs]
+        columns = [column if normalize_name(name) in used else unread for name, column in pairs]
         table = pa.Table.from_arrays(columns, table.column_names)
     with _parsing():
         table = _joined(table)
         size = 0.0
         for name, column in zip(table.column_names, table.columns, strict=True):
-            is_split = True if used is None else used.get(fold(name))
+            is_split = True if used is None else used.get(normalize_name(name))
             if is_split is None or _decoded_size.is_plain(column.type):
                 continue
             for chunk in column.iterchunks():

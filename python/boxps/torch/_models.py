@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from boxps import _arguments
 from boxps._batch import Batch, state_of
+from boxps._data.variables import read_floats
 from boxps._dataset.loader import loader_of
 from boxps._distributed.ranks import Ranks
-from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.torch._embedding import Embedding

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from boxps._batch import Batch, state_of
+from boxps._data.variables import read_floats
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Deferred
 from boxps._engine.engine import Engine
 from boxps._engine.pulls import Gradient
 from boxps._engine.tape import PendingGradient
-from boxps._variables import read_floats
 from boxps.errors import DataError, DeviceError, RankError
 from boxps.torch import _gpu, _implicit, _replicas
 from boxps.torch._openmp import team_for

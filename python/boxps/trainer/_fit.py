@@ -9,7 +9,7 @@ from boxps._data.fs.paths import AnyPath
 from boxps._distributed.launch import find_ranks
 from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
-from boxps._job_folders import for_own_save
+from boxps._engine.job_folders import for_own_save
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance
 from boxps._model.registry import spec_named

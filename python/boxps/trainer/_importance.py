@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _arguments
+from boxps._data.variables import read_floats
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._model.any_model import stepping
 from boxps._model.steps import Model, SweepContext, Variables
-from boxps._variables import read_floats
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError, StateError
 

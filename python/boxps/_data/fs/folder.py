@@ -64,17 +64,17 @@ def _rename(file: Location, target: Location) -> None:
     if (site := file.site) is None:
         Path(file.path).rename(target.path)
         return
-    with site.reach(file.path) as files:
-        files.move(site.inside(file.path), site.inside(target.path))
+    with site.filesystem(file.path) as files:
+        files.move(site.arrow_path(file.path), site.arrow_path(target.path))
 
 
 def open_stream(site: Site, path: str) -> Callable[[int], bytes]:
     """Opens a remote file, and returns its `read` function. Nothing is decompressed."""
-    with site.reach(path) as files:
-        stream = files.open_input_stream(site.inside(path), compression=None)
+    with site.filesystem(path) as files:
+        stream = files.open_input_stream(site.arrow_path(path), compression=None)
 
     def read(count: int) -> bytes:
-        with site.reach(path):
+        with site.filesystem(path):
             return bytes(stream.read(count))
 
     return read
@@ -85,19 +85,19 @@ def _create(site: Site, folder: Location) -> None:
     if folder.files():
         return
     if not site.is_bucket:
-        with site.reach(folder.path) as files:
-            files.create_dir(site.inside(folder.path))
+        with site.filesystem(folder.path) as files:
+            files.create_dir(site.arrow_path(folder.path))
         return
     # `create_dir` writes a marker for every ancestor, which a policy limited to a prefix refuses.
     # On S3, deleting a file writes the marker of its own folder alone.
-    probe = site.inside((folder / f".boxps-{secrets.token_hex(8)}").path)
-    with site.reach(folder.path) as files:
+    probe = site.arrow_path((folder / f".boxps-{secrets.token_hex(8)}").path)
+    with site.filesystem(folder.path) as files:
         files.open_output_stream(probe).close()
         files.delete_file(probe)
     if site.is_gcs:
         # Only a server of the first release needs the markers, to see the folder.
-        with suppress(OSError), site.reach(folder.path) as files:
-            files.create_dir(site.inside(folder.path))
+        with suppress(OSError), site.filesystem(folder.path) as files:
+            files.create_dir(site.arrow_path(folder.path))
 
 
 @dataclass(frozen=True)
@@ -123,15 +123,15 @@ class _RemoteFolder:
             return self._upload(file.path)
         if operation == "rename":
             return _rename(file, target)
-        with site.reach(file.path) as files:
-            return files.delete_file(site.inside(file.path))
+        with site.filesystem(file.path) as files:
+            return files.delete_file(site.arrow_path(file.path))
 
     def _upload(self, path: str) -> Callable[[bytes | None], None]:
-        with self.site.reach(path) as files:
-            stream = files.open_output_stream(self.site.inside(path), compression=None)
+        with self.site.filesystem(path) as files:
+            stream = files.open_output_stream(self.site.arrow_path(path), compression=None)
 
         def write(data: bytes | None) -> None:
-            with self.site.reach(path):
+            with self.site.filesystem(path):
                 stream.close() if data is None else stream.write(data)
 
         return write

@@ -18,7 +18,7 @@ _FOLDER = Info(True, "", 0)
 
 def info(site: Site, path: str) -> Info | None:
     try:
-        found = _info(_get_file_info(site, path, site.inside(path)))
+        found = _info(_get_file_info(site, path, site.arrow_path(path)))
     except OSError as error:
         # If a policy allows listing only a prefix, S3 denies any key that is absent or just outside
         # it.
@@ -32,7 +32,7 @@ def info(site: Site, path: str) -> Info | None:
         if entries(site, path, with_folders=False) or entries(site, path):
             return found
         # A folder with a marker may be empty, so pyarrow is asked again, now that GCS answers.
-        found = _info(_get_file_info(site, path, site.inside(path)))
+        found = _info(_get_file_info(site, path, site.arrow_path(path)))
     if found is not None or site.scheme == "s3":
         return found
     # pyarrow says "not found" after a failed listing on GCS, and after any error on HDFS. Asked for
@@ -47,7 +47,7 @@ def info(site: Site, path: str) -> Info | None:
     except OSError as error:
         # Perhaps only because it is a file.
         failure = error
-    if (found := _info(_get_file_info(site, path, site.inside(path)))) is None:
+    if (found := _info(_get_file_info(site, path, site.arrow_path(path)))) is None:
         raise failure
     return found
 
@@ -66,7 +66,7 @@ def counted_entries(
     # Unless it is recursive, pyarrow's listing of GCS drops the folders that have no marker object.
     is_recursive = with_folders and site.is_gcs
     listed = _select(site, path, recursive=is_recursive, allow_not_found=site.is_bucket)
-    start = len(site.inside(path).rstrip("/")) + 1
+    start = len(site.arrow_path(path).rstrip("/")) + 1
     children = set()
     for entry in listed:
         name, is_deeper, _ = (entry.path[start:] if site.is_bucket else entry.base_name).partition(
@@ -89,11 +89,11 @@ def _takes_failure_for_folder() -> bool:
 def _select(site: Site, path: str, **options: bool) -> Any:
     from pyarrow.fs import FileSelector
 
-    return _get_file_info(site, path, FileSelector(site.inside(path), **options))
+    return _get_file_info(site, path, FileSelector(site.arrow_path(path), **options))
 
 
 def _get_file_info(site: Site, path: str, path_or_selector: Any) -> Any:
-    with site.reach(path) as files:
+    with site.filesystem(path) as files:
         return interruptibly(lambda: files.get_file_info(path_or_selector))
 
 

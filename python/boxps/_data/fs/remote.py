@@ -57,12 +57,12 @@ class Site:
     def is_gcs(self) -> bool:
         return self.scheme in ("gs", "gcs")
 
-    def inside(self, path: str) -> str:
+    def arrow_path(self, path: str) -> str:
         """The path as pyarrow's file system names it."""
         return (self.host + path).rstrip("/") if self.is_bucket else path or "/"
 
     @contextmanager
-    def reach(self, path: str) -> Iterator[Any]:
+    def filesystem(self, path: str) -> Iterator[Any]:
         """Yields pyarrow's file system, and turns its errors into scrubbed `OSError`s."""
         import pyarrow as pa
 
@@ -100,7 +100,7 @@ def missing(path: str, hint: str = "") -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT) + hint, path)
 
 
-def shown(path: str) -> str:
+def without_credentials(path: str) -> str:
     """The path without any credentials or options."""
     if (uri := _URI.fullmatch(path)) is None or not (uri["user"] or uri["query"]):
         return path
@@ -108,7 +108,7 @@ def shown(path: str) -> str:
 
 
 def redact(text: str) -> str:
-    return re.sub(r"\w+://\S+", lambda path: shown(path[0]), text)
+    return re.sub(r"\w+://\S+", lambda path: without_credentials(path[0]), text)
 
 
 def parse(path: str) -> tuple[Site | None, str]:
@@ -122,11 +122,15 @@ def parse(path: str) -> tuple[Site | None, str]:
     if scheme == "file":
         return None, path[len("file://") :]
     if scheme not in _BUCKETS + _HADOOP:
-        raise ValueError(f"{shown(path)}: a remote path starts with s3://, gs://, hdfs:// or afs:")
+        raise ValueError(
+            f"{without_credentials(path)}: a remote path starts with s3://, gs://, hdfs:// or afs:"
+        )
     name, ugi = _defaults.get(scheme) or _defaults.get("hdfs", ("", ""))
     if scheme == "afs" or (scheme == "hdfs" and not has_host):
         if scheme == "afs" and not name:
-            raise ValueError(f"{shown(path)}: call init_afs_api() or set_hdfs_config() first")
+            raise ValueError(
+                f"{without_credentials(path)}: call init_afs_api() or set_hdfs_config() first"
+            )
         site, root = parse(re.sub("^afs://", "hdfs://", name or "hdfs://default"))
         rest = uri["path"] if has_host else uri["host"] + uri["path"]
         return site and _with_credentials(site, ugi), f"{root.rstrip('/')}/{rest.lstrip('/')}"

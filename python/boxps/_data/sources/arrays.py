@@ -109,7 +109,7 @@ def _column(array: pa.Array) -> Column:
     if pa.types.is_dictionary(array.type) and len(array.dictionary) <= 2 * len(array):
         values, lists = _column(array.dictionary)
         if lists is None:
-            indices = _numbers(array.indices, f"u{array.type.index_type.byte_width}")
+            indices = data_buffer(array.indices, f"u{array.type.index_type.byte_width}")
             indices = indices.astype(np.uint32, copy=False)
             if array.null_count:
                 indices = indices | -_nulls(array).astype(np.uint32)
@@ -117,7 +117,7 @@ def _column(array: pa.Array) -> Column:
     array = _decoded(array)
     if not isinstance(array.type, _LISTS):
         return Column(_values(array))
-    lengths = _numbers(pc.list_value_length(array).cast(pa.int64()), np.int64)
+    lengths = data_buffer(pc.list_value_length(array).cast(pa.int64()), np.int64)
     offsets = np.zeros(len(array) + 1, np.int64)
     # A null list may still have values behind it, which `flatten` leaves out.
     np.cumsum(np.where(_nulls(array), 0, lengths), out=offsets[1:])
@@ -130,13 +130,13 @@ def _values(array: pa.Array) -> Values:
         return _text(array, np.int32)
     if pa.types.is_integer(kind):
         is_signed = pa.types.is_signed_integer(kind)
-        values = _numbers(array, f"{'i' if is_signed else 'u'}{kind.byte_width}")
+        values = data_buffer(array, f"{'i' if is_signed else 'u'}{kind.byte_width}")
         bits = values.astype(np.int64 if is_signed else np.uint64, copy=False).view(np.uint64)
         return Integers(bits, is_signed, _nulls(array) if array.null_count else _NO_NULLS)
     if pa.types.is_decimal(kind) and kind.scale:
         return _values(array.cast(pa.string()).cast(pa.float64()))
     if pa.types.is_floating(kind):
-        values = _numbers(array, f"f{kind.byte_width}")
+        values = data_buffer(array, f"f{kind.byte_width}")
         exact_below = 2.0 ** (np.finfo(values.dtype).nmant + 1)
         values = np.where(_nulls(array), np.nan, values) if array.null_count else values
         return Floats(values.astype(np.float64, copy=False), exact_below)
@@ -150,7 +150,7 @@ def _values(array: pa.Array) -> Values:
     return _text(array.cast(pa.large_binary()), np.int64)
 
 
-def _numbers(array: pa.Array, dtype: Any, extra: int = 0) -> NDArray[Any]:
+def data_buffer(array: pa.Array, dtype: Any, extra: int = 0) -> NDArray[Any]:
     """The data or offsets buffer of an array that may be a slice. `to_numpy` imports pandas."""
     if not len(array):
         return np.zeros(extra, dtype)
@@ -169,7 +169,7 @@ def _nulls(array: pa.Array) -> NDArray[np.bool_]:
 
 
 def _text(array: pa.Array, dtype: Any) -> Texts:
-    offsets = _numbers(array, dtype, 1)
+    offsets = data_buffer(array, dtype, 1)
     # A null nearly always has no bytes behind it, and then is the empty text as it stands.
     if array.null_count and ((offsets[1:] != offsets[:-1]) & _nulls(array)).any():
         return _text(array.cast(pa.large_binary()).fill_null(b""), np.int64)

@@ -13,7 +13,7 @@ from boxps._data.fs.folder import open_stream
 from boxps._data.fs.paths import Location
 from boxps._data.fs.table_logs import TableFinder
 from boxps._data.input_shard import InputShard
-from boxps._data.schema import MAX_INFERRED_SLOTS, Header, fold
+from boxps._data.schema import MAX_INFERRED_SLOTS, Header, normalize_name
 from boxps._data.settings import LoadMode, ReadSettings
 from boxps._data.sources.header import HEADER_BYTES, read_layout
 from boxps.errors import DataError, StateError
@@ -137,8 +137,8 @@ def _slots_of_pairs(file: Location, head: bytes, settings: ReadSettings) -> Head
     if not (counts := _core.slots_in(str(settings.format), head, MAX_INFERRED_SLOTS)):
         message = f"{file}: none of its first lines is in the {settings.format} format"
         raise DataError(message, str(file))
-    widths = {fold(name): count for name, count in counts.items()}
-    return Header(str(file), list(counts), lambda name: [0] * widths.get(fold(name), 1))
+    widths = {normalize_name(name): count for name, count in counts.items()}
+    return Header(str(file), list(counts), lambda name: [0] * widths.get(normalize_name(name), 1))
 
 
 class CsvFile(NamedTuple):
@@ -165,8 +165,10 @@ class CsvOpener:
         if (layout := read_layout(origin, head, self.settings)) is None:
             raise DataError(f"{origin}: there is no header in its first lines", origin)
         settings = self.settings
-        names = map(fold, layout.header.names)
-        has_no_label = settings.unlabelled and fold(settings.unread_label or "label") not in names
+        names = map(normalize_name, layout.header.names)
+        has_no_label = (
+            settings.unlabelled and normalize_name(settings.unread_label or "label") not in names
+        )
         split = Splitter(layout, settings)
         cells = len(layout.header.names)
         return CsvFile(

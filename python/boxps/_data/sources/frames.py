@@ -14,12 +14,12 @@ import pyarrow as pa
 
 from boxps import _core
 from boxps._data import formats
+from boxps._data.digest import digest_of_json
 from boxps._data.input_shard import InputShard
 from boxps._data.schema import Header
 from boxps._data.settings import LoadMode, ReadSettings
 from boxps._data.sources import arrays, snapshots, tables
 from boxps._data.sources.projection import ProjectedColumn, project_columns
-from boxps._digest import digest_of_json
 from boxps.errors import DataError, DataWarning, StateError
 
 _ORIGIN = "the Arrow data"

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from boxps._data.schema import Header, fold
+from boxps._data.schema import Header, normalize_name
 from boxps._data.settings import ReadSettings
 from boxps.errors import DataError
 
@@ -74,7 +74,7 @@ def read_layout(origin: str, head: bytes, settings: ReadSettings) -> Layout | No
         names = [re.sub(r'^\s+"(.*)"\s*$', r"\1", name) for name in names]
 
     def first_value(name: str) -> str | None:
-        position = [fold(one) for one in names].index(fold(name))
+        position = [normalize_name(one) for one in names].index(normalize_name(name))
         cells = (cells[position] for _, cells in later if len(cells) == len(names))
         return next(filter(str.strip, cells), None)
 
@@ -116,9 +116,11 @@ def _delimiter_score(rows: list[tuple[int, list[str]]]) -> tuple[bool, bool, int
 
 def _hint(sample: list[str], start: int, name: str) -> str:
     for number, line in enumerate(sample):
-        if number and fold(name) in map(fold, re.split(f'["{_DELIMITERS}]', line)):
+        if number and normalize_name(name) in map(
+            normalize_name, re.split(f'["{_DELIMITERS}]', line)
+        ):
             return f"if the header is line {start + number + 1}, pass --skip-rows {start + number}"
-    if fold(name) in re.split(r"\W", fold(sample[0])):
+    if normalize_name(name) in re.split(r"\W", normalize_name(sample[0])):
         return "if the columns are divided by another character, name it with --delimiter"
     if sample[0].count("\t") + 1 in _CRITEO_FIELDS and re.match(r"-?\d*\t", sample[0]):
         return "if these are Criteo's logs, which have no header, pass --format criteo"

@@ -26,8 +26,8 @@ def _open_parquet(file: Location) -> Iterator[Callable[..., Any]]:
     """Yields a factory of `ParquetFile`s, which share one open file."""
     with ExitStack() as stack:
         if file.site is not None:
-            files = stack.enter_context(file.site.reach(file.path))
-            source = stack.enter_context(files.open_input_file(file.site.inside(file.path)))
+            files = stack.enter_context(file.site.filesystem(file.path))
+            source = stack.enter_context(files.open_input_file(file.site.arrow_path(file.path)))
         elif (info := file.info()) is not None and info.stamp is None:
             raise DataError(
                 f"{file}: Parquet is read from its end, so it cannot be a pipe", str(file)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from boxps._data.schema import Header, fold, is_among
+from boxps._data.schema import Header, matches_any, normalize_name
 from boxps._data.settings import ReadSettings
 from boxps.errors import DataError
 
@@ -20,10 +20,10 @@ def project_columns(settings: ReadSettings, header: Header) -> list[ProjectedCol
     """The columns that the core needs, in its order."""
     positions: dict[str, list[int]] = {}
     for position, name in enumerate(header.names):
-        positions.setdefault(fold(name), []).append(position)
+        positions.setdefault(normalize_name(name), []).append(position)
 
     def find(name: str | None, constant: int | None = None) -> ProjectedColumn:
-        found = [] if name is None else positions.get(fold(name), [])
+        found = [] if name is None else positions.get(normalize_name(name), [])
         if len(found) > 1:
             message = f"{header.origin}: {len(found)} columns are named {name!r}"
             raise DataError(message, header.origin, slot=name)
@@ -47,11 +47,11 @@ def project_columns(settings: ReadSettings, header: Header) -> list[ProjectedCol
     if settings.has_all_slots:
         known = {
             "",
-            *(fold(one.name) for one in projection),
-            *(fold(s.name) for s in settings.slots),
+            *(normalize_name(one.name) for one in projection),
+            *(normalize_name(s.name) for s in settings.slots),
         }
         for name in header.names:
-            if fold(name) not in known and not is_among(name, settings.ignore):
+            if normalize_name(name) not in known and not matches_any(name, settings.ignore):
                 raise DataError(
                     f"{header.origin}: the column {name!r} was not in the first file; to go on "
                     "without it, name it with --ignore",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from boxps import _core
-from boxps._data.schema import Header, fold
+from boxps._data.schema import Header, normalize_name
 from boxps._data.sources import arrays
 
 # The rows that are looked at for the length of a dense column's lists.
@@ -40,7 +40,7 @@ def header_of(
     """`first_rows` returns the first rows of the column at a position."""
 
     def first_value(name: str) -> object:
-        column = first_rows([fold(one) for one in names].index(fold(name)))
+        column = first_rows([normalize_name(one) for one in names].index(normalize_name(name)))
         return None if column is None else arrays.first_value(column[:SAMPLE_ROWS])
 
     is_index = re.compile(r"__index_level_\d+__").fullmatch

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from boxps import _saving
 from boxps._data.fs.folder import is_manifest
 from boxps._data.fs.paths import Location
-from boxps._job_folders import ABANDONED
+from boxps._engine.job_folders import ABANDONED
 from boxps.errors import CheckpointError
 from boxps.trainer._history import exports, figures
 from boxps.trainer._job.position import Position

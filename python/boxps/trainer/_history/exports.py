@@ -8,7 +8,7 @@ from typing import NamedTuple
 from boxps import _saving
 from boxps._data.fs.folder import is_manifest, move
 from boxps._data.fs.paths import Location
-from boxps._job_folders import ABANDONED, DAY, INITIAL, SERVING, undamaged
+from boxps._engine.job_folders import ABANDONED, DAY, INITIAL, SERVING, undamaged
 from boxps._saving import Commit
 from boxps.trainer._history import files
 from boxps.trainer._job.position import Position

@@ -15,7 +15,10 @@ def read(file: Location) -> bytes:
         return b""
     if (site := file.site) is None:
         return Path(file.path).read_bytes()
-    with site.reach(file.path) as files, files.open_input_stream(site.inside(file.path)) as source:
+    with (
+        site.filesystem(file.path) as files,
+        files.open_input_stream(site.arrow_path(file.path)) as source,
+    ):
         return bytes(source.read())
 
 
@@ -25,8 +28,8 @@ def write(file: Location, content: bytes) -> None:
         with replacing(Path(file.path)) as sink:
             sink.write(content)
         return
-    with site.reach(file.path) as files:
-        target = site.inside(file.path)
+    with site.filesystem(file.path) as files:
+        target = site.arrow_path(file.path)
         with files.open_output_stream(f"{target}.partial") as sink:
             sink.write(content)
         files.move(f"{target}.partial", target)
@@ -44,8 +47,8 @@ def remove(file: Location) -> None:
     if (site := file.site) is None:
         Path(file.path).unlink()
         return
-    with site.reach(file.path) as files:
-        files.delete_file(site.inside(file.path))
+    with site.filesystem(file.path) as files:
+        files.delete_file(site.arrow_path(file.path))
 
 
 @contextmanager

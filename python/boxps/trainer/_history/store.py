@@ -16,13 +16,13 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from boxps import _arguments, _core, _saving
+from boxps._data.digest import digest
 from boxps._data.fs.paths import Location
 from boxps._data.settings import Bookmark
-from boxps._digest import digest
 from boxps._distributed.operations import Op
 from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
-from boxps._job_folders import INITIAL, run_notes
+from boxps._engine.job_folders import INITIAL, run_notes
 from boxps._model.instance import ModelInstance
 from boxps._saving import Commit, Extras
 from boxps.errors import CheckpointError, DataWarning

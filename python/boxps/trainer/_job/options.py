@@ -203,7 +203,7 @@ class Job:
         def shown(value: object) -> object:
             if isinstance(value, list):
                 return [shown(item) for item in value]
-            return remote.shown(value) if isinstance(value, str) else value
+            return remote.without_credentials(value) if isinstance(value, str) else value
 
         options = vars(self) | {"pipe_command": self.pipe_command and "..."}
         return f"Job({', '.join(f'{name}={shown(value)!r}' for name, value in options.items())})"

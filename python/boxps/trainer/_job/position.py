@@ -27,7 +27,7 @@ class DayFiles(NamedTuple):
 
     @property
     def end(self) -> Bookmark:
-        return len(self.files), 0, 0
+        return Bookmark(len(self.files))
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Position:
     @property
     def bookmark(self) -> Bookmark:
         """Where in the day's files the next pass begins."""
-        return len(self.files), self.records, self.digest
+        return Bookmark(len(self.files), self.records, self.digest)
 
     def days_left(self, dates: Days, patterns: Iterable[AnyPath], ranks: Ranks) -> Iterator[str]:
         """A day can be checked only once the one before it is finished, so this is lazy."""

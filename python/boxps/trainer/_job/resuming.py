@@ -6,10 +6,10 @@ from typing import Any
 
 from boxps import _core
 from boxps._data import formats
-from boxps._data.schema import is_among
+from boxps._data.digest import digest
+from boxps._data.schema import matches_any
 from boxps._data.settings import ROLES, ReadSettings
-from boxps._digest import digest
-from boxps._job_folders import run_notes, undamaged
+from boxps._engine.job_folders import run_notes, undamaged
 from boxps._saving import Commit
 from boxps._stored_config import to_stored
 from boxps.config import Config
@@ -29,7 +29,7 @@ def lasting_settings(job: Job, config: Config, reading: ReadSettings) -> dict[st
     return {
         **{name: getattr(job, name) for name in ("model", "pass_rows", "batch_size", "float16")},
         "by_days": job.days is not None,
-        **reading.lasting(),
+        **reading.stored_fields(),
         "format": None if reading.format in formats.TABLES else reading.format,
         # The command may hold a password.
         "pipe_command": command and f"digest {digest(os.fsencode(command))}",
@@ -46,7 +46,7 @@ def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> No
     slots = [slot["name"] for slot in commit.notes["schema"]["slots"]]
     # A column that has appeared since may be ignored.
     earlier, now = (
-        one | {"ignore": [name for name in slots if is_among(name, one["ignore"])]}
+        one | {"ignore": [name for name in slots if matches_any(name, one["ignore"])]}
         for one in (notes["settings"], settings)
     )
     # It changes nothing until a gradient is bad, and is then a way to go on.

@@ -11,12 +11,12 @@ import numpy as np
 from boxps import _arguments
 from boxps._batch import Batch, state_of
 from boxps._data.settings import Bookmark, ReadSettings
+from boxps._data.variables import read_floats, read_ids
 from boxps._dataset.stream import end_any_pass, stream_passes
 from boxps._engine.metric import accumulator_of
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance
 from boxps._model.steps import SweepContext
-from boxps._variables import read_floats, read_ids
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.metrics import Metric
