@@ -59,13 +59,13 @@ def fit_seconds(model: str, path: Path, cores: list[int], batch: int, *, sharded
 
 def speed(path: Path, rounds: int) -> None:
     own = [CORES[dist.get_rank()]]
-    is_first = dist.get_rank() == 0
+    is_root = dist.get_rank() == 0
     for model in ("peers' dnn", "dnn", "lr"):
         run = partial(fit_seconds, model, path)
         ratios = defaultdict(list)
         for _ in range(1 + rounds):
             free, alone = (
-                run(one, BATCH, sharded=False) if is_first else 1 for one in (CORES, own)
+                run(one, BATCH, sharded=False) if is_root else 1 for one in (CORES, own)
             )
             dist.barrier()
             same = run(own, BATCH, sharded=True)

@@ -11,7 +11,7 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use boxps::distributed::Ranks;
+use boxps::distributed::{Op, Ranks};
 use boxps::error::{Error, Result};
 use boxps::input::{
     Bookmark, CsvFile, DataType, Format, Input, ReadOptions, Reader, Records, Selection, Slot,
@@ -75,7 +75,7 @@ fn parse_naively(line: &str) -> Option<Record> {
 fn unpack(records: &Records) -> Vec<Record> {
     let bits = |floats: Vec<f32>| floats.iter().map(|value| value.to_bits().into()).collect();
     let record = |number: usize| {
-        let one = &Selection::Run(number..number + 1);
+        let one = &Selection::Range(number..number + 1);
         vec![
             records.dense_ints.gather(one, 0..1),
             records.keys.gather(one, 0..1),
@@ -179,13 +179,13 @@ fn passes(
         let read = || {
             let records = reader.read(Some(limit), None, &pool, &Cancel::default())?;
             bookmark.get_or_insert(records.end);
-            let parts = ranks.all_gather("the records", unpack(&records))?;
+            let parts = ranks.all_gather(Op::SEND_RECORDS, unpack(&records))?;
             let round_robin = (0..).map_while(|n| parts[n % parts.len()].get(n / parts.len()));
             let all: Vec<_> = round_robin.cloned().collect();
             assert_eq!(all.len(), parts.concat().len());
             Ok((all, records.skipped.count))
         };
-        passes.push(ranks.all_or_error("a pass", read).map_err(|error| error.to_string()));
+        passes.push(ranks.all_or_error(Op::LOAD, read).map_err(|error| error.to_string()));
         if !matches!(passes.last(), Some(Ok((records, _))) if !records.is_empty()) {
             return (passes, bookmark);
         }

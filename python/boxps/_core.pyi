@@ -6,14 +6,17 @@ from typing import Any, Final, Self, TypeAlias, final
 import numpy as np
 from numpy.typing import NDArray
 
+from boxps._data.settings import Bookmark as Start
 from boxps._data.settings import ReadSettings
 from boxps._data.sources.files import CsvOpener
 from boxps._data.sources.tables import NextBatch
 from boxps._dataset.records_hook import RecordsHook, SlotData
 from boxps._distributed.operations import Op
 from boxps._distributed.rows import Update
+from boxps._engine.arrow import ImportedRows
+from boxps._engine.checkpoints import Destination
 from boxps._engine.pulls import DeviceArray, Gradient, Pull
-from boxps._saving import Extras
+from boxps._table import PaddleFormat
 from boxps.config import Config
 from boxps.optim import Optimizer
 from boxps.trainer._loop.dumps import Field
@@ -33,6 +36,7 @@ __all__ = [
     "Dump",
     "Folder",
     "Gpu",
+    "Imported",
     "Input",
     "Location",
     "Metric",
@@ -45,9 +49,16 @@ __all__ = [
     "Sample",
     "Scored",
     "ServingTable",
+    "SlotUsage",
+    "Snapshot",
+    "SnapshotColumn",
     "Sweep",
     "Table",
     "TrailingGarbage",
+    "UsedSlot",
+    "VerifiedFile",
+    "Written",
+    "WrittenBase",
     "call_hook",
     "check_config",
     "check_optimizer",
@@ -73,8 +84,6 @@ __all__ = [
 ]
 
 _Floats: TypeAlias = NDArray[np.float32]
-_Figures: TypeAlias = tuple[int, int, int, int]
-_Paddle: TypeAlias = tuple[bool, list[Optimizer | None], int]
 _Hook: TypeAlias = Callable[..., Any]
 
 VERSION: str
@@ -88,7 +97,7 @@ def hash_texts(
     key_space: str, offsets: NDArray[np.int64], data: NDArray[np.uint8]
 ) -> NDArray[np.uint64]: ...
 def owners(keys: NDArray[np.uint64], tasks: int) -> NDArray[np.uint32]: ...
-def used_slots(settings: ReadSettings) -> list[tuple[str, str, int | None, bool]]: ...
+def used_slots(settings: ReadSettings) -> list[UsedSlot]: ...
 def slots_in(name: str, text: bytes, most: int) -> dict[str, int]: ...
 def register_hook(id: int | str, function: _Hook) -> _Hook | None: ...
 def unregister_hook(id: int | str) -> _Hook: ...
@@ -98,29 +107,22 @@ def probe_cuda() -> Driver: ...
 def ptx_hash() -> str: ...
 def stop_background_hooks() -> None: ...
 def file_digest(name: str) -> str: ...
-def save(table: Table, folder: Folder, extras: Extras, keep: int, is_full: bool) -> _Figures: ...
+def save(table: Table, to: Destination, keep: int, is_full: bool) -> Written: ...
 def load(table: Table, commit: Commit) -> None: ...
 def save_base(
     table: Table,
-    folders: list[Folder],
-    extras: list[Extras],
+    base: Destination,
+    checkpoint: Destination,
     date: int | None,
-    is_float16: bool,
+    dtype: str,
     keep: int,
-) -> list[_Figures]: ...
-def save_delta(
-    table: Table, folder: Folder, extras: Extras, is_float16: bool, lineage: int | None
-) -> _Figures: ...
-def import_columns(
-    table: Table,
-    keys: NDArray[np.uint64],
-    scalars: list[NDArray[np.float64] | None],
-    has_vector: NDArray[np.bool_],
-    weights: list[_Floats | None],
-    states: list[_Floats | None],
-) -> None: ...
-def import_paddle(table: Table, model: str, format: _Paddle, skip_bad_lines: bool) -> list[int]: ...
-def export_paddle(table: Table, model: str, format: _Paddle, shards: int) -> int: ...
+) -> WrittenBase: ...
+def save_delta(table: Table, to: Destination, dtype: str, lineage: int | None) -> Written: ...
+def import_columns(table: Table, rows: ImportedRows) -> None: ...
+def import_paddle(
+    table: Table, model: str, format: PaddleFormat, skip_bad_lines: bool
+) -> Imported: ...
+def export_paddle(table: Table, model: str, format: PaddleFormat, shards: int) -> int: ...
 
 @final
 class Ranks:
@@ -146,7 +148,7 @@ class Commit:
     def path(self) -> str: ...
     def manifest(self) -> str: ...
     def tensors(self) -> bytes: ...
-    def verify(self, known: list[str]) -> list[tuple[str, str | None]]: ...
+    def verify(self, known: list[str]) -> list[VerifiedFile]: ...
 
 @final
 class ServingTable:
@@ -170,10 +172,8 @@ class Table:
     def push(self, update: Update) -> None: ...
     def remove(self, keys: NDArray[np.uint64]) -> int: ...
     def fingerprint(self) -> str: ...
-    def snapshot(
-        self, only: int | None
-    ) -> tuple[_Floats, NDArray[np.uint64], list[tuple[str, str, int]]]: ...
-    def usage_by_slot(self) -> dict[int, list[int]]: ...
+    def snapshot(self, only: int | None) -> Snapshot: ...
+    def usage_by_slot(self) -> dict[int, SlotUsage]: ...
     def shrink(self) -> int: ...
     def bring_into_memory(self, keys: NDArray[np.uint64]) -> None: ...
     def stats(self) -> dict[str, int]: ...
@@ -262,7 +262,7 @@ class Reader:
         settings: ReadSettings,
         csv: CsvOpener,
         hook: RecordsHook | None,
-        start: tuple[int, int, int] | None,
+        start: Start | None,
         ranks: Ranks | None,
         is_shared: bool,
     ) -> Self: ...
@@ -389,3 +389,50 @@ class ModelState:
 class DenseParameters:
     bias: Final[float]
     weights: Final[list[float]]
+
+@final
+class Written:
+    number: Final[int]
+    rows: Final[int]
+    removed: Final[int]
+    bytes: Final[int]
+
+@final
+class WrittenBase:
+    base: Final[Written]
+    checkpoint: Final[Written]
+
+@final
+class Imported:
+    rows: Final[int]
+    skipped_lines: Final[int]
+
+@final
+class Snapshot:
+    records: Final[_Floats]
+    order: Final[NDArray[np.uint64]]
+    columns: Final[list[SnapshotColumn]]
+
+@final
+class SnapshotColumn:
+    name: Final[str]
+    dtype: Final[str]
+    width: Final[int]
+
+@final
+class SlotUsage:
+    keys: Final[int]
+    vectors: Final[int]
+    bytes: Final[int]
+
+@final
+class VerifiedFile:
+    name: Final[str]
+    fault: Final[str | None]
+
+@final
+class UsedSlot:
+    name: Final[str]
+    dtype: Final[str]
+    dense: Final[int | None]
+    is_embedded: Final[bool]

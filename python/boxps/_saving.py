@@ -38,15 +38,6 @@ class Extras(NamedTuple):
     tensors: bytes
 
 
-class Written(NamedTuple):
-    """What one save has written, on all ranks."""
-
-    number: int
-    rows: int
-    removed: int
-    size: int
-
-
 class Commit:
     """One save in a folder, whose manifest has been checked."""
 
@@ -87,10 +78,10 @@ def for_writing(path: AnyPath | Location, ranks: Ranks = ALONE) -> Iterator[_cor
 
         def enter() -> _core.Folder:
             place = locate(path, "the folder")
-            folder = open_folder(place, True) if ranks.is_first else join_folder(place)
+            folder = open_folder(place, True) if ranks.is_root else join_folder(place)
             return stack.enter_context(closing(folder))
 
-        locked = ranks.all_or_error(Op.FOLDER_LOCK, lambda: enter() if ranks.is_first else None)
+        locked = ranks.all_or_error(Op.FOLDER_LOCK, lambda: enter() if ranks.is_root else None)
         yield ranks.all_or_error(Op.FOLDER_OPEN, lambda: locked or enter())
 
 
@@ -166,7 +157,7 @@ def encode_tensors(tensors: Mapping[str, Any] | None) -> bytes:
     return safetensors.numpy.save(arrays)
 
 
-def report(kind: str, folder: AnyPath | Location, written: Written) -> str:
+def report(kind: str, folder: AnyPath | Location, written: _core.Written) -> str:
     where = f"{str(locate(folder))!r} (commit {written.number})"
-    counts = f"{written.rows:,} rows, {written.removed:,} removals, {written.size:,} bytes"
+    counts = f"{written.rows:,} rows, {written.removed:,} removals, {written.bytes:,} bytes"
     return f"{kind} {where}: {counts}"

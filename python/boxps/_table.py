@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,6 +23,14 @@ MAX_SLOT = 2**31 - 1
 _COMMON_ACCESSOR = "CtrCommonAccessor"
 # Whether each has the column order of the GPU parameter server.
 _ACCESSORS = {_COMMON_ACCESSOR: False, "SparseAccessor": False, "CtrDymfAccessor": True}
+
+
+class PaddleFormat(NamedTuple):
+    # Whether the columns are in the order of the GPU parameter server.
+    is_dymf: bool
+    # Those of embed_w and of the vectors. `None` is the table's own.
+    rules: list[Optimizer | None]
+    table_id: int
 
 
 class Table:
@@ -146,13 +154,13 @@ class Table:
         folder = _arguments.local_path("dir", dir)
         skips = _arguments.flag("skip_bad_lines", skip_bad_lines)
         format = _paddle_format(accessor, optimizer, embedx_optimizer, table_id)
-        rows, skipped = self._handle.ranks.all_or_error(
+        imported = self._handle.ranks.all_or_error(
             Op.IMPORT_PADDLE,
             lambda: _core.import_paddle(self._handle.native, folder, format, skips),
         )
-        if skipped:
+        if skipped := imported.skipped_lines:
             warnings.warn(f"skipped {skipped:,} bad line(s) in {dir}", stacklevel=2)
-        return rows
+        return imported.rows
 
     def export_paddle(
         self,
@@ -199,11 +207,13 @@ def handle_of(table: Table) -> TableHandle:
 
 def _paddle_format(
     accessor: str, embed: Optimizer | None, embedx: Optimizer | None, table_id: int
-) -> tuple[bool, list[Optimizer | None], int]:
+) -> PaddleFormat:
     if accessor not in _ACCESSORS:
         raise ValueError(f"accessor must be one of {', '.join(_ACCESSORS)}, not {accessor!r}")
     for rule in (embed, embedx):
         if rule is not None:
             _arguments.instance("an optimizer", rule, Optimizer)
     rules = [embed, embedx or embed]
-    return _ACCESSORS[accessor], rules, _arguments.integer("table_id", table_id, 0, 999)
+    return PaddleFormat(
+        _ACCESSORS[accessor], rules, _arguments.integer("table_id", table_id, 0, 999)
+    )

@@ -70,7 +70,7 @@ pub fn find_wraps(cells: usize, position: impl Fn(usize) -> usize) -> Vec<usize>
 
 /// A slot whose keys have weights, and which of a record's cells in `weights` has them.
 #[derive(Clone, Copy)]
-pub struct WeightedSlot {
+pub struct SlotWeights {
     pub slot: usize,
     pub column: usize,
 }
@@ -87,7 +87,7 @@ pub struct SparseFeatures<'a> {
     pub slot_ids: &'a [u32],
     /// A weighted slot's cell here is as long as its cell in `rows`. Other cells are not read.
     pub weights: Jagged<'a, f32>,
-    pub weighted_slots: &'a [WeightedSlot],
+    pub weighted_slots: &'a [SlotWeights],
 }
 
 impl SparseFeatures<'_> {

@@ -12,7 +12,7 @@ mod memory;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use jagged::{Jagged, RecordIndices, SparseFeatures, WeightedSlot, find_wraps};
+pub(crate) use jagged::{Jagged, RecordIndices, SlotWeights, SparseFeatures, find_wraps};
 pub use lookup::PullSpec;
 pub(crate) use lookup::{BatchCache, Lookup};
 pub use memory::{DeviceArray, InputArray, OutputArray};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     BatchCache, InputArray, Jagged, Lookup, OutputArray, PullSpec, Push, RecordIndices, Refusal,
-    SUM_HEADER_WORDS, SparseFeatures, WeightedSlot, open,
+    SUM_HEADER_WORDS, SlotWeights, SparseFeatures, open,
 };
 use crate::error::Result;
 use crate::optimizer::{Optimizer, Rule};
@@ -60,7 +60,7 @@ struct Tensors {
     offsets: Vec<u32>,
     is_ragged: bool,
     weights: Vec<f32>,
-    weighted_slots: Vec<WeightedSlot>,
+    weighted_slots: Vec<SlotWeights>,
 }
 
 /// One key in a pull, and the output row that it is added to.
@@ -88,7 +88,7 @@ impl Tensors {
             weights: quarters(4, len),
             weighted_slots: weighted
                 .iter()
-                .map(|&slot| WeightedSlot { slot, column: slot })
+                .map(|&slot| SlotWeights { slot, column: slot })
                 .collect(),
         }
     }

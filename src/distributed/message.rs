@@ -6,10 +6,9 @@
 use bytemuck::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::Ranks;
 use super::failure::Failure;
+use super::{Op, Ranks};
 use crate::error::{Error, Result};
 use crate::runtime::buffer::Shared;
 
@@ -36,10 +35,6 @@ fn padded_words(bytes: usize) -> usize {
     2 * bytes.div_ceil(8)
 }
 
-fn tag_of(what: &str) -> u32 {
-    xxh3_64(what.as_bytes()) as u32
-}
-
 fn garbled(cause: impl std::fmt::Display) -> Error {
     Error::Rank(format!("a message between ranks is garbled, as if their versions differ: {cause}"))
 }
@@ -62,7 +57,7 @@ impl Messages {
         self.iter().map(|bytes| serde_json::from_slice(bytes).map_err(garbled)).collect()
     }
 
-    fn check(&self, what: &str) -> Result<()> {
+    fn check(&self, op: Op<'_>) -> Result<()> {
         let failed = self
             .headers
             .iter()
@@ -73,9 +68,9 @@ impl Messages {
         if let Some(failure) = failures.into_iter().min_by_key(Failure::is_cancel) {
             return Err(failure.into());
         }
-        match self.headers.iter().position(|header| header.tag != tag_of(what)) {
+        match self.headers.iter().position(|header| header.tag != op.tag()) {
             Some(rank) => Err(Error::Rank(format!(
-                "the ranks are out of step: this one is in {what}, and rank {rank} is not; every \
+                "the ranks are out of step: this one is in {op}, and rank {rank} is not; every \
                  rank must make the same calls"
             ))),
             None => Ok(()),
@@ -85,63 +80,63 @@ impl Messages {
 
 impl Ranks {
     /// Runs `work`, which may exchange messages. If it fails on any rank, it fails on all.
-    pub fn all_or_error<T>(&self, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn all_or_error<T>(&self, op: Op<'_>, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let outcome = work();
         if self.is_alone() {
             return outcome;
         }
-        let what = format!("the end of {what}");
+        let op = op.end();
         let failure = outcome.as_ref().err();
         let flags = IS_DONE | if failure.is_some() { HAS_FAILED } else { 0 };
         let report = failure.map(|error| serde_json::to_vec(&Failure::new(error, self.rank)));
         let report = report.and_then(Result::ok).unwrap_or_default();
         let verdict = loop {
-            match self.round(&what, flags, &vec![&report; self.count]) {
+            match self.round(op, flags, &vec![&report; self.count]) {
                 Ok(messages) if messages.headers.iter().any(|other| other.flags & IS_DONE == 0) => {
                 }
-                last => break last.and_then(|messages| messages.check(&what)),
+                last => break last.and_then(|messages| messages.check(op)),
             }
         };
         outcome.and_then(|value| verdict.map(|()| value))
     }
 
     /// Sends each rank its part. This and the calls below belong inside [`Self::all_or_error`].
-    pub fn all_to_all_bytes(&self, what: &str, parts: &[impl AsRef<[u8]>]) -> Result<Messages> {
-        let messages = self.round(what, 0, parts)?;
-        messages.check(what).map(|()| messages)
+    pub fn all_to_all_bytes(&self, op: Op<'_>, parts: &[impl AsRef<[u8]>]) -> Result<Messages> {
+        let messages = self.round(op, 0, parts)?;
+        messages.check(op).map(|()| messages)
     }
 
     /// Every rank's value.
     pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
-        what: &str,
+        op: Op<'_>,
         own: T,
     ) -> Result<Vec<T>> {
         if self.is_alone() {
             return Ok(vec![own]);
         }
         let text = serde_json::to_vec(&own).map_err(garbled)?;
-        self.all_to_all_bytes(what, &vec![&text; self.count])?.parse()
+        self.all_to_all_bytes(op, &vec![&text; self.count])?.parse()
     }
 
     /// What `make` gives on rank 0, which alone calls it.
     pub fn run_on_root<T: Serialize + DeserializeOwned>(
         &self,
-        what: &str,
+        op: Op<'_>,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let made: Vec<T> = self.is_root().then(make).into_iter().collect::<Result<_>>()?;
-        self.all_gather(what, made)?.swap_remove(0).pop().ok_or_else(|| garbled("it is empty"))
+        self.all_gather(op, made)?.swap_remove(0).pop().ok_or_else(|| garbled("it is empty"))
     }
 
-    fn round(&self, what: &str, flags: u32, parts: &[impl AsRef<[u8]>]) -> Result<Messages> {
+    fn round(&self, op: Op<'_>, flags: u32, parts: &[impl AsRef<[u8]>]) -> Result<Messages> {
         let sizes: Vec<_> = parts.iter().map(|part| part.as_ref().len()).collect();
         let flags = flags | if sizes.iter().any(|&bytes| bytes > 0) { HAS_BODY } else { 0 };
         let header =
-            |&bytes: &usize| [tag_of(what), flags, bytes as u32, ((bytes as u64) >> 32) as u32];
+            |&bytes: &usize| [op.tag(), flags, bytes as u32, ((bytes as u64) >> 32) as u32];
         let header_counts = vec![HEADER_WORDS; self.count];
         let words = self.send_and_receive(
-            what,
+            op,
             sizes.iter().flat_map(header).collect(),
             &header_counts,
             &header_counts,
@@ -164,7 +159,7 @@ impl Ranks {
             start += len;
         }
         Ok(Messages {
-            words: self.send_and_receive(what, words, &send_counts, &recv_counts)?,
+            words: self.send_and_receive(op, words, &send_counts, &recv_counts)?,
             headers,
         })
     }

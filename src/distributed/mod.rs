@@ -1,4 +1,5 @@
-//! The processes of one job, and the calls that they make together. The package supplies the transport.
+//! The processes of one job, and the calls that they make together. The package supplies the
+//! transport.
 //!
 //! Every rank must make the same calls on a channel, in the same order. A process on its own is a
 //! job of one rank, whose calls cost next to nothing.
@@ -6,6 +7,7 @@
 mod failure;
 mod interleaving;
 mod message;
+mod op;
 mod queue;
 
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use std::sync::Arc;
 pub use failure::Exception;
 pub use interleaving::Interleaving;
 pub use message::cast;
+pub use op::Op;
 use queue::{Ticket, TicketQueue};
 
 use crate::error::Result;
@@ -30,7 +33,8 @@ pub enum Channel {
 
 /// `what` names the operation in errors.
 pub trait Transport: Send + Sync {
-    /// Sends each rank the next `send_counts[rank]` words, and returns theirs in order, aligned to 8 bytes.
+    /// Sends each rank the next `send_counts[rank]` words, and returns theirs in order, aligned to
+    /// 8 bytes.
     fn all_to_all(
         &self,
         channel: Channel,
@@ -93,32 +97,32 @@ impl Ranks {
     /// As [`Transport::all_to_all`], on the channel of steps.
     pub fn all_to_all(
         &self,
-        what: &str,
+        op: Op<'_>,
         words: Vec<u32>,
         send_counts: &[usize],
         recv_counts: &[usize],
     ) -> Result<Shared<u32>> {
-        self.on(Channel::Steps).send_and_receive(what, words, send_counts, recv_counts)
+        self.on(Channel::Steps).send_and_receive(op, words, send_counts, recv_counts)
     }
 
     /// Replaces each value with its sum over the ranks.
-    pub fn sum(&self, what: &str, values: &mut [f64]) -> Result<()> {
+    pub fn sum(&self, op: Op<'_>, values: &mut [f64]) -> Result<()> {
         if let Some(transport) = &self.transport {
-            values.copy_from_slice(&transport.sum(what, values.to_vec())?);
+            values.copy_from_slice(&transport.sum(&op.to_string(), values.to_vec())?);
         }
         Ok(())
     }
 
     fn send_and_receive(
         &self,
-        what: &str,
+        op: Op<'_>,
         words: Vec<u32>,
         send_counts: &[usize],
         recv_counts: &[usize],
     ) -> Result<Shared<u32>> {
         match &self.transport {
             Some(transport) => {
-                transport.all_to_all(self.channel, what, words, send_counts, recv_counts)
+                transport.all_to_all(self.channel, &op.to_string(), words, send_counts, recv_counts)
             }
             None => Ok(words.into()),
         }

@@ -2,7 +2,7 @@
 
 use super::formats::criteo::Criteo;
 use super::{
-    Bookmark, CellOptions, CsvOpener, Format, Schema, SchemaOptions, Slot, Transform, Transport,
+    Bookmark, CellOptions, CsvOpener, DecodeOptions, Format, Schema, SchemaOptions, Slot, Transform,
 };
 use crate::distributed::Ranks;
 use crate::error::Result;
@@ -27,7 +27,7 @@ pub struct ReadOptions {
     /// The most threads that parse at once.
     pub threads: usize,
     pub simd: Simd,
-    pub transport: Transport,
+    pub decoding: DecodeOptions,
     pub transform: Option<Transform>,
     /// Where to resume. Bookmarks get a digest only if this is set.
     pub start: Option<Bookmark>,
@@ -51,7 +51,7 @@ impl ReadOptions {
             chunk_bytes: 256 << 10,
             threads: usize::MAX,
             simd: Simd::fastest(),
-            transport: Transport::default(),
+            decoding: DecodeOptions::default(),
             transform: None,
             start: None,
             ranks: Ranks::default(),

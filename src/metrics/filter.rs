@@ -30,9 +30,9 @@ pub enum Mask {
 }
 
 /// Places on a page: each a cmatch, and a rank unless any will do.
-pub struct Positions(Vec<(u64, Option<u64>)>);
+pub struct CmatchRanks(Vec<(u64, Option<u64>)>);
 
-impl Positions {
+impl CmatchRanks {
     /// Reads `"222_1 223_2"`, or with `ignore_rank`, `"222 223"`.
     pub fn parse(group: &str, ignore_rank: bool) -> Result<Self> {
         let position = |item: &str| {
@@ -68,7 +68,7 @@ impl Positions {
 }
 
 pub struct Filter {
-    pub positions: Option<Positions>,
+    pub positions: Option<CmatchRanks>,
     pub mask: Mask,
 }
 

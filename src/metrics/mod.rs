@@ -7,7 +7,7 @@ mod tests;
 mod users;
 
 pub use clicks::{ClickMetrics, log_loss};
-pub use filter::{Filter, Mask, Positions, Sample, Variables, check_labels};
+pub use filter::{CmatchRanks, Filter, Mask, Sample, Variables, check_labels};
 pub use users::UserAuc;
 
 use crate::error::Error;

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::{ClickMetrics, Filter, Mask, Positions, Sample, UserAuc, Variables};
+use super::{ClickMetrics, CmatchRanks, Filter, Mask, Sample, UserAuc, Variables};
 use crate::runtime::Cancel;
 
 /// Predictions are multiples of one over this, so they tie often.
@@ -147,7 +147,7 @@ fn a_filter_takes_each_positions_prediction_and_checks_only_what_it_keeps() {
         users: Some(&[10, 11, 12, 13, 14]),
     };
     let filter = |group, ignore_rank, mask| {
-        Filter { positions: Some(Positions::parse(group, ignore_rank)?), mask }.sample(&variables)
+        Filter { positions: Some(CmatchRanks::parse(group, ignore_rank)?), mask }.sample(&variables)
     };
 
     let kept = filter("5_1 6_2", false, Mask::IsNotZero).unwrap();

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result, require};
 use crate::simd::Lanes;
 
@@ -61,7 +61,7 @@ impl DensePart {
     pub fn start_from(&mut self, labels: &[f32], weights: &[f32], ranks: &Ranks) -> Result<()> {
         let clicks = labels.iter().zip(weights).map(|(label, weight)| f64::from(label * weight));
         let mut sums = [clicks.sum(), weights.iter().copied().map(f64::from).sum()];
-        ranks.sum("the base rate", &mut sums)?;
+        ranks.sum(Op::BASE_RATE, &mut sums)?;
         let [clicks, records] = sums;
         self.bias = libm::log((clicks + 0.5) / (records - clicks + 0.5));
         Ok(())

@@ -13,6 +13,7 @@ use dense::DensePart;
 use interactions::{Score, SlotMeans};
 
 use crate::device::{InputArray, OutputArray, PullSpec};
+use crate::distributed::Op;
 use crate::error::{Error, Result, require};
 use crate::input::{Place, Records, Selection};
 use crate::metrics::check_labels;
@@ -110,7 +111,7 @@ impl FactorizationMachine {
         let pass = batch.pass()?;
         let records = pass.records();
         (0..records.len()).step_by(GRAIN).try_for_each(|start| {
-            let chosen = Selection::Run(start..records.len().min(start + GRAIN));
+            let chosen = Selection::Range(start..records.len().min(start + GRAIN));
             self.check(records, &chosen, learn, |at, error| {
                 at_line(error, records, start + at, None)
             })
@@ -209,7 +210,7 @@ impl FactorizationMachine {
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
             let mut sums = self.dense.gradient_sums(&features, &predictions, &labels, &weights);
-            wrapper.ranks().sum("the dense gradients", &mut sums)?;
+            wrapper.ranks().sum(Op::DENSE_GRADIENTS, &mut sums)?;
             self.dense.learn(&sums, batch.step_len());
         }
         Ok(Scored { predictions, labels, is_skipped })
@@ -245,7 +246,7 @@ impl FactorizationMachine {
             sums.extend(self.means.values.iter().copied().map(f64::from));
         }
         if !sums.is_empty() {
-            ranks.sum("the running statistics", &mut sums)?;
+            ranks.sum(Op::STATISTICS, &mut sums)?;
         }
         let (sample, means) = sums.split_at(len * columns);
         self.means.values.iter_mut().zip(means).for_each(|(to, &from)| *to = from as f32);

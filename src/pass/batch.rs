@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::exchange::{ExchangePlan, plan_exchanges};
 use super::{Blame, Pass};
 use crate::device::{BatchCache, Lookup, PullSpec, RecordIndices};
+use crate::distributed::Op;
 use crate::error::Result;
 use crate::input::{Order, Place, RankRule, Selection, SlotData};
 use crate::runtime::lock;
@@ -57,7 +58,7 @@ impl Batch {
         };
         let mut batches = [(rest, old.step.first)];
         let ranks = tables.ranks();
-        ranks.all_or_error("a sweep", || {
+        ranks.all_or_error(Op::SWEEP, || {
             plan_exchanges(&mut batches, &pass, routing, ranks, tables.runtime().pool())
         })?;
         let [(rest, _)] = batches;
@@ -93,7 +94,7 @@ impl Batch {
 
     pub fn records(&self) -> Selection<'_> {
         match &self.order {
-            None => Selection::Run(self.positions.clone()),
+            None => Selection::Range(self.positions.clone()),
             Some(order) => Selection::Listed(&order.records[self.positions.clone()]),
         }
     }
@@ -144,7 +145,7 @@ impl Batch {
     /// `pass` must be this batch's.
     pub(super) fn lookup<'a>(&'a self, pass: &'a Pass, spec: PullSpec<'a>) -> Result<Lookup<'a>> {
         let records = match self.records() {
-            Selection::Run(Range { start, end }) => RecordIndices::Range { start, end },
+            Selection::Range(Range { start, end }) => RecordIndices::Range { start, end },
             Selection::Listed(records) => RecordIndices::Listed(records),
         };
         Lookup::new(pass.batch_features(), records, spec, &self.cache)

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::load::{Load, LoadedPass, Recycled};
 use super::wrapper::no_open_pass;
 use super::{BatchSizes, LoadReport, Pass, RankData, SharedReader, Sweep, Wrapper};
+use crate::distributed::Op;
 use crate::error::{Error, Result};
 use crate::input::{Donors, Grouping, Order, Records, Reservoirs, scatter};
 use crate::random;
@@ -135,7 +136,7 @@ impl Dataset {
         let wrapper = Arc::clone(&loaded.wrapper);
         wrapper.check_usable()?;
         wrapper.check_no_pass_is_open()?;
-        let outcome = wrapper.ranks().all_or_error("begin_pass", || loaded.begin(date, cancel));
+        let outcome = wrapper.ranks().all_or_error(Op::BEGIN_PASS, || loaded.begin(date, cancel));
         if outcome.is_err() && wrapper.is_open(&loaded.pass) {
             wrapper.end_pass(&loaded.pass, false)?;
         }
@@ -211,7 +212,7 @@ impl Dataset {
                 Ok(Some(altered))
             }
         };
-        loaded.altered = loaded.switch_to("slots_shuffle", alter, cancel)?;
+        loaded.altered = loaded.switch_to(Op::SLOTS_SHUFFLE, alter, cancel)?;
         Ok(())
     }
 
@@ -234,7 +235,7 @@ impl Dataset {
         let redistribute = |loaded: &mut Loaded| {
             scatter(&loaded.data.records, wrapper.ranks(), seed, cancel).map(Some)
         };
-        if let Some(data) = loaded.switch_to("global_shuffle", redistribute, cancel)? {
+        if let Some(data) = loaded.switch_to(Op::GLOBAL_SHUFFLE, redistribute, cancel)? {
             loaded.data = data;
             loaded.order = None;
             loaded.donors = None;
@@ -302,7 +303,7 @@ impl Loaded {
     /// the loaded records.
     fn switch_to(
         &mut self,
-        what: &str,
+        op: Op<'_>,
         make_records: impl FnOnce(&mut Self) -> Result<Option<Records>>,
         cancel: &Cancel,
     ) -> Result<Option<RankData>> {
@@ -310,7 +311,7 @@ impl Loaded {
         let table = wrapper.table();
         let is_open = wrapper.is_open(&self.pass);
         wrapper.check_usable()?;
-        let (new, pinned) = wrapper.ranks().all_or_error(what, || {
+        let (new, pinned) = wrapper.ranks().all_or_error(op, || {
             let route = |records| {
                 RankData::new(records, wrapper.tables().runtime(), wrapper.ranks(), cancel)
             };

@@ -1,6 +1,6 @@
 //! Presents a pass's records to a device as plain arrays, without copying them.
 
-use crate::device::{Jagged, SparseFeatures, WeightedSlot, find_wraps};
+use crate::device::{Jagged, SlotWeights, SparseFeatures, find_wraps};
 use crate::input::{Column, Records};
 use crate::table::RowNumbers;
 
@@ -8,7 +8,7 @@ use crate::table::RowNumbers;
 pub(super) struct FeatureLayout {
     key_wraps: Vec<usize>,
     weight_wraps: Vec<usize>,
-    weighted_slots: Vec<WeightedSlot>,
+    weighted_slots: Vec<SlotWeights>,
 }
 
 impl FeatureLayout {
@@ -18,7 +18,7 @@ impl FeatureLayout {
             key_wraps: wraps(&records.keys, records.len()),
             weight_wraps: wraps(&records.floats, records.len()),
             weighted_slots: pairs
-                .map(|pair| WeightedSlot { slot: pair.keys, column: pair.floats })
+                .map(|pair| SlotWeights { slot: pair.keys, column: pair.floats })
                 .collect(),
         }
     }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::RankData;
-use crate::distributed::Channel;
+use crate::distributed::{Channel, Op};
 use crate::error::{Error, Result};
 use crate::input::{Bookmark, Reader, Records, Skipped};
 use crate::runtime::{Cancel, lock};
@@ -75,7 +75,7 @@ impl Load {
         let work = move || {
             ticket.iter().for_each(|ticket| ticket.wait());
             let run = || parse_and_pin(&tables, &reader, limit, recycled, &shared.cancel);
-            let outcome = catch_unwind(AssertUnwindSafe(|| ranks.all_or_error("a load", run)));
+            let outcome = catch_unwind(AssertUnwindSafe(|| ranks.all_or_error(Op::LOAD, run)));
             drop((pending, ticket));
             *lock(&shared.progress) = Progress::Finished(outcome);
             shared.finished.notify_all();

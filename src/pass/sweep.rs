@@ -7,7 +7,7 @@ use std::thread;
 
 use super::exchange::plan_exchanges;
 use super::{Batch, Pass};
-use crate::distributed::Interleaving;
+use crate::distributed::{Interleaving, Op};
 use crate::error::{Error, Result, require};
 use crate::input::Order;
 use crate::runtime::Process;
@@ -69,7 +69,7 @@ impl Batcher {
         };
         let mut batches: Vec<_> = std::iter::from_fn(with_first).take(count).collect();
         if let Some(routing) = &pass.data.routing {
-            ranks.all_or_error("a sweep", || {
+            ranks.all_or_error(Op::SWEEP, || {
                 plan_exchanges(&mut batches, &pass, routing, ranks, tables.runtime().pool())
             })?;
         }
@@ -108,7 +108,7 @@ impl Sweep {
         let (units, size) = by_page_view.unwrap_or((pass.records().len(), sizes.records));
         require!(size > 0, "the batch size must be positive");
         let ranks = tables.ranks();
-        let all = ranks.all_or_error("a sweep", || ranks.all_gather("a sweep", (units, size)))?;
+        let all = ranks.all_or_error(Op::SWEEP, || ranks.all_gather(Op::SWEEP, (units, size)))?;
         require!(
             all.iter().all(|&(_, other)| other == size),
             "the batch size is that of all ranks together, so each must set the same"

@@ -10,7 +10,7 @@ use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::slot_data::PySlotData;
+use super::input::slot_data::PySlotData;
 use crate::error::{Error, Result};
 use crate::input::{Records, Selection, SlotData, Transform};
 
@@ -53,7 +53,7 @@ pub fn call_back<T>(
 /// `function` takes the number of records and each used slot's data, and returns the same.
 pub fn transform(function: Py<PyAny>) -> Transform {
     Arc::new(move |records: &Records| -> Result<(usize, Vec<SlotData>)> {
-        let all = Selection::Run(0..records.len());
+        let all = Selection::Range(0..records.len());
         let slots = records.schema.used().map(|(_, place)| records.slot_data(place, &all));
         let slots: Vec<_> = slots.collect();
         attached(|py| {

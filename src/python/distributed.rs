@@ -8,7 +8,7 @@ use pyo3::types::PyBytes;
 
 use super::borrowed::borrow;
 use super::callback::call_back;
-use crate::distributed::{self, Channel, Exception, Transport};
+use crate::distributed::{self, Channel, Exception, Op, Transport};
 use crate::error::Result;
 use crate::runtime::Process;
 use crate::runtime::buffer::Shared;
@@ -52,8 +52,15 @@ impl Transport for PyTransport {
 
 /// A member of the package's `Op`.
 #[derive(FromPyObject)]
-struct Op {
+struct PyOp {
+    name: String,
     value: String,
+}
+
+impl PyOp {
+    fn core(&self) -> Op<'_> {
+        Op::new(&self.name, &self.value)
+    }
 }
 
 #[pyclass(module = "boxps._core", frozen)]
@@ -71,25 +78,25 @@ impl Ranks {
     fn exchange<'py>(
         &self,
         py: Python<'py>,
-        op: Op,
+        op: PyOp,
         parts: Vec<Bound<'py, PyBytes>>,
     ) -> PyResult<Vec<Bound<'py, PyBytes>>> {
         let parts: Vec<_> = parts.iter().map(|part| part.as_bytes()).collect();
-        let what = &op.value;
+        let op = op.core();
         let messages =
-            py.detach(|| self.0.all_or_error(what, || self.0.all_to_all_bytes(what, &parts)))?;
+            py.detach(|| self.0.all_or_error(op, || self.0.all_to_all_bytes(op, &parts)))?;
         Ok(messages.iter().map(|message| PyBytes::new(py, message)).collect())
     }
 
     /// Ends a call that the package has run on every rank, and raises if it failed on another.
     /// `failure` describes this rank's own exception, which the package then raises itself.
-    fn finish(&self, py: Python<'_>, op: Op, failure: Option<String>) -> PyResult<()> {
+    fn finish(&self, py: Python<'_>, op: PyOp, failure: Option<String>) -> PyResult<()> {
         let has_failed = failure.is_some();
         let outcome = match failure {
             Some(description) => Err(Exception { description, rank: self.0.rank() }.into()),
             None => Ok(()),
         };
-        let verdict = py.detach(|| self.0.all_or_error(&op.value, || outcome));
+        let verdict = py.detach(|| self.0.all_or_error(op.core(), || outcome));
         if has_failed { Ok(()) } else { Ok(verdict?) }
     }
 }

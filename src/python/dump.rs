@@ -6,9 +6,9 @@ use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 
 use super::arrays::values;
-use super::batch::Batch;
 use super::gil::interruptible;
-use super::wrapper::BoxWrapper;
+use super::pass::batch::Batch;
+use super::pass::wrapper::BoxWrapper;
 use crate::dump::{self, Field, Numbers, Sampling};
 
 #[derive(FromPyObject)]

@@ -9,7 +9,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 use super::arrays::{optional_values, values};
 use super::gil::{LONG, interruptible};
 use crate::error::Result;
-use crate::metrics::{self, ClickMetrics, Filter, Mask, Positions, UserAuc, Variables};
+use crate::metrics::{self, ClickMetrics, CmatchRanks, Filter, Mask, UserAuc, Variables};
 use crate::runtime::{Cancel, Process, lock};
 
 enum Totals {
@@ -86,7 +86,7 @@ impl Metric {
         ignore_rank: bool,
         mask_must_be_one: bool,
     ) -> PyResult<Self> {
-        let positions = group.map(|group| Positions::parse(group, ignore_rank)).transpose()?;
+        let positions = group.map(|group| CmatchRanks::parse(group, ignore_rank)).transpose()?;
         let mask = if mask_must_be_one { Mask::EqualsOne } else { Mask::IsNotZero };
         let filter = Filter { positions, mask };
         let totals = Mutex::new(Totals::new(buckets)?);

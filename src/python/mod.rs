@@ -2,31 +2,21 @@
 //! maps its error; the Python package above it checks types and adds conveniences.
 
 mod arrays;
-mod arrow;
-mod batch;
 mod borrowed;
 mod callback;
 mod config;
 mod cuda;
-mod dataset;
 mod distributed;
 mod dump;
 mod error;
 mod gil;
 mod hooks;
-mod keys;
+mod input;
 mod metrics;
 mod model;
-mod reader;
-mod remote;
+mod pass;
 mod saving;
-mod settings;
-mod slot_data;
-mod sources;
-mod storage;
-mod stream;
 mod table;
-mod wrapper;
 
 #[pyo3::pymodule(name = "_core")]
 mod extension {
@@ -34,27 +24,27 @@ mod extension {
 
     #[pymodule_export]
     use super::{
-        batch::{Batch, Blame, Location, Sweep},
         callback::stop_background_hooks,
         config::{check_config, check_optimizer, default_threads},
         cuda::{Driver, Gpu, probe_cuda, ptx_hash},
-        dataset::{Bookmark, BoxPs, Reservoirs, TrailingGarbage},
         distributed::Ranks,
         dump::Dump,
         hooks::{call_hook, get_hook, register_hook, unregister_hook},
-        keys::{hash_texts, owners},
+        input::keys::{hash_texts, owners},
+        input::reader::Reader,
+        input::settings::{UsedSlot, used_slots},
+        input::sources::{Input, file_digest, slots_in},
         metrics::{Metric, Sample},
         model::{DenseParameters, Model, ModelState, Scored},
-        reader::Reader,
-        saving::{
-            ServingTable, export_paddle, import_columns, import_paddle, load, save, save_base,
-            save_delta,
+        pass::batch::{Batch, Blame, Location, Sweep},
+        pass::dataset::{Bookmark, BoxPs, Reservoirs, TrailingGarbage},
+        pass::wrapper::{BoxWrapper, PyOmpTeam},
+        saving::calls::{
+            Imported, ServingTable, Written, WrittenBase, export_paddle, import_columns,
+            import_paddle, load, save, save_base, save_delta,
         },
-        settings::used_slots,
-        sources::{Input, file_digest, slots_in},
-        storage::{Commit, Folder},
-        table::Table,
-        wrapper::{BoxWrapper, PyOmpTeam},
+        saving::storage::{Commit, Folder, VerifiedFile},
+        table::{SlotUsage, Snapshot, SnapshotColumn, Table},
     };
 
     #[pymodule_init]

@@ -3,8 +3,8 @@
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 
-use super::batch::Batch;
-use super::wrapper::BoxWrapper;
+use super::pass::batch::Batch;
+use super::pass::wrapper::BoxWrapper;
 use crate::metrics::log_loss;
 use crate::model::{self, FactorizationMachine, Learning};
 

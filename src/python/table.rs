@@ -12,8 +12,29 @@ use super::gil::{LONG, interruptible};
 use crate::error::Result;
 use crate::table::{self, KeyGradients, TableSet};
 
-type SnapshotArrays<'py> =
-    (Bound<'py, PyArray1<f32>>, Bound<'py, PyArray1<usize>>, Vec<(String, String, usize)>);
+/// A copy of rows, as records of these columns.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct Snapshot {
+    records: Py<PyArray1<f32>>,
+    /// The order that sorts the records by key.
+    order: Py<PyArray1<usize>>,
+    columns: Vec<SnapshotColumn>,
+}
+
+#[pyclass(module = "boxps._core", frozen, get_all)]
+#[derive(Clone)]
+pub struct SnapshotColumn {
+    name: String,
+    dtype: String,
+    width: usize,
+}
+
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct SlotUsage {
+    keys: u64,
+    vectors: u64,
+    bytes: u64,
+}
 
 /// The default table of a set.
 #[pyclass(module = "boxps._core", frozen)]
@@ -91,22 +112,32 @@ impl Table {
         Ok(format!("{digest:032x}"))
     }
 
-    /// Records, the order that sorts them by key, and each column's name, type and width.
-    fn snapshot<'py>(&self, py: Python<'py>, only: Option<u64>) -> PyResult<SnapshotArrays<'py>> {
+    fn snapshot(&self, py: Python<'_>, only: Option<u64>) -> PyResult<Snapshot> {
         let table = self.core()?;
         let size = self.values_in(self.__len__()?);
         let copy = interruptible(py, size, |cancel| table.snapshot(only, cancel))?;
         let columns = table.widest_format().columns().into_iter();
-        let columns = columns.map(|column| (column.name, column.dtype, column.width)).collect();
-        Ok((copy.records.into_pyarray(py), copy.order.into_pyarray(py), columns))
+        let columns = columns.map(|column| SnapshotColumn {
+            name: column.name,
+            dtype: column.dtype,
+            width: column.width,
+        });
+        Ok(Snapshot {
+            records: copy.records.into_pyarray(py).unbind(),
+            order: copy.order.into_pyarray(py).unbind(),
+            columns: columns.collect(),
+        })
     }
 
-    /// Each slot's keys, vectors and bytes.
-    fn usage_by_slot(&self, py: Python<'_>) -> PyResult<BTreeMap<u32, [u64; 3]>> {
+    fn usage_by_slot(&self, py: Python<'_>) -> PyResult<BTreeMap<u32, SlotUsage>> {
         let table = self.core()?;
         let size = self.values_in(self.__len__()?);
         let slots = interruptible(py, size, |cancel| table.usage_by_slot(cancel))?.into_iter();
-        Ok(slots.map(|(slot, usage)| (slot, [usage.keys, usage.vectors, usage.bytes])).collect())
+        Ok(slots
+            .map(|(slot, usage)| {
+                (slot, SlotUsage { keys: usage.keys, vectors: usage.vectors, bytes: usage.bytes })
+            })
+            .collect())
     }
 
     fn shrink(&self, py: Python<'_>) -> PyResult<u64> {
@@ -141,19 +172,19 @@ impl Table {
     }
 }
 
-/// Keys, and their gradients, shows, clicks and slots.
+/// The fields of the package's `Update`.
 #[derive(FromPyObject)]
-struct KeyPush<'py>(
-    PyReadonlyArray1<'py, u64>,
-    PyReadonlyArray2<'py, f32>,
-    Option<PyReadonlyArray1<'py, f64>>,
-    Option<PyReadonlyArray1<'py, f64>>,
-    Option<PyReadonlyArray1<'py, u32>>,
-);
+struct KeyPush<'py> {
+    keys: PyReadonlyArray1<'py, u64>,
+    grads: PyReadonlyArray2<'py, f32>,
+    shows: Option<PyReadonlyArray1<'py, f64>>,
+    clicks: Option<PyReadonlyArray1<'py, f64>>,
+    slots: Option<PyReadonlyArray1<'py, u32>>,
+}
 
 impl KeyPush<'_> {
     fn core(&self) -> PyResult<(&[u64], KeyGradients<'_>)> {
-        let Self(keys, grads, shows, clicks, slots) = self;
+        let Self { keys, grads, shows, clicks, slots } = self;
         let gradients = KeyGradients {
             values: values(grads)?,
             shows: optional_values(shows)?,

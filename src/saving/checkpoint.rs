@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::layer::{LayerWriter, read_keys, write_keys};
 use super::ranks::{Contribution, align_clocks};
 use super::{Extras, LiveRows, Written, build_manifest, table_of};
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::storage::{
-    Column, Commit, Draft, Exports, Folder, Kind, Layer, TableEntry, random_token,
+    Commit, Draft, Exports, Folder, Kind, Layer, StoredColumn, TableEntry, random_token,
 };
 use crate::table::{ExclusiveTable, LatestExport, Table, TableSet};
 
@@ -30,7 +30,7 @@ pub fn save(
 ) -> Result<Written> {
     let table = tables.default_table();
     let ranks = tables.ranks();
-    ranks.all_or_error("a save", || {
+    ranks.all_or_error(Op::SAVE, || {
         let mut exclusive = table.lock_exclusive(cancel)?;
         save_locked(&mut exclusive, begin(ranks, folder)?, ranks, extras, keep, cancel)
     })
@@ -93,7 +93,7 @@ impl CapturedCheckpoint {
         let table = exclusive.table();
         let clock = exclusive.clock();
         let known = exclusive.journal().known_checkpoints();
-        let by_rank = ranks.all_gather("the saves that are known", (known, full_bytes(table)))?;
+        let by_rank = ranks.all_gather(Op::KNOWN_SAVES, (known, full_bytes(table)))?;
         let is_known =
             |commit: &&Commit| by_rank.iter().all(|(ids, _)| ids.contains(&commit.manifest.id));
         let parent = draft.earlier().find(is_known);
@@ -102,7 +102,7 @@ impl CapturedCheckpoint {
             Some(parent) => inherit(parent, clock.epoch, full_bytes, cancel)?,
             None => Inherited::default(),
         };
-        let (since, parent) = ranks.run_on_root("the checkpoint to build on", || {
+        let (since, parent) = ranks.run_on_root(Op::CHOOSE_PARENT, || {
             let id_and_epoch = |commit: &Commit| {
                 table_of(commit).map(|entry| (commit.manifest.id.clone(), entry.clock.epoch))
             };
@@ -163,7 +163,7 @@ impl CapturedCheckpoint {
         };
         let all = own.merge_across(ranks, &draft)?;
         let written = all.written(&draft, extras);
-        let id = ranks.run_on_root("the commit of a checkpoint", || {
+        let id = ranks.run_on_root(Op::COMMIT_CHECKPOINT, || {
             entry.keys = all.keys;
             entry.layers.push(all.layer);
             entry.exports = latest_export.map(|export| Exports {
@@ -227,6 +227,6 @@ pub(super) fn optimizer_names(table: &Table) -> [&'static str; 2] {
     [table.config().optimizer.name(), table.config().embedx_optimizer.name()]
 }
 
-pub(super) fn row_groups(table: &Table) -> BTreeMap<String, Vec<Column>> {
+pub(super) fn row_groups(table: &Table) -> BTreeMap<String, Vec<StoredColumn>> {
     table.formats().iter().map(|format| (format.group().into(), format.columns())).collect()
 }

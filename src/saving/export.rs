@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 use super::layer::LayerWriter;
 use super::ranks::{Contribution, align_clocks};
 use super::{Extras, LiveRows, Written, build_manifest, checkpoint, serving_record};
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 use crate::runtime::{Cancel, lock};
 use crate::storage::{Clock, Draft, Folder, Kind, TableEntry};
@@ -32,7 +32,7 @@ pub fn save_base(
 ) -> Result<[Written; 2]> {
     let table = tables.default_table();
     let ranks = tables.ranks();
-    ranks.all_or_error("save_base", || {
+    ranks.all_or_error(Op::SAVE_BASE, || {
         let exclusive = &mut table.lock_exclusive(cancel)?;
         align_clocks(exclusive, ranks)?;
         let base_draft = begin(ranks, serving)?;
@@ -68,7 +68,7 @@ pub fn save_delta(
 ) -> Result<Written> {
     let table = tables.default_table();
     let ranks = tables.ranks();
-    ranks.all_or_error("save_delta", || {
+    ranks.all_or_error(Op::SAVE_DELTA, || {
         let exclusive = &mut table.lock_exclusive(cancel)?;
         align_clocks(exclusive, ranks)?;
         let captured = CapturedExport::capture_delta(exclusive, begin(ranks, folder)?, first_dtype);
@@ -197,7 +197,7 @@ impl CapturedExport {
         let id = self.id(&all, extras);
         let mut written = all.written(&self.draft, extras);
         let Self { draft, filter, dtype, entry, previous_id, oldest_kept, .. } = self;
-        let (id, written) = ranks.run_on_root("the commit of an export", || {
+        let (id, written) = ranks.run_on_root(Op::COMMIT_EXPORT, || {
             let entry = TableEntry { keys: all.rows, layers: vec![all.layer], ..entry };
             let parent = previous_id.filter(|_| filter.kind == Kind::Delta);
             let manifest = build_manifest(&draft, filter.kind, id, parent, entry, extras)?;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Extras, Written};
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result};
 use crate::runtime::Cancel;
 use crate::storage::{Clock, Commit, Draft, FileEntry, Layer};
@@ -12,7 +12,7 @@ use crate::table::{ExclusiveTable, KeyPartition};
 /// A commit has one clock, against which all ranks' rows are read. An error on some ranks can leave
 /// their epochs apart, and it does no harm to skip some.
 pub(super) fn align_clocks(exclusive: &mut ExclusiveTable<'_>, ranks: &Ranks) -> Result<()> {
-    let clocks = ranks.all_gather("a comparison of clocks", exclusive.clock())?;
+    let clocks = ranks.all_gather(Op::COMPARE_CLOCKS, exclusive.clock())?;
     let Some(epoch) = clocks.iter().map(|clock| clock.epoch).max() else { return Ok(()) };
     let due_epoch = clocks.iter().map(|clock| clock.due_epoch).max().flatten();
     if clocks.iter().any(|clock| clock.day != clocks[0].day || clock.decays != clocks[0].decays) {
@@ -56,7 +56,7 @@ impl Contribution {
         if !ranks.is_root() {
             draft.release_files()?;
         }
-        let mut parts = ranks.all_gather("the files of a commit", self)?;
+        let mut parts = ranks.all_gather(Op::GATHER_FILES, self)?;
         let mut all = parts.remove(0);
         for (rank, part) in (1..).zip(parts) {
             if ranks.is_root() {
@@ -108,7 +108,7 @@ pub(super) fn read_own_records(
         }
         messages.iter_mut().for_each(|message| message.push(u8::from(!bytes.is_empty())));
         let mut has_more = false;
-        for message in ranks.all_to_all_bytes("a load of rows", &messages)?.iter() {
+        for message in ranks.all_to_all_bytes(Op::SEND_ROWS, &messages)?.iter() {
             let (flag, records) = message.split_last().unwrap_or((&0, &[]));
             has_more |= *flag != 0;
             if !records.is_empty() {

@@ -6,7 +6,7 @@ use super::checkpoint::{optimizer_names, row_groups};
 use super::layer::append_keys;
 use super::ranks::read_own_records;
 use super::table_of;
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::storage::{Clock, Commit, Exports, FileEntry, Kind, Layer, TableEntry};
@@ -18,10 +18,10 @@ use crate::table::{
 pub fn load(tables: &TableSet, commit: &Commit, cancel: &Cancel) -> Result<()> {
     let table = tables.default_table();
     let ranks = tables.ranks();
-    let staged = ranks.all_or_error("the load of a model", || {
+    let staged = ranks.all_or_error(Op::RESTORE, || {
         table.lock_exclusive(cancel)?.check_no_pass_is_loaded()?;
         let entry = check_compatible(table, commit)?;
-        let id = ranks.run_on_root("the choice of a commit", || {
+        let id = ranks.run_on_root(Op::CHOOSE_COMMIT, || {
             commit.check_sizes().map(|()| commit.manifest.id.clone())
         })?;
         if id != commit.manifest.id {
@@ -100,7 +100,7 @@ fn fill(
             })?;
         }
     }
-    let keys: u64 = ranks.all_gather("a count of keys", exclusive.table().len())?.iter().sum();
+    let keys: u64 = ranks.all_gather(Op::COUNT_KEYS, exclusive.table().len())?.iter().sum();
     if keys != entry.keys {
         return Err(
             commit.refuse(format!("it lists {} keys, and its files have {keys}", entry.keys))

@@ -7,22 +7,22 @@ use half::slice::HalfFloatSliceExt;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::error::{Error, Result};
-use crate::storage::Column;
+use crate::storage::StoredColumn;
 use crate::table::{Dtype, RecordBlock, RecordFormat, RecordHeader, Table};
 
 /// The bytes of a record before its vector.
 const SCALAR_BYTES: usize = 32;
 
-pub(super) fn row_groups(table: &Table, dtype: Dtype) -> BTreeMap<String, Vec<Column>> {
+pub(super) fn row_groups(table: &Table, dtype: Dtype) -> BTreeMap<String, Vec<StoredColumn>> {
     let groups = table.formats().iter().map(|format| {
         let mut columns = vec![
-            Column::new("key", "uint64", 1),
-            Column::new("show", "float64", 1),
-            Column::new("click", "float64", 1),
-            Column::new("slot", "uint32", 1),
-            Column::new("embed_w", "float32", 1),
-            Column::new("embedx", dtype.name(), format.parts[1].weights.len()),
-            Column::new("expand", dtype.name(), format.parts[2].weights.len()),
+            StoredColumn::new("key", "uint64", 1),
+            StoredColumn::new("show", "float64", 1),
+            StoredColumn::new("click", "float64", 1),
+            StoredColumn::new("slot", "uint32", 1),
+            StoredColumn::new("embed_w", "float32", 1),
+            StoredColumn::new("embedx", dtype.name(), format.parts[1].weights.len()),
+            StoredColumn::new("expand", dtype.name(), format.parts[2].weights.len()),
         ];
         columns.retain(|column| column.width > 0);
         (format.group().into(), columns)

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::commit::{MAX_MANIFEST_BYTES, read_manifest};
 use super::listing::{Listing, data_name, manifest_name};
 use super::{Commit, FileEntry, Folder, Manifest, NewFile, Series, random_token};
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result, require};
 use crate::runtime::lock;
 
@@ -65,8 +65,8 @@ impl Draft {
     /// and know of no earlier commit.
     pub fn among(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Self> {
         let own = ranks.is_root().then(|| Self::begin(folder)).transpose()?;
-        let number =
-            ranks.run_on_root("a commit", || Ok(own.as_ref().map_or(0, |draft| draft.number)))?;
+        let number = ranks
+            .run_on_root(Op::BEGIN_COMMIT, || Ok(own.as_ref().map_or(0, |draft| draft.number)))?;
         Ok(own.unwrap_or_else(|| Self::new(folder, number, Vec::new())))
     }
 

@@ -56,7 +56,7 @@ pub struct TableEntry {
     pub clock: Clock,
     pub exports: Option<Exports>,
     /// The columns of a record of each row group.
-    pub groups: BTreeMap<String, Vec<Column>>,
+    pub groups: BTreeMap<String, Vec<StoredColumn>>,
     /// Applied in order.
     pub layers: Vec<Layer>,
 }
@@ -89,7 +89,7 @@ pub struct Exports {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Column {
+pub struct StoredColumn {
     pub name: String,
     #[serde(rename = "type")]
     pub dtype: String,
@@ -113,7 +113,7 @@ pub struct FileEntry {
     pub xxh3: String,
 }
 
-impl Column {
+impl StoredColumn {
     pub fn new(name: &str, dtype: &str, width: usize) -> Self {
         Self { name: name.into(), dtype: dtype.into(), width }
     }

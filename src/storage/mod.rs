@@ -22,7 +22,9 @@ pub use draft::Draft;
 pub use folder::{Folder, LocalFolder, NewFile};
 pub(crate) use folder::{create_folder, sync_file, sync_folder};
 pub use listing::LatestCommit;
-pub use manifest::{Clock, Column, Exports, FileEntry, Kind, Layer, Manifest, Notes, TableEntry};
+pub use manifest::{
+    Clock, Exports, FileEntry, Kind, Layer, Manifest, Notes, StoredColumn, TableEntry,
+};
 pub use scratch::{ScratchFile, ScratchFolder};
 pub use series::Series;
 

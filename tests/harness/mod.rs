@@ -4,10 +4,10 @@
 //! The first bytes choose settings and a valid input, whose result is known. The next damage that
 //! input, and the rest are appended to it as they are.
 
+mod decoding;
 mod lines;
 mod stored;
 mod tables;
-mod transport;
 
 use std::io::Cursor;
 use std::sync::{Arc, LazyLock};
@@ -17,10 +17,10 @@ use boxps::input::{DataType, Input, Place, ReadOptions, Reader, Records, Selecti
 use boxps::runtime::{Cancel, Pool};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+pub use decoding::decoding;
 pub use lines::{criteo, multislot, pairs};
 pub use stored::{manifest, paddle};
 pub use tables::{columns, csv};
-pub use transport::transport;
 
 /// Tokens that parsers treat specially, separated by bars.
 const SPECIAL_TOKENS: &str = "\n|\r|\r\n|\t| |\x0c|\n\x0c\n|\0|\u{feff}|\"|\"\"|,\"| \"|,|;|:|#|qid:|-|+|.|e|0|1|\
@@ -125,7 +125,7 @@ fn floats(name: &str) -> Slot {
 type Record = Vec<Vec<u64>>;
 
 fn unpack(records: &Records, number: usize) -> Record {
-    let one = &Selection::Run(number..number + 1);
+    let one = &Selection::Range(number..number + 1);
     let values = |place: &Place| match place.clone() {
         Place::Keys(cell) => records.keys.cell(number, cell).to_vec(),
         Place::Ints(cell) => records.ints.cell(number, cell).to_vec(),

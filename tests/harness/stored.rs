@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Dice;
-use super::transport::gzip;
+use super::decoding::gzip;
 use crate::support::{Disk, pulled, rows, runtime};
 
 const ADAM: Rule = Rule::Adam(Moments { beta1: 0.9, beta2: 0.999, epsilon: 1e-8 });

@@ -179,7 +179,7 @@ fn batch(batch: SourceBatch) -> Input {
     let mut batch = Some(batch);
     Input::batches(
         "table",
-        Box::new(move || Ok(Some((batch.take().unwrap(), boxps::input::Ending::File)))),
+        Box::new(move || Ok(Some((batch.take().unwrap(), boxps::input::BatchEnd::File)))),
     )
 }
 

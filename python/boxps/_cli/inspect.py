@@ -150,8 +150,8 @@ def _verify(root: str, as_json: bool) -> None:
         for number in folder.numbers():
             try:
                 outcomes = folder.commit(number).verify(seen)
-                names = [name for name, _ in outcomes]
-                found = [fault for _, fault in outcomes if fault]
+                names = [file.name for file in outcomes]
+                found = [file.fault for file in outcomes if file.fault]
             except CheckpointError as error:
                 names = []
                 found = [str(error)]

@@ -12,6 +12,11 @@ def usage_by_slot(table: _core.Table, commit: Commit) -> list[dict[str, Any]]:
     ids = schema["slot_ids"] or range(len(schema["embedded"]))
     names = dict(zip(ids, schema["embedded"], strict=True))
     return [
-        {"slot": names.get(slot, str(slot)), "keys": keys, "vectors": vectors, "bytes": size}
-        for slot, (keys, vectors, size) in table.usage_by_slot().items()
+        {
+            "slot": names.get(slot, str(slot)),
+            "keys": used.keys,
+            "vectors": used.vectors,
+            "bytes": used.bytes,
+        }
+        for slot, used in table.usage_by_slot().items()
     ]

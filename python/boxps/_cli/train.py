@@ -174,10 +174,10 @@ def _split(text: str) -> tuple[str, str]:
 
 def run(options: argparse.Namespace) -> None:
     start = perf_counter()
-    if not (is_first := find_ranks(None).is_first):
+    if not (is_root := find_ranks(None).is_root):
         warnings.simplefilter("ignore", DataWarning)
     job = _job(options)
-    observer = _Terminal() if is_first else _daily.Observer()
+    observer = _Terminal() if is_root else _daily.Observer()
     training = _daily.Run(job, observer)
     common.limit_threads(training.trainer)
     result = training.complete()
@@ -187,7 +187,7 @@ def run(options: argparse.Namespace) -> None:
     # All ranks take part in these two.
     keys = result.trainer.box.table.total_len()
     fingerprint = result.trainer.box.table.fingerprint()
-    if is_first:
+    if is_root:
         _print(job, result, keys, fingerprint, options.json, perf_counter() - start)
 
 

@@ -85,7 +85,9 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
     elif known is not None and _is_compatible(settings, known):
         settings = _adopt(settings, known)
     elif settings.format == "criteo":
-        slots = [Slot(*slot[:3]) for slot in ReadSettings("criteo").used_slots()]
+        slots = [
+            Slot(slot.name, slot.dtype, slot.dense) for slot in ReadSettings("criteo").used_slots()
+        ]
         header = Header("the Criteo format", [slot.name for slot in slots])
         settings = _with_roles(replace(settings, slots=slots), header)
     elif settings.format == "multislot":

@@ -1,7 +1,7 @@
 """How to read records."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from boxps import _arguments, _core
 from boxps._slot import Slot
@@ -33,13 +33,8 @@ class Bookmark(NamedTuple):
     digest: int = 0
 
 
-class UsedSlot(NamedTuple):
-    """A slot of the parsed records. Besides a `Slot`'s types, `dtype` may be `"text"`."""
-
-    name: str
-    dtype: str
-    dense: int | None
-    is_embedded: bool
+# A slot as records have it. Besides a `Slot`'s types, its `dtype` may be `"text"`.
+UsedSlot: TypeAlias = _core.UsedSlot
 
 
 @dataclass
@@ -94,7 +89,7 @@ class ReadSettings:
         return self.is_inferred and not (self.categories or self.is_scoring or self.unlabelled)
 
     def used_slots(self) -> list[UsedSlot]:
-        return [UsedSlot(*slot) for slot in _core.used_slots(self)]
+        return _core.used_slots(self)
 
     def fields(self) -> dict[str, Any]:
         return asdict(self)

@@ -48,7 +48,7 @@ class Ranks:
         self.rank = transport.rank if transport else 0
         self.count = transport.count if transport else 1
         self.is_alone = self.count == 1
-        self.is_first = self.rank == 0
+        self.is_root = self.rank == 0
         self.native: _core.Ranks | None = None
         if transport is not None:
             self.native = _core.Ranks(self.rank, self.count, transport.all_to_all, transport.sum)

@@ -1,6 +1,6 @@
 """A table's rows to and from Arrow columns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +19,22 @@ _STATES = ("embed_state", "embedx_state", "expand_state")
 _HAS_VECTOR = 2
 
 
+class ImportedRows(NamedTuple):
+    """Flat columns, in the order of the names above. One that was not given is `None`."""
+
+    keys: NDArray[np.uint64]
+    scalars: list[NDArray[np.float64] | None]
+    has_vector: NDArray[np.bool_]
+    weights: list[NDArray[np.float32] | None]
+    states: list[NDArray[np.float32] | None]
+
+
 def to_arrow(table: _core.Table, only: int | None = None) -> pa.Table:
-    words, order, columns = table.snapshot(only)
-    records = words.view([(name, dtype, (width,)) for name, dtype, width in columns])
+    snapshot = table.snapshot(only)
+    order = snapshot.order
+    records = snapshot.records.view(
+        [(one.name, one.dtype, (one.width,)) for one in snapshot.columns]
+    )
 
     def scalar(name: str) -> Any:
         return records[name][order, 0]
@@ -32,7 +45,7 @@ def to_arrow(table: _core.Table, only: int | None = None) -> pa.Table:
         "embed_w": scalar("embed_w"),
         "has_embedx": scalar("flags") & _HAS_VECTOR != 0,
     }
-    widths = {name: width for name, _, width in columns}
+    widths = {column.name: column.width for column in snapshot.columns}
     for name in (*_WEIGHTS[1:], *_STATES):
         if name in widths:
             values = records[name][order].reshape(-1)
@@ -41,18 +54,19 @@ def to_arrow(table: _core.Table, only: int | None = None) -> pa.Table:
 
 
 def import_arrow(table: _core.Table, ranks: Ranks, data: Any) -> int:
-    keys, *columns = ranks.all_or_error(Op.IMPORT_ARROW, lambda: _columns(data))
+    rows = ranks.all_or_error(Op.IMPORT_ARROW, lambda: _rows_of(data))
+    keys = np.empty(0, np.uint64) if rows is None else rows.keys
     if not ranks.is_alone:
         # A key that only another rank than its owner is given would be lost.
         own = {"the count": len(keys), "the keys' digest": digest(np.sort(keys).data)}
         ranks.check_same(Op.IMPORT_ROWS, own)
-    if len(keys):
-        ranks.all_or_error(Op.IMPORT_ARROW, lambda: _core.import_columns(table, keys, *columns))
+    if rows is not None:
+        ranks.all_or_error(Op.IMPORT_ARROW, lambda: _core.import_columns(table, rows))
     return len(keys)
 
 
-def _columns(data: Any) -> list[Any]:
-    """The arguments of the core's import, or no more than the keys if there are none."""
+def _rows_of(data: Any) -> ImportedRows | None:
+    """`None` if there are none."""
     data = _as_table(data)
     known = ("key", *_SCALARS, "has_embedx", *_WEIGHTS, *_STATES)
     if unknown := [name for name in data.column_names if name not in known]:
@@ -60,7 +74,7 @@ def _columns(data: Any) -> list[Any]:
     if "key" not in data.column_names or len(set(data.column_names)) < data.num_columns:
         raise ValueError("the rows need a column named 'key', and no name may occur twice")
     if not data.num_rows:
-        return [np.empty(0, np.uint64)]
+        return None
     columns = {name: flat(name, data[name]) for name in data.column_names}
     keys = _arguments.bits("the column key", columns["key"])
     if len(keys) != data.num_rows:
@@ -81,7 +95,7 @@ def _columns(data: Any) -> list[Any]:
     has_vector = (columns.get("has_embedx", np.ones(len(keys))) != 0) & has_weights
     scalars = floats(_SCALARS, np.float64)
     weights = floats(_WEIGHTS, np.float32)
-    return [keys, scalars, has_vector, weights, floats(_STATES, np.float32)]
+    return ImportedRows(keys, scalars, has_vector, weights, floats(_STATES, np.float32))
 
 
 def _as_table(data: Any) -> pa.Table:

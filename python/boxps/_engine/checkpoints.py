@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from boxps import _arguments, _core, _saving
 from boxps._data.settings import ReadSettings
 from boxps._engine.engine import Engine
-from boxps._saving import Commit, Extras, Saved, Written
+from boxps._saving import Commit, Extras, Saved
 from boxps._stored_config import to_stored
 
 
@@ -36,9 +36,8 @@ def extras_for(
     )
 
 
-def save(engine: Engine, to: Destination, *, is_full: bool = False) -> Written:
-    keep = engine.config.keep_checkpoints
-    return Written(*_core.save(engine.table.native, to.folder, to.extras, keep, is_full))
+def save(engine: Engine, to: Destination, *, is_full: bool = False) -> _core.Written:
+    return _core.save(engine.table.native, to, engine.config.keep_checkpoints, is_full)
 
 
 def save_base(
@@ -47,25 +46,19 @@ def save_base(
     checkpoint: Destination,
     date: datetime.date | None,
     dtype: str,
-) -> tuple[Written, Written]:
+) -> _core.WrittenBase:
     """A base for serving, and then a checkpoint of the same moment."""
-    written_base, written_checkpoint = _core.save_base(
-        engine.table.native,
-        [base.folder, checkpoint.folder],
-        [base.extras, checkpoint.extras],
-        _arguments.days(date),
-        dtype == "float16",
-        engine.config.keep_checkpoints,
+    keep = engine.config.keep_checkpoints
+    return _core.save_base(
+        engine.table.native, base, checkpoint, _arguments.days(date), dtype, keep
     )
-    return Written(*written_base), Written(*written_checkpoint)
 
 
 def save_delta(
     engine: Engine, to: Destination, dtype: str = "float32", lineage: int | None = None
-) -> Written:
+) -> _core.Written:
     """`dtype` and `lineage` count only for a delta that no base has come before."""
-    table = engine.table.native
-    return Written(*_core.save_delta(table, to.folder, to.extras, dtype == "float16", lineage))
+    return _core.save_delta(engine.table.native, to, dtype, lineage)
 
 
 def load(engine: Engine, commit: Commit) -> Saved:

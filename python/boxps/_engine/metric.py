@@ -54,7 +54,7 @@ class Accumulator:
     def reduce_to_root(self, ranks: Ranks) -> None:
         """Moves what every rank has counted to rank 0."""
         parts = [np.empty(0, np.uint64)] * ranks.count
-        if not ranks.is_first:
+        if not ranks.is_root:
             parts[0] = self.native.state()
             self.native = self._empty()
         for state in filter(len, ranks.all_to_all(Op.METRIC_MERGE, parts)):

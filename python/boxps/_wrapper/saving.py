@@ -89,11 +89,11 @@ class WrapperSaving(HasEngine):
             for_own_save(batch_model_path, self._engine.ranks) as batch,
             for_own_save(xbox_model_path, self._engine.ranks) as xbox,
         ):
-            base, checkpoint = checkpoints.save_base(
+            written = checkpoints.save_base(
                 self._engine, Destination(xbox, extras), Destination(batch, extras), day, dtype
             )
-        first = _saving.report("base", xbox_model_path, base)
-        return f"{first}; {_saving.report('checkpoint', batch_model_path, checkpoint)}"
+        first = _saving.report("base", xbox_model_path, written.base)
+        return f"{first}; {_saving.report('checkpoint', batch_model_path, written.checkpoint)}"
 
     def save_delta(
         self,

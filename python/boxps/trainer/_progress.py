@@ -105,7 +105,7 @@ class Progress:
         if self._debug:
             stages = self._clock.seconds.items()
             line += "; " + ", ".join(f"{stage} {seconds:.3f}s" for stage, seconds in stages)
-        if self._ranks.is_first:
+        if self._ranks.is_root:
             print(line, file=sys.stderr, flush=True)
 
 

@@ -147,6 +147,6 @@ class Totals:
         self.add({name: notes.get(name, 0) for name in _COUNTS}, notes["examples"])
         gaps, *counts = (tensors[name].astype(np.uint64) for name in _HISTOGRAM)
         histogram = np.stack([gaps.cumsum(), *counts], 1).reshape(-1)
-        if self.ranks.is_first:
+        if self.ranks.is_root:
             state = np.concatenate([tensors["totals.sums"], histogram])
             accumulator_of(self.metric).native.merge(state)

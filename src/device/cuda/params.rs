@@ -18,7 +18,7 @@ pub const SCALARS_BYTES: usize = 24;
 pub const IS_CHANGED: u32 = 4;
 
 /// The one parameter of the kernel with this name.
-pub trait Kernel: Pod {
+pub trait KernelParams: Pod {
     const NAME: &str;
 }
 
@@ -29,7 +29,7 @@ macro_rules! structs {
             #[repr(C)]
             pub struct $name { $(pub $field: $type),+ }
 
-            $(impl Kernel for $name { const NAME: &str = $kernel; })?
+            $(impl KernelParams for $name { const NAME: &str = $kernel; })?
         )+
 
         #[cfg(test)]

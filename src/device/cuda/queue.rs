@@ -14,7 +14,7 @@ use cudarc::driver::result;
 use cudarc::driver::sys::{CUevent, CUevent_wait_flags, CUfunction, CUmodule, CUstream};
 
 use super::driver::{Context, During, Owned};
-use super::params::{Kernel, THREADS};
+use super::params::{KernelParams, THREADS};
 use crate::error::Result;
 
 /// One is filled or read while others are on their way. An upload waits only for the one this many
@@ -125,7 +125,12 @@ impl Queue<'_> {
     }
 
     /// Launches enough blocks for `items`, at `per_block` each.
-    pub fn launch<K: Kernel>(&mut self, mut job: K, items: usize, per_block: usize) -> Result<()> {
+    pub fn launch<K: KernelParams>(
+        &mut self,
+        mut job: K,
+        items: usize,
+        per_block: usize,
+    ) -> Result<()> {
         if items == 0 {
             return Ok(());
         }

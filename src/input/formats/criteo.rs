@@ -10,7 +10,7 @@ const INTEGERS: usize = 13;
 const CATEGORIES: usize = 26;
 const FIELDS: usize = 1 + INTEGERS + CATEGORIES;
 
-enum Conversion {
+enum FieldKind {
     LabelAsFloat,
     LabelAsInteger,
     Integer(Box<Buckets>),
@@ -20,7 +20,7 @@ enum Conversion {
 struct UsedField {
     slot: usize,
     field: usize,
-    conversion: Conversion,
+    conversion: FieldKind,
     is_embedded: bool,
 }
 
@@ -73,16 +73,16 @@ impl Criteo {
             let (field, conversion) = match (field, place) {
                 (Some(_), Place::Unused) => continue,
                 (Some(0), Place::DenseFloats(cells)) if cells.len() == 1 => {
-                    (0, Conversion::LabelAsFloat)
+                    (0, FieldKind::LabelAsFloat)
                 }
                 (Some(0), Place::DenseInts(cells)) if cells.len() == 1 => {
-                    (0, Conversion::LabelAsInteger)
+                    (0, FieldKind::LabelAsInteger)
                 }
                 (Some(field @ 1..=INTEGERS), Place::Keys(_) | Place::Ints(_)) => {
-                    (field, Conversion::Integer(Box::new(Buckets::new(space))))
+                    (field, FieldKind::Integer(Box::new(Buckets::new(space))))
                 }
                 (Some(field @ 1..), Place::Keys(_) | Place::Ints(_)) => {
-                    (field, Conversion::Category(space))
+                    (field, FieldKind::Category(space))
                 }
                 _ => {
                     return Err(Error::Argument(format!(
@@ -138,20 +138,20 @@ impl LineParser for Criteo {
             let cell = &line[from..to];
             let error = |problem| ParseError::new(*slot, format!("{} {problem}", quoted(cell)));
             match conversion {
-                Conversion::LabelAsFloat => {
+                FieldKind::LabelAsFloat => {
                     chunk.dense_floats.values.push(label(cell).map_err(error)?.into());
                 }
-                Conversion::LabelAsInteger => {
+                FieldKind::LabelAsInteger => {
                     chunk.dense_ints.values.push(label(cell).map_err(error)?.into());
                 }
-                Conversion::Integer(buckets) => {
+                FieldKind::Integer(buckets) => {
                     keys.values.push(buckets.key(cell, &text[from..]).map_err(error)?);
                 }
                 // Taking the quotes as part of the id would give other keys than a clean file.
-                Conversion::Category(_) if cell.starts_with(b"\"") => {
+                FieldKind::Category(_) if cell.starts_with(b"\"") => {
                     return Err(error("is quoted; write the file without quoting"));
                 }
-                Conversion::Category(space) => keys.values.push(space.key(cell)),
+                FieldKind::Category(space) => keys.values.push(space.key(cell)),
             }
         }
         Ok(start + line.len() + 1)

@@ -4,12 +4,12 @@ use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding};
 
-use super::file::Bytes;
+use super::file::ByteStream;
 
 const DECODED_BYTES: usize = 32 << 10;
 
 /// Turns carriage returns into newlines.
-pub struct MacLines(pub Bytes);
+pub struct MacLines(pub ByteStream);
 
 impl Read for MacLines {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -21,14 +21,14 @@ impl Read for MacLines {
 
 /// Transcodes to UTF-8. Fails on invalid bytes, since replacing them would merge different ids.
 pub struct Transcoding {
-    source: BufReader<Bytes>,
+    source: BufReader<ByteStream>,
     /// `None` once the source has ended.
     decoder: Option<Decoder>,
     decoded: Cursor<Vec<u8>>,
 }
 
 impl Transcoding {
-    pub fn new(bytes: Bytes, encoding: &'static Encoding) -> Self {
+    pub fn new(bytes: ByteStream, encoding: &'static Encoding) -> Self {
         let decoder = Some(encoding.new_decoder());
         Self { source: BufReader::new(bytes), decoder, decoded: Cursor::default() }
     }

@@ -25,14 +25,14 @@ const FIRST_LINE_BYTES: usize = 64 << 10;
 
 const FETCHED_BYTES: u64 = 2 << 20;
 
-pub type Bytes = Box<dyn Read + Send>;
+pub type ByteStream = Box<dyn Read + Send>;
 
 /// Opens a file that is not on a local disk.
-pub type StreamOpener = Arc<dyn Fn() -> io::Result<Bytes> + Send + Sync>;
+pub type StreamOpener = Arc<dyn Fn() -> io::Result<ByteStream> + Send + Sync>;
 
 /// How a file's bytes become text, apart from compression, which is detected.
 #[derive(Clone, Default)]
-pub struct Transport {
+pub struct DecodeOptions {
     /// A shell command that each file goes through.
     pub command: Option<String>,
     pub encoding: Option<&'static Encoding>,
@@ -41,7 +41,7 @@ pub struct Transport {
 enum Opened {
     /// A regular file. It has its own variant, since it can be read into uninitialized memory.
     Plain(File),
-    Other(Bytes),
+    Other(ByteStream),
 }
 
 pub struct InputFile {
@@ -57,7 +57,7 @@ impl InputFile {
     pub fn open(
         path: &Path,
         stream: Option<&StreamOpener>,
-        transport: &Transport,
+        decoding: &DecodeOptions,
         cancel: &Cancel,
     ) -> io::Result<Self> {
         let current = Arc::new(Mutex::new(cancel.clone()));
@@ -73,7 +73,7 @@ impl InputFile {
             }
             None => Stdin::File(rustix::fs::open(path, flags, Mode::empty())?.into()),
         };
-        let rest = match (source, &transport.command) {
+        let rest = match (source, &decoding.command) {
             (Stdin::Stream(bytes), None) => Opened::Other(Box::new(CancellableStream {
                 source: Arc::new(Mutex::new(bytes)),
                 block: Cursor::default(),
@@ -97,13 +97,13 @@ impl InputFile {
         if let Some(codec) = Codec::of(start) {
             let garbage_bytes = Some(Arc::clone(&file.garbage_bytes));
             file = file.with_layer(|bytes| Decompressor::new(bytes, codec, garbage_bytes))?;
-        } else if start.len() < 4 && has_compressed_suffix && transport.command.is_none() {
+        } else if start.len() < 4 && has_compressed_suffix && decoding.command.is_none() {
             let cause = "the compressed file is cut short";
             return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         } else {
             refuse_other_codecs(start)?;
         }
-        if let Some(encoding) = transport.encoding {
+        if let Some(encoding) = decoding.encoding {
             file = file.with_layer(|bytes| Ok(Transcoding::new(bytes, encoding)))?;
         }
         let start = file.peek(FIRST_LINE_BYTES, cancel)?;
@@ -114,7 +114,7 @@ impl InputFile {
     }
 
     /// Bytes that need no decoding.
-    pub fn of_text(bytes: Bytes) -> Self {
+    pub fn of_text(bytes: ByteStream) -> Self {
         Self::new(Opened::Other(bytes), Arc::default())
     }
 
@@ -134,9 +134,9 @@ impl InputFile {
 
     fn with_layer<R: Read + Send + 'static>(
         self,
-        layer: impl FnOnce(Bytes) -> io::Result<R>,
+        layer: impl FnOnce(ByteStream) -> io::Result<R>,
     ) -> io::Result<Self> {
-        let bytes: Bytes = match self.rest {
+        let bytes: ByteStream = match self.rest {
             Opened::Plain(file) => Box::new(self.peeked.chain(file)),
             Opened::Other(rest) => Box::new(self.peeked.chain(rest)),
         };
@@ -166,7 +166,7 @@ impl InputFile {
 
 /// A remote stream. Its reads cannot be interrupted, so they run on a thread that can be abandoned.
 struct CancellableStream {
-    source: Arc<Mutex<Bytes>>,
+    source: Arc<Mutex<ByteStream>>,
     block: Cursor<Vec<u8>>,
     cancel: Arc<Mutex<Cancel>>,
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use super::source::{Batches, Content, Ending, Input};
+use super::source::{BatchEnd, Batches, Content, Input};
 use crate::distributed::Ranks;
 use crate::error::{Error, Result};
 use crate::input::formats::arrays::SourceBatch;
@@ -13,7 +13,7 @@ use crate::input::formats::criteo;
 use crate::input::formats::csv::{CsvFile, CsvOpener, Row};
 use crate::input::formats::line_parser::LineParser;
 use crate::input::formats::line_parsers;
-use crate::input::io::file::{InputFile, Transport};
+use crate::input::io::file::{DecodeOptions, InputFile};
 use crate::input::io::lines::{BYTE_ORDER_MARK, ChunkOrigin, LineReader, PADDING};
 use crate::input::records::chunk::Chunk;
 use crate::input::sharding::sections::Sections;
@@ -41,7 +41,7 @@ enum OpenInput {
         next: Arc<Mutex<Batches>>,
         batch: Arc<SourceBatch>,
         rows_left: Range<usize>,
-        ending: Ending,
+        ending: BatchEnd,
     },
 }
 
@@ -84,7 +84,7 @@ pub struct Chunker {
     /// See [`line_parsers`].
     parsers: Vec<Arc<dyn LineParser>>,
     csv: Option<CsvOpener>,
-    transport: Transport,
+    decoding: DecodeOptions,
     chunk_bytes: usize,
 }
 
@@ -99,7 +99,7 @@ impl Chunker {
             format: options.format,
             parsers: line_parsers(schema, options)?,
             csv: options.csv.clone(),
-            transport: options.transport.clone(),
+            decoding: options.decoding.clone(),
             chunk_bytes: options.chunk_bytes,
         })
     }
@@ -165,9 +165,9 @@ impl Chunker {
                 let rows = rows_left.start..rows_left.end.min(rows_left.start + count.max(1));
                 rows_left.start = rows.end;
                 let ending =
-                    if rows_left.start == rows_left.end { *ending } else { Ending::Nothing };
-                origin.ends_file = ending == Ending::File;
-                origin.ends_section = ending == Ending::Section;
+                    if rows_left.start == rows_left.end { *ending } else { BatchEnd::Nothing };
+                origin.ends_file = ending == BatchEnd::File;
+                origin.ends_section = ending == BatchEnd::Section;
                 origin.has_rows = true;
                 Ok(Some(RawChunk::Batch(Arc::clone(batch), rows)))
             }
@@ -225,14 +225,14 @@ impl Chunker {
                     next: Arc::new(Mutex::new(batches)),
                     batch: Arc::default(),
                     rows_left: 0..0,
-                    ending: Ending::Nothing,
+                    ending: BatchEnd::Nothing,
                 };
                 return Ok(Some((origin, open)));
             }
             _ if !starts_file => return Ok(None),
             Content::Peeked(file) => file,
             Content::Text(stream) => {
-                InputFile::open(&name, stream.as_ref(), &self.transport, cancel)
+                InputFile::open(&name, stream.as_ref(), &self.decoding, cancel)
                     .map_err(Error::file(&name))?
             }
         };
@@ -253,12 +253,12 @@ impl Chunker {
         let is_large = |info: std::fs::Metadata| info.is_file() && info.len() > bytes as u64;
         if self.ranks.is_alone()
             || self.format == Format::Table
-            || self.transport.command.is_some()
+            || self.decoding.command.is_some()
             || !path.metadata().map(is_large).map_err(&failed)?
         {
             return Ok(None);
         }
-        let mut file = InputFile::open(path, None, &self.transport, cancel).map_err(&failed)?;
+        let mut file = InputFile::open(path, None, &self.decoding, cancel).map_err(&failed)?;
         let Some(seekable) = file.seekable().map_err(&failed)? else { return Ok(None) };
         let head = file.peek(self.chunk_bytes, cancel).map_err(&failed)?;
         let head = &head[..memchr::memrchr(b'\n', head).map_or(0, |end| end + 1)];

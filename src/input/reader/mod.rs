@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use self::parallel::ParallelParser;
 use self::pass_builder::{PassBuilder, ReadProgress};
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result};
 use crate::input::records::chunk::MAX_EXAMPLES;
 use crate::input::sharding::chunk_order::ChunkOrder;
@@ -118,9 +118,11 @@ impl Reader {
 
     fn digest(&self, own: u64) -> Result<u64> {
         match self.chunk_order {
-            Some(_) if self.progress.has_digest => {
-                Ok(self.ranks.all_gather("a digest", own)?.into_iter().fold(0, u64::wrapping_add))
-            }
+            Some(_) if self.progress.has_digest => Ok(self
+                .ranks
+                .all_gather(Op::LOAD_DIGEST, own)?
+                .into_iter()
+                .fold(0, u64::wrapping_add)),
             _ => Ok(own),
         }
     }
@@ -159,7 +161,7 @@ fn sum_load_stats(records: &mut Records, ranks: &Ranks) -> Result<()> {
     // A path that is not UTF-8 could not be sent.
     own.examples.iter_mut().for_each(|line| line.path = line.path.display().to_string().into());
     for (skipped, bytes) in
-        ranks.all_gather("a load", (own, std::mem::take(&mut records.text_bytes)))?
+        ranks.all_gather(Op::LOAD_TOTALS, (own, std::mem::take(&mut records.text_bytes)))?
     {
         records.text_bytes += bytes;
         records.skipped.count += skipped.count;

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 
 use crate::error::{Error, Result};
 use crate::input::formats::arrays::SourceBatch;
-use crate::input::io::file::{InputFile, StreamOpener, Transport};
+use crate::input::io::file::{DecodeOptions, InputFile, StreamOpener};
 use crate::runtime::Cancel;
 
 /// Whether a batch is the last of its section, or of its file.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Ending {
+pub enum BatchEnd {
     #[default]
     Nothing,
     Section,
@@ -20,7 +20,7 @@ pub enum Ending {
 
 /// Returns a table's next batch, or `None` if the rest belongs to other ranks. Section `s` of file
 /// `f` belongs to rank `(f + s) % ranks`.
-pub type Batches = Box<dyn FnMut() -> Result<Option<(SourceBatch, Ending)>> + Send>;
+pub type Batches = Box<dyn FnMut() -> Result<Option<(SourceBatch, BatchEnd)>> + Send>;
 
 pub(super) enum Content {
     /// Text that has not been opened: a stream if there is an opener, and otherwise a local file.
@@ -50,10 +50,15 @@ impl Input {
 
     /// Returns the first bytes. The file stays open, so that even a pipe can be read from its start
     /// afterwards.
-    pub fn peek(&mut self, count: usize, transport: &Transport, cancel: &Cancel) -> Result<&[u8]> {
+    pub fn peek(
+        &mut self,
+        count: usize,
+        decoding: &DecodeOptions,
+        cancel: &Cancel,
+    ) -> Result<&[u8]> {
         let failed = Error::file(&self.name);
         if let Content::Text(stream) = &self.content {
-            let file = InputFile::open(&self.name, stream.as_ref(), transport, cancel);
+            let file = InputFile::open(&self.name, stream.as_ref(), decoding, cancel);
             self.content = Content::Peeked(file.map_err(&failed)?);
         }
         match &mut self.content {

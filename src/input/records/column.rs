@@ -15,14 +15,14 @@ const STAGING_LIMIT: usize = 1 << 15;
 /// The indices of some records, in order.
 #[derive(Clone, Debug)]
 pub enum Selection<'a> {
-    Run(Range<usize>),
+    Range(Range<usize>),
     Listed(&'a [u32]),
 }
 
 impl Selection<'_> {
     pub fn len(&self) -> usize {
         match self {
-            Self::Run(run) => run.len(),
+            Self::Range(range) => range.len(),
             Self::Listed(records) => records.len(),
         }
     }
@@ -39,7 +39,7 @@ impl Selection<'_> {
     #[inline]
     pub fn get(&self, index: usize) -> usize {
         match self {
-            Self::Run(run) => run.start + index,
+            Self::Range(range) => range.start + index,
             Self::Listed(records) => records[index] as usize,
         }
     }

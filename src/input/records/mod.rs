@@ -145,7 +145,7 @@ impl Records {
     pub fn nearly_unique_slots(&self) -> Vec<String> {
         let is_unique = |cell: usize, records: usize| {
             let mut keys =
-                self.keys.gather(&Selection::Run(0..records.min(self.len)), cell..cell + 1);
+                self.keys.gather(&Selection::Range(0..records.min(self.len)), cell..cell + 1);
             let count = keys.len();
             keys.sort_unstable();
             keys.dedup();

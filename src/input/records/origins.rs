@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::chunk::Chunk;
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 
 /// Where a record was read.
@@ -85,7 +85,7 @@ impl LineIndex {
         let files = self.files.iter().map(|(path, rows)| (path.display().to_string(), *rows));
         let own = (start, files.collect::<Vec<_>>(), self.runs.clone());
         let mut all = Self::default();
-        for (start, files, runs) in ranks.all_gather("the records' lines", own)? {
+        for (start, files, runs) in ranks.all_gather(Op::LOAD_ORIGINS, own)? {
             let known = all.files.len();
             let shift = |run: LineRun| LineRun {
                 position: start + run.position,

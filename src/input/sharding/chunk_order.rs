@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result};
 use crate::input::io::lines::ChunkOrigin;
 use crate::input::records::chunk::{BadLines, Chunk, LineOffset};
@@ -98,8 +98,9 @@ impl ChunkOrder {
     /// All-gathers the summaries of newly parsed chunks.
     pub fn exchange_summaries(&mut self, chunks: Vec<Chunk>, is_exhausted: bool) -> Result<()> {
         let summaries: Vec<_> = chunks.iter().map(Summary::of).collect();
-        let gathered =
-            self.ranks.all_gather("a load", (summaries, is_exhausted && self.failure.is_none()))?;
+        let gathered = self
+            .ranks
+            .all_gather(Op::LOAD_CHUNKS, (summaries, is_exhausted && self.failure.is_none()))?;
         for (rank, (summaries, is_exhausted)) in gathered.into_iter().enumerate() {
             self.is_exhausted[rank] = is_exhausted;
             if rank != self.ranks.rank() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::distributed::{Ranks, cast};
+use crate::distributed::{Op, Ranks, cast};
 use crate::error::{Error, Result};
 use crate::input::records::chunk::{Chunk, ChunkColumn};
 use crate::input::records::origins::Positions;
@@ -29,7 +29,7 @@ pub struct GlobalPositions {
 impl GlobalPositions {
     /// Places this rank's records after those of the lower ranks.
     pub fn concatenated(records: &Records, ranks: &Ranks) -> Result<Self> {
-        let counts = ranks.all_gather("a count of records", records.len())?;
+        let counts = ranks.all_gather(Op::COUNT_RECORDS, records.len())?;
         let start: usize = counts[..ranks.rank()].iter().sum();
         let runs = std::iter::once(start..start + records.len()).collect();
         Ok(Self { runs, total: counts.iter().sum(), is_concatenated: true })
@@ -90,7 +90,7 @@ pub fn redistribute(
         for (message, (chosen, round_offsets)) in messages.iter_mut().zip(&by_destination) {
             pack(records, chosen, round_offsets, message)?;
         }
-        let received = ranks.all_to_all_bytes("an exchange of records", &messages)?;
+        let received = ranks.all_to_all_bytes(Op::SEND_RECORDS, &messages)?;
         let mut sources = vec![None; ROUND_RECORDS.min(global_positions.total - start)];
         for (rank, (message, chunk)) in received.iter().zip(&mut chunks).enumerate() {
             let (round_offsets, original_positions) = unpack(message, chunk)?;

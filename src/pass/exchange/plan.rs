@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::Routing;
 use crate::device::PullSpec;
-use crate::distributed::{Interleaving, Ranks, cast};
+use crate::distributed::{Interleaving, Op, Ranks, cast};
 use crate::error::{Error, Result};
 use crate::pass::{Batch, Pass};
 use crate::runtime::Pool;
@@ -51,7 +51,7 @@ pub fn plan_exchanges(
         }
     }
     let parts: Vec<&[u8]> = messages.iter().map(|words| bytemuck::cast_slice(words)).collect();
-    let received = ranks.all_to_all_bytes("the plan of a sweep", &parts)?;
+    let received = ranks.all_to_all_bytes(Op::PLAN_SWEEP, &parts)?;
     let mut requests = received.iter().map(cast::<u32>).collect::<Result<Vec<_>>>()?;
     for ((batch, first), by_owner) in batches.iter_mut().zip(&needs) {
         let mut record_counts = Vec::new();

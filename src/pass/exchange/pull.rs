@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::ExchangePlan;
 use super::plan::FetchedRows;
 use crate::device::{BatchCache, Device, Lookup, OutputArray, PullSpec, RecordIndices};
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 use crate::pass::Pass;
 use crate::runtime::buffer::Shared;
@@ -36,7 +36,7 @@ pub fn fetch_rows(
     }
     let [send_words, recv_words] = [&plan.send_counts, &plan.recv_counts]
         .map(|counts| counts.iter().map(|keys| keys * width).collect::<Vec<_>>());
-    let received = Arc::new(ranks.all_to_all("a pull", words, &send_words, &recv_words)?);
+    let received = Arc::new(ranks.all_to_all(Op::PULL, words, &send_words, &recv_words)?);
     *fetched = Some(FetchedRows { pushes, rows: Arc::clone(&received) });
     Ok(received)
 }

@@ -6,7 +6,7 @@ use super::ExchangePlan;
 use crate::device::{
     BatchCache, Device, InputArray, Lookup, PullSpec, Push, RecordIndices, SUM_HEADER_WORDS,
 };
-use crate::distributed::Ranks;
+use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result};
 use crate::pass::counted::CountStatus;
 use crate::pass::gradients::{CheckedStep, refuse};
@@ -53,7 +53,7 @@ impl ShardedPush<'_> {
         let messages: Vec<_> = sizes.iter().filter_map(|&size| rest.split_off(..size)).collect();
         let all = messages.iter().fold(0, |all, message| all | message[0]);
         if all & HAS_FAILED != 0 {
-            return self.ranks.all_or_error("a push", || sums.map(|_| None));
+            return self.ranks.all_or_error(Op::PUSH, || sums.map(|_| None));
         }
         if all & IS_SKIPPED != 0 {
             if flags != IS_SKIPPED {
@@ -137,7 +137,7 @@ impl ShardedPush<'_> {
             }
             words.resize(end, 0);
         }
-        Ok((ranks.all_to_all("a push", words, &send_words, &recv_words)?, recv_words))
+        Ok((ranks.all_to_all(Op::PUSH, words, &send_words, &recv_words)?, recv_words))
     }
 
     /// One step on this rank's device, in which each sum is a record of one key.

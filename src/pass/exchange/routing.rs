@@ -1,6 +1,6 @@
 //! How the ranks agree, once for a pass, on who needs which keys from whom.
 
-use crate::distributed::{Ranks, cast};
+use crate::distributed::{Op, Ranks, cast};
 use crate::error::{Error, Result};
 use crate::input::Records;
 use crate::pass::PassSize;
@@ -50,7 +50,7 @@ impl Routing {
         let parts: Vec<&[u8]> = by_owner.iter().map(|keys| bytemuck::cast_slice(keys)).collect();
         let mut keys = Buffer::default();
         let mut starts = Vec::new();
-        for message in ranks.all_to_all_bytes("the agreement on keys", &parts)?.iter() {
+        for message in ranks.all_to_all_bytes(Op::ROUTE_KEYS, &parts)?.iter() {
             starts.push(keys.len() as u32);
             keys.extend_from_slice(cast(message)?)?;
         }
@@ -58,8 +58,7 @@ impl Routing {
             let cause = "a rank owns too many of the pass's keys; read the files as several passes";
             return Err(Error::Exhausted(cause.into()));
         }
-        let sizes =
-            ranks.all_gather("a count of keys", (records.len(), records.keys.values.len()))?;
+        let sizes = ranks.all_gather(Op::COUNT_KEYS, (records.len(), records.keys.values.len()))?;
         Ok(Some(Self {
             numbers: distinct.numbers,
             locations,

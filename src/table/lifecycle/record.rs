@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::Result;
-use crate::storage::Column;
+use crate::storage::StoredColumn;
 use crate::table::store::rows::{Rows, RowsMut, VectorAllocator};
 use crate::table::{Head, Layout};
 
@@ -134,7 +134,7 @@ impl RecordFormat {
         if self.has_vector { "vectors" } else { "scalars" }
     }
 
-    pub fn columns(&self) -> Vec<Column> {
+    pub fn columns(&self) -> Vec<StoredColumn> {
         let header = [
             ("key", "uint64"),
             ("show", "float64"),
@@ -150,8 +150,8 @@ impl RecordFormat {
             Self::PART_NAMES.iter().zip(&self.parts).flat_map(|([weights, state], part)| {
                 [(weights, part.weights.len()), (state, part.state.len())]
             });
-        let floats = floats.map(|(name, width)| Column::new(name, "float32", width));
-        let header = header.into_iter().map(|(name, dtype)| Column::new(name, dtype, 1));
+        let floats = floats.map(|(name, width)| StoredColumn::new(name, "float32", width));
+        let header = header.into_iter().map(|(name, dtype)| StoredColumn::new(name, dtype, 1));
         header.chain(floats).filter(|column| column.width > 0).collect()
     }
 

@@ -193,7 +193,7 @@ class Store:
     def _orphans(self) -> list[Orphan]:
         """Only the first rank looks."""
         has_exports = self._resumed is None or self._state.settings["by_days"]
-        if not (has_exports and self._ranks.is_first):
+        if not (has_exports and self._ranks.is_root):
             return []
         return list(exports.orphans(self.out, self._resumed))
 
@@ -256,11 +256,11 @@ class Store:
         checkpoint = Destination(self.folder, self._checkpoint_extras())
         date = None if day == INITIAL else _arguments.date(day)
         with _saving.for_writing(path, self._ranks) as folder:
-            base, saved = checkpoints.save_base(
+            written = checkpoints.save_base(
                 self._engine, Destination(folder, export), checkpoint, date, self._dtype
             )
-        self.latest = saved.number
-        return _saving.report("base", path, base)
+        self.latest = written.checkpoint.number
+        return _saving.report("base", path, written.base)
 
     def _export_extras(self) -> Extras:
         metadata = {"date": self._state.position.date, "passes": self._state.position.passes}

@@ -8,40 +8,70 @@ use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::arrays::{optional_values, values};
-use super::config::{default_threads, optimizer};
-use super::gil::{LONG, interruptible};
 use super::storage::{Commit, Folder, PyExtras};
-use super::table::Table;
+use crate::error::{Error, Result};
+use crate::python::arrays::{optional_values, values};
+use crate::python::config::{default_threads, optimizer};
+use crate::python::gil::{LONG, interruptible};
+use crate::python::table::Table;
 use crate::runtime::Runtime;
-use crate::saving::{self, Accessor, BaseOptions, Columns, PaddleFormat, Written};
+use crate::saving::{self, Accessor, BaseOptions, Columns, PaddleFormat};
 use crate::simd::Simd;
 use crate::table::{Dtype, KeyPartition};
 
-/// The commit's number, and its rows, removals and bytes.
-type Figures = (u64, u64, u64, u64);
+/// What one commit wrote, on all ranks.
+#[pyclass(module = "boxps._core", frozen, get_all)]
+#[derive(Clone, Copy)]
+pub struct Written {
+    number: u64,
+    rows: u64,
+    removed: u64,
+    bytes: u64,
+}
 
-fn figures(Written { number, rows, removed, bytes }: Written) -> Figures {
-    (number, rows, removed, bytes)
+impl From<saving::Written> for Written {
+    fn from(saving::Written { number, rows, removed, bytes }: saving::Written) -> Self {
+        Self { number, rows, removed, bytes }
+    }
+}
+
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct WrittenBase {
+    base: Written,
+    checkpoint: Written,
+}
+
+/// The fields of the package's `Destination`.
+#[derive(FromPyObject)]
+pub struct Destination<'py> {
+    folder: Bound<'py, Folder>,
+    extras: PyExtras<'py>,
+}
+
+fn dtype_named(name: &str) -> Result<Dtype> {
+    match name {
+        "float32" => Ok(Dtype::Float32),
+        "float16" => Ok(Dtype::Float16),
+        _ => Err(Error::Argument(format!("dtype must be 'float32' or 'float16', not '{name}'"))),
+    }
 }
 
 #[pyfunction]
 pub fn save(
     py: Python<'_>,
     table: &Table,
-    folder: &Folder,
-    extras: PyExtras<'_>,
+    to: Destination<'_>,
     keep: u64,
     is_full: bool,
-) -> PyResult<Figures> {
+) -> PyResult<Written> {
     let tables = table.set()?;
-    let folder = folder.core()?;
-    let extras = extras.core()?;
+    let folder = to.folder.get().core()?;
+    let extras = to.extras.core()?;
     interruptible(py, LONG, |cancel| {
         if is_full {
             tables.default_table().lock_exclusive(cancel)?.journal().forget_checkpoints();
         }
-        saving::save(tables, &folder, &extras, keep, cancel).map(figures)
+        saving::save(tables, &folder, &extras, keep, cancel).map(Written::from)
     })
 }
 
@@ -51,25 +81,23 @@ pub fn load(py: Python<'_>, table: &Table, commit: &Commit) -> PyResult<()> {
     interruptible(py, LONG, |cancel| saving::load(tables, &commit.0, cancel))
 }
 
-/// Each pair is for the base and for the checkpoint.
 #[pyfunction]
 pub fn save_base(
     table: &Bound<'_, Table>,
-    folders: [Bound<'_, Folder>; 2],
-    extras: [PyExtras<'_>; 2],
+    base: Destination<'_>,
+    checkpoint: Destination<'_>,
     date: Option<i32>,
-    is_float16: bool,
+    dtype: &str,
     keep: u64,
-) -> PyResult<[Figures; 2]> {
-    let py = table.py();
+) -> PyResult<WrittenBase> {
     let tables = table.get().set()?;
-    let folders = [folders[0].get().core()?, folders[1].get().core()?];
-    let extras = [extras[0].core()?, extras[1].core()?];
-    let options = BaseOptions { date, dtype: Dtype::from_float16_flag(is_float16), keep };
-    interruptible(py, LONG, |cancel| {
-        Ok(saving::save_base(tables, folders.each_ref(), extras.each_ref(), &options, cancel)?
-            .map(figures))
-    })
+    let folders = [base.folder.get().core()?, checkpoint.folder.get().core()?];
+    let extras = [base.extras.core()?, checkpoint.extras.core()?];
+    let options = BaseOptions { date, dtype: dtype_named(dtype)?, keep };
+    let [base, checkpoint] = interruptible(table.py(), LONG, |cancel| {
+        saving::save_base(tables, folders.each_ref(), extras.each_ref(), &options, cancel)
+    })?;
+    Ok(WrittenBase { base: base.into(), checkpoint: checkpoint.into() })
 }
 
 /// A `lineage` makes the id of a table's first export repeatable.
@@ -77,20 +105,18 @@ pub fn save_base(
 pub fn save_delta(
     py: Python<'_>,
     table: &Table,
-    folder: &Folder,
-    extras: PyExtras<'_>,
-    is_float16: bool,
+    to: Destination<'_>,
+    dtype: &str,
     lineage: Option<u64>,
-) -> PyResult<Figures> {
+) -> PyResult<Written> {
     let tables = table.set()?;
-    let folder = folder.core()?;
-    let extras = extras.core()?;
+    let folder = to.folder.get().core()?;
+    let extras = to.extras.core()?;
     interruptible(py, LONG, |cancel| {
         if let Some(lineage) = lineage {
             tables.default_table().lock_exclusive(cancel)?.journal().lineage = lineage;
         }
-        saving::save_delta(tables, &folder, &extras, Dtype::from_float16_flag(is_float16), cancel)
-            .map(figures)
+        saving::save_delta(tables, &folder, &extras, dtype_named(dtype)?, cancel).map(Written::from)
     })
 }
 
@@ -106,34 +132,47 @@ fn slices<'a, T: numpy::Element, const N: usize>(
     Ok(slices)
 }
 
+/// The fields of the package's `ImportedRows`.
+#[derive(FromPyObject)]
+pub struct ImportedRows<'py> {
+    keys: PyReadonlyArray1<'py, u64>,
+    scalars: [Array<'py, f64>; 5],
+    has_vector: PyReadonlyArray1<'py, bool>,
+    weights: [Array<'py, f32>; 3],
+    states: [Array<'py, f32>; 3],
+}
+
 #[pyfunction]
-pub fn import_columns(
-    table: &Bound<'_, Table>,
-    keys: PyReadonlyArray1<'_, u64>,
-    scalars: [Array<'_, f64>; 5],
-    has_vector: PyReadonlyArray1<'_, bool>,
-    weights: [Array<'_, f32>; 3],
-    states: [Array<'_, f32>; 3],
-) -> PyResult<()> {
+pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyResult<()> {
     let columns = Columns {
-        keys: values(&keys)?,
-        scalars: slices(&scalars)?,
-        has_vector: values(&has_vector)?,
-        weights: slices(&weights)?,
-        states: slices(&states)?,
+        keys: values(&rows.keys)?,
+        scalars: slices(&rows.scalars)?,
+        has_vector: values(&rows.has_vector)?,
+        weights: slices(&rows.weights)?,
+        states: slices(&rows.states)?,
     };
     let py = table.py();
     let table = table.get().core()?;
     interruptible(py, LONG, |cancel| saving::import_columns(table, &columns, cancel))
 }
 
-/// Whether the accessor is the GPU server's; the two rules, unless they are the table's; its id.
+/// The fields of the package's `PaddleFormat`.
 #[derive(FromPyObject)]
-pub struct Paddle<'py>(bool, [Option<Bound<'py, PyAny>>; 2], u32);
+pub struct Paddle<'py> {
+    is_dymf: bool,
+    rules: [Option<Bound<'py, PyAny>>; 2],
+    table_id: u32,
+}
+
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct Imported {
+    rows: u64,
+    skipped_lines: u64,
+}
 
 impl Paddle<'_> {
     fn format(&self, table: &Table) -> PyResult<PaddleFormat> {
-        let Self(is_dymf, rules, table_id) = self;
+        let Self { is_dymf, rules, table_id } = self;
         let own = table.0.default_table().config().optimizers();
         let rule = |part: usize| rules[part].as_ref().map_or(Ok(own[part]), optimizer);
         let accessor = if *is_dymf { Accessor::Dymf } else { Accessor::Common };
@@ -148,12 +187,13 @@ pub fn import_paddle(
     model: PathBuf,
     format: Paddle<'_>,
     skip_bad_lines: bool,
-) -> PyResult<[u64; 2]> {
+) -> PyResult<Imported> {
     let format = format.format(table)?;
     let table = table.core()?;
-    interruptible(py, LONG, |cancel| {
+    let [rows, skipped_lines] = interruptible(py, LONG, |cancel| {
         saving::import_paddle(table, &model, &format, skip_bad_lines, cancel)
-    })
+    })?;
+    Ok(Imported { rows, skipped_lines })
 }
 
 #[pyfunction]

@@ -7,11 +7,11 @@ use numpy::{IntoPyArray, PyArray2, PyArrayMethods};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
-use super::slot_data::PySlotData;
 use super::wrapper::BoxWrapper;
 use crate::error::{Error, Result, require};
 use crate::input::{Place, RankRule};
 use crate::pass;
+use crate::python::input::slot_data::PySlotData;
 
 /// The lock is only ever reached through `&mut self`; it makes the type `Sync`.
 #[pyclass(module = "boxps._core")]

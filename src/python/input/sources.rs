@@ -1,4 +1,4 @@
-//! `Input`, and the calls by which the core reads through the package's `sources`.
+//! `Input`, and the calls by which the core reads through the package's `_data/sources`.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -10,26 +10,45 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::arrow::take_batch;
-use super::callback::call_back;
-use super::gil::{LONG, interruptible};
+use super::arrow::{PyBatch, take_batch};
 use super::settings::{Settings, format};
 use super::stream::open_stream;
 use crate::error::{Error, Result};
-use crate::input::{self, CsvFile, CsvOpener, Ending, Format};
+use crate::input::{self, BatchEnd, CsvFile, CsvOpener, Format};
+use crate::python::callback::call_back;
+use crate::python::gil::{LONG, interruptible};
 use crate::runtime::lock;
 
-/// `open` is `sources.delimited.Opener`.
+/// The fields of the package's `CsvFile`.
+#[derive(FromPyObject)]
+struct PyCsvFile {
+    delimiter: u8,
+    has_quotes: bool,
+    has_empty_records: bool,
+    header_lines: usize,
+    header_cells: usize,
+    split: Py<PyAny>,
+}
+
+/// The fields of the package's `NextBatch`.
+#[derive(FromPyObject)]
+struct NextBatch<'py> {
+    batch: PyBatch<'py>,
+    ends_section: bool,
+    ends_file: bool,
+}
+
+/// `open` is the package's `CsvOpener`.
 pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
     Arc::new(move |path, head| {
-        let (delimiter, has_quotes, has_empty_records, header_lines, header_cells, split): (
-            _,
-            _,
-            _,
-            _,
-            _,
-            Py<PyAny>,
-        ) = call_back(
+        let PyCsvFile {
+            delimiter,
+            has_quotes,
+            has_empty_records,
+            header_lines,
+            header_cells,
+            split,
+        } = call_back(
             &open,
             |py| (path.as_os_str(), PyBytes::new(py, head)).into_pyobject(py),
             |file| file.extract(),
@@ -67,7 +86,7 @@ impl Input {
         })))
     }
 
-    /// A table: `next` gives a batch, and whether it ends its section and its file; or `None`.
+    /// A table: `next` gives a `NextBatch`, or `None` at its end.
     #[staticmethod]
     fn batches(name: OsString, next: Py<PyAny>) -> Self {
         let batches = move || {
@@ -75,13 +94,14 @@ impl Input {
                 &next,
                 |py| Ok(PyTuple::empty(py)),
                 |parts| {
-                    let Some((batch, ends_section, ends_file)) = parts.extract()? else {
+                    let Some(NextBatch { batch, ends_section, ends_file }) = parts.extract()?
+                    else {
                         return Ok(None);
                     };
                     let ending = match (ends_section, ends_file) {
-                        (_, true) => Ending::File,
-                        (true, false) => Ending::Section,
-                        (false, false) => Ending::Nothing,
+                        (_, true) => BatchEnd::File,
+                        (true, false) => BatchEnd::Section,
+                        (false, false) => BatchEnd::Nothing,
                     };
                     Ok(Some((take_batch(batch)?, ending)))
                 },
@@ -96,9 +116,9 @@ impl Input {
         count: usize,
         settings: Settings,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let transport = settings.transport()?;
+        let decoding = settings.decoding()?;
         let head = interruptible(py, LONG, |cancel| match &mut *lock(&self.0) {
-            Some(input) => input.peek(count, &transport, cancel).map(<[u8]>::to_vec),
+            Some(input) => input.peek(count, &decoding, cancel).map(<[u8]>::to_vec),
             None => Ok(Vec::new()),
         })?;
         Ok(PyBytes::new(py, &head))

@@ -8,9 +8,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use serde_json::value::RawValue;
 
-use super::gil::{LONG, interruptible};
 use super::remote::RemoteFolder;
 use crate::error::{Error, Result};
+use crate::python::gil::{LONG, interruptible};
 use crate::runtime::lock;
 use crate::saving::Extras;
 use crate::storage::{self, LatestCommit, LocalFolder, Notes};
@@ -82,18 +82,23 @@ impl Commit {
     }
 
     /// Reads those of its files that are not among `known`, and returns what is wrong with each.
-    fn verify(
-        &self,
-        py: Python<'_>,
-        known: Vec<String>,
-    ) -> PyResult<Vec<(String, Option<String>)>> {
+    fn verify(&self, py: Python<'_>, known: Vec<String>) -> PyResult<Vec<VerifiedFile>> {
         interruptible(py, LONG, |cancel| {
             let files = self.0.manifest.files().filter(|file| !known.contains(&file.name));
-            let faults = files.map(|file| (file.name.clone(), self.0.verify(file, cancel).err()));
-            let faults = faults.map(|(name, fault)| (name, fault.map(|fault| fault.to_string())));
-            Ok(faults.collect())
+            let verify =
+                |file: &_| self.0.verify(file, cancel).err().map(|fault| fault.to_string());
+            Ok(files
+                .map(|file| VerifiedFile { name: file.name.clone(), fault: verify(file) })
+                .collect())
         })
     }
+}
+
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct VerifiedFile {
+    name: String,
+    /// `None` if it is intact.
+    fault: Option<String>,
 }
 
 /// The fields of the package's `Extras`: JSON texts, and a safetensors file.

@@ -6,11 +6,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::batch::Sweep;
-use super::gil::{SLICE, interruptible};
-use super::reader::Reader;
 use super::wrapper::BoxWrapper;
 use crate::input::{self, Grouping};
 use crate::pass::{BatchSizes, Dataset, DonorSource, Shuffle};
+use crate::python::gil::{SLICE, interruptible};
+use crate::python::input::reader::Reader;
 use crate::table::MAX_WIDTH;
 
 /// The AUC runner's samples of records, which last from pass to pass.

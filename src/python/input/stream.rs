@@ -5,9 +5,9 @@ use std::io::{self, BufReader, Read};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::callback::call_back;
 use crate::error::Error;
-use crate::input::Bytes;
+use crate::input::ByteStream;
+use crate::python::callback::call_back;
 
 /// A remote file is asked for this much at a time.
 const BLOCK_BYTES: usize = 8 << 20;
@@ -42,11 +42,11 @@ impl Read for Stream {
     }
 }
 
-pub fn stream(read: Py<PyAny>) -> Bytes {
+pub fn stream(read: Py<PyAny>) -> ByteStream {
     Box::new(BufReader::with_capacity(BLOCK_BYTES, Stream(read)))
 }
 
 /// Calls a function that opens a file, and gives its `read`.
-pub fn open_stream(open: &Py<PyAny>) -> io::Result<Bytes> {
+pub fn open_stream(open: &Py<PyAny>) -> io::Result<ByteStream> {
     call_back(open, |py| Ok(PyTuple::empty(py)), |read| Ok(stream(read.unbind()))).map_err(io_error)
 }

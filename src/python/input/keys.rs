@@ -5,10 +5,10 @@ use std::num::NonZeroU32;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use super::arrays::values;
-use super::gil::interruptible;
 use crate::error::Error;
 use crate::input::KeySpace;
+use crate::python::arrays::values;
+use crate::python::gil::interruptible;
 use crate::table::owner;
 
 /// Hashes the cells of an Arrow large-binary array, given its two buffers.

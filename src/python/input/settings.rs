@@ -5,8 +5,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::input::{
-    self, CellOptions, DataType, Format, Notation, Place, Prefix, ReadOptions, SchemaOptions,
-    Transport,
+    self, CellOptions, DataType, DecodeOptions, Format, Notation, Place, Prefix, ReadOptions,
+    SchemaOptions,
 };
 use crate::simd::Simd;
 
@@ -72,7 +72,7 @@ pub fn format(name: &str) -> PyResult<Format> {
 }
 
 impl Settings {
-    pub fn transport(&self) -> PyResult<Transport> {
+    pub fn decoding(&self) -> PyResult<DecodeOptions> {
         let known = |name: &String| {
             // Python's names differ from the web's by their hyphens, as in latin-1.
             let labels = [name.replace('_', "-"), name.replace(['-', '_'], "")];
@@ -92,7 +92,7 @@ impl Settings {
             .map(known)
             .transpose()?
             .filter(|&known| known != encoding_rs::UTF_8);
-        Ok(Transport { command: self.pipe_command.clone(), encoding })
+        Ok(DecodeOptions { command: self.pipe_command.clone(), encoding })
     }
 }
 
@@ -101,7 +101,7 @@ impl TryFrom<Settings> for ReadOptions {
 
     fn try_from(settings: Settings) -> PyResult<Self> {
         let format = format(&settings.format)?;
-        let transport = settings.transport()?;
+        let decoding = settings.decoding()?;
         let prefix = Prefix {
             ins_id: settings.parse_ins_id,
             content: settings.parse_content,
@@ -120,19 +120,24 @@ impl TryFrom<Settings> for ReadOptions {
             cells: CellOptions { label: settings.label, decimal_comma: settings.decimal_comma },
             has_all_slots: settings.has_all_slots,
             max_bad_share: settings.max_bad_share,
-            transport,
+            decoding,
             simd: Simd::from_env()?,
             ..Self::new(format, settings.slots.into_iter().map(Into::into).collect())
         })
     }
 }
 
-/// A slot's name, dtype and `dense`, and whether it is embedded.
-type Description = (String, &'static str, Option<usize>, bool);
+#[pyclass(module = "boxps._core", frozen, get_all)]
+pub struct UsedSlot {
+    name: String,
+    dtype: &'static str,
+    dense: Option<usize>,
+    is_embedded: bool,
+}
 
 /// The slots that records read with these settings have.
 #[pyfunction]
-pub fn used_slots(settings: Settings) -> PyResult<Vec<Description>> {
+pub fn used_slots(settings: Settings) -> PyResult<Vec<UsedSlot>> {
     let schema = ReadOptions::try_from(settings)?.schema()?;
     let describe = |(slot, place): (&input::Slot, &Place)| {
         let dtype = match slot.dtype {
@@ -140,7 +145,8 @@ pub fn used_slots(settings: Settings) -> PyResult<Vec<Description>> {
             DataType::Float32 => "float32",
             DataType::Text => "text",
         };
-        (slot.name.clone(), dtype, slot.dense, matches!(place, Place::Keys(_)))
+        let is_embedded = matches!(place, Place::Keys(_));
+        UsedSlot { name: slot.name.clone(), dtype, dense: slot.dense, is_embedded }
     };
     Ok(schema.used().map(describe).collect())
 }

@@ -21,12 +21,12 @@ fn zstd(bytes: &[u8]) -> Vec<u8> {
     compressor.include_checksum(true).and_then(|()| compressor.compress(bytes)).unwrap()
 }
 
-pub fn transport(bytes: &[u8]) {
+pub fn decoding(bytes: &[u8]) {
     let dice = &mut Dice(bytes);
     let mut options = ReadOptions::new(Format::MultiSlot, vec![Slot::keys("a")]);
     let encoding = dice.pick(&[None, Some(UTF_16LE), Some(WINDOWS_1252)]);
     options.schema.prefix.ins_id = true;
-    options.transport.encoding = encoding;
+    options.decoding.encoding = encoding;
     let chunking = Chunking::new(dice);
     let is_zstd = dice.flag();
     let (name, compress) =
@@ -80,7 +80,7 @@ pub fn transport(bytes: &[u8]) {
     // Only its start, since a few bytes can stand for gigabytes.
     file.truncate(dice.pick(&[4, 10, usize::MAX]));
     let mut ruined = stream(name, &dice.ruin(file));
-    match ruined.peek(1 << 16, &options.transport, &Cancel::default()) {
+    match ruined.peek(1 << 16, &options.decoding, &Cancel::default()) {
         Ok(text) => assert!(text.len() <= 1 << 16),
         Err(error) => assert!(matches!(error, Error::Data(_))),
     }

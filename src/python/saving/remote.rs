@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use super::callback::call_back;
-use super::stream::{io_error, stream};
+use crate::python::callback::call_back;
+use crate::python::input::stream::{io_error, stream};
 use crate::storage::{Folder, LatestCommit, NewFile};
 
 /// `operate` is `sources.folder.RemoteFolder`: it takes the name of an operation, and two of files.

@@ -7,14 +7,14 @@ use numpy::{PyArray3, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods}
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::arrays::{Outputs, values};
 use super::batch::Batch;
-use super::config::{default_threads, table_config, tier};
-use super::distributed::Ranks;
-use super::table::Table;
 use crate::device::{DeviceArray, InputArray, OutputArray, PullSpec};
 use crate::error::{Result, require};
 use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
+use crate::python::arrays::{Outputs, values};
+use crate::python::config::{default_threads, table_config, tier};
+use crate::python::distributed::Ranks;
+use crate::python::table::Table;
 use crate::runtime::{OmpTeam, Runtime};
 use crate::simd::Simd;
 use crate::table::TableSet;

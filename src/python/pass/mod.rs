@@ -1,0 +1,5 @@
+//! Wrappers, datasets and batches.
+
+pub mod batch;
+pub mod dataset;
+pub mod wrapper;

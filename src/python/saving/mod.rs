@@ -1,0 +1,5 @@
+//! Folders and commits, and the calls that save and load a table.
+
+pub mod calls;
+pub mod remote;
+pub mod storage;
