@@ -21,7 +21,7 @@ PYTHON = [
 ]
 
 RUST = [
-    *("error", "runtime", "random", "simd", "distributed", "optimizer", "input", "storage"),
+    *("error", "random", "simd", "runtime", "distributed", "optimizer", "input", "storage"),
     *("table", "saving", "device", "pass", "metrics", "model", "dump", "python", "lib"),
 ]
 

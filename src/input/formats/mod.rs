@@ -5,7 +5,7 @@
 //! 1. Implement [`LineParser`] in a new module here. [`cells::SlotWriter`] converts a field to a
 //!    label, a number or a key; `pairs` shows its use.
 //! 2. Add a variant to [`Format`], and an arm to [`line_parsers`].
-//! 3. Name it in `src/python/settings.rs` and in `python/boxps/_data/formats.py`.
+//! 3. Name it in `src/python/input/settings.rs` and in `python/boxps/_data/formats.py`.
 //! 4. Give it a check in `tests/harness`, which the tests and the fuzzer share.
 //!
 //! A columnar format that pyarrow can read needs no Rust. Add it to `python/boxps/_data/sources`,
