@@ -11,6 +11,7 @@ import torch.distributed as dist
 from numpy.testing import assert_array_equal
 
 import boxps
+from boxps._distributed import world
 from boxps.ops import (
     BackwardGraph,
     CollectiveComm,
@@ -22,7 +23,6 @@ from boxps.ops import (
     ParamPackSplit,
     RemoteRecv,
     RemoteSend,
-    _world,
     apply,
 )
 from launch import LOOPBACK, free_port, start_ranks, torchrun
@@ -75,19 +75,19 @@ def test_a_group_that_cannot_start_is_a_rank_error(alone, monkeypatch):
 
 def test_the_deadline_comes_from_the_environment(monkeypatch):
     monkeypatch.delenv("BOXPS_RANK_TIMEOUT", raising=False)
-    assert _world.deadline() == datetime.timedelta(minutes=10)
+    assert world.deadline() == datetime.timedelta(minutes=10)
     for text, seconds in ("2.5", 2.5), ("1e-9", 0.001), ("inf", 1e9):
         monkeypatch.setenv("BOXPS_RANK_TIMEOUT", text)
-        assert _world.deadline().total_seconds() == seconds
+        assert world.deadline().total_seconds() == seconds
     for text in "0", "-1", "nan", "soon":
         monkeypatch.setenv("BOXPS_RANK_TIMEOUT", text)
         with pytest.raises(ValueError, match=f"BOXPS_RANK_TIMEOUT must be .* not '{text}'"):
-            _world.deadline()
+            world.deadline()
 
 
 def test_a_failure_of_gloo_is_reported_in_one_line():
     failure = RuntimeError("[/src/gloo/pair.cc:534] Connection closed. Ask for help.\nframe #0")
-    with pytest.raises(boxps.RankError) as raised, _world.reporting("saving"):
+    with pytest.raises(boxps.RankError) as raised, world.reporting("saving"):
         raise failure
     assert str(raised.value) == "saving failed: Connection closed"
 
