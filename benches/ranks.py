@@ -20,7 +20,7 @@ from tables import CATEGORIES, clicks
 
 import boxps
 from boxps._model import defaults
-from boxps.torch._models import ready_to_train
+from boxps.torch._models import DNN, ready_to_train
 from boxps.trainer import FactorizationMachine
 
 RECORDS = 1 << 19
@@ -42,9 +42,7 @@ def prepare(model: str, path: Path, *, sharded: bool) -> tuple[boxps.BoxPSDatase
     data.update_settings(filelist=[path], format="criteo")
     if width == 16:
         data.set_use_var([boxps.Slot("label", "float32", dense=1), *map(boxps.Slot, CATEGORIES)])
-    return data, *(
-        ready_to_train("DNN", data, "label") if width else (FactorizationMachine(), None)
-    )
+    return data, *(ready_to_train(DNN, data, "label") if width else (FactorizationMachine(), None))
 
 
 def fit_seconds(model: str, path: Path, cores: list[int], batch: int, *, sharded: bool) -> float:
@@ -64,9 +62,7 @@ def speed(path: Path, rounds: int) -> None:
         run = partial(fit_seconds, model, path)
         ratios = defaultdict(list)
         for _ in range(1 + rounds):
-            free, alone = (
-                run(one, BATCH, sharded=False) if is_root else 1 for one in (CORES, own)
-            )
+            free, alone = (run(one, BATCH, sharded=False) if is_root else 1 for one in (CORES, own))
             dist.barrier()
             same = run(own, BATCH, sharded=True)
             ratios["the same batches"].append(alone / same)

@@ -6,6 +6,8 @@
 
 pub mod error;
 
+pub mod indices;
+
 pub mod random;
 
 pub mod simd;

@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 
 use boxps::distributed::{Op, Ranks};
 use boxps::error::{Error, Result};
+use boxps::indices::RecordIndices;
 use boxps::input::{
-    Bookmark, CsvFile, DataType, Format, Input, ReadOptions, Reader, Records, Selection, Slot,
+    Bookmark, CsvFile, DataType, Format, Input, ReadOptions, Reader, Records, Slot,
 };
 use boxps::runtime::{Cancel, Pool};
 use flate2::Compression;
@@ -75,7 +76,7 @@ fn parse_naively(line: &str) -> Option<Record> {
 fn unpack(records: &Records) -> Vec<Record> {
     let bits = |floats: Vec<f32>| floats.iter().map(|value| value.to_bits().into()).collect();
     let record = |number: usize| {
-        let one = &Selection::Range(number..number + 1);
+        let one = RecordIndices::range(number..number + 1);
         vec![
             records.dense_ints.gather(one, 0..1),
             records.keys.gather(one, 0..1),

@@ -28,9 +28,9 @@ __all__ = [
     "Batch",
     "Blame",
     "Bookmark",
-    "BoxPS",
     "BoxWrapper",
     "Commit",
+    "Dataset",
     "DenseParameters",
     "Driver",
     "Dump",
@@ -272,7 +272,7 @@ class Reservoirs:
     def __new__(cls, count: int, capacity: int, seed: int) -> Self: ...
 
 @final
-class BoxPS:
+class Dataset:
     def __new__(cls) -> Self: ...
     def preload(self, wrapper: BoxWrapper, reader: Reader, limit: int | None) -> None: ...
     def wait(self) -> None: ...

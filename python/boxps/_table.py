@@ -28,8 +28,9 @@ _ACCESSORS = {_COMMON_ACCESSOR: False, "SparseAccessor": False, "CtrDymfAccessor
 class PaddleFormat(NamedTuple):
     # Whether the columns are in the order of the GPU parameter server.
     is_dymf: bool
-    # Those of embed_w and of the vectors. `None` is the table's own.
-    rules: list[Optimizer | None]
+    # `None` is the table's own.
+    optimizer: Optimizer | None
+    embedx_optimizer: Optimizer | None
     table_id: int
 
 
@@ -213,7 +214,9 @@ def _paddle_format(
     for rule in (embed, embedx):
         if rule is not None:
             _arguments.instance("an optimizer", rule, Optimizer)
-    rules = [embed, embedx or embed]
     return PaddleFormat(
-        _ACCESSORS[accessor], rules, _arguments.integer("table_id", table_id, 0, 999)
+        _ACCESSORS[accessor],
+        embed,
+        embedx or embed,
+        _arguments.integer("table_id", table_id, 0, 999),
     )

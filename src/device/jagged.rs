@@ -100,35 +100,6 @@ impl SparseFeatures<'_> {
     }
 }
 
-/// The records of one batch, by their indices in a [`SparseFeatures`].
-#[derive(Clone, Copy)]
-pub enum RecordIndices<'a> {
-    Range { start: usize, end: usize },
-    Listed(&'a [u32]),
-}
-
-impl<'a> RecordIndices<'a> {
-    pub fn len(self) -> usize {
-        match self {
-            Self::Range { start, end } => end - start,
-            Self::Listed(records) => records.len(),
-        }
-    }
-
-    #[inline]
-    pub fn get(self, position: usize) -> usize {
-        match self {
-            Self::Range { start, .. } => start + position,
-            Self::Listed(records) => records[position] as usize,
-        }
-    }
-
-    #[inline]
-    pub fn iter(self) -> impl Iterator<Item = usize> + use<'a> {
-        (0..self.len()).map(move |position| self.get(position))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::{Jagged, find_wraps};

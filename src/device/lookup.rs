@@ -3,9 +3,10 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::SparseFeatures;
 use super::cpu::OwnedBags;
-use super::{RecordIndices, SparseFeatures};
 use crate::error::{Result, require};
+use crate::indices::RecordIndices;
 
 /// What a pull takes from a batch.
 #[derive(Clone, Copy)]

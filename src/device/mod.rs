@@ -12,7 +12,7 @@ mod memory;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use jagged::{Jagged, RecordIndices, SlotWeights, SparseFeatures, find_wraps};
+pub(crate) use jagged::{Jagged, SlotWeights, SparseFeatures, find_wraps};
 pub use lookup::PullSpec;
 pub(crate) use lookup::{BatchCache, Lookup};
 pub use memory::{DeviceArray, InputArray, OutputArray};
@@ -43,7 +43,7 @@ pub(crate) struct Push<'a> {
     /// For each of its slots, whether the step has those occurrences already, from an earlier pull.
     pub is_repeat: &'a [bool],
     /// For each of its slots of each record, whether those occurrences count. `None` if all do.
-    pub is_counted: Option<&'a [bool]>,
+    pub to_count: Option<&'a [bool]>,
 }
 
 /// Why a step changed nothing.

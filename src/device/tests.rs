@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::{
-    BatchCache, InputArray, Jagged, Lookup, OutputArray, PullSpec, Push, RecordIndices, Refusal,
-    SUM_HEADER_WORDS, SlotWeights, SparseFeatures, open,
+    BatchCache, InputArray, Jagged, Lookup, OutputArray, PullSpec, Push, Refusal, SUM_HEADER_WORDS,
+    SlotWeights, SparseFeatures, open,
 };
 use crate::error::Result;
+use crate::indices::RecordIndices;
 use crate::optimizer::{Optimizer, Rule};
 use crate::random::{below, draw};
 use crate::runtime::{Cancel, Runtime};
@@ -176,7 +177,7 @@ impl Case<'_> {
             clicks: Some(InputArray::Host(&self.clicks)),
             record_slots: None,
             is_repeat: &[false; SLOTS][..lookup.slot_count()],
-            is_counted: None,
+            to_count: None,
         }
     }
 }
@@ -341,7 +342,7 @@ fn row_numbers_that_the_open_pass_has_not_pinned_are_refused() -> Result<()> {
             clicks: None,
             record_slots: None,
             is_repeat: &[false; SLOTS],
-            is_counted: None,
+            to_count: None,
         };
         let pushed = device.push(&mut rows, &[push], Step { scale: 1.0, count: true, learn: true });
         for outcome in [pulled, pushed.map(drop)] {

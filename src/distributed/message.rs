@@ -85,19 +85,27 @@ impl Ranks {
         if self.is_alone() {
             return outcome;
         }
-        let op = op.end();
-        let failure = outcome.as_ref().err();
+        let verdict = self.end_call(op, outcome.as_ref().err()).and_then(|all| all.check(op.end()));
+        outcome.and_then(|value| verdict.map(|()| value))
+    }
+
+    /// In place of [`Self::all_or_error`], for work that has failed here. It fails only if the wait
+    /// for the others does, as it does on Ctrl-C.
+    pub fn report_failure(&self, op: Op<'_>, failure: &Error) -> Result<()> {
+        self.end_call(op, Some(failure)).map(drop)
+    }
+
+    /// Answers whichever rounds the others are in, until all of them have ended the call too.
+    fn end_call(&self, op: Op<'_>, failure: Option<&Error>) -> Result<Messages> {
         let flags = IS_DONE | if failure.is_some() { HAS_FAILED } else { 0 };
         let report = failure.map(|error| serde_json::to_vec(&Failure::new(error, self.rank)));
         let report = report.and_then(Result::ok).unwrap_or_default();
-        let verdict = loop {
-            match self.round(op, flags, &vec![&report; self.count]) {
-                Ok(messages) if messages.headers.iter().any(|other| other.flags & IS_DONE == 0) => {
-                }
-                last => break last.and_then(|messages| messages.check(op)),
+        loop {
+            let messages = self.round(op.end(), flags, &vec![&report; self.count])?;
+            if messages.headers.iter().all(|other| other.flags & IS_DONE != 0) {
+                return Ok(messages);
             }
-        };
-        outcome.and_then(|value| verdict.map(|()| value))
+        }
     }
 
     /// Sends each rank its part. This and the calls below belong inside [`Self::all_or_error`].

@@ -130,7 +130,9 @@ impl DensePart {
 
     /// Takes one step, from the [`Self::gradient_sums`] of that many records.
     pub fn learn(&mut self, sums: &[f64], records: usize) {
-        let (slope, curvature, gradients) = (sums[0], sums[1], &sums[2..]);
+        let slope = sums[0];
+        let curvature = sums[1];
+        let gradients = &sums[2..];
         let earlier = curvature * BIAS_SHARE * self.seen / records as f64;
         let curvature = curvature + earlier.clamp(MIN_BIAS_CURVATURE, MAX_BIAS_CURVATURE);
         self.bias -= (slope / curvature).clamp(-1.0, 1.0);

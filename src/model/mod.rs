@@ -15,7 +15,8 @@ use interactions::{Score, SlotMeans};
 use crate::device::{InputArray, OutputArray, PullSpec};
 use crate::distributed::Op;
 use crate::error::{Error, Result, require};
-use crate::input::{Place, Records, Selection};
+use crate::indices::RecordIndices;
+use crate::input::{Place, Records};
 use crate::metrics::check_labels;
 use crate::pass::{Batch, Blame, Gradient, StepOptions, Wrapper, at_line};
 
@@ -100,19 +101,19 @@ impl FactorizationMachine {
         // Where clicks are rare, the errors of a first guess of 50% would fill every frequent key's
         // sum of squares, and slow its learning for good.
         let scored = self.run(wrapper, batch, Learning::Nothing)?;
-        let weights = read_weights(pass.records(), &batch.records(), blame_record(batch))?;
+        let weights = read_weights(pass.records(), batch.records(), blame_record(batch))?;
         self.dense.start_from(&scored.labels, &weights, wrapper.ranks())?;
         Ok(Scored { is_skipped: self.run(wrapper, batch, learning)?.is_skipped, ..scored })
     }
 
-    /// Finds any label or weight in the batch's pass that a step would locate. A rank that met one
-    /// in a step would leave the others waiting.
+    /// Finds any bad label or weight in the batch's pass, before the first step. A rank that found
+    /// one during a step would leave the others waiting.
     pub fn check_pass(&self, batch: &Batch, learn: bool) -> Result<()> {
         let pass = batch.pass()?;
         let records = pass.records();
         (0..records.len()).step_by(GRAIN).try_for_each(|start| {
-            let chosen = Selection::Range(start..records.len().min(start + GRAIN));
-            self.check(records, &chosen, learn, |at, error| {
+            let chosen = RecordIndices::range(start..records.len().min(start + GRAIN));
+            self.check(records, chosen, learn, |at, error| {
                 at_line(error, records, start + at, None)
             })
         })
@@ -120,13 +121,13 @@ impl FactorizationMachine {
 
     /// As [`Self::check_pass`], of the batch alone.
     pub fn check_batch(&self, batch: &Batch, learn: bool) -> Result<()> {
-        self.check(batch.pass()?.records(), &batch.records(), learn, blame_record(batch))
+        self.check(batch.pass()?.records(), batch.records(), learn, blame_record(batch))
     }
 
     fn check(
         &self,
         records: &Records,
-        chosen: &Selection<'_>,
+        chosen: RecordIndices<'_>,
         learn: bool,
         locate: impl Fn(usize, Error) -> Error,
     ) -> Result<()> {
@@ -158,8 +159,8 @@ impl FactorizationMachine {
         let pass = batch.pass()?;
         let table = wrapper.table();
         let labels =
-            self.read_labels(pass.records(), &batch.records(), learn, blame_record(batch))?;
-        let (mut features, columns) = self.read_features(pass.records(), &batch.records());
+            self.read_labels(pass.records(), batch.records(), learn, blame_record(batch))?;
+        let (mut features, columns) = self.read_features(pass.records(), batch.records());
 
         let width = table.layout().columns(WITHOUT_COUNTS.has_counts);
         let record_len = pass.records().schema.widths().keys * width;
@@ -194,7 +195,7 @@ impl FactorizationMachine {
         table.pool().for_each(parts, |part| table.simd().run(part));
 
         let weights = if learn {
-            read_weights(pass.records(), &batch.records(), blame_record(batch))?
+            read_weights(pass.records(), batch.records(), blame_record(batch))?
         } else {
             Vec::new()
         };
@@ -258,7 +259,7 @@ impl FactorizationMachine {
     fn read_labels(
         &self,
         records: &Records,
-        chosen: &Selection<'_>,
+        chosen: RecordIndices<'_>,
         learn: bool,
         locate: impl Fn(usize, Error) -> Error,
     ) -> Result<Vec<f32>> {
@@ -282,7 +283,7 @@ impl FactorizationMachine {
     }
 
     /// The dense features record by record, and how many of those a record has.
-    fn read_features(&self, records: &Records, chosen: &Selection<'_>) -> (Vec<f32>, usize) {
+    fn read_features(&self, records: &Records, chosen: RecordIndices<'_>) -> (Vec<f32>, usize) {
         let width = records.schema.widths().dense_floats;
         let label = records.schema.place(&self.label);
         let weight = records.schema.weight_cell();
@@ -305,7 +306,7 @@ fn blame_record(batch: &Batch) -> impl Fn(usize, Error) -> Error {
 
 fn read_weights(
     records: &Records,
-    chosen: &Selection<'_>,
+    chosen: RecordIndices<'_>,
     locate: impl Fn(usize, Error) -> Error,
 ) -> Result<Vec<f32>> {
     let Some(cell) = records.schema.weight_cell() else { return Ok(vec![1.0; chosen.len()]) };

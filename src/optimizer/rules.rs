@@ -119,7 +119,8 @@ impl Optimizer {
     }
 
     /// A copy for a loop whose state has this shape. Where the shape is a constant, the compiler
-    /// learns the rule from it and leaves the other five out.
+    /// learns the rule from it and leaves the other five out. So no other rule may have either of
+    /// these two shapes.
     #[inline(always)]
     pub fn for_shape(self, shape: StateShape) -> Self {
         assert!(shape != StateShape::ADAGRAD || matches!(self.rule, Rule::AdaGrad { .. }));
@@ -138,7 +139,7 @@ impl Optimizer {
     }
 
     /// The state for weights that were learned elsewhere: per-weight state, and then shared.
-    pub fn adopt(&self, weights: &[f32], state: &mut [f32]) {
+    pub fn state_for_weights(&self, weights: &[f32], state: &mut [f32]) {
         state.fill(0.0);
         self.initialize(state);
         // FTRL derives a weight from its state, and would forget one that the state does not imply.
@@ -149,8 +150,8 @@ impl Optimizer {
         }
     }
 
-    /// Whether a step from this state of `len` weights, ordered as for `adopt`, gives a number.
-    pub fn accepts(&self, len: usize, state: &[f32]) -> bool {
+    /// Whether a step from this state of `len` weights, ordered as for `state_for_weights`, gives a number.
+    pub fn is_valid_state(&self, len: usize, state: &[f32]) -> bool {
         let (squares, powers) = match self.rule {
             Rule::AdaGrad { .. } | Rule::StdAdaGrad { .. } | Rule::Sgd => (state, &[][..]),
             Rule::Adam(_) => state[len..].split_at(len),

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::exchange::{ExchangePlan, plan_exchanges};
 use super::{Blame, Pass};
-use crate::device::{BatchCache, Lookup, PullSpec, RecordIndices};
+use crate::device::{BatchCache, Lookup, PullSpec};
 use crate::distributed::Op;
 use crate::error::Result;
-use crate::input::{Order, Place, RankRule, Selection, SlotData};
+use crate::indices::RecordIndices;
+use crate::input::{Order, Place, RankRule, SlotData};
 use crate::runtime::lock;
 use crate::table::TableSet;
 
@@ -92,10 +93,10 @@ impl Batch {
         Pass::if_open(&self.pass)
     }
 
-    pub fn records(&self) -> Selection<'_> {
+    pub fn records(&self) -> RecordIndices<'_> {
         match &self.order {
-            None => Selection::Range(self.positions.clone()),
-            Some(order) => Selection::Listed(&order.records[self.positions.clone()]),
+            None => RecordIndices::range(self.positions.clone()),
+            Some(order) => RecordIndices::Listed(&order.records[self.positions.clone()]),
         }
     }
 
@@ -107,7 +108,7 @@ impl Batch {
         {
             return prepared.swap_remove(position).1;
         }
-        pass.records().slot_data(place, &self.records())
+        pass.records().slot_data(place, self.records())
     }
 
     /// `None` unless the batch is made of page views.
@@ -137,17 +138,13 @@ impl Batch {
         let dense =
             places.filter(|place| matches!(place, Place::DenseInts(_) | Place::DenseFloats(_)));
         let gather =
-            |place: &Place| (place.clone(), pass.records().slot_data(place, &self.records()));
+            |place: &Place| (place.clone(), pass.records().slot_data(place, self.records()));
         *lock(&self.prepared) = dense.map(gather).collect();
         Ok(())
     }
 
     /// `pass` must be this batch's.
     pub(super) fn lookup<'a>(&'a self, pass: &'a Pass, spec: PullSpec<'a>) -> Result<Lookup<'a>> {
-        let records = match self.records() {
-            Selection::Range(Range { start, end }) => RecordIndices::Range { start, end },
-            Selection::Listed(records) => RecordIndices::Listed(records),
-        };
-        Lookup::new(pass.batch_features(), records, spec, &self.cache)
+        Lookup::new(pass.batch_features(), self.records(), spec, &self.cache)
     }
 }

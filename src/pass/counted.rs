@@ -1,7 +1,7 @@
 //! Which slots of which records have had their shows and clicks counted in this pass, so that a
 //! second sweep does not count them again.
 
-use crate::device::RecordIndices;
+use crate::indices::RecordIndices;
 use crate::input::Records;
 
 /// Whether some of a step's occurrences have been counted in this pass, and whether some have not.

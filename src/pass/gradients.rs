@@ -2,9 +2,9 @@
 
 use super::counted::{CountStatus, CountedOccurrences};
 use super::{Batch, Blame, Pass};
-use crate::device::{InputArray, Lookup, MAX_SHOWS, PullSpec, Push, RecordIndices, Refusal};
+use crate::device::{InputArray, Lookup, MAX_SHOWS, PullSpec, Push, Refusal};
 use crate::error::{Error, Result, require};
-
+use crate::indices::RecordIndices;
 use crate::table::Table;
 
 /// The gradient of the step's mean loss with respect to what one pull gave.
@@ -66,7 +66,6 @@ impl<'a> CheckedStep<'a> {
         table: &Table,
         counted: &CountedOccurrences,
         gradients: &'a [Gradient<'a>],
-
         StepOptions { counting, loss_scale }: StepOptions,
     ) -> Result<Self> {
         require!(
@@ -114,8 +113,8 @@ impl<'a> CheckedStep<'a> {
         Ok(Self { gradients, status, scale, batches, lookups, repeats })
     }
 
-    /// One for each gradient. So is each list of flags in `is_counted`.
-    pub fn pushes<'b>(&'b self, is_counted: Option<&'b [Vec<bool>]>) -> Vec<Push<'b>> {
+    /// One for each gradient. So is each list of flags in `to_count`.
+    pub fn pushes<'b>(&'b self, to_count: Option<&'b [Vec<bool>]>) -> Vec<Push<'b>> {
         let push = |(number, gradient): (usize, &Gradient<'b>)| Push {
             lookup: self.lookups[number],
             gradient: gradient.values,
@@ -123,7 +122,7 @@ impl<'a> CheckedStep<'a> {
             clicks: gradient.clicks,
             record_slots: None,
             is_repeat: &self.repeats[number],
-            is_counted: is_counted.map(|flags| &*flags[number]),
+            to_count: to_count.map(|flags| &*flags[number]),
         };
         self.gradients.iter().enumerate().map(push).collect()
     }

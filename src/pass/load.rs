@@ -17,7 +17,7 @@ const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
 /// A reader that several datasets take passes from, one after another.
 pub type SharedReader = Arc<Mutex<Reader>>;
 
-/// Its counts are those of all ranks.
+/// What one load has read, summed over all ranks.
 #[derive(Clone, Debug, Default)]
 pub struct LoadReport {
     pub records: usize,

@@ -21,21 +21,21 @@ pub(super) fn apply(
 ) -> Result<bool> {
     let batches = sharded_batches(gradients);
     let checked = CheckedStep::new(pass, rows.table(), counted, gradients, options);
-    // With `is_counted`, this only adds the shows and clicks of the flagged cells. It takes a
+    // With `to_count`, this only adds the shows and clicks of the flagged cells. It takes a
     // failed check too, since the other ranks have to learn of that.
-    let mut push = |checked: Result<&CheckedStep<'_>>, is_counted: Option<&[Vec<bool>]>| {
+    let mut push = |checked: Result<&CheckedStep<'_>>, to_count: Option<&[Vec<bool>]>| {
         let scale = checked.as_ref().map_or(1.0, |checked| checked.scale);
         let step = |status: CountStatus| Step {
             scale,
-            count: is_counted.is_some() || !status.has_counted,
-            learn: is_counted.is_none(),
+            count: to_count.is_some() || !status.has_counted,
+            learn: to_count.is_none(),
         };
         if !batches.is_empty() {
             let mut sharded = ShardedPush { pass, device, rows, ranks, batches: &batches };
-            return sharded.run(checked, step, is_counted);
+            return sharded.run(checked, step, to_count);
         }
         let checked = checked?;
-        let pushes = checked.pushes(is_counted);
+        let pushes = checked.pushes(to_count);
         match device.push(rows, &pushes, step(checked.status))? {
             Some(refusal) => {
                 let batch_of = |push: usize| gradients[push].batch;
@@ -49,8 +49,9 @@ pub(super) fn apply(
         Err(error) => return push(Err(error), None).map(|_| false),
     };
     let Some(status) = push(Ok(&checked), None)? else { return Ok(false) };
-    // A step with any occurrence that had been counted counts nothing, so the others get a second
-    // push. One push cannot do both: a rule divides by all of a key's occurrences, counted or not.
+    // If an earlier sweep has counted some occurrences, the first push only learns, and a second
+    // adds the counts of the rest. One push cannot do both: a rule divides by all of a key's
+    // occurrences, counted or not.
     if status.has_counted && status.has_uncounted {
         push(Ok(&checked), Some(&checked.uncounted_cells(counted)))?;
     }

@@ -34,7 +34,6 @@ struct OpenPass {
     pass: PassOwner,
     counted: CountedOccurrences,
     pushes: u64,
-
     rows: PassRows,
 }
 

@@ -12,7 +12,8 @@ use pyo3::types::PyTuple;
 
 use super::input::slot_data::PySlotData;
 use crate::error::{Error, Result};
-use crate::input::{Records, Selection, SlotData, Transform};
+use crate::indices::RecordIndices;
+use crate::input::{Records, SlotData, Transform};
 
 /// How long an exit waits for hooks that are running.
 const GRACE: Duration = Duration::from_secs(2);
@@ -53,8 +54,8 @@ pub fn call_back<T>(
 /// `function` takes the number of records and each used slot's data, and returns the same.
 pub fn transform(function: Py<PyAny>) -> Transform {
     Arc::new(move |records: &Records| -> Result<(usize, Vec<SlotData>)> {
-        let all = Selection::Range(0..records.len());
-        let slots = records.schema.used().map(|(_, place)| records.slot_data(place, &all));
+        let all = RecordIndices::range(0..records.len());
+        let slots = records.schema.used().map(|(_, place)| records.slot_data(place, all));
         let slots: Vec<_> = slots.collect();
         attached(|py| {
             let slots: Vec<_> = slots.into_iter().map(|data| PySlotData::new(py, data)).collect();

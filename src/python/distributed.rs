@@ -91,12 +91,12 @@ impl Ranks {
     /// Ends a call that the package has run on every rank, and raises if it failed on another.
     /// `failure` describes this rank's own exception, which the package then raises itself.
     fn finish(&self, py: Python<'_>, op: PyOp, failure: Option<String>) -> PyResult<()> {
-        let has_failed = failure.is_some();
-        let outcome = match failure {
-            Some(description) => Err(Exception { description, rank: self.0.rank() }.into()),
-            None => Ok(()),
-        };
-        let verdict = py.detach(|| self.0.all_or_error(op.core(), || outcome));
-        if has_failed { Ok(()) } else { Ok(verdict?) }
+        let rank = self.0.rank();
+        Ok(py.detach(|| match failure {
+            Some(description) => {
+                self.0.report_failure(op.core(), &Exception { description, rank }.into())
+            }
+            None => self.0.all_or_error(op.core(), || Ok(())),
+        })?)
     }
 }

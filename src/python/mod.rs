@@ -37,7 +37,7 @@ mod extension {
         metrics::{Metric, Sample},
         model::{DenseParameters, Model, ModelState, Scored},
         pass::batch::{Batch, Blame, Location, Sweep},
-        pass::dataset::{Bookmark, BoxPs, Reservoirs, TrailingGarbage},
+        pass::dataset::{Bookmark, PyDataset, Reservoirs, TrailingGarbage},
         pass::wrapper::{BoxWrapper, PyOmpTeam},
         saving::calls::{
             Imported, ServingTable, Written, WrittenBase, export_paddle, import_columns,

@@ -256,19 +256,26 @@ impl CommittedExport {
     /// Marks the rows as exported, and makes this the export that the next delta follows.
     fn acknowledge(self, exclusive: &mut ExclusiveTable<'_>) -> Result<Written> {
         let Self { id, filter, dtype, written } = self;
+        // The export stands even if its rows cannot all be marked, so it is recorded first.
+        let considered_epoch = filter.clock.due_epoch.unwrap_or(filter.clock.epoch);
+        let previous = {
+            let mut journal = exclusive.journal();
+            journal.withdrawn = Arc::default();
+            journal.latest_export.replace(LatestExport {
+                id,
+                dtype,
+                considered_epoch,
+                has_unmarked: true,
+            })
+        };
         let marked = exclusive
             .rewrite(filter.since, |header| filter.accepts(header) && header.mark_exported());
         exclusive.end_epoch();
-        // The export stands even if its rows could not all be marked.
-        let mut journal = exclusive.journal();
-        let had_unmarked = journal.latest_export.as_ref().is_some_and(|export| export.has_unmarked);
-        journal.withdrawn = Arc::default();
-        journal.latest_export = Some(LatestExport {
-            id,
-            dtype,
-            considered_epoch: filter.clock.due_epoch.unwrap_or(filter.clock.epoch),
-            has_unmarked: marked.is_err() || (filter.kind == Kind::Delta && had_unmarked),
-        });
+        let inherits_unmarked =
+            filter.kind == Kind::Delta && previous.is_some_and(|export| export.has_unmarked);
+        if let Some(latest) = &mut exclusive.journal().latest_export {
+            latest.has_unmarked = marked.is_err() || inherits_unmarked;
+        }
         marked.map(|()| written)
     }
 }

@@ -93,9 +93,9 @@ impl<'a> Importer<'a> {
             row.weights[number].into_iter().for_each(|given| weights.copy_from_slice(given));
             match row.states[number] {
                 Some(given) => state.copy_from_slice(given),
-                None => self.optimizers[number].adopt(weights, state),
+                None => self.optimizers[number].state_for_weights(weights, state),
             }
-            if !self.optimizers[number].accepts(weights.len(), state) {
+            if !self.optimizers[number].is_valid_state(weights.len(), state) {
                 self.pending[group].truncate(start);
                 let name = RecordFormat::PART_NAMES[number][1];
                 let rule = self.optimizers[number].name();

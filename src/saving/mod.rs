@@ -2,9 +2,10 @@
 //!
 //! A checkpoint or an export is saved in three steps:
 //!
-//! 1. **Capture**, with the table alone, decides what is written. Its result borrows nothing.
+//! 1. **Capture**, under the table's exclusive lock, decides what is written. It borrows nothing.
 //! 2. **Write** does the I/O and commits. It sees the table only through [`LiveRows`].
-//! 3. **Acknowledge**, with the table alone again, tells the rows and the journal that they are saved.
+//! 3. **Acknowledge**, under that lock again, notes the commit in the table's journal. An export also
+//!    marks its rows as exported.
 //!
 //! A capture does not copy the rows, so the exclusive lock is kept across all three.
 

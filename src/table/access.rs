@@ -63,16 +63,22 @@ impl<'a> ReadToken<'a> {
 /// The right to read and write rows. Like a `&mut`, it cannot be copied.
 pub(super) struct WriteToken<'a>(&'a Table);
 
-impl<'a> WriteToken<'a> {
-    /// For every row. The two guards together are what an [`ExclusiveTable`] has.
-    pub fn for_all_rows(
-        residency: &'a mut ResidencyGuard<'_>,
-        access: &'a mut AccessGuard<'_>,
-    ) -> Self {
+/// The right to write every row, and so to move rows.
+pub(super) struct AllRowsToken<'a>(WriteToken<'a>);
+
+impl<'a> AllRowsToken<'a> {
+    /// The two guards together are what an [`ExclusiveTable`] has.
+    pub fn new(residency: &'a mut ResidencyGuard<'_>, access: &'a mut AccessGuard<'_>) -> Self {
         assert!(std::ptr::eq(residency.table, access.table));
-        Self(access.table)
+        Self(WriteToken(access.table))
     }
 
+    pub fn into_write_token(self) -> WriteToken<'a> {
+        self.0
+    }
+}
+
+impl<'a> WriteToken<'a> {
     #[inline(always)]
     pub fn table(&self) -> &'a Table {
         self.0
@@ -258,7 +264,11 @@ impl<'a> ExclusiveTable<'a> {
     }
 
     pub(super) fn write_token(&mut self) -> WriteToken<'_> {
-        WriteToken::for_all_rows(&mut self.residency, &mut self.access)
+        self.all_rows().into_write_token()
+    }
+
+    pub(super) fn all_rows(&mut self) -> AllRowsToken<'_> {
+        AllRowsToken::new(&mut self.residency, &mut self.access)
     }
 
     pub(super) fn no_open_pass(&mut self) -> NoOpenPass<'_> {
@@ -266,7 +276,7 @@ impl<'a> ExclusiveTable<'a> {
     }
 }
 
-/// What a call by key holds. With an SSD tier it may move keys, and so needs the table alone.
+/// What a call by key holds. With an SSD tier it may move keys, and so needs the exclusive lock.
 pub(super) enum KeyCallGuard<'a> {
     Shared { table: &'a Table, _lock: RwLockReadGuard<'a, bool> },
     Exclusive(ExclusiveTable<'a>),

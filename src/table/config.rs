@@ -61,7 +61,8 @@ impl Config {
             expand_dim: self.expand_dim,
             embed_state: self.optimizer.state_shape(),
             vector_state: self.embedx_optimizer.state_shape(),
-            is_joined: self.embedx_threshold == 0.0 || self.embedx_dim + self.expand_dim == 0,
+            is_vector_inline: self.embedx_threshold == 0.0
+                || self.embedx_dim + self.expand_dim == 0,
         })
     }
 

@@ -10,7 +10,6 @@
 //! - `lifecycle/` has ageing, eviction, scans and the stored record, and `tier/` the SSD tier.
 
 mod access;
-
 mod by_key;
 mod config;
 mod device_copies;
@@ -31,7 +30,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 pub use access::ExclusiveTable;
-
 pub use by_key::KeyGradients;
 pub use config::Config;
 pub use device_copies::{DenseNumbering, DistinctRows, RowCopy};

@@ -128,6 +128,12 @@ impl PinnedRows {
         &self.0.table
     }
 
+    /// As `drop`, but outside the `Arc`'s own, in which the race checker must ignore everything.
+    #[cfg(all(test, feature = "race-check"))]
+    pub(super) fn release(self) {
+        drop(Arc::into_inner(self.0).expect("no other handle"));
+    }
+
     /// Under a memory limit, a pass's rows may not fit yet, or may have been moved. Its keys must
     /// then be pinned again. This cannot become true while a pass is open.
     pub fn is_stale(&self) -> bool {

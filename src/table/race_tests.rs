@@ -155,7 +155,7 @@ fn pins_are_taken_and_released_beside_calls_by_key() {
             match role {
                 0 => table.push(&keys, gradients, cancel).unwrap(),
                 1 => table.pull(&keys, &mut vec![0.0; keys.len() * (3 + DIM)], cancel).unwrap(),
-                2 => drop(table.pin_keys(&keys, None, cancel).unwrap()),
+                2 => table.pin_keys(&keys, None, cancel).unwrap().release(),
                 _ => {
                     table.remove(&keys, cancel).unwrap();
                     table.lock_exclusive(cancel).unwrap().decay(0.5);

@@ -71,6 +71,15 @@ def test_ranks_and_clients_get_the_same_error(error, kind, message):
         assert str(found).removesuffix(" (on rank 1)") == message
 
 
+def test_ctrl_c_reaches_a_rank_that_has_failed_and_waits_for_the_others():
+    class Interrupted(QueueTransport):
+        def all_to_all(self, *_):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Ranks(Interrupted(0, [])).all_or_error(Op.STEP, lambda: 1 / 0)
+
+
 def test_ranks_in_different_calls_both_say_so():
     errors = on_two_ranks(
         lambda ranks: ranks.all_gather(Op.TABLE_LEN, int),

@@ -13,7 +13,8 @@ use std::io::Cursor;
 use std::sync::{Arc, LazyLock};
 
 use boxps::error::{Error, Result};
-use boxps::input::{DataType, Input, Place, ReadOptions, Reader, Records, Selection, Slot};
+use boxps::indices::RecordIndices;
+use boxps::input::{DataType, Input, Place, ReadOptions, Reader, Records, Slot};
 use boxps::runtime::{Cancel, Pool};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -125,7 +126,7 @@ fn floats(name: &str) -> Slot {
 type Record = Vec<Vec<u64>>;
 
 fn unpack(records: &Records, number: usize) -> Record {
-    let one = &Selection::Range(number..number + 1);
+    let one = RecordIndices::range(number..number + 1);
     let values = |place: &Place| match place.clone() {
         Place::Keys(cell) => records.keys.cell(number, cell).to_vec(),
         Place::Ints(cell) => records.ints.cell(number, cell).to_vec(),

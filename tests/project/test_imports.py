@@ -21,8 +21,8 @@ PYTHON = [
 ]
 
 RUST = [
-    *("error", "random", "simd", "runtime", "distributed", "optimizer", "input", "storage"),
-    *("table", "saving", "device", "pass", "metrics", "model", "dump", "python", "lib"),
+    *("error", "indices", "random", "simd", "runtime", "distributed", "optimizer", "input"),
+    *("storage", "table", "saving", "device", "pass", "metrics", "model", "dump", "python", "lib"),
 ]
 
 

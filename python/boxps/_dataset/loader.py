@@ -33,7 +33,7 @@ class Loader:
     def __init__(self, box: BoxWrapper | None, options: DatasetOptions) -> None:
         self.box = box
         self.options = options
-        self.native = _core.BoxPS()
+        self.native = _core.Dataset()
         # A phase that was set before there was a wrapper to have it.
         self.early_phase: int | None = None
         # The slot that has the clicks of the records in memory, if they have it.

@@ -35,7 +35,7 @@ def stream_passes(
     reader = loader.open_reader(start, mode)
     loader.preload(reader, pass_rows)
     generation = loader.generation
-    spare = _core.BoxPS()
+    spare = _core.Dataset()
     try:
         loader.wait()
         # A last pass may hold nothing but skipped lines, which must still be reported.

@@ -20,13 +20,21 @@ _HAS_VECTOR = 2
 
 
 class ImportedRows(NamedTuple):
-    """Flat columns, in the order of the names above. One that was not given is `None`."""
+    """Flat columns. One that was not given is `None`."""
 
     keys: NDArray[np.uint64]
-    scalars: list[NDArray[np.float64] | None]
     has_vector: NDArray[np.bool_]
-    weights: list[NDArray[np.float32] | None]
-    states: list[NDArray[np.float32] | None]
+    slot: NDArray[np.float64] | None = None
+    unseen_days: NDArray[np.float64] | None = None
+    delta_score: NDArray[np.float64] | None = None
+    show: NDArray[np.float64] | None = None
+    click: NDArray[np.float64] | None = None
+    embed_w: NDArray[np.float32] | None = None
+    embedx: NDArray[np.float32] | None = None
+    expand: NDArray[np.float32] | None = None
+    embed_state: NDArray[np.float32] | None = None
+    embedx_state: NDArray[np.float32] | None = None
+    expand_state: NDArray[np.float32] | None = None
 
 
 def to_arrow(table: _core.Table, only: int | None = None) -> pa.Table:
@@ -82,20 +90,17 @@ def _rows_of(data: Any) -> ImportedRows | None:
     if len(repeated := (rising := np.sort(keys))[1:][rising[1:] == rising[:-1]]):
         raise DataError(f"key {repeated[0]} has more than one row; nothing was imported")
 
-    def floats(names: tuple[str, ...], dtype: Any) -> list[Any]:
-        return [
-            _arguments.floats(f"the column {name}", columns[name], dtype, 1)
-            if name in columns
-            else None
-            for name in names
-        ]
+    def floats(names: tuple[str, ...], dtype: Any) -> dict[str, Any]:
+        given = (name for name in names if name in columns)
+        return {
+            name: _arguments.floats(f"the column {name}", columns[name], dtype, 1) for name in given
+        }
 
     # Without their weights, vectors are left to start as any new key's do.
     has_weights = not columns.keys().isdisjoint(_WEIGHTS[1:])
     has_vector = (columns.get("has_embedx", np.ones(len(keys))) != 0) & has_weights
-    scalars = floats(_SCALARS, np.float64)
-    weights = floats(_WEIGHTS, np.float32)
-    return ImportedRows(keys, scalars, has_vector, weights, floats(_STATES, np.float32))
+    values = floats(_SCALARS, np.float64) | floats((*_WEIGHTS, *_STATES), np.float32)
+    return ImportedRows(keys, has_vector, **values)
 
 
 def _as_table(data: Any) -> pa.Table:

@@ -52,7 +52,7 @@ class Engine:
         """Whether, in this phase, a dataset's page views are kept whole in its batches."""
         return self.phase == JOIN_PHASE or self.auc_runner is not None
 
-    def preload(self, records: _core.BoxPS, reader: _core.Reader, limit: int | None) -> None:
+    def preload(self, records: _core.Dataset, reader: _core.Reader, limit: int | None) -> None:
         """Starts to read up to `limit` records into `records`, and to pin their keys' rows."""
         records.preload(self.native, reader, limit)
         self._has_loaded = True

@@ -24,7 +24,7 @@ class PendingGradient(NamedTuple, Generic[BatchT]):
 class SweepMode:
     """What a sweep over a pass asks of the pulls that its model makes."""
 
-    # They then need no gradient, which spares the backward pass its first layer.
+    # Pulls then get no gradient, so the backward pass skips the first layer's input gradient.
     is_frozen: bool = False
     # A dump wants gradients, so no pulled tensor may be bypassed.
     is_watched: bool = False

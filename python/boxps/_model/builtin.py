@@ -104,7 +104,7 @@ class _BuiltInStepper:
     checks_pass: bool
     # and if that has a bad record which the trainer may skip, each batch before its step.
     checks_batches: bool = False
-    # Through the slots' means.
+    # One record can spoil the others' gradients, through the running means of the slots.
     mixes_records = True
 
     def step(self, batch: Batch) -> dict[str, Any] | None:

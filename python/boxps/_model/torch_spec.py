@@ -13,7 +13,7 @@ from boxps.wrapper import BoxWrapper
 
 @dataclass(frozen=True)
 class TorchSpec(ModelSpec):
-    # That of a network in `boxps.torch`.
+    # The name under which `boxps.torch` exports the network. Naming the class would import torch.
     class_name: str
 
     is_servable = False
@@ -28,9 +28,11 @@ class TorchSpec(ModelSpec):
         torch.set_num_threads(threads)
 
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
+        import boxps.torch
         from boxps.torch._models import ready_to_train
 
-        return DenseModel(*ready_to_train(self.class_name, dataset, label))
+        network = getattr(boxps.torch, self.class_name)
+        return DenseModel(*ready_to_train(network, dataset, label))
 
     def stepping(
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext

@@ -217,12 +217,14 @@ class DCN(DNN):
         return logit
 
 
-def ready_to_train(name: str, dataset: BoxPSDataset, label: str) -> tuple[DNN, SparseOptimizer]:
+def ready_to_train(
+    network: type[DNN], dataset: BoxPSDataset, label: str
+) -> tuple[DNN, SparseOptimizer]:
     """The network of that class, seeded by the wrapper's config, and its optimizer."""
     box = loader_of(dataset).bind()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(box.config.seed)
-        model = {"DNN": DNN, "DeepFM": DeepFM, "DCN": DCN}[name](dataset, label=label)
+        model = network(dataset, label=label)
     if box.device != "cpu" and not torch.cuda.is_available():
         warnings.warn(
             f"this torch cannot use CUDA, so the network runs on the CPU and not on {box.device}",

@@ -30,7 +30,7 @@ def untraced(function: Function) -> Function:
 
 
 class _Attach(torch.autograd.Function):
-    """Gives the values, and passes their gradient on to a sink.
+    """Gives the values, and passes their gradient on to a sink: a leaf tensor with no memory.
 
     Were the values a leaf themselves, they could not be changed in place, and would stay in memory
     for as long as their gradient.

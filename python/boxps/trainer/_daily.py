@@ -241,7 +241,7 @@ class Run:
             self._observer.note(schema.describe_roles(known))
 
     def _keep_format(self) -> None:
-        """The name of a later file must not make it a table, if the first ones were not."""
+        """Fixes a text format, so that a later file that is named `.csv` is not read as CSV."""
         known = self._schema.current
         if known is not None and known.format not in formats.TABLES:
             reading = self._loader.options.reading

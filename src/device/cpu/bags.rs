@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::device::{Lookup, RecordIndices, SparseFeatures};
+use crate::device::{Lookup, SparseFeatures};
+use crate::indices::RecordIndices;
 use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
 use crate::table::{Bags, PinId};
 

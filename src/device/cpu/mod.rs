@@ -40,12 +40,12 @@ struct HostPush<'a> {
     shows: Option<&'a [f32]>,
     clicks: Cow<'a, [f32]>,
     is_repeat: &'a [bool],
-    is_counted: Option<&'a [bool]>,
+    to_count: Option<&'a [bool]>,
 }
 
 impl<'a> HostPush<'a> {
     fn new(
-        &Push { lookup, gradient, shows, clicks, record_slots, is_repeat, is_counted }: &Push<'a>,
+        &Push { lookup, gradient, shows, clicks, record_slots, is_repeat, to_count }: &Push<'a>,
         table: &Table,
     ) -> Result<Self> {
         let ids = lookup.features.slot_ids;
@@ -59,17 +59,16 @@ impl<'a> HostPush<'a> {
             clicks: clicks.map_or_else(|| vec![0.0; lookup.records.len()].into(), Cow::from),
             record_slots,
             is_repeat,
-            is_counted,
+            to_count,
         })
     }
 
     /// What each occurrence in a cell adds to its row's shows and clicks, and its slot's id.
     #[inline(always)]
     fn counts(&self, record: usize, slot: usize) -> (f32, f32, u32) {
-        let is_counted =
-            self.is_counted.is_none_or(|flags| flags[record * self.slots.len() + slot]);
+        let to_count = self.to_count.is_none_or(|flags| flags[record * self.slots.len() + slot]);
         let id = self.slots[slot];
-        match is_counted && !self.is_repeat[slot] {
+        match to_count && !self.is_repeat[slot] {
             true => (self.shows.map_or(1.0, |shows| shows[record]), self.clicks[record], id),
             false => (0.0, 0.0, id),
         }
@@ -214,7 +213,7 @@ struct PooledGradients<'a> {
 impl<'a> PooledGradients<'a> {
     fn new(push: &'a HostPush<'_>) -> Option<Self> {
         let HostPush {
-            bags, slots, gradient, columns, clicks, shows: None, is_counted: None, ..
+            bags, slots, gradient, columns, clicks, shows: None, to_count: None, ..
         } = push
         else {
             return None;

@@ -8,8 +8,9 @@ use super::params::{
 use super::queue::Queue;
 use super::resident::ResidentPass;
 use super::scratch::{ArenaLayout, ArenaOffset};
-use crate::device::{Lookup, RecordIndices};
+use crate::device::Lookup;
 use crate::error::Result;
+use crate::indices::RecordIndices;
 
 /// Room for the prefix sums of `count` values.
 pub struct ScanBuffers {

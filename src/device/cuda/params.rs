@@ -48,7 +48,7 @@ structs! {
     CountKeys for "count_keys" { cells: Cells, lengths: u64 }
     ListKeys for "list_keys" {
         cells: Cells, firsts: u64, rows: u64, terms: u64, gradient: u64, shows: u64, clicks: u64,
-        slot_ids: u64, record_slots: u64, is_counted: u64, columns: u32, count: u32
+        slot_ids: u64, record_slots: u64, to_count: u64, columns: u32, count: u32
     }
     CheckGradient for "check_gradient" {
         cells: Cells, gradient: u64, status: u64, count: u64, first_fault: u64, columns: u32,

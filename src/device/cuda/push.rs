@@ -50,7 +50,7 @@ struct PushBuffers<'a> {
     cells: CellBuffers<'a>,
     /// The gradient, the shows and the clicks.
     inputs: [StagedInput<'a>; 3],
-    is_counted: ArenaOffset,
+    to_count: ArenaOffset,
     record_slots: ArenaOffset,
 }
 
@@ -71,7 +71,7 @@ impl<'a> PushBuffers<'a> {
             inputs: [Some(push.gradient), push.shows, push.clicks]
                 .map(|input| StagedInput::new(arena, input)),
             // Always, so that a step's second push, which only counts, cannot run out of memory.
-            is_counted: arena.add::<bool>(push.lookup.cell_count()),
+            to_count: arena.add::<bool>(push.lookup.cell_count()),
             record_slots: arena.add::<u32>(push.record_slots.map_or(0, <[_]>::len)),
         }
     }
@@ -91,9 +91,8 @@ impl<'a> PushBuffers<'a> {
         let [gradient, shows, clicks] =
             self.inputs.each_ref().map(|input| input.upload(queue, scratch));
         let [gradient, shows, clicks] = [gradient?, shows?, clicks?];
-        let is_counted = push.is_counted.map_or(0, |_| self.is_counted.within(scratch));
-        queue
-            .upload::<u8>(is_counted, bytemuck::cast_slice(push.is_counted.unwrap_or_default()))?;
+        let to_count = push.to_count.map_or(0, |_| self.to_count.within(scratch));
+        queue.upload::<u8>(to_count, bytemuck::cast_slice(push.to_count.unwrap_or_default()))?;
         let record_slots = push.record_slots.map_or(0, |_| self.record_slots.within(scratch));
         queue.upload(record_slots, push.record_slots.unwrap_or_default())?;
 
@@ -140,7 +139,7 @@ impl<'a> PushBuffers<'a> {
             clicks,
             slot_ids: pass.slot_ids,
             record_slots,
-            is_counted,
+            to_count,
             columns,
             count: self.keys as u32,
         };

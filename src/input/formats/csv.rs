@@ -78,7 +78,8 @@ impl CsvFile {
         let mut line = 0;
         // How far the latest stray quote ran, and whether it was still open there. Any quote that
         // is open at a newline before that would go the same way, and to follow each is quadratic.
-        let (mut stray_end, mut stays_open) = (0, false);
+        let mut stray_end = 0;
+        let mut stays_open = false;
         while start < text.len() && rows.len() < max_rows {
             let line_len = |text: &[u8]| {
                 memchr::memchr(b'\n', &text[start..]).map_or(text.len() - start, |end| end + 1)
@@ -264,7 +265,8 @@ impl CsvFile {
                 "it is not UTF-8; name the file's encoding, as in --encoding cp1252".into()
             }
             RowError::WrongCellCount => {
-                let (cells, expected) = (self.count_cells(row), self.header_cells);
+                let cells = self.count_cells(row);
+                let expected = self.header_cells;
                 format!("it has {cells} cell(s), and the header has {expected}")
             }
         }

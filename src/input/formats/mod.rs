@@ -6,10 +6,14 @@
 //!    label, a number or a key; `pairs` shows its use.
 //! 2. Add a variant to [`Format`], and an arm to [`line_parsers`].
 //! 3. Name it in `src/python/input/settings.rs` and in `python/boxps/_data/formats.py`.
-//! 4. Give it a check in `tests/harness`, which the tests and the fuzzer share.
+//! 4. Say where its slots come from, in `python/boxps/_data/schema.py`. If its keys are integers
+//!    that are not hashed, name it in `_as_table` in `python/boxps/_model/predictor.py` too.
+//! 5. Give it a check in `tests/harness`, and call that from `tests/parsers.rs` and from a new
+//!    target in `fuzz/`.
 //!
-//! A columnar format that pyarrow can read needs no Rust. Add it to `python/boxps/_data/sources`,
-//! and its batches arrive in `columnar`.
+//! A columnar format that pyarrow can read needs no parser here. Add it to
+//! `python/boxps/_data/sources`, and map its name to [`Format::Table`] in step 3. Its batches arrive
+//! in `columnar`.
 //!
 //! [`Chunk`]: super::records::chunk::Chunk
 

@@ -6,44 +6,12 @@ use bytemuck::Pod;
 
 use super::chunk::ChunkColumn;
 use crate::error::Result;
+use crate::indices::RecordIndices;
 use crate::runtime::Cancel;
 use crate::runtime::buffer::Buffer;
 
 /// How many values and cells [`Column::assemble`] buffers before it appends them.
 const STAGING_LIMIT: usize = 1 << 15;
-
-/// The indices of some records, in order.
-#[derive(Clone, Debug)]
-pub enum Selection<'a> {
-    Range(Range<usize>),
-    Listed(&'a [u32]),
-}
-
-impl Selection<'_> {
-    pub fn len(&self) -> usize {
-        match self {
-            Self::Range(range) => range.len(),
-            Self::Listed(records) => records.len(),
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = usize> {
-        (0..self.len()).map(move |index| self.get(index))
-    }
-
-    #[inline]
-    pub fn get(&self, index: usize) -> usize {
-        match self {
-            Self::Range(range) => range.start + index,
-            Self::Listed(records) => records[index] as usize,
-        }
-    }
-}
 
 #[derive(Default)]
 struct Bounds {
@@ -160,7 +128,7 @@ impl<T: Pod> Column<T> {
     }
 
     /// Concatenates the given cells of each selected record.
-    pub fn gather(&self, records: &Selection<'_>, cells: Range<usize>) -> Vec<T> {
+    pub fn gather(&self, records: RecordIndices<'_>, cells: Range<usize>) -> Vec<T> {
         let values = &*self.values;
         let mut gathered = Vec::with_capacity(records.len() * cells.len());
         for record in records.iter() {
@@ -173,7 +141,7 @@ impl<T: Pod> Column<T> {
     }
 
     /// The offsets of the records in the result of [`Self::gather`].
-    pub fn gather_offsets(&self, records: &Selection<'_>, cell: usize) -> Vec<i64> {
+    pub fn gather_offsets(&self, records: RecordIndices<'_>, cell: usize) -> Vec<i64> {
         let ends = records.iter().scan(0, |end, record| {
             *end += self.shape.cells(record, cell..cell + 1).len() as i64;
             Some(*end)

@@ -20,7 +20,8 @@ use std::sync::Arc;
 
 use self::chunk::Chunk;
 use crate::error::{BadLine, Result};
-use crate::input::{Bookmark, Column, Origins, Place, Schema, SchemaOptions, Selection, Slot};
+use crate::indices::RecordIndices;
+use crate::input::{Bookmark, Column, Origins, Place, Schema, SchemaOptions, Slot};
 use crate::runtime::Cancel;
 use crate::runtime::buffer::Buffer;
 
@@ -145,7 +146,7 @@ impl Records {
     pub fn nearly_unique_slots(&self) -> Vec<String> {
         let is_unique = |cell: usize, records: usize| {
             let mut keys =
-                self.keys.gather(&Selection::Range(0..records.min(self.len)), cell..cell + 1);
+                self.keys.gather(RecordIndices::range(0..records.min(self.len)), cell..cell + 1);
             let count = keys.len();
             keys.sort_unstable();
             keys.dedup();

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::chunk::{Chunk, MAX_CHUNK_VALUES};
 use crate::error::{Error, Result};
-use crate::input::{Column, Place, Records, Schema, Selection};
+use crate::indices::RecordIndices;
+use crate::input::{Column, Place, Records, Schema};
 
 pub enum Values {
     Ints(Vec<u64>),
@@ -24,11 +25,11 @@ pub struct SlotData {
 pub type Transform = Arc<dyn Fn(&Records) -> Result<(usize, Vec<SlotData>)> + Send + Sync>;
 
 impl Records {
-    pub fn slot_data(&self, place: &Place, chosen: &Selection<'_>) -> SlotData {
+    pub fn slot_data(&self, place: &Place, chosen: RecordIndices<'_>) -> SlotData {
         fn ragged<T: bytemuck::Pod>(
             kind: fn(Vec<T>) -> Values,
             column: &Column<T>,
-            chosen: &Selection<'_>,
+            chosen: RecordIndices<'_>,
             cell: usize,
         ) -> SlotData {
             let values = kind(column.gather(chosen, cell..cell + 1));

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::ExchangePlan;
 use super::plan::FetchedRows;
-use crate::device::{BatchCache, Device, Lookup, OutputArray, PullSpec, RecordIndices};
+use crate::device::{BatchCache, Device, Lookup, OutputArray, PullSpec};
 use crate::distributed::{Op, Ranks};
 use crate::error::Result;
+use crate::indices::RecordIndices;
 use crate::pass::Pass;
 use crate::runtime::buffer::Shared;
 use crate::runtime::lock;

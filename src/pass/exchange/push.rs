@@ -3,11 +3,10 @@
 //! An owner adds the sums in the order of the ranks, so a run is repeatable.
 
 use super::ExchangePlan;
-use crate::device::{
-    BatchCache, Device, InputArray, Lookup, PullSpec, Push, RecordIndices, SUM_HEADER_WORDS,
-};
+use crate::device::{BatchCache, Device, InputArray, Lookup, PullSpec, Push, SUM_HEADER_WORDS};
 use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result};
+use crate::indices::RecordIndices;
 use crate::pass::counted::CountStatus;
 use crate::pass::gradients::{CheckedStep, refuse};
 use crate::pass::{Batch, Blame, Pass};
@@ -36,10 +35,10 @@ impl ShardedPush<'_> {
         &mut self,
         checked: Result<&CheckedStep<'_>>,
         step: impl Fn(CountStatus) -> Step,
-        is_counted: Option<&[Vec<bool>]>,
+        to_count: Option<&[Vec<bool>]>,
     ) -> Result<Option<CountStatus>> {
         let own = checked.as_ref().map(|checked| checked.status).unwrap_or_default();
-        let sums = checked.and_then(|checked| self.sum_by_key(checked, is_counted));
+        let sums = checked.and_then(|checked| self.sum_by_key(checked, to_count));
         let flags = match &sums {
             Ok(Some(_)) => {
                 u32::from(own.has_counted) * HAS_COUNTED
@@ -72,13 +71,13 @@ impl ShardedPush<'_> {
     fn sum_by_key(
         &self,
         checked: &CheckedStep<'_>,
-        is_counted: Option<&[Vec<bool>]>,
+        to_count: Option<&[Vec<bool>]>,
     ) -> Result<Option<Vec<Vec<u32>>>> {
         let table = self.rows.table();
         let reducer = self.device.reducer();
         let mut all = Vec::new();
         for &(batch, plan) in self.batches {
-            let pushes = checked.pushes(is_counted).into_iter().zip(checked.gradients);
+            let pushes = checked.pushes(to_count).into_iter().zip(checked.gradients);
             let pushes = pushes.filter(|(_, gradient)| std::ptr::eq(gradient.batch, batch));
             let pushes: Vec<_> = pushes.map(|(push, _)| push).collect();
             let mut sums = vec![0; plan.recv_counts.iter().sum::<usize>() * sum_words(table)];
@@ -185,7 +184,7 @@ impl ShardedPush<'_> {
             clicks: Some(clicks),
             record_slots: Some(&slots),
             is_repeat: &[false],
-            is_counted: None,
+            to_count: None,
         };
         match self.device.push(self.rows, &[push], step)? {
             None => Ok(()),

@@ -1,4 +1,4 @@
-//! `BoxPS`: one dataset's passes.
+//! `Dataset`: one dataset's passes.
 
 use std::sync::{Arc, Mutex};
 
@@ -42,11 +42,11 @@ pub struct TrailingGarbage {
     size: u64,
 }
 
-#[pyclass(module = "boxps._core", name = "BoxPS", frozen)]
+#[pyclass(module = "boxps._core", name = "Dataset", frozen)]
 #[derive(Default)]
-pub struct BoxPs(Dataset);
+pub struct PyDataset(Dataset);
 
-impl Drop for BoxPs {
+impl Drop for PyDataset {
     fn drop(&mut self) {
         // Giving back rows is real work, and may wait for other calls on the table.
         Python::try_attach(|py| py.detach(|| drop(std::mem::take(&mut self.0))));
@@ -54,7 +54,7 @@ impl Drop for BoxPs {
 }
 
 #[pymethods]
-impl BoxPs {
+impl PyDataset {
     #[new]
     fn new() -> Self {
         Self::default()

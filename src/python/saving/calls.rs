@@ -49,11 +49,8 @@ pub struct Destination<'py> {
 }
 
 fn dtype_named(name: &str) -> Result<Dtype> {
-    match name {
-        "float32" => Ok(Dtype::Float32),
-        "float16" => Ok(Dtype::Float16),
-        _ => Err(Error::Argument(format!("dtype must be 'float32' or 'float16', not '{name}'"))),
-    }
+    let found = Dtype::ALL.into_iter().find(|dtype| dtype.name() == name);
+    found.ok_or_else(|| Error::Argument(format!("there is no dtype named '{name}'")))
 }
 
 #[pyfunction]
@@ -122,34 +119,46 @@ pub fn save_delta(
 
 type Array<'py, T> = Option<PyReadonlyArray1<'py, T>>;
 
-fn slices<'a, T: numpy::Element, const N: usize>(
-    arrays: &'a [Array<'_, T>; N],
-) -> PyResult<[Option<&'a [T]>; N]> {
-    let mut slices = [None; N];
-    for (slice, array) in slices.iter_mut().zip(arrays) {
-        *slice = optional_values(array)?;
-    }
-    Ok(slices)
-}
-
 /// The fields of the package's `ImportedRows`.
 #[derive(FromPyObject)]
 pub struct ImportedRows<'py> {
     keys: PyReadonlyArray1<'py, u64>,
-    scalars: [Array<'py, f64>; 5],
     has_vector: PyReadonlyArray1<'py, bool>,
-    weights: [Array<'py, f32>; 3],
-    states: [Array<'py, f32>; 3],
+    slot: Array<'py, f64>,
+    unseen_days: Array<'py, f64>,
+    delta_score: Array<'py, f64>,
+    show: Array<'py, f64>,
+    click: Array<'py, f64>,
+    embed_w: Array<'py, f32>,
+    embedx: Array<'py, f32>,
+    expand: Array<'py, f32>,
+    embed_state: Array<'py, f32>,
+    embedx_state: Array<'py, f32>,
+    expand_state: Array<'py, f32>,
 }
 
 #[pyfunction]
 pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyResult<()> {
     let columns = Columns {
         keys: values(&rows.keys)?,
-        scalars: slices(&rows.scalars)?,
+        scalars: [
+            optional_values(&rows.slot)?,
+            optional_values(&rows.unseen_days)?,
+            optional_values(&rows.delta_score)?,
+            optional_values(&rows.show)?,
+            optional_values(&rows.click)?,
+        ],
         has_vector: values(&rows.has_vector)?,
-        weights: slices(&rows.weights)?,
-        states: slices(&rows.states)?,
+        weights: [
+            optional_values(&rows.embed_w)?,
+            optional_values(&rows.embedx)?,
+            optional_values(&rows.expand)?,
+        ],
+        states: [
+            optional_values(&rows.embed_state)?,
+            optional_values(&rows.embedx_state)?,
+            optional_values(&rows.expand_state)?,
+        ],
     };
     let py = table.py();
     let table = table.get().core()?;
@@ -160,7 +169,8 @@ pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyRes
 #[derive(FromPyObject)]
 pub struct Paddle<'py> {
     is_dymf: bool,
-    rules: [Option<Bound<'py, PyAny>>; 2],
+    optimizer: Option<Bound<'py, PyAny>>,
+    embedx_optimizer: Option<Bound<'py, PyAny>>,
     table_id: u32,
 }
 
@@ -172,7 +182,8 @@ pub struct Imported {
 
 impl Paddle<'_> {
     fn format(&self, table: &Table) -> PyResult<PaddleFormat> {
-        let Self { is_dymf, rules, table_id } = self;
+        let Self { is_dymf, table_id, .. } = self;
+        let rules = [&self.optimizer, &self.embedx_optimizer];
         let own = table.0.default_table().config().optimizers();
         let rule = |part: usize| rules[part].as_ref().map_or(Ok(own[part]), optimizer);
         let accessor = if *is_dymf { Accessor::Dymf } else { Accessor::Common };

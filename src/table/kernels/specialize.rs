@@ -16,8 +16,8 @@ const COMMON: [Layout; 7] = [
     common(StateShape::FTRL, 8, true),
 ];
 
-const fn common(state: StateShape, embedx_dim: usize, is_joined: bool) -> Layout {
-    Layout { embedx_dim, expand_dim: 0, embed_state: state, vector_state: state, is_joined }
+const fn common(state: StateShape, embedx_dim: usize, is_vector_inline: bool) -> Layout {
+    Layout { embedx_dim, expand_dim: 0, embed_state: state, vector_state: state, is_vector_inline }
 }
 
 /// A [`Kernel`] over rows. Given a constant layout, its loops need no width arithmetic and no

@@ -133,7 +133,7 @@ fn update_row<V: Lanes>(
     }
     if !(head.has_vector() && step.learn) {
         let score = config.score(head.show, head.click);
-        let has_earned = layout.is_joined || score >= config.embedx_threshold;
+        let has_earned = layout.is_vector_inline || score >= config.embedx_threshold;
         return !head.has_vector() && layout.width() > 0 && has_earned;
     }
     let (weights, vector_state) = vector.split_at_mut(layout.width());

@@ -1,4 +1,5 @@
-//! What later checkpoints and deltas must know, beyond the rows: earlier ones, and removals since.
+//! What the next save must know, beyond the rows: the recent saves, and the keys removed since.
+//! It is kept in memory, and is not a write-ahead log.
 
 use std::sync::Arc;
 

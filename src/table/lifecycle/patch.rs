@@ -84,8 +84,10 @@ impl<'a> Patch<'a> {
         }
         shard.reserve_capacity(&table.store, new_keys, touched)?;
         let mut allocator = VectorAllocator::new(&table.store);
-        allocator
-            .reserve_capacity(if table.layout.is_joined { 0 } else { new_vectors }, touched)?;
+        allocator.reserve_capacity(
+            if table.layout.is_vector_inline { 0 } else { new_vectors },
+            touched,
+        )?;
         Ok(allocator)
     }
 

@@ -104,7 +104,7 @@ pub struct Layout {
     pub embed_state: StateShape,
     pub vector_state: StateShape,
     /// Whether each vector follows its head.
-    pub is_joined: bool,
+    pub is_vector_inline: bool,
 }
 
 impl Layout {
@@ -181,7 +181,7 @@ impl Layout {
     /// The head, and the vector if it is joined to it.
     #[inline(always)]
     pub fn row_bytes(self) -> usize {
-        let vector = if self.is_joined { 4 * self.vector_len() } else { 0 };
+        let vector = if self.is_vector_inline { 4 * self.vector_len() } else { 0 };
         (self.head_bytes() + vector).next_multiple_of(align_of::<Head>())
     }
 }

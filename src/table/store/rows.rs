@@ -38,7 +38,7 @@ impl RowStore {
         let store = Self {
             heads: Slab::new(layout.row_bytes()),
             seeds: Slab::new(size_of::<u32>()),
-            vectors: Slab::new(if layout.is_joined { 0 } else { 4 * layout.vector_len() }),
+            vectors: Slab::new(if layout.is_vector_inline { 0 } else { 4 * layout.vector_len() }),
             free_rows: Mutex::default(),
             free_vectors: Mutex::default(),
             vectors_in_use: AtomicU64::new(0),
@@ -228,7 +228,7 @@ impl Rows<'_> {
 
     #[inline(always)]
     fn vector_address(&self, row: u32) -> *mut f32 {
-        if self.layout.is_joined {
+        if self.layout.is_vector_inline {
             return self.head_address(row).wrapping_byte_add(self.layout.head_bytes()).cast();
         }
         self.vectors.address(self.head(row).vector, 4 * self.layout.vector_len()).cast()
@@ -257,7 +257,7 @@ impl Rows<'_> {
     /// The number of the row's vector, if it has one that lives apart.
     pub fn separate_vector(&self, row: u32) -> Option<u32> {
         let head = self.head(row);
-        (head.has_vector() && !self.layout.is_joined).then_some(head.vector)
+        (head.has_vector() && !self.layout.is_vector_inline).then_some(head.vector)
     }
 
     /// What the row's initial vector is drawn from.
@@ -270,7 +270,7 @@ impl Rows<'_> {
     /// heads and `vector_len` floats of vectors; a vector that lives apart needs its head first.
     #[inline(always)]
     pub fn prefetch_ahead(&self, intent: Intent, start: usize, rows: &[u32], vector_len: usize) {
-        let has_second_stage = vector_len > 0 && !self.layout.is_joined;
+        let has_second_stage = vector_len > 0 && !self.layout.is_vector_inline;
         // Bare heads are used up faster than memory answers.
         let ahead = if vector_len == 0 { 3 } else { 1 + usize::from(has_second_stage) };
         for &row in &rows[burst_ahead(start, ROW_BURST, ahead * BURST, rows.len())] {
@@ -285,7 +285,7 @@ impl Rows<'_> {
 
     #[inline(always)]
     fn prefetch_head(&self, intent: Intent, row: u32, vector_len: usize) {
-        let joined = if self.layout.is_joined { 4 * vector_len } else { 0 };
+        let joined = if self.layout.is_vector_inline { 4 * vector_len } else { 0 };
         prefetch_span(intent, self.head_address(row), self.layout.head_bytes() + joined);
     }
 
@@ -330,10 +330,10 @@ impl RowsMut<'_> {
 
     /// Makes the row all zeros again. It stays assigned to its key.
     pub fn clear(&mut self, row: u32, allocator: &mut VectorAllocator<'_>) {
-        let is_joined = self.layout.is_joined;
+        let is_vector_inline = self.layout.is_vector_inline;
         let RowMut { head, state, vector } = self.row_mut(row);
         allocator.added -= i64::from(head.has_vector());
-        if head.has_vector() && !is_joined {
+        if head.has_vector() && !is_vector_inline {
             allocator.cached.push(head.vector);
         }
         *head = Head::default();
@@ -366,9 +366,9 @@ impl RowsMut<'_> {
     /// Gives the row a vector of zeros.
     #[inline(always)]
     pub fn add_vector(&mut self, row: u32, allocator: &mut VectorAllocator<'_>) -> Result<()> {
-        let is_joined = self.layout.is_joined;
+        let is_vector_inline = self.layout.is_vector_inline;
         let head = self.row_mut(row).head;
-        head.vector = if is_joined { 0 } else { allocator.take()? };
+        head.vector = if is_vector_inline { 0 } else { allocator.take()? };
         head.flags |= Head::HAS_VECTOR;
         allocator.added += 1;
         Ok(())

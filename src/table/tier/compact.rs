@@ -6,7 +6,7 @@ use super::Tier;
 use crate::error::Result;
 use crate::runtime::{Cancel, lock, write};
 use crate::table::Table;
-use crate::table::access::WriteToken;
+use crate::table::access::AllRowsToken;
 use crate::table::store::bitmap::Bitmap;
 use crate::table::store::rows::BLOCK;
 
@@ -15,7 +15,7 @@ impl Table {
     pub fn compact_if_pending(&self, cancel: &Cancel) -> Result<()> {
         match &self.tier {
             Some(tier) if tier.is_compaction_pending.load(Ordering::Relaxed) => {
-                compact_memory(self.lock_exclusive(cancel)?.write_token(), tier)
+                compact_memory(self.lock_exclusive(cancel)?.all_rows(), tier)
             }
             _ => Ok(()),
         }
@@ -29,8 +29,9 @@ impl Table {
     }
 }
 
-/// The token must be for all rows. Every pin becomes stale.
-pub(super) fn compact_memory(token: WriteToken<'_>, tier: &Tier) -> Result<()> {
+/// Every pin becomes stale.
+pub(super) fn compact_memory(token: AllRowsToken<'_>, tier: &Tier) -> Result<()> {
+    let token = token.into_write_token();
     let table = token.table();
     lock(&table.pins).revoke_all();
     tier.is_compaction_pending.store(false, Ordering::Relaxed);

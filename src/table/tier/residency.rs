@@ -7,7 +7,7 @@ use super::compact::compact_memory;
 use super::not_beside_open_pass;
 use crate::error::Result;
 use crate::runtime::{Cancel, lock};
-use crate::table::access::{AccessGuard, ResidencyGuard, WriteToken};
+use crate::table::access::{AccessGuard, AllRowsToken, ResidencyGuard};
 use crate::table::store::bitmap::Bitmap;
 use crate::table::store::index::NO_ROW;
 use crate::table::store::lookup::KEYS_PER_TASK;
@@ -52,7 +52,7 @@ impl ResidencyGuard<'_> {
                         lock(&table.pins).revoke_all();
                         self.spill_for(alone, &own, cancel)?;
                     }
-                    compact_memory(WriteToken::for_all_rows(self, access), tier)
+                    compact_memory(AllRowsToken::new(self, access), tier)
                 };
                 let outcome = match access {
                     Some(access) => Some(take_over(access)),

@@ -2,8 +2,8 @@
 
 Each save writes the serving export, then the checkpoint, and then the line of figures.
 
-Without a lock that is certain, what looks like the remains of a crash may be the work of a job that
-is running. There a job saves only while the latest commit is the one that it knows, and moves no
+In a folder that cannot be locked for certain, files that look orphaned by a crash may belong to a
+running job. There a job saves only while the latest commit is the one that it knows, and moves no
 export until a commit of its own has shut out any such job.
 """
 

@@ -27,7 +27,7 @@ struct ListKeys {
     // For each record, what stands in for those. It may be null.
     const u32* record_slots;
     // For each cell, record by record, whether it counts. Null if all do.
-    const unsigned char* is_counted;
+    const unsigned char* to_count;
     u32 columns;
     u32 count;
 };
@@ -54,7 +54,7 @@ KERNEL list_keys(const ListKeys job) {
     const u32 records = job.cells.record_count;
     const u32 by_record =
         job.cells.is_by_slot ? cell.record * job.cells.slot_count + number / records : number;
-    const bool is_repeat = (cell.slot & REPEAT) || (job.is_counted && !job.is_counted[by_record]);
+    const bool is_repeat = (cell.slot & REPEAT) || (job.to_count && !job.to_count[by_record]);
     job.terms[occurrence] = {
         job.gradient + (u64)(job.cells.is_by_slot ? occurrence : number) * job.columns,
         job.cells.weights ? job.cells.weights[key] : 1.0f,
