@@ -4,7 +4,7 @@ import importlib as _importlib
 import warnings as _warnings
 from types import ModuleType as _ModuleType
 
-from boxps import _core, hooks, metrics, optim
+from boxps import _core, _moved, hooks, metrics, optim  # noqa: F401
 from boxps._batch import Batch, Ragged
 from boxps._data.feed_description import read_feed_description
 from boxps._data.keys import hash_keys

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -106,6 +106,10 @@ class Batch:
     def keys(self) -> list[str]:
         """The names of the variables."""
         return self._state.native.names() + self._derived()
+
+    def __copy__(self) -> Self:
+        """The same records, which `to` can put on another device."""
+        return type(self)(replace(self._state))
 
     def __repr__(self) -> str:
         return f"<boxps.Batch of {len(self)} records>"

@@ -150,7 +150,7 @@ class Table:
                 table's. Their optimizer state is then left behind.
             embedx_optimizer: The same for the vectors, if it is not `optimizer`.
             table_id: The number of the folder within `dir`.
-            skip_bad_lines: Warn of them, as of rows that have diverged to `nan`, and go on.
+            skip_bad_lines: Warn of them, as of rows that have diverged to `nan`, and continue.
         """
         folder = _arguments.local_path("dir", dir)
         skips = _arguments.flag("skip_bad_lines", skip_bad_lines)

@@ -1,5 +1,6 @@
 """Datasets, and the calls that take one through a pass."""
 
+import copy
 import datetime
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -55,32 +56,41 @@ class BoxPSDataset(DatasetSettings, Streamable):
     def __init__(self, box: BoxWrapper | None = None) -> None:
         super().__init__()
         box = None if box is None else _arguments.instance("box", box, BoxWrapper)
-        self._loader = Loader(box, self._options)
+        self._pass_loader = Loader(box, self._dataset_options)
+
+    def __copy__(self) -> Self:
+        """A copy has its own settings from then on, and shares the records."""
+        options = copy.copy(self._dataset_options)
+        loader = copy.copy(self._pass_loader)
+        loader.options = options
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _dataset_options=options, _pass_loader=loader)
+        return twin
 
     @property
     def box(self) -> BoxWrapper | None:
         """The wrapper, or `None` if the dataset has not been bound to one yet."""
-        return self._loader.box
+        return self._pass_loader.box
 
     @property
     def load_report(self) -> LoadReport:
         """What the latest load found."""
-        return LoadReport(**self._loader.native.report())
+        return LoadReport(**self._pass_loader.native.report())
 
     def set_current_phase(self, current_phase: int) -> None:
         """Sets the wrapper's phase: 1 for join, 0 for update."""
-        if self._loader.box is None:
-            self._loader.early_phase = _arguments.integer(
+        if self._pass_loader.box is None:
+            self._pass_loader.early_phase = _arguments.integer(
                 "current_phase", current_phase, 0, JOIN_PHASE
             )
         else:
-            self._loader.box.set_phase(current_phase)
+            self._pass_loader.box.set_phase(current_phase)
 
     def load_into_memory(self) -> None:
         """Replaces the records with those of the files, and gives their keys rows."""
-        self._loader.preload(self._loader.open_reader())
+        self._pass_loader.preload(self._pass_loader.open_reader())
         try:
-            self._loader.wait()
+            self._pass_loader.wait()
         except BaseException:
             # Ctrl-C ends only the wait, and nobody is left to wait for this load.
             self.release_memory()
@@ -88,27 +98,27 @@ class BoxPSDataset(DatasetSettings, Streamable):
 
     def preload_into_memory(self) -> None:
         """Starts `load_into_memory` in the background."""
-        self._loader.preload(self._loader.open_reader(mode="preload"))
+        self._pass_loader.preload(self._pass_loader.open_reader(mode="preload"))
 
     def wait_preload_done(self) -> None:
         """Waits for the preload, and raises its error if it had one."""
-        self._loader.wait()
+        self._pass_loader.wait()
 
     def begin_pass(self) -> None:
         """Opens the pass. It sees all earlier updates, however long ago it was loaded."""
-        self._loader.native.begin_pass(_arguments.days(self._options.date))
+        self._pass_loader.native.begin_pass(_arguments.days(self._dataset_options.date))
         try:
-            events.fire(self._loader.hooks(), "pass_begin", self)
+            events.fire(self._pass_loader.hooks(), "pass_begin", self)
         except BaseException:
-            if self._loader.native.has_open_pass():
-                self._loader.native.end_pass(False)
+            if self._pass_loader.native.has_open_pass():
+                self._pass_loader.native.end_pass(False)
             raise
 
     def end_pass(self, need_save_delta: bool = True) -> None:
         """Closes the pass and unpins its rows. The records stay."""
-        self._loader.native.end_pass(_arguments.flag("need_save_delta", need_save_delta))
-        self._loader.engine.tape.end_pass()
-        events.fire(self._loader.hooks(), "pass_end", self)
+        self._pass_loader.native.end_pass(_arguments.flag("need_save_delta", need_save_delta))
+        self._pass_loader.engine.tape.end_pass()
+        events.fire(self._pass_loader.hooks(), "pass_end", self)
 
     def local_shuffle(self, *, seed: int | None = None) -> None:
         """Puts the records, or whole page views, in a random order for later iterations.
@@ -116,13 +126,13 @@ class BoxPSDataset(DatasetSettings, Streamable):
         The order depends only on the records and on `seed`. Without one, it depends on the
         wrapper's seed and on how often these records have been shuffled.
         """
-        self._arrange(self._loader.native.page_views() is not None, True, seed)
+        self._arrange(self._pass_loader.native.page_views() is not None, True, seed)
 
     def global_shuffle(self, fleet: None = None, thread_num: int = 12) -> None:
         """Sends each record, or whole page view, to a random rank. Then does `local_shuffle`."""
         _refuse_fleet(fleet)
-        as_page_views = self._loader.native.page_views() is not None
-        self._loader.native.scatter()
+        as_page_views = self._pass_loader.native.page_views() is not None
+        self._pass_loader.native.scatter()
         self._arrange(as_page_views, True, None)
 
     def preprocess_instance(self, *, shuffle: bool = True, seed: int | None = None) -> None:
@@ -130,7 +140,7 @@ class BoxPSDataset(DatasetSettings, Streamable):
 
         Within a page view, records keep file order. Without `shuffle`, so do the page views.
         """
-        self._arrange(self._options.enable_pv_merge, shuffle, seed)
+        self._arrange(self._dataset_options.enable_pv_merge, shuffle, seed)
 
     def postprocess_instance(self, *, shuffle: bool = True, seed: int | None = None) -> None:
         """Goes back to plain records: shuffled, or without `shuffle`, in file order."""
@@ -143,13 +153,13 @@ class BoxPSDataset(DatasetSettings, Streamable):
         It needs `box.initialize_auc_runner`, and then first flips the phase, or `set_fea_eval`.
         """
         names = _arguments.names("slots", slots)
-        box = self._loader.bind()
+        box = self._pass_loader.bind()
         if (runner := engine_of(box).auc_runner) is not None:
-            self._loader.native.replace_slots(names, runner.reservoirs, None, 0)
+            self._pass_loader.native.replace_slots(names, runner.reservoirs, None, 0)
             box.flip_phase()
-        elif self._options.candidate_size is not None:
-            self._loader.native.replace_slots(
-                names, None, self._options.candidate_size, box.config.seed
+        elif self._dataset_options.candidate_size is not None:
+            self._pass_loader.native.replace_slots(
+                names, None, self._dataset_options.candidate_size, box.config.seed
             )
         else:
             raise StateError(
@@ -158,12 +168,12 @@ class BoxPSDataset(DatasetSettings, Streamable):
 
     def release_memory(self) -> None:
         """Drops the records, or cancels the preload."""
-        self._loader.native.release()
+        self._pass_loader.native.release()
 
     def get_memory_data_size(self, fleet: None = None) -> int:
         """The number of records in this rank's memory. `load_report` counts those of all."""
         _refuse_fleet(fleet)
-        return self._loader.native.records()
+        return self._pass_loader.native.records()
 
     def get_shuffle_data_size(self, fleet: None = None) -> int:
         """The same number, since a shuffle has ended by the time it returns."""
@@ -171,11 +181,11 @@ class BoxPSDataset(DatasetSettings, Streamable):
 
     def get_pv_data_size(self) -> int:
         """The number of page views; 0 unless `preprocess_instance` has made them."""
-        return self._loader.native.page_views() or 0
+        return self._pass_loader.native.page_views() or 0
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches of the open pass, in the order of the latest shuffle."""
-        return _with_after_batch_hooks(self._loader.sweep(), self._loader.hooks())
+        return _with_after_batch_hooks(self._pass_loader.sweep(), self._pass_loader.hooks())
 
     def passes(self, pass_rows: int) -> Generator[Self, None, None]:
         """Streams the files as passes of `pass_rows` records, however large they are.
@@ -190,8 +200,8 @@ class BoxPSDataset(DatasetSettings, Streamable):
         return stream_passes(self, _arguments.integer("pass_rows", pass_rows, 1), mode="passes")
 
     def _arrange(self, as_page_views: bool, shuffle: bool, seed: int | None) -> None:
-        self._loader.native.arrange(
-            self._options.merge_by_sid if as_page_views else None,
+        self._pass_loader.native.arrange(
+            self._dataset_options.merge_by_sid if as_page_views else None,
             _arguments.flag("shuffle", shuffle),
             None if seed is None else _arguments.seed(seed, 0),
         )

@@ -195,7 +195,7 @@ class BoxWrapper(Phases, WrapperSaving):
         grad = _arguments.floats("grad", grad, np.float32, 3)
         clicks = None if clicks is None else _arguments.floats("clicks", clicks, np.float32, 1)
         self._engine.native.push(
-            [Gradient(pull, grad, clicks=clicks)], _arguments.flag("count", count), 1.0, None
+            [Gradient(pull, grad, None, clicks)], _arguments.flag("count", count), 1.0, None
         )
 
     def feed_pass(self, date: int | str, keys: ArrayLike) -> None:

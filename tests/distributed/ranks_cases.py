@@ -65,7 +65,7 @@ def ready_made(folder, models=("lr", "fm", "dnn")):
         trainer = Trainer(model, threads=1)
         data = dataset(trainer.box, [folder / "clicks.txt"])
         trained = trainer.fit(data, pass_rows=601, batch_size=300)
-        tensors = trainer._instance.tensors(with_optimizer=False).items()
+        tensors = trainer._model_instance.tensors(with_optimizer=False).items()
         dense = {name: torch.as_tensor(value).cpu().numpy().copy() for name, value in tensors}
         tested = trainer.evaluate(data)
         seen[model] = {"rows": rows_of(trainer.box), "dense": dense, "results": [trained, tested]}

@@ -1,5 +1,6 @@
 """The dataset's settings, and the wrapper's that concern reading."""
 
+import copy
 import os
 import sys
 import threading
@@ -188,3 +189,15 @@ def test_a_refused_load_leaves_the_slots_that_a_model_is_saved_with(box, dataset
     data.end_pass()
     box.save(tmp_path / "model")
     assert _saving.open_commit(tmp_path / "model").notes["schema"]["embedded"] == ["a", "b"]
+
+
+def test_a_copy_of_a_dataset_has_its_own_files_and_batch_size(box, dataset, write):
+    data = dataset(box, [[[1], [2]]] * 6, batch_size=4, load=False)
+    twin = copy.copy(data)
+    twin.set_batch_size(1)
+    twin.set_filelist([write("1 7 1 8\n" * 2)])
+    for one, sizes in [(data, [4, 2]), (twin, [1, 1])]:
+        one.load_into_memory()
+        one.begin_pass()
+        assert [len(batch) for batch in one] == sizes
+        one.end_pass()

@@ -17,7 +17,8 @@ PYTHON = [
     *("optim", "config", "_stored_config", "hooks", "_slot"),
     *("_data", "_distributed", "ops", "_saving", "_engine"),
     *("metrics", "_batch", "_table", "_wrapper", "wrapper", "_dataset", "dataset"),
-    *("torch", "_model", "trainer", "serving", "_report", "__init__", "_cli", "__main__"),
+    *("torch", "_model", "trainer", "serving", "_report"),
+    *("_moved", "__init__", "_cli", "__main__"),
 ]
 
 RUST = [

@@ -130,7 +130,7 @@ def test_reservoirs_are_seeded_bounded_uniform_and_outlast_a_pass(dataset):
         data = dataset(box, numbered(1, 2000), SLOTS)
         data.slots_shuffle(["a"])
         data.set_filelist(
-            dataset(box, numbered(2001, 999), SLOTS, load=False)._options.source._patterns
+            dataset(box, numbered(2001, 999), SLOTS, load=False)._dataset_options.source._patterns
         )
         data.load_into_memory()
         data.begin_pass()

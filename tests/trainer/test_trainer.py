@@ -139,3 +139,25 @@ def test_a_bad_label_ends_the_pass_and_trains_nothing(dataset):
     with pytest.raises(ValueError, match="no label 'label' among 'a'"):
         trainer.fit(dataset(trainer.box, "1 5\n", ["a"], load=False))
     assert trainer.box.table.to_arrow().num_rows == 0
+
+
+def test_a_subclass_may_wrap_the_model_that_it_trains_and_scores(write):
+    class Counting(Trainer):
+        records = 0
+
+        @property
+        def model(self):
+            inner = super().model
+
+            def counted(batch):
+                self.records += len(batch)
+                return inner(batch)
+
+            return counted
+
+    trainer = Counting("dnn")
+    data = trainer.dataset()
+    data.set_filelist([write("label,a\n" + "1,x\n0,y\n" * 20, ".csv")])
+    trainer.fit(data)
+    trainer.evaluate(data)
+    assert trainer.records == 80

@@ -54,7 +54,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--skip-bad-lines",
         action="store_true",
         default=None,
-        help="count lines that are not records, or would break a step, and go on, instead of "
+        help="count lines that are not records, or would break a step, and continue, instead of "
         "stopping at the first",
     )
     add(
@@ -96,7 +96,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--resume-from",
         type=positive,
         metavar="PASS",
-        help="roll --out back to the end of this pass, and go on from there (default: the latest)",
+        help="roll --out back to the end of this pass, and resume from there (default: the latest)",
     )
 
     add = parser.add_argument_group("training day by day").add_argument

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from boxps import _core
@@ -133,14 +134,14 @@ class Loader:
         batches = self.native.sweep(batch_size or options.batch_size, page_views, looks_ahead)
         shared = self.engine, options.rank_offset, self.label
         # Not a generator, which an error or Ctrl-C in one batch would end for good.
-        return map(lambda native: Batch(BatchState(native, *shared)), batches)  # noqa: C417
+        return map(Batch, map(BatchState, batches, *map(repeat, shared)))
 
 
 class HasLoader:
     """A base of `BoxPSDataset`."""
 
-    _loader: Loader
+    _pass_loader: Loader
 
 
 def loader_of(dataset: HasLoader) -> Loader:
-    return dataset._loader  # noqa: SLF001  The package's one way in.
+    return dataset._pass_loader  # noqa: SLF001  The package's one way in.

@@ -62,7 +62,7 @@ class DatasetSettings:
     """How to read takes effect at the next load, and how to batch at the next iteration."""
 
     def __init__(self) -> None:
-        self._options = DatasetOptions()
+        self._dataset_options = DatasetOptions()
 
     def init(self, **kwargs: Any) -> None:
         """As `update_settings`, but with the defaults of Paddle 2's `init`.
@@ -91,13 +91,13 @@ class DatasetSettings:
             if _arguments.instance("each item of var_list", slot, Slot).name in names:
                 raise ValueError(f"two slots are named {slot.name!r}")
             names.add(slot.name)
-        self._options.reading.slots = slots
-        self._options.reading.is_inferred = False
+        self._dataset_options.reading.slots = slots
+        self._dataset_options.reading.is_inferred = False
 
     def set_filelist(self, filelist: Iterable[AnyPath]) -> None:
         """Files, globs or folders, local or remote. Records keep the order of this list."""
         paths = _arguments.items("filelist", filelist)
-        self._options.source = FileSource(
+        self._dataset_options.source = FileSource(
             [_arguments.path("each of filelist", path) for path in paths]
         )
 
@@ -109,20 +109,20 @@ class DatasetSettings:
         """
         from boxps._data.sources.frames import ArrowSource
 
-        self._options.source = ArrowSource(data)
+        self._dataset_options.source = ArrowSource(data)
 
     def set_shared_input(self, shared_input: bool | None) -> None:
         """Whether all ranks have the same input, to split among them, or each has its own.
 
         By default it is shared if the ranks name the same files, and not if they name other ones.
         """
-        self._options.shared_input = (
+        self._dataset_options.shared_input = (
             None if shared_input is None else _arguments.flag("shared_input", shared_input)
         )
 
     def set_format(self, format: str | None) -> None:
         """One of `docs/reference/input-formats.md`. By default, the files' extension picks it."""
-        self._options.reading.format = None if format is None else formats.check(format)
+        self._dataset_options.reading.format = None if format is None else formats.check(format)
 
     def set_columns(
         self,
@@ -163,11 +163,13 @@ class DatasetSettings:
                 roles[name] = dict(_arguments.instance(name, value, Mapping))  # type: ignore[type-abstract]
                 if not all(_arguments.names(name, [*value, *value.values()])):
                     raise ValueError("split needs a name and a separator for each column")
-            elif value is not None and isinstance(getattr(self._options.reading, name), list):
+            elif value is not None and isinstance(
+                getattr(self._dataset_options.reading, name), list
+            ):
                 roles[name] = _arguments.names(name, value)
             elif value is not None:
                 roles[name] = _arguments.instance(name, value, str)
-        self._options.reading = replace(self._options.reading, **roles)
+        self._dataset_options.reading = replace(self._dataset_options.reading, **roles)
 
     def set_text_options(
         self,
@@ -187,7 +189,7 @@ class DatasetSettings:
             decimal_comma: Whether numbers are written as `1,5`.
             encoding: That of any text format, if it is not UTF-8.
         """
-        reading = replace(self._options.reading)
+        reading = replace(self._dataset_options.reading)
         if delimiter is not None:
             reading.delimiter = _arguments.instance("delimiter", delimiter, str).replace(
                 "\\t", "\t"
@@ -202,11 +204,11 @@ class DatasetSettings:
             reading.decimal_comma = _arguments.flag("decimal_comma", decimal_comma)
         if encoding is not None:
             reading.encoding = _arguments.instance("encoding", encoding, str).removesuffix("-sig")
-        self._options.reading = reading
+        self._dataset_options.reading = reading
 
     def set_unlabelled(self, unlabelled: bool) -> None:
         """Whether to do without the label and the weight, so that files need not have them."""
-        self._options.reading.unlabelled = _arguments.flag("unlabelled", unlabelled)
+        self._dataset_options.reading.unlabelled = _arguments.flag("unlabelled", unlabelled)
 
     def set_hdfs_config(self, fs_name: str, fs_ugi: str) -> None:
         """The file system, and its `"user,password"`, of the process's `hdfs:` and `afs:` paths."""
@@ -214,61 +216,65 @@ class DatasetSettings:
 
     def set_thread(self, thread_num: int) -> None:
         """The most threads that parse at once; by default all of the wrapper's. Below 1 is 1."""
-        self._options.reading.threads = max(
+        self._dataset_options.reading.threads = max(
             _arguments.integer("thread_num", thread_num, -(2**63)), 1
         )
 
     def set_pipe_command(self, pipe_command: str) -> None:
         """A bash command that gets each file on its stdin, and whose output is parsed instead."""
         is_idle = _arguments.instance("pipe_command", pipe_command, str).strip() in ("", "cat")
-        self._options.reading.pipe_command = None if is_idle else pipe_command
+        self._dataset_options.reading.pipe_command = None if is_idle else pipe_command
 
     def set_drop_padding(self, drop_padding: bool) -> None:
         """Whether MultiSlot's key 0, and sparse floats within 1e-6 of 0, are dropped. They are."""
-        self._options.reading.drop_padding = _arguments.flag("drop_padding", drop_padding)
+        self._dataset_options.reading.drop_padding = _arguments.flag("drop_padding", drop_padding)
 
     def set_skip_bad_lines(self, skip_bad_lines: bool, *, max_share: float = MAX_BAD_SHARE) -> None:
         """Whether bad lines, up to this share of all, are counted and do not raise `DataError`."""
         _arguments.number("max_share", max_share)
         if not 0 <= max_share <= 1:
             raise ValueError(f"the share of bad lines must be from 0 to 1, not {max_share}")
-        self._options.reading.skip_bad_lines = _arguments.flag("skip_bad_lines", skip_bad_lines)
-        self._options.reading.max_bad_share = float(max_share)
+        self._dataset_options.reading.skip_bad_lines = _arguments.flag(
+            "skip_bad_lines", skip_bad_lines
+        )
+        self._dataset_options.reading.max_bad_share = float(max_share)
 
     def set_parse_ins_id(self, parse_ins_id: bool) -> None:
         """Whether a line starts with `1 ID`, which becomes `batch["ins_id"]`."""
-        self._options.reading.parse_ins_id = _arguments.flag("parse_ins_id", parse_ins_id)
+        self._dataset_options.reading.parse_ins_id = _arguments.flag("parse_ins_id", parse_ins_id)
 
     def set_parse_content(self, parse_content: bool) -> None:
         """Whether `1 TEXT` comes next, which becomes `batch["content"]`."""
-        self._options.reading.parse_content = _arguments.flag("parse_content", parse_content)
+        self._dataset_options.reading.parse_content = _arguments.flag(
+            "parse_content", parse_content
+        )
 
     def set_parse_logkey(self, parse_logkey: bool) -> None:
         """Whether `1 LOGKEY` comes next.
 
         It becomes the `ins_id`, and gives `search_id`, `cmatch`, `rank` and `cmatch_rank`.
         """
-        self._options.reading.parse_logkey = _arguments.flag("parse_logkey", parse_logkey)
+        self._dataset_options.reading.parse_logkey = _arguments.flag("parse_logkey", parse_logkey)
 
     def set_date(self, date: str) -> None:
         """The date of the next pass to begin, as `"YYYYMMDD"`."""
-        self._options.date = _arguments.date(date)
+        self._dataset_options.date = _arguments.date(date)
 
     def set_batch_size(self, batch_size: int) -> None:
         """Records in a batch, over all ranks; 32 by default. A pass's last may be short."""
-        self._options.batch_size = _arguments.integer("batch_size", batch_size, 1)
+        self._dataset_options.batch_size = _arguments.integer("batch_size", batch_size, 1)
 
     def set_pv_batch_size(self, pv_batch_size: int) -> None:
         """Page views in a batch of the join phase, 32 by default."""
-        self._options.pv_batch_size = _arguments.integer("pv_batch_size", pv_batch_size, 1)
+        self._dataset_options.pv_batch_size = _arguments.integer("pv_batch_size", pv_batch_size, 1)
 
     def set_enable_pv_merge(self, enable_pv_merge: bool) -> None:
         """Whether `preprocess_instance` groups the records into page views."""
-        self._options.enable_pv_merge = _arguments.flag("enable_pv_merge", enable_pv_merge)
+        self._dataset_options.enable_pv_merge = _arguments.flag("enable_pv_merge", enable_pv_merge)
 
     def set_merge_by_sid(self, merge_by_sid: bool) -> None:
         """Whether a page view is all records of a search id, as by default, or each record."""
-        self._options.merge_by_sid = _arguments.flag("merge_by_sid", merge_by_sid)
+        self._dataset_options.merge_by_sid = _arguments.flag("merge_by_sid", merge_by_sid)
 
     def set_rank_offset(
         self, rank_offset: str, *, cmatches: Iterable[int] = (222, 223), max_rank: int = 3
@@ -279,7 +285,7 @@ class DatasetSettings:
         `max_rank`.
         """
         values = _arguments.items("cmatches", cmatches)
-        self._options.rank_offset = RankOffset(
+        self._dataset_options.rank_offset = RankOffset(
             _arguments.instance("rank_offset", rank_offset, str),
             tuple(_arguments.integer("a cmatch", value, 0, _MAX_CMATCH) for value in values),
             _arguments.integer("max_rank", max_rank, 1, _MAX_RANK),
@@ -287,7 +293,7 @@ class DatasetSettings:
 
     def set_fea_eval(self, record_candidate_size: int, fea_eval: bool = True) -> None:
         """Turns on `slots_shuffle` without the AUC runner, with a reservoir of this many donors."""
-        self._options.candidate_size = (
+        self._dataset_options.candidate_size = (
             _arguments.integer("record_candidate_size", record_candidate_size, 1)
             if _arguments.flag("fea_eval", fea_eval)
             else None
@@ -295,29 +301,31 @@ class DatasetSettings:
 
     def set_hook(self, event: str, unique_id: int | str | None) -> None:
         """Attaches a function of `boxps.hooks` to an event. `None` detaches it."""
-        events.attach(self._options.hooks, event, unique_id)
+        events.attach(self._dataset_options.hooks, event, unique_id)
 
     def desc(self) -> str:
         """The settings as text, one to a line."""
-        reading = vars(self._options.reading).items()
+        reading = vars(self._dataset_options.reading).items()
         settings = {name: value for name, value in reading if name not in _NOT_DESCRIBED}
-        settings["has_pipe_command"] = self._options.reading.pipe_command is not None
+        settings["has_pipe_command"] = self._dataset_options.reading.pipe_command is not None
         for name in ("batch_size", "pv_batch_size", "enable_pv_merge", "merge_by_sid"):
-            settings[name] = getattr(self._options, name)
-        settings["rank_offset"] = self._options.rank_offset.name
+            settings[name] = getattr(self._dataset_options, name)
+        settings["rank_offset"] = self._dataset_options.rank_offset.name
         return "".join(f"{name}: {value!r}\n" for name, value in settings.items())
 
     def _update(self, settings: dict[str, Any]) -> None:
         for name, default in _UNSUPPORTED_KEYWORDS.items():
             if settings.pop(name, default) != default:
                 raise ValueError(f"{name} is not supported; leave it out, or at {default!r}")
-        candidate_size = settings.pop("candidate_size", self._options.candidate_size or 10_000)
+        candidate_size = settings.pop(
+            "candidate_size", self._dataset_options.candidate_size or 10_000
+        )
         self.set_fea_eval(
-            candidate_size, settings.pop("fea_eval", bool(self._options.candidate_size))
+            candidate_size, settings.pop("fea_eval", bool(self._dataset_options.candidate_size))
         )
         self.set_skip_bad_lines(
-            settings.pop("skip_bad_lines", self._options.reading.skip_bad_lines),
-            max_share=settings.pop("max_bad_share", self._options.reading.max_bad_share),
+            settings.pop("skip_bad_lines", self._dataset_options.reading.skip_bad_lines),
+            max_share=settings.pop("max_bad_share", self._dataset_options.reading.max_bad_share),
         )
         self.set_columns(**{name: settings.pop(name, None) for name in ROLES})
         self.set_text_options(**{name: settings.pop(name, None) for name in TEXT_OPTIONS})

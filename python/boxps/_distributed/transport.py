@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from boxps._distributed import collectives, world
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import ALONE, Ranks
 from boxps.errors import RankError
 
@@ -86,16 +87,16 @@ class TorchTransport:
             return received.cpu().numpy().view(np.uint32)
 
     def sum(self, what: str, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        sums: Tensor = self.all_reduce(what, torch.from_numpy(values))
-        return sums.numpy()
+        own = torch.from_numpy(values)
+        return self._on_steps(collectives.all_reduce_sum, "ALL_REDUCE_SUM", what, own).numpy()
 
-    def all_reduce(self, what: str, values: Any) -> Any:
+    def all_reduce(self, op: Op, values: Any) -> Any:
         """The sum of every rank's tensor."""
-        return self._on_steps(collectives.all_reduce_sum, "ALL_REDUCE_SUM", what, values)
+        return self._on_steps(collectives.all_reduce_sum, "ALL_REDUCE_SUM", op.value, values)
 
-    def broadcast(self, what: str, values: Any) -> Any:
+    def broadcast(self, op: Op, values: Any) -> Any:
         """Rank 0's tensor."""
-        return self._on_steps(collectives.broadcast, "BROADCAST", what, values)
+        return self._on_steps(collectives.broadcast, "BROADCAST", op.value, values)
 
     def _close(self, pid: int) -> None:
         """Ends the groups' threads. One that frees a tensor while Python exits would abort it."""

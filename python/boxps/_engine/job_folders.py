@@ -30,7 +30,7 @@ def run_notes(commit: Commit) -> dict[str, Any]:
 
 
 def undamaged(folder: _core.Folder, numbers: Iterable[int]) -> Iterator[Commit]:
-    """Raises if a manifest cannot be read, since another try may show it to be whole."""
+    """Raises if a manifest cannot be read, since another try may show it to be intact."""
     for number in numbers:
         try:
             yield Commit(folder.commit(number))
@@ -56,7 +56,7 @@ def for_own_save(path: AnyPath, ranks: Ranks) -> Iterator[_core.Folder]:
             latest = _latest(folder)
             if run_notes(latest) if latest else _has_remains_of_job(location):
                 raise CheckpointError(
-                    f"{location}: this is the folder of a job, which could not go on after "
+                    f"{location}: this is the folder of a job, which could not resume after "
                     "another program's save; save to another folder"
                 )
             if (

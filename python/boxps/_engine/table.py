@@ -29,5 +29,5 @@ class TableHandle:
     def check_not_sharded(self, user: str) -> None:
         if not self.ranks.is_alone:
             raise StateError(
-                f"{user} needs a whole table, and this one is sharded; save it, and use that"
+                f"{user} needs an unsharded table, and this one is sharded; save it, and use that"
             )

@@ -34,7 +34,7 @@ class WrapperSaving(HasEngine):
 
         Raises:
             CheckpointError: It cannot be written, or the folder is a job's. Earlier checkpoints
-                are whole.
+                are intact.
         """
         extras = checkpoints.extras_for(self._engine, tensors, metadata)
         is_full = _arguments.flag("full", full)

@@ -11,7 +11,7 @@ from boxps.ops._base import Tensors, exactly, run, track
 from boxps.ops._call import Call, CollectiveFields
 from boxps.ops._modes import TO_ROOT, Mode, as_mode
 
-# These run in every training step, so they go without an exchange of headers.
+# These are meant for every training step, so they go without an exchange of headers.
 _UNCHECKED = (Mode.ALL_TO_ALL, Mode.ALL_REDUCE_SUM)
 _NONLINEAR: dict[Mode, Callable[[Tensor, int], Tensor]] = {
     Mode.ALL_REDUCE_MAX: torch.amax,

@@ -58,7 +58,7 @@ class Connection:
         options = flight.FlightCallOptions(
             timeout=max(deadline.left(), 1e-3), headers=self._headers
         )
-        doubt = "; the push may or may not have been applied" if action == "push" else ""
+        caveat = "; the push may or may not have been applied" if action == "push" else ""
         channel = self._channel
         try:
             header, *values = channel.do_action(flight.Action(action, body), options)
@@ -67,13 +67,13 @@ class Connection:
         except flight.FlightTimedOutError:
             # gRPC would go on using a connection that has died in silence.
             self._replace(channel)
-            message = f"{self.target} did not answer within {deadline.seconds:g} seconds{doubt}"
+            message = f"{self.target} did not answer within {deadline.seconds:g} seconds{caveat}"
             raise TimeoutError(message) from None
         except flight.FlightError as error:
             if (sent := _wire.revive(error.extra_info)) is not None:
                 raise sent from None
             self._replace(channel)
-            raise ConnectionError(f"{self.target} cannot be reached{doubt}: {error}") from None
+            raise ConnectionError(f"{self.target} cannot be reached{caveat}: {error}") from None
         return _wire.Reply(json.loads(header.body.to_pybytes()), values[0].body if values else None)
 
     def _replace(self, failed: Any) -> None:

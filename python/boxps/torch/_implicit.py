@@ -3,7 +3,7 @@
 Programs rely on them, so they stay; new code should not build on them. Each has an explicit way:
 
 - A dense optimizer that steps by itself gets its gradients averaged through torch's global
-  optimizer hook. `SparseOptimizer(engine, dense)` needs no hook.
+  optimizer hook. `SparseOptimizer(box, dense)` needs no hook.
 - The modules of a model that is a function are found in its closure and globals, so that they
   start alike on all ranks. A model that is an `nn.Module` needs no search.
 """

@@ -11,6 +11,7 @@ from boxps import _arguments
 from boxps._batch import Batch, state_of
 from boxps._data.variables import read_floats
 from boxps._dataset.loader import loader_of
+from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
@@ -57,7 +58,7 @@ def _sample(values: Tensor, batch: Batch) -> Tensor:
     )
     sample = values.new_zeros(size, values.shape[1])
     sample[positions] = values[: len(positions)]
-    return ranks.transport.all_reduce("the running statistics", sample).double()
+    return ranks.transport.all_reduce(Op.STATISTICS, sample).double()
 
 
 def _check_labels(labels: Tensor | None) -> None:
@@ -170,7 +171,7 @@ class DNN(nn.Module):
             self._is_started = True
             counts = torch.tensor([float(clicks.sum()), len(clicks)])
             if not ranks.is_alone:
-                counts = ranks.transport.all_reduce("the base rate", counts)
+                counts = ranks.transport.all_reduce(Op.BASE_RATE, counts)
             self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))
 
 

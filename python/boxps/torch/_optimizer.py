@@ -7,7 +7,6 @@ import torch
 
 from boxps import _arguments
 from boxps._engine.engine import engine_of
-from boxps.torch import _implicit as _implicit
 from boxps.torch._sparse_step import Clicks, SparseStep
 from boxps.wrapper import BoxWrapper
 
@@ -31,20 +30,24 @@ class SparseOptimizer:
     def __init__(
         self, box: BoxWrapper, dense: torch.optim.Optimizer | None = None, *, clicks: Clicks = None
     ) -> None:
-        engine = engine_of(_arguments.instance("box", box, BoxWrapper))
+        # Kept alive, so that a dataset which is made without a wrapper still finds it.
+        self._box = _arguments.instance("box", box, BoxWrapper)
+        engine = engine_of(box)
         if dense is not None and not hasattr(dense, "param_groups"):
             raise TypeError(f"a torch optimizer is needed, not {type(dense).__name__}")
         if clicks is not None and clicks is not False:
             _arguments.instance("clicks", clicks, str)
-        self._step = SparseStep(engine, dense, clicks)
+        self._sparse_step = SparseStep(engine, dense, clicks)
         # A GradScaler then leaves it to `step` to skip, so that all ranks can decide alike.
         self._step_supports_amp_scaling = not engine.ranks.is_alone
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """The dense optimizer's groups, and one of tensors whose `grad` is a pending gradient."""
-        dense = self._step.dense
-        sparse = {"params": [entry.sink for entry in self._step.engine.tape.pending.values()]}
+        dense = self._sparse_step.dense
+        sparse = {
+            "params": [entry.sink for entry in self._sparse_step.engine.tape.pending.values()]
+        }
         return [sparse] if dense is None else [*dense.param_groups, sparse]
 
     def step(self, *, count: bool | None = None, loss_scale: float = 1.0) -> bool:
@@ -71,21 +74,21 @@ class SparseOptimizer:
         count = None if count is None else _arguments.flag("count", count)
         dense_scale = loss_scale
         counts = None
-        if not self._step.engine.ranks.is_alone:
+        if not self._sparse_step.engine.ranks.is_alone:
             # A GradScaler sets these two. The all-reduce unscales the dense gradients.
             scale, found_inf = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
             loss_scale *= 1.0 if scale is None else float(scale)
             dense_scale = 1.0
-            if (counts := self._step.all_reduce(loss_scale, bool(found_inf))) is None:
+            if (counts := self._sparse_step.all_reduce(loss_scale, bool(found_inf))) is None:
                 return False
-        if is_applied := self._step.push(count=count, loss_scale=loss_scale, counts=counts):
-            self._step.step_dense(dense_scale)
+        if is_applied := self._sparse_step.push(count=count, loss_scale=loss_scale, counts=counts):
+            self._sparse_step.step_dense(dense_scale)
         return is_applied
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the pending sparse gradients without applying them, and the dense ones."""
-        self._step.zero_grad(set_to_none)
+        self._sparse_step.zero_grad(set_to_none)
 
 
 def sparse_step_of(optimizer: SparseOptimizer) -> SparseStep:
-    return optimizer._step  # noqa: SLF001  The package's one way in.
+    return optimizer._sparse_step  # noqa: SLF001  The package's one way in.

@@ -12,8 +12,7 @@ from torch import Tensor
 from boxps._batch import Batch, state_of
 from boxps._engine.pulls import Pull
 from boxps._engine.tape import PendingGradient
-from boxps.torch import _gpu
-from boxps.torch import _implicit as _implicit
+from boxps.torch import _gpu, _implicit
 from boxps.torch._openmp import team_for
 
 # Changes a pull's values in place, in columns that have no gradient.

@@ -23,7 +23,7 @@ def broadcast_from_root(ranks: Ranks, tensors: Iterable[Tensor]) -> None:
     for dtype in dict.fromkeys(tensor.dtype for tensor in own):
         alike = [tensor for tensor in own if tensor.dtype == dtype]
         packed = _pack(alike, dtype)
-        values = _unpack(ranks.transport.broadcast(Op.DENSE_MODEL.value, packed), alike)
+        values = _unpack(ranks.transport.broadcast(Op.DENSE_MODEL, packed), alike)
         for tensor, value in zip(alike, values, strict=True):
             # A write would spoil a graph that has been built already.
             if not torch.equal(tensor, value.to(tensor.device)):
@@ -58,7 +58,7 @@ def average(
     is_double = any(parameter.dtype == torch.float64 for parameter in parameters)
     packed = _pack(tensors, torch.float64 if is_double else torch.float32)
     packed[: len(packed) - len(tensors[-1])] *= share
-    *sums, counts = _unpack(ranks.transport.all_reduce("the dense gradients", packed), tensors)
+    *sums, counts = _unpack(ranks.transport.all_reduce(Op.DENSE_GRADIENTS, packed), tensors)
     for tensor, total in zip(tensors, sums, strict=False):
         tensor.copy_(total)
     totals: list[float] = counts.tolist()

@@ -84,7 +84,7 @@ class Run:
         self._data.update_settings(**dataset_settings(job), shared_input=True)
         self._loader = loader_of(self._data)
         reading = self._loader.options.reading
-        settings = resuming.lasting_settings(job, self._model.box.config, reading)
+        settings = resuming.fixed_settings(job, self._model.box.config, reading)
         init = None if job.init is None else locate(job.init).absolute()
         self._state = RunState(settings, init, Totals(self._ranks))
         self._store: Store | None = None

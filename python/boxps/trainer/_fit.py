@@ -1,7 +1,8 @@
 """`Trainer`: a ready-made model with its settings, trained on files pass by pass."""
 
+import copy
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any, Self
 
 from boxps import _arguments, _saving
@@ -10,16 +11,17 @@ from boxps._distributed.launch import find_ranks
 from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
 from boxps._engine.job_folders import for_own_save
-from boxps._model import defaults
+from boxps._model import any_model, defaults
 from boxps._model.instance import ModelInstance
 from boxps._model.registry import spec_named
-from boxps._model.steps import Model
+from boxps._model.steps import Model, Stepper, SweepContext
 from boxps._saving import Commit
 from boxps._stored_config import from_stored
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
 from boxps.trainer._results import Result, Totals
+from boxps.wrapper import BoxWrapper
 
 
 class Trainer:
@@ -50,7 +52,7 @@ class Trainer:
         sharded: bool | None = None,
     ) -> None:
         spec = spec_named(model)
-        self._instance = ModelInstance(
+        self._model_instance = ModelInstance(
             spec,
             label=None if label is None else _arguments.instance("label", label, str),
             device=device,
@@ -59,7 +61,7 @@ class Trainer:
             config=config,
             sharded=sharded,
         )
-        self.box = self._instance.box
+        self.box = self._model_instance.box
 
     @classmethod
     def load(
@@ -88,8 +90,8 @@ class Trainer:
             trainer = cls(
                 notes["model"], device=device, threads=threads, config=settings, sharded=sharded
             )
-            trainer._instance.restore(commit)
-            trainer._instance.origin = commit
+            trainer._model_instance.restore(commit)
+            trainer._model_instance.origin = commit
             return trainer
 
         loaded: Self = _saving.read_latest(dir, restore, find_ranks(sharded))
@@ -97,7 +99,7 @@ class Trainer:
 
     def save(self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None) -> str:
         """As `box.save`, with the dense model and its optimizer. `on_pass` may call it."""
-        model = self._instance
+        model = self._model_instance
         extras = model.extras(model.tensors(), metadata)
         with for_own_save(dir, model.engine.ranks) as folder:
             written = checkpoints.save(model.engine, Destination(folder, extras))
@@ -105,12 +107,12 @@ class Trainer:
 
     def dataset(self) -> BoxPSDataset:
         """A new dataset on `box`, with the format and slots that the model was trained on."""
-        return self._instance.dataset()
+        return self._model_instance.dataset()
 
     @property
     def model(self) -> Model:
         """For `infer_from_dataset` or `slot_importance`. It takes its shape from the first data."""
-        model: Model = self._instance.dense.model
+        model: Model = self._model_instance.dense.model
         return model
 
     def fit(
@@ -130,17 +132,18 @@ class Trainer:
             batch_size: By default it grows from 16 to 4096 with the number of records.
             on_pass: Called with the figures of each pass, once it has ended.
         """
-        ranks = self._instance.engine.ranks
+        ranks = self._model_instance.engine.ranks
         totals = Totals(ranks)
         pass_totals = Totals(ranks) if on_pass else None
         passes = train_passes(
-            self._instance,
+            self._model_instance,
             dataset,
             totals,
             pass_totals,
             pass_rows=pass_rows,
             batch_size=batch_size,
             on_progress=_on_progress,
+            stepping=self._stepping,
         )
         with closing(passes):
             for _ in passes:
@@ -150,8 +153,23 @@ class Trainer:
 
     def evaluate(self, dataset: BoxPSDataset, *, pass_rows: int = defaults.PASS_ROWS) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
-        return evaluate(self._instance, dataset, pass_rows, None).take()
+        return evaluate(self._model_instance, dataset, pass_rows, None, self._stepping).take()
+
+    def __copy__(self) -> Self:
+        """A copy shares the table and the dense model."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _model_instance=copy.copy(self._model_instance))
+        return twin
+
+    def _stepping(self, box: BoxWrapper, context: SweepContext) -> AbstractContextManager[Stepper]:
+        """A subclass may override `model`, such as to compile it."""
+        dense = self._model_instance.dense
+        if (model := self.model) is dense.model:
+            return self._model_instance.stepping(box, context)
+        return any_model.stepping(
+            model, dense.optimizer if context.is_training else None, box, context
+        )
 
 
 def instance_of(trainer: Trainer) -> ModelInstance:
-    return trainer._instance  # noqa: SLF001  The package's one way in.
+    return trainer._model_instance  # noqa: SLF001  The package's one way in.

@@ -21,7 +21,7 @@ _ADVICE = "run it as before, or name a new --out"
 _SHAPING = ("model", "slots", *ROLES)
 
 
-def lasting_settings(job: Job, config: Config, reading: ReadSettings) -> dict[str, Any]:
+def fixed_settings(job: Job, config: Config, reading: ReadSettings) -> dict[str, Any]:
     """Those that a resume must repeat. The ids of exports follow from them, and their order."""
     command = reading.pipe_command
     of_table = to_stored(config)
@@ -78,7 +78,7 @@ def check_same_slots(commit: Commit, trained: ReadSettings, reading: ReadSetting
 def _run_notes(commit: Commit) -> dict[str, Any]:
     if not (notes := run_notes(commit)):
         raise CheckpointError(
-            f"{commit.path}: this is not the checkpoint of a job; to go on from it, name it with "
+            f"{commit.path}: this is not the checkpoint of a job; to start from it, name it with "
             "--init, and another folder with --out. If a job's are still kept before it, "
             "--resume-from goes back to one"
         )

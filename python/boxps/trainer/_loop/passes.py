@@ -16,7 +16,7 @@ from boxps._dataset.stream import end_any_pass, stream_passes
 from boxps._engine.metric import accumulator_of
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance
-from boxps._model.steps import SweepContext
+from boxps._model.steps import OpenStepper, SweepContext
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.metrics import Metric
@@ -38,6 +38,7 @@ def train_passes(
     batch_size: int | None,
     on_progress: OnProgress | None,
     start: Bookmark | None = None,
+    stepping: OpenStepper | None = None,
 ) -> Generator[None, None, None]:
     """Yields after each pass has ended, when the model may be saved. Close it when done.
 
@@ -56,12 +57,17 @@ def train_passes(
         # That metric keeps every record, so in training it is of one pass at a time.
         by_user=None if pass_totals is None else pass_totals.by_user,
         on_progress=on_progress,
+        stepping=stepping or model.stepping,
     )
     return runner.passes(pass_rows, start)
 
 
 def evaluate(
-    model: ModelInstance, dataset: BoxPSDataset, pass_rows: int, on_progress: OnProgress | None
+    model: ModelInstance,
+    dataset: BoxPSDataset,
+    pass_rows: int,
+    on_progress: OnProgress | None,
+    stepping: OpenStepper | None = None,
 ) -> Totals:
     """Scores all the dataset's files. Neither the model nor its table changes."""
     pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
@@ -78,6 +84,7 @@ def evaluate(
             totals=[totals],
             by_user=totals.by_user,
             on_progress=on_progress,
+            stepping=stepping or model.stepping,
         )
         for _ in runner.passes(pass_rows, None):
             pass
@@ -107,6 +114,7 @@ class _PassRunner:
     # It counts the records too, if they have a group column.
     by_user: Metric | None
     on_progress: OnProgress | None
+    stepping: OpenStepper
 
     def passes(self, pass_rows: int, start: Bookmark | None) -> Generator[None, None, None]:
         waiting_since = perf_counter()
@@ -141,7 +149,7 @@ class _PassRunner:
         )
         batch_size = self.batch_size or defaults.batch_size(model.records_learned)
         options = SweepOptions(batch_size=batch_size, on_batch=on_batch)
-        report = sweep(model.stepping, self.dataset, context, options, bad_records)
+        report = sweep(self.stepping, self.dataset, context, options, bad_records)
         bad_records.end_sweep(model.engine.ranks, load.records)
         end_any_pass(self.dataset)
         figures = {
