@@ -6,6 +6,7 @@ CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp test
 CARGO_INCREMENTAL ?= 1
 DEVELOP := CARGO_INCREMENTAL=$(CARGO_INCREMENTAL) VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
+FIRST_HALF := tests/distributed tests/project tests/input
 STANDIN_TESTS ?= device or cuda or standin
 OLDEST := target/oldest
 OLDEST_PYTHON ?= python3.11
@@ -13,7 +14,7 @@ FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
 .PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-serving bench-ranks fuzz
-.PHONY: test test-rust test-cpu test-standin test-long test-races test-gpu test-oldest
+.PHONY: test test-rust test-cpu test-cpu-first test-cpu-second test-standin test-long test-races test-gpu test-oldest
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -30,13 +31,20 @@ demo: $(VENV)/.ready
 	$(DEVELOP)
 	$(BIN)/boxps demo
 
-test: test-cpu test-standin test-rust
+test: test-cpu-first test-cpu-second test-standin test-rust
 
 test-rust:
 	cargo test --locked
 
 test-cpu: install
 	$(BIN)/pytest $(ARGS)
+
+# `test-cpu` in two halves that take about as long, for CI to run side by side.
+test-cpu-first: install
+	$(BIN)/pytest $(FIRST_HALF) $(ARGS)
+
+test-cpu-second: install
+	$(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF)) $(ARGS)
 
 # The tests that concern a device, with device="cuda" and a stand-in for the driver. It needs x86-64 Linux.
 test-standin: install
