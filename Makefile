@@ -31,7 +31,7 @@ demo: $(VENV)/.ready
 	$(DEVELOP)
 	$(BIN)/boxps demo
 
-test: test-cpu-first test-cpu-second test-standin test-rust
+test: test-cpu-second test-cpu-first test-standin test-rust
 
 test-rust:
 	cargo test --locked

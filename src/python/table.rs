@@ -87,15 +87,15 @@ impl Table {
         interruptible(py, self.values_in(keys.len()), |cancel| table.pull(keys, out, cancel))
     }
 
-    fn accepts(&self, py: Python<'_>, push: KeyPush<'_>) -> PyResult<bool> {
+    fn accepts(&self, py: Python<'_>, update: KeyPush<'_>) -> PyResult<bool> {
         let table = self.core()?;
-        let (keys, gradients) = push.core()?;
+        let (keys, gradients) = update.core()?;
         Ok(py.detach(|| table.accepts(keys, gradients))?)
     }
 
-    fn push(&self, py: Python<'_>, push: KeyPush<'_>) -> PyResult<()> {
+    fn push(&self, py: Python<'_>, update: KeyPush<'_>) -> PyResult<()> {
         let table = self.core()?;
-        let (keys, gradients) = push.core()?;
+        let (keys, gradients) = update.core()?;
         interruptible(py, self.values_in(keys.len()), |cancel| table.push(keys, gradients, cancel))
     }
 
