@@ -79,7 +79,7 @@ fn deltas_are_applied_whole_or_not_at_all() {
     // The second delta brings back keys that the first removes, some of them without their vectors.
     for (removed, trained) in [(0..20_000, 25_000..KEYS), (50_000..55_000, 10_001..35_000)] {
         table.remove(&Vec::from_iter(removed), cancel).unwrap();
-        table.shrink(cancel).unwrap();
+        tables.shrink(cancel).unwrap();
         train(table, trained);
         let extras = Extras { tensors: b"new", ..Extras::default() };
         saving::save_delta(&tables, &deltas, &extras, Dtype::Float32, cancel).unwrap();

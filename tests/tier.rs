@@ -58,7 +58,8 @@ struct Side {
 
 impl Side {
     fn new(config: Config, threads: usize, tier: Option<Tier>) -> Self {
-        let tables = TableSet::new(config, tier, runtime(threads), Ranks::default()).unwrap();
+        let configs = vec![(TableSet::DEFAULT_NAME.into(), config)];
+        let tables = TableSet::new(configs, tier, runtime(threads), Ranks::default()).unwrap();
         let table = Arc::clone(tables.default_table());
         Self {
             tables,
@@ -87,7 +88,7 @@ impl Side {
                 self.pins.push((keys.clone(), table.pin_keys(keys, None, cancel)?))
             }
             Action::Release => drop(self.pins.pop()),
-            Action::Shrink => return Ok([table.shrink(cancel)?, 0]),
+            Action::Shrink => return Ok([self.tables.shrink(cancel)?, 0]),
             Action::Save | Action::Restart if !table.has_tier() => {}
             Action::Save => drop(saving::save(&self.tables, checkpoints, extras, 1, cancel)?),
             Action::Restart => {

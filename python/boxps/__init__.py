@@ -11,6 +11,7 @@ from boxps._data.keys import hash_keys
 from boxps._saving import Saved
 from boxps._slot import Slot
 from boxps._table import Table
+from boxps._table_spec import TableSpec
 from boxps.config import Config
 from boxps.dataset import BoxPS, BoxPSDataset, DatasetFactory, LoadReport
 from boxps.errors import (
@@ -53,6 +54,7 @@ __all__ = [
     "Slot",
     "StateError",
     "Table",
+    "TableSpec",
     "hash_keys",
     "hooks",
     "infer_from_dataset",

@@ -4,12 +4,14 @@ from dataclasses import KW_ONLY, dataclass
 
 from boxps import _arguments
 
+DEFAULT_TABLE = "default"
+
 
 @dataclass(frozen=True)
 class Slot:
     """A named column of a record.
 
-    The used, non-dense uint64 slots are the *embedded* ones: their values are keys of the table.
+    The used, non-dense uint64 slots are the *embedded* ones: their values are keys of a table.
 
     Attributes:
         name: How a batch refers to it.
@@ -24,6 +26,9 @@ class Slot:
         hashed: False if its values are keys already.
         bucketed: Whether its values are integers, and each above 2 stands for its power of two.
         separator: The text that divides one cell into several values.
+        table: For an embedded slot, the name of its table among the wrapper's `tables`.
+        counted: False if its keys learn but count no shows or clicks, as suits a history.
+        keep_last: Only this many of a record's values are read: the last ones, with their weights.
     """
 
     name: str
@@ -37,6 +42,9 @@ class Slot:
     hashed: bool = True
     bucketed: bool = False
     separator: str | None = None
+    table: str = DEFAULT_TABLE
+    counted: bool = True
+    keep_last: int | None = None
 
     def __post_init__(self) -> None:
         if not _arguments.instance("name", self.name, str).strip():
@@ -45,8 +53,18 @@ class Slot:
             raise ValueError(f"dtype must be 'uint64' or 'float32', not {self.dtype!r}")
         if self.dense is not None:
             _arguments.integer("dense", self.dense, 1)
-        for name in ("used", "hashed", "bucketed"):
+        for name in ("used", "hashed", "bucketed", "counted"):
             _arguments.instance(name, getattr(self, name), bool)
         for name in ("key_space", "weight", "column", "separator"):
             if getattr(self, name) is not None:
                 _arguments.instance(name, getattr(self, name), str)
+        _arguments.instance("table", self.table, str)
+        if self.keep_last is not None:
+            _arguments.integer("keep_last", self.keep_last, 1)
+            if self.dense is not None:
+                raise ValueError(f"slot {self.name!r} is dense, so it cannot have keep_last")
+        has_keys = self.dtype == "uint64" and self.dense is None
+        if not has_keys and (self.table != DEFAULT_TABLE or not self.counted):
+            raise ValueError(
+                f"slot {self.name!r} is dense or float32, so table and counted do not apply to it"
+            )

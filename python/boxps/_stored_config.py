@@ -1,6 +1,7 @@
 """A config to and from the JSON of a manifest."""
 
 import math
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,16 @@ from boxps import _arguments
 from boxps.config import _RULES, Config
 from boxps.optim import Optimizer
 
+# Not stored at their defaults, so that a model without them is as the first release wrote it.
+_OPTIONAL = ("eager_vectors", "admit_probability", "dtype")
+
 
 def to_stored(value: Any) -> Any:
     """A config as a manifest has it: without this machine's limit, and with JSON's numbers."""
     if isinstance(value, Config):
-        names = [name for name in vars(value) if name not in ("memory_limit", "ssd_path")]
+        defaults = [name for name in _OPTIONAL if getattr(value, name) == getattr(Config, name)]
+        left_out = {"memory_limit", "ssd_path", *defaults}
+        names = [field.name for field in fields(Config) if field.name not in left_out]
         return {name: to_stored(getattr(value, name)) for name in names}
     if isinstance(value, Optimizer):
         name = next(name for name, rule in _RULES.items() if isinstance(value, rule))

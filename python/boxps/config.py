@@ -6,11 +6,14 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from boxps import _arguments, _core, _toml
-from boxps.optim import SGD, AdaGrad, Adam, Ftrl, Optimizer, SharedAdam, StdAdaGrad
+from boxps.optim import SGD, AdaGrad, Adam, Ftrl, Optimizer, RowWiseAdaGrad, SharedAdam, StdAdaGrad
 
 __all__ = ["Config"]
 
-_RULES = {rule.__name__: rule for rule in (AdaGrad, StdAdaGrad, Adam, SharedAdam, SGD, Ftrl)}
+_RULES = {
+    rule.__name__: rule
+    for rule in (AdaGrad, StdAdaGrad, RowWiseAdaGrad, Adam, SharedAdam, SGD, Ftrl)
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,12 @@ class Config:
         embedx_optimizer: A rule of their own for embedx and expand.
         embedx_threshold: The score at which a key gets its vectors. Below it, none is stored.
         initial_range: Vectors start uniform within plus or minus this; embed_w starts at 0.
-        seed: Fixes the initial vectors, and shuffles that are given no seed.
+        eager_vectors: In training, a new key reads its initial vector and learns from its first
+            step, as in torch. Otherwise it reads zeros until that step has ended.
+        admit_probability: The chance that one occurrence of an absent key creates it. A click
+            always does.
+        dtype: Or `"float16"`, which stores vectors at half precision, with stochastic rounding.
+        seed: Fixes the initial vectors, admission, rounding, and shuffles that are given no seed.
         nonclk_coeff: What a show without a click adds to a key's score.
         clk_coeff: What a click adds to it.
         skip_bad_gradients: Skip a push whose gradient is not finite, and count it in
@@ -34,7 +42,7 @@ class Config:
         delta_keep_days: The most unseen days of one.
         delta_threshold: The least score that a key in a delta has gained since its last export.
         keep_checkpoints: The latest checkpoints, or bases, that a folder keeps.
-        memory_limit: The most bytes of RAM for rows and index. It needs `ssd_path`.
+        memory_limit: The most bytes of RAM for all rows and indexes. It needs `ssd_path`.
         ssd_path: A local folder for the rows that do not fit.
     """
 
@@ -42,6 +50,9 @@ class Config:
     embedx_optimizer: Optimizer | None = None
     embedx_threshold: float = 0.0
     initial_range: float = 1e-4
+    eager_vectors: bool = False
+    admit_probability: float = 1.0
+    dtype: str = "float32"
     seed: int = 0
     nonclk_coeff: float = 0.1
     clk_coeff: float = 1.0
@@ -66,6 +77,8 @@ class Config:
                 _arguments.number(setting.name, value)
         _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
         _arguments.instance("skip_bad_gradients", self.skip_bad_gradients, bool)
+        _arguments.instance("eager_vectors", self.eager_vectors, bool)
+        _arguments.instance("dtype", self.dtype, str)
         _arguments.integer("keep_checkpoints", self.keep_checkpoints, 1)
         if self.memory_limit is not None:
             _arguments.integer("memory_limit", self.memory_limit, 1)

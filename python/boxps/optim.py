@@ -1,11 +1,21 @@
 """The rules that update a row. `docs/reference/embedding-table.md` gives their formulas."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from boxps import _arguments, _core
 
-__all__ = ["SGD", "AdaGrad", "Adam", "Ftrl", "Optimizer", "SharedAdam", "StdAdaGrad"]
+__all__ = [
+    "SGD",
+    "AdaGrad",
+    "Adam",
+    "Ftrl",
+    "Optimizer",
+    "RowWiseAdaGrad",
+    "SharedAdam",
+    "StdAdaGrad",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +64,16 @@ class StdAdaGrad(_Accumulating):
     """As `AdaGrad`, but with a sum of squares for each weight."""
 
     _rule = "std_adagrad"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowWiseAdaGrad(Optimizer):
+    """FBGEMM's exact row-wise AdaGrad, which TorchRec uses. As there, weights have no bounds."""
+
+    _rule = "row_wise_adagrad"
+
+    weight_bounds: tuple[float, float] = (-math.inf, math.inf)
+    epsilon: float = 1e-8
 
 
 @dataclass(frozen=True, kw_only=True)

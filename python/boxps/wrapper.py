@@ -1,8 +1,9 @@
-"""`BoxWrapper`: a table on a device."""
+"""`BoxWrapper`: tables on a device."""
 
 import datetime
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,7 +17,9 @@ from boxps._engine import checkpoints, events
 from boxps._engine.engine import Engine
 from boxps._engine.pulls import Gradient, Pull
 from boxps._saving import Saved
+from boxps._slot import DEFAULT_TABLE
 from boxps._table import MAX_SLOT, Table
+from boxps._table_spec import TableSettings, TableSpec
 from boxps._wrapper import registry
 from boxps._wrapper.phases import Phases
 from boxps._wrapper.saving import WrapperSaving
@@ -26,7 +29,7 @@ __all__ = ["BoxWrapper"]
 
 
 class BoxWrapper(Phases, WrapperSaving):
-    """An embedding table, and the device on which passes train it.
+    """An embedding table, or several, and the device on which passes train them.
 
     Several wrappers can live side by side.
 
@@ -34,6 +37,7 @@ class BoxWrapper(Phases, WrapperSaving):
         embedx_dim: D, the width of a key's main vector, from 0 to 1024.
         expand_embed_dim: E, the width of a second one, from 0 to 1024.
         config: How the table learns.
+        tables: More tables, by name. The three arguments above describe the one named `"default"`.
         device: `"cpu"`, or `"cuda"` or `"cuda:N"` to keep each open pass in a GPU's memory.
         threads: All the cores that the process may use, by default. No result depends on it.
         sharded: Whether the table is split among the ranks of `torchrun`. By default it is, if
@@ -47,30 +51,39 @@ class BoxWrapper(Phases, WrapperSaving):
         expand_embed_dim: int = 0,
         *,
         config: Config | None = None,
+        tables: Mapping[str, TableSpec] | None = None,
         device: str = "cpu",
         threads: int | None = None,
         sharded: bool | None = None,
     ) -> None:
         super().__init__()
         config = Config() if config is None else _arguments.instance("config", config, Config)
-        dims = (
+        default = TableSettings(
             _arguments.integer("embedx_dim", embedx_dim, 0),
             _arguments.integer("expand_embed_dim", expand_embed_dim, 0),
+            config,
         )
+        if not isinstance(tables, Mapping | None):
+            raise TypeError(f"tables must be a dict of TableSpec, not {type(tables).__name__}")
         _arguments.instance("device", device, str)
         threads = None if threads is None else _arguments.integer("threads", threads, 1)
-        self._engine = Engine(dims, config, device, threads, launch.find_ranks(sharded))
-        self._table = Table(self._engine.table)
+        self._engine = Engine(default, tables or {}, device, threads, launch.find_ranks(sharded))
+        self._tables_by_name = {name: Table(handle) for name, handle in self._engine.tables.items()}
         registry.add(self, self._engine)
 
     @property
     def table(self) -> Table:
-        """The rows, by raw key. It stays usable after `finalize`."""
-        return self._table
+        """The default table's rows, by raw key. It stays usable after `finalize`."""
+        return self._tables_by_name[DEFAULT_TABLE]
+
+    @property
+    def tables(self) -> Mapping[str, Table]:
+        """Every table by name, `"default"` first."""
+        return MappingProxyType(self._tables_by_name)
 
     @property
     def config(self) -> Config:
-        """How the table learns."""
+        """How the default table learns."""
         return self._engine.config
 
     @property
@@ -137,9 +150,9 @@ class BoxWrapper(Phases, WrapperSaving):
 
     def shrink_table(self) -> int:
         """Decays all counts once, removes the keys that are then too rare or too long unseen, and
-        returns how many it removed."""
+        returns how many it removed. Each table follows its own config."""
         self._engine.native.check_usable()
-        return sum(self._engine.ranks.all_gather(Op.TABLE_SHRINK, self._engine.native.table.shrink))
+        return sum(self._engine.ranks.all_gather(Op.TABLE_SHRINK, self._engine.native.shrink))
 
     def pull(
         self,
@@ -208,7 +221,7 @@ class BoxWrapper(Phases, WrapperSaving):
             _arguments.date(date)
         else:
             _arguments.integer("date", date, 0)
-        self._engine.native.table.bring_into_memory(_arguments.bits("keys", keys))
+        self._engine.table.native.bring_into_memory(_arguments.bits("keys", keys))
 
     def init_afs_api(self, fs_name: str, fs_ugi: str, conf_path: str = "") -> None:
         """Sets the file system that the process's `afs:` paths are on.

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::optimizer::{Moments, Optimizer, Rule};
-use crate::table::{Ageing, Config, Tier};
+use crate::table::{Ageing, Config, Dtype, Tier};
 
 pub fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
     let number = |name: &str| settings.getattr(name)?.extract::<f32>();
@@ -35,7 +35,21 @@ pub fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
     Ok(Optimizer { rule, learning_rate: number("learning_rate")?, weight_bounds })
 }
 
-pub fn table_config(
+/// The fields of a `boxps.TableSpec` that has a config.
+#[derive(FromPyObject)]
+pub struct TableSpec<'py> {
+    embedx_dim: usize,
+    expand_embed_dim: usize,
+    pub config: Bound<'py, PyAny>,
+}
+
+impl TableSpec<'_> {
+    pub fn core(&self) -> PyResult<Config> {
+        table_config(self.embedx_dim, self.expand_embed_dim, &self.config)
+    }
+}
+
+fn table_config(
     embedx_dim: usize,
     expand_dim: usize,
     settings: &Bound<'_, PyAny>,
@@ -53,6 +67,14 @@ pub fn table_config(
         delete_threshold: settings.getattr("delete_threshold")?.extract()?,
         delete_after_unseen_days: days("delete_after_unseen_days")?,
     };
+    let dtype = match &*settings.getattr("dtype")?.extract::<String>()? {
+        "float32" => Dtype::Float32,
+        "float16" => Dtype::Float16,
+        other => {
+            let message = format!("dtype must be 'float32' or 'float16', not '{other}'");
+            return Err(PyValueError::new_err(message));
+        }
+    };
     Ok(Config {
         ageing,
         embedx_dim,
@@ -61,6 +83,9 @@ pub fn table_config(
         embedx_optimizer: optimizer(if embedx.is_none() { &embed } else { &embedx })?,
         embedx_threshold: settings.getattr("embedx_threshold")?.extract()?,
         initial_range: settings.getattr("initial_range")?.extract()?,
+        eager_vectors: settings.getattr("eager_vectors")?.extract()?,
+        admit_probability: settings.getattr("admit_probability")?.extract()?,
+        dtype,
         seed: settings.getattr("seed")?.extract()?,
         nonclk_coeff: settings.getattr("nonclk_coeff")?.extract()?,
         clk_coeff: settings.getattr("clk_coeff")?.extract()?,

@@ -36,26 +36,34 @@ pub struct SlotUsage {
     bytes: u64,
 }
 
-/// The default table of a set.
+/// One table of a set. Saves and loads through it cover the whole set.
 #[pyclass(module = "boxps._core", frozen)]
-pub struct Table(pub Arc<TableSet>);
+pub struct Table {
+    pub tables: Arc<TableSet>,
+    pub number: usize,
+}
 
 impl Table {
     pub fn core(&self) -> Result<&table::Table> {
-        Ok(self.set()?.default_table())
+        self.set().map(|_| self.unchecked())
+    }
+
+    /// For what is safe in a forked child too.
+    fn unchecked(&self) -> &table::Table {
+        &self.tables.tables()[self.number]
     }
 
     pub fn set(&self) -> Result<&TableSet> {
-        self.0.runtime().process().check().map(|()| &*self.0)
+        self.tables.runtime().process().check().map(|()| &*self.tables)
     }
 
     /// The size of the work on that many keys, for [`interruptible`].
     fn values_in(&self, keys: usize) -> usize {
         // Any call may have to wait for the disk, or for a preload that does.
-        if self.0.default_table().has_tier() {
+        if self.unchecked().has_tier() {
             return LONG;
         }
-        keys.saturating_mul(self.0.default_table().layout().pulled_width())
+        keys.saturating_mul(self.unchecked().layout().pulled_width())
     }
 }
 
@@ -67,12 +75,12 @@ impl Table {
 
     #[getter]
     fn embedx_dim(&self) -> usize {
-        self.0.default_table().layout().embedx_dim
+        self.unchecked().layout().embedx_dim
     }
 
     #[getter]
     fn expand_embed_dim(&self) -> usize {
-        self.0.default_table().layout().expand_dim
+        self.unchecked().layout().expand_dim
     }
 
     fn pull(
@@ -138,12 +146,6 @@ impl Table {
                 (slot, SlotUsage { keys: usage.keys, vectors: usage.vectors, bytes: usage.bytes })
             })
             .collect())
-    }
-
-    fn shrink(&self, py: Python<'_>) -> PyResult<u64> {
-        let table = self.core()?;
-        let size = self.values_in(self.__len__()?);
-        interruptible(py, size, |cancel| table.shrink(cancel))
     }
 
     fn bring_into_memory(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<()> {

@@ -62,7 +62,7 @@ pub struct TableEntry {
 }
 
 /// The counters that a row's ages and changes are measured against.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Clock {
     /// Counts the days that have been added, modulo 2^16.
     pub day: u16,
@@ -74,6 +74,16 @@ pub struct Clock {
     pub epoch: u32,
     /// Changes up to this epoch are due for a delta. Until a pass has ended, all are.
     pub due_epoch: Option<u32>,
+    /// The steps taken, and the records of the passes trained. They seed stochastic rounding and
+    /// admission, and only a table that has either counts them.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub steps: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub records: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 /// Where a checkpoint's table stands in its chain of exports.

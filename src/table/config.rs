@@ -1,6 +1,6 @@
 //! A table's settings.
 
-use super::{Ageing, Layout, MAX_WIDTH};
+use super::{Ageing, Dtype, Layout, MAX_WIDTH};
 use crate::error::{Result, require};
 use crate::optimizer::Optimizer;
 
@@ -15,6 +15,12 @@ pub struct Config {
     /// The score at which a key gets its vector.
     pub embedx_threshold: f32,
     pub initial_range: f32,
+    /// Whether, in training, a key without a vector reads its initial one and learns at once.
+    pub eager_vectors: bool,
+    /// The chance that one occurrence of an absent key creates it.
+    pub admit_probability: f64,
+    /// Of the vectors' weights in memory.
+    pub dtype: Dtype,
     pub seed: u64,
     pub nonclk_coeff: f64,
     pub clk_coeff: f64,
@@ -31,6 +37,9 @@ impl Config {
             embedx_optimizer: Optimizer::default(),
             embedx_threshold: 0.0,
             initial_range: 1e-4,
+            eager_vectors: false,
+            admit_probability: 1.0,
+            dtype: Dtype::Float32,
             seed: 0,
             nonclk_coeff: 0.1,
             clk_coeff: 1.0,
@@ -53,6 +62,20 @@ impl Config {
         ] {
             require!((0.0..=1e12).contains(&value), "{name} must be from 0 to 1e12, not {value:?}");
         }
+        require!(
+            (0.0..=1.0).contains(&self.admit_probability),
+            "admit_probability must be from 0 to 1, not {:?}",
+            self.admit_probability
+        );
+        require!(
+            !self.eager_vectors || self.embedx_threshold == 0.0,
+            "eager_vectors gives a key its vector at once, so it needs embedx_threshold=0; use \
+             admit_probability to keep rare keys out"
+        );
+        require!(
+            self.dtype == Dtype::Float32 || self.initial_range <= half::f16::MAX.to_f32(),
+            "initial_range is too large for float16"
+        );
         self.ageing.validate()?;
         self.optimizer.validate()?;
         self.embedx_optimizer.validate()?;

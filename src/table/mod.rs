@@ -127,7 +127,7 @@ impl Table {
     ) -> Result<Self> {
         let layout = config.layout()?;
         let formats = [false, layout.width() > 0].map(|vector| RecordFormat::new(layout, vector));
-        let clock = Clock { day: 0, date: None, decays: Vec::new(), epoch: 1, due_epoch: None };
+        let clock = Clock { epoch: 1, ..Clock::default() };
         Ok(Self {
             config,
             layout,

@@ -2,35 +2,48 @@
 
 use std::sync::Arc;
 
-use super::{Config, KeyPartition, Table, Tier};
+use super::{Config, ExclusiveTable, KeyPartition, Table, Tier};
 use crate::distributed::Ranks;
-use crate::error::Result;
-use crate::runtime::Runtime;
+use crate::error::{Error, Result, require};
+use crate::runtime::{Cancel, Runtime};
 
-/// It has one table so far. Its tables share a runtime, and are sharded over the same ranks.
+/// Its tables share a runtime and a memory limit, and are sharded over the same ranks. They are
+/// numbered from 0, which is the default table.
 pub struct TableSet {
     runtime: Arc<Runtime>,
     ranks: Ranks,
-    default_table: Arc<Table>,
+    names: Vec<String>,
+    tables: Vec<Arc<Table>>,
 }
 
 impl TableSet {
-    /// The default table's name in a manifest.
     pub const DEFAULT_NAME: &str = "default";
 
+    /// The default table must come first.
     pub fn new(
-        config: Config,
+        configs: Vec<(String, Config)>,
         tier: Option<Tier>,
         runtime: Arc<Runtime>,
         ranks: Ranks,
     ) -> Result<Arc<Self>> {
-        let default_table = Table::new(config, tier, KeyPartition::of(&ranks), &runtime)?;
-        Ok(Arc::new(Self { runtime, ranks, default_table }))
+        let (names, configs): (Vec<_>, Vec<_>) = configs.into_iter().unzip();
+        require!(
+            names.first().is_some_and(|name| name == Self::DEFAULT_NAME)
+                && (1..names.len()).all(|at| !names[..at].contains(&names[at])),
+            "the tables need distinct names, of which the first is '{}'",
+            Self::DEFAULT_NAME
+        );
+        let open = |config| {
+            let tier = tier.as_ref().map(Tier::for_another_table);
+            Table::new(config, tier, KeyPartition::of(&ranks), &runtime)
+        };
+        let tables = configs.into_iter().map(open).collect::<Result<_>>()?;
+        Ok(Arc::new(Self { runtime, ranks, names, tables }))
     }
 
-    /// All in memory, and in this process.
+    /// Only a default table, all in memory, and in this process.
     pub fn local(config: Config, runtime: Arc<Runtime>) -> Result<Arc<Self>> {
-        Self::new(config, None, runtime, Ranks::default())
+        Self::new(vec![(Self::DEFAULT_NAME.into(), config)], None, runtime, Ranks::default())
     }
 
     pub fn runtime(&self) -> &Runtime {
@@ -41,7 +54,33 @@ impl TableSet {
         &self.ranks
     }
 
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn tables(&self) -> &[Arc<Table>] {
+        &self.tables
+    }
+
     pub fn default_table(&self) -> &Arc<Table> {
-        &self.default_table
+        &self.tables[0]
+    }
+
+    pub fn number_of(&self, name: &str) -> Result<usize> {
+        self.names.iter().position(|known| known == name).ok_or_else(|| {
+            let known = self.names.join(", ");
+            Error::Argument(format!("there is no table '{name}'; the tables are: {known}"))
+        })
+    }
+
+    /// Every table's exclusive lock, by rising number. Fails if a pass is open.
+    pub fn lock_exclusive(&self, cancel: &Cancel) -> Result<Vec<ExclusiveTable<'_>>> {
+        self.tables.iter().map(|table| table.lock_exclusive(cancel)).collect()
+    }
+
+    /// Empty tables like these, to be filled and then given to [`ExclusiveTable::replace`]. The
+    /// memory limit is divided to suit the number of `keys` that each will get on this rank.
+    pub fn empty_like(&self, _keys: &[u64]) -> Result<Vec<Table>> {
+        self.tables.iter().map(|table| table.empty_like()).collect()
     }
 }

@@ -56,7 +56,7 @@ def _keep(
 ) -> None:
     commit = model.origin
     assert commit is not None
-    usage = {row.pop("slot"): row for row in usage_by_slot(model.engine.native.table, commit)}
+    usage = {row.pop("slot"): row for row in usage_by_slot(model.engine.table.native, commit)}
     unused = {"keys": 0, "vectors": 0, "bytes": 0}
     fields = {
         "pass": run_notes(commit).get("position", {}).get("passes"),

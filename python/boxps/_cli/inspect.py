@@ -85,7 +85,7 @@ def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
         entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu", sharded=False
     )
     checkpoints.load(engine_of(box), commit)
-    return engine_of(box).native.table
+    return engine_of(box).table.native
 
 
 def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:

@@ -22,6 +22,9 @@ _NOT_STORED = {
     *("unlabelled", "needs_label", "is_scoring", "unread_label"),
 }
 
+# Not stored at their defaults, so that a model without them is as the first release wrote it.
+_OPTIONAL_IN_SLOT = ("table", "counted", "keep_last")
+
 
 class Bookmark(NamedTuple):
     """A position to resume from."""
@@ -92,7 +95,7 @@ class ReadSettings:
         return _core.used_slots(self)
 
     def fields(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"slots": list(map(_slot_fields, self.slots))}
 
     def stored_fields(self) -> dict[str, Any]:
         """The fields that are stored with a model."""
@@ -111,3 +114,8 @@ class ReadSettings:
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         slots = [Slot(**_arguments.known_fields(Slot, slot)) for slot in fields["slots"]]
         return replace(cls(**_arguments.known_fields(cls, fields)), slots=slots)
+
+
+def _slot_fields(slot: Slot) -> dict[str, Any]:
+    defaults = [name for name in _OPTIONAL_IN_SLOT if getattr(slot, name) == getattr(Slot, name)]
+    return {name: value for name, value in asdict(slot).items() if name not in defaults}

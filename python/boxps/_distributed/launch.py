@@ -2,12 +2,14 @@
 
 import os
 import sys
+from typing import Any
 
 from boxps import _arguments, _core
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import ALONE, Ranks
+from boxps._slot import DEFAULT_TABLE
 from boxps._stored_config import to_stored
-from boxps.config import Config
+from boxps._table_spec import TableSettings
 from boxps.errors import RankError
 
 
@@ -27,22 +29,31 @@ def should_report(error: Exception) -> bool:
 
 
 def open_partition(
-    ranks: Ranks, dims: tuple[int, int], config: Config, device: str, threads: int | None
+    ranks: Ranks, tables: dict[str, TableSettings], device: str, threads: int | None
 ) -> _core.BoxWrapper:
     """This rank's part of a wrapper, which on one rank is all of it."""
     if ranks.is_alone:
-        return _core.BoxWrapper(*dims, config, device, threads, None)
+        return _core.BoxWrapper(list(tables.items()), device, threads, None)
     opened: list[_core.BoxWrapper] = []
 
     def open_own() -> str | None:
         own = _gpu_of_rank(ranks) if device == "cuda" else device
         cores = threads or _threads_of_rank()
-        opened.append(_core.BoxWrapper(*dims, config, own, cores, ranks.native))
+        opened.append(_core.BoxWrapper(list(tables.items()), own, cores, ranks.native))
         return ranks.transport.identify_gpu(opened[0].ordinal)
 
-    ranks.check_same(Op.WRAPPER_SETTINGS, {"the width": dims, **to_stored(config)})
+    ranks.check_same(Op.WRAPPER_SETTINGS, _described(tables))
     ranks.transport.use_gpus(ranks.all_gather(Op.WRAPPER_OPEN, open_own), opened[0].ordinal)
     return opened[0]
+
+
+def _described(tables: dict[str, TableSettings]) -> dict[str, Any]:
+    described: dict[str, Any] = {"the list of tables": list(tables)}
+    for name, (*dims, config) in tables.items():
+        of_table = "" if name == DEFAULT_TABLE else f" of table {name!r}"
+        settings = {"the width": tuple(dims), **to_stored(config)}
+        described |= {setting + of_table: value for setting, value in settings.items()}
+    return described
 
 
 def _threads_of_rank() -> int:

@@ -1,6 +1,6 @@
 """`Engine`: the one owner of a wrapper's native handle, ranks, tape and schema."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from boxps._engine import events
 from boxps._engine.schema import InputSchema
 from boxps._engine.table import TableHandle
 from boxps._engine.tape import Tape
+from boxps._slot import DEFAULT_TABLE
+from boxps._table_spec import TableSettings, TableSpec, resolve
 from boxps.config import Config
 from boxps.errors import StateError
 
@@ -26,13 +28,22 @@ class Engine:
     """All state of a `BoxWrapper` that the rest of the package needs. `engine_of` gives it."""
 
     def __init__(
-        self, dims: tuple[int, int], config: Config, device: str, threads: int | None, ranks: Ranks
+        self,
+        default: TableSettings,
+        others: Mapping[str, TableSpec],
+        device: str,
+        threads: int | None,
+        ranks: Ranks,
     ) -> None:
         self.ranks = ranks
-        self.config = config
-        self.native = launch.open_partition(ranks, dims, config, device, threads)
-        self.table = TableHandle(self.native.table, ranks)
-        self.embedx_dim, self.expand_embed_dim = dims
+        # These two have every table by name, the default first.
+        self.settings = resolve(default, others)
+        self.native = launch.open_partition(ranks, self.settings, device, threads)
+        self.tables = {name: TableHandle(self.native.table(name), ranks) for name in self.settings}
+        self.table = self.tables[DEFAULT_TABLE]
+        self.embedx_dim = default.embedx_dim
+        self.expand_embed_dim = default.expand_embed_dim
+        self._specs = dict(others)
         self.schema = InputSchema()
         self.tape: Tape[Any] = Tape()
         self.hooks: events.Attached = {}
@@ -41,6 +52,11 @@ class Engine:
         # Whether a ready-made network was built on it. Such a network calls other ranks as it runs.
         self.has_network = False
         self._has_loaded = False
+
+    @property
+    def config(self) -> Config:
+        """The default table's, which also has the settings that all tables share."""
+        return self.settings[DEFAULT_TABLE].config
 
     @property
     def device(self) -> str:
@@ -60,10 +76,12 @@ class Engine:
     @contextmanager
     def reconfigured(self, config: Config) -> Iterator[None]:
         """Takes the config for good, unless the block raises."""
-        before = self.config, self.native
+        before = self.settings, self.native
         try:
             if config != self.config:
-                self._use(config, self._reopen(config))
+                default = self.settings[DEFAULT_TABLE]._replace(config=config)
+                settings = resolve(default, self._specs)
+                self._use(settings, self._reopen(settings))
             yield
         except BaseException:
             self._use(*before)
@@ -73,19 +91,19 @@ class Engine:
         self.native.finalize()
         self.tape.take()
 
-    def _reopen(self, config: Config) -> _core.BoxWrapper:
-        """The config decides the layout of a row, so another one needs a new table."""
-        if self._has_loaded or self.table.total_len():
+    def _reopen(self, settings: dict[str, TableSettings]) -> _core.BoxWrapper:
+        """The config decides the layout of a row, so another one needs new tables."""
+        if self._has_loaded or any(table.total_len() for table in self.tables.values()):
             raise StateError("a conf_file must come before the wrapper's first load or push")
-        dims = self.embedx_dim, self.expand_embed_dim
-        native = launch.open_partition(self.ranks, dims, config, self.device, self.native.threads)
+        native = launch.open_partition(self.ranks, settings, self.device, self.native.threads)
         native.set_test_mode(self.native.is_testing)
         return native
 
-    def _use(self, config: Config, native: _core.BoxWrapper) -> None:
-        self.config = config
+    def _use(self, settings: dict[str, TableSettings], native: _core.BoxWrapper) -> None:
+        self.settings = settings
         self.native = native
-        self.table.native = native.table
+        for name, table in self.tables.items():
+            table.native = native.table(name)
 
 
 class HasEngine:

@@ -12,8 +12,9 @@ use crate::device::{DeviceArray, InputArray, OutputArray, PullSpec};
 use crate::error::{Result, require};
 use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
 use crate::python::arrays::{Outputs, values};
-use crate::python::config::{default_threads, table_config, tier};
+use crate::python::config::{TableSpec, default_threads, tier};
 use crate::python::distributed::Ranks;
+use crate::python::gil::{LONG, interruptible};
 use crate::python::table::Table;
 use crate::runtime::{OmpTeam, Runtime};
 use crate::simd::Simd;
@@ -127,24 +128,30 @@ impl BoxWrapper {
     #[new]
     fn new(
         py: Python<'_>,
-        embedx_dim: usize,
-        expand_embed_dim: usize,
-        config: &Bound<'_, PyAny>,
+        specs: Vec<(String, TableSpec<'_>)>,
         device: &str,
         threads: Option<usize>,
         ranks: Option<&Ranks>,
     ) -> PyResult<Self> {
-        let settings = table_config(embedx_dim, expand_embed_dim, config)?;
+        let tier = specs.first().map(|(_, default)| tier(&default.config)).transpose()?.flatten();
+        let configs = specs.into_iter().map(|(name, spec)| Ok((name, spec.core()?)));
+        let configs = configs.collect::<PyResult<_>>()?;
         let threads = default_threads(threads);
         let simd = Simd::from_env()?;
         let ranks = ranks.map(|ranks| ranks.0.clone()).unwrap_or_default();
-        let tables = TableSet::new(settings, tier(config)?, Runtime::new(threads, simd)?, ranks)?;
+        let tables = TableSet::new(configs, tier, Runtime::new(threads, simd)?, ranks)?;
         Ok(Self { core: py.detach(|| Wrapper::new(tables, device))?, outputs: Outputs::default() })
     }
 
-    #[getter]
-    fn table(&self) -> Table {
-        Table(Arc::clone(self.core.tables()))
+    fn table(&self, name: &str) -> PyResult<Table> {
+        let tables = Arc::clone(self.core.tables());
+        Ok(Table { number: tables.number_of(name)?, tables })
+    }
+
+    /// Shrinks every table, and returns how many keys they have lost.
+    fn shrink(&self, py: Python<'_>) -> PyResult<u64> {
+        let tables = self.core()?.tables();
+        interruptible(py, LONG, |cancel| tables.shrink(cancel))
     }
 
     #[getter]

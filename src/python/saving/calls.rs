@@ -184,7 +184,7 @@ impl Paddle<'_> {
     fn format(&self, table: &Table) -> PyResult<PaddleFormat> {
         let Self { is_dymf, table_id, .. } = self;
         let rules = [&self.optimizer, &self.embedx_optimizer];
-        let own = table.0.default_table().config().optimizers();
+        let own = table.core()?.config().optimizers();
         let rule = |part: usize| rules[part].as_ref().map_or(Ok(own[part]), optimizer);
         let accessor = if *is_dymf { Accessor::Dymf } else { Accessor::Common };
         Ok(PaddleFormat { accessor, optimizers: [rule(0)?, rule(1)?], table_id: *table_id })
@@ -249,7 +249,7 @@ impl ServingTable {
 
     #[getter]
     fn table(&self) -> Table {
-        Table(Arc::clone(self.0.tables()))
+        Table { tables: Arc::clone(self.0.tables()), number: 0 }
     }
 
     fn apply(&self, py: Python<'_>, folder: &Folder) -> PyResult<bool> {

@@ -10,7 +10,7 @@ use crate::error::{Result, require};
 use crate::runtime::{Cancel, lock, read, write};
 use crate::storage::Clock;
 use crate::table::store::layout::Now;
-use crate::table::{Config, ExclusiveTable, Head, Table};
+use crate::table::{Config, ExclusiveTable, Head, Table, TableSet};
 
 /// Rows in one task of a decay.
 const GRAIN: u32 = 64 << 10;
@@ -108,16 +108,38 @@ impl Table {
         clock.due_epoch = Some(if is_due { clock.epoch } else { clock.due_epoch.unwrap_or(0) });
         clock.epoch = clock.epoch.saturating_add(1);
     }
+}
 
+impl TableSet {
     /// Decays all counts once, and evicts the keys that are then too rare or too long unseen.
-    /// Returns how many. After an error nothing has changed.
+    /// Returns how many. After an error no count has decayed, so the call can be repeated.
     pub fn shrink(&self, cancel: &Cancel) -> Result<u64> {
-        let mut exclusive = self.lock_exclusive(cancel)?;
-        let config = &self.config;
+        let mut tables = self.lock_exclusive(cancel)?;
+        let stale = tables.iter().map(|table| table.keys_to_evict(cancel));
+        let stale = stale.collect::<Result<Vec<_>>>()?;
+        let never = &Cancel::default();
+        let mut removed = 0;
+        for (table, keys) in tables.iter_mut().zip(&stale) {
+            // Once a key has gone, Ctrl-C waits for the end.
+            removed += table.remove(keys, if removed == 0 { cancel } else { never })?;
+        }
+        for exclusive in &mut tables {
+            exclusive.decay(exclusive.table().config.ageing.show_click_decay_rate);
+            // The shrink stands even if this fails; the files are then compacted at the next spill.
+            let _ = exclusive.table().compact_files(cancel);
+        }
+        Ok(removed)
+    }
+}
+
+impl ExclusiveTable<'_> {
+    /// Those that are too rare after one more decay, or too long unseen.
+    fn keys_to_evict(&self, cancel: &Cancel) -> Result<Vec<u64>> {
+        let config = &self.table().config;
         let Ageing {
             delete_threshold, delete_after_unseen_days, show_click_decay_rate: rate, ..
         } = config.ageing;
-        let clock = exclusive.clock();
+        let clock = self.clock();
         let evicted = Mutex::new(Vec::new());
         let should_evict = |header: &RecordHeader| {
             let decayed =
@@ -125,22 +147,16 @@ impl Table {
             !decayed.is_within(delete_threshold, delete_after_unseen_days, config, &clock)
         };
         if delete_threshold > 0.0 || delete_after_unseen_days.is_finite() {
-            exclusive.scan(0, cancel, should_evict, |block| {
+            self.scan(0, cancel, should_evict, |block| {
                 let mut evicted = lock(&evicted);
                 evicted.try_reserve(block.records().len())?;
                 evicted.extend(block.records().map(|record| RecordHeader::of(record).key));
                 Ok(())
             })?;
         }
-        let removed = exclusive.remove(&lock(&evicted), cancel)?;
-        exclusive.decay(rate);
-        // The shrink stands even if this fails; the files are then compacted at the next spill.
-        let _ = self.compact_files(cancel);
-        Ok(removed)
+        Ok(std::mem::take(&mut lock(&evicted)))
     }
-}
 
-impl ExclusiveTable<'_> {
     /// A date later than the last adds one unseen day to every key.
     pub fn advance_to(&mut self, date: i32) {
         let clock = &mut *write(&self.table().clock);
