@@ -34,7 +34,7 @@ fn a_pass_has_ended_even_while_its_data_is_in_use() -> Result<()> {
     dataset.end_pass(true)?;
 
     let pulled = wrapper.pull(&batch, PullSpec::ALL, OutputArray::Host(&mut [0.0; 7]));
-    for outcome in [pulled, batch.lengths(None).map(drop), sweep.next().unwrap().map(drop)] {
+    for outcome in [pulled, batch.lengths(0, None).map(drop), sweep.next().unwrap().map(drop)] {
         assert!(outcome.unwrap_err().to_string().contains("has ended"));
     }
     Ok(())

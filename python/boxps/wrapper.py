@@ -3,6 +3,7 @@
 import datetime
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
@@ -165,7 +166,8 @@ class BoxWrapper(Phases, WrapperSaving):
 
         Args:
             batch: B records of the open pass.
-            slots: The names of S embedded slots; all of them, in declared order, by default.
+            slots: The names of S embedded slots of one table. By default, all of the default
+                table's, in declared order.
             out: A C-contiguous array to write to. Without it, the result is the caller's to keep.
 
         Returns:
@@ -176,7 +178,9 @@ class BoxWrapper(Phases, WrapperSaving):
                 raise TypeError(f"out must be float32, not {out.dtype}")
             if out.ndim != 3:
                 raise ValueError(f"out must have 3 dimensions, but has shape {out.shape}")
-        return self._engine.native.pull(_pooled(batch, slots), out, None)
+        pull = _pooled(batch, slots)
+        is_training = not self._engine.tape.mode_for(batch).is_evaluating
+        return self._engine.native.pull(pull._replace(is_training=is_training), out, None)
 
     def push(
         self,
@@ -189,7 +193,8 @@ class BoxWrapper(Phases, WrapperSaving):
     ) -> None:
         """Updates each key of the batch once, from the sum over its occurrences.
 
-        Each occurrence counts one show, and its record's click. In test mode this does nothing.
+        Each occurrence in a counted slot counts one show, and its record's click. In test mode
+        this does nothing.
 
         Args:
             batch: B records of the open pass.
@@ -211,8 +216,26 @@ class BoxWrapper(Phases, WrapperSaving):
             [Gradient(pull, grad, None, clicks)], _arguments.flag("count", count), 1.0, None
         )
 
+    def set_learning_rate(
+        self, rate: float, *, embedx: float | None = None, table: str | None = None
+    ) -> None:
+        """Changes the sparse learning rates from the next step on, even within a pass.
+
+        `config` and later checkpoints have the new rates. All ranks must set the same.
+
+        Args:
+            rate: For embed_w and, by default, for the vectors.
+            embedx: Another rate for the vectors.
+            table: The name of one table. By default all change.
+        """
+        engine = self._engine
+        engine.native.check_usable()
+        chosen = engine.settings if table is None else {table: engine.settings_named(table)}
+        rates = rate, rate if embedx is None else embedx
+        engine.set_configs({name: _with_rates(it.config, *rates) for name, it in chosen.items()})
+
     def feed_pass(self, date: int | str, keys: ArrayLike) -> None:
-        """Reads these keys' rows back from the SSD tier, ahead of their use. It creates no key.
+        """Reads these keys of the default table back from the SSD tier. It creates no key.
 
         `date` is days since 1970, or `"YYYYMMDD"`, and has no effect.
         """
@@ -235,7 +258,7 @@ class BoxWrapper(Phases, WrapperSaving):
         remote.set_default("afs", fs_name, fs_ugi)
 
     def set_test_mode(self, is_test: bool) -> None:
-        """While it is on, `push` does nothing, so passes leave the table as it is."""
+        """While it is on, `push` does nothing, and an unknown key always reads zeros."""
         self._engine.native.set_test_mode(_arguments.flag("is_test", is_test))
 
     def set_hook(self, event: str, unique_id: int | str | None) -> None:
@@ -251,9 +274,18 @@ class BoxWrapper(Phases, WrapperSaving):
         dims = f"{self.embedx_dim}, {self.expand_embed_dim}"
         host = f"{native.threads} thread(s), {native.simd}"
         rank = "" if self._engine.ranks.is_alone else f", rank {self.rank} of {self.ranks}"
-        return f"<boxps.BoxWrapper({dims}) on {self.device}, {host}{rank}>"
+        others = ", ".join(map(repr, list(self.tables)[1:]))
+        return f"<boxps.BoxWrapper({dims}){others and f' with {others}'} on {self.device}, {host}{rank}>"
 
 
 def _pooled(batch: Batch, slots: Iterable[str] | None) -> Pull:
     names = None if slots is None else _arguments.names("slots", slots)
     return Pull(state_of(_arguments.instance("batch", batch, Batch)).native, names)
+
+
+def _with_rates(config: Config, embed: float, embedx: float) -> Config:
+    vectors = None
+    if config.embedx_optimizer is not None or embedx != embed:
+        vectors = replace(config.embedx_optimizer or config.optimizer, learning_rate=embedx)
+    optimizer = replace(config.optimizer, learning_rate=embed)
+    return replace(config, optimizer=optimizer, embedx_optimizer=vectors)

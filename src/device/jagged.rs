@@ -85,6 +85,8 @@ pub struct SparseFeatures<'a> {
     pub pin: Option<&'a RowNumbers>,
     /// For each slot, the id that the table stores in the rows of its keys.
     pub slot_ids: &'a [u32],
+    /// For each slot, whether its occurrences add to their rows' shows and clicks.
+    pub is_counted: &'a [bool],
     /// A weighted slot's cell here is as long as its cell in `rows`. Other cells are not read.
     pub weights: Jagged<'a, f32>,
     pub weighted_slots: &'a [SlotWeights],

@@ -11,17 +11,22 @@ use crate::indices::RecordIndices;
 /// What a pull takes from a batch.
 #[derive(Clone, Copy)]
 pub struct PullSpec<'a> {
-    /// Indices of embedded slots; `None` means all.
+    /// The table's number in its set.
+    pub table: usize,
+    /// Indices among that table's slots; `None` means all.
     pub slots: Option<&'a [u32]>,
     /// One output row for each slot of each record, record by record. Otherwise one for each key,
     /// unweighted, slot by slot.
     pub is_pooled: bool,
     /// Whether output rows start with show and click.
     pub has_counts: bool,
+    /// Whether, in a table with eager vectors, a key without a vector reads its initial one.
+    pub is_training: bool,
 }
 
 impl PullSpec<'_> {
-    pub const ALL: Self = Self { slots: None, is_pooled: true, has_counts: true };
+    pub const ALL: Self =
+        Self { table: 0, slots: None, is_pooled: true, has_counts: true, is_training: false };
 }
 
 /// What the pulls and pushes of one batch share, so that it is computed once.
@@ -150,7 +155,7 @@ impl<'a> Lookup<'a> {
         weights.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(1.0)
     }
 
-    fn length(&self, record: usize, slot: usize) -> usize {
+    pub fn length(&self, record: usize, slot: usize) -> usize {
         self.features.rows.cell_span(record, slot).len()
     }
 }

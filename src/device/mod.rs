@@ -24,9 +24,32 @@ use crate::table::{PassRows, Step, Table};
 /// The most shows that one occurrence may count.
 pub(crate) const MAX_SHOWS: f32 = 1e9;
 
-/// A key's sum is 32-bit words: its lowest slot id, and then as floats its shows, its clicks and
-/// its gradient. This many come before the gradient.
-pub(crate) const SUM_HEADER_WORDS: usize = 3;
+/// How a rank lays out a key's sum for its owner, in 32-bit words: its lowest slot id, and then as
+/// floats its shows, its clicks and its gradient.
+#[derive(Clone, Copy)]
+pub(crate) struct SumFormat {
+    /// Whether two more floats precede the gradient: the shows in uncounted slots, and the number
+    /// of occurrences that admit the key.
+    pub has_extras: bool,
+    /// Of the gradient.
+    pub width: usize,
+}
+
+impl SumFormat {
+    pub fn new(table: &Table, features: &SparseFeatures<'_>) -> Self {
+        let has_extras = table.config().has_admission() || features.is_counted.contains(&false);
+        Self { has_extras, width: table.layout().columns(false) }
+    }
+
+    /// The words before the gradient.
+    pub fn header(self) -> usize {
+        if self.has_extras { 5 } else { 3 }
+    }
+
+    pub fn words(self) -> usize {
+        self.header() + self.width
+    }
+}
 
 /// The gradient of one pull. A step may have several.
 #[derive(Clone, Copy)]
@@ -40,10 +63,15 @@ pub(crate) struct Push<'a> {
     /// A slot id for each record, when each record is one key's sum from another rank. Such a push
     /// is alone in its step, has shows, and has no columns of counts.
     pub record_slots: Option<&'a [u32]>,
+    /// For each record of such a push, its key's shows in uncounted slots.
+    pub record_uncounted: Option<&'a [f32]>,
     /// For each of its slots, whether the step has those occurrences already, from an earlier pull.
     pub is_repeat: &'a [bool],
     /// For each of its slots of each record, whether those occurrences count. `None` if all do.
     pub to_count: Option<&'a [bool]>,
+    /// In a step with admission: for each occurrence, in the order of the pull's rows, whether it
+    /// creates its key even without a click.
+    pub admits: Option<&'a [bool]>,
 }
 
 /// Why a step changed nothing.
@@ -72,6 +100,15 @@ pub(crate) trait Device: Send + Sync {
     ) -> Result<()>;
 
     fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()>;
+
+    /// What [`Self::push`] would refuse. It changes nothing, and takes the memory on a GPU that the
+    /// push will need. So a step on several tables can be checked on all before it changes any.
+    fn check(
+        &mut self,
+        rows: &PassRows,
+        pushes: &[Push<'_>],
+        step: Step,
+    ) -> Result<Option<Refusal>>;
 
     /// Updates each row once, or changes nothing and says why.
     fn push(
@@ -110,6 +147,7 @@ pub(crate) trait Reducer {
         table: &Table,
         pushes: &[Push<'_>],
         scale: f32,
+        format: SumFormat,
         sums: &mut [u32],
     ) -> Result<()>;
 

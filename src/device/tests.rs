@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    BatchCache, InputArray, Jagged, Lookup, OutputArray, PullSpec, Push, Refusal, SUM_HEADER_WORDS,
-    SlotWeights, SparseFeatures, open,
+    BatchCache, InputArray, Jagged, Lookup, OutputArray, PullSpec, Push, Refusal, SlotWeights,
+    SparseFeatures, SumFormat, open,
 };
 use crate::error::Result;
 use crate::indices::RecordIndices;
@@ -23,6 +23,7 @@ const SLOT_IDS: [u32; 3] = [30, 10, 20];
 const SLOTS: usize = SLOT_IDS.len();
 const LEARNING_RATE: f32 = 0.5;
 const SCALE: f32 = 2.0;
+const STEP: Step = Step { scale: SCALE, count: true, learn: true, number: 0, has_admission: false };
 
 /// Multiples of 1/4 from -1 to 1, so that sums are exact in any order.
 fn quarters(seed: u64, len: usize) -> Vec<f32> {
@@ -101,6 +102,7 @@ impl Tensors {
             rows: Jagged { values: rows, width: SLOTS, offsets, wraps: &[] },
             pin,
             slot_ids: &SLOT_IDS,
+            is_counted: &[true; SLOTS],
             weights: Jagged { values: &self.weights, width: SLOTS, offsets, wraps: &[] },
             weighted_slots: &self.weighted_slots,
         }
@@ -176,8 +178,10 @@ impl Case<'_> {
             shows: None,
             clicks: Some(InputArray::Host(&self.clicks)),
             record_slots: None,
+            record_uncounted: None,
             is_repeat: &[false; SLOTS][..lookup.slot_count()],
             to_count: None,
+            admits: None,
         }
     }
 }
@@ -191,8 +195,8 @@ fn for_each_case(check: impl Fn(&Case<'_>) -> Result<()>) -> Result<()> {
     ];
     let specs = [
         PullSpec::ALL,
-        PullSpec { slots: Some(&[2, 1]), is_pooled: true, has_counts: false },
-        PullSpec { slots: Some(&[1, 0]), is_pooled: false, has_counts: true },
+        PullSpec { slots: Some(&[2, 1]), has_counts: false, ..PullSpec::ALL },
+        PullSpec { slots: Some(&[1, 0]), is_pooled: false, ..PullSpec::ALL },
     ];
     for is_ragged in [false, true] {
         for weighted in [&[][..], &[1], &[0, 1, 2]] {
@@ -237,7 +241,7 @@ fn step(
     let mut device = open("cpu")?;
     device.begin_pass(&rows, features, cancel)?;
     device.pull(&rows, lookup, OutputArray::Host(&mut pulled))?;
-    let step = Step { scale: SCALE, count: true, learn: true };
+    let step = STEP;
     let refusal = device.push(&mut rows, &[case.push(lookup, gradient)], step)?;
     device.end_pass(&mut rows)?;
     Ok((pulled, refusal))
@@ -291,10 +295,11 @@ fn the_reducer_pools_fetched_rows_and_sums_by_key() -> Result<()> {
         assert_eq!(pooled, case.pooled(&fetched));
 
         // There is room for one more key, which no record has.
-        const WORDS: usize = SUM_HEADER_WORDS + 1 + DIM;
+        const WORDS: usize = 3 + 1 + DIM;
         let mut sums = vec![0; (KEYS + 1) * WORDS];
         let pushes = [case.push(lookup, &case.gradient)];
-        device.reducer().sum_by_key(&table, &pushes, SCALE, &mut sums)?;
+        let format = SumFormat::new(&table, &lookup.features);
+        device.reducer().sum_by_key(&table, &pushes, SCALE, format, &mut sums)?;
         for (key, (sum, expected)) in sums.chunks(WORDS).zip(case.sums()).enumerate() {
             let of_key = case.occurrences.iter().filter(|it| it.key == key);
             assert_eq!(Some(sum[0]), of_key.map(|it| SLOT_IDS[it.slot]).min());
@@ -341,10 +346,12 @@ fn row_numbers_that_the_open_pass_has_not_pinned_are_refused() -> Result<()> {
             shows: None,
             clicks: None,
             record_slots: None,
+            record_uncounted: None,
             is_repeat: &[false; SLOTS],
             to_count: None,
+            admits: None,
         };
-        let pushed = device.push(&mut rows, &[push], Step { scale: 1.0, count: true, learn: true });
+        let pushed = device.push(&mut rows, &[push], STEP);
         for outcome in [pulled, pushed.map(drop)] {
             assert!(outcome.unwrap_err().to_string().contains("has pinned"));
         }

@@ -28,7 +28,7 @@ pub use reader::Reader;
 pub use reader::source::{BatchEnd, Input};
 pub use records::bookmark::Bookmark;
 pub use records::chunk::MAX_VALUES;
-pub use records::column::Column;
+pub use records::column::{Column, Shape};
 pub use records::donors::{Donors, Reservoirs};
 pub use records::keys::KeySpace;
 pub use records::order::{Grouping, Order};

@@ -79,6 +79,14 @@ impl FactorizationMachine {
     /// Predicts the batch and then, if asked to, learns from it. A step that fails or is skipped
     /// leaves the model as it was.
     pub fn step(&mut self, wrapper: &Wrapper, batch: &Batch, learning: Learning) -> Result<Scored> {
+        let pass = batch.pass()?;
+        if let Some(slot) = pass.records().schema.embedded().find(|slot| slot.table.is_some()) {
+            return Err(Error::Argument(format!(
+                "the built-in model has one width and uses only the default table, but slot '{}' \
+                 is in another; use a network, such as DeepFM",
+                slot.name
+            )));
+        }
         if learning == Learning::Nothing {
             return self.run(wrapper, batch, learning);
         }
@@ -175,7 +183,8 @@ impl FactorizationMachine {
         );
         self.dense.check_width(columns)?;
         self.pooled.resize(batch.len() * record_len, 0.0);
-        wrapper.pull(batch, WITHOUT_COUNTS, OutputArray::Host(&mut self.pooled))?;
+        let spec = PullSpec { is_training: learn, ..WITHOUT_COUNTS };
+        wrapper.pull(batch, spec, OutputArray::Host(&mut self.pooled))?;
         if learn {
             self.observe(batch, wrapper, &features, columns)?;
         }

@@ -1,4 +1,4 @@
-//! The six update rules. `docs/reference/embedding-table.md` gives their formulas.
+//! The update rules. `docs/reference/embedding-table.md` gives their formulas.
 
 use std::ops::Range;
 
@@ -28,6 +28,7 @@ pub struct Moments {
 pub enum Rule {
     AdaGrad { initial_g2sum: f32, show_scale: bool },
     StdAdaGrad { initial_g2sum: f32, show_scale: bool },
+    RowWiseAdaGrad { epsilon: f32 },
     Adam(Moments),
     SharedAdam(Moments),
     Sgd,
@@ -96,6 +97,7 @@ impl Optimizer {
                 }
                 in_range("epsilon", moments.epsilon, 1e-20)
             }
+            Rule::RowWiseAdaGrad { epsilon } => in_range("epsilon", epsilon, 1e-20),
             Rule::Sgd => Ok(()),
             Rule::Ftrl { beta, l1, l2 } => {
                 in_range("Ftrl's learning_rate", self.learning_rate, 1e-12)?;
@@ -108,7 +110,7 @@ impl Optimizer {
 
     pub fn state_shape(&self) -> StateShape {
         let (shared, per_weight) = match self.rule {
-            Rule::AdaGrad { .. } => (1, 0),
+            Rule::AdaGrad { .. } | Rule::RowWiseAdaGrad { .. } => (1, 0),
             Rule::StdAdaGrad { .. } => (0, 1),
             Rule::Adam(_) => (2, 2),
             Rule::SharedAdam(_) => (4, 0),
@@ -119,11 +121,11 @@ impl Optimizer {
     }
 
     /// A copy for a loop whose state has this shape. Where the shape is a constant, the compiler
-    /// learns the rule from it and leaves the other five out. So no other rule may have either of
-    /// these two shapes.
+    /// learns from it which rules there can be, and leaves the others out.
     #[inline(always)]
     pub fn for_shape(self, shape: StateShape) -> Self {
-        assert!(shape != StateShape::ADAGRAD || matches!(self.rule, Rule::AdaGrad { .. }));
+        let is_adagrad = matches!(self.rule, Rule::AdaGrad { .. } | Rule::RowWiseAdaGrad { .. });
+        assert!(shape != StateShape::ADAGRAD || is_adagrad);
         assert!(shape != StateShape::FTRL || matches!(self.rule, Rule::Ftrl { .. }));
         self
     }
@@ -153,7 +155,10 @@ impl Optimizer {
     /// Whether a step from this state of `len` weights, ordered as for `state_for_weights`, gives a number.
     pub fn is_valid_state(&self, len: usize, state: &[f32]) -> bool {
         let (squares, powers) = match self.rule {
-            Rule::AdaGrad { .. } | Rule::StdAdaGrad { .. } | Rule::Sgd => (state, &[][..]),
+            Rule::AdaGrad { .. }
+            | Rule::StdAdaGrad { .. }
+            | Rule::RowWiseAdaGrad { .. }
+            | Rule::Sgd => (state, &[][..]),
             Rule::Adam(_) => state[len..].split_at(len),
             Rule::SharedAdam(_) => state[1..].split_at(1),
             Rule::Ftrl { .. } => (&state[len..], &[][..]),
@@ -167,6 +172,7 @@ impl Optimizer {
         match self.rule {
             Rule::AdaGrad { .. } => "AdaGrad",
             Rule::StdAdaGrad { .. } => "StdAdaGrad",
+            Rule::RowWiseAdaGrad { .. } => "RowWiseAdaGrad",
             Rule::Adam(_) => "Adam",
             Rule::SharedAdam(_) => "SharedAdam",
             Rule::Sgd => "SGD",
@@ -190,6 +196,7 @@ impl Optimizer {
             Rule::StdAdaGrad { initial_g2sum, .. } => {
                 step.std_adagrad::<V>(initial_g2sum, per_weight);
             }
+            Rule::RowWiseAdaGrad { epsilon } => step.row_wise_adagrad::<V>(epsilon, &mut shared[0]),
             Rule::Adam(moments) => step.adam::<V>(moments, shared, per_weight),
             Rule::SharedAdam(moments) => step.shared_adam::<V>(moments, shared),
             Rule::Sgd => step.sgd::<V>(),
@@ -274,6 +281,26 @@ impl WeightUpdate<'_> {
                 (g2sum + gradient * gradient).store(&mut g2sums[span]);
                 value - rate * (initial / (initial + g2sum)).sqrt() * gradient
             },
+        );
+    }
+
+    /// Unlike `adagrad`, it adds this step's squares before it takes the step.
+    #[inline(always)]
+    fn row_wise_adagrad<V: Lanes>(self, epsilon: f32, g2sum: &mut f32) {
+        let mut squares = V::splat(0.0);
+        V::for_spans(
+            self.values.len(),
+            #[inline(always)]
+            |span| {
+                let gradient = V::load(&self.gradient[span]) * V::splat(self.factor);
+                squares = squares + gradient * gradient;
+            },
+        );
+        *g2sum += squares.sum() / self.values.len() as f32;
+        let rate = V::splat(self.optimizer.learning_rate / (g2sum.sqrt() + epsilon));
+        self.each::<V>(
+            #[inline(always)]
+            |_, value, gradient| value - rate * gradient,
         );
     }
 

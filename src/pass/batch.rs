@@ -7,7 +7,7 @@ use super::exchange::{ExchangePlan, plan_exchanges};
 use super::{Blame, Pass};
 use crate::device::{BatchCache, Lookup, PullSpec};
 use crate::distributed::Op;
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::indices::RecordIndices;
 use crate::input::{Order, Place, RankRule, SlotData};
 use crate::runtime::lock;
@@ -19,17 +19,19 @@ pub struct Batch {
     positions: Range<usize>,
     /// The same records, as whole page views of the order.
     page_views: Option<Range<usize>>,
-    cache: BatchCache,
+    /// By table.
+    caches: Vec<BatchCache>,
     /// Dense slots that [`Self::prepare`] has gathered, and nobody has asked for yet.
     prepared: Mutex<Vec<(Place, SlotData)>>,
-    /// Present if there are other ranks.
-    pub(super) plan: Option<ExchangePlan>,
+    /// By table; empty unless there are other ranks.
+    pub(super) plans: Vec<ExchangePlan>,
     pub(super) blame: Mutex<Option<Blame>>,
 }
 
 impl Batch {
     pub(super) fn new(
         pass: Weak<Pass>,
+        tables: usize,
         order: Option<Arc<Order>>,
         positions: Range<usize>,
         page_views: Option<Range<usize>>,
@@ -39,9 +41,9 @@ impl Batch {
             order,
             positions,
             page_views,
-            cache: BatchCache::default(),
+            caches: (0..tables).map(|_| BatchCache::default()).collect(),
             prepared: Mutex::default(),
-            plan: None,
+            plans: Vec::new(),
             blame: Mutex::default(),
         }
     }
@@ -53,14 +55,13 @@ impl Batch {
         let kept = (0..self.len()).filter(|&at| Some(at) != record).map(|at| own.get(at) as u32);
         let order = Order { records: kept.collect(), page_views: None };
         let positions = 0..order.records.len();
-        let rest = Self::new(self.pass.clone(), Some(Arc::new(order)), positions, None);
-        let (Some(old), Some(routing)) = (&self.plan, &pass.data.routing) else {
-            return Ok(rest);
-        };
+        let rest =
+            Self::new(self.pass.clone(), self.caches.len(), Some(Arc::new(order)), positions, None);
+        let Some(old) = self.plans.first() else { return Ok(rest) };
         let mut batches = [(rest, old.step.first)];
         let ranks = tables.ranks();
         ranks.all_or_error(Op::SWEEP, || {
-            plan_exchanges(&mut batches, &pass, routing, ranks, tables.runtime().pool())
+            plan_exchanges(&mut batches, &pass, ranks, tables.runtime().pool())
         })?;
         let [(rest, _)] = batches;
         Ok(rest)
@@ -76,12 +77,12 @@ impl Batch {
 
     /// The records of its step, on all ranks.
     pub fn step_len(&self) -> usize {
-        self.plan.as_ref().map_or(self.len(), |plan| plan.step.total())
+        self.plans.first().map_or(self.len(), |plan| plan.step.total())
     }
 
     /// Where this rank's records stand among the first `most` of the step.
     pub fn leading_positions(&self, rank: usize, most: usize) -> Vec<usize> {
-        let position = |at| self.plan.as_ref().map_or(at, |plan| plan.step.position(rank, at));
+        let position = |at| self.plans.first().map_or(at, |plan| plan.step.position(rank, at));
         (0..self.len()).map(position).take_while(|&position| position < most).collect()
     }
 
@@ -123,17 +124,19 @@ impl Batch {
         Ok(Some(rule.rank_offset(pass.records(), views)))
     }
 
-    /// The number of keys in each of these slots, record by record.
-    pub fn lengths(&self, slots: Option<&[u32]>) -> Result<Vec<i64>> {
+    /// The number of keys in each of these slots of a table, record by record.
+    pub fn lengths(&self, table: usize, slots: Option<&[u32]>) -> Result<Vec<i64>> {
         let pass = self.pass()?;
-        let lookup = self.lookup(&pass, PullSpec { slots, ..PullSpec::ALL })?;
+        let lookup = self.lookup(&pass, PullSpec { table, slots, ..PullSpec::ALL })?;
         Ok(lookup.lengths().map(|length| length as i64).collect())
     }
 
     /// Does in advance the gathering that a step would otherwise wait for.
     pub(super) fn prepare(&self) -> Result<()> {
         let pass = self.pass()?;
-        self.lookup(&pass, PullSpec::ALL)?.prepare(pass.is_on_cpu);
+        for table in 0..self.caches.len() {
+            self.lookup(&pass, PullSpec { table, ..PullSpec::ALL })?.prepare(pass.is_on_cpu);
+        }
         let places = pass.records().schema.places().iter();
         let dense =
             places.filter(|place| matches!(place, Place::DenseInts(_) | Place::DenseFloats(_)));
@@ -145,6 +148,7 @@ impl Batch {
 
     /// `pass` must be this batch's.
     pub(super) fn lookup<'a>(&'a self, pass: &'a Pass, spec: PullSpec<'a>) -> Result<Lookup<'a>> {
-        Lookup::new(pass.batch_features(), self.records(), spec, &self.cache)
+        require!(spec.table < self.caches.len(), "there is no table {}", spec.table);
+        Lookup::new(pass.batch_features(spec.table), self.records(), spec, &self.caches[spec.table])
     }
 }

@@ -2,7 +2,6 @@
 //! second sweep does not count them again.
 
 use crate::indices::RecordIndices;
-use crate::input::Records;
 
 /// Whether some of a step's occurrences have been counted in this pass, and whether some have not.
 #[derive(Clone, Copy, Default)]
@@ -29,9 +28,9 @@ pub struct CountedOccurrences {
 }
 
 impl CountedOccurrences {
-    pub fn new(records: &Records) -> Self {
-        let words = records.len().div_ceil(64);
-        let slots = records.schema.widths().keys;
+    /// For one table, which has that many slots.
+    pub fn new(records: usize, slots: usize) -> Self {
+        let words = records.div_ceil(64);
         Self { bitmaps: vec![vec![0; words]], bitmap_of: vec![0; slots] }
     }
 

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::load::{Load, LoadedPass, Recycled};
+use super::table_keys::row_numbers;
 use super::wrapper::no_open_pass;
 use super::{BatchSizes, LoadReport, Pass, RankData, SharedReader, Sweep, Wrapper};
 use crate::distributed::Op;
@@ -41,10 +42,10 @@ struct Loaded {
     /// What the pass uses in place of `data` while slots are replaced.
     altered: Option<RankData>,
     donors: Option<Arc<Donors>>,
-    /// The rows of the records' keys, from the load until their pass begins.
-    pinned: Option<PinnedRows>,
+    /// Each table's rows of the records' keys, from the load until their pass begins.
+    pinned: Vec<PinnedRows>,
     /// The row numbers of the latest pass, kept only for their memory.
-    numbers: Option<Arc<RowNumbers>>,
+    numbers: Vec<Arc<RowNumbers>>,
     pass: Weak<Pass>,
     order: Option<Arc<Order>>,
     shuffles: u64,
@@ -118,8 +119,8 @@ impl Dataset {
             data,
             altered: None,
             donors: None,
-            pinned: Some(pinned),
-            numbers: None,
+            pinned,
+            numbers: Vec::new(),
             pass: Weak::new(),
             order: None,
             shuffles: 0,
@@ -278,17 +279,19 @@ impl Loaded {
     fn begin(&mut self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
         let Self { wrapper, data, altered, pinned, numbers, pass, .. } = self;
         let data = altered.as_ref().unwrap_or(data);
-        let table = wrapper.table();
-        table.compact_if_pending(cancel)?;
+        let tables = wrapper.tables();
+        if tables.finish_preload(cancel)? {
+            pinned.clear();
+        }
         loop {
-            if pinned.as_ref().is_none_or(PinnedRows::is_stale) {
-                *pinned = None;
-                *pinned = Some(data.pin_keys(table, numbers.take(), cancel)?);
+            if pinned.is_empty() || pinned.iter().any(PinnedRows::is_stale) {
+                pinned.clear();
+                *pinned = data.pin_keys(tables, std::mem::take(numbers), cancel)?;
             }
-            *numbers = pinned.as_ref().map(|pinned| Arc::clone(pinned.row_numbers()));
+            *numbers = row_numbers(pinned);
             // Rows that are only read share the system's page of zeros.
             if !wrapper.is_testing() {
-                table.prepare_to_write(cancel)?;
+                tables.tables().iter().try_for_each(|table| table.prepare_to_write(cancel))?;
             }
             cancel.check()?;
             // Under a memory limit, another thread's load may have spilled the rows meanwhile.
@@ -308,26 +311,26 @@ impl Loaded {
         cancel: &Cancel,
     ) -> Result<Option<RankData>> {
         let wrapper = Arc::clone(&self.wrapper);
-        let table = wrapper.table();
+        let tables = wrapper.tables();
         let is_open = wrapper.is_open(&self.pass);
         wrapper.check_usable()?;
         let (new, pinned) = wrapper.ranks().all_or_error(op, || {
-            let route = |records| {
-                RankData::new(records, wrapper.tables().runtime(), wrapper.ranks(), cancel)
-            };
+            let route = |records| RankData::new(records, tables, wrapper.ranks(), cancel);
             let new = make_records(self)?.map(route).transpose()?;
             let data = new.as_ref().unwrap_or(&self.data);
-            match is_open.then(|| data.pin_keys(table, None, cancel)).transpose()? {
-                Some(pinned) if pinned.is_stale() => Err(not_beside_open_pass()),
+            match is_open.then(|| data.pin_keys(tables, Vec::new(), cancel)).transpose()? {
+                Some(pinned) if pinned.iter().any(PinnedRows::is_stale) => {
+                    Err(not_beside_open_pass())
+                }
                 pinned => Ok((new, pinned)),
             }
         })?;
         if let Some(pinned) = pinned {
-            self.numbers = Some(Arc::clone(pinned.row_numbers()));
+            self.numbers = row_numbers(&pinned);
             let data = new.as_ref().unwrap_or(&self.data);
             self.pass = wrapper.replace_records(&self.pass, data, pinned)?;
         }
-        self.pinned = None;
+        self.pinned.clear();
         Ok(new)
     }
 

@@ -1,11 +1,11 @@
 //! A step's gradients: their checks, and which of their occurrences count.
 
 use super::counted::{CountStatus, CountedOccurrences};
-use super::{Batch, Blame, Pass};
-use crate::device::{InputArray, Lookup, MAX_SHOWS, PullSpec, Push, Refusal};
+use super::{Batch, Blame, Pass, admission};
+use crate::device::{InputArray, Lookup, MAX_SHOWS, PullSpec, Push};
 use crate::error::{Error, Result, require};
 use crate::indices::RecordIndices;
-use crate::table::Table;
+use crate::table::{Occurrence, Table};
 
 /// The gradient of the step's mean loss with respect to what one pull gave.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ struct StepBatch<'a> {
     is_pulled: Vec<bool>,
 }
 
-/// A step whose arguments have been checked.
+/// One table's part of a step, whose arguments have been checked.
 pub(super) struct CheckedStep<'a> {
     pub gradients: &'a [Gradient<'a>],
     pub status: CountStatus,
@@ -58,14 +58,18 @@ pub(super) struct CheckedStep<'a> {
     lookups: Vec<Lookup<'a>>,
     /// For each gradient, [`Push::is_repeat`].
     repeats: Vec<Vec<bool>>,
+    /// For each gradient, [`Push::admits`].
+    admits: Vec<Option<Vec<bool>>>,
 }
 
 impl<'a> CheckedStep<'a> {
+    /// `records` are those of the step's batches, over all tables.
     pub fn new(
         pass: &'a Pass,
         table: &Table,
         counted: &CountedOccurrences,
         gradients: &'a [Gradient<'a>],
+        records: usize,
         StepOptions { counting, loss_scale }: StepOptions,
     ) -> Result<Self> {
         require!(
@@ -82,7 +86,7 @@ impl<'a> CheckedStep<'a> {
             check_len("grad", gradient.values.len(), lookup.output_rows() * columns)?;
             let known = batches.iter().rposition(|entry| std::ptr::eq(entry.batch, batch));
             let index = known.unwrap_or_else(|| {
-                let is_pulled = vec![false; pass.records().schema.widths().keys];
+                let is_pulled = vec![false; pass.slots_of(spec.table).len()];
                 batches.push(StepBatch { batch, records: lookup.records, is_pulled });
                 batches.len() - 1
             });
@@ -90,16 +94,15 @@ impl<'a> CheckedStep<'a> {
             repeats.push(lookup.slots().map(mark).collect::<Vec<_>>());
             lookups.push(lookup);
         }
+        let has_admission = table.config().has_admission();
+        let limit = if has_admission { Occurrence::ADMITS } else { u32::MAX };
+        let size = |lookup: &Lookup<'_>| lookup.cell_count().max(lookup.key_count());
         require!(
-            lookups.len() <= 1
-                || lookups
-                    .iter()
-                    .map(|lookup| lookup.cell_count().max(lookup.key_count()))
-                    .sum::<usize>()
-                    < u32::MAX as usize,
-            "a step must have fewer than {} keys and bags",
-            u32::MAX
+            (lookups.len() <= 1 && !has_admission)
+                || lookups.iter().map(size).sum::<usize>() < limit as usize,
+            "a step must have fewer than {limit} keys and bags"
         );
+        let admits = lookups.iter().map(|lookup| admission::draw(pass, table, lookup)).collect();
         let status = match counting {
             Counting::All => CountStatus { has_counted: false, has_uncounted: true },
             Counting::None => CountStatus { has_counted: true, has_uncounted: false },
@@ -108,9 +111,8 @@ impl<'a> CheckedStep<'a> {
                 .map(|entry| counted.status(entry.records, &entry.is_pulled))
                 .fold(CountStatus::default(), CountStatus::union),
         };
-        let records: usize = batches.iter().map(|entry| entry.batch.len()).sum();
         let scale = records as f32 / loss_scale;
-        Ok(Self { gradients, status, scale, batches, lookups, repeats })
+        Ok(Self { gradients, status, scale, batches, lookups, repeats, admits })
     }
 
     /// One for each gradient. So is each list of flags in `to_count`.
@@ -121,8 +123,10 @@ impl<'a> CheckedStep<'a> {
             shows: gradient.shows,
             clicks: gradient.clicks,
             record_slots: None,
+            record_uncounted: None,
             is_repeat: &self.repeats[number],
             to_count: to_count.map(|flags| &*flags[number]),
+            admits: self.admits[number].as_deref(),
         };
         self.gradients.iter().enumerate().map(push).collect()
     }
@@ -142,29 +146,15 @@ impl<'a> CheckedStep<'a> {
     }
 }
 
-/// Turns a device's refusal into an error that names the record, or into `Ok` if the config says to
-/// skip such steps.
-pub(super) fn refuse<'a>(
-    refusal: Refusal,
-    pass: &Pass,
-    pushes: &[Push<'_>],
-    batch_of: impl Fn(usize) -> &'a Batch,
-    scale: f32,
-    table: &Table,
-) -> Result<()> {
-    let Refusal::Gradient { push, row, value } = refusal else {
-        return Err(Error::Data(format!(
-            "a record's clicks must be from 0 to its shows, and those at most {MAX_SHOWS:e}; \
-             nothing was updated"
-        )));
-    };
-    let lookup = pushes[push].lookup;
-    let (record, slot) = lookup.origin(row).unwrap_or_default();
-    let slot = pass.records().schema.embedded_names().nth(slot).unwrap_or_default();
-    let place = format!("slot '{slot}' in record {record} of the batch, times the batch size,");
-    let blame = Blame { record: Some(record), slot: Some(slot.to_owned()) };
-    let error = batch_of(push).blame(blame);
-    table.refuse_gradient(value * scale, &place).map_err(error)
+/// Each of the gradients' batches once, in the order in which they first occur.
+pub(super) fn distinct_batches<'a>(gradients: &[Gradient<'a>]) -> Vec<&'a Batch> {
+    let mut batches: Vec<&Batch> = Vec::new();
+    for &Gradient { batch, .. } in gradients {
+        if !batches.iter().any(|&known| std::ptr::eq(known, batch)) {
+            batches.push(batch);
+        }
+    }
+    batches
 }
 
 pub(super) fn check_len(name: &str, len: usize, wanted: usize) -> Result<()> {

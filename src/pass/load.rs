@@ -10,7 +10,7 @@ use crate::distributed::{Channel, Op};
 use crate::error::{Error, Result};
 use crate::input::{Bookmark, Reader, Records, Skipped};
 use crate::runtime::{Cancel, lock};
-use crate::table::{PinnedRows, RowNumbers, TableSet};
+use crate::table::{PinnedRows, RowNumbers, Table, TableSet};
 
 const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -33,7 +33,8 @@ pub struct LoadReport {
 
 pub(super) struct LoadedPass {
     pub data: RankData,
-    pub pinned: PinnedRows,
+    /// By table.
+    pub pinned: Vec<PinnedRows>,
     pub report: LoadReport,
 }
 
@@ -41,7 +42,7 @@ pub(super) struct LoadedPass {
 #[derive(Default)]
 pub(super) struct Recycled {
     pub records: Option<Records>,
-    pub numbers: Option<Arc<RowNumbers>>,
+    pub numbers: Vec<Arc<RowNumbers>>,
 }
 
 #[derive(Default)]
@@ -69,7 +70,7 @@ impl Load {
     ) -> Result<Arc<Self>> {
         let load = Arc::<Self>::default();
         let shared = Arc::clone(&load);
-        let pending = tables.default_table().announce_load();
+        let pending: Vec<_> = tables.tables().iter().map(Table::announce_load).collect();
         let ranks = tables.ranks().on(Channel::Loads);
         let ticket = tables.ranks().queue_load();
         let work = move || {
@@ -118,11 +119,10 @@ fn parse_and_pin(
     let start = Instant::now();
     let records = lock(reader).read(limit, recycled.records, tables.runtime().pool(), cancel)?;
     let parse_time = start.elapsed();
-    let data =
-        RankData::new(records, tables.runtime(), &tables.ranks().on(Channel::Loads), cancel)?;
-    let pinned = data.pin_keys(tables.default_table(), recycled.numbers, cancel)?;
+    let data = RankData::new(records, tables, &tables.ranks().on(Channel::Loads), cancel)?;
+    let pinned = data.pin_keys(tables, recycled.numbers, cancel)?;
     let records = &data.records;
-    let size = data.size();
+    let size = data.size;
     let report = LoadReport {
         records: size.records,
         keys: size.keys,

@@ -3,6 +3,7 @@
 //! A *pass* is a set of records that are loaded together, with their keys resolved to row numbers.
 //! A *sweep* is one iteration over its batches.
 
+mod admission;
 mod batch;
 mod blame;
 mod counted;
@@ -11,8 +12,10 @@ mod exchange;
 mod features;
 mod gradients;
 mod load;
+mod refusal;
 mod step;
 mod sweep;
+mod table_keys;
 #[cfg(test)]
 pub(crate) mod testing;
 mod wrapper;
@@ -28,48 +31,13 @@ pub use load::{LoadReport, SharedReader};
 pub use sweep::{BatchSizes, Sweep};
 pub use wrapper::Wrapper;
 
-use exchange::Routing;
 use features::FeatureLayout;
+use table_keys::RankData;
 
 use crate::device::SparseFeatures;
-use crate::distributed::Ranks;
 use crate::error::{Error, Result};
-use crate::input::Records;
-use crate::runtime::{Cancel, Runtime};
-use crate::table::{PinnedRows, RowNumbers, Table};
-
-/// This rank's records and, if there are other ranks, how its keys and theirs are routed.
-#[derive(Clone)]
-struct RankData {
-    records: Arc<Records>,
-    routing: Option<Arc<Routing>>,
-}
-
-impl RankData {
-    fn new(records: Records, runtime: &Runtime, ranks: &Ranks, cancel: &Cancel) -> Result<Self> {
-        let routing = Routing::new(&records, runtime, ranks, cancel)?.map(Arc::new);
-        Ok(Self { records: Arc::new(records), routing })
-    }
-
-    /// The records whose keys need rows in this rank's table.
-    fn table_records(&self) -> &Records {
-        self.routing.as_ref().map_or(&self.records, |routing| &routing.requested)
-    }
-
-    fn pin_keys(
-        &self,
-        table: &Arc<Table>,
-        recycled: Option<Arc<RowNumbers>>,
-        cancel: &Cancel,
-    ) -> Result<PinnedRows> {
-        table.pin_keys(&self.table_records().keys.values, recycled, cancel)
-    }
-
-    fn size(&self) -> PassSize {
-        let own = PassSize { records: self.records.len(), keys: self.records.keys.values.len() };
-        self.routing.as_ref().map_or(own, |routing| routing.size)
-    }
-}
+use crate::input::{Records, Slot};
+use crate::table::RowNumbers;
 
 /// Totals over all ranks.
 #[derive(Clone, Copy)]
@@ -83,13 +51,18 @@ pub struct PassSize {
 /// after the pass has ended keeps no memory alive.
 pub struct Pass {
     data: RankData,
-    /// The table's row for each key of `data.table_records()`.
-    numbers: Arc<RowNumbers>,
-    batch_layout: FeatureLayout,
-    device_layout: FeatureLayout,
+    tables: Vec<TableInPass>,
     is_on_cpu: bool,
     /// A thread that is preparing a batch can keep the data alive past the end.
     has_ended: AtomicBool,
+}
+
+struct TableInPass {
+    /// The table's row for each key that this rank owns.
+    numbers: Arc<RowNumbers>,
+    batch_layout: FeatureLayout,
+    /// With other ranks: of the keys that they request from this one.
+    requested_layout: Option<FeatureLayout>,
 }
 
 fn pass_has_ended() -> Error {
@@ -97,15 +70,16 @@ fn pass_has_ended() -> Error {
 }
 
 impl Pass {
-    fn new(data: RankData, numbers: Arc<RowNumbers>, is_on_cpu: bool) -> Self {
-        Self {
-            batch_layout: FeatureLayout::new(&data.records),
-            device_layout: FeatureLayout::new(data.table_records()),
-            data,
+    fn new(data: RankData, numbers: Vec<Arc<RowNumbers>>, is_on_cpu: bool) -> Self {
+        let records = &data.records;
+        let tables = data.tables.iter().zip(numbers).map(|(keys, numbers)| TableInPass {
             numbers,
-            is_on_cpu,
-            has_ended: false.into(),
-        }
+            batch_layout: FeatureLayout::new(records, &keys.slots, keys.shape(records)),
+            requested_layout: keys.routing.as_ref().map(|routing| {
+                FeatureLayout::new(&routing.requested, &[0], &routing.requested.keys.shape)
+            }),
+        });
+        Self { tables: tables.collect(), data, is_on_cpu, has_ended: false.into() }
     }
 
     fn if_open(pass: &Weak<Self>) -> Result<Arc<Self>> {
@@ -118,19 +92,49 @@ impl Pass {
     }
 
     pub fn size(&self) -> PassSize {
-        self.data.size()
+        self.data.size
+    }
+
+    /// A table's slots, as indices among the embedded ones.
+    pub fn slots_of(&self, table: usize) -> &[usize] {
+        &self.data.tables[table].slots
+    }
+
+    /// The same slots themselves.
+    pub fn embedded_in(&self, table: usize) -> impl Iterator<Item = &Slot> {
+        let embedded = self.records().schema.embedded().enumerate();
+        let slots = self.slots_of(table);
+        embedded.filter(|(index, _)| slots.binary_search(index).is_ok()).map(|(_, slot)| slot)
+    }
+
+    /// An embedded slot's table, and its index among that table's slots.
+    pub fn locate_slot(&self, name: &str) -> Result<(usize, u32)> {
+        let index = self.records().schema.embedded_index(name)?;
+        let in_table =
+            |table| Some((table, self.slots_of(table).binary_search(&index).ok()? as u32));
+        (0..self.tables.len()).find_map(in_table).ok_or_else(|| Error::state("a slot has no table"))
     }
 
     /// This rank's records. With other ranks, their numbers index the routing and not the table.
-    fn batch_features(&self) -> SparseFeatures<'_> {
-        match &self.data.routing {
-            Some(routing) => self.batch_layout.features(self.records(), &routing.numbers, None),
-            None => self.batch_layout.features(self.records(), &self.numbers, Some(&self.numbers)),
+    fn batch_features(&self, table: usize) -> SparseFeatures<'_> {
+        let TableInPass { numbers, batch_layout, .. } = &self.tables[table];
+        let keys = &self.data.tables[table];
+        let shape = keys.shape(self.records());
+        match &keys.routing {
+            Some(routing) => batch_layout.features(self.records(), shape, &routing.numbers, None),
+            None => batch_layout.features(self.records(), shape, numbers, Some(numbers)),
         }
     }
 
     /// What the device has rows for. With other ranks, the keys that they request from this one.
-    fn device_features(&self) -> SparseFeatures<'_> {
-        self.device_layout.features(self.data.table_records(), &self.numbers, Some(&self.numbers))
+    fn device_features(&self, table: usize) -> SparseFeatures<'_> {
+        let TableInPass { numbers, requested_layout, .. } = &self.tables[table];
+        match requested_layout.as_ref().zip(self.data.tables[table].routing.as_ref()) {
+            Some((layout, routing)) => {
+                let keys = &routing.requested;
+                layout.features(keys, &keys.keys.shape, numbers, Some(numbers))
+            }
+            None => self.batch_features(table),
+        }
     }
 }

@@ -1,72 +1,158 @@
-//! One sparse step: the gradients of any number of pulls, from any number of batches.
+//! One sparse step: the gradients of any number of pulls, from any number of batches and tables.
+//!
+//! Every table's part is *staged* before any is applied, so a bad gradient in one changes none.
 
 use super::counted::{CountStatus, CountedOccurrences};
-use super::exchange::{ExchangePlan, ShardedPush};
-use super::gradients::{CheckedStep, refuse};
-use super::{Batch, Gradient, Pass, StepOptions};
-use crate::device::Device;
+use super::exchange::{ReceivedSums, ShardedPush};
+use super::gradients::{CheckedStep, distinct_batches};
+use super::refusal::refuse;
+use super::{Gradient, Pass, StepOptions};
+use crate::device::{Device, Push, Refusal};
 use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::table::{PassRows, Step};
 
+/// A table during a pass.
+pub(super) struct OpenTable {
+    pub rows: PassRows,
+    pub counted: CountedOccurrences,
+    /// The steps that have had a gradient for it, refused ones included.
+    pub pushes: u64,
+}
+
+/// One table's part of a step.
+pub(super) struct TableStep<'a> {
+    pub pass: &'a Pass,
+    pub ranks: &'a Ranks,
+    /// The table's.
+    pub number: usize,
+    pub device: &'a mut dyn Device,
+    pub rows: &'a mut PassRows,
+    pub gradients: &'a [Gradient<'a>],
+    counted: &'a mut CountedOccurrences,
+}
+
+/// For each gradient, which of its cells to count. With these, a push only counts, and does not learn.
+type ToCount<'a> = Option<&'a [Vec<bool>]>;
+
 /// Returns false if a bad gradient was skipped.
 pub(super) fn apply(
     pass: &Pass,
-    device: &mut dyn Device,
-    rows: &mut PassRows,
+    devices: &mut [Box<dyn Device>],
+    tables: &mut [OpenTable],
     ranks: &Ranks,
-    counted: &mut CountedOccurrences,
     gradients: &[Gradient<'_>],
     options: StepOptions,
 ) -> Result<bool> {
-    let batches = sharded_batches(gradients);
-    let checked = CheckedStep::new(pass, rows.table(), counted, gradients, options);
-    // With `to_count`, this only adds the shows and clicks of the flagged cells. It takes a
-    // failed check too, since the other ranks have to learn of that.
-    let mut push = |checked: Result<&CheckedStep<'_>>, to_count: Option<&[Vec<bool>]>| {
-        let scale = checked.as_ref().map_or(1.0, |checked| checked.scale);
-        let step = |status: CountStatus| Step {
-            scale,
-            count: to_count.is_some() || !status.has_counted,
-            learn: to_count.is_none(),
-        };
-        if !batches.is_empty() {
-            let mut sharded = ShardedPush { pass, device, rows, ranks, batches: &batches };
-            return sharded.run(checked, step, to_count);
+    let records = distinct_batches(gradients).iter().map(|batch| batch.len()).sum();
+    let of_table = |number| gradients.iter().filter(move |it| it.spec.table == number).copied();
+    let by_table: Vec<Vec<_>> =
+        (0..tables.len()).map(|number| of_table(number).collect()).collect();
+    let mut staged = Vec::new();
+    let parts = tables.iter_mut().zip(devices).zip(&by_table).enumerate();
+    for (number, ((OpenTable { rows, counted, pushes }, device), gradients)) in parts {
+        if gradients.is_empty() {
+            continue;
         }
-        let checked = checked?;
-        let pushes = checked.pushes(to_count);
-        match device.push(rows, &pushes, step(checked.status))? {
-            Some(refusal) => {
-                let batch_of = |push: usize| gradients[push].batch;
-                refuse(refusal, pass, &pushes, batch_of, scale, rows.table()).map(|()| None)
+        *pushes += 1;
+        let checked = CheckedStep::new(pass, rows.table(), counted, gradients, records, options);
+        let device = &mut **device;
+        let mut part = TableStep { pass, ranks, number, device, rows, gradients, counted };
+        let checked = match checked {
+            Ok(checked) => checked,
+            Err(error) if ranks.is_alone() => return Err(error),
+            // The other ranks have to learn of it.
+            Err(error) => {
+                return ShardedPush::new(&mut part).exchange(Err(error), None).map(|_| false);
             }
-            None => Ok(Some(checked.status)),
-        }
-    };
-    let checked = match checked {
-        Ok(checked) => checked,
-        Err(error) => return push(Err(error), None).map(|_| false),
-    };
-    let Some(status) = push(Ok(&checked), None)? else { return Ok(false) };
-    // If an earlier sweep has counted some occurrences, the first push only learns, and a second
-    // adds the counts of the rest. One push cannot do both: a rule divides by all of a key's
-    // occurrences, counted or not.
-    if status.has_counted && status.has_uncounted {
-        push(Ok(&checked), Some(&checked.uncounted_cells(counted)))?;
+        };
+        let received = if ranks.is_alone() {
+            // The first part is applied first, so its push can do its own check.
+            if !staged.is_empty() && !part.check(&checked)? {
+                return Ok(false);
+            }
+            None
+        } else {
+            let received = ShardedPush::new(&mut part).exchange(Ok(&checked), None)?;
+            let Some(received) = received else { return Ok(false) };
+            Some(received)
+        };
+        staged.push((part, checked, received));
     }
-    if status.has_uncounted {
-        checked.mark_as_counted(counted);
+    for (mut part, checked, received) in staged {
+        if !part.learn_and_count(&checked, received.as_ref())? {
+            return Ok(false);
+        }
     }
     Ok(true)
 }
 
-/// Each of the step's batches once, with its plan. Empty if there are no other ranks.
-fn sharded_batches<'a>(gradients: &[Gradient<'a>]) -> Vec<(&'a Batch, &'a ExchangePlan)> {
-    let mut batches: Vec<(&Batch, _)> = Vec::new();
-    for &Gradient { batch, .. } in gradients {
-        let is_known = batches.iter().any(|&(known, _)| std::ptr::eq(known, batch));
-        batches.extend(batch.plan.as_ref().filter(|_| !is_known).map(|plan| (batch, plan)));
+impl TableStep<'_> {
+    /// Returns false if a bad gradient is to be skipped.
+    fn check(&mut self, checked: &CheckedStep<'_>) -> Result<bool> {
+        let pushes = checked.pushes(None);
+        let step = self.step(checked, checked.status, None);
+        let refusal = self.device.check(self.rows, &pushes, step)?;
+        self.accepts(refusal, &pushes, checked.scale)
     }
-    batches
+
+    /// `received` is present if there are other ranks. Returns false as `check` does.
+    fn learn_and_count(
+        &mut self,
+        checked: &CheckedStep<'_>,
+        received: Option<&ReceivedSums>,
+    ) -> Result<bool> {
+        let status = received.map_or(checked.status, |received| received.status);
+        if !self.push(checked, received, self.step(checked, status, None), None)? {
+            return Ok(false);
+        }
+        self.rows.table().count_step();
+        // If an earlier sweep has counted some occurrences, the first push only learns, and a second
+        // adds the counts of the rest. One push cannot do both: a rule divides by all of a key's
+        // occurrences, counted or not.
+        if status.has_counted && status.has_uncounted {
+            let cells = checked.uncounted_cells(self.counted);
+            let to_count = Some(&*cells);
+            let received = match received {
+                Some(_) => ShardedPush::new(self).exchange(Ok(checked), to_count)?,
+                None => None,
+            };
+            self.push(checked, received.as_ref(), self.step(checked, status, to_count), to_count)?;
+        }
+        if status.has_uncounted {
+            checked.mark_as_counted(self.counted);
+        }
+        Ok(true)
+    }
+
+    fn push(
+        &mut self,
+        checked: &CheckedStep<'_>,
+        received: Option<&ReceivedSums>,
+        step: Step,
+        to_count: ToCount<'_>,
+    ) -> Result<bool> {
+        if let Some(received) = received {
+            return ShardedPush::new(self).apply(received, step).map(|()| true);
+        }
+        let pushes = checked.pushes(to_count);
+        let refusal = self.device.push(self.rows, &pushes, step)?;
+        self.accepts(refusal, &pushes, checked.scale)
+    }
+
+    fn step(&self, checked: &CheckedStep<'_>, status: CountStatus, to_count: ToCount<'_>) -> Step {
+        let table = self.rows.table();
+        Step {
+            scale: checked.scale,
+            count: to_count.is_some() || !status.has_counted,
+            learn: to_count.is_none(),
+            number: table.steps(),
+            has_admission: table.config().has_admission(),
+        }
+    }
+
+    fn accepts(&self, refusal: Option<Refusal>, pushes: &[Push<'_>], scale: f32) -> Result<bool> {
+        let Some(refusal) = refusal else { return Ok(true) };
+        refuse(refusal, self, pushes, |push| self.gradients[push].batch, scale).map(|()| false)
+    }
 }

@@ -30,6 +30,7 @@ pub struct BatchSizes {
 
 struct Batcher {
     pass: Weak<Pass>,
+    tables: usize,
     order: Option<Arc<Order>>,
     /// The records or page views of all ranks, and those of them that are left.
     units: Interleaving,
@@ -52,8 +53,9 @@ impl Iterator for Batcher {
             None => (start..end, None),
         };
 
-        (!step.is_empty())
-            .then(|| Batch::new(self.pass.clone(), self.order.clone(), positions, views))
+        (!step.is_empty()).then(|| {
+            Batch::new(self.pass.clone(), self.tables, self.order.clone(), positions, views)
+        })
     }
 }
 
@@ -68,11 +70,9 @@ impl Batcher {
             Some((self.next()?, first))
         };
         let mut batches: Vec<_> = std::iter::from_fn(with_first).take(count).collect();
-        if let Some(routing) = &pass.data.routing {
-            ranks.all_or_error(Op::SWEEP, || {
-                plan_exchanges(&mut batches, &pass, routing, ranks, tables.runtime().pool())
-            })?;
-        }
+        ranks.all_or_error(Op::SWEEP, || {
+            plan_exchanges(&mut batches, &pass, ranks, tables.runtime().pool())
+        })?;
         Ok(batches.into_iter().map(|(batch, _)| batch).collect())
     }
 }
@@ -119,6 +119,7 @@ impl Sweep {
         let steps_left = units.total().div_ceil(size);
         let batcher = Batcher {
             pass: Arc::downgrade(pass),
+            tables: tables.tables().len(),
             order,
             left: 0..units.total(),
             units,

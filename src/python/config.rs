@@ -25,6 +25,7 @@ pub fn optimizer(settings: &Bound<'_, PyAny>) -> PyResult<Optimizer> {
         "std_adagrad" => {
             Rule::StdAdaGrad { initial_g2sum: number("initial_g2sum")?, show_scale: show_scale()? }
         }
+        "row_wise_adagrad" => Rule::RowWiseAdaGrad { epsilon: number("epsilon")? },
         "adam" => Rule::Adam(moments()?),
         "shared_adam" => Rule::SharedAdam(moments()?),
         "sgd" => Rule::Sgd,

@@ -10,7 +10,8 @@ use pyo3::types::{IntoPyDict, PyDict};
 use super::arrays::{optional_values, values};
 use super::gil::{LONG, interruptible};
 use crate::error::Result;
-use crate::table::{self, KeyGradients, TableSet};
+use crate::runtime::Cancel;
+use crate::table::{self, KeyGradients, Room, TableSet};
 
 /// A copy of rows, as records of these columns.
 #[pyclass(module = "boxps._core", frozen, get_all)]
@@ -55,6 +56,11 @@ impl Table {
 
     pub fn set(&self) -> Result<&TableSet> {
         self.tables.runtime().process().check().map(|()| &*self.tables)
+    }
+
+    /// For a call that may add that many keys; see [`TableSet::make_room`].
+    pub fn make_room(&self, keys: u64, cancel: &Cancel) -> Result<Room<'_>> {
+        self.tables.make_room(self.number, keys, cancel)
     }
 
     /// The size of the work on that many keys, for [`interruptible`].
@@ -104,7 +110,10 @@ impl Table {
     fn push(&self, py: Python<'_>, update: KeyPush<'_>) -> PyResult<()> {
         let table = self.core()?;
         let (keys, gradients) = update.core()?;
-        interruptible(py, self.values_in(keys.len()), |cancel| table.push(keys, gradients, cancel))
+        interruptible(py, self.values_in(keys.len()), |cancel| {
+            let _room = self.make_room(keys.len() as u64, cancel)?;
+            table.push(keys, gradients, cancel)
+        })
     }
 
     fn remove(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<u64> {
@@ -149,9 +158,15 @@ impl Table {
     }
 
     fn bring_into_memory(&self, py: Python<'_>, keys: PyReadonlyArray1<'_, u64>) -> PyResult<()> {
-        let table = self.core()?;
+        let tables = self.set()?;
         let keys = values(&keys)?;
-        interruptible(py, self.values_in(0), |cancel| table.bring_into_memory(keys, cancel))
+        let bring = |cancel: &Cancel| tables.bring_into_memory(self.number, keys, cancel);
+        interruptible(py, self.values_in(0), bring)
+    }
+
+    /// Of embed_w, and of the vectors.
+    fn set_learning_rates(&self, rates: [f32; 2]) -> PyResult<()> {
+        Ok(self.core()?.set_learning_rates(rates)?)
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -192,6 +207,7 @@ impl KeyPush<'_> {
             shows: optional_values(shows)?,
             clicks: optional_values(clicks)?,
             slots: optional_values(slots)?,
+            uncounted: None,
         };
         Ok((values(keys)?, gradients))
     }

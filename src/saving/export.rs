@@ -162,7 +162,7 @@ impl CapturedExport {
         since: u32,
     ) -> Self {
         let table = exclusive.table();
-        let filter = RowFilter { kind, config: *table.config(), clock: exclusive.clock(), since };
+        let filter = RowFilter { kind, config: table.config(), clock: exclusive.clock(), since };
         let entry = TableEntry {
             embedx_dim: table.layout().embedx_dim,
             expand_embed_dim: table.layout().expand_dim,

@@ -27,7 +27,7 @@ pub fn load(tables: &TableSet, commit: &Commit, cancel: &Cancel) -> Result<()> {
         if id != commit.manifest.id {
             return Err(commit.refuse("this is not the commit that rank 0 has opened"));
         }
-        let staged = table.empty_like()?;
+        let staged = tables.empty_like(&[entry.keys])?.remove(0);
         let outcome = fill(&mut staged.lock_exclusive(cancel)?, commit, entry, ranks, cancel);
         let mut exclusive = table.lock_exclusive(cancel)?;
         // A file has proved damaged, and later checkpoints must not build on it.

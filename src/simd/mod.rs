@@ -4,6 +4,7 @@
 //! add, so all give the same bits.
 
 mod digits;
+mod halves;
 mod portable;
 mod prefetch;
 #[cfg(target_arch = "x86_64")]
@@ -14,6 +15,7 @@ mod x86_digits;
 use std::ops::{Add, Div, Mul, Range, Sub};
 
 pub use digits::leading_digits;
+pub use halves::noise_at;
 pub use prefetch::{
     BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch, prefetch_for, prefetch_span,
 };
@@ -31,6 +33,23 @@ pub trait Lanes:
     fn load(from: &[f32]) -> Self;
     /// Stores at most `COUNT` values.
     fn store(self, to: &mut [f32]);
+    /// As `load`, from the bits of float16s.
+    #[inline(always)]
+    fn load_halves(from: &[u16]) -> Self {
+        let mut lanes = [0.0; 16];
+        let widen = |(lane, &bits): (&mut f32, &u16)| *lane = half::f16::from_bits(bits).to_f32();
+        lanes.iter_mut().zip(from).for_each(widen);
+        Self::load(&lanes)
+    }
+    /// As `store`, with stochastic rounding to float16. `noise` is that of the first lane.
+    #[inline(always)]
+    fn store_halves(self, to: &mut [u16], noise: u32) {
+        let mut lanes = [0.0; 16];
+        self.store(&mut lanes);
+        for (index, (bits, lane)) in to.iter_mut().zip(lanes).enumerate().take(Self::COUNT) {
+            *bits = halves::round_to_half(lane, noise_at(noise, index));
+        }
+    }
     fn sqrt(self) -> Self;
     /// `self` where it is less, else `other`.
     fn min(self, other: Self) -> Self;

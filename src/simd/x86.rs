@@ -7,12 +7,16 @@
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
+use super::halves::{
+    EXPONENT_BITS, MAX_HALF, MIN_NORMAL_HALF, NOISE_SCALE, NOISE_SHIFT, NOISE_STEP,
+};
 use super::{Kernel, Lanes, x86_digits};
 
 pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("bmi1")
         && is_x86_feature_detected!("bmi2")
+        && is_x86_feature_detected!("f16c")
 }
 
 pub(super) fn has_avx512() -> bool {
@@ -23,15 +27,26 @@ pub(super) fn has_avx512() -> bool {
         && is_x86_feature_detected!("avx512bw")
 }
 
-#[target_feature(enable = "avx2,bmi1,bmi2")]
+#[target_feature(enable = "avx2,bmi1,bmi2,f16c")]
 pub(super) fn run_avx2<K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<Avx2>()
 }
 
-#[target_feature(enable = "avx2,bmi1,bmi2,avx512f,avx512dq,avx512vl,avx512bw")]
+#[target_feature(enable = "avx2,bmi1,bmi2,f16c,avx512f,avx512dq,avx512vl,avx512bw")]
 pub(super) fn run_avx512<K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<Avx512>()
 }
+
+/// What each lane adds to the first one's noise.
+const LANE_NOISE: [u32; 16] = {
+    let mut noise = [0; 16];
+    let mut lane = 0;
+    while lane < 16 {
+        noise[lane] = NOISE_STEP.wrapping_mul(lane as u32);
+        lane += 1;
+    }
+    noise
+};
 
 #[derive(Clone, Copy)]
 struct Avx2(__m256, __m256);
@@ -96,7 +111,7 @@ impl Avx2 {
     }
 
     #[inline(always)]
-    fn load_half(from: &[f32]) -> __m256 {
+    fn load_eight(from: &[f32]) -> __m256 {
         // SAFETY: the features are present, and no lane beyond the slice is read.
         unsafe {
             match from.len() {
@@ -108,14 +123,47 @@ impl Avx2 {
     }
 
     #[inline(always)]
-    fn store_half(half: __m256, to: &mut [f32]) {
+    fn store_eight(eight: __m256, to: &mut [f32]) {
         // SAFETY: the features are present, and no lane beyond the slice is written.
         unsafe {
             match to.len() {
                 0 => {}
-                8.. => _mm256_storeu_ps(to.as_mut_ptr(), half),
-                len => _mm256_maskstore_ps(to.as_mut_ptr(), Self::first_lanes(len), half),
+                8.. => _mm256_storeu_ps(to.as_mut_ptr(), eight),
+                len => _mm256_maskstore_ps(to.as_mut_ptr(), Self::first_lanes(len), eight),
             }
+        }
+    }
+
+    #[inline(always)]
+    fn load_eight_halves(from: &[u16]) -> __m256 {
+        let mut padded = [0; 8];
+        let halves = from.first_chunk().unwrap_or_else(|| {
+            padded[..from.len()].copy_from_slice(from);
+            &padded
+        });
+        // SAFETY: the features are present.
+        unsafe { _mm256_cvtph_ps(bytemuck::cast::<[u16; 8], _>(*halves)) }
+    }
+
+    /// The steps are those of `round_to_half`.
+    #[inline(always)]
+    fn store_eight_halves(eight: __m256, to: &mut [u16], noise: u32, lane_noise: [u32; 8]) {
+        // SAFETY: the features are present.
+        let halves: [u16; 8] = bytemuck::cast(unsafe {
+            let noise =
+                _mm256_add_epi32(_mm256_set1_epi32(noise as i32), bytemuck::cast(lane_noise));
+            let fraction = _mm256_cvtepi32_ps(_mm256_srli_epi32::<{ NOISE_SHIFT as i32 }>(noise));
+            let fraction = _mm256_mul_ps(fraction, _mm256_set1_ps(NOISE_SCALE));
+            let sign = _mm256_and_ps(eight, _mm256_set1_ps(-0.0));
+            let magnitude = _mm256_min_ps(_mm256_xor_ps(eight, sign), _mm256_set1_ps(MAX_HALF));
+            let power = _mm256_and_ps(magnitude, _mm256_set1_ps(f32::from_bits(EXPONENT_BITS)));
+            let power = _mm256_max_ps(power, _mm256_set1_ps(MIN_NORMAL_HALF));
+            let raised = _mm256_add_ps(magnitude, _mm256_mul_ps(power, fraction));
+            _mm256_cvtps_ph::<_MM_FROUND_TO_ZERO>(_mm256_or_ps(raised, sign))
+        });
+        match to.first_chunk_mut() {
+            Some(to) => *to = halves,
+            None => to.copy_from_slice(&halves[..to.len()]),
         }
     }
 }
@@ -134,14 +182,28 @@ impl Lanes for Avx2 {
     #[inline(always)]
     fn load(from: &[f32]) -> Self {
         let (low, high) = from.split_at(from.len().min(8));
-        Self(Self::load_half(low), Self::load_half(high))
+        Self(Self::load_eight(low), Self::load_eight(high))
     }
 
     #[inline(always)]
     fn store(self, to: &mut [f32]) {
         let (low, high) = to.split_at_mut(to.len().min(8));
-        Self::store_half(self.0, low);
-        Self::store_half(self.1, high);
+        Self::store_eight(self.0, low);
+        Self::store_eight(self.1, high);
+    }
+
+    #[inline(always)]
+    fn load_halves(from: &[u16]) -> Self {
+        let (low, high) = from.split_at(from.len().min(8));
+        Self(Self::load_eight_halves(low), Self::load_eight_halves(high))
+    }
+
+    #[inline(always)]
+    fn store_halves(self, to: &mut [u16], noise: u32) {
+        let (low, high) = to.split_at_mut(to.len().min(8));
+        let [low_noise, high_noise] = bytemuck::cast(LANE_NOISE);
+        Self::store_eight_halves(self.0, low, noise, low_noise);
+        Self::store_eight_halves(self.1, high, noise, high_noise);
     }
 
     #[inline(always)]
@@ -217,6 +279,39 @@ impl Lanes for Avx512 {
                 16.. => _mm512_storeu_ps(to.as_mut_ptr(), self.0),
                 8 => _mm256_storeu_ps(to.as_mut_ptr(), _mm512_castps512_ps256(self.0)),
                 len => _mm512_mask_storeu_ps(to.as_mut_ptr(), (1 << len) - 1, self.0),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn load_halves(from: &[u16]) -> Self {
+        // SAFETY: the features are present, and no lane beyond the slice is read.
+        unsafe {
+            Self(_mm512_cvtph_ps(match from.len() {
+                16.. => _mm256_loadu_si256(from.as_ptr().cast()),
+                len => _mm256_maskz_loadu_epi16((1 << len) - 1, from.as_ptr().cast()),
+            }))
+        }
+    }
+
+    /// The steps are those of `round_to_half`.
+    #[inline(always)]
+    fn store_halves(self, to: &mut [u16], noise: u32) {
+        // SAFETY: the features are present, and no lane beyond the slice is written.
+        unsafe {
+            let noise =
+                _mm512_add_epi32(_mm512_set1_epi32(noise as i32), bytemuck::cast(LANE_NOISE));
+            let fraction = _mm512_cvtepi32_ps(_mm512_srli_epi32::<NOISE_SHIFT>(noise));
+            let fraction = _mm512_mul_ps(fraction, _mm512_set1_ps(NOISE_SCALE));
+            let sign = _mm512_and_ps(self.0, _mm512_set1_ps(-0.0));
+            let magnitude = _mm512_min_ps(_mm512_abs_ps(self.0), _mm512_set1_ps(MAX_HALF));
+            let power = _mm512_and_ps(magnitude, _mm512_set1_ps(f32::from_bits(EXPONENT_BITS)));
+            let power = _mm512_max_ps(power, _mm512_set1_ps(MIN_NORMAL_HALF));
+            let raised = _mm512_add_ps(magnitude, _mm512_mul_ps(power, fraction));
+            let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_ZERO>(_mm512_or_ps(raised, sign));
+            match to.len() {
+                16.. => _mm256_storeu_si256(to.as_mut_ptr().cast(), halves),
+                len => _mm256_mask_storeu_epi16(to.as_mut_ptr().cast(), (1 << len) - 1, halves),
             }
         }
     }

@@ -16,12 +16,12 @@
 //! A token does not list its rows. Their numbers must come from what it covers: the locked shard's
 //! index, or the pass's pins.
 //!
-//! Lock order: residency, access, the pin registry, shards by rising number, then any one other.
+//! Lock order: the set's shares of memory; then, for tables by rising number, residency and access;
+//! the pin registry; shards by rising number; then any one other.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::store::rows::{Rows, RowsMut};
 use super::store::shard::Shard;
@@ -340,17 +340,13 @@ impl Table {
         })
     }
 
-    /// Polls, since a preload or a save may keep the lock for longer than Ctrl-C should wait.
     pub(super) fn lock_residency(&self, cancel: &Cancel) -> Result<ResidencyGuard<'_>> {
-        let _lock = loop {
-            match self.locks.residency_lock.try_lock() {
-                Ok(guard) => break guard,
-                Err(TryLockError::Poisoned(guard)) => break guard.into_inner(),
-                Err(TryLockError::WouldBlock) => cancel.check()?,
-            }
-            std::thread::sleep(Duration::from_micros(200));
-        };
-        Ok(ResidencyGuard { table: self, _lock })
+        Ok(ResidencyGuard { table: self, _lock: cancel.lock(&self.locks.residency_lock)? })
+    }
+
+    /// `None` if it is taken.
+    pub(super) fn try_lock_residency(&self) -> Option<ResidencyGuard<'_>> {
+        Some(ResidencyGuard { table: self, _lock: self.locks.residency_lock.try_lock().ok()? })
     }
 
     /// Fails if a pass is open.

@@ -11,7 +11,7 @@ use super::pins::Reservation;
 use super::store::index::NO_ROW;
 use super::store::rows::{VectorAllocator, ZERO_ROW};
 use super::store::shard::KeyPosition;
-use super::{Bags, Bins, Gradients, Head, NO_SLOT, Occurrence, Step, Table};
+use super::{Admission, Bags, Bins, Gradients, Head, NO_SLOT, Occurrence, Step, Table};
 use crate::error::{Error, Result, require};
 use crate::runtime::{Cancel, lock};
 
@@ -28,6 +28,8 @@ pub struct KeyGradients<'a> {
     pub shows: Option<&'a [f64]>,
     pub clicks: Option<&'a [f64]>,
     pub slots: Option<&'a [u32]>,
+    /// See [`Gradients::uncounted`].
+    pub uncounted: Option<&'a [f32]>,
 }
 
 impl Gradients for KeyGradients<'_> {
@@ -44,6 +46,10 @@ impl Gradients for KeyGradients<'_> {
             self.clicks.map_or(0.0, |clicks| clicks[source]),
             self.slots.map_or(NO_SLOT, |slots| slots[source]),
         )
+    }
+
+    fn uncounted(&self) -> Option<impl Fn(u32) -> f32> {
+        self.uncounted.map(|shows| |source| shows[source as usize])
     }
 }
 
@@ -133,6 +139,8 @@ impl Table {
         let parts = self.parts_for(keys.len()).next_power_of_two().min(MAX_PARTS);
         let groups = self.group_by_shard(keys, parts, cancel)?;
         let size = groups.bin_count() / parts;
+        let number = self.count_step();
+        let step = Step { scale: 1.0, count: true, learn: true, number, has_admission: false };
         (0..parts).try_for_each(|part| {
             let chosen = part * size..(part + 1) * size;
             if let KeyCallGuard::Exclusive(exclusive) = &mut guard {
@@ -140,7 +148,7 @@ impl Table {
                 let keys: Vec<_> = entries.map(|entry| entry.key).collect();
                 exclusive.make_resident(&keys, &Cancel::default())?;
             }
-            guard.no_open_pass().update_groups(&groups, chosen, keys.len() / parts, gradients)
+            guard.no_open_pass().update_groups(&groups, chosen, keys.len() / parts, gradients, step)
         })
     }
 
@@ -184,22 +192,33 @@ impl NoOpenPass<'_> {
         chosen: Range<usize>,
         keys: usize,
         gradients: KeyGradients<'_>,
+        step: Step,
     ) -> Result<()> {
         let table = self.table();
-        let step = Step { scale: 1.0, count: true, learn: true };
+        // A call has no records, so its number is the place. Keys that are turned away get no row.
+        let admission = Admission::of(&table.config).map(|admission| admission.at(!step.number));
         let outcomes = table.map_shards(keys, |number| {
             let mut shard = self.lock_shard(number);
             let mut keys = Vec::new();
             let mut rows = Vec::new();
             let mut occurrences = Vec::new();
+            let mut admitted = Vec::new();
             for group in chosen.clone().skip(number).step_by(table.shards.len()) {
                 keys.clear();
                 occurrences.clear();
-                for list in groups.bin(group) {
+                let mut add = |list: &[KeyPosition]| {
                     keys.extend(list.iter().map(|entry| entry.key));
                     let unplaced =
                         |entry: &KeyPosition| Occurrence { row: 0, source: entry.position };
                     occurrences.extend(list.iter().map(unplaced));
+                };
+                if let Some(admission) = admission {
+                    admitted.clear();
+                    admitted.extend(groups.bin(group).flatten());
+                    admission.filter(&mut admitted, &mut shard, gradients);
+                    add(&admitted);
+                } else {
+                    groups.bin(group).for_each(add);
                 }
                 if keys.is_empty() {
                     continue;

@@ -84,9 +84,21 @@ impl Config {
             expand_dim: self.expand_dim,
             embed_state: self.optimizer.state_shape(),
             vector_state: self.embedx_optimizer.state_shape(),
+            dtype: self.dtype,
             is_vector_inline: self.embedx_threshold == 0.0
                 || self.embedx_dim + self.expand_dim == 0,
         })
+    }
+
+    /// Of embed_w, and of the vectors.
+    #[inline]
+    pub fn with_learning_rates(mut self, rates: [f32; 2]) -> Self {
+        [self.optimizer.learning_rate, self.embedx_optimizer.learning_rate] = rates;
+        self
+    }
+
+    pub fn has_admission(&self) -> bool {
+        self.admit_probability < 1.0
     }
 
     /// The rules of embed_w, embedx and expand.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::store::rows::VectorAllocator;
+use super::store::weights::InitialWeights;
 use super::{Head, PassRows, PinId};
 use crate::error::Result;
 use crate::runtime::Cancel;
@@ -77,7 +78,7 @@ pub struct RowCopy<'a> {
     pub head: Head,
     pub seed: u32,
     pub state: &'a [f32],
-    /// Zeros if the row has no vector.
+    /// If the row has no vector: its initial one in a table with eager vectors, or else zeros.
     pub weights: &'a [f32],
     pub per_weight: &'a [f32],
 }
@@ -93,15 +94,27 @@ impl PassRows {
         assert_eq!(distinct.pin, self.pinned.row_numbers().id());
         let numbers = &distinct.numbers[span];
         let layout = self.table().layout;
+        let config = &self.table().config;
         let rows = self.guard.read_token().rows();
+        let mut initial = InitialWeights::new(layout, config.initial_range);
+        let mut widened = Vec::new();
         for (position, &row) in numbers.iter().enumerate() {
             if position % ROW_BURST == 0 {
                 rows.prefetch_ahead(Intent::Read, position, numbers, layout.vector_len());
             }
-            let (weights, per_weight) = rows.vector(row).split_at(layout.width());
+            let (stored, per_weight) = rows.vector(row).split_at(layout.weight_words());
             let mut head = *rows.head(row);
             let seed = rows.seed(row);
             let state = rows.state(row);
+            let weights = if config.eager_vectors && !head.has_vector() {
+                initial.draw(seed)
+            } else if layout.is_half() {
+                widened.clear();
+                layout.append_weights(stored, 0..layout.width(), &mut widened);
+                &widened
+            } else {
+                stored
+            };
             head.flags &= !Head::EXPORT_FLAGS;
             visit(position, RowCopy { head, seed, state, weights, per_weight });
         }
@@ -150,11 +163,10 @@ impl PassRows {
                     *row.head = Head { vector, flags, changed, ..copy.head };
                     row.head.touch(now);
                     row.state.copy_from_slice(copy.state);
-                    if let Some((weights, per_weight)) =
-                        row.vector.split_at_mut_checked(copy.weights.len())
-                    {
-                        weights.copy_from_slice(copy.weights);
-                        per_weight.copy_from_slice(copy.per_weight);
+                    if row.head.has_vector() {
+                        let layout = table.layout;
+                        layout.set_weights(row.vector, 0..layout.width(), copy.weights);
+                        row.vector[layout.weight_words()..].copy_from_slice(copy.per_weight);
                     }
                     Ok(())
                 });

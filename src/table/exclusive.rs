@@ -91,7 +91,7 @@ impl ExclusiveTable<'_> {
         self.table().check_room_for_keys(keys)
     }
 
-    /// Takes the contents of a table that [`Table::empty_like`] made from this one.
+    /// Takes the contents of a table that [`super::TableSet::empty_like`] made from this one.
     pub fn replace(&mut self, staged: Table) -> Result<()> {
         let table = self.table();
         require!(
@@ -104,6 +104,9 @@ impl ExclusiveTable<'_> {
         }
         table.store.swap(&staged.store);
         table.len.store(staged.len(), Ordering::Relaxed);
+        if let (Some(own), Some(new)) = (&table.tier, &staged.tier) {
+            own.set_share(new.share());
+        }
         lock(&table.pins).revoke_all();
         self.set_clock(read(&staged.clock).clone());
         std::mem::swap(&mut *self.journal(), &mut *lock(&staged.journal));

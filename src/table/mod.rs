@@ -6,10 +6,12 @@
 //! - `set` has the tables of one model, which is what passes and saves work on.
 //! - `access` has the locks, and the tokens without which no row can be read or written.
 //! - `pins` and `pass_rows` serve a pass, `by_key` calls by key, and `exclusive` loads and saves.
+//! - `admission` decides which absent keys a push creates.
 //! - `store/` keeps the rows and the index, and `kernels/` has the loops of a pull and a push.
 //! - `lifecycle/` has ageing, eviction, scans and the stored record, and `tier/` the SSD tier.
 
 mod access;
+mod admission;
 mod by_key;
 mod config;
 mod device_copies;
@@ -30,6 +32,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
 pub use access::ExclusiveTable;
+pub use admission::Admission;
 pub use by_key::KeyGradients;
 pub use config::Config;
 pub use device_copies::{DenseNumbering, DistinctRows, RowCopy};
@@ -51,8 +54,8 @@ pub use pins::{PinId, PinnedRows, RowNumbers};
 pub use set::TableSet;
 pub use store::dtype::Dtype;
 pub use store::layout::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};
-pub use tier::Tier;
 pub(crate) use tier::not_beside_open_pass;
+pub use tier::{Room, Tier};
 
 use access::Locks;
 use lifecycle::journal::Journal;
@@ -62,12 +65,15 @@ use store::rows::RowStore;
 use store::shard::Shards;
 
 use crate::error::Result;
-use crate::runtime::{Pool, Process, Runtime, read};
+use crate::runtime::{Pool, Process, Runtime, read, write};
 use crate::simd::Simd;
 use crate::storage::{Clock, random_token};
 
 pub struct Table {
+    /// Its learning rates are those that the table began with.
     config: Config,
+    /// Of embed_w, and of the vectors.
+    learning_rates: RwLock<[f32; 2]>,
     layout: Layout,
     runtime: Arc<Runtime>,
     /// The keys that this rank owns. The table has no others.
@@ -79,7 +85,7 @@ pub struct Table {
     pins: Mutex<PinRegistry>,
     shards: Shards,
     store: RowStore,
-    /// Written only by an [`ExclusiveTable`], and by a pass as it ends.
+    /// Written only by an [`ExclusiveTable`], by a pass as it ends, and to count a step.
     clock: RwLock<Clock>,
     journal: Mutex<Journal>,
     /// The number of keys that exist. A reserved row does not count.
@@ -113,9 +119,8 @@ impl Table {
     }
 
     /// An empty table like this one, to be filled and then given to [`ExclusiveTable::replace`].
-    pub fn empty_like(&self) -> Result<Self> {
-        let tier = self.tier.as_ref().map(Tier::for_another_table);
-        Self::build(self.config, tier, self.partition, &self.runtime, self.shards.hasher)
+    fn empty_like(&self, tier: Option<Tier>) -> Result<Self> {
+        Self::build(self.config(), tier, self.partition, &self.runtime, self.shards.hasher)
     }
 
     fn build(
@@ -130,12 +135,16 @@ impl Table {
         let clock = Clock { epoch: 1, ..Clock::default() };
         Ok(Self {
             config,
+            learning_rates: RwLock::new([
+                config.optimizer.learning_rate,
+                config.embedx_optimizer.learning_rate,
+            ]),
             layout,
             runtime: Arc::clone(runtime),
             partition,
             locks: Locks::default(),
             pins: Mutex::default(),
-            shards: Shards::new(runtime.pool().threads(), hasher, tier.as_ref(), &formats)?,
+            shards: Shards::new(runtime.pool().threads(), hasher, tier.as_ref(), layout, &formats)?,
             formats,
             tier,
             store: RowStore::new(layout)?,
@@ -160,8 +169,15 @@ impl Table {
         self.tier.is_some()
     }
 
-    pub fn config(&self) -> &Config {
-        &self.config
+    pub fn config(&self) -> Config {
+        self.config.with_learning_rates(*read(&self.learning_rates))
+    }
+
+    /// Of embed_w, and of the vectors. Call it between steps.
+    pub fn set_learning_rates(&self, rates: [f32; 2]) -> Result<()> {
+        self.config.with_learning_rates(rates).layout()?;
+        *write(&self.learning_rates) = rates;
+        Ok(())
     }
 
     pub fn layout(&self) -> Layout {

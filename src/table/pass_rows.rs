@@ -1,7 +1,7 @@
 //! Pull and push by row number, for the one pass that may be open on a table.
 
 use super::access::PassGuard;
-use super::kernels::gather::Gather;
+use super::kernels::gather::{AddInitialVectors, Gather};
 use super::kernels::update::Update;
 use super::{Bags, Gradients, PinId, PinnedRows, RowGroups, Step, Table};
 use crate::error::{Error, Result};
@@ -49,8 +49,18 @@ impl PassRows {
     ///
     /// The row numbers must come from a pin that [`Self::check_pin`] accepts.
     #[allow(unsafe_code)]
-    pub(crate) unsafe fn gather(&self, bags: Bags<'_>, has_counts: bool, out: &mut [f32]) {
-        Gather { token: self.guard.read_token(), bags, has_counts, out }.run();
+    pub(crate) unsafe fn gather(
+        &self,
+        bags: Bags<'_>,
+        has_counts: bool,
+        is_training: bool,
+        out: &mut [f32],
+    ) {
+        let token = self.guard.read_token();
+        Gather { token, bags, has_counts, out }.run();
+        if is_training && self.table().config.eager_vectors {
+            self.table().simd().run(AddInitialVectors(Gather { token, bags, has_counts, out }));
+        }
     }
 
     /// Updates every row in the groups once, on all threads.

@@ -202,6 +202,19 @@ impl Table {
         outcome.map(|()| pinned)
     }
 
+    /// For keys that have no room until the open pass ends.
+    pub(super) fn stale_pin(self: &Arc<Self>) -> PinnedRows {
+        lock(&self.pins).loaded_passes += 1;
+        let (rows, bitmap) = Default::default();
+        let numbers =
+            Arc::new(RowNumbers { id: PinId::next(), rows, bitmap, is_stale: true.into() });
+        PinnedRows(Arc::new(Registration {
+            table: Arc::clone(self),
+            numbers,
+            reserved: Vec::new(),
+        }))
+    }
+
     pub fn announce_load(self: &Arc<Self>) -> PendingLoad {
         lock(&self.pins).loaded_passes += 1;
         PendingLoad(Arc::clone(self))
@@ -248,6 +261,13 @@ impl Table {
 
     /// Does the pending frees. An open pass or a running `pin_keys` puts them off until its end.
     pub(super) fn free_unpinned_reservations(&self) {
+        self.do_pending_frees();
+        if self.config.has_admission() {
+            self.release_unadmitted_rows();
+        }
+    }
+
+    fn do_pending_frees(&self) {
         if lock(&self.pins).pending_frees.is_empty() {
             return;
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::tier::Sharing;
 use super::{Config, ExclusiveTable, KeyPartition, Table, Tier};
 use crate::distributed::Ranks;
 use crate::error::{Error, Result, require};
@@ -14,6 +15,7 @@ pub struct TableSet {
     ranks: Ranks,
     names: Vec<String>,
     tables: Vec<Arc<Table>>,
+    pub(super) sharing: Sharing,
 }
 
 impl TableSet {
@@ -34,11 +36,12 @@ impl TableSet {
             Self::DEFAULT_NAME
         );
         let open = |config| {
-            let tier = tier.as_ref().map(Tier::for_another_table);
+            let tier =
+                tier.as_ref().map(|tier| tier.for_another_table(tier.total / names.len() as u64));
             Table::new(config, tier, KeyPartition::of(&ranks), &runtime)
         };
         let tables = configs.into_iter().map(open).collect::<Result<_>>()?;
-        Ok(Arc::new(Self { runtime, ranks, names, tables }))
+        Ok(Arc::new(Self { runtime, ranks, names, tables, sharing: Sharing::default() }))
     }
 
     /// Only a default table, all in memory, and in this process.
@@ -80,7 +83,11 @@ impl TableSet {
 
     /// Empty tables like these, to be filled and then given to [`ExclusiveTable::replace`]. The
     /// memory limit is divided to suit the number of `keys` that each will get on this rank.
-    pub fn empty_like(&self, _keys: &[u64]) -> Result<Vec<Table>> {
-        self.tables.iter().map(|table| table.empty_like()).collect()
+    pub fn empty_like(&self, keys: &[u64]) -> Result<Vec<Table>> {
+        self.tables
+            .iter()
+            .zip(self.tiers_for(keys))
+            .map(|(table, tier)| table.empty_like(tier))
+            .collect()
     }
 }

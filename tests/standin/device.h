@@ -25,6 +25,8 @@ using standin::threadIdx;
 inline void __syncthreads() { standin::meet_block(); }
 inline void __syncwarp(unsigned mask) { standin::meet_warp(standin::Meeting::Wait, mask, 0, 0); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {

@@ -66,7 +66,9 @@ class Loader:
         engine = self.engine
         own = engine.schema.with_slot_numbers(self.options.reading)
         own.is_scoring = engine.native.is_testing
-        return inputs.resolve(engine.ranks, own, self.options.source, engine.schema.current)
+        settings = inputs.resolve(engine.ranks, own, self.options.source, engine.schema.current)
+        engine.check_slots(settings.slots)
+        return settings
 
     def open_reader(self, start: Bookmark | None = None, mode: LoadMode = "awaited") -> Reader:
         settings = self.read_settings()

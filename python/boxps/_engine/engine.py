@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from boxps import _core
+from boxps import _arguments, _core
 from boxps._distributed import launch
 from boxps._distributed.ranks import Ranks
 from boxps._engine import events
 from boxps._engine.schema import InputSchema
 from boxps._engine.table import TableHandle
 from boxps._engine.tape import Tape
-from boxps._slot import DEFAULT_TABLE
+from boxps._slot import DEFAULT_TABLE, Slot
 from boxps._table_spec import TableSettings, TableSpec, resolve
 from boxps.config import Config
 from boxps.errors import StateError
@@ -67,6 +67,34 @@ class Engine:
     def batches_page_views(self) -> bool:
         """Whether, in this phase, a dataset's page views are kept whole in its batches."""
         return self.phase == JOIN_PHASE or self.auc_runner is not None
+
+    def settings_for(self, batch: _core.Batch, slots: list[str] | None) -> TableSettings:
+        """Of the one table that has these slots. `None` is the default table's slots."""
+        return list(self.settings.values())[batch.table_of(slots)]
+
+    def settings_named(self, table: str) -> TableSettings:
+        if _arguments.instance("table", table, str) not in self.settings:
+            known = ", ".join(self.settings)
+            raise ValueError(f"there is no table {table!r}; the tables are: {known}")
+        return self.settings[table]
+
+    def check_slots(self, slots: list[Slot]) -> None:
+        """Refuses a slot whose table the wrapper lacks, and notes the tables of the others."""
+        for slot in slots:
+            if slot.used and slot.table not in self.settings:
+                raise ValueError(
+                    f"slot {slot.name!r} is in the table {slot.table!r}, but the wrapper has only "
+                    f"{', '.join(self.settings)}; add it with BoxWrapper(tables=...)"
+                )
+        self.schema.note_tables(slots)
+
+    def set_configs(self, configs: Mapping[str, Config]) -> None:
+        """For some tables, by name. Only their learning rates may differ from the present ones."""
+        self.settings = dict(self.settings)
+        for name, config in configs.items():
+            rules = config.optimizer, config.embedx_optimizer or config.optimizer
+            self.tables[name].native.set_learning_rates([rule.learning_rate for rule in rules])
+            self.settings[name] = self.settings[name]._replace(config=config)
 
     def preload(self, records: _core.Dataset, reader: _core.Reader, limit: int | None) -> None:
         """Starts to read up to `limit` records into `records`, and to pin their keys' rows."""

@@ -15,6 +15,8 @@ class Pull(NamedTuple):
     slots: list[str] | None
     keys: int | None = None
     has_counts: bool = True
+    # Whether, in a table with eager vectors, a new key reads its initial vector and not zeros.
+    is_training: bool = True
 
 
 class DeviceArray(NamedTuple):

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from boxps._data.settings import ReadSettings
+from boxps._slot import Slot
 
 
 class Proposal(NamedTuple):
@@ -21,6 +22,8 @@ class InputSchema:
         self._current: ReadSettings | None = None
         self._slot_ids: list[int] = []
         self._omitted: list[str] = []
+        # The table of each slot that a dataset of this wrapper has declared or read.
+        self.slot_tables: dict[str, str] = {}
 
     @property
     def current(self) -> ReadSettings | None:
@@ -29,6 +32,10 @@ class InputSchema:
 
     def adopt(self, settings: ReadSettings | None) -> None:
         self._current = settings
+        self.note_tables([] if settings is None else settings.slots)
+
+    def note_tables(self, slots: list[Slot]) -> None:
+        self.slot_tables |= {slot.name: slot.table for slot in slots}
 
     def propose(self, settings: ReadSettings) -> Proposal | None:
         """Adopts the settings of a load that is starting, unless that load only scores."""

@@ -28,6 +28,8 @@ class SweepMode:
     is_frozen: bool = False
     # A dump wants gradients, so no pulled tensor may be bypassed.
     is_watched: bool = False
+    # The sweep only scores, so unknown keys read zeros even in a table with eager vectors.
+    is_evaluating: bool = False
     pull_seconds: float = 0.0
     # The batches of the step that is under way.
     batches: set[Hashable] = field(default_factory=set)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from boxps import _arguments
 from boxps._batch import Batch, state_of
 from boxps._engine.engine import engine_of
+from boxps._engine.pulls import Pull
 from boxps._engine.tape import SweepMode
 from boxps._model.steps import GRADIENT_SUFFIX, Model, SweepContext, named_outputs
 from boxps.errors import DataError
@@ -18,6 +19,11 @@ from boxps.torch._embedding import Sequences
 from boxps.torch._optimizer import SparseOptimizer, sparse_step_of
 from boxps.torch._pulling import graph_of
 from boxps.wrapper import BoxWrapper
+
+_NEW_KEY_HINT = (
+    ". It has new keys, whose vectors read as zeros in their first step; if the model divides by "
+    "their norm, set Config(eager_vectors=True)"
+)
 
 
 class TorchStepper:
@@ -31,7 +37,11 @@ class TorchStepper:
         self._engine = engine_of(box)
         self._context = context
         self.module = model if isinstance(model, nn.Module) else nn.Module()
-        self.mode = SweepMode(not (context.update_sparse or context.watched), bool(context.watched))
+        self.mode = SweepMode(
+            is_frozen=not (context.update_sparse or context.watched),
+            is_watched=bool(context.watched),
+            is_evaluating=not context.is_training,
+        )
         if not isinstance(optimizer, SparseOptimizer):
             optimizer = SparseOptimizer(box, optimizer)
         self._optimizer = optimizer
@@ -50,14 +60,15 @@ class TorchStepper:
         self._optimizer.zero_grad()
         outputs, is_finite = self._differentiate(batch)
         if not is_finite:
-            self._engine.tape.take()
+            pulls = [entry.pull for entry in self._engine.tape.take()]
             _blame_outputs(batch, outputs)
             if self._box.config.skip_bad_gradients:
                 return None
             loss = f"is {outputs['loss'].item():g}, and it" if self._box.ranks == 1 else "of a rank"
+            hint = _NEW_KEY_HINT if any(map(self._has_read_new_keys, pulls)) else ""
             raise DataError(
                 f"the loss {loss} or a dense gradient is not finite; nothing was learned from this "
-                "batch"
+                f"batch{hint}"
             )
         clock.charge("backward")
         is_applied = self._push(batch)
@@ -89,6 +100,15 @@ class TorchStepper:
         if not self._context.update_sparse:
             self._engine.tape.take()
         return outputs, self._is_finite(loss)
+
+    def _has_read_new_keys(self, pull: Pull) -> bool:
+        """Whether some of its keys had a vector of zeros, which eager vectors would change."""
+        table = self._engine.settings_for(pull.batch, pull.slots)
+        if table.config.eager_vectors or not table.width:
+            return False
+        is_zero = ~self._engine.native.pull(pull, None, None)[..., -table.width :].any(2)
+        has_keys = pull.batch.lengths(pull.slots) > 0 if pull.keys is None else True
+        return bool((is_zero & has_keys).any())
 
     def _push(self, batch: Batch) -> bool:
         return self._sparse.push()

@@ -14,6 +14,7 @@ from boxps.torch._paddlebox import (
     offsets_of,
     origin_of,
     pull_box_sparse,
+    table_settings,
     tag,
     version_of,
 )
@@ -103,7 +104,7 @@ def fused_seqpool_cvm(
     outputs = []
     for rows, given in zip(input, offsets or [None] * len(input), strict=True):
         if isinstance(rows, Ragged):
-            rows = pull_box_sparse(rows, 3 + state_of(batch_and_names([rows])[0]).engine.embedx_dim)
+            rows = pull_box_sparse(rows, 3 + table_settings(*batch_and_names([rows])).embedx_dim)
         bounds = offsets_of(_rows(rows, cvm_offset + max(embed_thres_size, 1)), given)
         if bounds is None:
             raise ValueError("an input has no offsets; pass the pulled tensors' as offsets=")
@@ -149,10 +150,10 @@ def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str
             return None
         origins.append((batch, name))
     names = [name for _, name in origins]
-    is_one_batch = all(other is batch for other, _ in origins)
-    return (
-        (batch, names) if is_one_batch and not state_of(batch).native.has_weights(names) else None
-    )
+    native = state_of(batch).native
+    if any(other is not batch for other, _ in origins) or native.has_weights(names):
+        return None
+    return (batch, names) if len({native.table_of([name]) for name in names}) == 1 else None
 
 
 def _take_logs(rows: Tensor) -> None:
@@ -201,7 +202,7 @@ class _Pooling:
                 _take_logs(sums)
 
         pooled = pull_pooled(batch, slots, self.use_cvm, finish)
-        if expand_dim := state_of(batch).engine.expand_embed_dim:
+        if expand_dim := table_settings(batch, slots).expand_embed_dim:
             pooled = pooled[..., :-expand_dim]
         return list(self._without_click(pooled).unbind(1))
 

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from boxps import _arguments
 from boxps._batch import Batch, state_of
 from boxps._engine.engine import engine_of
+from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
 from boxps.torch._optimizer import SparseOptimizer
 from boxps.torch._pulling import pull_pooled, pull_sequences, records_of, untraced
@@ -28,11 +31,16 @@ class Sequences:
     values: Tensor
     offsets: Tensor
 
-    def padded(self, length: int | None = None) -> tuple[Tensor, Tensor]:
+    def padded(
+        self, length: int | None = None, *, keep: Literal["first", "last"] = "first"
+    ) -> tuple[Tensor, Tensor]:
         """Rows [B, length, width] with zeros at the end, and a mask [B, length] of the real ones.
 
-        By default `length` is the longest record's. A longer record keeps its first rows.
+        By default `length` is the longest record's. A longer record keeps its first rows or, with
+        `keep="last"`, its last ones: the newest of a history. They stay in order.
         """
+        if keep not in ("first", "last"):
+            raise ValueError(f"keep must be 'first' or 'last', not {keep!r}")
         lengths = self.offsets.diff()
         records = records_of(self.offsets)
         length = (
@@ -41,7 +49,9 @@ class Sequences:
             else _arguments.integer("length", length, 0)
         )
         places = torch.arange(len(records)) - self.offsets[records]
-        (fitting,) = (places < length).nonzero(as_tuple=True)
+        if keep == "last":
+            places -= (lengths - length).clamp(min=0)[records]
+        (fitting,) = ((places >= 0) & (places < length)).nonzero(as_tuple=True)
         rows = self.values.new_zeros(len(lengths), length, self.values.shape[1])
         mask = torch.arange(length) < lengths[:, None]
         indices = records[fitting].to(rows.device), places[fitting].to(rows.device)
@@ -49,21 +59,20 @@ class Sequences:
 
 
 class Embedding(nn.Module):
-    """Looks a batch's keys up in the wrapper's table, with autograd.
+    """Looks a batch's keys up in one of the wrapper's tables, with autograd.
 
     The rows are not among the module's parameters. A backward pass leaves their gradients with the
-    wrapper, until `step()` applies those of all its pulls at once.
+    wrapper, until `step()` applies those of all its pulls at once. In `eval()` mode an unknown key
+    reads zeros, even with `eager_vectors`.
 
     Args:
         box: The wrapper whose batches it will be called with.
-        slots: The names of S embedded slots; all of them, in declared order, by default.
+        slots: The names of S embedded slots of one table. By default, all of the default table's,
+            in declared order.
         pooling: `"sum"` or `"mean"` gives a tensor [B, S, width], with zeros for an empty slot. A
             slot's weights multiply its rows, and the mean divides by the number of keys. `None`
             gives each slot's unweighted `Sequences`, by name.
         counts: Whether a row starts with its show and click, which have no gradient.
-
-    Attributes:
-        width: The columns of a row: the two counts if asked for, embed_w, embedx, expand.
     """
 
     def __init__(
@@ -81,7 +90,27 @@ class Embedding(nn.Module):
         self._slots = None if slots is None else _arguments.names("slots", slots)
         self._pooling = pooling
         self._counts = _arguments.flag("counts", counts)
-        self.width = 2 * self._counts + 1 + box.embedx_dim + box.expand_embed_dim
+
+    @cached_property
+    def width(self) -> int:
+        """The columns of a row: the two counts if asked for, embed_w, embedx, expand.
+
+        With several tables it is known once a dataset of the wrapper has declared the slots.
+        """
+        engine = engine_of(self._box)
+        tables = {DEFAULT_TABLE}
+        if self._slots and len(engine.settings) > 1:
+            if unknown := [name for name in self._slots if name not in engine.schema.slot_tables]:
+                raise StateError(
+                    f"the width depends on the table of slot {unknown[0]!r}; call set_use_var() "
+                    "on a dataset of this wrapper first"
+                )
+            tables = {engine.schema.slot_tables[name] for name in self._slots}
+        if len(tables) > 1:
+            raise ValueError(
+                f"an Embedding takes the slots of one table, but these are in {sorted(tables)}"
+            )
+        return 2 * self._counts + 1 + engine.settings_named(tables.pop()).width
 
     @untraced
     def forward(self, batch: Batch) -> Any:
@@ -90,10 +119,12 @@ class Embedding(nn.Module):
         if state.engine is not engine_of(self._box):
             raise StateError("this batch belongs to a pass of another BoxWrapper")
         if self._pooling is None:
-            slots = state.native.embedded_names() if self._slots is None else self._slots
-            pulled = zip(slots, pull_sequences(batch, slots, self._counts), strict=True)
+            slots = state.native.embedded_names(0) if self._slots is None else self._slots
+            pulled = zip(
+                slots, pull_sequences(batch, slots, self._counts, self.training), strict=True
+            )
             return {slot: Sequences(*sequences) for slot, sequences in pulled}
-        sums = pull_pooled(batch, self._slots, self._counts)
+        sums = pull_pooled(batch, self._slots, self._counts, None, self.training)
         if self._pooling == "sum":
             return sums
         lengths = torch.from_numpy(state.native.lengths(self._slots)).to(sums)
@@ -118,4 +149,7 @@ class Embedding(nn.Module):
 
     def extra_repr(self) -> str:
         """What `print(model)` shows of it."""
-        return f"slots={self._slots or 'all'}, pooling={self._pooling!r}, width={self.width}"
+        shown = f"slots={self._slots or 'all'}, pooling={self._pooling!r}"
+        with suppress(StateError):
+            shown += f", width={self.width}"
+        return shown

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from boxps import _arguments
 from boxps._batch import Batch, Ragged, source_of, state_of
+from boxps._table_spec import TableSettings
 from boxps.torch._pulling import add_up, pull_sequences, untraced
 
 
@@ -59,6 +60,11 @@ def batch_and_names(slots: Sequence[Any]) -> tuple[Batch, list[str]]:
     return origins[0][0], [name for _, name in origins]
 
 
+def table_settings(batch: Batch, slots: list[str]) -> TableSettings:
+    state = state_of(batch)
+    return state.engine.settings_for(state.native, slots)
+
+
 @overload
 def pull_box_sparse(input: Ragged, size: int, dtype: Any = ...) -> Tensor: ...
 @overload
@@ -70,7 +76,7 @@ def pull_box_sparse(
 
     Args:
         input: `batch[name]`, or a list of them.
-        size: The width of a row, which must be the wrapper's embedx_dim + 3.
+        size: The width of a row, which must be the embedx_dim of the slots' table + 3.
         dtype: Only float32.
     """
     main, _ = _pull(input, size, None, dtype)
@@ -113,8 +119,7 @@ def _pull(
     input: Ragged | Sequence[Ragged], size: int, extend_size: int | None, dtype: Any
 ) -> tuple[list[Tensor], list[Tensor]]:
     batch, names = batch_and_names(input if isinstance(input, list | tuple) else [input])
-    engine = state_of(batch).engine
-    dim, expand_dim = engine.embedx_dim, engine.expand_embed_dim
+    dim, expand_dim, _ = table_settings(batch, names)
     if _arguments.integer("size", size, 0) != dim + 3:
         raise ValueError(
             f"size must be embedx_dim + 3 = {dim + 3}, for show, click, embed_w and the {dim} "

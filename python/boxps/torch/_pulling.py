@@ -50,9 +50,9 @@ def _values(batch: Batch, pull: Pull) -> Tensor:
     engine = state.engine
     if not _gpu.is_shared(engine, state.device):
         return torch.from_numpy(engine.native.pull(pull, None, team_for(engine))).to(state.device)
-    slots = state.native.embedded_names() if pull.slots is None else pull.slots
+    slots = state.native.embedded_names(0) if pull.slots is None else pull.slots
     rows = (len(batch), len(slots)) if pull.keys is None else (pull.keys, 1)
-    columns = 2 * pull.has_counts + 1 + engine.embedx_dim + engine.expand_embed_dim
+    columns = 2 * pull.has_counts + 1 + engine.settings_for(state.native, pull.slots).width
     values = torch.empty(*rows, columns, dtype=torch.float32, device=state.device)
     engine.native.pull_on_device(pull, _gpu.by_address(values))
     return values
@@ -61,11 +61,13 @@ def _values(batch: Batch, pull: Pull) -> Tensor:
 def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
     engine = state_of(batch).engine
     tape = engine.tape
+    mode = tape.mode_for(batch)
+    if mode.is_evaluating:
+        pull = pull._replace(is_training=False)
     start = perf_counter()
     values = _values(batch, pull)
     if finish is not None:
         finish(values)
-    mode = tape.mode_for(batch)
     mode.pull_seconds += perf_counter() - start
     # Also without gradients: a reentrant checkpoint pulls with them only in the backward pass,
     # which on a GPU is another thread's.
@@ -87,19 +89,26 @@ def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
 
 @untraced
 def pull_pooled(
-    batch: Batch, slots: list[str] | None, has_counts: bool, finish: Finish | None = None
+    batch: Batch,
+    slots: list[str] | None,
+    has_counts: bool,
+    finish: Finish | None = None,
+    is_training: bool = True,
 ) -> Tensor:
     """[records, slots, columns]."""
-    return _pull(batch, Pull(state_of(batch).native, slots, None, has_counts), finish)
+    return _pull(batch, Pull(state_of(batch).native, slots, None, has_counts, is_training), finish)
 
 
 @untraced
-def pull_sequences(batch: Batch, slots: list[str], has_counts: bool) -> list[tuple[Tensor, Tensor]]:
+def pull_sequences(
+    batch: Batch, slots: list[str], has_counts: bool, is_training: bool = True
+) -> list[tuple[Tensor, Tensor]]:
     """For each slot, one row for each key, and the offsets, on the CPU, of each record's."""
     offsets = np.zeros((len(slots), len(batch) + 1), np.int64)
     np.cumsum(state_of(batch).native.lengths(slots).T, axis=1, out=offsets[:, 1:])
     sizes = offsets[:, -1].tolist()
-    rows = _pull(batch, Pull(state_of(batch).native, slots, sum(sizes), has_counts)).squeeze(1)
+    pull = Pull(state_of(batch).native, slots, sum(sizes), has_counts, is_training)
+    rows = _pull(batch, pull).squeeze(1)
     parts = [rows] if len(slots) == 1 else torch.split(rows, sizes)
     return list(zip(parts, torch.from_numpy(offsets), strict=True))
 

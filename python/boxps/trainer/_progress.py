@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from boxps._batch import Batch, state_of
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps._model.steps import Clock, Variables
+from boxps.errors import DataWarning
 
 _PERIOD = 100
 
@@ -86,6 +88,14 @@ class Progress:
         parts = self._ranks.all_gather(Op.SWEEP_LOSS, lambda: (self._loss, self._records_with_loss))
         self._loss = sum(loss for loss, _ in parts)
         self._records_with_loss = sum(records for _, records in parts)
+        if self._batches > 1 and self._skipped == self.records:
+            warnings.warn(
+                f"all {self._batches:,} batches were skipped for a bad gradient, so nothing was "
+                "learned; turn skip_bad_gradients off to see why. A model that normalizes its "
+                "vectors needs Config(eager_vectors=True)",
+                DataWarning,
+                stacklevel=1,
+            )
         if self._debug:
             self._print(f"all {self._batches:,} batches", [])
         return SweepReport(

@@ -5,6 +5,7 @@ mod reducer;
 mod terms;
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use bags::LookupBags;
 pub(super) use bags::OwnedBags;
@@ -12,11 +13,13 @@ pub(super) use reducer::HostReducer;
 use reducer::SummedGradients;
 use terms::Terms;
 
-use super::{Device, InputArray, Lookup, OutputArray, Push, Reducer, Refusal, SparseFeatures};
+use super::{
+    Device, InputArray, Lookup, OutputArray, PullSpec, Push, Reducer, Refusal, SparseFeatures,
+};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::simd::{Intent, prefetch_span};
-use crate::table::{Bags, Gradients, Occurrence, PassRows, RowGroups, Step, Table};
+use crate::table::{Bags, Gradients, GroupWriter, Occurrence, PassRows, RowGroups, Step, Table};
 
 /// The least number of key occurrences that is worth a task.
 const GRAIN: usize = 2048;
@@ -32,45 +35,89 @@ pub(super) struct Cpu {
 /// A push, with its bags found and its arrays known to be on the host.
 struct HostPush<'a> {
     bags: LookupBags<'a>,
-    /// The id of each of its slots.
-    slots: Vec<u32>,
+    slots: Vec<PushedSlot>,
     record_slots: Option<&'a [u32]>,
+    record_uncounted: Option<&'a [f32]>,
     gradient: &'a [f32],
     columns: usize,
     shows: Option<&'a [f32]>,
     clicks: Cow<'a, [f32]>,
     is_repeat: &'a [bool],
     to_count: Option<&'a [bool]>,
+    admits: Option<&'a [bool]>,
+}
+
+#[derive(Clone, Copy)]
+struct PushedSlot {
+    id: u32,
+    /// 1 if its occurrences count, or else 0.
+    counted: f32,
+}
+
+/// What each occurrence in a cell adds to its row.
+#[derive(Clone, Copy)]
+struct Counts {
+    show: f32,
+    click: f32,
+    /// See [`Gradients::uncounted`].
+    uncounted: f32,
+    slot: u32,
 }
 
 impl<'a> HostPush<'a> {
-    fn new(
-        &Push { lookup, gradient, shows, clicks, record_slots, is_repeat, to_count }: &Push<'a>,
-        table: &Table,
-    ) -> Result<Self> {
-        let ids = lookup.features.slot_ids;
+    fn new(push: &Push<'a>, table: &Table) -> Result<Self> {
+        let Push { lookup, gradient, shows, clicks, .. } = *push;
+        let SparseFeatures { slot_ids, is_counted, .. } = lookup.features;
+        let pushed =
+            |slot: usize| PushedSlot { id: slot_ids[slot], counted: is_counted[slot].into() };
         let clicks = clicks.map(InputArray::on_host).transpose()?;
         Ok(Self {
             bags: lookup.bags(),
-            slots: lookup.slots().map(|slot| ids[slot]).collect(),
+            slots: lookup.slots().map(pushed).collect(),
             gradient: gradient.on_host()?,
             columns: table.layout().columns(lookup.spec.has_counts),
             shows: shows.map(InputArray::on_host).transpose()?,
             clicks: clicks.map_or_else(|| vec![0.0; lookup.records.len()].into(), Cow::from),
-            record_slots,
-            is_repeat,
-            to_count,
+            record_slots: push.record_slots,
+            record_uncounted: push.record_uncounted,
+            is_repeat: push.is_repeat,
+            to_count: push.to_count,
+            admits: push.admits,
         })
     }
 
-    /// What each occurrence in a cell adds to its row's shows and clicks, and its slot's id.
     #[inline(always)]
-    fn counts(&self, record: usize, slot: usize) -> (f32, f32, u32) {
+    fn counts(&self, record: usize, slot: usize) -> Counts {
         let to_count = self.to_count.is_none_or(|flags| flags[record * self.slots.len() + slot]);
-        let id = self.slots[slot];
-        match to_count && !self.is_repeat[slot] {
-            true => (self.shows.map_or(1.0, |shows| shows[record]), self.clicks[record], id),
-            false => (0.0, 0.0, id),
+        let PushedSlot { id, counted } = self.slots[slot];
+        let (show, click) = match to_count && !self.is_repeat[slot] {
+            true => (self.shows.map_or(1.0, |shows| shows[record]), self.clicks[record]),
+            false => (0.0, 0.0),
+        };
+        let uncounted = (1.0 - counted) * show;
+        Counts { show: counted * show, click: counted * click, uncounted, slot: id }
+    }
+
+    fn has_uncounted(&self) -> bool {
+        self.slots.iter().any(|slot| slot.counted == 0.0)
+    }
+
+    /// Adds the occurrences at these positions of its bags, which all have the gradient `source`.
+    #[inline(always)]
+    fn group(
+        &self,
+        bags: Bags<'_>,
+        positions: Range<usize>,
+        source: u32,
+        writer: &mut GroupWriter<'_>,
+    ) {
+        let rows = &bags.rows[positions.clone()];
+        let Some(admits) = self.admits else {
+            return rows.iter().for_each(|&row| writer.add(Occurrence { row, source }));
+        };
+        for (&row, &admits) in rows.iter().zip(&admits[positions]) {
+            writer
+                .add(Occurrence { row, source: source | (Occurrence::ADMITS * u32::from(admits)) });
         }
     }
 }
@@ -90,7 +137,7 @@ impl Device for Cpu {
         let bags = lookup.bags();
         rows.check_pin(lookup.pin_id())?;
         let bags = bags.view();
-        let has_counts = lookup.spec.has_counts;
+        let PullSpec { has_counts, is_training, .. } = lookup.spec;
         let width = rows.table().layout().columns(has_counts);
         // Smaller tasks than a push's: they have no set-up cost, and shorten the wait for the last.
         let (tasks, size) = split_into_tasks(rows.table(), bags);
@@ -98,9 +145,30 @@ impl Device for Cpu {
         rows.table().pool().for_each(out.chunks_mut(size * width).enumerate(), |(task, out)| {
             let bags = bags.slice(task * size..task * size + out.len() / width);
             // SAFETY: their pin has been checked.
-            unsafe { rows.gather(bags, has_counts, out) };
+            unsafe { rows.gather(bags, has_counts, is_training, out) };
         });
         Ok(())
+    }
+
+    fn check(
+        &mut self,
+        rows: &PassRows,
+        pushes: &[Push<'_>],
+        step: Step,
+    ) -> Result<Option<Refusal>> {
+        let table = rows.table();
+        // One sweep over all columns nearly always finds nothing, but cannot allow for weights.
+        let mut is_suspect = pushes.iter().any(|push| push.lookup.has_weights());
+        for push in pushes {
+            let parts = push.gradient.on_host()?.chunks(GRAIN * table.layout().pulled_width());
+            let mut faults =
+                table.pool().map(parts, |part| table.find_bad_gradient(part, step.scale));
+            is_suspect |= faults.any(|fault| fault.is_some());
+        }
+        if !is_suspect {
+            return Ok(None);
+        }
+        self.terms.collect(table, &on_host(pushes, table)?, step.scale, &mut self.groups)
     }
 
     /// Splits the work twice: by bag to check the gradient and to group its occurrences, then by
@@ -112,8 +180,7 @@ impl Device for Cpu {
         step: Step,
     ) -> Result<Option<Refusal>> {
         let table = rows.table();
-        let on_host = pushes.iter().map(|push| HostPush::new(push, table));
-        let on_host = on_host.collect::<Result<Vec<_>>>()?;
+        let on_host = on_host(pushes, table)?;
         pushes.iter().try_for_each(|push| rows.check_pin(push.lookup.pin_id()))?;
         let Self { groups, terms } = self;
         // These two read the gradient in place.
@@ -148,6 +215,10 @@ impl Device for Cpu {
     }
 }
 
+fn on_host<'a>(pushes: &[Push<'a>], table: &Table) -> Result<Vec<HostPush<'a>>> {
+    pushes.iter().map(|push| HostPush::new(push, table)).collect()
+}
+
 /// The number of tasks, and of bags in each.
 fn split_into_tasks(table: &Table, bags: Bags<'_>) -> (usize, usize) {
     let tasks = table.pool().task_count(bags.rows.len().max(bags.len()), GRAIN);
@@ -178,11 +249,10 @@ fn check_and_group(
                 prefetch_span(Intent::Read, next, width * size_of::<f32>());
                 next = next.wrapping_add(width);
                 let source = bag as u32;
-                match bags.offsets {
-                    None => writer.add(Occurrence { row: bags.rows[bag], source }),
-                    Some(_) => {
-                        let rows = &bags.rows[bags.start(bag)..bags.start(bag + 1)];
-                        rows.iter().for_each(|&row| writer.add(Occurrence { row, source }));
+                match (bags.offsets, push.admits) {
+                    (None, None) => writer.add(Occurrence { row: bags.rows[bag], source }),
+                    _ => {
+                        push.group(bags, bags.start(bag)..bags.start(bag + 1), source, &mut writer)
                     }
                 }
             }
@@ -205,7 +275,7 @@ struct PooledGradients<'a> {
     gradient: &'a [f32],
     columns: usize,
     clicks: &'a [f32],
-    slots: &'a [u32],
+    slots: &'a [PushedSlot],
     /// Just under 2^64 / slots, which turns the division of a bag's number into a multiplication.
     reciprocal: u64,
 }
@@ -225,6 +295,12 @@ impl<'a> PooledGradients<'a> {
             && !push.is_repeat.contains(&true);
         is_usual.then_some(Self { gradient, columns: *columns, clicks, slots, reciprocal })
     }
+
+    #[inline(always)]
+    fn record_and_slot(&self, bag: u32) -> (usize, PushedSlot) {
+        let record = (((u128::from(bag) + 1) * u128::from(self.reciprocal)) >> 64) as usize;
+        (record, self.slots[bag as usize - record * self.slots.len()])
+    }
 }
 
 impl Gradients for PooledGradients<'_> {
@@ -236,8 +312,12 @@ impl Gradients for PooledGradients<'_> {
 
     #[inline(always)]
     fn counts(&self, bag: u32) -> (f64, f64, u32) {
-        let record = (((u128::from(bag) + 1) * u128::from(self.reciprocal)) >> 64) as usize;
-        let slot = bag as usize - record * self.slots.len();
-        (1.0, self.clicks[record].into(), self.slots[slot])
+        let (record, PushedSlot { id, counted }) = self.record_and_slot(bag);
+        (counted.into(), (counted * self.clicks[record]).into(), id)
+    }
+
+    fn uncounted(&self) -> Option<impl Fn(u32) -> f32> {
+        let has_any = self.slots.iter().any(|slot| slot.counted == 0.0);
+        has_any.then_some(|bag| 1.0 - self.record_and_slot(bag).1.counted)
     }
 }

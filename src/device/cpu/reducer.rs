@@ -1,7 +1,7 @@
 //! The CPU's part in a sharded pull and push, on a batch's distinct keys, numbered from 0.
 
-use super::{Cpu, HostPush, split_into_tasks};
-use crate::device::{Lookup, OutputArray, Push, Reducer, Refusal, SUM_HEADER_WORDS};
+use super::{Counts, Cpu, HostPush, on_host, split_into_tasks};
+use crate::device::{Lookup, OutputArray, Push, Reducer, Refusal, SumFormat};
 use crate::error::Result;
 use crate::simd::{Kernel, Lanes};
 use crate::table::{Bags, Gradients, NO_SLOT, Table};
@@ -38,16 +38,16 @@ impl Reducer for HostReducer {
         table: &Table,
         pushes: &[Push<'_>],
         scale: f32,
+        format: SumFormat,
         sums: &mut [u32],
     ) -> Result<()> {
         let pushes = &on_host(pushes, table)?;
-        let width = table.layout().columns(false);
-        let keys = sums.len() / (SUM_HEADER_WORDS + width);
+        let keys = sums.len() / format.words();
         let tasks = table.pool().task_count(keys, KEY_GRAIN).min(table.pool().threads());
         let size = keys.div_ceil(tasks).max(1);
-        let parts = sums.chunks_mut(size * (SUM_HEADER_WORDS + width)).enumerate();
+        let parts = sums.chunks_mut(size * format.words()).enumerate();
         table.pool().for_each(parts, |(task, sums)| {
-            table.simd().run(SumByKey { pushes, first_key: task * size, width, scale, sums });
+            table.simd().run(SumByKey { pushes, first_key: task * size, format, scale, sums });
         });
         Ok(())
     }
@@ -63,15 +63,11 @@ impl Reducer for HostReducer {
     }
 }
 
-fn on_host<'a>(pushes: &[Push<'a>], table: &Table) -> Result<Vec<HostPush<'a>>> {
-    pushes.iter().map(|push| HostPush::new(push, table)).collect()
-}
-
 /// Sums a range of keys, each in the order of its occurrences.
 struct SumByKey<'a> {
     pushes: &'a [HostPush<'a>],
     first_key: usize,
-    width: usize,
+    format: SumFormat,
     scale: f32,
     sums: &'a mut [u32],
 }
@@ -81,8 +77,9 @@ impl Kernel for SumByKey<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let Self { pushes, first_key, width, scale, sums } = self;
-        let stride = SUM_HEADER_WORDS + width;
+        let Self { pushes, first_key, format, scale, sums } = self;
+        let width = format.width;
+        let stride = format.words();
         let keys = sums.len() / stride;
         sums.iter_mut().step_by(stride).for_each(|slot| *slot = NO_SLOT);
         for push in pushes {
@@ -94,7 +91,7 @@ impl Kernel for SumByKey<'_> {
                 if let Some(cells) = cells {
                     (record, slot) = (cells[bag] as usize / slots, cells[bag] as usize % slots);
                 }
-                let (show, click, id) = push.counts(record, slot);
+                let Counts { show, click, uncounted, slot: id } = push.counts(record, slot);
                 let gradient = &gradient[push.columns - width..];
                 for position in bags.start(bag)..bags.start(bag + 1) {
                     let key = (bags.rows[position] as usize).wrapping_sub(first_key);
@@ -102,10 +99,15 @@ impl Kernel for SumByKey<'_> {
                         continue;
                     }
                     let (lowest, sum) = sums[key * stride..][..stride].split_at_mut(1);
-                    let (counts, sum) = bytemuck::cast_slice_mut::<_, f32>(sum).split_at_mut(2);
+                    let (counts, sum) =
+                        bytemuck::cast_slice_mut::<_, f32>(sum).split_at_mut(format.header() - 1);
                     lowest[0] = lowest[0].min(id);
                     counts[0] += show;
                     counts[1] += click;
+                    if format.has_extras {
+                        counts[2] += uncounted;
+                        counts[3] += f32::from(push.admits.is_some_and(|admits| admits[position]));
+                    }
                     let factor = V::splat(bags.weights.map_or(scale, |all| scale * all[position]));
                     V::for_spans(
                         width,
@@ -174,6 +176,7 @@ pub(super) struct SummedGradients<'a> {
     shows: &'a [f32],
     clicks: &'a [f32],
     slots: &'a [u32],
+    uncounted: Option<&'a [f32]>,
 }
 
 impl<'a> SummedGradients<'a> {
@@ -183,6 +186,7 @@ impl<'a> SummedGradients<'a> {
             shows: push.shows?,
             clicks: &push.clicks,
             slots: push.record_slots?,
+            uncounted: push.record_uncounted,
         })
     }
 }
@@ -197,5 +201,9 @@ impl Gradients for SummedGradients<'_> {
     fn counts(&self, record: u32) -> (f64, f64, u32) {
         let record = record as usize;
         (self.shows[record].into(), self.clicks[record].into(), self.slots[record])
+    }
+
+    fn uncounted(&self) -> Option<impl Fn(u32) -> f32> {
+        self.uncounted.map(|shows| |record| shows[record as usize])
     }
 }

@@ -4,11 +4,11 @@
 
 use std::ops::Range;
 
-use super::{HostPush, split_into_tasks};
+use super::{Counts, HostPush, split_into_tasks};
 use crate::device::Refusal;
 use crate::error::Result;
 use crate::runtime::buffer::Buffer;
-use crate::table::{GroupWriter, KeyGradients, Occurrence, RowGroups, Table};
+use crate::table::{GroupWriter, KeyGradients, RowGroups, Table};
 
 #[derive(Default)]
 pub struct Terms {
@@ -16,6 +16,8 @@ pub struct Terms {
     shows: Buffer<f64>,
     clicks: Buffer<f64>,
     slots: Buffer<u32>,
+    /// Empty unless some slot is uncounted.
+    uncounted: Buffer<f32>,
 }
 
 /// Some bags of one push, and the room for their terms.
@@ -27,6 +29,7 @@ struct Task<'a> {
     shows: &'a mut [f64],
     clicks: &'a mut [f64],
     slots: &'a mut [u32],
+    uncounted: &'a mut [f32],
 }
 
 impl Terms {
@@ -45,6 +48,8 @@ impl Terms {
         let mut shows = self.shows.reset(total)?;
         let mut clicks = self.clicks.reset(total)?;
         let mut slots = self.slots.reset(total)?;
+        let has_uncounted = pushes.iter().any(HostPush::has_uncounted);
+        let mut uncounted = self.uncounted.reset(if has_uncounted { total } else { 0 })?;
         let mut tasks = Vec::new();
         for (number, push) in pushes.iter().enumerate() {
             let (_, size) = split_into_tasks(table, push.bags.view());
@@ -59,6 +64,7 @@ impl Terms {
                     shows: shows.split_off_mut(..terms).unwrap_or_default(),
                     clicks: clicks.split_off_mut(..terms).unwrap_or_default(),
                     slots: slots.split_off_mut(..terms).unwrap_or_default(),
+                    uncounted: uncounted.split_off_mut(..terms).unwrap_or_default(),
                 });
             }
         }
@@ -80,6 +86,7 @@ impl Terms {
             shows: Some(&self.shows),
             clicks: Some(&self.clicks),
             slots: Some(&self.slots),
+            uncounted: Some(&*self.uncounted).filter(|shows| !shows.is_empty()),
         }
     }
 }
@@ -99,26 +106,23 @@ impl Task<'_> {
             let cell = cells.map_or(bag as u32, |cells| cells[bag]);
             let (record, slot) = ((cell / slots) as usize, (cell % slots) as usize);
             let gradient = &push.gradient[(bag + 1) * push.columns - width..][..width];
-            let (show, click, id) = push.counts(record, slot);
-            let mut add_term = |rows: &[u32], factor: f32| {
+            let Counts { show, click, uncounted, slot: id } = push.counts(record, slot);
+            let mut add_term = |positions: Range<usize>, factor: f32| {
                 let values = self.values[term * width..][..width].iter_mut();
                 values.zip(gradient).for_each(|(value, gradient)| *value = factor * gradient);
                 self.shows[term] = show.into();
                 self.clicks[term] = click.into();
                 self.slots[term] = id;
-                let source = (self.first_term + term) as u32;
-                rows.iter().for_each(|&row| writer.add(Occurrence { row, source }));
+                if let Some(shows) = self.uncounted.get_mut(term) {
+                    *shows = uncounted;
+                }
+                push.group(bags, positions, (self.first_term + term) as u32, &mut writer);
                 term += 1;
             };
-            let bag = bags.slice(bag..bag + 1);
-            match bag.weights {
-                None => add_term(bag.rows, 1.0),
-                Some(weights) => {
-                    bag.rows
-                        .chunks(1)
-                        .zip(weights)
-                        .for_each(|(row, &factor)| add_term(row, factor));
-                }
+            let positions = bags.start(bag)..bags.start(bag + 1);
+            match bags.weights {
+                None => add_term(positions, 1.0),
+                Some(weights) => positions.for_each(|at| add_term(at..at + 1, weights[at])),
             }
         }
     }

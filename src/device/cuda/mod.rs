@@ -14,6 +14,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
 pub use driver::{DriverInfo, GpuInfo, PTX, probe};
+use push::Stage;
 use queue::{Gpu, Stream};
 use resident::ResidentPass;
 use scratch::Scratch;
@@ -40,6 +41,32 @@ impl Cuda {
             scratch: Scratch::default(),
             pass: None,
         })))
+    }
+}
+
+impl CudaState {
+    /// Returns the number of new keys, unless it refuses the step.
+    fn step(
+        &mut self,
+        rows: &PassRows,
+        pushes: &[Push<'_>],
+        step: Step,
+        until: Stage,
+    ) -> Result<Result<u64, Refusal>> {
+        let Self { gpu, scratch, pass } = self;
+        let pass = pass.as_mut().ok_or_else(no_pass)?;
+        pushes.iter().try_for_each(|push| rows.check_pin(push.lookup.features.pin_id()))?;
+        let mut inputs =
+            pushes.iter().flat_map(|push| [Some(push.gradient), push.shows, push.clicks]);
+        let foreign = inputs.find_map(|input| match input? {
+            InputArray::Device(array) => Some(Stream::Foreign(array.stream)),
+            InputArray::Host(_) => None,
+        });
+        pass.is_changed |= until == Stage::Update;
+        let outcome = gpu.on(foreign.unwrap_or(Stream::Work), |queue| {
+            push::push(queue, scratch, pass, rows.table(), pushes, step, until)
+        })?;
+        Ok(outcome.inspect(|new_keys| pass.new_keys += new_keys))
     }
 }
 
@@ -71,13 +98,21 @@ impl Device for Cuda {
         let CudaState { gpu, scratch, pass } = &mut *lock(&self.0);
         let pass = pass.as_ref().ok_or_else(no_pass)?;
         rows.check_pin(lookup.features.pin_id())?;
-        let layout = rows.table().layout();
         let stream = if let OutputArray::Device(array) = out {
             Stream::Foreign(array.stream)
         } else {
             Stream::Work
         };
-        gpu.on(stream, |queue| pull::pull(queue, scratch, pass, layout, lookup, out))
+        gpu.on(stream, |queue| pull::pull(queue, scratch, pass, rows.table(), lookup, out))
+    }
+
+    fn check(
+        &mut self,
+        rows: &PassRows,
+        pushes: &[Push<'_>],
+        step: Step,
+    ) -> Result<Option<Refusal>> {
+        Ok(lock(&self.0).step(rows, pushes, step, Stage::Check)?.err())
     }
 
     fn push(
@@ -86,25 +121,8 @@ impl Device for Cuda {
         pushes: &[Push<'_>],
         step: Step,
     ) -> Result<Option<Refusal>> {
-        let CudaState { gpu, scratch, pass } = &mut *lock(&self.0);
-        let pass = pass.as_mut().ok_or_else(no_pass)?;
-        pushes.iter().try_for_each(|push| rows.check_pin(push.lookup.features.pin_id()))?;
-        let mut inputs =
-            pushes.iter().flat_map(|push| [Some(push.gradient), push.shows, push.clicks]);
-        let foreign = inputs.find_map(|input| match input? {
-            InputArray::Device(array) => Some(Stream::Foreign(array.stream)),
-            InputArray::Host(_) => None,
-        });
-        pass.is_changed = true;
-        let outcome = gpu.on(foreign.unwrap_or(Stream::Work), |queue| {
-            push::push(queue, scratch, pass, rows.table(), pushes, step)
-        })?;
-        Ok(outcome
-            .map(|new_keys| {
-                pass.new_keys += new_keys;
-                rows.adjust_len(new_keys.cast_signed());
-            })
-            .err())
+        let outcome = lock(&self.0).step(rows, pushes, step, Stage::Update)?;
+        Ok(outcome.map(|new_keys| rows.adjust_len(new_keys.cast_signed())).err())
     }
 
     fn end_pass(&mut self, rows: &mut PassRows) -> Result<()> {

@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 pub const THREADS: usize = 256;
 pub const REFUSED: u64 = 1 << 63;
 pub const REPEAT: u32 = 1 << 31;
+pub const UNCOUNTED: u32 = 1 << 31;
 pub const TERM_BYTES: usize = 32;
 pub const QUADS_PER_BLOCK: usize = 4 * THREADS;
 pub const CHECKS_PER_BLOCK: usize = 8 * THREADS;
@@ -14,7 +15,7 @@ pub const SORT_TILE: usize = 8 * THREADS;
 pub const DIGITS: usize = THREADS;
 pub const PIECE: usize = 32;
 pub const LARGE_PIECE: usize = PIECE * PIECE;
-pub const SCALARS_BYTES: usize = 24;
+pub const SCALARS_BYTES: usize = 32;
 pub const IS_CHANGED: u32 = 4;
 
 /// The one parameter of the kernel with this name.
@@ -43,12 +44,14 @@ structs! {
         record_count: u32, slot_count: u32, pass_slots: u32, is_by_slot: u32, count: u32
     }
     Pull for "pull" {
-        cells: Cells, rows: u64, out: u64, stride: u32, skipped: u32, width: u32, quads: u32
+        cells: Cells, rows: u64, out: u64, stride: u32, skipped: u32, width: u32, quads: u32,
+        flags: u32, padding: u32
     }
     CountKeys for "count_keys" { cells: Cells, lengths: u64 }
     ListKeys for "list_keys" {
         cells: Cells, firsts: u64, rows: u64, terms: u64, gradient: u64, shows: u64, clicks: u64,
-        slot_ids: u64, record_slots: u64, to_count: u64, columns: u32, count: u32
+        slot_ids: u64, record_slots: u64, record_uncounted: u64, to_count: u64, admits: u64,
+        columns: u32, count: u32
     }
     CheckGradient for "check_gradient" {
         cells: Cells, gradient: u64, status: u64, count: u64, first_fault: u64, columns: u32,
@@ -78,9 +81,10 @@ structs! {
     Part { weights: u32, count: u32, shared: u32, per_weight: u32 }
     Head { show: f64, click: f64, delta_score: f32, slot: u32, flags: u32, seed: u32 }
     Update for "update" {
-        runs: Runs, rows: u64, nonclk_coeff: f64, clk_coeff: f64, embed_rule: Rule,
-        vector_rule: Rule, embed: Part, embedx: Part, expand: Part, stride: u32, head: u32,
-        threshold: f32, initial_range: f32, scale: f32, counts: u32, learns: u32, padding: u32
+        runs: Runs, rows: u64, nonclk_coeff: f64, clk_coeff: f64, rounding_salt: u64,
+        embed_rule: Rule, vector_rule: Rule, embed: Part, embedx: Part, expand: Part, stride: u32,
+        head: u32, threshold: f32, initial_range: f32, scale: f32, counts: u32, learns: u32,
+        is_half: u32, is_eager: u32, has_admission: u32
     }
 }
 

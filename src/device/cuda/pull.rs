@@ -7,17 +7,18 @@ use super::resident::ResidentPass;
 use super::scratch::{ArenaLayout, Scratch};
 use crate::device::{Lookup, OutputArray};
 use crate::error::Result;
-use crate::table::Layout;
+use crate::table::Table;
 
 /// Waits for the GPU only if `out` is on the host.
 pub fn pull(
     queue: &mut Queue<'_>,
     scratch: &mut Scratch,
     pass: &ResidentPass,
-    layout: Layout,
+    table: &Table,
     lookup: Lookup<'_>,
     out: OutputArray<'_>,
 ) -> Result<()> {
+    let layout = table.layout();
     let width = layout.pulled_width();
     let columns = layout.columns(lookup.spec.has_counts);
     let rows = out.len() / columns;
@@ -48,6 +49,7 @@ pub fn pull(
             ..Cells::default()
         };
     }
+    let hides_initial = table.config().eager_vectors && !lookup.spec.is_training;
     let job = Pull {
         cells,
         rows: pass.rows,
@@ -60,6 +62,8 @@ pub fn pull(
         skipped: (width - columns) as u32,
         width: width as u32,
         quads: quads as u32,
+        flags: if hides_initial { pass.format.flags() as u32 } else { 0 },
+        padding: 0,
     };
     queue.launch(job, rows * quads, QUADS_PER_BLOCK)?;
     match out {

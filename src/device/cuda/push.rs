@@ -21,6 +21,13 @@ const MAX_LANES: usize = 16;
 /// A fault is the position of a value among all of the step's gradients, plus one; or this.
 const BAD_COUNTS: u64 = 0;
 
+/// How far a step goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Check,
+    Update,
+}
+
 /// An input, and room for it if it has to be uploaded.
 struct StagedInput<'a> {
     input: Option<InputArray<'a>>,
@@ -48,9 +55,10 @@ struct PushBuffers<'a> {
     push: &'a Push<'a>,
     keys: usize,
     cells: CellBuffers<'a>,
-    /// The gradient, the shows and the clicks.
-    inputs: [StagedInput<'a>; 3],
+    /// The gradient, the shows, the clicks and the uncounted shows.
+    inputs: [StagedInput<'a>; 4],
     to_count: ArenaOffset,
+    admits: ArenaOffset,
     record_slots: ArenaOffset,
 }
 
@@ -68,10 +76,16 @@ impl<'a> PushBuffers<'a> {
             push,
             keys: push.lookup.key_count(),
             cells: CellBuffers::new(arena, push.lookup, push.is_repeat, true),
-            inputs: [Some(push.gradient), push.shows, push.clicks]
-                .map(|input| StagedInput::new(arena, input)),
+            inputs: [
+                Some(push.gradient),
+                push.shows,
+                push.clicks,
+                push.record_uncounted.map(InputArray::Host),
+            ]
+            .map(|input| StagedInput::new(arena, input)),
             // Always, so that a step's second push, which only counts, cannot run out of memory.
             to_count: arena.add::<bool>(push.lookup.cell_count()),
+            admits: arena.add::<bool>(push.admits.map_or(0, <[_]>::len)),
             record_slots: arena.add::<u32>(push.record_slots.map_or(0, <[_]>::len)),
         }
     }
@@ -88,11 +102,17 @@ impl<'a> PushBuffers<'a> {
     ) -> Result<u64> {
         let push = self.push;
         let cells = self.cells.upload(queue, pass, scratch)?;
-        let [gradient, shows, clicks] =
+        let [gradient, shows, clicks, record_uncounted] =
             self.inputs.each_ref().map(|input| input.upload(queue, scratch));
         let [gradient, shows, clicks] = [gradient?, shows?, clicks?];
-        let to_count = push.to_count.map_or(0, |_| self.to_count.within(scratch));
-        queue.upload::<u8>(to_count, bytemuck::cast_slice(push.to_count.unwrap_or_default()))?;
+        let mut upload_flags = |flags: Option<&[bool]>, room: ArenaOffset| {
+            let address = flags.map_or(0, |_| room.within(scratch));
+            queue
+                .upload::<u8>(address, bytemuck::cast_slice(flags.unwrap_or_default()))
+                .map(|()| address)
+        };
+        let to_count = upload_flags(push.to_count, self.to_count)?;
+        let admits = upload_flags(push.admits, self.admits)?;
         let record_slots = push.record_slots.map_or(0, |_| self.record_slots.within(scratch));
         queue.upload(record_slots, push.record_slots.unwrap_or_default())?;
 
@@ -139,7 +159,9 @@ impl<'a> PushBuffers<'a> {
             clicks,
             slot_ids: pass.slot_ids,
             record_slots,
+            record_uncounted: record_uncounted?,
             to_count,
+            admits,
             columns,
             count: self.keys as u32,
         };
@@ -159,6 +181,7 @@ pub fn push(
     table: &Table,
     pushes: &[Push<'_>],
     step: Step,
+    until: Stage,
 ) -> Result<Result<u64, Refusal>> {
     let layout = table.layout();
     let mut arena = ArenaLayout::default();
@@ -182,6 +205,17 @@ pub fn push(
     let gradients =
         buffers.iter().map(|push| push.list(queue, pass, table, step, scratch, &mut list));
     let gradients = gradients.collect::<Result<Vec<_>>>()?;
+    let outcome = |queue: &mut Queue<'_>| {
+        let mut word = [0_u64];
+        queue.download(status, &mut word)?;
+        if word[0] & REFUSED == 0 {
+            return Ok(Ok(word[0]));
+        }
+        explain(queue, !word[0], pushes, &gradients, table).map(Err)
+    };
+    if until == Stage::Check {
+        return outcome(queue);
+    }
     let (rows, order) = sort(queue, lists, keys, pass.table_rows.count(), &places, scratch)?;
 
     let lanes = layout.embedx_dim.max(layout.expand_dim).next_power_of_two().min(MAX_LANES);
@@ -211,16 +245,13 @@ pub fn push(
         scale: step.scale,
         counts: step.count.into(),
         learns: step.learn.into(),
-        ..pass.format.update(table.config())
+        rounding_salt: step.rounding_salt(),
+        has_admission: step.has_admission.into(),
+        ..pass.format.update(&table.config())
     };
     queue.launch(update, keys, THREADS)?;
 
-    let mut word = [0_u64];
-    queue.download(status, &mut word)?;
-    if word[0] & REFUSED == 0 {
-        return Ok(Ok(word[0]));
-    }
-    explain(queue, !word[0], pushes, &gradients, table).map(Err)
+    outcome(queue)
 }
 
 /// Sorts the first of the four lists, and returns where it and its order have ended up.

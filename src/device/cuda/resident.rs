@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use super::driver::Owned;
-use super::params::Cells;
+use super::params::{Cells, UNCOUNTED};
 use super::queue::Queue;
 use super::row::RowFormat;
 use super::scratch::ArenaLayout;
@@ -87,7 +87,9 @@ impl ResidentPass {
             });
             cancel.check()
         })?;
-        queue.upload(slot_ids, features.slot_ids)?;
+        let marked = features.slot_ids.iter().zip(features.is_counted);
+        let marked = marked.map(|(&id, &is_counted)| if is_counted { id } else { id | UNCOUNTED });
+        queue.upload(slot_ids, &marked.collect::<Vec<_>>())?;
 
         let cells = Cells {
             numbers: at_numbers,

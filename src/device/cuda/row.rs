@@ -1,7 +1,8 @@
 //! A row as a GPU has it: what a pull reads, then its head, then all optimizer state.
 //!
 //! Each of the three starts on a 32-byte sector, so a pull reads no more sectors than it must.
-//! Every row has room for a vector, so that a push never allocates.
+//! Every row has room for a vector, so that a push never allocates. A float16 table's weights are
+//! floats here too, but each step rounds them as the CPU does.
 
 use super::params::{self, IS_CHANGED, Part, Update};
 use crate::optimizer::{Optimizer, Rule};
@@ -25,8 +26,13 @@ impl RowFormat {
         let head = layout.pulled_width().next_multiple_of(SECTOR);
         let state = head + HEAD;
         let per_weight = state + layout.head_state_len();
-        let stride = (per_weight + layout.vector_len() - layout.width()).next_multiple_of(SECTOR);
+        let stride = (per_weight + layout.per_weight_len()).next_multiple_of(SECTOR);
         Self { layout, head, state, per_weight, stride }
+    }
+
+    /// The offset of the head's flags.
+    pub fn flags(&self) -> usize {
+        self.head + std::mem::offset_of!(params::Head, flags) / size_of::<f32>()
     }
 
     pub fn pack(
@@ -67,7 +73,7 @@ impl RowFormat {
             seed,
             state: &row[self.state..self.per_weight],
             weights: &row[PULLED_SCALARS..self.layout.pulled_width()],
-            per_weight: &row[self.per_weight..][..self.layout.vector_len() - self.layout.width()],
+            per_weight: &row[self.per_weight..][..self.layout.per_weight_len()],
         })
     }
 
@@ -97,6 +103,8 @@ impl RowFormat {
             head: self.head as u32,
             threshold: config.embedx_threshold,
             initial_range: config.initial_range,
+            is_half: self.layout.is_half().into(),
+            is_eager: config.eager_vectors.into(),
             ..Update::default()
         }
     }
@@ -120,5 +128,6 @@ fn rule(Optimizer { rule, learning_rate, weight_bounds: (low, high) }: Optimizer
         },
         Rule::Sgd => params::Rule { kind: 4, ..common },
         Rule::Ftrl { beta, l1, l2 } => params::Rule { kind: 5, beta, l1, l2, ..common },
+        Rule::RowWiseAdaGrad { epsilon } => params::Rule { kind: 6, epsilon, ..common },
     }
 }

@@ -328,6 +328,7 @@ impl RawChunk {
     pub fn parse(
         self,
         text: &[u8],
+        schema: &Schema,
         columns: Option<&ColumnarParser>,
         chunk: &mut Chunk,
     ) -> Result<()> {
@@ -347,6 +348,7 @@ impl RawChunk {
             }
         };
         chunk.lines += lines;
+        chunk.keep_last(schema);
         chunk.drop_trivial_ends();
         Ok(())
     }

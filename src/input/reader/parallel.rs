@@ -224,7 +224,7 @@ impl ParallelParser {
         };
         let outcome = raw.and_then(|(origin, raw)| {
             chunk.begin(origin, self.schema.widths(), self.skip_bad_lines);
-            raw.parse(&text, self.columns.as_ref(), &mut chunk)
+            raw.parse(&text, &self.schema, self.columns.as_ref(), &mut chunk)
         });
         chunk.failure = outcome.err();
         let mut chunks = lock(&self.chunks);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::schema::{Schema, WeightedSlot, Widths};
+use super::schema::{Place, Schema, WeightedSlot, Widths};
 use crate::error::Error;
 use crate::input::io::lines::{ChunkOrigin, MAX_LINE_BYTES};
 
@@ -57,6 +57,24 @@ impl<T: Copy> ChunkColumn<T> {
         let dropped = (span.len() - kept.len()) as u32;
         self.values.splice(span, kept);
         self.ends[cell..].iter_mut().for_each(|end| *end -= dropped);
+    }
+
+    /// Keeps the last `limits[n]` values in cell `n` of each record.
+    fn keep_last(&mut self, limits: &[usize]) {
+        if self.ends.is_empty() || limits.iter().all(|&limit| limit == usize::MAX) {
+            return;
+        }
+        let mut start = 0;
+        let mut kept = 0;
+        for (end, &limit) in self.ends.iter_mut().zip(limits.iter().cycle()) {
+            let old_end = *end as usize;
+            let len = limit.min(old_end - start);
+            self.values.copy_within(old_end - len..old_end, kept);
+            start = old_end;
+            kept += len;
+            *end = kept as u32;
+        }
+        self.values.truncate(kept);
     }
 
     pub fn truncate(&mut self, cells: usize) {
@@ -221,6 +239,23 @@ impl Chunk {
             self.floats.retain(weight_cell, &is_real);
         }
         Ok(())
+    }
+
+    /// Cuts each slot that has a `keep_last` to that length.
+    pub fn keep_last(&mut self, schema: &Schema) {
+        let Widths { keys, ints, floats, .. } = schema.widths();
+        let [mut keys, mut ints, mut floats] = [keys, ints, floats].map(|n| vec![usize::MAX; n]);
+        for (place, limit) in schema.kept_lengths() {
+            match *place {
+                Place::Keys(cell) => keys[cell] = limit,
+                Place::Ints(cell) => ints[cell] = limit,
+                Place::Floats(cell) => floats[cell] = limit,
+                _ => {}
+            }
+        }
+        self.keys.keep_last(&keys);
+        self.ints.keep_last(&ints);
+        self.floats.keep_last(&floats);
     }
 
     pub fn drop_trivial_ends(&mut self) {

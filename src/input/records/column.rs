@@ -85,6 +85,13 @@ impl<T: Pod> Column<T> {
         &self.values[self.shape.cells(record, cell..cell + 1)]
     }
 
+    /// A copy with only these cells of each of its `records` records.
+    pub fn select(&self, records: usize, cells: &[usize], cancel: &Cancel) -> Result<Self> {
+        let mut selected = Self::new(cells.len(), None);
+        selected.assemble(records, |record, at| self.cell(record, cells[at]), cancel)?;
+        Ok(selected)
+    }
+
     /// Adds `records` records, each cell copied from wherever `cell_at(record, cell)` finds it.
     pub(super) fn assemble<'a>(
         &mut self,

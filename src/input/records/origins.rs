@@ -135,7 +135,13 @@ impl Origins {
         Some(Location { path, line: run.line_at(position), is_row: *is_row })
     }
 
-    pub(in crate::input) fn position(&self, record: usize) -> usize {
+    /// If so, and there are other ranks, each counts its positions from 0.
+    pub fn is_as_read(&self) -> bool {
+        matches!(self.positions, Positions::AsRead)
+    }
+
+    /// Where the record stood in the pass as it was read.
+    pub fn position(&self, record: usize) -> usize {
         match &self.positions {
             Positions::AsRead => record,
             Positions::RoundRobin { rank, ranks } => record * ranks + rank,

@@ -32,6 +32,12 @@ pub struct Slot {
     pub bucketed: bool,
     /// The separator that splits a cell's text into several values.
     pub separator: Option<String>,
+    /// The name of the table that has its keys; `None` for the default table.
+    pub table: Option<String>,
+    /// Whether its keys' occurrences add to their shows and clicks.
+    pub counted: bool,
+    /// Only this many of a record's values are kept, the last ones.
+    pub keep_last: Option<usize>,
 }
 
 impl Slot {
@@ -47,6 +53,9 @@ impl Slot {
             hashed: true,
             bucketed: false,
             separator: None,
+            table: None,
+            counted: true,
+            keep_last: None,
         }
     }
 
@@ -204,7 +213,7 @@ impl Schema {
 
     fn pair_weights(&self) -> Result<Vec<WeightedSlot>> {
         let mut pairs = Vec::<WeightedSlot>::new();
-        for (slot, Slot { name, weight, used, .. }) in self.slots.iter().enumerate() {
+        for (slot, Slot { name, weight, used, keep_last, .. }) in self.slots.iter().enumerate() {
             let Some(weight) = weight.as_ref().filter(|_| *used) else { continue };
             let (&Place::Keys(keys), &Place::Floats(floats)) =
                 (&self.places[slot], self.place(weight))
@@ -217,6 +226,13 @@ impl Schema {
             require!(
                 pairs.iter().all(|pair| pair.floats != floats),
                 "'{weight}' weights two slots, but each needs weights of its own"
+            );
+            require!(
+                self.slots[self.by_name[weight]]
+                    .keep_last
+                    .is_none_or(|own| Some(own) == *keep_last),
+                "'{weight}' has the weights of '{name}', so it is cut with that slot; give \
+                 keep_last to '{name}'"
             );
             pairs.push(WeightedSlot { slot, weight_slot: self.by_name[weight], keys, floats });
         }
@@ -280,10 +296,22 @@ impl Schema {
         Ok(place)
     }
 
-    /// The names of the slots whose values are keys of the table, in order.
+    /// The slots whose values are keys of a table, in order.
+    pub fn embedded(&self) -> impl Iterator<Item = &Slot> {
+        self.used().filter(|(_, place)| matches!(place, Place::Keys(_))).map(|(slot, _)| slot)
+    }
+
     pub fn embedded_names(&self) -> impl Iterator<Item = &str> {
-        let embedded = self.used().filter(|(_, place)| matches!(place, Place::Keys(_)));
-        embedded.map(|(slot, _)| &*slot.name)
+        self.embedded().map(|slot| &*slot.name)
+    }
+
+    /// The places that have a `keep_last`, with it. Weights have that of their keys.
+    pub(in crate::input) fn kept_lengths(&self) -> impl Iterator<Item = (&Place, usize)> {
+        let of_slots = (0..self.slots.len()).map(|slot| (slot, slot));
+        let of_weights = self.weighted.iter().map(|pair| (pair.weight_slot, pair.slot));
+        let limit =
+            |(slot, by): (usize, usize)| Some((&self.places[slot], self.slots[by].keep_last?));
+        of_slots.chain(of_weights).filter_map(limit)
     }
 
     pub fn embedded_index(&self, name: &str) -> Result<usize> {

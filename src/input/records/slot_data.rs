@@ -77,6 +77,7 @@ impl Chunk {
             }
             self.records += 1;
         }
+        self.keep_last(schema);
         self.drop_trivial_ends();
         // The bad lines' positions among the records are lost.
         self.bad_lines.iter_mut().for_each(|bad_lines| bad_lines.record = 0);

@@ -10,5 +10,5 @@ mod routing;
 
 pub(super) use plan::{ExchangePlan, plan_exchanges};
 pub(super) use pull::fetch_rows;
-pub(super) use push::ShardedPush;
+pub(super) use push::{ReceivedSums, ShardedPush};
 pub(super) use routing::Routing;

@@ -11,7 +11,7 @@ use crate::pass::{Batch, Pass};
 use crate::runtime::Pool;
 use crate::runtime::buffer::Shared;
 
-/// Sending and receiving are as in a pull. A push sends gradients the opposite way.
+/// For one table. Sending and receiving are as in a pull. A push sends gradients the opposite way.
 pub struct ExchangePlan {
     /// The records that each rank has in this step.
     pub step: Interleaving,
@@ -27,6 +27,8 @@ pub struct ExchangePlan {
 /// A batch's rows, as they were after this many of the pass's pushes.
 pub(super) struct FetchedRows {
     pub pushes: u64,
+    /// Whether keys without a vector read their initial one.
+    pub has_initial_vectors: bool,
     pub rows: Arc<Shared<u32>>,
 }
 
@@ -34,12 +36,23 @@ pub(super) struct FetchedRows {
 pub fn plan_exchanges(
     batches: &mut [(Batch, usize)],
     pass: &Pass,
+    ranks: &Ranks,
+    pool: &Pool,
+) -> Result<()> {
+    let mut routings = pass.data.tables.iter().filter_map(|keys| keys.routing.as_ref()).enumerate();
+    routings.try_for_each(|(table, routing)| plan_table(batches, pass, table, routing, ranks, pool))
+}
+
+fn plan_table(
+    batches: &mut [(Batch, usize)],
+    pass: &Pass,
+    table: usize,
     routing: &Routing,
     ranks: &Ranks,
     pool: &Pool,
 ) -> Result<()> {
     let needs = pool.map(&*batches, |(batch, _)| {
-        let lookup = batch.lookup(pass, PullSpec::ALL)?;
+        let lookup = batch.lookup(pass, PullSpec { table, ..PullSpec::ALL })?;
         Ok(lookup.renumber(|numbers| number_by_owner(numbers, routing, ranks.count())))
     });
     let needs = needs.collect::<Result<Vec<_>>>()?;
@@ -72,7 +85,7 @@ pub fn plan_exchanges(
             return Err(Error::Rank("the ranks are in different passes".into()));
         }
 
-        batch.plan = Some(ExchangePlan {
+        batch.plans.push(ExchangePlan {
             step: Interleaving { counts: record_counts, first: *first },
             recv_counts: by_owner.iter().map(Vec::len).collect(),
             send_counts,

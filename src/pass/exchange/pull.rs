@@ -21,10 +21,15 @@ pub fn fetch_rows(
     rows: &PassRows,
     ranks: &Ranks,
     plan: &ExchangePlan,
+    PullSpec { table, is_training, .. }: PullSpec<'_>,
     pushes: u64,
 ) -> Result<Arc<Shared<u32>>> {
     let mut fetched = lock(&plan.fetched);
-    if let Some(fetched) = fetched.as_ref().filter(|fetched| fetched.pushes == pushes) {
+    let has_initial_vectors = is_training && rows.table().config().eager_vectors;
+    let is_current = |fetched: &&FetchedRows| {
+        fetched.pushes == pushes && fetched.has_initial_vectors == has_initial_vectors
+    };
+    if let Some(fetched) = fetched.as_ref().filter(is_current) {
         return Ok(Arc::clone(&fetched.rows));
     }
     let width = rows.table().layout().pulled_width();
@@ -32,12 +37,20 @@ pub fn fetch_rows(
     if !plan.send_indices.is_empty() {
         let cache = BatchCache::default();
         let keys = RecordIndices::Listed(&plan.send_indices);
-        let lookup = Lookup::new(pass.device_features(), keys, PullSpec::ALL, &cache)?;
+        let spec = PullSpec { is_training, ..PullSpec::ALL };
+        let lookup = Lookup::new(pass.device_features(table), keys, spec, &cache)?;
         device.pull(rows, lookup, OutputArray::Host(bytemuck::cast_slice_mut(&mut words)))?;
     }
     let [send_words, recv_words] = [&plan.send_counts, &plan.recv_counts]
         .map(|counts| counts.iter().map(|keys| keys * width).collect::<Vec<_>>());
     let received = Arc::new(ranks.all_to_all(Op::PULL, words, &send_words, &recv_words)?);
-    *fetched = Some(FetchedRows { pushes, rows: Arc::clone(&received) });
+    *fetched = Some(FetchedRows { pushes, has_initial_vectors, rows: Arc::clone(&received) });
     Ok(received)
+}
+
+impl ExchangePlan {
+    /// What [`fetch_rows`] last gave, without calling the other ranks.
+    pub fn fetched_rows(&self) -> Option<Arc<Shared<u32>>> {
+        lock(&self.fetched).as_ref().map(|fetched| Arc::clone(&fetched.rows))
+    }
 }

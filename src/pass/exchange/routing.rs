@@ -1,9 +1,8 @@
-//! How the ranks agree, once for a pass, on who needs which keys from whom.
+//! How the ranks agree, once for a pass, on who needs which of a table's keys from whom.
 
 use crate::distributed::{Op, Ranks, cast};
 use crate::error::{Error, Result};
 use crate::input::Records;
-use crate::pass::PassSize;
 use crate::runtime::buffer::Buffer;
 use crate::runtime::{Cancel, Runtime};
 use crate::table::{DistinctKeys, KeyPartition};
@@ -23,13 +22,12 @@ pub struct Routing {
     /// begin.
     pub requested: Records,
     pub starts: Vec<u32>,
-    pub size: PassSize,
 }
 
 impl Routing {
     /// `None` for a rank that is alone.
     pub fn new(
-        records: &Records,
+        own_keys: &[u64],
         runtime: &Runtime,
         ranks: &Ranks,
         cancel: &Cancel,
@@ -37,7 +35,7 @@ impl Routing {
         if ranks.is_alone() {
             return Ok(None);
         }
-        let distinct = DistinctKeys::find(&records.keys.values, runtime, cancel)?;
+        let distinct = DistinctKeys::find(own_keys, runtime, cancel)?;
         let partition = KeyPartition::of(ranks);
         let mut locations = vec![KeyLocation::default(); distinct.limit];
         let mut by_owner = vec![Vec::new(); ranks.count()];
@@ -58,16 +56,11 @@ impl Routing {
             let cause = "a rank owns too many of the pass's keys; read the files as several passes";
             return Err(Error::Exhausted(cause.into()));
         }
-        let sizes = ranks.all_gather(Op::COUNT_KEYS, (records.len(), records.keys.values.len()))?;
         Ok(Some(Self {
             numbers: distinct.numbers,
             locations,
             requested: Records::of_keys(keys)?,
             starts,
-            size: PassSize {
-                records: sizes.iter().map(|size| size.0).sum(),
-                keys: sizes.iter().map(|size| size.1).sum(),
-            },
         }))
     }
 }

@@ -9,6 +9,7 @@ use crate::input::{
     SchemaOptions,
 };
 use crate::simd::Simd;
+use crate::table::TableSet;
 
 /// The fields of `boxps.Slot`.
 #[derive(FromPyObject)]
@@ -23,15 +24,28 @@ struct Slot {
     hashed: bool,
     bucketed: bool,
     separator: Option<String>,
+    table: String,
+    counted: bool,
+    keep_last: Option<usize>,
 }
 
 impl From<Slot> for input::Slot {
     fn from(slot: Slot) -> Self {
-        let Slot {
-            name, dense, used, key_space, weight, column, hashed, bucketed, separator, ..
-        } = slot;
-        let dtype = if slot.dtype == "float32" { DataType::Float32 } else { DataType::Uint64 };
-        Self { name, dtype, dense, used, key_space, weight, column, hashed, bucketed, separator }
+        Self {
+            name: slot.name,
+            dtype: if slot.dtype == "float32" { DataType::Float32 } else { DataType::Uint64 },
+            dense: slot.dense,
+            used: slot.used,
+            key_space: slot.key_space,
+            weight: slot.weight,
+            column: slot.column,
+            hashed: slot.hashed,
+            bucketed: slot.bucketed,
+            separator: slot.separator,
+            table: Some(slot.table).filter(|name| name != TableSet::DEFAULT_NAME),
+            counted: slot.counted,
+            keep_last: slot.keep_last,
+        }
     }
 }
 
@@ -133,6 +147,7 @@ pub struct UsedSlot {
     dtype: &'static str,
     dense: Option<usize>,
     is_embedded: bool,
+    table: String,
 }
 
 /// The slots that records read with these settings have.
@@ -146,7 +161,8 @@ pub fn used_slots(settings: Settings) -> PyResult<Vec<UsedSlot>> {
             DataType::Text => "text",
         };
         let is_embedded = matches!(place, Place::Keys(_));
-        UsedSlot { name: slot.name.clone(), dtype, dense: slot.dense, is_embedded }
+        let table = slot.table.as_deref().unwrap_or(TableSet::DEFAULT_NAME).into();
+        UsedSlot { name: slot.name.clone(), dtype, dense: slot.dense, is_embedded, table }
     };
     Ok(schema.used().map(describe).collect())
 }

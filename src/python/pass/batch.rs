@@ -57,14 +57,33 @@ impl Batch {
         Ok(self.0.records().get(at))
     }
 
-    /// The numbers of the named embedded slots, and how many there are. No names means all.
-    pub fn slot_numbers(&self, names: Option<&[String]>) -> Result<(Option<Vec<u32>>, usize)> {
+    /// The named embedded slots, which must be of one table. No names means the default table's.
+    pub fn select(&self, names: Option<&[String]>) -> Result<Selection> {
         let pass = self.0.pass()?;
-        let schema = &pass.records().schema;
-        let number = |name: &String| schema.embedded_index(name).map(|index| index as u32);
-        let slots = names.map(|names| names.iter().map(number).collect::<Result<Vec<_>>>());
-        Ok((slots.transpose()?, names.map_or(schema.widths().keys, <[_]>::len)))
+        let Some(names) = names else {
+            return Ok(Selection { table: 0, slots: None, count: pass.slots_of(0).len() });
+        };
+        let located =
+            names.iter().map(|name| pass.locate_slot(name)).collect::<Result<Vec<_>>>()?;
+        let table = located.first().map_or(0, |&(table, _)| table);
+        if let Some(other) = located.iter().position(|&(other, _)| other != table) {
+            return Err(Error::Argument(format!(
+                "slots '{}' and '{}' are in different tables, and one pull, push or Embedding \
+                 takes the slots of one table",
+                names[0], names[other]
+            )));
+        }
+        let slots = located.into_iter().map(|(_, slot)| slot).collect();
+        Ok(Selection { table, slots: Some(slots), count: names.len() })
     }
+}
+
+/// Some slots of one table.
+pub struct Selection {
+    pub table: usize,
+    /// Indices among that table's slots; `None` for all.
+    pub slots: Option<Vec<u32>>,
+    pub count: usize,
 }
 
 #[pymethods]
@@ -119,8 +138,14 @@ impl Batch {
         Ok(self.0.pass()?.records().schema.used().map(|(slot, _)| slot.name.clone()).collect())
     }
 
-    fn embedded_names(&self) -> PyResult<Vec<String>> {
-        Ok(self.0.pass()?.records().schema.embedded_names().map(String::from).collect())
+    /// The slots of the table with that number.
+    fn embedded_names(&self, table: usize) -> PyResult<Vec<String>> {
+        Ok(self.0.pass()?.embedded_in(table).map(|slot| slot.name.clone()).collect())
+    }
+
+    /// The number of the table that all these slots are in.
+    fn table_of(&self, slots: Option<Vec<String>>) -> PyResult<usize> {
+        Ok(self.select(slots.as_deref())?.table)
     }
 
     fn has_slot(&self, name: &str) -> PyResult<bool> {
@@ -155,8 +180,8 @@ impl Batch {
         py: Python<'py>,
         slots: Option<Vec<String>>,
     ) -> PyResult<Bound<'py, PyArray2<i64>>> {
-        let (slots, count) = self.slot_numbers(slots.as_deref())?;
-        let lengths = py.detach(|| self.0.lengths(slots.as_deref()))?;
+        let Selection { table, slots, count } = self.select(slots.as_deref())?;
+        let lengths = py.detach(|| self.0.lengths(table, slots.as_deref()))?;
         lengths.into_pyarray(py).reshape([self.0.len(), count])
     }
 

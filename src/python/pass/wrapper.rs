@@ -7,7 +7,7 @@ use numpy::{PyArray3, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods}
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::batch::Batch;
+use super::batch::{Batch, Selection};
 use crate::device::{DeviceArray, InputArray, OutputArray, PullSpec};
 use crate::error::{Result, require};
 use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
@@ -31,12 +31,15 @@ impl BoxWrapper {
         self.core.check_usable().map(|()| &self.core)
     }
 
-    /// The numbers of the slots, and the shape of their pull. Unpooled, it has one slot.
-    fn select(&self, pull: &Pull<'_>) -> Result<(Option<Vec<u32>>, [usize; 3])> {
+    /// The slots, and the shape of their pull. Unpooled, it has one slot.
+    fn select(&self, pull: &Pull<'_>) -> Result<(Selection, [usize; 3])> {
         let batch = pull.batch.get();
-        let (slots, count) = batch.slot_numbers(pull.slots.as_deref())?;
-        let columns = self.core.table().layout().columns(pull.has_counts);
-        let shape = pull.keys.map_or([batch.0.len(), count, columns], |keys| [keys, 1, columns]);
+        let slots = batch.select(pull.slots.as_deref())?;
+        // Only a batch of another wrapper can lack its table here, and the core refuses that.
+        let table = self.core.tables().tables().get(slots.table).unwrap_or(self.core.table());
+        let columns = table.layout().columns(pull.has_counts);
+        let shape =
+            pull.keys.map_or([batch.0.len(), slots.count, columns], |keys| [keys, 1, columns]);
         Ok((slots, shape))
     }
 }
@@ -49,12 +52,15 @@ struct Pull<'py> {
     /// How many rows an unpooled pull has.
     keys: Option<usize>,
     has_counts: bool,
+    is_training: bool,
 }
 
 impl Pull<'_> {
-    fn spec<'a>(&self, slots: &'a Option<Vec<u32>>) -> PullSpec<'a> {
+    fn spec<'a>(&self, selection: &'a Selection) -> PullSpec<'a> {
         PullSpec {
-            slots: slots.as_deref(),
+            table: selection.table,
+            slots: selection.slots.as_deref(),
+            is_training: self.is_training,
             is_pooled: self.keys.is_none(),
             has_counts: self.has_counts,
         }

@@ -161,8 +161,11 @@ pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyRes
         ],
     };
     let py = table.py();
-    let table = table.get().core()?;
-    interruptible(py, LONG, |cancel| saving::import_columns(table, &columns, cancel))
+    let table = table.get();
+    interruptible(py, LONG, |cancel| {
+        let _room = table.make_room(columns.keys.len() as u64, cancel)?;
+        saving::import_columns(table.core()?, &columns, cancel)
+    })
 }
 
 /// The fields of the package's `PaddleFormat`.
@@ -200,9 +203,11 @@ pub fn import_paddle(
     skip_bad_lines: bool,
 ) -> PyResult<Imported> {
     let format = format.format(table)?;
-    let table = table.core()?;
+    let core = table.core()?;
     let [rows, skipped_lines] = interruptible(py, LONG, |cancel| {
-        saving::import_paddle(table, &model, &format, skip_bad_lines, cancel)
+        // The files' keys have not been counted yet.
+        let _room = table.make_room(u64::MAX, cancel)?;
+        saving::import_paddle(core, &model, &format, skip_bad_lines, cancel)
     })?;
     Ok(Imported { rows, skipped_lines })
 }

@@ -6,6 +6,7 @@ use super::specialize::RowKernel;
 use crate::simd::{Intent, Kernel, Lanes, ROW_BURST};
 use crate::table::access::ReadToken;
 use crate::table::store::rows::Rows;
+use crate::table::store::weights::InitialWeights;
 use crate::table::{Head, Layout, PULLED_SCALARS};
 
 /// Row numbers in bags. A bag is one slot of one record.
@@ -57,13 +58,14 @@ fn scalars(head: &Head) -> [f32; PULLED_SCALARS] {
 #[inline(always)]
 fn copy<V: Lanes, const SCALARS: usize>(
     rows: &Rows<'_>,
-    width: usize,
+    layout: Layout,
     numbers: &[u32],
     out: &mut [f32],
 ) {
+    let width = layout.width();
     let bursts = numbers.chunks(ROW_BURST).zip(out.chunks_mut(ROW_BURST * (SCALARS + width)));
     for (start, (chosen, out)) in (0..).step_by(ROW_BURST).zip(bursts) {
-        rows.prefetch_ahead(Intent::Read, start, numbers, width);
+        rows.prefetch_ahead(Intent::Read, start, numbers, layout.weight_words());
         for (pulled, &row) in out.chunks_exact_mut(SCALARS + width).zip(chosen) {
             let (first, weights) = pulled.split_at_mut(SCALARS);
             let vector = rows.vector(row);
@@ -71,7 +73,7 @@ fn copy<V: Lanes, const SCALARS: usize>(
             V::for_spans(
                 width,
                 #[inline(always)]
-                |span| V::load(&vector[span.clone()]).store(&mut weights[span]),
+                |span| layout.load_weights::<V>(vector, span.clone()).store(&mut weights[span]),
             );
         }
     }
@@ -91,7 +93,7 @@ fn add_up<V: Lanes>(
     for (bag, pulled) in out.chunks_exact_mut(layout.columns(has_counts)).enumerate() {
         let positions = bags.start(bag)..bags.start(bag + 1);
         while next_burst < positions.end {
-            rows.prefetch_ahead(Intent::Read, next_burst, numbers, width);
+            rows.prefetch_ahead(Intent::Read, next_burst, numbers, layout.weight_words());
             next_burst += ROW_BURST;
         }
         let (leading, weights) = pulled.split_at_mut(pulled.len() - width);
@@ -104,7 +106,7 @@ fn add_up<V: Lanes>(
             let factor = factor(position);
             let [show, click, embed_w] = scalars(rows.head(row));
             sums = [sums[0] + factor * show, sums[1] + factor * click, sums[2] + factor * embed_w];
-            sum = sum + V::splat(factor) * V::load(&rows.vector(row)[..first.len()]);
+            sum = sum + V::splat(factor) * layout.load_weights(rows.vector(row), 0..first.len());
         }
         if has_counts {
             leading[..PULLED_SCALARS].copy_from_slice(&sums);
@@ -118,8 +120,9 @@ fn add_up<V: Lanes>(
             |span| {
                 let mut sum = V::splat(0.0);
                 for position in positions.clone() {
-                    let lanes = &rows.vector(numbers[position])[V::COUNT..][span.clone()];
-                    sum = sum + V::splat(factor(position)) * V::load(lanes);
+                    let lanes = V::COUNT + span.start..V::COUNT + span.end;
+                    let weights = layout.load_weights(rows.vector(numbers[position]), lanes);
+                    sum = sum + V::splat(factor(position)) * weights;
                 }
                 sum.store(&mut rest[span]);
             },
@@ -141,6 +144,33 @@ impl Gather<'_> {
         match self.bags.weights {
             Some(weights) => table.simd().run(Weighted { gather: self, weights }),
             None => table.layout.run(table.simd(), Unweighted(self)),
+        }
+    }
+}
+
+/// Comes after a [`Gather`], and adds the initial vectors of the rows that have none yet.
+pub(in crate::table) struct AddInitialVectors<'a>(pub Gather<'a>);
+
+impl Kernel for AddInitialVectors<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<V: Lanes>(self) {
+        let Self(Gather { token, bags, has_counts, out }) = self;
+        let table = token.table();
+        let rows = token.rows();
+        let columns = table.layout.columns(has_counts);
+        let mut initial = InitialWeights::new(table.layout, table.config.initial_range);
+        for (bag, pulled) in out.chunks_exact_mut(columns).enumerate() {
+            for position in bags.start(bag)..bags.start(bag + 1) {
+                let row = bags.rows[position];
+                if !rows.head(row).has_vector() {
+                    let factor = bags.weights.map_or(1.0, |weights| weights[position]);
+                    let weights = initial.draw(rows.seed(row));
+                    let sums = pulled[columns - weights.len()..].iter_mut();
+                    sums.zip(weights).for_each(|(sum, weight)| *sum += factor * weight);
+                }
+            }
         }
     }
 }
@@ -173,9 +203,9 @@ impl RowKernel for Unweighted<'_> {
         if gather.bags.offsets.is_some() {
             add_up::<V>(&rows, layout, gather, |_| 1.0);
         } else if gather.has_counts {
-            copy::<V, PULLED_SCALARS>(&rows, layout.width(), gather.bags.rows, gather.out);
+            copy::<V, PULLED_SCALARS>(&rows, layout, gather.bags.rows, gather.out);
         } else {
-            copy::<V, 1>(&rows, layout.width(), gather.bags.rows, gather.out);
+            copy::<V, 1>(&rows, layout, gather.bags.rows, gather.out);
         }
     }
 }

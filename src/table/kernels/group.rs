@@ -24,6 +24,11 @@ pub struct Occurrence {
     pub source: u32,
 }
 
+impl Occurrence {
+    /// In a step with admission, this bit of `source` says that the occurrence creates its key.
+    pub const ADMITS: u32 = 1 << 31;
+}
+
 /// The occurrences of one step.
 #[derive(Default)]
 pub struct RowGroups(Bins<Occurrence>);

@@ -20,6 +20,9 @@ pub trait Gradients: Copy + Sync {
     fn values(&self, source: u32, width: usize) -> &[f32];
     /// Shows, clicks and slot.
     fn counts(&self, source: u32) -> (f64, f64, u32);
+    /// For each source, the shows that the row does not count but `show_scale` still divides by.
+    /// `None` if there are none.
+    fn uncounted(&self) -> Option<impl Fn(u32) -> f32>;
 }
 
 /// What one step adds up for a row, apart from its vector's gradient.
@@ -44,6 +47,8 @@ pub(super) struct Totals<'a> {
     pub rows: &'a [u32],
     pub sums: &'a [Sum],
     pub vectors: &'a [f32],
+    /// Each row's sum of [`Gradients::uncounted`], or nothing.
+    pub uncounted: &'a [f64],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -62,6 +67,7 @@ pub(super) struct ReduceScratch {
     terms: Vec<(u32, u32)>,
     sums: Vec<Sum>,
     vectors: Vec<CacheLine>,
+    uncounted: Vec<f64>,
 }
 
 impl ReduceScratch {
@@ -108,6 +114,47 @@ impl ReduceScratch {
         self.distinct = distinct as usize;
     }
 
+    pub fn distinct_rows(&self) -> &[u32] {
+        &self.rows[1..=self.distinct]
+    }
+
+    /// Takes [`Occurrence::ADMITS`] off the sources. Returns, for each distinct row, whether any of
+    /// its occurrences had that bit, or a click.
+    pub fn take_admissions(&mut self, gradients: impl Gradients) -> Vec<bool> {
+        let mut is_admitted = vec![false; self.distinct];
+        for (number, source) in &mut self.terms {
+            let admits = *source & Occurrence::ADMITS != 0;
+            *source &= !Occurrence::ADMITS;
+            is_admitted[*number as usize] |= admits | (gradients.counts(*source).1 > 0.0);
+        }
+        is_admitted
+    }
+
+    /// Drops the other distinct rows, with their occurrences.
+    pub fn retain_rows(&mut self, is_kept: &[bool]) {
+        let mut new_numbers = Vec::with_capacity(is_kept.len());
+        self.distinct = 0;
+        for (number, &is_kept) in is_kept.iter().enumerate() {
+            new_numbers.push(self.distinct as u32);
+            self.rows[1 + self.distinct] = self.rows[1 + number];
+            self.distinct += usize::from(is_kept);
+        }
+        self.terms.retain_mut(|(number, _)| {
+            let old = *number as usize;
+            *number = new_numbers[old];
+            is_kept[old]
+        });
+    }
+
+    /// Comes before [`Reduce`], so that its loop need not know of uncounted slots.
+    pub fn sum_uncounted(&mut self, gradients: impl Gradients) {
+        let Some(shows_of) = gradients.uncounted() else { return self.uncounted.clear() };
+        let sums = zeroed(&mut self.uncounted, self.distinct, 0.0);
+        for &(number, source) in &self.terms {
+            sums[number as usize] += f64::from(shows_of(source));
+        }
+    }
+
     #[inline(always)]
     fn reduce<V: Lanes>(&mut self, gradients: impl Gradients, width: usize) -> Totals<'_> {
         let terms = &*self.terms;
@@ -139,7 +186,7 @@ impl ReduceScratch {
                 );
             }
         }
-        Totals { rows: &self.rows[1..=self.distinct], sums, vectors }
+        Totals { rows: &self.rows[1..=self.distinct], sums, vectors, uncounted: &self.uncounted }
     }
 }
 

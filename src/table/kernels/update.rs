@@ -8,9 +8,11 @@ use super::reduce::{FindDistinctRows, Gradients, Reduce, ReduceScratch, Sum, Tot
 use super::specialize::RowKernel;
 use crate::error::Result;
 use crate::optimizer::{Scale, Weights};
-use crate::simd::{Intent, Kernel, Lanes, ROW_BURST};
+use crate::random;
+use crate::simd::{Intent, Kernel, Lanes, ROW_BURST, noise_at};
 use crate::table::access::WriteToken;
 use crate::table::store::rows::{RowMut, VectorAllocator};
+use crate::table::store::weights::InitialWeights;
 use crate::table::{Config, Head, Layout};
 
 #[derive(Clone, Copy)]
@@ -21,6 +23,17 @@ pub struct Step {
     pub count: bool,
     /// Whether the weights take a step.
     pub learn: bool,
+    /// The steps that the table has taken before it.
+    pub number: u64,
+    /// Whether an absent key needs a click or [`Occurrence::ADMITS`] to be created.
+    pub has_admission: bool,
+}
+
+impl Step {
+    /// Mixed with a row's seed, it gives the noise for rounding that row's first weight.
+    pub fn rounding_salt(self) -> u64 {
+        random::draw(0, self.number)
+    }
 }
 
 thread_local! {
@@ -41,7 +54,24 @@ impl<G: Gradients> Update<'_, G> {
         let table = token.table();
         let mut scratch = SCRATCH.take();
         table.simd().run(FindDistinctRows { scratch: &mut scratch, lists });
-        let totals = table.layout.run(table.simd(), Reduce { scratch: &mut scratch, gradients });
+        if step.has_admission {
+            let mut is_kept = scratch.take_admissions(gradients);
+            visit_heads(token.reborrow(), scratch.distinct_rows(), |place, head| {
+                is_kept[place] |= head.exists();
+            });
+            scratch.retain_rows(&is_kept);
+        }
+        if table.config.eager_vectors && table.layout.width() > 0 {
+            let rows = scratch.distinct_rows();
+            let mut numbers = Vec::new();
+            visit_heads(token.reborrow(), rows, |place, head| {
+                numbers.extend((!head.has_vector()).then_some(rows[place]));
+            });
+            table.simd().run(AddVectors { token: token.reborrow(), numbers: &numbers })?;
+        }
+        scratch.sum_uncounted(gradients);
+        let totals =
+            table.layout.run_by_width(table.simd(), Reduce { scratch: &mut scratch, gradients });
         let update = UpdateRows { token: token.reborrow(), totals, step };
         let growing = table.layout.run(table.simd(), update);
         // One huge group should not keep its memory for ever.
@@ -53,6 +83,17 @@ impl<G: Gradients> Update<'_, G> {
         } else {
             table.simd().run(AddVectors { token, numbers: &growing })
         }
+    }
+}
+
+/// Shows `visit` the head of each of these rows, with its place among them.
+fn visit_heads(token: WriteToken<'_>, numbers: &[u32], mut visit: impl FnMut(usize, &Head)) {
+    let rows = token.rows();
+    for (place, &number) in numbers.iter().enumerate() {
+        if place % ROW_BURST == 0 {
+            rows.prefetch_ahead(Intent::Write, place, numbers, 0);
+        }
+        visit(place, rows.head(number));
     }
 }
 
@@ -71,10 +112,11 @@ impl RowKernel for UpdateRows<'_> {
     fn run<V: Lanes>(self, layout: Layout) -> Vec<u32> {
         let Self { token, totals, step } = self;
         let table = token.table();
+        let config = table.config();
         let config = Config {
-            optimizer: table.config.optimizer.for_shape(layout.embed_state),
-            embedx_optimizer: table.config.embedx_optimizer.for_shape(layout.vector_state),
-            ..table.config
+            optimizer: config.optimizer.for_shape(layout.embed_state),
+            embedx_optimizer: config.embedx_optimizer.for_shape(layout.vector_state),
+            ..config
         };
         let mut rows = token.rows_with(layout);
         let numbers = totals.rows;
@@ -82,15 +124,23 @@ impl RowKernel for UpdateRows<'_> {
         let mut new_keys = 0;
         let mut growing = Vec::new();
         let now = table.now();
+        let salt = step.rounding_salt();
+        let mut widened = vec![0.0; if layout.is_half() { width } else { 0 }];
         for (place, (&number, sum)) in numbers.iter().zip(totals.sums).enumerate() {
             if place % ROW_BURST == 0 {
                 rows.prefetch_ahead(Intent::Write, place, numbers, layout.vector_len());
             }
+            let seed = if layout.is_half() { rows.seed(number) } else { 0 };
+            let rounding = Rounding { widened: &mut widened, seed: salt ^ u64::from(seed) };
+            let shows = totals.uncounted.get(place).map_or(sum.show, |more| sum.show + more);
+            let scale =
+                Scale { total: step.scale, per_show: step.scale / Lanes::max(shows as f32, 1.0) };
             let row = rows.row_mut(number);
             new_keys += u64::from(!row.head.exists());
             row.head.touch(now);
             let gradient = &totals.vectors[place * width..][..width];
-            if update_row::<V>(row, sum, gradient, &config, layout, step) {
+            let change = RowChange { sum, gradient, scale, rounding };
+            if update_row::<V>(row, change, &config, layout, step) {
                 growing.push(number);
             }
         }
@@ -101,12 +151,25 @@ impl RowKernel for UpdateRows<'_> {
     }
 }
 
+/// What one step brings for one row.
+struct RowChange<'a> {
+    sum: &'a Sum,
+    gradient: &'a [f32],
+    scale: Scale,
+    rounding: Rounding<'a>,
+}
+
+/// For float16 weights, which take their step as a float32 copy.
+struct Rounding<'a> {
+    widened: &'a mut [f32],
+    seed: u64,
+}
+
 /// Returns whether the row has just earned a vector.
 #[inline(always)]
 fn update_row<V: Lanes>(
     RowMut { head, state, vector }: RowMut<'_>,
-    sum: &Sum,
-    gradient: &[f32],
+    RowChange { sum, gradient, scale, rounding }: RowChange<'_>,
     config: &Config,
     layout: Layout,
     step: Step,
@@ -125,8 +188,6 @@ fn update_row<V: Lanes>(
         head.click += sum.click;
         head.delta_score += config.score(sum.show, sum.click);
     }
-    let scale =
-        Scale { total: step.scale, per_show: step.scale / Lanes::max(sum.show as f32, 1.0) };
     let values = std::slice::from_mut(&mut head.embed_w);
     if step.learn {
         config.optimizer.update::<f32>(Weights { values, shared, per_weight }, &[sum.embed], scale);
@@ -136,7 +197,19 @@ fn update_row<V: Lanes>(
         let has_earned = layout.is_vector_inline || score >= config.embedx_threshold;
         return !head.has_vector() && layout.width() > 0 && has_earned;
     }
-    let (weights, vector_state) = vector.split_at_mut(layout.width());
+    let width = layout.width();
+    let (stored, vector_state) = vector.split_at_mut(layout.weight_words());
+    let weights = if layout.is_half() {
+        let widened = &mut rounding.widened[..width];
+        V::for_spans(
+            width,
+            #[inline(always)]
+            |span| layout.load_weights::<V>(stored, span.clone()).store(&mut widened[span]),
+        );
+        widened
+    } else {
+        &mut *stored
+    };
     layout.for_parts(
         #[inline(always)]
         |part| {
@@ -148,6 +221,18 @@ fn update_row<V: Lanes>(
             config.embedx_optimizer.update::<V>(weights, &gradient[part.weights], scale);
         },
     );
+    if layout.is_half() {
+        let halves: &mut [u16] = bytemuck::cast_slice_mut(stored);
+        let noise = (random::mix(rounding.seed) >> 32) as u32;
+        V::for_spans(
+            width,
+            #[inline(always)]
+            |span| {
+                let noise = noise_at(noise, span.start);
+                V::load(&rounding.widened[span.clone()]).store_halves(&mut halves[span], noise);
+            },
+        );
+    }
     false
 }
 
@@ -165,10 +250,12 @@ impl Kernel for AddVectors<'_> {
         let table = token.table();
         let mut rows = token.rows();
         let mut allocator = VectorAllocator::new(&table.store);
+        let mut initial = InitialWeights::new(table.layout, table.config.initial_range);
         for &row in numbers {
             rows.add_vector(row, &mut allocator)?;
-            rows.draw_vector(row, table.config.initial_range);
-            let state = rows.row_mut(row).state;
+            let weights = initial.draw(rows.seed(row));
+            let RowMut { state, vector, .. } = rows.row_mut(row);
+            table.layout.set_weights(vector, 0..weights.len(), weights);
             table.layout.for_parts(|part| {
                 table.config.embedx_optimizer.initialize(&mut state[part.shared]);
             });

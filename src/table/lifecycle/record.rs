@@ -1,4 +1,5 @@
 //! A row on its way to or from a file: a fixed header, and then floats in the order of `to_arrow`.
+//! They are float32 whatever the table stores.
 
 use std::ops::Range;
 
@@ -97,9 +98,17 @@ pub struct RecordFormat {
     pub words: usize,
     /// Embed_w, embedx and expand.
     pub parts: [WeightSpans; 3],
-    /// The floats after the header: whether each run comes from the row's vector or from its
-    /// head's state, and from where.
-    runs: Vec<(bool, Range<usize>)>,
+    layout: Layout,
+    /// The floats after the header, and where in the row each run of them is from.
+    runs: Vec<(Piece, Range<usize>)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Piece {
+    HeadState,
+    Weights,
+    /// Its runs count the vector's words.
+    VectorState,
 }
 
 impl RecordFormat {
@@ -109,7 +118,7 @@ impl RecordFormat {
     pub fn new(layout: Layout, has_vector: bool) -> Self {
         let shared = layout.embed_state.shared;
         let end = layout.embed_state_len();
-        let mut runs = vec![(false, shared..end), (false, 0..shared)];
+        let mut runs = vec![(Piece::HeadState, shared..end), (Piece::HeadState, 0..shared)];
         let mut words = HEADER_WORDS + end;
         let embed =
             WeightSpans { weights: HEADER_WORDS - 1..HEADER_WORDS, state: HEADER_WORDS..words };
@@ -120,13 +129,16 @@ impl RecordFormat {
             let start = words;
             let middle = words + part.weights.len();
             words = middle + part.state_len();
-            let state =
-                part.per_weight.start + layout.width()..part.per_weight.end + layout.width();
-            runs.extend([(true, part.weights), (true, state), (false, part.shared)]);
+            let first = layout.weight_words();
+            runs.extend([
+                (Piece::Weights, part.weights),
+                (Piece::VectorState, first + part.per_weight.start..first + part.per_weight.end),
+                (Piece::HeadState, part.shared),
+            ]);
             WeightSpans { weights: start..middle, state: middle..words }
         });
         runs.retain(|(_, run)| !run.is_empty());
-        Self { has_vector, words, parts: [embed, embedx, expand], runs }
+        Self { has_vector, words, parts: [embed, embedx, expand], layout, runs }
     }
 
     /// The name of its row group.
@@ -178,8 +190,12 @@ impl RecordFormat {
         words.extend_from_slice(bytemuck::cast_slice(&[header]));
         let state = rows.state(row);
         let vector = rows.vector(row);
-        for (is_of_vector, run) in &self.runs {
-            words.extend_from_slice(&if *is_of_vector { vector } else { state }[run.clone()]);
+        for (piece, run) in &self.runs {
+            match piece {
+                Piece::HeadState => words.extend_from_slice(&state[run.clone()]),
+                Piece::Weights => self.layout.append_weights(vector, run.clone(), words),
+                Piece::VectorState => words.extend_from_slice(&vector[run.clone()]),
+            }
         }
     }
 
@@ -199,10 +215,13 @@ impl RecordFormat {
         let row = rows.row_mut(row);
         RecordHeader::of(record).with_decays(decays).store_in_head(row.head);
         let mut floats = &record[HEADER_WORDS..];
-        for (is_of_vector, run) in &self.runs {
+        for (piece, run) in &self.runs {
             let (these, rest) = floats.split_at(run.len());
-            let piece = if *is_of_vector { &mut *row.vector } else { &mut *row.state };
-            piece[run.clone()].copy_from_slice(these);
+            match piece {
+                Piece::HeadState => row.state[run.clone()].copy_from_slice(these),
+                Piece::Weights => self.layout.set_weights(row.vector, run.clone(), these),
+                Piece::VectorState => row.vector[run.clone()].copy_from_slice(these),
+            }
             floats = rest;
         }
         Ok(())

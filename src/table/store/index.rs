@@ -15,6 +15,8 @@ const ENTRIES: usize = 5;
 /// At most four entries of five are in use, and growth is by 35%: 16 to 22 bytes a key.
 const KEYS_PER_BUCKET: usize = 4;
 const GROWTH_PERCENT: usize = 135;
+/// For 16 to 19.2 bytes a key, at the price of more rehashing.
+const COMPACT_GROWTH_PERCENT: usize = 120;
 const MIN_BUCKETS: usize = 64;
 
 pub const MIN_BYTES: usize = MIN_BUCKETS * size_of::<Bucket>();
@@ -131,11 +133,18 @@ pub struct Index {
     buckets: Buffer<Bucket>,
     len: usize,
     hasher: Hasher,
+    growth_percent: usize,
 }
 
 impl Index {
     pub fn new(hasher: Hasher) -> Result<Self> {
-        Ok(Self { buckets: Buffer::zeroed(MIN_BUCKETS)?, len: 0, hasher })
+        let buckets = Buffer::zeroed(MIN_BUCKETS)?;
+        Ok(Self { buckets, len: 0, hasher, growth_percent: GROWTH_PERCENT })
+    }
+
+    /// One that grows in smaller steps, for rows so small that the index matters.
+    pub fn compact(hasher: Hasher) -> Result<Self> {
+        Ok(Self { growth_percent: COMPACT_GROWTH_PERCENT, ..Self::new(hasher)? })
     }
 
     pub fn len(&self) -> usize {
@@ -230,12 +239,12 @@ impl Index {
         if needed <= self.buckets.len() {
             return Ok(());
         }
-        self.resize(needed.max(self.buckets.len() * GROWTH_PERCENT / 100))
+        self.resize(needed.max(self.buckets.len() * self.growth_percent / 100))
     }
 
     /// Leaves it no larger than growth could have.
     pub fn shrink_to_fit(&mut self) -> Result<()> {
-        let most = (self.len / KEYS_PER_BUCKET * GROWTH_PERCENT / 100).max(MIN_BUCKETS);
+        let most = (self.len / KEYS_PER_BUCKET * self.growth_percent / 100).max(MIN_BUCKETS);
         if self.buckets.len() > most { self.resize(most) } else { Ok(()) }
     }
 

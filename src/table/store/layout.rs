@@ -7,11 +7,14 @@
 //!
 //! Vectors live apart from heads, so that rare keys need none. With a threshold of 0 every key
 //! has one, and it then follows its head directly: that halves the page-table walks of a step.
+//!
+//! A vector is handled as 4-byte words. In a float16 table each word of its weights holds two.
 
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::dtype::Dtype;
 use crate::optimizer::StateShape;
 
 pub const MAX_WIDTH: usize = 1024;
@@ -28,7 +31,7 @@ pub const COUNTS: usize = 2;
 pub struct Head {
     pub show: f64,
     pub click: f64,
-    /// The vector's number, if it has one and it lives apart.
+    /// The vector's number, if it has one and it lives apart. See [`Layout::has_seed_in_head`].
     pub vector: u32,
     pub flags: u16,
     /// The table's count of days at the last push.
@@ -80,10 +83,10 @@ impl Head {
     }
 }
 
-/// Where embedx or expand lives, in floats.
+/// Where embedx or expand lives.
 #[derive(Clone, Debug)]
 pub struct VectorPart {
-    /// In the vector.
+    /// Among the vector's weights.
     pub weights: Range<usize>,
     /// In the head's state.
     pub shared: Range<usize>,
@@ -103,6 +106,8 @@ pub struct Layout {
     pub expand_dim: usize,
     pub embed_state: StateShape,
     pub vector_state: StateShape,
+    /// Of the vectors' weights. Their state is always float32.
+    pub dtype: Dtype,
     /// Whether each vector follows its head.
     pub is_vector_inline: bool,
 }
@@ -173,9 +178,33 @@ impl Layout {
         (size_of::<Head>() + 4 * self.head_state_len()).next_multiple_of(align_of::<Head>())
     }
 
+    /// The words of a vector that hold its weights.
+    #[inline(always)]
+    pub fn weight_words(self) -> usize {
+        if self.is_half() { self.width().div_ceil(2) } else { self.width() }
+    }
+
+    /// The words of state that follow them.
+    #[inline(always)]
+    pub fn per_weight_len(self) -> usize {
+        self.width() * self.vector_state.per_weight
+    }
+
     #[inline(always)]
     pub fn vector_len(self) -> usize {
-        self.width() * (1 + self.vector_state.per_weight)
+        self.weight_words() + self.per_weight_len()
+    }
+
+    #[inline(always)]
+    pub fn is_half(self) -> bool {
+        self.dtype == Dtype::Float16
+    }
+
+    /// Rounding needs the row's seed at every step. Where no vector has a number, the seed takes
+    /// that place, which saves a cache miss and four bytes.
+    #[inline(always)]
+    pub fn has_seed_in_head(self) -> bool {
+        self.is_half() && self.is_vector_inline
     }
 
     /// The head, and the vector if it is joined to it.

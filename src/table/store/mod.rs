@@ -8,3 +8,4 @@ pub mod lookup;
 pub mod rows;
 pub mod shard;
 mod slab;
+pub mod weights;

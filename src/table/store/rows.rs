@@ -22,9 +22,10 @@ pub const BLOCK: u32 = 64;
 
 pub struct RowStore {
     heads: Slab,
-    /// For each row, the seed of its initial vector. It spares the row a copy of its key, and lets
-    /// `pin_keys` reserve a row without touching it.
+    /// For each row, the seed of its initial vector and its rounding. It spares the row a copy of
+    /// its key, and lets `pin_keys` reserve a row without touching it. Unused if the heads have it.
     seeds: Slab,
+    has_seed_in_head: bool,
     /// Unused if vectors are joined to heads.
     vectors: Slab,
     /// Rows that a spill has freed, for any shard to take.
@@ -37,7 +38,8 @@ impl RowStore {
     pub fn new(layout: Layout) -> Result<Self> {
         let store = Self {
             heads: Slab::new(layout.row_bytes()),
-            seeds: Slab::new(size_of::<u32>()),
+            seeds: Slab::new(if layout.has_seed_in_head() { 0 } else { size_of::<u32>() }),
+            has_seed_in_head: layout.has_seed_in_head(),
             vectors: Slab::new(if layout.is_vector_inline { 0 } else { 4 * layout.vector_len() }),
             free_rows: Mutex::default(),
             free_vectors: Mutex::default(),
@@ -73,7 +75,8 @@ impl RowStore {
         ]
     }
 
-    /// Adds to `free_list` some rows that are all zeros, as every row without a pushed key is.
+    /// Adds to `free_list` some rows that are zeros but for their seeds, as every row without a
+    /// pushed key is.
     pub fn take_rows(&self, free_list: &mut Vec<u32>) -> Result<()> {
         let mut free = lock(&self.free_rows);
         match free.len() {
@@ -123,13 +126,20 @@ impl RowStore {
     #[inline(always)]
     pub fn assign(&self, row: u32, key: u64, seed: u64) {
         let seed = (random::draw(random::mix(seed) ^ key, 0) >> 32) as u32;
-        self.seed(row).store(seed, Ordering::Relaxed);
+        if self.has_seed_in_head {
+            let head: *mut Head = self.heads.view().address(row, self.heads.item_bytes()).cast();
+            // SAFETY: a free row is in no index and no pin, so no token reaches it.
+            unsafe { (*head).vector = seed };
+        } else {
+            self.seed(row).store(seed, Ordering::Relaxed);
+        }
     }
 
     /// Atomic, so that reserving a row needs no right to it.
     #[inline(always)]
     fn seed(&self, row: u32) -> &AtomicU32 {
-        // SAFETY: every row has a seed, which is aligned and is used only through this.
+        // SAFETY: unless the heads have them, every row has a seed here, which is aligned and is
+        // used only through this.
         unsafe { AtomicU32::from_ptr(self.seeds.view().address(row, size_of::<u32>()).cast()) }
     }
 
@@ -260,14 +270,17 @@ impl Rows<'_> {
         (head.has_vector() && !self.layout.is_vector_inline).then_some(head.vector)
     }
 
-    /// What the row's initial vector is drawn from.
+    /// What the row's initial vector and its rounding are drawn from.
     #[inline(always)]
     pub fn seed(&self, row: u32) -> u32 {
-        self.store.seed(row).load(Ordering::Relaxed)
+        match self.layout.has_seed_in_head() {
+            true => self.head(row).vector,
+            false => self.store.seed(row).load(Ordering::Relaxed),
+        }
     }
 
     /// Prefetches for a loop over these rows: call it as each [`ROW_BURST`] of them begins. It covers
-    /// heads and `vector_len` floats of vectors; a vector that lives apart needs its head first.
+    /// heads and `vector_len` words of vectors; a vector that lives apart needs its head first.
     #[inline(always)]
     pub fn prefetch_ahead(&self, intent: Intent, start: usize, rows: &[u32], vector_len: usize) {
         let has_second_stage = vector_len > 0 && !self.layout.is_vector_inline;
@@ -279,6 +292,9 @@ impl Rows<'_> {
         if has_second_stage {
             for &row in &rows[burst_ahead(start, ROW_BURST, BURST, rows.len())] {
                 self.prefetch_vector(intent, row, vector_len);
+                if self.layout.is_half() && matches!(intent, Intent::Write) {
+                    prefetch_for(Intent::Read, self.store.seed(row));
+                }
             }
         }
     }
@@ -336,7 +352,7 @@ impl RowsMut<'_> {
         if head.has_vector() && !is_vector_inline {
             allocator.cached.push(head.vector);
         }
-        *head = Head::default();
+        *head = Head { vector: if is_vector_inline { head.vector } else { 0 }, ..Head::default() };
         state.fill(0.0);
         vector.fill(0.0);
     }
@@ -346,7 +362,9 @@ impl RowsMut<'_> {
         let [source, target] = [from, to].map(|row| self.head_address(row).cast::<u8>());
         // SAFETY: both rows may be written, and they are not the same.
         unsafe { std::ptr::swap_nonoverlapping(source, target, self.layout.row_bytes()) };
-        self.store.seed(to).store(self.seed(from), Ordering::Relaxed);
+        if !self.layout.has_seed_in_head() {
+            self.store.seed(to).store(self.seed(from), Ordering::Relaxed);
+        }
     }
 
     /// Exchanges the row's vector, which lives apart, with an unused one.
@@ -368,20 +386,11 @@ impl RowsMut<'_> {
     pub fn add_vector(&mut self, row: u32, allocator: &mut VectorAllocator<'_>) -> Result<()> {
         let is_vector_inline = self.layout.is_vector_inline;
         let head = self.row_mut(row).head;
-        head.vector = if is_vector_inline { 0 } else { allocator.take()? };
+        if !is_vector_inline {
+            head.vector = allocator.take()?;
+        }
         head.flags |= Head::HAS_VECTOR;
         allocator.added += 1;
         Ok(())
-    }
-
-    /// Makes the weights of the row's vector uniform within `±range`.
-    #[inline(always)]
-    pub fn draw_vector(&mut self, row: u32, range: f32) {
-        let width = self.layout.width();
-        let seed = random::mix(self.seed(row).into());
-        for (index, weight) in self.row_mut(row).vector[..width].iter_mut().enumerate() {
-            let uniform = (random::draw(seed, index as u64) >> 40) as i32 as f32 / (1 << 23) as f32;
-            *weight = uniform * range - range;
-        }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::RwLock;
 
 use super::index::{Hasher, Index};
-use super::layout::Head;
+use super::layout::{Head, Layout};
 use super::rows::{BLOCK, RowStore, VectorAllocator};
 use crate::error::Result;
 use crate::runtime::Cancel;
@@ -46,15 +46,17 @@ impl Shards {
         threads: usize,
         hasher: Hasher,
         tier: Option<&Tier>,
+        layout: Layout,
         formats: &[RecordFormat; 2],
     ) -> Result<Self> {
         // Enough to keep the threads apart, yet few enough for each index to fill huge pages. Under
         // a limit only its size counts, so that what fits does not depend on the threads.
-        let count = tier.map_or(4 * threads, |tier| (tier.limit >> 26).min(256) as usize);
+        let count = tier.map_or(4 * threads, |tier| (tier.total >> 26).min(256) as usize);
         let count = count.next_power_of_two().clamp(8, 256);
         let shard = |_| {
             let ssd = tier.map(|tier| SsdShard::new(hasher, &tier.scratch, formats)).transpose()?;
-            Ok(RwLock::new(Shard { index: Index::new(hasher)?, ssd, free_rows: Vec::new() }))
+            let index = if layout.is_half() { Index::compact(hasher) } else { Index::new(hasher) }?;
+            Ok(RwLock::new(Shard { index, ssd, free_rows: Vec::new() }))
         };
         Ok(Self { shards: (0..count).map(shard).collect::<Result<_>>()?, hasher })
     }

@@ -1,4 +1,4 @@
-//! What a table's memory will come to, against its limit.
+//! What a table's memory will come to, against its share of the limit.
 
 use crate::error::{Error, Result};
 use crate::runtime::read;
@@ -15,7 +15,7 @@ const MIN_COMPACTION_GAIN: f64 = 0.015;
 /// The most that one part of a call by key may need.
 const MAX_PART: f64 = 0.125;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Demand {
     /// Rows in memory that must stay there.
     pub pinned: usize,
@@ -31,7 +31,7 @@ impl Table {
 
     /// Fails unless the index has room for that many more keys.
     pub(in crate::table) fn check_room_for_keys(&self, keys: u64) -> Result<()> {
-        let nothing = Demand { pinned: 0, incoming: 0 };
+        let nothing = Demand::default();
         Budget::of(self).map_or(Ok(()), |budget| budget.with_more_keys(keys).check_fits(nothing))
     }
 
@@ -43,7 +43,9 @@ impl Table {
 
 /// Counts and bytes as they are now.
 pub struct Budget {
+    /// The table's share, and the limit on all tables.
     limit: f64,
+    total: f64,
     /// Bytes of a row, of a vector that lives apart, and of an entry in an index.
     row: f64,
     vector: f64,
@@ -61,7 +63,7 @@ pub struct Budget {
 impl Budget {
     /// `None` if the table has no limit.
     pub fn of(table: &Table) -> Option<Self> {
-        let limit = table.tier.as_ref()?.limit as f64;
+        let tier = table.tier.as_ref()?;
         let shards = table.shards.len() as f64;
         let [mut in_memory, mut on_ssd, mut memory_index, mut ssd_index] = [0.0; 4];
         for shard in table.shards.iter().map(read) {
@@ -74,7 +76,8 @@ impl Budget {
         let [(row, row_bytes), (vector, vector_bytes)] =
             table.store.usage().map(|(item, all)| (item as f64, all as f64));
         Some(Self {
-            limit,
+            limit: tier.share() as f64,
+            total: tier.total as f64,
             row,
             vector,
             // An index that is growing has its old buckets too.
@@ -89,6 +92,16 @@ impl Budget {
 
     pub fn with_more_keys(self, keys: u64) -> Self {
         Self { on_ssd: self.on_ssd + keys as f64, ..self }
+    }
+
+    /// As if the table had the whole limit to itself.
+    pub fn with_whole_limit(self) -> Self {
+        Self { limit: self.total, ..self }
+    }
+
+    /// As if it had no keys yet.
+    pub fn emptied(self) -> Self {
+        Self { in_memory: 0.0, on_ssd: 0.0, vectors: 0.0, ..self }
     }
 
     /// The same four kinds of bytes, once the demand is met. Any of its rows may earn a vector, and
@@ -122,20 +135,37 @@ impl Budget {
         ((self.total_needed(demand) - SPILL_TO * self.limit) / gain).clamp(0.0, 1.0)
     }
 
-    /// Fails unless the demand fits once every other row is on the SSD.
-    pub fn check_fits(&self, Demand { pinned, incoming }: Demand) -> Result<()> {
-        let rows = (pinned + incoming) as f64 * (self.row + self.vector);
+    /// The bytes of that many rows, each with a vector.
+    pub fn bytes_of_rows(&self, rows: usize) -> f64 {
+        rows as f64 * (self.row + self.vector)
+    }
+
+    /// The bytes of the index and of the demand's rows, once every other row is on the SSD.
+    pub fn least_bytes(&self, Demand { pinned, incoming }: Demand) -> [f64; 2] {
         let index = self.fixed + (self.in_memory + self.on_ssd + incoming as f64) * self.entry;
+        [index, self.bytes_of_rows(pinned + incoming)]
+    }
+
+    /// The share in which no row would be spilled for this demand, nor for another like it.
+    pub fn ample_bytes(&self, demand: Demand) -> f64 {
+        let rows = self.in_memory + self.on_ssd + 2.0 * demand.incoming as f64;
+        (self.fixed + rows * (self.entry + self.row + self.vector)) / SPILL_TO
+    }
+
+    /// What it has, or may come to with no new row, unless it is compacted.
+    pub fn committed_bytes(&self) -> f64 {
+        let needed = self.bytes_needed(Demand { pinned: self.in_memory as usize, incoming: 0 });
+        self.fixed + self.allocated.into_iter().zip(needed).map(|(a, b)| a.max(b)).sum::<f64>()
+    }
+
+    /// Fails unless the demand fits once every other row is on the SSD.
+    pub fn check_fits(&self, demand: Demand) -> Result<()> {
+        let [index, rows] = self.least_bytes(demand);
         if rows + index <= self.limit {
             return Ok(());
         }
-        let advice = if rows > index { "or use smaller passes" } else { "or shrink the table" };
-        Err(Error::OverLimit(format!(
-            "memory_limit is {:.0} bytes, but the table's index needs {index:.0} and the rows of \
-             {} keys in use at once need {rows:.0}; raise the limit, {advice}",
-            self.limit,
-            pinned + incoming,
-        )))
+        let keys = demand.pinned + demand.incoming;
+        Err(over_limit(self.total, [index + self.total - self.limit, rows], keys))
     }
 
     pub fn parts_for(&self, keys: usize) -> usize {
@@ -143,4 +173,12 @@ impl Budget {
             .max(self.limit / 16.0);
         (keys as f64 * (self.row + self.vector + self.entry) / (MAX_PART * room)).ceil() as usize
     }
+}
+
+pub fn over_limit(limit: f64, [index, rows]: [f64; 2], keys: usize) -> Error {
+    let advice = if rows > index { "or use smaller passes" } else { "or shrink the table" };
+    Error::OverLimit(format!(
+        "memory_limit is {limit:.0} bytes, but the index needs {index:.0} and the rows of {keys} \
+         keys in use at once need {rows:.0}; raise the limit, {advice}"
+    ))
 }

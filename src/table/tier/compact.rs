@@ -2,9 +2,8 @@
 
 use std::sync::atomic::Ordering;
 
-use super::Tier;
 use crate::error::Result;
-use crate::runtime::{Cancel, lock, write};
+use crate::runtime::{Cancel, lock, read, write};
 use crate::table::Table;
 use crate::table::access::AllRowsToken;
 use crate::table::store::bitmap::Bitmap;
@@ -12,12 +11,25 @@ use crate::table::store::rows::BLOCK;
 
 impl Table {
     /// For the moment before a pass opens: does the compaction that its preload had to put off.
-    pub fn compact_if_pending(&self, cancel: &Cancel) -> Result<()> {
+    pub(super) fn compact_if_pending(&self, cancel: &Cancel) -> Result<()> {
         match &self.tier {
             Some(tier) if tier.is_compaction_pending.load(Ordering::Relaxed) => {
-                compact_memory(self.lock_exclusive(cancel)?.all_rows(), tier)
+                compact_memory(self.lock_exclusive(cancel)?.all_rows())
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Gives back the memory of the rows that were reserved for keys which were not admitted. While
+    /// another pass is loaded they are left for later passes to reuse, as they are if they are few.
+    pub(in crate::table) fn release_unadmitted_rows(&self) {
+        let Some(mut residency) = self.try_lock_residency() else { return };
+        let Ok(mut access) = self.lock_access() else { return };
+        let used: usize = self.shards.iter().map(|shard| read(shard).index.len()).sum();
+        let worthwhile = used + used / 8 + BLOCK as usize * (self.shards.len() + 1);
+        if self.store.row_limit() as usize > worthwhile && !lock(&self.pins).has_loaded_pass() {
+            // If the smaller index cannot be allocated, the larger one stays.
+            let _ = compact_memory(AllRowsToken::new(&mut residency, &mut access));
         }
     }
 
@@ -30,11 +42,13 @@ impl Table {
 }
 
 /// Every pin becomes stale.
-pub(super) fn compact_memory(token: AllRowsToken<'_>, tier: &Tier) -> Result<()> {
+pub(super) fn compact_memory(token: AllRowsToken<'_>) -> Result<()> {
     let token = token.into_write_token();
     let table = token.table();
     lock(&table.pins).revoke_all();
-    tier.is_compaction_pending.store(false, Ordering::Relaxed);
+    if let Some(tier) = &table.tier {
+        tier.is_compaction_pending.store(false, Ordering::Relaxed);
+    }
     let mut shards: Vec<_> = table.shards.iter().map(write).collect();
     let mut rows = token.rows();
     let mut used_rows = Bitmap::new(table.store.row_limit());

@@ -5,25 +5,32 @@
 //! in the background. Spilled rows' memory is reused, not given back to the system. When the index has
 //! grown so much that the slabs must shrink, they are *compacted* between two passes, and loaded
 //! passes pin their keys again.
+//!
+//! Several tables each keep within a *share* of the limit, which `sharing` moves to where it is needed.
 
 mod budget;
 mod compact;
 mod read_through;
 mod residency;
 mod segments;
+mod sharing;
 mod spill;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub(super) use segments::SsdShard;
+pub use sharing::Room;
+pub(super) use sharing::Sharing;
 
 use crate::error::{Error, Result};
 use crate::storage::ScratchFolder;
 
 pub struct Tier {
-    pub(super) limit: u64,
+    /// The limit on all tables of the set, and this table's share of it.
+    pub(super) total: u64,
+    share: AtomicU64,
     pub(super) scratch: Arc<ScratchFolder>,
     /// A preload found the slabs too large while a pass was open.
     is_compaction_pending: AtomicBool,
@@ -32,15 +39,29 @@ pub struct Tier {
 impl Tier {
     pub fn new(limit: u64, folder: &Path) -> Result<Self> {
         Ok(Self {
-            limit,
+            total: limit,
+            share: limit.into(),
             scratch: ScratchFolder::new(folder)?,
             is_compaction_pending: false.into(),
         })
     }
 
-    pub(super) fn for_another_table(&self) -> Self {
+    pub(super) fn for_another_table(&self, share: u64) -> Self {
         let scratch = Arc::clone(&self.scratch);
-        Self { limit: self.limit, scratch, is_compaction_pending: false.into() }
+        Self {
+            total: self.total,
+            share: share.into(),
+            scratch,
+            is_compaction_pending: false.into(),
+        }
+    }
+
+    pub(super) fn share(&self) -> u64 {
+        self.share.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_share(&self, bytes: u64) {
+        self.share.store(bytes, Ordering::Relaxed);
     }
 }
 

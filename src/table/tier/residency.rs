@@ -52,7 +52,7 @@ impl ResidencyGuard<'_> {
                         lock(&table.pins).revoke_all();
                         self.spill_for(alone, &own, cancel)?;
                     }
-                    compact_memory(AllRowsToken::new(self, access), tier)
+                    compact_memory(AllRowsToken::new(self, access))
                 };
                 let outcome = match access {
                     Some(access) => Some(take_over(access)),
@@ -114,6 +114,14 @@ impl Table {
             return Ok(());
         }
         Err(not_beside_open_pass())
+    }
+
+    /// What these keys would ask of memory. Fails if they would not fit even in the whole limit.
+    pub(super) fn demand_of(&self, keys: &[u64], cancel: &Cancel) -> Result<Demand> {
+        let Some(budget) = Budget::of(self) else { return Ok(Demand::default()) };
+        let _residency = self.lock_residency(cancel)?;
+        let incoming = missing_keys(self, keys, &budget.with_whole_limit(), cancel)?.len();
+        Ok(Demand { pinned: resident_rows(self, keys, cancel)?.count(), incoming })
     }
 }
 

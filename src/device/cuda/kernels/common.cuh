@@ -21,6 +21,14 @@ constexpr u64 REFUSED = 1ull << 63;
 // Marks a slot whose occurrences an earlier pull of the step has counted.
 constexpr u32 REPEAT = 1u << 31;
 
+// Marks the id of a slot whose occurrences add no shows or clicks.
+constexpr u32 UNCOUNTED = 1u << 31;
+
+// The flags of a row.
+constexpr u32 EXISTS = 1;
+constexpr u32 HAS_VECTOR = 2;
+constexpr u32 IS_CHANGED = 4;
+
 INLINE u64 thread_number() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
 
 // The cells that one pull takes from the pass. A cell is one slot of one record.
@@ -71,6 +79,10 @@ struct alignas(16) Term {
     float show;
     float click;
     u32 slot;
+    // Shows that the row does not count, though a rule that scales by shows does.
+    float uncounted;
+    // Whether it creates its key even without a click.
+    u32 admits;
 };
 
 // The sum of `value` over the block's earlier threads; `total` gets the sum over all of them.

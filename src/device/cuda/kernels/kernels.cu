@@ -9,4 +9,5 @@
 #include "sort.cuh"
 #include "sums.cuh"
 #include "rules.cuh"
+#include "halves.cuh"
 #include "update.cuh"

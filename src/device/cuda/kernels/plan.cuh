@@ -24,10 +24,13 @@ struct ListKeys {
     const float* shows;
     const float* clicks;
     const u32* slot_ids;
-    // For each record, what stands in for those. It may be null.
+    // For each record, what stands in for those, and its uncounted shows. They may be null.
     const u32* record_slots;
+    const float* record_uncounted;
     // For each cell, record by record, whether it counts. Null if all do.
     const unsigned char* to_count;
+    // For each occurrence. Null in a step without admission.
+    const unsigned char* admits;
     u32 columns;
     u32 count;
 };
@@ -55,14 +58,18 @@ KERNEL list_keys(const ListKeys job) {
     const u32 by_record =
         job.cells.is_by_slot ? cell.record * job.cells.slot_count + number / records : number;
     const bool is_repeat = (cell.slot & REPEAT) || (job.to_count && !job.to_count[by_record]);
+    const u32 id = job.slot_ids[cell.slot & ~REPEAT];
+    const bool is_counted = !(id & UNCOUNTED);
+    const float show = is_repeat ? 0.0f : job.shows ? job.shows[cell.record] : 1.0f;
+    const float uncounted = is_counted ? 0.0f : show;
     job.terms[occurrence] = {
         job.gradient + (u64)(job.cells.is_by_slot ? occurrence : number) * job.columns,
         job.cells.weights ? job.cells.weights[key] : 1.0f,
-        is_repeat   ? 0.0f
-        : job.shows ? job.shows[cell.record]
-                    : 1.0f,
-        is_repeat || !job.clicks ? 0.0f : job.clicks[cell.record],
-        job.record_slots ? job.record_slots[cell.record] : job.slot_ids[cell.slot & ~REPEAT],
+        is_counted ? show : 0.0f,
+        is_repeat || !is_counted || !job.clicks ? 0.0f : job.clicks[cell.record],
+        job.record_slots ? job.record_slots[cell.record] : id & ~UNCOUNTED,
+        job.record_uncounted ? job.record_uncounted[cell.record] : uncounted,
+        job.admits && job.admits[occurrence],
     };
 }
 

@@ -16,10 +16,16 @@ struct Pull {
     u32 skipped;
     u32 width;
     u32 quads;
+    // If not 0, where a row has its flags. A row without HAS_VECTOR then hides its initial vector.
+    u32 flags;
+    u32 padding;
 };
 
 INLINE float4 load_quad(const Pull& pull, u32 row, u32 quad) {
-    return reinterpret_cast<const float4*>(pull.rows + (u64)row * pull.stride)[quad];
+    const float* start = pull.rows + (u64)row * pull.stride;
+    const float4 values = reinterpret_cast<const float4*>(start)[quad];
+    if (!pull.flags || reinterpret_cast<const u32*>(start)[pull.flags] & HAS_VECTOR) return values;
+    return quad == 0 ? float4{values.x, values.y, values.z, 0.0f} : float4{};
 }
 
 INLINE void add_quad(float4& sum, const Pull& pull, u64 key, float4 quad) {

@@ -1,6 +1,6 @@
-// The six update rules, with the operations of optimizer/rules.rs in the same order.
+// The update rules, with the operations of optimizer/rules.rs in the same order.
 
-enum Kind : u32 { ADAGRAD, STD_ADAGRAD, ADAM, SHARED_ADAM, SGD, FTRL };
+enum Kind : u32 { ADAGRAD, STD_ADAGRAD, ADAM, SHARED_ADAM, SGD, FTRL, ROW_WISE_ADAGRAD };
 
 struct Rule {
     Kind kind;
@@ -68,7 +68,14 @@ INLINE Step begin_step(const Rule& rule, float* shared, float scale, float shows
     return step;
 }
 
-INLINE void step_weight(const Rule& rule, Step& step, float* row, Part part, u32 index, float sum) {
+// RowWiseAdaGrad's rate depends on this step's own `squares`, over all lanes.
+INLINE float row_wise_rate(const Rule& rule, const float* shared, float squares, u32 count) {
+    return rule.learning_rate / (sqrtf(shared[0] + squares / (float)count) + rule.epsilon);
+}
+
+// Returns the new weight, and leaves it to the caller to store.
+INLINE float step_weight(const Rule& rule, Step& step, float* row, Part part, u32 index,
+                         float sum) {
     const float gradient = sum * step.factor, square = gradient * gradient;
     float* state = row + part.per_weight + index;
     float value = row[part.weights + index];
@@ -76,6 +83,7 @@ INLINE void step_weight(const Rule& rule, Step& step, float* row, Part part, u32
     step.squares += square;
     switch (rule.kind) {
     case ADAGRAD:
+    case ROW_WISE_ADAGRAD:
     case SGD: value -= step.rate * gradient; break;
     case STD_ADAGRAD:
         value -= step.rate * sqrtf(rule.initial_g2sum / (rule.initial_g2sum + *state)) * gradient;
@@ -103,12 +111,16 @@ INLINE void step_weight(const Rule& rule, Step& step, float* row, Part part, u32
         value = (at_most(at_least(z, -rule.l1), rule.l1) - z) / at_least(curvature, 1e-18f);
     }
     }
-    row[part.weights + index] = at_most(at_least(value, rule.low), rule.high);
+    return at_most(at_least(value, rule.low), rule.high);
+}
+
+INLINE bool keeps_squares(const Rule& rule) {
+    return rule.kind == ADAGRAD || rule.kind == ROW_WISE_ADAGRAD;
 }
 
 // For one lane to call, once `step` has the sums of all lanes.
 INLINE void end_step(const Rule& rule, const Step& step, float* shared, u32 count) {
-    if (rule.kind == ADAGRAD) shared[0] += step.squares / (float)count;
+    if (keeps_squares(rule)) shared[0] += step.squares / (float)count;
     if (rule.kind == SHARED_ADAM) {
         shared[0] = blend(rule.beta1, step.first, step.sum / (float)count);
         shared[1] = blend(rule.beta2, step.second, step.squares / (float)count);

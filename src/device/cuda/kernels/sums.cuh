@@ -16,6 +16,8 @@ struct Scalars {
     double click;
     float embed;
     u32 lowest_slot;
+    float uncounted;
+    u32 admits;
 };
 
 struct Runs {
@@ -74,13 +76,16 @@ INLINE void walk(const Runs& runs, Stretch stretch, OnPiece on_piece, OnTerm on_
 }
 
 INLINE Scalars sum_scalars(const Runs& runs, Stretch stretch) {
-    Scalars sum = {0.0, 0.0, 0.0f, ~0u};
+    Scalars sum = {0.0, 0.0, 0.0f, ~0u, 0.0f, 0};
     const auto add = [&](const Scalars& more) {
         const u32 slot = more.lowest_slot < sum.lowest_slot ? more.lowest_slot : sum.lowest_slot;
-        sum = {sum.show + more.show, sum.click + more.click, sum.embed + more.embed, slot};
+        sum = {sum.show + more.show,           sum.click + more.click,
+               sum.embed + more.embed,         slot,
+               sum.uncounted + more.uncounted, sum.admits | more.admits};
     };
     const auto on_term = [&](const Term& term) {
-        add({term.show, term.click, term.factor * term.gradient[0], term.slot});
+        add({term.show, term.click, term.factor * term.gradient[0], term.slot, term.uncounted,
+             term.admits});
     };
     walk(runs, stretch, [&](u32 piece) { add(runs.piece_scalars[piece]); }, on_term);
     return sum;

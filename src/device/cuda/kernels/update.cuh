@@ -1,9 +1,5 @@
 // The push: a few lanes finish each run's sums and update its row, as the CPU does.
 
-constexpr u32 EXISTS = 1;
-constexpr u32 HAS_VECTOR = 2;
-constexpr u32 IS_CHANGED = 4;
-
 // The fields of a row that a pull does not read.
 struct alignas(16) Head {
     double show;
@@ -19,6 +15,8 @@ struct Update {
     float* rows;
     double nonclk_coeff;
     double clk_coeff;
+    // With a row's seed, it gives this step's noise for rounding to float16.
+    u64 rounding_salt;
     Rule embed_rule;
     Rule vector_rule;
     Part embed;
@@ -32,7 +30,11 @@ struct Update {
     float scale;
     u32 counts;
     u32 learns;
-    u32 padding;
+    u32 is_half;
+    // A row without HAS_VECTOR has its initial vector already, which learns from the first step.
+    u32 is_eager;
+    // An absent key needs a click, or a term that admits it.
+    u32 has_admission;
 };
 
 INLINE u64 mix(u64 value) {
@@ -56,12 +58,19 @@ INLINE float sum_lanes(float value, u32 mask, u32 lanes) {
     return value;
 }
 
+// What a rule that scales by shows divides by.
+INLINE float all_shows(const Scalars& sum) { return (float)(sum.show + sum.uncounted); }
+
 INLINE void update_scalars(const Update& job, float* row, Head& head, const Scalars& sum) {
     float* shared = row + job.embed.shared;
     if (!(head.flags & EXISTS)) initialize(job.embed_rule, shared);
     if (job.learns) {
-        Step step = begin_step(job.embed_rule, shared, job.scale, (float)sum.show);
-        step_weight(job.embed_rule, step, row, job.embed, 0, sum.embed);
+        Step step = begin_step(job.embed_rule, shared, job.scale, all_shows(sum));
+        if (job.embed_rule.kind == ROW_WISE_ADAGRAD) {
+            const float gradient = sum.embed * step.factor;
+            step.rate = row_wise_rate(job.embed_rule, shared, gradient * gradient, 1);
+        }
+        row[job.embed.weights] = step_weight(job.embed_rule, step, row, job.embed, 0, sum.embed);
         end_step(job.embed_rule, step, shared, 1);
     }
     row[0] = (float)head.show;
@@ -72,15 +81,28 @@ INLINE void update_scalars(const Update& job, float* row, Head& head, const Scal
 }
 
 INLINE void update_part(const Update& job, float* row, Part part, Stretch run, float shows,
-                        u32 mask) {
+                        u32 noise, u32 mask) {
     if (part.count == 0 || !job.learns) return;
     const Rule& rule = job.vector_rule;
     const u32 lanes = job.runs.lanes;
     Step step = begin_step(rule, row + part.shared, job.scale, shows);
-    sum_columns(job.runs, run, part.weights - SCALARS, part.count,
-                [&](u32 index, float sum) { step_weight(rule, step, row, part, index, sum); });
+    const u32 first = part.weights - SCALARS;
+    if (rule.kind == ROW_WISE_ADAGRAD) {
+        float squares = 0.0f;
+        sum_columns(job.runs, run, first, part.count, [&](u32, float sum) {
+            const float gradient = sum * step.factor;
+            squares += gradient * gradient;
+        });
+        squares = sum_lanes(squares, mask, lanes);
+        step.rate = row_wise_rate(rule, row + part.shared, squares, part.count);
+    }
+    sum_columns(job.runs, run, first, part.count, [&](u32 index, float sum) {
+        const float value = step_weight(rule, step, row, part, index, sum);
+        const u32 own_noise = noise + NOISE_STEP * (first + index);
+        row[part.weights + index] = job.is_half ? round_stochastically(value, own_noise) : value;
+    });
     if (rule.kind == SHARED_ADAM) step.sum = sum_lanes(step.sum, mask, lanes);
-    if (rule.kind == SHARED_ADAM || rule.kind == ADAGRAD) {
+    if (rule.kind == SHARED_ADAM || keeps_squares(rule)) {
         step.squares = sum_lanes(step.squares, mask, lanes);
     }
     // Every lane has read the shared state before one of them writes it.
@@ -97,29 +119,34 @@ INLINE bool update_row(const Update& job, Stretch run) {
     Head head = *reinterpret_cast<const Head*>(row + job.head);
     const bool is_new = !(head.flags & EXISTS);
     const Scalars sum = sum_scalars(runs, run);
+    if (is_new && job.has_admission && !sum.admits && !(sum.click > 0.0)) return false;
     if (job.counts) {
         head.show += sum.show;
         head.click += sum.click;
         head.delta_score += score(job, sum.show, sum.click);
     }
 
-    if (head.flags & HAS_VECTOR) {
-        update_part(job, row, job.embedx, run, (float)sum.show, mask);
-        update_part(job, row, job.expand, run, (float)sum.show, mask);
-    } else {
-        // A new vector gets none of this step's gradient, which was taken while it read as zeros.
-        const bool is_due =
-            job.threshold == 0.0f || score(job, head.show, head.click) >= job.threshold;
-        if (is_due && runs.width > 0) {
-            for (u32 index = lane; index < runs.width; index += runs.lanes) {
-                row[SCALARS + index] = initial_weight(head.seed, index, job.initial_range);
-            }
-            if (lane == 0) {
-                if (job.embedx.count > 0) initialize(job.vector_rule, row + job.embedx.shared);
-                if (job.expand.count > 0) initialize(job.vector_rule, row + job.expand.shared);
-            }
-            head.flags |= HAS_VECTOR;
+    // Unless it is eager, a new vector gets none of this step's gradient, which was taken while it
+    // read as zeros.
+    const bool has_learning_vector = (head.flags & HAS_VECTOR) || job.is_eager;
+    const bool is_due = job.threshold == 0.0f || score(job, head.show, head.click) >= job.threshold;
+    if (!(head.flags & HAS_VECTOR) && is_due && runs.width > 0) {
+        for (u32 index = lane; index < runs.width && !job.is_eager; index += runs.lanes) {
+            const float weight = initial_weight(head.seed, index, job.initial_range);
+            row[SCALARS + index] = job.is_half ? round_to_nearest_half(weight) : weight;
         }
+        if (lane == 0) {
+            if (job.embedx.count > 0) initialize(job.vector_rule, row + job.embedx.shared);
+            if (job.expand.count > 0) initialize(job.vector_rule, row + job.expand.shared);
+        }
+        head.flags |= HAS_VECTOR;
+        // The other lanes may be about to read that state.
+        __syncwarp(mask);
+    }
+    if (has_learning_vector) {
+        const u32 noise = job.is_half ? (u32)(mix(job.rounding_salt ^ head.seed) >> 32) : 0;
+        update_part(job, row, job.embedx, run, all_shows(sum), noise, mask);
+        update_part(job, row, job.expand, run, all_shows(sum), noise, mask);
     }
     // As in `update_part`, but for the head.
     __syncwarp(mask);
