@@ -1,4 +1,4 @@
-//! Fails each write, sync, rename and removal of a save in turn, and then cuts the power.
+//! Fails each write, sync, rename and removal of a save of two tables in turn, and then cuts the power.
 
 mod support;
 
@@ -6,33 +6,37 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
+use boxps::distributed::Ranks;
 use boxps::error::{Error, Result};
 use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
-use boxps::storage::{Clock, Commit, Folder};
-use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, Table, TableSet};
+use boxps::storage::{Clock, Commit, ExportDtype, Folder};
+use boxps::table::{Config, KeyGradients, KeyPartition, TableSet};
 use support::{Disk, Fault, runtime};
 
-const DIM: usize = 2;
+/// The bits of each row of each table.
+type Rows = Vec<Vec<Vec<u32>>>;
 
 fn new_tables() -> Arc<TableSet> {
-    let config = Config { embedx_threshold: 0.15, ..Config::new(DIM, 0) };
-    TableSet::local(config, runtime(1)).unwrap()
+    let default = Config { embedx_threshold: 0.15, ..Config::new(2, 0) };
+    let configs = vec![("default".into(), default), ("ads".into(), Config::new(3, 0))];
+    TableSet::new(configs, None, runtime(1), Ranks::default()).unwrap()
 }
 
-fn rows(tables: &TableSet) -> Vec<Vec<u32>> {
-    support::rows(tables.default_table())
+fn rows(tables: &TableSet) -> Rows {
+    tables.tables().iter().map(|table| support::rows(table)).collect()
 }
 
-/// Adds keys with and without vectors, and removes one.
+/// Adds keys with and without vectors to each table, and removes one.
 fn train(tables: &TableSet, keys: Range<u64>) {
-    let table = tables.default_table();
     let cancel = &Cancel::default();
     let first = keys.start;
     let keys: Vec<_> = keys.clone().chain(keys.step_by(2)).collect();
-    let values = vec![0.5; keys.len() * (1 + DIM)];
-    table.push(&keys, KeyGradients { values: &values, ..Default::default() }, cancel).unwrap();
-    table.remove(&[first / 2], cancel).unwrap();
+    for (table, number) in tables.tables().iter().zip(0..) {
+        let values = vec![0.5; keys.len() * (1 + table.layout().width())];
+        table.push(&keys, KeyGradients { values: &values, ..Default::default() }, cancel).unwrap();
+        table.remove(&[first / 2 + number], cancel).unwrap();
+    }
 }
 
 fn save(tables: &TableSet, disk: &Disk, tensors: &[u8]) -> Result<()> {
@@ -41,7 +45,7 @@ fn save(tables: &TableSet, disk: &Disk, tensors: &[u8]) -> Result<()> {
 }
 
 /// The latest checkpoint's rows and tensors. Every other that is listed must be whole too.
-fn restored(disk: &Disk) -> Option<(Vec<Vec<u32>>, Vec<u8>)> {
+fn restored(disk: &Disk) -> Option<(Rows, Vec<u8>)> {
     let folder = disk.folder();
     let tables = new_tables();
     let cancel = &Cancel::default();
@@ -120,19 +124,16 @@ fn the_last_checkpoint_always_loads() {
 fn a_failed_delta_loses_no_change() {
     let cancel = &Cancel::default();
     let extras = &Extras::default();
-    let pulled = |table: &Table| support::pulled(table, 0..70);
+    let pulled = |tables: &TableSet| [0, 1].map(|at| support::pulled(&tables.tables()[at], 0..70));
     let served = |disk: &Disk| {
-        pulled(
-            ServingTable::open(&disk.folder(), KeyPartition::ALL, runtime(1), cancel)
-                .unwrap()
-                .table(),
-        )
+        let serving = ServingTable::open(&disk.folder(), KeyPartition::ALL, runtime(1), cancel);
+        [0, 1].map(|at| support::served(serving.as_ref().unwrap(), at, 0..70))
     };
     with_every_fault(|fault| {
         let tables = new_tables();
         let disk = Disk::default();
         let folder = disk.folder();
-        let options = BaseOptions { date: None, dtype: Dtype::Float32, keep: 1 };
+        let options = BaseOptions { date: None, dtype: ExportDtype::Float32, keep: 1 };
         train(&tables, 0..40);
         saving::save_base(
             &tables,
@@ -142,20 +143,20 @@ fn a_failed_delta_loses_no_change() {
             cancel,
         )
         .unwrap();
-        let old = pulled(tables.default_table());
+        let old = pulled(&tables);
         train(&tables, 30..50);
 
         disk.set_fault(fault);
-        let outcome = saving::save_delta(&tables, &folder, extras, Dtype::Float32, cancel);
+        let outcome = saving::save_delta(&tables, &folder, extras, ExportDtype::Float32, cancel);
         let operations = disk.operations();
         disk.set_fault(Fault::None);
         for survivor in disk.after_power_cuts() {
             let found = served(&survivor);
-            assert!(found == pulled(tables.default_table()) || (outcome.is_err() && found == old));
+            assert!(found == pulled(&tables) || (outcome.is_err() && found == old));
         }
         train(&tables, 60..70);
-        saving::save_delta(&tables, &folder, extras, Dtype::Float32, cancel).unwrap();
-        assert_eq!(served(&disk), pulled(tables.default_table()));
+        saving::save_delta(&tables, &folder, extras, ExportDtype::Float32, cancel).unwrap();
+        assert_eq!(served(&disk), pulled(&tables));
         operations
     });
 }

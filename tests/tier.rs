@@ -10,10 +10,8 @@ use std::sync::Arc;
 use boxps::distributed::Ranks;
 use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
-use boxps::storage::Commit;
-use boxps::table::{
-    Ageing, Config, Dtype, KeyGradients, KeyPartition, PinnedRows, Table, TableSet, Tier,
-};
+use boxps::storage::{Commit, ExportDtype};
+use boxps::table::{Ageing, Config, KeyGradients, KeyPartition, PinnedRows, Table, TableSet, Tier};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -97,7 +95,8 @@ impl Side {
                 saving::load(&self.tables, &Commit::open(checkpoints, None)?, cancel)?;
             }
             Action::Base => {
-                let options = BaseOptions { date: Some(date), dtype: Dtype::Float32, keep: 1 };
+                let options =
+                    BaseOptions { date: Some(date), dtype: ExportDtype::Float32, keep: 1 };
                 let [base, _] = saving::save_base(
                     &self.tables,
                     [exports, checkpoints],
@@ -108,8 +107,13 @@ impl Side {
                 return Ok([base.rows, 0]);
             }
             Action::Delta => {
-                let delta =
-                    saving::save_delta(&self.tables, exports, extras, Dtype::Float32, cancel)?;
+                let delta = saving::save_delta(
+                    &self.tables,
+                    exports,
+                    extras,
+                    ExportDtype::Float32,
+                    cancel,
+                )?;
                 return Ok([delta.rows, delta.removed]);
             }
         }
@@ -166,7 +170,7 @@ proptest! {
 
             if matches!(action, Action::Base | Action::Delta) {
                 let [ours, theirs] = [&tiered, &plain].map(|side| {
-                    pulled(ServingTable::open(&side.exports.folder(), KeyPartition::ALL, runtime(1), cancel).unwrap().table())
+                    support::served(&ServingTable::open(&side.exports.folder(), KeyPartition::ALL, runtime(1), cancel).unwrap(), 0, 0..KEYS)
                 });
                 prop_assert!(ours == theirs);
                 prop_assert!(has_thresholds || ours == pulled(&plain.table));
@@ -221,6 +225,6 @@ fn removals_are_withdrawn_even_if_their_rows_could_not_be_marked_as_exported() {
         side.act(&Action::Delta, 0).unwrap();
         let serving =
             ServingTable::open(&side.exports.folder(), KeyPartition::ALL, runtime(1), cancel);
-        assert_eq!(serving.unwrap().table().len(), left);
+        assert_eq!(serving.unwrap().key_counts(), [left]);
     }
 }

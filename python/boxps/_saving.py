@@ -13,29 +13,34 @@ from boxps._data.fs.folder import is_manifest, join_folder, open_folder
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import ALONE, Ranks
+from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
 
 T = TypeVar("T")
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 
+EXPORT_DTYPES = ("float32", "float16", "int8")
+
 _READ_ATTEMPTS = 5
 
 
 class Saved(NamedTuple):
-    """What was saved along with a table. Either is empty if none was given."""
+    """What was saved along with the rows. Either is empty if none was given."""
 
     tensors: Tensors
     metadata: dict[str, Any]
 
 
 class Extras(NamedTuple):
-    """As the core takes them: four JSON texts and a safetensors file."""
+    """As the core takes them: four JSON texts, a safetensors file, and features' names."""
 
     config: str
     schema: str
     trainer: str
     metadata: str
     tensors: bytes
+    # What a reader must know to understand the texts. The core adds what the tables call for.
+    requires: tuple[str, ...] = ()
 
 
 class Commit:
@@ -49,8 +54,16 @@ class Commit:
         self.notes: dict[str, Any] = self.manifest["notes"]
 
     @property
+    def tables(self) -> dict[str, dict[str, Any]]:
+        """The manifest's entry of each table: the default, and then the others by name."""
+        return {DEFAULT_TABLE: self.table, **self.manifest["tables"]}
+
+    @property
     def table(self) -> dict[str, Any]:
-        table: dict[str, Any] = next(iter(self.manifest["tables"].values()))
+        """The default table's entry."""
+        table: dict[str, Any] | None = self.manifest["tables"].get(DEFAULT_TABLE)
+        if table is None:
+            raise CheckpointError(f"{self.path}: the model has no table {DEFAULT_TABLE!r}")
         return table
 
     def saved(self) -> Saved:

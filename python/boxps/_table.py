@@ -13,6 +13,7 @@ from boxps import _arguments, _core
 from boxps._distributed.operations import Op
 from boxps._distributed.rows import Update
 from boxps._engine.table import TableHandle
+from boxps.errors import DataWarning
 from boxps.optim import Optimizer
 
 if TYPE_CHECKING:
@@ -118,7 +119,8 @@ class Table:
     def import_arrow(self, data: Any) -> int:
         """Adds rows, or replaces those of the same keys, and returns how many were given.
 
-        Every rank must be given the same rows, and keeps those that it owns.
+        Every rank must be given the same rows, and keeps those that it owns. A `DataWarning` tells
+        of rows that the config's thresholds would leave out of exports, or evict.
 
         Args:
             data: An Arrow table or stream, or a dict of arrays or tensors, with any of `to_arrow`'s
@@ -129,7 +131,11 @@ class Table:
         """
         from boxps._engine import arrow
 
-        return arrow.import_arrow(self._handle.native, self._handle.ranks, data)
+        imported = arrow.import_arrow(self._handle.native, self._handle.ranks, data)
+        if imported is None:
+            return 0
+        _warn_if_at_risk(imported, "import them with enough in the columns show and click")
+        return imported.rows
 
     def import_paddle(
         self,
@@ -161,6 +167,7 @@ class Table:
         )
         if skipped := imported.skipped_lines:
             warnings.warn(f"skipped {skipped:,} bad line(s) in {dir}", stacklevel=2)
+        _warn_if_at_risk(imported, "raise their show and click in the files")
         return imported.rows
 
     def export_paddle(
@@ -204,6 +211,22 @@ class Table:
 
 def handle_of(table: Table) -> TableHandle:
     return table._handle  # noqa: SLF001  The package's one way in.
+
+
+def _warn_if_at_risk(imported: _core.Imported, remedy: str) -> None:
+    risks = {
+        "are left out of serving exports (base_threshold, delta_keep_days)": imported.unservable,
+        "will be evicted by the next shrink (delete_threshold, delete_after_unseen_days)": (
+            imported.evictable
+        ),
+    }
+    if found := " and ".join(f"{count:,} {risk}" for risk, count in risks.items() if count):
+        warnings.warn(
+            f"of {imported.rows:,} imported rows, {found}, unless training sees them first; to "
+            f"keep them, {remedy}, or relax those settings",
+            DataWarning,
+            stacklevel=3,
+        )
 
 
 def _paddle_format(

@@ -40,9 +40,10 @@ mod extension {
         pass::dataset::{Bookmark, PyDataset, Reservoirs, TrailingGarbage},
         pass::wrapper::{BoxWrapper, PyOmpTeam},
         saving::calls::{
-            Imported, ServingTable, Written, WrittenBase, export_paddle, import_columns,
-            import_paddle, load, save, save_base, save_delta,
+            Imported, Written, WrittenBase, export_paddle, import_columns, import_paddle, load,
+            save, save_base, save_delta,
         },
+        saving::serving::{ServingTable, widen_export},
         saving::storage::{Commit, Folder, VerifiedFile},
         table::{SlotUsage, Snapshot, SnapshotColumn, Table},
     };

@@ -1,26 +1,27 @@
 //! Saves checkpoints: a first layer with every row, and then one for each save with what has changed.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::checkpoint_record::{CheckpointFormat, checkpoint_formats, row_groups};
 use super::layer::{LayerWriter, read_keys, write_keys};
-use super::ranks::{Contribution, align_clocks};
-use super::{Extras, LiveRows, Written, build_manifest, table_of};
+use super::manifest::{Heading, StoredTable};
+use super::ranks::{Contribution, align_clocks, merge_across};
+use super::{Extras, LiveRows, Written};
 use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::storage::{
-    Commit, Draft, Exports, Folder, Kind, Layer, StoredColumn, TableEntry, random_token,
+    Commit, Draft, ExportDtype, Exports, Folder, Kind, Layer, TableEntry, random_token,
 };
 use crate::table::{ExclusiveTable, LatestExport, Table, TableSet};
 
 /// Beyond this, the layers after the first are written anew as one.
 const MAX_LAYERS: usize = 64;
 
-/// When the layers have grown to this many times the table's size, it is written in full.
+/// When a table's layers have grown to this many times its size, it is written in full.
 const MAX_GROWTH: u64 = 2;
 
-/// Commits the table, and retires all but the folder's `keep` latest checkpoints.
+/// Commits the tables, and retires all but the folder's `keep` latest checkpoints.
 pub fn save(
     tables: &TableSet,
     folder: &Arc<dyn Folder>,
@@ -28,11 +29,10 @@ pub fn save(
     keep: u64,
     cancel: &Cancel,
 ) -> Result<Written> {
-    let table = tables.default_table();
     let ranks = tables.ranks();
     ranks.all_or_error(Op::SAVE, || {
-        let mut exclusive = table.lock_exclusive(cancel)?;
-        save_locked(&mut exclusive, begin(ranks, folder)?, ranks, extras, keep, cancel)
+        let mut locked = tables.lock_exclusive(cancel)?;
+        save_locked(tables, &mut locked, begin(ranks, folder)?, extras, keep, cancel)
     })
 }
 
@@ -46,24 +46,95 @@ pub(super) fn begin(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Draft> {
     Ok(draft)
 }
 
+/// `locked` are the locks of `tables`.
 pub(super) fn save_locked(
-    exclusive: &mut ExclusiveTable<'_>,
+    tables: &TableSet,
+    locked: &mut [ExclusiveTable<'_>],
     draft: Draft,
-    ranks: &Ranks,
     extras: &Extras<'_>,
     keep: u64,
     cancel: &Cancel,
 ) -> Result<Written> {
-    let captured = CapturedCheckpoint::capture(exclusive, draft, ranks, cancel)?;
-    let committed = captured.write(LiveRows(exclusive), ranks, extras, keep, cancel)?;
-    Ok(committed.acknowledge(exclusive))
+    let captured = CapturedCheckpoint::capture(tables, locked, draft, cancel)?;
+    let rows = locked.iter().map(LiveRows);
+    let committed = captured.write(rows, tables.ranks(), extras, keep, cancel)?;
+    Ok(committed.acknowledge(locked))
 }
 
 /// Everything about a checkpoint but its rows.
 struct CapturedCheckpoint {
     draft: Draft,
+    heading: Heading,
+    tables: Vec<CapturedTable>,
+}
+
+/// A checkpoint that is durable, though the tables do not know it yet.
+#[must_use]
+struct CommittedCheckpoint {
+    id: String,
+    /// For each table, the epoch that it ends, and the checkpoint that it replaces in its folder.
+    epochs_and_parents: Vec<(u32, Option<String>)>,
+    written: Written,
+}
+
+impl CapturedCheckpoint {
+    fn capture(
+        tables: &TableSet,
+        locked: &mut [ExclusiveTable<'_>],
+        draft: Draft,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let ranks = tables.ranks();
+        align_clocks(locked, ranks)?;
+        let captured = tables.names().iter().zip(locked).map(|(name, exclusive)| {
+            CapturedTable::capture(name, exclusive, &draft, ranks, cancel)
+        });
+        let captured = captured.collect::<Result<_>>()?;
+        Ok(Self { draft, heading: Heading::new(Kind::Checkpoint, tables), tables: captured })
+    }
+
+    fn write<'a>(
+        self,
+        rows: impl Iterator<Item = LiveRows<'a>>,
+        ranks: &Ranks,
+        extras: &Extras<'_>,
+        keep: u64,
+        cancel: &Cancel,
+    ) -> Result<CommittedCheckpoint> {
+        let Self { draft, heading, tables } = self;
+        let own = tables.iter().zip(rows).map(|(table, rows)| table.write(rows, &draft, cancel));
+        let all = merge_across(own.collect::<Result<_>>()?, ranks, &draft)?;
+        let written = Written::of(&all, &draft, extras);
+        let epochs_and_parents =
+            tables.iter().map(|table| (table.entry.clock.epoch, table.parent_id.clone())).collect();
+        let id = ranks.run_on_root(Op::COMMIT_CHECKPOINT, || {
+            let entries = tables.into_iter().zip(all).map(|(table, all)| table.into_entry(all));
+            let id = format!("{:016x}{:016x}", random_token(), random_token());
+            let manifest = heading.into_manifest(&draft, id, None, entries.collect(), extras)?;
+            cancel.check()?;
+            let oldest_kept = draft.number.saturating_sub(keep.saturating_sub(1));
+            draft.commit(&manifest, oldest_kept).map(|()| manifest.id)
+        })?;
+        Ok(CommittedCheckpoint { id, epochs_and_parents, written })
+    }
+}
+
+impl CommittedCheckpoint {
+    /// Lets the next checkpoint build on this one.
+    fn acknowledge(self, locked: &mut [ExclusiveTable<'_>]) -> Written {
+        for (exclusive, (epoch, parent_id)) in locked.iter_mut().zip(self.epochs_and_parents) {
+            exclusive.journal().record_checkpoint(&self.id, epoch, parent_id.as_deref());
+        }
+        self.written
+    }
+}
+
+/// One table's part of a checkpoint. Each has layers of its own, so one may be written in full
+/// while the others are not.
+struct CapturedTable {
     /// With this rank's count of keys, and the layers that are inherited. Only rank 0 has those.
     entry: TableEntry,
+    formats: Vec<CheckpointFormat>,
     /// The checkpoint that this one replaces in its folder.
     parent_id: Option<String>,
     /// The new layer has the rows that changed after this epoch.
@@ -73,40 +144,31 @@ struct CapturedCheckpoint {
     withdrawn: Arc<Vec<u64>>,
 }
 
-/// A checkpoint that is durable, though the table does not know it yet.
-#[must_use]
-struct CommittedCheckpoint {
-    id: String,
-    parent_id: Option<String>,
-    epoch: u32,
-    written: Written,
-}
-
-impl CapturedCheckpoint {
+impl CapturedTable {
     fn capture(
+        name: &str,
         exclusive: &mut ExclusiveTable<'_>,
-        draft: Draft,
+        draft: &Draft,
         ranks: &Ranks,
         cancel: &Cancel,
     ) -> Result<Self> {
-        align_clocks(exclusive, ranks)?;
         let table = exclusive.table();
         let clock = exclusive.clock();
+        let formats = checkpoint_formats(table.formats(), table.config().dtype);
         let known = exclusive.journal().known_checkpoints();
-        let by_rank = ranks.all_gather(Op::KNOWN_SAVES, (known, full_bytes(table)))?;
+        let by_rank = ranks.all_gather(Op::KNOWN_SAVES, (known, full_bytes(table, &formats)))?;
         let is_known =
             |commit: &&Commit| by_rank.iter().all(|(ids, _)| ids.contains(&commit.manifest.id));
         let parent = draft.earlier().find(is_known);
+        let parent = parent.map(|commit| StoredTable::find(commit, name)).transpose()?;
         let full_bytes = by_rank.iter().map(|(_, bytes)| bytes).sum();
         let Inherited { layers, mut removed } = match parent {
             Some(parent) => inherit(parent, clock.epoch, full_bytes, cancel)?,
             None => Inherited::default(),
         };
         let (since, parent) = ranks.run_on_root(Op::CHOOSE_PARENT, || {
-            let id_and_epoch = |commit: &Commit| {
-                table_of(commit).map(|entry| (commit.manifest.id.clone(), entry.clock.epoch))
-            };
-            Ok((layers.last().map(|layer| layer.epoch), parent.map(id_and_epoch).transpose()?))
+            let parent = parent.map(|own| (own.commit.manifest.id.clone(), own.entry.clock.epoch));
+            Ok((layers.last().map(|layer| layer.epoch), parent))
         })?;
         // Whether or not this reports success, it may be committed, and later changes are not in it.
         exclusive.end_epoch();
@@ -121,12 +183,12 @@ impl CapturedCheckpoint {
             keys: table.len(),
             clock,
             exports: None,
-            groups: row_groups(table),
+            groups: row_groups(&formats),
             layers,
         };
         Ok(Self {
-            draft,
             entry,
+            formats,
             parent_id: parent.map(|(id, _)| id),
             since: since.unwrap_or(0),
             removed,
@@ -135,62 +197,42 @@ impl CapturedCheckpoint {
         })
     }
 
-    fn write(
-        self,
-        rows: LiveRows<'_>,
-        ranks: &Ranks,
-        extras: &Extras<'_>,
-        keep: u64,
-        cancel: &Cancel,
-    ) -> Result<CommittedCheckpoint> {
-        let Self { draft, mut entry, parent_id, since, removed, latest_export, withdrawn } = self;
-        let epoch = entry.clock.epoch;
-        let writer = LayerWriter::new(&draft);
+    fn write(&self, rows: LiveRows<'_>, draft: &Draft, cancel: &Cancel) -> Result<Contribution> {
+        let writer = LayerWriter::new(draft);
         rows.scan(
-            since,
+            self.since,
             cancel,
             |_| true,
             |block| {
-                let bytes = bytemuck::cast_slice(block.words);
-                writer.append(block.format.group(), block.records().len(), bytes)
+                let bytes = self.formats[usize::from(block.format.has_vector)].encode(block.words);
+                writer.append(block.format.group(), block.records().len(), &bytes)
             },
         )?;
-        let own = Contribution {
-            keys: entry.keys,
-            withdrawn: write_keys(&draft, &withdrawn)?,
-            has_unmarked: latest_export.as_ref().is_some_and(|export| export.has_unmarked),
-            ..writer.finish(epoch, &removed)?
-        };
-        let all = own.merge_across(ranks, &draft)?;
-        let written = all.written(&draft, extras);
-        let id = ranks.run_on_root(Op::COMMIT_CHECKPOINT, || {
-            entry.keys = all.keys;
-            entry.layers.push(all.layer);
-            entry.exports = latest_export.map(|export| Exports {
-                latest: export.id,
-                is_float16: export.dtype.float16_flag(),
-                has_unmarked: all.has_unmarked,
-                withdrawn: all.withdrawn,
-            });
-            let id = format!("{:016x}{:016x}", random_token(), random_token());
-            let manifest = build_manifest(&draft, Kind::Checkpoint, id, None, entry, extras)?;
-            cancel.check()?;
-            let oldest_kept = draft.number.saturating_sub(keep.saturating_sub(1));
-            draft.commit(&manifest, oldest_kept).map(|()| manifest.id)
-        })?;
-        Ok(CommittedCheckpoint { id, parent_id, epoch, written })
+        Ok(Contribution {
+            keys: self.entry.keys,
+            withdrawn: write_keys(draft, &self.withdrawn)?,
+            has_unmarked: self.latest_export.as_ref().is_some_and(|export| export.has_unmarked),
+            ..writer.finish(self.entry.clock.epoch, &self.removed)?
+        })
+    }
+
+    /// `all` is what all ranks have written.
+    fn into_entry(self, all: Contribution) -> TableEntry {
+        let Self { mut entry, latest_export, .. } = self;
+        entry.keys = all.keys;
+        entry.layers.push(all.layer);
+        entry.exports = latest_export.map(|export| Exports {
+            latest: export.id,
+            is_float16: export.dtype == ExportDtype::Float16,
+            is_int8: export.dtype == ExportDtype::Int8,
+            has_unmarked: all.has_unmarked,
+            withdrawn: all.withdrawn,
+        });
+        entry
     }
 }
 
-impl CommittedCheckpoint {
-    /// Lets the next checkpoint build on this one.
-    fn acknowledge(self, exclusive: &mut ExclusiveTable<'_>) -> Written {
-        exclusive.journal().record_checkpoint(&self.id, self.epoch, self.parent_id.as_deref());
-        self.written
-    }
-}
-
-/// What a checkpoint takes over from its parent.
+/// What a table takes over from the checkpoint before.
 #[derive(Default)]
 struct Inherited {
     /// Those that are worth building on.
@@ -199,34 +241,36 @@ struct Inherited {
     removed: Vec<u64>,
 }
 
-fn inherit(parent: &Commit, epoch: u32, full_bytes: u64, cancel: &Cancel) -> Result<Inherited> {
-    let entry = table_of(parent)?;
+fn inherit(
+    parent: StoredTable<'_>,
+    epoch: u32,
+    full_bytes: u64,
+    cancel: &Cancel,
+) -> Result<Inherited> {
+    let StoredTable { commit, entry, .. } = parent;
     let stored: u64 = entry.layers.iter().map(Layer::bytes).sum();
     // Changes are found by being stamped later than a layer, which needs a clock that is past it.
     let is_ahead = entry.layers.iter().any(|layer| layer.epoch >= epoch);
-    if is_ahead || stored >= MAX_GROWTH * full_bytes || parent.check_sizes().is_err() {
+    let files = entry.layers.iter().flat_map(Layer::files);
+    if is_ahead || stored >= MAX_GROWTH * full_bytes || commit.check_sizes_of(files).is_err() {
         return Ok(Inherited::default());
     }
     let kept = if entry.layers.len() < MAX_LAYERS { entry.layers.len() } else { 1 };
     let (kept, merged) = entry.layers.split_at(kept);
-    match read_keys(parent, merged.iter().flat_map(|layer| &layer.removed), cancel) {
+    match read_keys(commit, merged.iter().flat_map(|layer| &layer.removed), cancel) {
         Ok(removed) => Ok(Inherited { layers: kept.to_vec(), removed }),
         Err(_) => cancel.check().map(|()| Inherited::default()),
     }
 }
 
 /// The size of a layer with every row.
-fn full_bytes(table: &Table) -> u64 {
+fn full_bytes(table: &Table, formats: &[CheckpointFormat]) -> u64 {
     let stats = table.stats();
-    let scalar_words = table.formats()[0].words as u64;
-    let vector_words = table.widest_format().words as u64 - scalar_words;
-    4 * (stats.keys * scalar_words + stats.vectors * vector_words)
+    let counts = [stats.keys.saturating_sub(stats.vectors), stats.vectors];
+    let widest = formats.len() - 1;
+    (0..2).map(|group| counts[group] * formats[group.min(widest)].record_bytes() as u64).sum()
 }
 
 pub(super) fn optimizer_names(table: &Table) -> [&'static str; 2] {
     [table.config().optimizer.name(), table.config().embedx_optimizer.name()]
-}
-
-pub(super) fn row_groups(table: &Table) -> BTreeMap<String, Vec<StoredColumn>> {
-    table.formats().iter().map(|format| (format.group().into(), format.columns())).collect()
 }

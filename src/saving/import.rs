@@ -1,10 +1,12 @@
 //! Rows that were trained elsewhere, on their way into a table.
 
+use super::rounding::round_to_float16;
 use crate::error::{Error, Result, require};
-use crate::optimizer::Optimizer;
 use crate::runtime::Cancel;
 use crate::storage::Clock;
-use crate::table::{Head, RecordBlock, RecordFormat, RecordHeader, RecordSink, Table};
+use crate::table::{
+    Config, Dtype, Head, RecordBlock, RecordFormat, RecordHeader, RecordSink, Table,
+};
 
 const MAX_COUNT: f64 = 1e18;
 const MAX_SLOT: f64 = i32::MAX as f64;
@@ -28,12 +30,37 @@ pub(super) struct ImportedRow<'a> {
     pub states: [Option<&'a [f32]>; 3],
 }
 
+/// What an import was given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Imported {
+    pub rows: u64,
+    pub skipped_lines: u64,
+    /// The rows that the table's thresholds would leave out of an export.
+    pub unservable: u64,
+    /// The rows that the next shrink would evict.
+    pub evictable: u64,
+}
+
+impl std::ops::Add for Imported {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            rows: self.rows + other.rows,
+            skipped_lines: self.skipped_lines + other.skipped_lines,
+            unservable: self.unservable + other.unservable,
+            evictable: self.evictable + other.evictable,
+        }
+    }
+}
+
 /// Checks rows, and gathers their records.
 pub(super) struct Importer<'a> {
     formats: &'a [RecordFormat],
-    optimizers: [Optimizer; 3],
+    config: Config,
     clock: Clock,
     pending: [Vec<f32>; 2],
+    pub counts: Imported,
 }
 
 impl<'a> Importer<'a> {
@@ -41,9 +68,10 @@ impl<'a> Importer<'a> {
     pub fn new(table: &'a Table, clock: Clock) -> Self {
         Self {
             formats: table.formats(),
-            optimizers: table.config().optimizers(),
+            config: table.config(),
             clock,
             pending: Default::default(),
+            counts: Imported::default(),
         }
     }
 
@@ -84,6 +112,7 @@ impl<'a> Importer<'a> {
         let group = usize::from(row.has_vector).min(self.formats.len() - 1);
         let format = &self.formats[group];
         let start = self.pending[group].len();
+        let optimizers = self.config.optimizers();
         let record = format.append_zeroed(header, &mut self.pending[group]);
         for (number, part) in
             format.parts.iter().enumerate().filter(|(_, part)| !part.weights.is_empty())
@@ -91,17 +120,28 @@ impl<'a> Importer<'a> {
             let (weights, state) =
                 record[part.weights.start..part.state.end].split_at_mut(part.weights.len());
             row.weights[number].into_iter().for_each(|given| weights.copy_from_slice(given));
+            if number > 0
+                && self.config.dtype == Dtype::Float16
+                && let Err(weight) = round_to_float16(weights)
+            {
+                self.pending[group].truncate(start);
+                let name = RecordFormat::PART_NAMES[number][0];
+                return Err(format!("{name} has {weight}, which is too large for a float16 table"));
+            }
             match row.states[number] {
                 Some(given) => state.copy_from_slice(given),
-                None => self.optimizers[number].state_for_weights(weights, state),
+                None => optimizers[number].state_for_weights(weights, state),
             }
-            if !self.optimizers[number].is_valid_state(weights.len(), state) {
+            if !optimizers[number].is_valid_state(weights.len(), state) {
                 self.pending[group].truncate(start);
                 let name = RecordFormat::PART_NAMES[number][1];
-                let rule = self.optimizers[number].name();
+                let rule = optimizers[number].name();
                 return Err(format!("{name} has values that {rule} cannot have made"));
             }
         }
+        self.counts.rows += 1;
+        self.counts.unservable += u64::from(!header.belongs_in_base(&self.config, &self.clock));
+        self.counts.evictable += u64::from(header.is_evicted_by_shrink(&self.config, &self.clock));
         Ok(())
     }
 
@@ -134,7 +174,7 @@ pub struct Columns<'a> {
 }
 
 /// Adds the rows, or replaces those of the same keys. Every one is checked before the first is stored.
-pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> Result<()> {
+pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> Result<Imported> {
     let len = columns.keys.len();
     let parts = &table.widest_format().parts;
     let lens = columns.scalars.iter().flatten().map(|column| column.len());
@@ -160,7 +200,7 @@ pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> 
     exclusive.check_index_fits(len as u64)?;
     let clock = exclusive.clock();
     let sink = RecordSink::new(&mut exclusive);
-    for (sink, cancel) in [(None, cancel), (Some(&sink), &Cancel::default())] {
+    let import = |sink: Option<&RecordSink<'_, '_>>, cancel: &Cancel| {
         let mut importer = Importer::new(table, clock.clone());
         for (at, &key) in columns.keys.iter().enumerate() {
             let [slot, unseen_days, delta_score, show, click] =
@@ -190,7 +230,8 @@ pub fn import_columns(table: &Table, columns: &Columns<'_>, cancel: &Cancel) -> 
                 importer.flush(sink)?;
             }
         }
-        importer.flush(sink)?;
-    }
-    Ok(())
+        importer.flush(sink).map(|()| importer.counts)
+    };
+    import(None, cancel)?;
+    import(Some(&sink), &Cancel::default())
 }

@@ -9,22 +9,31 @@ use crate::runtime::Cancel;
 use crate::storage::{Clock, Commit, Draft, FileEntry, Layer};
 use crate::table::{ExclusiveTable, KeyPartition};
 
-/// A commit has one clock, against which all ranks' rows are read. An error on some ranks can leave
-/// their epochs apart, and it does no harm to skip some.
-pub(super) fn align_clocks(exclusive: &mut ExclusiveTable<'_>, ranks: &Ranks) -> Result<()> {
-    let clocks = ranks.all_gather(Op::COMPARE_CLOCKS, exclusive.clock())?;
-    let Some(epoch) = clocks.iter().map(|clock| clock.epoch).max() else { return Ok(()) };
-    let due_epoch = clocks.iter().map(|clock| clock.due_epoch).max().flatten();
-    if clocks.iter().any(|clock| clock.day != clocks[0].day || clock.decays != clocks[0].decays) {
-        return Err(Error::state(
-            "the ranks disagree on day or decay history; call shrink_table and save_base on every rank",
-        ));
+/// A commit has one clock for each table, against which all ranks' rows are read. An error on some
+/// ranks can leave their epochs, steps and records apart, and it does no harm to skip some.
+pub(super) fn align_clocks(locked: &mut [ExclusiveTable<'_>], ranks: &Ranks) -> Result<()> {
+    let own: Vec<_> = locked.iter().map(ExclusiveTable::clock).collect();
+    for clocks in ranks.all_gather(Op::COMPARE_CLOCKS, own)? {
+        for (table, other) in locked.iter_mut().zip(clocks) {
+            let own = table.clock();
+            if own.day != other.day || own.decays != other.decays {
+                return Err(Error::state(
+                    "the ranks disagree on day or decay history; call shrink_table and save_base on every rank",
+                ));
+            }
+            table.set_clock(Clock {
+                epoch: own.epoch.max(other.epoch),
+                due_epoch: own.due_epoch.max(other.due_epoch),
+                steps: own.steps.max(other.steps),
+                records: own.records.max(other.records),
+                ..own
+            });
+        }
     }
-    exclusive.set_clock(Clock { epoch, due_epoch, ..exclusive.clock() });
     Ok(())
 }
 
-/// What one rank has written, or all together.
+/// What one rank has written of one table, or all ranks together.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Contribution {
     pub layer: Layer,
@@ -51,34 +60,52 @@ impl Contribution {
         }
     }
 
-    /// The contributions of all ranks as one. Their files then belong to the first rank's draft.
-    pub fn merge_across(self, ranks: &Ranks, draft: &Draft) -> Result<Self> {
-        if !ranks.is_root() {
-            draft.release_files()?;
+    fn add(&mut self, other: Self) {
+        for (group, files) in other.layer.rows {
+            self.layer.rows.entry(group).or_default().extend(files);
         }
-        let mut parts = ranks.all_gather(Op::GATHER_FILES, self)?;
-        let mut all = parts.remove(0);
-        for (rank, part) in (1..).zip(parts) {
+        self.layer.removed.extend(other.layer.removed);
+        self.withdrawn.extend(other.withdrawn);
+        self.rows += other.rows;
+        self.removed += other.removed;
+        self.keys += other.keys;
+        self.has_unmarked |= other.has_unmarked;
+        self.digest = self.digest.wrapping_add(other.digest);
+    }
+}
+
+/// For each table, the contributions of all ranks as one. Their files then belong to the first
+/// rank's draft.
+pub(super) fn merge_across(
+    own: Vec<Contribution>,
+    ranks: &Ranks,
+    draft: &Draft,
+) -> Result<Vec<Contribution>> {
+    if !ranks.is_root() {
+        draft.release_files()?;
+    }
+    let mut by_rank = ranks.all_gather(Op::GATHER_FILES, own)?;
+    let mut merged = by_rank.remove(0);
+    for (rank, parts) in (1..).zip(by_rank) {
+        for (all, part) in merged.iter_mut().zip(parts) {
             if ranks.is_root() {
                 draft.adopt(rank, part.layer.files().chain(&part.withdrawn))?;
             }
-            for (group, files) in part.layer.rows {
-                all.layer.rows.entry(group).or_default().extend(files);
-            }
-            all.layer.removed.extend(part.layer.removed);
-            all.withdrawn.extend(part.withdrawn);
-            all.rows += part.rows;
-            all.removed += part.removed;
-            all.keys += part.keys;
-            all.has_unmarked |= part.has_unmarked;
-            all.digest = all.digest.wrapping_add(part.digest);
+            all.add(part);
         }
-        Ok(all)
     }
+    Ok(merged)
+}
 
-    pub fn written(&self, draft: &Draft, extras: &Extras<'_>) -> Written {
-        let bytes = self.layer.bytes() + extras.tensors.len() as u64;
-        Written { number: draft.number, rows: self.rows, removed: self.removed, bytes }
+impl Written {
+    pub(super) fn of(tables: &[Contribution], draft: &Draft, extras: &Extras<'_>) -> Self {
+        let sum = |count: fn(&Contribution) -> u64| tables.iter().map(count).sum::<u64>();
+        Self {
+            number: draft.number,
+            rows: sum(|table| table.rows),
+            removed: sum(|table| table.removed),
+            bytes: sum(|table| table.layer.bytes()) + extras.tensors.len() as u64,
+        }
     }
 }
 

@@ -1,118 +1,109 @@
-//! Loads a checkpoint into an empty table, which then replaces the real one's contents.
+//! Loads a checkpoint into empty tables, which then replace the real ones' contents.
 
 use std::sync::Arc;
 
-use super::checkpoint::{optimizer_names, row_groups};
-use super::layer::append_keys;
-use super::ranks::read_own_records;
-use super::table_of;
+use super::checkpoint_reader::{CheckpointReader, check_checkpoint};
+use super::manifest::{StoredTable, check_table_names};
+use super::rounding::Rounder;
 use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 use crate::runtime::Cancel;
-use crate::storage::{Clock, Commit, Exports, FileEntry, Kind, Layer, TableEntry};
-use crate::table::{
-    Dtype, ExclusiveTable, LatestExport, RecordBlock, RecordHeader, Table, TableSet,
-};
+use crate::storage::{Clock, Commit, Exports};
+use crate::table::{ExclusiveTable, LatestExport, Table, TableSet};
 
-/// Replaces the table's contents with the checkpoint's, or changes nothing.
+/// Replaces the contents of all tables with the checkpoint's, or changes nothing.
 pub fn load(tables: &TableSet, commit: &Commit, cancel: &Cancel) -> Result<()> {
-    let table = tables.default_table();
     let ranks = tables.ranks();
     let staged = ranks.all_or_error(Op::RESTORE, || {
-        table.lock_exclusive(cancel)?.check_no_pass_is_loaded()?;
-        let entry = check_compatible(table, commit)?;
-        let id = ranks.run_on_root(Op::CHOOSE_COMMIT, || {
-            commit.check_sizes().map(|()| commit.manifest.id.clone())
-        })?;
-        if id != commit.manifest.id {
-            return Err(commit.refuse("this is not the commit that rank 0 has opened"));
+        check_no_pass_is_loaded(&tables.lock_exclusive(cancel)?)?;
+        check_checkpoint(commit, ranks)?;
+        let readers = open_readers(tables, commit)?;
+        let keys: Vec<_> = readers.iter().map(CheckpointReader::expected_keys).collect();
+        let staged = tables.empty_like(&keys)?;
+        let outcome = staged.iter().zip(&readers).try_for_each(|(table, reader)| {
+            fill(&mut table.lock_exclusive(cancel)?, reader, ranks, cancel)
+        });
+        let mut locked = tables.lock_exclusive(cancel)?;
+        if outcome.is_err() {
+            // A file may have proved damaged, and later checkpoints must not build on it.
+            locked.iter_mut().for_each(|table| table.journal().forget_checkpoints());
         }
-        let staged = tables.empty_like(&[entry.keys])?.remove(0);
-        let outcome = fill(&mut staged.lock_exclusive(cancel)?, commit, entry, ranks, cancel);
-        let mut exclusive = table.lock_exclusive(cancel)?;
-        // A file has proved damaged, and later checkpoints must not build on it.
-        outcome.inspect_err(|_| exclusive.journal().forget_checkpoints()).map(|()| staged)
+        outcome.map(|()| staged)
     })?;
     // Past this point no rank may back out.
-    table.lock_exclusive(&Cancel::default())?.replace(staged)
+    replace_all(tables, staged)
 }
 
-fn check_compatible<'a>(table: &Table, commit: &'a Commit) -> Result<&'a TableEntry> {
-    let entry = table_of(commit)?;
-    let layout = table.layout();
-    let (Kind::Checkpoint, Some(stored)) = (commit.manifest.kind, &entry.optimizers) else {
-        return Err(
-            commit.refuse("this is a serving export, not a checkpoint; open it with ServingTable")
-        );
+/// Gives each table the contents of its like in `staged`, or none of them.
+pub(super) fn replace_all(tables: &TableSet, staged: Vec<Table>) -> Result<()> {
+    let mut locked = tables.lock_exclusive(&Cancel::default())?;
+    check_no_pass_is_loaded(&locked)?;
+    locked.iter_mut().zip(staged).try_for_each(|(table, staged)| table.replace(staged))
+}
+
+pub(super) fn check_no_pass_is_loaded(locked: &[ExclusiveTable<'_>]) -> Result<()> {
+    locked.iter().try_for_each(ExclusiveTable::check_no_pass_is_loaded)
+}
+
+/// One for each table, which must be as the checkpoint has it, but for its dtype.
+fn open_readers<'a>(tables: &'a TableSet, commit: &'a Commit) -> Result<Vec<CheckpointReader<'a>>> {
+    check_table_names(commit, tables.names(), "this wrapper")?;
+    let latest_export = |stored: StoredTable<'a>| {
+        stored.entry.exports.as_ref().map(|exports| (&exports.latest, exports.dtype()))
     };
-    let theirs = (entry.embedx_dim, entry.expand_embed_dim);
-    let ours = (layout.embedx_dim, layout.expand_dim);
-    if theirs != ours {
-        return Err(commit.refuse(format!(
-            "the model's embedx and expand dimensions are {theirs:?}, and this wrapper's are {ours:?}"
-        )));
-    }
-    let rules = stored.iter().zip(optimizer_names(table)).zip(["embed_w", "vectors"]);
-    // Without vectors, their rule has left no state.
-    if let Some(((theirs, ours), part)) =
-        rules.take(table.formats().len()).find(|((a, b), _)| a != b)
-    {
-        let cause =
-            format!("the model's optimizer for {part} is {theirs}, and this wrapper's is {ours}");
-        return Err(commit.refuse(cause));
-    }
-    if entry.groups != row_groups(table) {
-        return Err(
-            commit.refuse("its row groups do not have the columns of its optimizer and widths")
-        );
-    }
-    Ok(entry)
+    let default = StoredTable::find(commit, TableSet::DEFAULT_NAME)?;
+    let open = |(name, table): (&String, &Arc<Table>)| {
+        let stored = StoredTable::find(commit, name)?;
+        let theirs = (stored.entry.embedx_dim, stored.entry.expand_embed_dim);
+        let ours = (table.layout().embedx_dim, table.layout().expand_dim);
+        if theirs != ours {
+            return Err(stored.refuse(format!(
+                "the model's embedx and expand dimensions are {theirs:?}, and this wrapper's are {ours:?}"
+            )));
+        }
+        if latest_export(stored) != latest_export(default) {
+            return Err(stored.refuse("its latest export is not that of the default table"));
+        }
+        CheckpointReader::open(stored, table, tables.ranks())
+    };
+    tables.names().iter().zip(tables.tables()).map(open).collect()
 }
 
 fn fill(
     exclusive: &mut ExclusiveTable<'_>,
-    commit: &Commit,
-    entry: &TableEntry,
+    reader: &CheckpointReader<'_>,
     ranks: &Ranks,
     cancel: &Cancel,
 ) -> Result<()> {
+    let StoredTable { commit, entry, .. } = reader.stored;
+    let table = exclusive.table();
     exclusive
         .set_clock(Clock { epoch: entry.clock.epoch.saturating_add(1), ..entry.clock.clone() });
-    // The files' sizes have been checked, and the count of keys has not.
-    let bytes: u64 = entry.layers.iter().map(Layer::bytes).sum();
-
-    exclusive.reserve_index(
-        entry.keys.min(bytes / size_of::<RecordHeader>() as u64) / ranks.count() as u64,
-    )?;
-    let own_keys = |files: &[FileEntry]| {
-        let mut keys = Vec::new();
-        read_own_records(commit, files, size_of::<u64>(), ranks, cancel, |bytes| {
-            append_keys(&mut keys, bytes)
-        })
-        .map(|()| keys)
-    };
+    exclusive.reserve_index(reader.expected_keys())?;
+    let mut rounder = Rounder::new(reader, table);
     for layer in &entry.layers {
-        exclusive.remove(&own_keys(&layer.removed)?, cancel)?;
-        for format in exclusive.table().formats() {
-            let files = layer.rows.get(format.group()).map_or(&[][..], Vec::as_slice);
-            read_own_records(commit, files, 4 * format.words, ranks, cancel, |bytes| {
-                exclusive.put(RecordBlock { format, words: bytemuck::cast_slice(bytes) })
-            })?;
-        }
+        exclusive.remove(&reader.own_keys(&layer.removed, cancel)?, cancel)?;
+        reader.own_rows(layer, cancel, |block| exclusive.put(rounder.round(block)?))?;
     }
-    let keys: u64 = ranks.all_gather(Op::COUNT_KEYS, exclusive.table().len())?.iter().sum();
+    rounder.check_none_is_too_large(exclusive, cancel)?;
+    let keys: u64 = ranks.all_gather(Op::COUNT_KEYS, table.len())?.iter().sum();
     if keys != entry.keys {
-        return Err(
-            commit.refuse(format!("it lists {} keys, and its files have {keys}", entry.keys))
-        );
+        let cause = format!("it lists {} keys, and its files have {keys}", entry.keys);
+        return Err(reader.stored.refuse(cause));
     }
     let mut journal = exclusive.journal();
-    journal.record_checkpoint(&commit.manifest.id, entry.clock.epoch, None);
-    if let Some(Exports { latest, is_float16, has_unmarked, withdrawn }) = entry.exports.clone() {
-        let dtype = Dtype::from_float16_flag(is_float16);
-        journal.latest_export =
-            Some(LatestExport { id: latest, dtype, considered_epoch: 0, has_unmarked });
-        journal.withdrawn = Arc::new(own_keys(&withdrawn)?);
+    // The layers of another dtype have other columns, and perhaps other values.
+    if reader.dtype == table.config().dtype || table.layout().width() == 0 {
+        journal.record_checkpoint(&commit.manifest.id, entry.clock.epoch, None);
+    }
+    if let Some(exports @ Exports { latest, has_unmarked, withdrawn, .. }) = &entry.exports {
+        journal.latest_export = Some(LatestExport {
+            id: latest.clone(),
+            dtype: exports.dtype(),
+            considered_epoch: 0,
+            has_unmarked: *has_unmarked,
+        });
+        journal.withdrawn = Arc::new(reader.own_keys(withdrawn, cancel)?);
     }
     Ok(())
 }

@@ -1,20 +1,23 @@
-//! Reads bases and deltas into a table that only answers pulls.
+//! Reads bases and deltas into tables that only answer pulls.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 
-use super::layer::read_keys;
-use super::{serving_record, table_of};
-use crate::error::Result;
-use crate::optimizer::{Optimizer, Rule};
-use crate::runtime::{Cancel, Runtime, lock};
-
+use super::export_reader::{ExportReader, base_and_deltas, chain};
+use super::manifest::{StoredTable, table_names};
+use crate::error::{Error, Result};
+use crate::runtime::buffer::Buffer;
+use crate::runtime::{Cancel, Process, Runtime, lock, read, write};
 use crate::storage::{Commit, Folder, Kind};
-use crate::table::{Config, Dtype, KeyPartition, Patch, RecordBlock, Table, TableSet};
+use crate::table::{ExportFormat, Growth, KeyPartition, ServingRows};
 
+/// All tables of an export. They are numbered as a [`crate::table::TableSet`]'s, and have one version.
 pub struct ServingTable {
-    tables: Arc<TableSet>,
+    names: Vec<String>,
+    formats: Vec<ExportFormat>,
+    tables: RwLock<Vec<ServingRows>>,
     partition: KeyPartition,
+    process: Process,
     /// Locked throughout an `apply`, which pulls wait for only at its very end.
     applied: Mutex<HashSet<String>>,
     version: Mutex<Version>,
@@ -27,14 +30,6 @@ pub struct Version {
     pub tensors: Arc<Vec<u8>>,
 }
 
-/// An export that has been read and checked.
-struct Changes {
-    removed: Vec<u64>,
-    decays: Vec<f64>,
-    /// The records of each of the table's formats.
-    records: Vec<Vec<f32>>,
-}
-
 impl ServingTable {
     /// Opens the folder's latest base, and the deltas that follow it there.
     pub fn open(
@@ -43,46 +38,53 @@ impl ServingTable {
         runtime: Arc<Runtime>,
         cancel: &Cancel,
     ) -> Result<Self> {
-        let mut chain = chain(folder, |commit| commit.manifest.parent.is_none())?;
-        let base = chain.remove(0);
-        if let Some(parent) = &base.manifest.parent {
-            let cause = format!("this is a delta on export {parent}; open the base, and apply it");
-            return Err(base.refuse(cause));
-        }
-        let entry = table_of(&base)?;
-        // This rule has no state, and any threshold keeps vectors apart from their heads.
-        let optimizer = Optimizer { rule: Rule::Sgd, ..Optimizer::default() };
-        let config = Config {
-            optimizer,
-            embedx_optimizer: optimizer,
-            embedx_threshold: f32::INFINITY,
-            ..Config::new(entry.embedx_dim, entry.expand_embed_dim)
-        };
-        config.layout().map_err(|error| base.refuse(error))?;
-        let tables = TableSet::local(config, runtime)?;
-        let table = tables.default_table();
-        let mut exclusive = table.lock_exclusive(cancel)?;
-        entry.clock.decays.iter().for_each(|&rate| exclusive.decay(rate));
-        read_rows(table, &base, partition, cancel, |block| exclusive.put(block))?;
-        drop(exclusive);
+        let (base, deltas) = base_and_deltas(folder)?;
+        let names = table_names(&base);
+        let readers = ExportReader::open_all(&base, &names)?;
+        let formats = readers.iter().map(|reader| reader.format).collect();
+        let tables = readers.iter().map(|reader| read_base(reader, partition, &runtime, cancel));
+        let tables = RwLock::new(tables.collect::<Result<_>>()?);
         let tensors = Arc::new(base.tensors(cancel)?.unwrap_or_default());
-        let applied = Mutex::new([base.manifest.id.clone()].into());
         let serving = Self {
+            names,
+            formats,
             tables,
             partition,
-            applied,
+            process: runtime.process(),
+            applied: Mutex::new([base.manifest.id.clone()].into()),
             version: Mutex::new(Version { commit: base, tensors }),
         };
-        serving.apply_deltas(&mut lock(&serving.applied), chain, cancel)?;
+        // Nobody pulls yet, so only one delta at a time need be in memory.
+        for delta in deltas {
+            serving.apply_deltas(&mut lock(&serving.applied), vec![delta], cancel)?;
+        }
         Ok(serving)
     }
 
-    pub fn tables(&self) -> &Arc<TableSet> {
-        &self.tables
+    pub fn names(&self) -> &[String] {
+        &self.names
     }
 
-    pub fn table(&self) -> &Table {
-        self.tables.default_table()
+    /// For each table, the format of its keys with a vector.
+    pub fn formats(&self) -> &[ExportFormat] {
+        &self.formats
+    }
+
+    /// The only process that may use it.
+    pub fn process(&self) -> Process {
+        self.process
+    }
+
+    /// For each table, all of one version.
+    pub fn key_counts(&self) -> Vec<u64> {
+        read(&self.tables).iter().map(ServingRows::key_count).collect()
+    }
+
+    /// Writes one pulled row per key, all of one version; zeros for a key that does not exist.
+    pub fn pull(&self, table: usize, keys: &[u64], out: &mut [f32], cancel: &Cancel) -> Result<()> {
+        let tables = read(&self.tables);
+        let missing = || Error::Argument(format!("there is no table number {table}"));
+        tables.get(table).ok_or_else(missing)?.pull(keys, out, cancel)
     }
 
     /// It changes while no pull runs, so a pull between two equal answers has seen that version.
@@ -130,95 +132,100 @@ impl ServingTable {
         deltas: Vec<Commit>,
         cancel: &Cancel,
     ) -> Result<()> {
-        let table = self.table();
         let mut version = self.version();
-        let mut all = Vec::new();
+        let mut edits = Vec::new();
         for delta in &deltas {
-            let entry = table_of(delta)?;
-            let mut records = vec![Vec::new(); table.formats().len()];
-            read_rows(table, delta, self.partition, cancel, |block| {
-                let records = &mut records[usize::from(block.format.has_vector)];
-                records.try_reserve(block.words.len())?;
-                records.extend_from_slice(block.words);
-                Ok(())
-            })?;
-            let removed =
-                read_keys(delta, entry.layers.iter().flat_map(|layer| &layer.removed), cancel)?;
-            let known = table_of(&version.commit)?.clock.decays.len();
-            let decays = entry.clock.decays.get(known..).unwrap_or_default().to_vec();
-            all.push(Changes { removed, decays, records });
+            for (table, reader) in ExportReader::open_all(delta, &self.names)?.iter().enumerate() {
+                reader.check_format(self.formats[table])?;
+                let before = StoredTable::find(&version.commit, reader.stored.name)?;
+                edits.push((table, Edit::read(reader, before, self.partition, cancel)?));
+            }
             let tensors = delta.tensors(cancel)?.map_or(version.tensors, Arc::new);
             version = Version { commit: delta.clone(), tensors };
         }
-        let mut patch = Patch::new(table);
-        for Changes { removed, decays, records } in &all {
-            patch.remove(removed)?;
-            patch.decay(decays);
-            for (format, words) in table.formats().iter().zip(records) {
-                patch.put(RecordBlock { format, words })?;
-            }
-        }
         applied.try_reserve(deltas.len())?;
-        let mut exclusive = table.lock_exclusive(cancel)?;
-        exclusive.apply(&patch)?;
+        // Only the holder of `applied` writes, so this plan is still right under the write lock.
+        let tables = read(&self.tables);
+        let mut growths: Vec<_> = tables.iter().map(ServingRows::no_growth).collect();
+        edits.iter().for_each(|(table, edit)| edit.plan(&tables[*table], &mut growths[*table]));
+        drop(tables);
+        cancel.check()?;
+
+        let mut tables = write(&self.tables);
+        tables.iter_mut().zip(&growths).try_for_each(|(rows, growth)| rows.reserve(growth))?;
+        // Nothing is left that could fail.
+        edits.iter().try_for_each(|(table, edit)| edit.apply(&mut tables[*table]))?;
         applied.extend(deltas.into_iter().map(|delta| delta.manifest.id));
         *lock(&self.version) = version;
+        drop(tables);
         Ok(())
     }
 }
 
-/// The folder's latest export and its ancestors there, oldest first, back to one that `is_first`.
-fn chain(folder: &Arc<dyn Folder>, is_first: impl Fn(&Commit) -> bool) -> Result<Vec<Commit>> {
-    let mut oldest = Commit::open(folder, None)?;
-    if oldest.manifest.kind == Kind::Checkpoint {
-        return Err(oldest.refuse("this is a checkpoint, not a serving export; see save_base()"));
-    }
-    let mut chain = Vec::new();
-    for number in Commit::numbers(&**folder)?.into_iter().rev() {
-        if is_first(&oldest) || oldest.manifest.parent.is_none() {
-            break;
+fn read_base(
+    reader: &ExportReader<'_>,
+    partition: KeyPartition,
+    runtime: &Arc<Runtime>,
+    cancel: &Cancel,
+) -> Result<ServingRows> {
+    let mut rows = ServingRows::new(reader.format, runtime)?;
+    rows.reserve_index((reader.count_records()? / u64::from(partition.count.get())) as usize)?;
+    let mut own = Buffer::default();
+    reader.read(cancel, |format, records| {
+        if partition.count.get() == 1 {
+            return rows.reserve_and_put(format, records);
         }
-        if number < oldest.number {
-            let earlier = Commit::open(folder, Some(number))?;
-            if oldest.manifest.parent.as_ref() == Some(&earlier.manifest.id) {
-                chain.push(std::mem::replace(&mut oldest, earlier));
-            }
-        }
-    }
-    chain.push(oldest);
-    chain.reverse();
-    Ok(chain)
+        own.clear();
+        append_own(format, records, partition, &mut own)?;
+        rows.reserve_and_put(format, &own)
+    })?;
+    Ok(rows)
 }
 
-fn read_rows(
-    table: &Table,
-    commit: &Commit,
+fn append_own(
+    format: ExportFormat,
+    records: &[u8],
     partition: KeyPartition,
-    cancel: &Cancel,
-    mut take: impl FnMut(RecordBlock<'_>) -> Result<()>,
+    own: &mut Buffer<u8>,
 ) -> Result<()> {
-    let entry = table_of(commit)?;
-    let is_stored = |&dtype: &Dtype| entry.groups == serving_record::row_groups(table, dtype);
-    let dtype = Dtype::ALL.into_iter().find(is_stored);
-    let dtype = dtype.ok_or_else(|| commit.refuse("its columns are not those of the base"))?;
-    let decays = entry.clock.decays.len() as u32;
-    let mut words = Vec::new();
-    for (layer, format) in
-        entry.layers.iter().flat_map(|layer| table.formats().iter().map(move |f| (layer, f)))
-    {
-        let size = serving_record::bytes(format, dtype);
-        for file in layer.rows.get(format.group()).into_iter().flatten() {
-            commit.stream(file, size, cancel, |bytes| {
-                words.clear();
-                words.try_reserve(bytes.len() / size * format.words)?;
-                let is_own =
-                    |stored: &&[u8]| partition.owns(bytemuck::pod_read_unaligned(&stored[..8]));
-                for stored in bytes.chunks_exact(size).filter(is_own) {
-                    serving_record::decode(stored, dtype, format, decays, &mut words);
-                }
-                take(RecordBlock { format, words: &words })
-            })?;
-        }
+    let records = records.chunks_exact(format.record_bytes());
+    records
+        .filter(|record| partition.owns(ExportFormat::key_of(record)))
+        .try_for_each(|record| own.extend_from_slice(record))
+}
+
+/// What one delta does to one table, read and checked.
+struct Edit {
+    removed: Vec<u64>,
+    decays: Vec<f64>,
+    /// The records without a vector, and with one. These buffers return their memory when dropped.
+    records: [(ExportFormat, Buffer<u8>); 2],
+}
+
+impl Edit {
+    /// `before` is the table in the export that the delta follows.
+    fn read(
+        reader: &ExportReader<'_>,
+        before: StoredTable<'_>,
+        partition: KeyPartition,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let formats = [reader.format.without_vector(), reader.format];
+        let mut records = formats.map(|format| (format, Buffer::default()));
+        reader.read(cancel, |format, all| {
+            append_own(format, all, partition, &mut records[usize::from(format.has_vector())].1)
+        })?;
+        let decays = reader.decays_after(before.entry.clock.decays.len()).to_vec();
+        Ok(Self { removed: reader.removed(cancel)?, decays, records })
     }
-    Ok(())
+
+    fn plan(&self, rows: &ServingRows, growth: &mut Growth) {
+        self.records.iter().for_each(|(format, records)| rows.plan_put(*format, records, growth));
+    }
+
+    fn apply(&self, rows: &mut ServingRows) -> Result<()> {
+        rows.remove(&self.removed);
+        rows.decay(&self.decays);
+        self.records.iter().try_for_each(|(format, records)| rows.put(*format, records))
+    }
 }

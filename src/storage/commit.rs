@@ -92,7 +92,11 @@ impl Commit {
 
     /// Finds a missing or cut file without reading any.
     pub fn check_sizes(&self) -> Result<()> {
-        self.manifest.files().try_for_each(|file| self.check_size(file).map(drop))
+        self.check_sizes_of(self.manifest.files())
+    }
+
+    pub fn check_sizes_of<'a>(&self, mut files: impl Iterator<Item = &'a FileEntry>) -> Result<()> {
+        files.try_for_each(|file| self.check_size(file).map(drop))
     }
 
     pub fn verify(&self, file: &FileEntry, cancel: &Cancel) -> Result<()> {

@@ -6,14 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Feature;
 use super::listing::data_number;
 
 const FORMAT: &str = "boxps";
 const VERSION: u64 = 1;
-
-/// What a manifest may require of its reader. A change that an older reader must not overlook adds
-/// a name here.
-const FEATURES: [&str; 3] = ["layers", "decays", "float16"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -90,12 +87,23 @@ fn is_zero(count: &u64) -> bool {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Exports {
     pub latest: String,
-    /// The dtype of the latest export's vectors.
+    /// These two say the dtype of the latest export's vectors.
     pub is_float16: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_int8: bool,
     /// Some exported rows may lack the flag that says so.
     pub has_unmarked: bool,
     /// Exported keys that have been removed since.
     pub withdrawn: Vec<FileEntry>,
+}
+
+/// The number types in which an export can store a vector's weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExportDtype {
+    Float32,
+    Float16,
+    /// With a scale for each row.
+    Int8,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,6 +129,43 @@ pub struct FileEntry {
     pub name: String,
     pub bytes: u64,
     pub xxh3: String,
+}
+
+impl TableEntry {
+    pub fn has_column_of(&self, dtype: &str) -> bool {
+        self.groups.values().flatten().any(|column| column.dtype == dtype)
+    }
+}
+
+impl Exports {
+    pub fn dtype(&self) -> ExportDtype {
+        match self {
+            Self { is_int8: true, .. } => ExportDtype::Int8,
+            Self { is_float16: true, .. } => ExportDtype::Float16,
+            _ => ExportDtype::Float32,
+        }
+    }
+}
+
+impl ExportDtype {
+    pub const ALL: [Self; 3] = [Self::Float32, Self::Float16, Self::Int8];
+
+    /// As the type of a column.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Float32 => "float32",
+            Self::Float16 => "float16",
+            Self::Int8 => "int8",
+        }
+    }
+
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Float32 => 4,
+            Self::Float16 => 2,
+            Self::Int8 => 1,
+        }
+    }
 }
 
 impl StoredColumn {
@@ -204,7 +249,7 @@ impl Manifest {
             return Err(Unreadable::Damaged("its checksum is wrong".into()));
         }
         let Required { requires } = serde_json::from_str(commit.get())?;
-        if let Some(unknown) = requires.iter().find(|name| !FEATURES.contains(&name.as_str())) {
+        if let Some(unknown) = requires.iter().find(|name| Feature::named(name).is_none()) {
             let cause = format!("requires the feature {unknown:?}, which this boxps lacks");
             return Err(Unreadable::TooNew(cause));
         }

@@ -6,6 +6,7 @@ compile_error!("stored records are little-endian, and are read and written as th
 
 mod commit;
 mod draft;
+mod feature;
 mod folder;
 mod listing;
 mod lock;
@@ -19,11 +20,12 @@ use std::hash::{BuildHasher, RandomState};
 
 pub use commit::Commit;
 pub use draft::Draft;
+pub use feature::Feature;
 pub use folder::{Folder, LocalFolder, NewFile};
 pub(crate) use folder::{create_folder, sync_file, sync_folder};
 pub use listing::LatestCommit;
 pub use manifest::{
-    Clock, Exports, FileEntry, Kind, Layer, Manifest, Notes, StoredColumn, TableEntry,
+    Clock, ExportDtype, Exports, FileEntry, Kind, Layer, Manifest, Notes, StoredColumn, TableEntry,
 };
 pub use scratch::{ScratchFile, ScratchFolder};
 pub use series::Series;

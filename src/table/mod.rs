@@ -9,6 +9,7 @@
 //! - `admission` decides which absent keys a push creates.
 //! - `store/` keeps the rows and the index, and `kernels/` has the loops of a pull and a push.
 //! - `lifecycle/` has ageing, eviction, scans and the stored record, and `tier/` the SSD tier.
+//! - `serving/` has a smaller map of its own, for the rows of exports, which are only pulled.
 
 mod access;
 mod admission;
@@ -24,6 +25,7 @@ mod pass_rows;
 mod pins;
 #[cfg(all(test, feature = "race-check"))]
 mod race_tests;
+mod serving;
 mod set;
 mod store;
 mod tier;
@@ -46,11 +48,11 @@ pub use kernels::reduce::{Gradients, NO_SLOT};
 pub use kernels::update::Step;
 pub use lifecycle::ageing::Ageing;
 pub use lifecycle::journal::LatestExport;
-pub use lifecycle::patch::Patch;
 pub use lifecycle::record::{RecordBlock, RecordFormat, RecordHeader};
 pub use partition::{KeyPartition, owner};
 pub use pass_rows::PassRows;
 pub use pins::{PinId, PinnedRows, RowNumbers};
+pub use serving::{ExportFormat, Growth, ServingRows};
 pub use set::TableSet;
 pub use store::dtype::Dtype;
 pub use store::layout::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};

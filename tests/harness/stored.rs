@@ -9,7 +9,7 @@ use std::sync::Arc;
 use boxps::error::{Error, Result};
 use boxps::optimizer::{Moments, Optimizer, Rule};
 use boxps::runtime::Cancel;
-use boxps::saving::{self, Accessor, Extras, PaddleFormat, ServingTable};
+use boxps::saving::{self, Accessor, Extras, Imported, PaddleFormat, ServingTable};
 use boxps::storage::{Commit, Folder};
 use boxps::table::{Config, KeyGradients, KeyPartition, TableSet};
 use serde_json::{Value, json};
@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Dice;
 use super::decoding::gzip;
-use crate::support::{Disk, pulled, rows, runtime};
+use crate::support::{Disk, pulled, rows, runtime, served};
 
 const ADAM: Rule = Rule::Adam(Moments { beta1: 0.9, beta2: 0.999, epsilon: 1e-8 });
 
@@ -66,7 +66,8 @@ pub fn paddle(bytes: &[u8]) {
     assert!(import("part-000-00000.gz", &packed[..dice.below(packed.len())], true).is_err());
     assert_eq!(table.len(), 0);
     let (name, file) = dice.pick(&[("part-000-00000", &text), ("part-000-00000.gz", &packed)]);
-    assert_eq!(import(name, file, false).unwrap(), [lines.len() as u64, 0]);
+    let imported = import(name, file, false).unwrap();
+    assert_eq!([imported.rows, imported.skipped_lines], [lines.len() as u64, 0]);
     let (keys, expected): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
     assert_eq!((table.len(), pulled(table, keys.clone())), (keys.len() as u64, expected.concat()));
 
@@ -79,7 +80,7 @@ pub fn paddle(bytes: &[u8]) {
         .split('\n')
         .filter(|line| !line.trim_start_matches('\u{feff}').trim_ascii().is_empty());
     match import("part-000-00000", &text, skip_bad_lines) {
-        Ok([imported, skipped]) => {
+        Ok(Imported { rows: imported, skipped_lines: skipped, .. }) => {
             assert_eq!(imported + skipped, filled.count() as u64);
             assert!(skip_bad_lines || skipped == 0);
             assert!(pulled(table, keys.clone()).iter().all(|value| value.is_finite()));
@@ -166,12 +167,14 @@ pub fn manifest(bytes: &[u8]) {
         let Ok(serving) = opened else {
             return assert!(is_refused(opened.map(drop)) && is_base_edited);
         };
-        let before = rows(serving.table());
+        let contents = || {
+            let pulled = served(&serving, 0, keys.clone());
+            (serving.key_counts(), Vec::from_iter(pulled.iter().map(|value| value.to_bits())))
+        };
+        let before = contents();
         let delta = forge(dice, "delta-float16", !is_base_edited);
-        assert!(
-            !is_refused(serving.apply(&delta, cancel).map(drop)) || rows(serving.table()) == before
-        );
-        return drop(pulled(serving.table(), keys));
+        let is_applied = !is_refused(serving.apply(&delta, cancel).map(drop));
+        return assert!(contents() == before || is_applied);
     }
 
     let embedx_optimizer = Optimizer { rule: ADAM, ..Optimizer::default() };

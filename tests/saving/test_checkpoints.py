@@ -270,8 +270,8 @@ class TestOnAnyDevice:
             (lambda c: c["tables"]["default"].update(keys=2**63), "it lists"),
             (lambda c: c["tables"]["default"].update(embedx_dim=2**60), "dimensions"),
             (lambda c: c["tables"]["default"]["groups"]["vectors"].pop(), "columns"),
-            (lambda c: c["tables"].update(second=c["tables"]["default"]), "one table"),
-            (lambda c: c["requires"].append("int8"), "feature .int8.*upgrade"),
+            (lambda c: c["tables"].update(second=c["tables"]["default"]), "table 'second'"),
+            (lambda c: c["requires"].append("int4"), "feature .int4.*upgrade"),
         ],
     )
     def test_a_manifest_is_not_believed_for_its_checksum(self, saved, edit, cause):

@@ -80,7 +80,7 @@ class Exports:
         return folder
 
     def is_served_by(self, watcher):
-        return (watcher.model.table.pull(KEYS) == self.box.table.pull(KEYS)).all()
+        return (watcher.model.rows.pull(KEYS, "default") == self.box.table.pull(KEYS)).all()
 
 
 @pytest.fixture
@@ -303,7 +303,7 @@ def test_after_any_failed_request_the_version_stays_and_a_later_poll_goes_on(
         watcher.refresh()
         if store.requests < store.failing:
             break
-        is_kept = (watcher.model.table.pull(KEYS) == before).all()
+        is_kept = (watcher.model.rows.pull(KEYS, "default") == before).all()
         assert is_kept or exports.is_served_by(watcher), failing
         assert watcher.counters["refused"] >= 1
         assert exports.is_served_by(watcher) or "unwell" in watcher.faults()[0]

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use boxps::runtime::{Cancel, Runtime};
+use boxps::saving::ServingTable;
 use boxps::simd::Simd;
 use boxps::storage::{Folder, LatestCommit, NewFile};
 use boxps::table::{RecordHeader, Table};
@@ -220,5 +221,17 @@ pub fn pulled(table: &Table, keys: impl IntoIterator<Item = u64>) -> Vec<f32> {
     let keys = Vec::from_iter(keys);
     let mut out = vec![f32::NAN; keys.len() * table.layout().pulled_width()];
     table.pull(&keys, &mut out, &Cancel::default()).unwrap();
+    out
+}
+
+/// As [`pulled`], from the served table of that number.
+pub fn served(
+    serving: &ServingTable,
+    table: usize,
+    keys: impl IntoIterator<Item = u64>,
+) -> Vec<f32> {
+    let keys = Vec::from_iter(keys);
+    let mut out = vec![f32::NAN; keys.len() * (3 + serving.formats()[table].width())];
+    serving.pull(table, &keys, &mut out, &Cancel::default()).unwrap();
     out
 }

@@ -13,9 +13,9 @@ from boxps._data.schema import normalize_name
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.job_folders import run_notes
+from boxps._engine.stored_tables import stored_tables
 from boxps._saving import Commit
-from boxps._stored_config import from_stored
-from boxps.config import Config, _keywords
+from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
 from boxps.trainer._history import figures
 from boxps.wrapper import BoxWrapper
@@ -77,13 +77,9 @@ def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
         folder = _saving.for_reading(options.dir)
         if all(Commit(folder.commit(n)).manifest["parent"] for n in folder.numbers()):
             return None
-        return _core.ServingTable(folder, threads=None, task=0, tasks=1).table
-    entry = commit.table
-    settings = from_stored(commit.notes["config"]) | common.tier(options)
-    config = Config(**_keywords(settings))
-    box = BoxWrapper(
-        entry["embedx_dim"], entry["expand_embed_dim"], config=config, device="cpu", sharded=False
-    )
+        return dict(_core.widen_export(folder))[DEFAULT_TABLE]
+    stored = stored_tables(commit, for_default=common.tier(options))
+    box = BoxWrapper(**stored._asdict(), device="cpu", sharded=False)
     checkpoints.load(engine_of(box), commit)
     return engine_of(box).table.native
 

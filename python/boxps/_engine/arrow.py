@@ -61,16 +61,17 @@ def to_arrow(table: _core.Table, only: int | None = None) -> pa.Table:
     return pa.table(result)
 
 
-def import_arrow(table: _core.Table, ranks: Ranks, data: Any) -> int:
+def import_arrow(table: _core.Table, ranks: Ranks, data: Any) -> _core.Imported | None:
+    """`None` if there are no rows."""
     rows = ranks.all_or_error(Op.IMPORT_ARROW, lambda: _rows_of(data))
     keys = np.empty(0, np.uint64) if rows is None else rows.keys
     if not ranks.is_alone:
         # A key that only another rank than its owner is given would be lost.
         own = {"the count": len(keys), "the keys' digest": digest(np.sort(keys).data)}
         ranks.check_same(Op.IMPORT_ROWS, own)
-    if rows is not None:
-        ranks.all_or_error(Op.IMPORT_ARROW, lambda: _core.import_columns(table, rows))
-    return len(keys)
+    if rows is None:
+        return None
+    return ranks.all_or_error(Op.IMPORT_ARROW, lambda: _core.import_columns(table, rows))
 
 
 def _rows_of(data: Any) -> ImportedRows | None:

@@ -1,4 +1,4 @@
-"""Writes an engine's table to a folder, and loads it. Every save in the package ends here."""
+"""Writes an engine's tables to a folder, and loads them. Every save in the package ends here."""
 
 import datetime
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from boxps import _arguments, _core, _saving
 from boxps._data.settings import ReadSettings
 from boxps._engine.engine import Engine
+from boxps._engine.stored_tables import stored_config
 from boxps._saving import Commit, Extras, Saved
-from boxps._stored_config import to_stored
 
 
 class Destination(NamedTuple):
@@ -28,12 +28,23 @@ def extras_for(
     engine.native.check_usable()
     schema = engine.schema.current
     return Extras(
-        _saving.to_json("the config", to_stored(engine.config)),
+        _saving.to_json("the config", stored_config(engine.settings)),
         _saving.to_json("slots", schema and schema.stored()),
         _saving.to_json("the trainer's state", trainer),
         _saving.encode_metadata(metadata),
         _saving.encode_tensors(tensors),
+        _features_of(schema),
     )
+
+
+def _features_of(schema: ReadSettings | None) -> tuple[str, ...]:
+    """Those without which a reader would take the stored slots for others."""
+    slots = [slot for slot in schema.slots if slot.used] if schema else []
+    is_used = {
+        "keep_last": any(slot.keep_last is not None for slot in slots),
+        "uncounted_slots": any(not slot.counted for slot in slots),
+    }
+    return tuple(name for name in is_used if is_used[name])
 
 
 def save(engine: Engine, to: Destination, *, is_full: bool = False) -> _core.Written:

@@ -1,7 +1,7 @@
 """`Predictor`: click probabilities from a saved model, for `boxps predict` and for the server."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
@@ -14,6 +14,7 @@ from boxps._data.schema import normalize_name
 from boxps._data.settings import ReadSettings
 from boxps._data.variables import read_floats
 from boxps._dataset.loader import loader_of
+from boxps._engine import arrow
 from boxps._engine.engine import engine_of
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance
@@ -22,12 +23,15 @@ from boxps._model.spec import DenseModel
 from boxps._model.steps import SweepContext
 from boxps._saving import Commit, Tensors
 from boxps._stored_config import from_stored
-from boxps._table import Table
 from boxps.dataset import BoxPSDataset
 from boxps.errors import StateError
 from boxps.wrapper import BoxWrapper
 
 Predictions: TypeAlias = NDArray[np.float32]
+Pull: TypeAlias = Callable[[NDArray[np.uint64]], NDArray[np.float32]]
+
+# For a table that only holds served rows, in which any other key reads zeros.
+ONLY_SERVES = {"eager_vectors": False, "admit_probability": 1.0}
 
 # Each copy of the dense model keeps the buffers of its largest batch.
 _MAX_IDLE_COPIES = 4
@@ -59,7 +63,8 @@ class Predictor:
                 "only the built-in models, lr and fm, are scored by a server; for a torch network, "
                 "pull() its rows and run it in your own process"
             )
-        config = from_stored(commit.notes["config"])
+        # Whatever their precision, served rows must reach the model with no further rounding.
+        config = from_stored(commit.notes["config"]) | ONLY_SERVES | {"dtype": "float32"}
         model = ModelInstance(spec, device="cpu", threads=1, config=config, sharded=False)
         # A dataset that a user makes without a wrapper would take one that stays open.
         model.box.finalize()
@@ -74,8 +79,8 @@ class Predictor:
             for _ in passes:
                 yield from self._score_open_pass(dataset)
 
-    def predict_records(self, records: Any, rows: Table) -> Predictions:
-        """Scores an Arrow table with the rows of another table.
+    def predict_records(self, records: Any, pull: Pull) -> Predictions:
+        """Scores an Arrow table with the rows that `pull` gives of another table.
 
         An open pass would lock that table. So the rows of these records' keys are copied, in one
         pull, to a small table of this call's own, and others may go on to pull and apply deltas.
@@ -91,7 +96,7 @@ class Predictor:
             dataset.begin_pass()
             keys = _distinct_keys(dataset, reader.settings)
             dataset.end_pass()
-            _copy_rows(keys, rows, loader.bind())
+            _copy_rows(keys, pull, loader.bind())
             dataset.begin_pass()
             return np.concatenate([np.empty(0, np.float32), *self._score_open_pass(dataset)])
 
@@ -177,11 +182,13 @@ def _distinct_keys(dataset: BoxPSDataset, settings: ReadSettings) -> NDArray[np.
     return np.unique(np.concatenate([np.empty(0, np.uint64), *keys]))
 
 
-def _copy_rows(keys: NDArray[np.uint64], source: Table, target: BoxWrapper) -> None:
-    rows = source.pull(keys)
+def _copy_rows(keys: NDArray[np.uint64], pull: Pull, target: BoxWrapper) -> None:
+    rows = pull(keys)
     is_known = rows.any(1)
     rows = rows[is_known]
     columns = {"key": keys[is_known], "embed_w": rows[:, 2]}
     if target.embedx_dim:
         columns |= {"embedx": rows[:, 3:], "has_embedx": rows[:, 3:].any(1)}
-    target.table.import_arrow(columns)
+    # These rows are never exported or evicted, so `Table`'s warning of that does not apply.
+    table = engine_of(target).table
+    arrow.import_arrow(table.native, table.ranks, columns)

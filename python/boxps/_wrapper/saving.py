@@ -1,4 +1,4 @@
-"""A wrapper's calls that save its table, and load it."""
+"""A wrapper's calls that save its tables, and load them."""
 
 import functools
 from collections.abc import Mapping
@@ -22,9 +22,9 @@ class WrapperSaving(HasEngine):
         metadata: Mapping[str, Any] | None = None,
         full: bool = False,
     ) -> str:
-        """Commits a checkpoint, all or nothing, and returns a one-line report.
+        """Commits a checkpoint of all tables, all or nothing, and returns a one-line report.
 
-        If the folder has this table's previous checkpoint, only what has changed is written.
+        If the folder has this wrapper's previous checkpoint, only what has changed is written.
 
         Args:
             dir: It is created if need be, and keeps the config's `keep_checkpoints` latest.
@@ -43,9 +43,10 @@ class WrapperSaving(HasEngine):
         return _saving.report("checkpoint", dir, written)
 
     def load(self, dir: AnyPath, *, commit: int | None = None) -> Saved:
-        """Replaces the table with a checkpoint, and returns its tensors and metadata.
+        """Replaces all tables with a checkpoint's, and returns its tensors and metadata.
 
-        The wrapper keeps its config, which must have the checkpoint's kinds of optimizer.
+        The wrapper keeps its configs. It must have the checkpoint's tables, with their widths and
+        kinds of optimizer. A table's `dtype` may differ.
 
         Args:
             dir: A folder of `save`, or a batch model of `save_base`.
@@ -77,11 +78,12 @@ class WrapperSaving(HasEngine):
             xbox_model_path: Another folder, for the keys that pass the config's thresholds.
             date: `"YYYYMMDD"`. If it is later than the last, every key first gains an unseen day.
             tensors: With `metadata`, as for `save`. They go into both.
-            dtype: Or `"float16"`, for the vectors of the base and of the deltas that follow it.
+            dtype: Or `"float16"`, or `"int8"` with a scale for each row. It is for the vectors of
+                all tables, in the base and in the deltas that follow it.
         """
         day = None if date == "" else _arguments.date(date)
-        if dtype not in ("float32", "float16"):
-            raise ValueError(f"dtype must be 'float32' or 'float16', not {dtype!r}")
+        if dtype not in _saving.EXPORT_DTYPES:
+            raise ValueError(f"dtype must be 'float32', 'float16' or 'int8', not {dtype!r}")
         if locate(batch_model_path).absolute() == locate(xbox_model_path).absolute():
             raise ValueError("the batch model and the xbox model each need a folder of their own")
         extras = checkpoints.extras_for(self._engine, tensors, metadata)

@@ -1,4 +1,4 @@
-"""`Client`: one table over the tasks of a job."""
+"""`Client`: a model's tables over the tasks of a job."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
 from boxps._data.fs.paths import AnyPath
+from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
 from boxps.serving._definition import Cluster, ServerDef, split_address, tasks_of
-from boxps.serving._wire import Reply
+from boxps.serving._wire import Action, Reply
 from boxps.wrapper import BoxWrapper
 
 _CALLS_PER_TASK = 16
@@ -54,16 +55,19 @@ class Client:
         self._pool = ThreadPoolExecutor(_CALLS_PER_TASK * len(targets), "boxps-client")
         self._is_closed = False
 
-    def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
-        """Rows [n, 3 + D + E] of one version, as `Table.pull` gives them."""
-        return self.pull_versioned(keys)[0]
+    def pull(self, keys: ArrayLike, *, table: str = DEFAULT_TABLE) -> NDArray[np.float32]:
+        """Rows [n, 3 + D + E] of that table, all of one version, as `Table.pull` gives them."""
+        return self.pull_versioned(keys, table=table)[0]
 
-    def pull_versioned(self, keys: ArrayLike) -> tuple[NDArray[np.float32], str]:
-        """The rows, and the version that all of them are of."""
+    def pull_versioned(
+        self, keys: ArrayLike, *, table: str = DEFAULT_TABLE
+    ) -> tuple[NDArray[np.float32], str]:
+        """The rows, and the version that all of them are of. All tables share one version."""
+        action = _on_table("pull", table)
         keys = _arguments.bits("keys", keys)
         places = self._partition_keys(keys)
         replies = self._call_until_versions_agree(
-            "pull", {task: keys[at] for task, at in places.items()}
+            action, {task: keys[at] for task, at in places.items()}
         )
         header = next(iter(replies.values())).header
         rows = np.empty((len(keys), header["width"]), np.float32)
@@ -79,10 +83,12 @@ class Client:
         shows: ArrayLike | None = None,
         clicks: ArrayLike | None = None,
         slots: ArrayLike | None = None,
+        table: str = DEFAULT_TABLE,
     ) -> None:
         """As `Table.push`. After a lost reply it is not sent again, so it never applies twice."""
         import pyarrow as pa
 
+        action = _on_table("push", table)
         keys = _arguments.bits("keys", keys)
         grads = _arguments.floats("grads", grads, np.float32, 2)
         columns: dict[str, NDArray[Any]] = {"key": keys}
@@ -107,7 +113,7 @@ class Client:
                 pa.table({name: one[at] for name, one in columns.items()} | {"grad": own})
             )
 
-        self._call("push", {task: encode(at) for task, at in places.items()}, self._deadline())
+        self._call(action, {task: encode(at) for task, at in places.items()}, self._deadline())
 
     def predict(self, records: Any) -> NDArray[np.float32]:
         """A click probability for each record.
@@ -120,25 +126,28 @@ class Client:
             # It has no columns either, which the server would refuse.
             return np.empty(0, np.float32)
         request = {0: _as_ipc(as_table(records))}
-        ((_, scores),) = self._call("predict", request, self._deadline()).values()
+        ((_, scores),) = self._call(Action("predict"), request, self._deadline()).values()
         return np.frombuffer(scores, np.float32).copy()
 
     def status(self) -> dict[str, Any]:
         """The `keys`, `counters` and `faults` of all tasks, and each one's own in `tasks`.
 
-        `version` is `None` while they differ.
+        `tables` has the keys of each table. `version` is `None` while the tasks differ.
         """
         replies = self._call(
-            "status", dict.fromkeys(range(len(self._tasks)), b""), self._deadline()
+            Action("status"), dict.fromkeys(range(len(self._tasks)), b""), self._deadline()
         )
         tasks = [reply.header for reply in replies.values()]
         counters = Counter[str]()
+        tables = Counter[str]()
         for task in tasks:
+            tables.update(task.get("tables", {DEFAULT_TABLE: task["keys"]}))
             counters.update(task["counters"])
         versions = {task["version"] for task in tasks}
         return {
             "version": versions.pop() if len(versions) == 1 else None,
             "keys": sum(task["keys"] for task in tasks),
+            "tables": dict(tables),
             "counters": dict(counters),
             "faults": [fault for task in tasks for fault in task["faults"]],
             "tasks": tasks,
@@ -177,7 +186,9 @@ class Client:
             for task in np.flatnonzero(np.bincount(owners))
         }
 
-    def _call_until_versions_agree(self, action: str, bodies: dict[int, Any]) -> dict[int, Reply]:
+    def _call_until_versions_agree(
+        self, action: Action, bodies: dict[int, Any]
+    ) -> dict[int, Reply]:
         deadline = self._deadline()
         while True:
             replies = self._call(action, bodies, deadline)
@@ -188,7 +199,7 @@ class Client:
                     f"the tasks still serve different versions: {', '.join(versions)}"
                 )
 
-    def _call(self, action: str, bodies: dict[int, Any], deadline: Any) -> dict[int, Reply]:
+    def _call(self, action: Action, bodies: dict[int, Any], deadline: Any) -> dict[int, Reply]:
         _forks.check()
         if self._is_closed:
             raise StateError("the client has been closed")
@@ -204,13 +215,17 @@ class Client:
         # All end before any error is raised, so that no part of a push lands after it.
         calls = {task: self._pool.submit(call, task) for task in bodies}
         errors = {task: error for task, one in calls.items() if (error := one.exception())}
-        if errors and action == "push" and len(errors) < len(calls):
+        if errors and action.name == "push" and len(errors) < len(calls):
             error = next(iter(errors.values()))
             done = [task for task in calls if task not in errors]
             # Unlike a busy server's, this error must not invite another try.
             kind = TimeoutError if isinstance(error, _wire.BusyError) else type(error)
             raise kind(f"only task(s) {done} are known to have applied the push: {error}")
         return {task: one.result() for task, one in calls.items()}
+
+
+def _on_table(name: str, table: str) -> Action:
+    return Action(name, _arguments.instance("table", table, str))
 
 
 def _validate_push(grads: NDArray[np.float32], columns: dict[str, NDArray[Any]]) -> None:

@@ -41,27 +41,27 @@ class Connection:
         self._headers = [] if token is None else [(b"authorization", f"Bearer {token}".encode())]
         self._channel = self._connect()
 
-    def call(self, action: str, body: Any, deadline: Deadline) -> _wire.Reply:
+    def call(self, action: _wire.Action, body: Any, deadline: Deadline) -> _wire.Reply:
         while True:
             try:
                 return self._call_once(action, body, deadline)
             except (_wire.BusyError, ConnectionError) as error:
                 # Only a busy server is known to have left a push undone.
-                may_repeat = action != "push" or isinstance(error, _wire.BusyError)
+                may_repeat = action.name != "push" or isinstance(error, _wire.BusyError)
                 if not (may_repeat and deadline.pause()):
                     raise
 
     def close(self) -> None:
         self._channel.close()
 
-    def _call_once(self, action: str, body: Any, deadline: Deadline) -> _wire.Reply:
+    def _call_once(self, action: _wire.Action, body: Any, deadline: Deadline) -> _wire.Reply:
         options = flight.FlightCallOptions(
             timeout=max(deadline.left(), 1e-3), headers=self._headers
         )
-        caveat = "; the push may or may not have been applied" if action == "push" else ""
+        caveat = "; the push may or may not have been applied" if action.name == "push" else ""
         channel = self._channel
         try:
-            header, *values = channel.do_action(flight.Action(action, body), options)
+            header, *values = channel.do_action(flight.Action(action.type, body), options)
         except flight.FlightUnauthenticatedError:
             raise PermissionError(f"{self.target}: the token is missing or wrong") from None
         except flight.FlightTimedOutError:
@@ -71,6 +71,11 @@ class Connection:
             raise TimeoutError(message) from None
         except flight.FlightError as error:
             if (sent := _wire.revive(error.extra_info)) is not None:
+                if action.type != action.name and str(sent).startswith(_wire.UNKNOWN_ACTION):
+                    sent = ValueError(
+                        f"{self.target} serves only a default table, and not {action.table!r}; "
+                        "upgrade its boxps"
+                    )
                 raise sent from None
             self._replace(channel)
             raise ConnectionError(f"{self.target} cannot be reached{caveat}: {error}") from None

@@ -1,4 +1,4 @@
-"""What a server has in memory: a live table, or one task's partition of a saved model."""
+"""What a server has in memory: live tables, or one task's partition of a saved model."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from boxps import _core, _saving
 from boxps._data.fs.paths import Location
-from boxps._engine.table import TableHandle
-from boxps._model.predictor import Predictor
+from boxps._engine import arrow
+from boxps._engine.engine import engine_of
+from boxps._engine.stored_tables import stored_tables
+from boxps._model.predictor import ONLY_SERVES, Predictor
 from boxps._saving import Commit
-from boxps._stored_config import from_stored
-from boxps._table import Table, handle_of
-from boxps.config import Config, _keywords
 from boxps.errors import StateError
+from boxps.serving._rows import ExportRows, Rows, TableRows
 from boxps.wrapper import BoxWrapper
 
 # The columns of a row that a serving export has, beside its slot.
@@ -34,10 +34,10 @@ class KeyPartition(NamedTuple):
 
 
 @dataclass
-class LiveTable:
-    """A table that its owner may be training."""
+class LiveTables:
+    """Tables that their owner may be training."""
 
-    table: Table
+    rows: TableRows
 
     def version(self) -> str:
         return "live"
@@ -47,7 +47,7 @@ class LiveTable:
 
 
 class SavedModel(ABC):
-    table: Table
+    rows: Rows
 
     def __init__(self) -> None:
         self._predictor_lock = threading.Lock()
@@ -79,7 +79,7 @@ class ServedExport(SavedModel):
         self._native = _core.ServingTable(
             _saving.for_reading(folder), threads, partition.task, partition.tasks
         )
-        self.table = Table(TableHandle(self._native.table))
+        self.rows = ExportRows(self._native)
 
     def version(self) -> str:
         return self._native.version()
@@ -96,15 +96,18 @@ class ServedExport(SavedModel):
 class ServedCheckpoint(SavedModel):
     def __init__(self, commit: Commit, partition: KeyPartition, threads: int | None) -> None:
         super().__init__()
-        self.table = _empty_table(commit, threads)
+        box = _empty_wrapper(commit, threads)
         self._commit = commit
         self._tensors = commit.saved().tensors
-        _core.load(handle_of(self.table).native, commit.native)
+        _core.load(engine_of(box).table.native, commit.native)
         if partition.tasks > 1:
-            rows = self.table.to_arrow()
-            rows = rows.select([name for name in _SERVED_COLUMNS if name in rows.column_names])
-            self.table = _empty_table(commit, threads)
-            self.table.import_arrow(rows.filter(partition.owns(rows["key"].to_numpy())))
+            whole, box = box, _empty_wrapper(commit, threads)
+            for name, own in engine_of(box).tables.items():
+                rows = whole.tables[name].to_arrow()
+                rows = rows.select([one for one in _SERVED_COLUMNS if one in rows.column_names])
+                rows = rows.filter(partition.owns(rows["key"].to_numpy()))
+                arrow.import_arrow(own.native, own.ranks, rows)
+        self.rows = TableRows(box.tables)
 
     def version(self) -> str:
         return str(self._commit.manifest["id"])
@@ -113,10 +116,9 @@ class ServedCheckpoint(SavedModel):
         return Predictor.without_rows(self._commit, self._tensors)
 
 
-def _empty_table(commit: Commit, threads: int | None) -> Table:
-    """With the commit's widths and config."""
-    dims = commit.table["embedx_dim"], commit.table["expand_embed_dim"]
-    config = Config(**_keywords(from_stored(commit.notes["config"])))
-    box = BoxWrapper(*dims, config=config, device="cpu", threads=threads, sharded=False)
+def _empty_wrapper(commit: Commit, threads: int | None) -> BoxWrapper:
+    """With the commit's tables. It is finalized, so that no dataset of the user's takes it."""
+    stored = stored_tables(commit, for_all=ONLY_SERVES)
+    box = BoxWrapper(**stored._asdict(), device="cpu", threads=threads, sharded=False)
     box.finalize()
-    return box.table
+    return box

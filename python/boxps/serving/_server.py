@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from boxps import _arguments
 from boxps._data.fs.paths import AnyPath, Location, locate
+from boxps._slot import DEFAULT_TABLE
 from boxps._table import Table, handle_of
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
 from boxps.serving._definition import ServerDef, split_address, tasks_of
-from boxps.serving._served import KeyPartition, LiveTable
+from boxps.serving._rows import TableRows
+from boxps.serving._served import KeyPartition, LiveTables
 from boxps.serving._watcher import Watcher
+from boxps.wrapper import BoxWrapper
 
 if TYPE_CHECKING:
     from boxps.serving._service import Service
@@ -26,11 +29,12 @@ _GRACE_SECONDS = 20
 
 
 class Server:
-    """Serves one task's part of a table or of a saved model, over Arrow Flight.
+    """Serves one task's part of live tables or of a saved model, over Arrow Flight.
 
     Args:
         server_def: A `ServerDef`, or its serialized bytes.
-        source: A live `Table`; or the folder of a run or of exports, which is then watched.
+        source: A live `BoxWrapper`, for all its tables; one live `Table`, which is served as the
+            default; or the folder of a run or of exports, which is then watched.
         start: Whether to call `start` now.
         token: What clients must present. An address beyond loopback needs one, or `insecure`.
         tls: The paths of a PEM certificate and of its key.
@@ -42,7 +46,7 @@ class Server:
     def __init__(
         self,
         server_def: ServerDef | bytes,
-        source: Table | AnyPath,
+        source: BoxWrapper | Table | AnyPath,
         start: bool = True,
         *,
         token: str | None = None,
@@ -75,12 +79,7 @@ class Server:
             raise ValueError(f"poll_seconds must be above 0, not {poll_seconds}")
         self._poll_seconds = poll_seconds
         self._threads = None if threads is None else _arguments.integer("threads", threads, 1)
-        if isinstance(source, Table):
-            handle_of(source).check_not_sharded("a server")
-        self._source = source if isinstance(source, Table) else locate(source, "source")
-        if isinstance(self._source, Location) and self._source.site is None:
-            # A link is left as it is, since it may be pointed elsewhere.
-            self._source = locate(Path(self._source.path).absolute())
+        self._source = _as_source(source)
         self._certificates = []
         if tls is not None:
             if len(paths := _arguments.items("tls", tls)) != 2:
@@ -98,7 +97,7 @@ class Server:
             self.start()
 
     @classmethod
-    def create_local_server(cls, source: Table | AnyPath, **options: Any) -> Self:
+    def create_local_server(cls, source: BoxWrapper | Table | AnyPath, **options: Any) -> Self:
         """The one task of its cluster, on a free loopback port. The keywords are the class's."""
         return cls(ServerDef({"local": ["127.0.0.1:0"]}, "local"), source, **options)
 
@@ -123,8 +122,8 @@ class Server:
                 return
             self._check_port()
             source = (
-                LiveTable(self._source)
-                if isinstance(self._source, Table)
+                self._source
+                if isinstance(self._source, LiveTables)
                 else Watcher(self._source, self._partition, self._threads, self._poll_seconds)
             )
             try:
@@ -212,6 +211,16 @@ class Server:
         _forks.check()
         if os.getpid() != self._process:
             raise StateError("a server cannot be used in a forked child")
+
+
+def _as_source(source: BoxWrapper | Table | AnyPath) -> LiveTables | Location:
+    if isinstance(source, BoxWrapper | Table):
+        tables = source.tables if isinstance(source, BoxWrapper) else {DEFAULT_TABLE: source}
+        handle_of(tables[DEFAULT_TABLE]).check_not_sharded("a server")
+        return LiveTables(TableRows(tables))
+    folder = locate(source, "source")
+    # A link is left as it is, since it may be pointed elsewhere.
+    return locate(Path(folder.path).absolute()) if folder.site is None else folder
 
 
 def has_stopped_cleanly(server: Server) -> bool:

@@ -6,7 +6,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +16,15 @@ from pyarrow import flight
 
 from boxps import _arguments, _failures
 from boxps._engine import arrow
-from boxps._table import handle_of
+from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
 from boxps.serving import _requests, _wire
-from boxps.serving._served import KeyPartition, LiveTable, SavedModel
+from boxps.serving._rows import PULLED_SCALARS
+from boxps.serving._served import KeyPartition, LiveTables, SavedModel
 from boxps.serving._watcher import Watcher
-from boxps.serving._wire import Reply
+from boxps.serving._wire import Action, Reply
+
+T = TypeVar("T")
 
 _COUNTERS = (
     *("pulls", "pulled_keys", "pushes", "pushed_keys", "predicts", "predicted_records"),
@@ -44,7 +48,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def __init__(
         self,
         location: str,
-        source: LiveTable | Watcher,
+        source: LiveTables | Watcher,
         partition: KeyPartition,
         token: str | None,
         certificates: list[tuple[bytes, bytes]],
@@ -53,12 +57,15 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
         self._partition = partition
         self._counters = Counter[str]()
         self._counters_lock = threading.Lock()
-        self._actions: dict[str, Callable[[pa.Buffer], Reply]] = {
+        self._table_actions: dict[str, Callable[[pa.Buffer, str], Reply]] = {
             "pull": self._pull,
             "push": self._push,
+        }
+        self._model_actions: dict[str, Callable[[pa.Buffer], Reply]] = {
             "predict": self._predict,
             "status": self._status,
         }
+        self._actions = [*self._table_actions, *self._model_actions]
         middleware = {} if token is None else {"token": _TokenCheck(token)}
         super().__init__(location, tls_certificates=certificates, middleware=middleware)
 
@@ -67,10 +74,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
 
     def do_action(self, context: Any, action: Any) -> list[Any]:
         try:
-            if action.type not in self._actions:
-                raise ValueError(f"the actions are: {', '.join(self._actions)}")
-            _wire.check_size("the request's size in bytes", action.body.size)
-            header, values = self._actions[action.type](action.body)
+            header, values = self._answer(action.type, action.body)
         except _failures.KINDS as error:
             self._count(errors=1)
             is_busy = isinstance(error, _wire.BusyError)
@@ -78,20 +82,31 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
             raise kind(str(error)[:200], _wire.describe(error)) from None
         return [json.dumps(header).encode(), *([] if values is None else [pa.py_buffer(values)])]
 
-    def _pull(self, body: pa.Buffer) -> Reply:
+    def _answer(self, type: str, body: pa.Buffer) -> Reply:
+        name, table = Action.parse(type)
+        if name not in self._table_actions and type not in self._model_actions:
+            raise ValueError(_wire.UNKNOWN_ACTION + ", ".join(self._actions))
+        _wire.check_size("the request's size in bytes", body.size)
+        if name in self._table_actions:
+            return self._table_actions[name](body, table)
+        return self._model_actions[name](body)
+
+    def _pull(self, body: pa.Buffer, table: str) -> Reply:
         if body.size % 8:
             raise ValueError(f"keys have 8 bytes each, and the request has {body.size}")
         keys = self._check_owned(np.require(np.frombuffer(body, np.uint64), None, "A"))
-        size = 4 * len(keys) * (3 + handle_of(self._model.table).width)
+        size = 4 * len(keys) * (PULLED_SCALARS + self._model.rows.width_of(table))
         _wire.check_size("the reply's size in bytes", size, _wire.MAX_REPLY_BYTES)
         with self._unless_busy():
-            version, rows = self._of_one_version(lambda model: model.table.pull(keys))
+            version, rows = self._of_one_version(lambda model: model.rows.pull(keys, table))
         self._count(pulls=1, pulled_keys=len(keys))
         return Reply({"version": version, "width": rows.shape[1]}, rows.reshape(-1))
 
-    def _push(self, body: pa.Buffer) -> Reply:
-        if not isinstance(self._source, LiveTable):
+    def _push(self, body: pa.Buffer, table_name: str) -> Reply:
+        if not isinstance(self._source, LiveTables):
             raise StateError("this server serves a folder, which is read-only")
+        rows = self._source.rows
+        target = rows.table(table_name)
         table = _requests.read_table(body, _wire.MAX_REQUEST_BYTES // 8)
         names = table.column_names
         known = {"key", "grad", "show", "click", "slot"}
@@ -101,11 +116,11 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
             )
         table = _requests.checked(table)
         columns = {name: arrow.flat(name, table[name]) for name in names}
-        declared = getattr(table["grad"].type, "list_size", 1 + handle_of(self._model.table).width)
+        declared = getattr(table["grad"].type, "list_size", 1 + rows.width_of(table_name))
         width = len(columns["grad"]) // len(table) if len(table) else declared
         keys = self._check_owned(_arguments.bits("keys", columns["key"]))
         with self._unless_busy():
-            self._source.table.push(
+            target.push(
                 keys,
                 columns["grad"].reshape(len(table), width),
                 **{f"{name}s": columns.get(name) for name in ("show", "click", "slot")},
@@ -120,25 +135,26 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
             )
         records = _requests.read_table(body, _wire.MAX_RECORDS)
 
-        def predict(model: LiveTable | SavedModel) -> NDArray[np.float32]:
+        def predict(model: LiveTables | SavedModel) -> NDArray[np.float32]:
             predictor = model.predictor()
             checked = _requests.checked(records, predictor.columns)
-            return predictor.predict_records(checked, model.table)
+            return predictor.predict_records(checked, partial(model.rows.pull, table=DEFAULT_TABLE))
 
         version, scores = self._of_one_version(predict)
         self._count(predicts=1, predicted_records=len(scores))
         return Reply({"version": version}, scores)
 
     def _status(self, body: pa.Buffer) -> Reply:
-        model = self._model
         source = self._source
         with self._counters_lock:
             counters = self._counters.copy()
         if isinstance(source, Watcher):
             counters.update(source.counters.copy())
+        version, keys = self._of_one_version(lambda model: model.rows.key_counts())
         status = {
-            "version": model.version(),
-            "keys": len(model.table),
+            "version": version,
+            "keys": sum(keys.values()),
+            "tables": keys,
             **self._partition._asdict(),
             "counters": {name: counters[name] for name in _COUNTERS},
             "faults": source.faults() if isinstance(source, Watcher) else [],
@@ -146,12 +162,10 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
         return Reply(status)
 
     @property
-    def _model(self) -> LiveTable | SavedModel:
+    def _model(self) -> LiveTables | SavedModel:
         return self._source.model if isinstance(self._source, Watcher) else self._source
 
-    def _of_one_version(
-        self, read: Callable[[LiveTable | SavedModel], NDArray[np.float32]]
-    ) -> tuple[str, NDArray[np.float32]]:
+    def _of_one_version(self, read: Callable[[LiveTables | SavedModel], T]) -> tuple[str, T]:
         """Reads again if a delta has been applied meanwhile."""
         while True:
             model = self._model

@@ -7,13 +7,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core, _saving
 from boxps._data.fs.paths import AnyPath
-from boxps._engine.table import TableHandle
 from boxps._saving import Commit, Tensors
-from boxps._table import Table
+from boxps._slot import DEFAULT_TABLE
+from boxps.serving._rows import ExportRows
 
 
 class ServingTable:
     """The rows of a serving export. Any number of threads may pull while one applies a delta.
+
+    It has all tables of the export, at one version, and keeps their rows at the stored precision.
 
     Args:
         path: A folder that `save_base` has exported to. Deltas saved there since are applied too.
@@ -26,10 +28,11 @@ class ServingTable:
     def __init__(self, path: AnyPath, *, threads: int | None = None) -> None:
         threads = None if threads is None else _arguments.integer("threads", threads, 1)
         self._native = _core.ServingTable(_saving.for_reading(path), threads, 0, 1)
-        self._table = Table(TableHandle(self._native.table))
+        self._rows = ExportRows(self._native)
 
     def __len__(self) -> int:
-        return len(self._table)
+        """The keys of all its tables."""
+        return sum(self._rows.key_counts().values())
 
     @property
     def version(self) -> str:
@@ -47,9 +50,9 @@ class ServingTable:
         """A copy of the dense model, from the latest export that had one."""
         return self._commit().parse_tensors(self._native.tensors())
 
-    def pull(self, keys: ArrayLike) -> NDArray[np.float32]:
-        """Rows [n, 3 + D + E] of one version, as `Table.pull` gives them."""
-        return self._table.pull(keys)
+    def pull(self, keys: ArrayLike, *, table: str = DEFAULT_TABLE) -> NDArray[np.float32]:
+        """Rows [n, 3 + D + E] of that table, all of one version, as `Table.pull` gives them."""
+        return self._rows.pull(keys, table)
 
     def apply(self, path: AnyPath) -> bool:
         """Takes the delta in that folder, or all that are new there, at one moment.

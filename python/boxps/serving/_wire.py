@@ -1,17 +1,38 @@
-"""What a server and a client agree on. `docs/guide/server.md` describes it."""
+"""What a server and a client agree on. `docs/reference/server-protocol.md` describes it."""
 
 import json
 import re
 from typing import Any, NamedTuple
 
 from boxps import _arguments, _failures, errors
+from boxps._slot import DEFAULT_TABLE
 
 MAX_REQUEST_BYTES = 64 << 20
 MAX_REPLY_BYTES = 512 << 20
 MAX_DECODED_BYTES = 256 << 20
 MAX_RECORDS = 1 << 18
 
+# How every release's server begins its refusal of an action that it does not know.
+UNKNOWN_ACTION = "the actions are: "
+
 _BUSY = "Busy"
+_BEFORE_TABLE = ":"
+
+
+class Action(NamedTuple):
+    """The table is part of the action's type, so a server that knows no tables refuses it."""
+
+    name: str
+    table: str = DEFAULT_TABLE
+
+    @classmethod
+    def parse(cls, type: str) -> "Action":
+        name, has_table, table = type.partition(_BEFORE_TABLE)
+        return cls(name, table) if has_table else cls(name)
+
+    @property
+    def type(self) -> str:
+        return self.name if self.table == DEFAULT_TABLE else _BEFORE_TABLE.join(self)
 
 
 class Reply(NamedTuple):

@@ -1,23 +1,18 @@
-//! Saves, loads, exports and imports of a `Table`, and `ServingTable`.
+//! Saves, loads, exports and imports of tables.
 
-use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
 use super::storage::{Commit, Folder, PyExtras};
 use crate::error::{Error, Result};
 use crate::python::arrays::{optional_values, values};
-use crate::python::config::{default_threads, optimizer};
+use crate::python::config::optimizer;
 use crate::python::gil::{LONG, interruptible};
 use crate::python::table::Table;
-use crate::runtime::Runtime;
 use crate::saving::{self, Accessor, BaseOptions, Columns, PaddleFormat};
-use crate::simd::Simd;
-use crate::table::{Dtype, KeyPartition};
+use crate::storage::ExportDtype;
 
 /// What one commit wrote, on all ranks.
 #[pyclass(module = "boxps._core", frozen, get_all)]
@@ -48,8 +43,8 @@ pub struct Destination<'py> {
     extras: PyExtras<'py>,
 }
 
-fn dtype_named(name: &str) -> Result<Dtype> {
-    let found = Dtype::ALL.into_iter().find(|dtype| dtype.name() == name);
+fn dtype_named(name: &str) -> Result<ExportDtype> {
+    let found = ExportDtype::ALL.into_iter().find(|dtype| dtype.name() == name);
     found.ok_or_else(|| Error::Argument(format!("there is no dtype named '{name}'")))
 }
 
@@ -66,7 +61,8 @@ pub fn save(
     let extras = to.extras.core()?;
     interruptible(py, LONG, |cancel| {
         if is_full {
-            tables.default_table().lock_exclusive(cancel)?.journal().forget_checkpoints();
+            let mut locked = tables.lock_exclusive(cancel)?;
+            locked.iter_mut().for_each(|table| table.journal().forget_checkpoints());
         }
         saving::save(tables, &folder, &extras, keep, cancel).map(Written::from)
     })
@@ -97,7 +93,7 @@ pub fn save_base(
     Ok(WrittenBase { base: base.into(), checkpoint: checkpoint.into() })
 }
 
-/// A `lineage` makes the id of a table's first export repeatable.
+/// A `lineage` makes the id of the tables' first export repeatable.
 #[pyfunction]
 pub fn save_delta(
     py: Python<'_>,
@@ -111,7 +107,8 @@ pub fn save_delta(
     let extras = to.extras.core()?;
     interruptible(py, LONG, |cancel| {
         if let Some(lineage) = lineage {
-            tables.default_table().lock_exclusive(cancel)?.journal().lineage = lineage;
+            let mut locked = tables.lock_exclusive(cancel)?;
+            locked.iter_mut().for_each(|table| table.journal().lineage = lineage);
         }
         saving::save_delta(tables, &folder, &extras, dtype_named(dtype)?, cancel).map(Written::from)
     })
@@ -138,7 +135,7 @@ pub struct ImportedRows<'py> {
 }
 
 #[pyfunction]
-pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyResult<()> {
+pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyResult<Imported> {
     let columns = Columns {
         keys: values(&rows.keys)?,
         scalars: [
@@ -166,6 +163,7 @@ pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyRes
         let _room = table.make_room(columns.keys.len() as u64, cancel)?;
         saving::import_columns(table.core()?, &columns, cancel)
     })
+    .map(Imported::from)
 }
 
 /// The fields of the package's `PaddleFormat`.
@@ -181,6 +179,16 @@ pub struct Paddle<'py> {
 pub struct Imported {
     rows: u64,
     skipped_lines: u64,
+    unservable: u64,
+    evictable: u64,
+}
+
+impl From<saving::Imported> for Imported {
+    fn from(
+        saving::Imported { rows, skipped_lines, unservable, evictable }: saving::Imported,
+    ) -> Self {
+        Self { rows, skipped_lines, unservable, evictable }
+    }
 }
 
 impl Paddle<'_> {
@@ -204,12 +212,12 @@ pub fn import_paddle(
 ) -> PyResult<Imported> {
     let format = format.format(table)?;
     let core = table.core()?;
-    let [rows, skipped_lines] = interruptible(py, LONG, |cancel| {
+    interruptible(py, LONG, |cancel| {
         // The files' keys have not been counted yet.
         let _room = table.make_room(u64::MAX, cancel)?;
         saving::import_paddle(core, &model, &format, skip_bad_lines, cancel)
-    })?;
-    Ok(Imported { rows, skipped_lines })
+    })
+    .map(Imported::from)
 }
 
 #[pyfunction]
@@ -223,58 +231,4 @@ pub fn export_paddle(
     let format = format.format(table)?;
     let table = table.core()?;
     interruptible(py, LONG, |cancel| saving::export_paddle(table, &model, &format, shards, cancel))
-}
-
-#[pyclass(module = "boxps._core", frozen)]
-pub struct ServingTable(saving::ServingTable);
-
-#[pymethods]
-impl ServingTable {
-    #[new]
-    fn new(
-        py: Python<'_>,
-        folder: &Folder,
-        threads: Option<usize>,
-        task: u32,
-        tasks: NonZeroU32,
-    ) -> PyResult<Self> {
-        let folder = folder.core()?;
-        let threads = default_threads(threads);
-        let simd = Simd::from_env()?;
-        interruptible(py, LONG, |cancel| {
-            saving::ServingTable::open(
-                &folder,
-                KeyPartition { index: task, count: tasks },
-                Runtime::new(threads, simd)?,
-                cancel,
-            )
-            .map(Self)
-        })
-    }
-
-    #[getter]
-    fn table(&self) -> Table {
-        Table { tables: Arc::clone(self.0.tables()), number: 0 }
-    }
-
-    fn apply(&self, py: Python<'_>, folder: &Folder) -> PyResult<bool> {
-        self.0.table().process().check()?;
-        interruptible(py, LONG, |cancel| self.0.apply(&folder.core()?, cancel))
-    }
-
-    fn version(&self) -> PyResult<String> {
-        self.0.table().process().check()?;
-        Ok(self.0.id())
-    }
-
-    /// The latest export that it has applied.
-    fn commit(&self) -> PyResult<Commit> {
-        self.0.table().process().check()?;
-        Ok(Commit(self.0.version().commit))
-    }
-
-    fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        self.0.table().process().check()?;
-        Ok(PyBytes::new(py, &self.0.version().tensors))
-    }
 }

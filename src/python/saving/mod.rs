@@ -2,4 +2,5 @@
 
 pub mod calls;
 pub mod remote;
+pub mod serving;
 pub mod storage;

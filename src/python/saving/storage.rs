@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::python::gil::{LONG, interruptible};
 use crate::runtime::lock;
 use crate::saving::Extras;
-use crate::storage::{self, LatestCommit, LocalFolder, Notes};
+use crate::storage::{self, Feature, LatestCommit, LocalFolder, Notes};
 
 #[pyclass(module = "boxps._core", frozen)]
 pub struct Folder(Mutex<Option<Arc<dyn storage::Folder>>>);
@@ -101,7 +101,7 @@ pub struct VerifiedFile {
     fault: Option<String>,
 }
 
-/// The fields of the package's `Extras`: JSON texts, and a safetensors file.
+/// The fields of the package's `Extras`: JSON texts, a safetensors file, and features' names.
 #[derive(FromPyObject)]
 pub struct PyExtras<'py> {
     config: String,
@@ -109,6 +109,7 @@ pub struct PyExtras<'py> {
     trainer: String,
     metadata: String,
     tensors: Bound<'py, PyBytes>,
+    requires: Vec<String>,
 }
 
 impl PyExtras<'_> {
@@ -123,6 +124,11 @@ impl PyExtras<'_> {
             trainer: json(&self.trainer)?,
             metadata: json(&self.metadata)?,
         };
-        Ok(Extras { notes, tensors: self.tensors.as_bytes() })
+        let requires = self.requires.iter().map(|name| {
+            let unknown = || PyValueError::new_err(format!("there is no feature named '{name}'"));
+            Feature::named(name).ok_or_else(unknown)
+        });
+        let requires = requires.collect::<PyResult<_>>()?;
+        Ok(Extras { notes, tensors: self.tensors.as_bytes(), requires })
     }
 }

@@ -7,7 +7,7 @@ pub use read::import_paddle;
 pub use write::export_paddle;
 
 use crate::error::{Result, require};
-use crate::optimizer::{Optimizer, Rule};
+use crate::optimizer::Optimizer;
 use crate::table::Table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,10 +40,12 @@ impl PaddleFormat {
         let dim = table.layout().embedx_dim;
         require!(table.layout().expand_dim == 0, "Paddle's tables have no expand vector");
         let used = &self.optimizers[..table.formats().len()];
-        require!(
-            !used.iter().any(|optimizer| matches!(optimizer.rule, Rule::Ftrl { .. })),
-            "Paddle has no Ftrl rule; name the rule of its files, as in optimizer=boxps.optim.AdaGrad()"
-        );
+        for rule in used.iter().map(Optimizer::name) {
+            require!(
+                !matches!(rule, "Ftrl" | "RowWiseAdaGrad"),
+                "Paddle has no {rule} rule; name the rule of its files, as in optimizer=boxps.optim.AdaGrad()"
+            );
+        }
         let own = table.config().optimizers();
         let state = |part: usize| {
             let shape = self.optimizers[part].state_shape();

@@ -8,14 +8,14 @@ use super::{Accessor, LineShape, PaddleFormat};
 use crate::error::{BadLine, Error, Result};
 use crate::input::{Codec, Decompressor};
 use crate::runtime::Cancel;
-use crate::saving::import::{ImportedRow, Importer};
+use crate::saving::import::{Imported, ImportedRow, Importer};
 use crate::storage::Clock;
 use crate::table::{RecordSink, Table};
 
 /// Ten times a line of the widest table.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
-/// Adds the rows, or replaces those of the same keys. Returns the lines imported and skipped.
+/// Adds the rows, or replaces those of the same keys.
 ///
 /// The files are read twice: a table too large for memory must still be checked in full before its
 /// first row is stored.
@@ -25,7 +25,7 @@ pub fn import_paddle(
     format: &PaddleFormat,
     skip_bad_lines: bool,
     cancel: &Cancel,
-) -> Result<[u64; 2]> {
+) -> Result<Imported> {
     let widths = format.widths(table)?;
     let files = list_parts(&model.join(format.folder_name()))?;
     let mut exclusive = table.lock_exclusive(cancel)?;
@@ -39,11 +39,9 @@ pub fn import_paddle(
     };
     let read_all = |sink: Option<&RecordSink<'_, '_>>, cancel: &Cancel| {
         let mut counts = table.pool().map(&files, |path| parser.read(path, sink, cancel));
-        counts.try_fold([0, 0], |[rows, skipped], counts| {
-            counts.map(|[more_rows, more_skipped]| [rows + more_rows, skipped + more_skipped])
-        })
+        counts.try_fold(Imported::default(), |all, counts| counts.map(|more| all + more))
     };
-    exclusive.check_index_fits(read_all(None, cancel)?[0])?;
+    exclusive.check_index_fits(read_all(None, cancel)?.rows)?;
     read_all(Some(&RecordSink::new(&mut exclusive)), &Cancel::default())
 }
 
@@ -87,7 +85,7 @@ impl Parser<'_> {
         path: &Path,
         sink: Option<&RecordSink<'_, '_>>,
         cancel: &Cancel,
-    ) -> Result<[u64; 2]> {
+    ) -> Result<Imported> {
         let file = File::open(path).map_err(Error::file(path))?;
         let is_gzip = path.extension().is_some_and(|extension| extension == "gz");
         let source: Box<dyn Read> = match is_gzip {
@@ -100,7 +98,6 @@ impl Parser<'_> {
         let mut importer = Importer::new(self.table, self.clock.clone());
         let mut text = Vec::new();
         let mut numbers = Default::default();
-        let mut counts = [0, 0];
         for line in 1.. {
             text.clear();
             let len = (&mut source).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut text);
@@ -128,8 +125,8 @@ impl Parser<'_> {
                     return Err(bad(cause.into()));
                 }
                 match self.parse(text, &mut numbers).and_then(|row| importer.add(&row)) {
-                    Ok(()) => counts[0] += 1,
-                    Err(_) if self.skip_bad_lines => counts[1] += 1,
+                    Ok(()) => {}
+                    Err(_) if self.skip_bad_lines => importer.counts.skipped_lines += 1,
                     Err(cause) => return Err(bad(cause)),
                 }
             }
@@ -141,7 +138,7 @@ impl Parser<'_> {
             }
             cancel.check()?;
         }
-        Ok(counts)
+        Ok(importer.counts)
     }
 
     /// Counts are kept as float64, and weights are rounded only once.

@@ -73,6 +73,15 @@ impl RecordHeader {
             && f32::from(self.unseen_days(clock)) <= days
     }
 
+    /// Whether it is too rare after one more decay, or too long unseen.
+    pub fn is_evicted_by_shrink(&self, config: &Config, clock: &Clock) -> bool {
+        let Ageing {
+            delete_threshold, delete_after_unseen_days, show_click_decay_rate: rate, ..
+        } = config.ageing;
+        let decayed = Self { show: self.show * rate, click: self.click * rate, ..*self };
+        !decayed.is_within(delete_threshold, delete_after_unseen_days, config, clock)
+    }
+
     pub fn belongs_in_base(&self, config: &Config, clock: &Clock) -> bool {
         self.is_within(config.ageing.base_threshold, config.ageing.delta_keep_days, config, clock)
     }
@@ -133,19 +142,12 @@ impl TableSet {
 }
 
 impl ExclusiveTable<'_> {
-    /// Those that are too rare after one more decay, or too long unseen.
     fn keys_to_evict(&self, cancel: &Cancel) -> Result<Vec<u64>> {
         let config = &self.table().config;
-        let Ageing {
-            delete_threshold, delete_after_unseen_days, show_click_decay_rate: rate, ..
-        } = config.ageing;
+        let Ageing { delete_threshold, delete_after_unseen_days, .. } = config.ageing;
         let clock = self.clock();
         let evicted = Mutex::new(Vec::new());
-        let should_evict = |header: &RecordHeader| {
-            let decayed =
-                RecordHeader { show: header.show * rate, click: header.click * rate, ..*header };
-            !decayed.is_within(delete_threshold, delete_after_unseen_days, config, &clock)
-        };
+        let should_evict = |header: &RecordHeader| header.is_evicted_by_shrink(config, &clock);
         if delete_threshold > 0.0 || delete_after_unseen_days.is_finite() {
             self.scan(0, cancel, should_evict, |block| {
                 let mut evicted = lock(&evicted);

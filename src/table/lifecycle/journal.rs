@@ -3,8 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::storage::random_token;
-use crate::table::Dtype;
+use crate::storage::{ExportDtype, random_token};
 
 /// The folders that a table can go on saving to incrementally.
 const MAX_CHECKPOINTS: usize = 4;
@@ -12,7 +11,7 @@ const MAX_CHECKPOINTS: usize = 4;
 #[derive(Clone)]
 pub struct LatestExport {
     pub id: String,
-    pub dtype: Dtype,
+    pub dtype: ExportDtype,
     /// Rows that last changed in this epoch or before have been considered for a delta.
     pub considered_epoch: u32,
     /// An error kept some exported rows from being marked so, and any key may be one of them.

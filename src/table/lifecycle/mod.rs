@@ -2,7 +2,6 @@
 
 pub mod ageing;
 pub mod journal;
-pub mod patch;
 pub mod record;
 pub mod scan;
 mod snapshot;

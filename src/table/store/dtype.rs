@@ -23,16 +23,4 @@ impl Dtype {
             Self::Float16 => 2,
         }
     }
-
-    /// Version 1 manifests store this flag, and export ids hash it, so its values must not change.
-    pub fn float16_flag(self) -> bool {
-        match self {
-            Self::Float32 => false,
-            Self::Float16 => true,
-        }
-    }
-
-    pub fn from_float16_flag(flag: bool) -> Self {
-        if flag { Self::Float16 } else { Self::Float32 }
-    }
 }

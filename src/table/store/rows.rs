@@ -94,11 +94,6 @@ impl RowStore {
         lock(&self.free_rows).extend(rows);
     }
 
-    /// After this, that many more vectors can be given back with no allocation.
-    pub fn reserve_free_list(&self, count: usize) -> Result<()> {
-        Ok(lock(&self.free_vectors).try_reserve(count)?)
-    }
-
     /// Keeps that many rows and vectors, which must be exactly those in use.
     pub fn truncate(&self, rows: u32, vectors: u32) {
         (*lock(&self.free_rows), *lock(&self.free_vectors)) = Default::default();
@@ -173,15 +168,6 @@ pub struct VectorAllocator<'a> {
 impl<'a> VectorAllocator<'a> {
     pub fn new(store: &'a RowStore) -> Self {
         Self { store, cached: Vec::new(), added: 0 }
-    }
-
-    /// After this, `touched` rows can change with no allocation, if at most `new` gain a vector.
-    pub fn reserve_capacity(&mut self, new: usize, touched: usize) -> Result<()> {
-        self.cached.try_reserve(touched + BLOCK as usize)?;
-        while self.cached.len() < new {
-            self.refill()?;
-        }
-        Ok(())
     }
 
     /// A vector of zeros.

@@ -5,7 +5,7 @@ use std::sync::RwLock;
 
 use super::index::{Hasher, Index};
 use super::layout::{Head, Layout};
-use super::rows::{BLOCK, RowStore, VectorAllocator};
+use super::rows::{RowStore, VectorAllocator};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::simd::{BURST, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch_span};
@@ -83,16 +83,6 @@ impl Shard {
         found: impl FnMut(KeyPosition, u32, bool),
     ) -> Result<()> {
         table.simd().run(Reserve { shard: self, table, keys, found })
-    }
-
-    /// After this, `touched` keys can be put or freed with no allocation, if at most `new` are new.
-    pub fn reserve_capacity(&mut self, store: &RowStore, new: usize, touched: usize) -> Result<()> {
-        self.index.reserve(new)?;
-        self.free_rows.try_reserve(touched + BLOCK as usize)?;
-        while self.free_rows.len() < new {
-            store.take_rows(&mut self.free_rows)?;
-        }
-        Ok(())
     }
 
     /// Calls `visit` on its keys in memory and their row numbers, some at a time.

@@ -1,0 +1,123 @@
+//! One table's part of a base or a delta.
+
+use std::sync::{Arc, Mutex};
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::LiveRows;
+use super::export_reader::row_groups;
+use super::layer::LayerWriter;
+use super::ranks::Contribution;
+use crate::error::Result;
+use crate::runtime::{Cancel, lock};
+use crate::storage::{Clock, Draft, ExportDtype, Kind, TableEntry};
+use crate::table::{Config, ExclusiveTable, ExportFormat, LatestExport, RecordHeader};
+
+pub(super) struct TableExport {
+    kind: Kind,
+    config: Config,
+    clock: Clock,
+    /// Of the keys with a vector.
+    format: ExportFormat,
+    /// Only a row that changed after this epoch can belong.
+    since: u32,
+    /// Sorted and distinct.
+    removed: Vec<u64>,
+}
+
+impl TableExport {
+    pub fn capture(exclusive: &mut ExclusiveTable<'_>, kind: Kind, dtype: ExportDtype) -> Self {
+        let table = exclusive.table();
+        let mut export = Self {
+            kind,
+            config: table.config(),
+            clock: exclusive.clock(),
+            format: ExportFormat::of(table.widest_format(), dtype),
+            since: 0,
+            removed: Vec::new(),
+        };
+        if kind == Kind::Delta {
+            let journal = exclusive.journal();
+            export.since = journal.latest_export.as_ref().map_or(0, |last| last.considered_epoch);
+            export.removed = journal.withdrawn.to_vec();
+        }
+        export.removed.sort_unstable();
+        export.removed.dedup();
+        export
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    pub fn write(
+        &self,
+        rows: LiveRows<'_>,
+        draft: &Draft,
+        cancel: &Cancel,
+    ) -> Result<Contribution> {
+        let writer = LayerWriter::new(draft);
+        let digest = Mutex::new(0u128);
+        rows.scan(
+            self.since,
+            cancel,
+            |header| self.accepts(header),
+            |block| {
+                let format = ExportFormat::of(block.format, self.format.dtype);
+                let (bytes, sum) = format.encode(block)?;
+                writer.append(format.group(), block.records().len(), &bytes)?;
+                let mut digest = lock(&digest);
+                *digest = digest.wrapping_add(sum);
+                Ok(())
+            },
+        )?;
+        let removals = self.removed.iter().map(|key| xxh3_128(&key.to_le_bytes()));
+        let digest = removals.fold(*lock(&digest), u128::wrapping_add);
+        Ok(Contribution { digest, ..writer.finish(self.clock.epoch, &self.removed)? })
+    }
+
+    /// `all` is what all ranks have written.
+    pub fn entry(&self, all: Contribution) -> TableEntry {
+        TableEntry {
+            embedx_dim: self.format.embedx_dim,
+            expand_embed_dim: self.format.expand_dim,
+            optimizers: None,
+            keys: all.rows,
+            clock: self.clock.clone(),
+            exports: None,
+            groups: row_groups(self.format),
+            layers: vec![all.layer],
+        }
+    }
+
+    /// Marks the rows as exported, and makes `id` the export that the next delta follows.
+    pub fn acknowledge(&self, exclusive: &mut ExclusiveTable<'_>, id: &str) -> Result<()> {
+        // The export stands even if its rows cannot all be marked, so it is recorded first.
+        let previous = {
+            let mut journal = exclusive.journal();
+            journal.withdrawn = Arc::default();
+            journal.latest_export.replace(LatestExport {
+                id: id.to_owned(),
+                dtype: self.format.dtype,
+                considered_epoch: self.clock.due_epoch.unwrap_or(self.clock.epoch),
+                has_unmarked: true,
+            })
+        };
+        let marked =
+            exclusive.rewrite(self.since, |header| self.accepts(header) && header.mark_exported());
+        exclusive.end_epoch();
+        let inherits_unmarked =
+            self.kind == Kind::Delta && previous.is_some_and(|export| export.has_unmarked);
+        if let Some(latest) = &mut exclusive.journal().latest_export {
+            latest.has_unmarked = marked.is_err() || inherits_unmarked;
+        }
+        marked
+    }
+
+    fn accepts(&self, header: &RecordHeader) -> bool {
+        match self.kind {
+            Kind::Delta => header.belongs_in_delta(&self.config, &self.clock),
+            _ => header.belongs_in_base(&self.config, &self.clock),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! What a manifest may require of its reader. A change that an older reader must not overlook adds
+//! a feature here.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    Layers,
+    Decays,
+    /// Some column is float16.
+    Float16,
+    /// There are tables besides the default.
+    Tables,
+    /// An int8 export, or a checkpoint whose next delta is one.
+    Int8,
+    /// A slot reads only its last values.
+    KeepLast,
+    /// The checkpoint of a float16 table.
+    Float16Rows,
+    Admission,
+    EagerVectors,
+    UncountedSlots,
+    RowWiseAdaGrad,
+}
+
+impl Feature {
+    const ALL: [Self; 11] = [
+        Self::Layers,
+        Self::Decays,
+        Self::Float16,
+        Self::Tables,
+        Self::Int8,
+        Self::KeepLast,
+        Self::Float16Rows,
+        Self::Admission,
+        Self::EagerVectors,
+        Self::UncountedSlots,
+        Self::RowWiseAdaGrad,
+    ];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|feature| feature.name() == name)
+    }
+
+    /// As it stands in `requires`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Layers => "layers",
+            Self::Decays => "decays",
+            Self::Float16 => "float16",
+            Self::Tables => "tables",
+            Self::Int8 => "int8",
+            Self::KeepLast => "keep_last",
+            Self::Float16Rows => "float16_rows",
+            Self::Admission => "admission",
+            Self::EagerVectors => "eager_vectors",
+            Self::UncountedSlots => "uncounted_slots",
+            Self::RowWiseAdaGrad => "row_wise_adagrad",
+        }
+    }
+
+    /// An export never requires such a feature, so that an older server can still read it.
+    pub fn matters_only_to_training(self) -> bool {
+        matches!(
+            self,
+            Self::Float16Rows
+                | Self::Admission
+                | Self::EagerVectors
+                | Self::UncountedSlots
+                | Self::RowWiseAdaGrad
+        )
+    }
+}
