@@ -13,6 +13,7 @@ from boxps._dataset.setters import DatasetSettings
 from boxps._dataset.stream import Streamable, stream_passes
 from boxps._engine import events
 from boxps._engine.engine import JOIN_PHASE, engine_of
+from boxps._slot import Slot
 from boxps.errors import StateError
 from boxps.wrapper import BoxWrapper
 
@@ -66,6 +67,10 @@ class BoxPSDataset(DatasetSettings, Streamable):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _dataset_options=options, _pass_loader=loader)
         return twin
+
+    def _on_slots_declared(self, slots: list[Slot]) -> None:
+        if self._pass_loader.box is not None:
+            self._pass_loader.engine.schema.note_tables(slots)
 
     @property
     def box(self) -> BoxWrapper | None:

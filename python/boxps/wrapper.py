@@ -275,7 +275,8 @@ class BoxWrapper(Phases, WrapperSaving):
         host = f"{native.threads} thread(s), {native.simd}"
         rank = "" if self._engine.ranks.is_alone else f", rank {self.rank} of {self.ranks}"
         others = ", ".join(map(repr, list(self.tables)[1:]))
-        return f"<boxps.BoxWrapper({dims}){others and f' with {others}'} on {self.device}, {host}{rank}>"
+        tables = others and f" with {others}"
+        return f"<boxps.BoxWrapper({dims}){tables} on {self.device}, {host}{rank}>"
 
 
 def _pooled(batch: Batch, slots: Iterable[str] | None) -> Pull:

@@ -12,10 +12,9 @@ from boxps._data.fs import remote
 from boxps._data.fs.paths import AnyPath
 from boxps._data.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS
 from boxps._data.sources.files import FileSource
-from boxps._dataset.loader import HasLoader, loader_of
+from boxps._dataset.loader import HasLoader
 from boxps._dataset.options import DatasetOptions
 from boxps._engine import events
-from boxps._engine.engine import engine_of
 from boxps._slot import Slot
 
 _MAX_CMATCH = 2**32 - 1
@@ -95,8 +94,10 @@ class DatasetSettings(HasLoader):
             names.add(slot.name)
         self._dataset_options.reading.slots = slots
         self._dataset_options.reading.is_inferred = False
-        if (box := loader_of(self).box) is not None:
-            engine_of(box).schema.note_tables(slots)
+        self._on_slots_declared(slots)
+
+    def _on_slots_declared(self, slots: list[Slot]) -> None:
+        """A dataset tells its wrapper. Settings that are only being checked have none."""
 
     def set_filelist(self, filelist: Iterable[AnyPath]) -> None:
         """Files, globs or folders, local or remote. Records keep the order of this list."""
