@@ -19,6 +19,9 @@ class Weights:
             u = g / max(shows, 1) if rule.show_scale else g
             w = self.w - rate * np.sqrt(rule.initial_g2sum / (rule.initial_g2sum + self.second)) * u
             self.second += np.mean(u * u) if isinstance(rule, optim.AdaGrad) else u * u
+        elif isinstance(rule, optim.RowWiseAdaGrad):
+            self.second += np.mean(g * g)
+            w = self.w - rate * g / (np.sqrt(self.second) + rule.epsilon)
         elif isinstance(rule, optim.Adam | optim.SharedAdam):
             m = rule.beta1 * self.first + (1 - rule.beta1) * g
             v = rule.beta2 * self.second + (1 - rule.beta2) * g * g

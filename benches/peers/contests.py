@@ -64,6 +64,19 @@ def against_itself(title: str, **settings: int) -> Contest:
     return Contest("zipf", rows, ours, usual, is_warm=True, has_limit="keys" in settings)
 
 
+def half_precision(workload: str, dim: int) -> Contest:
+    rows = [Row(f"Step in float16, {workload}, dim {dim} (M keys/s)", "step", "step")]
+    half, full = (Side("boxps", "step", Settings(dim, dtype=it)) for it in ("float16", "float32"))
+    return Contest(workload, rows, half, full, is_warm=True, has_limit=False)
+
+
+def memory(dim: int, dtype: str) -> Contest:
+    title = f"million keys, dim {dim}, {dtype} (bytes/key)"
+    rows = [Row(f"Table of {n} {title}", f"{n} million") for n in (7, 10, 13)]
+    ours = Side("boxps", "table_memory", Settings(dim, dtype=dtype))
+    return Contest("zipf", rows, ours, has_limit=False)
+
+
 _SMALL = [Row("Step, batches of 32 (M keys/s)", "step", "step")]
 _RAW = [Row("Raw-key pull and push (M keys/s)", "speed", "speed")]
 _LOAD = [
@@ -79,7 +92,6 @@ _DNN = [
     Row("DNN from raw keys (k records/s)", "speed", "speed"),
     Row("Its time outside torch (%)", "sparse"),
 ]
-_MEMORY = [Row(f"Table of {n} million keys (bytes/key)", f"{n} million") for n in (7, 10, 13)]
 
 CONTESTS = {
     **{
@@ -94,5 +106,10 @@ CONTESTS = {
     "threads": against_itself("16 threads", threads=16),
     "small": replace(against("fbgemm", "step", _SMALL, batch=32, batches=8192), has_limit=False),
     "dnn": replace(against("dense_part", "dnn", _DNN), has_limit=False),
-    "memory": Contest("zipf", _MEMORY, Side("boxps", "table_memory"), has_limit=False),
+    **{f"half{dim}": half_precision("zipf", dim) for dim in (16, 64)},
+    "half-uniform": half_precision("uniform", 64),
+    "memory": memory(16, "float32"),
+    "memory64": memory(64, "float32"),
+    "memory-half": memory(16, "float16"),
+    "memory-half64": memory(64, "float16"),
 }

@@ -9,7 +9,7 @@ import numpy as np
 import boxps
 from boxps.trainer import Trainer
 from worker import Figures, resident_bytes, serve, warm_up_memory
-from workload import BATCH, DENSE, DIM, HIDDEN, SLOTS, THREADS, Workload, splitmix64
+from workload import BATCH, DENSE, DIM, HIDDEN, SLOTS, THREADS, Settings, Workload, splitmix64
 
 
 def dataset(box: boxps.BoxWrapper, workload: Workload) -> boxps.BoxPSDataset:
@@ -27,6 +27,11 @@ def insert(table: boxps.Table, keys: np.ndarray, zeros: np.ndarray) -> None:
         table.push(part, zeros[: len(part)])
 
 
+def empty(settings: Settings) -> boxps.BoxWrapper:
+    config = boxps.Config(dtype=settings.dtype)
+    return boxps.BoxWrapper(settings.dim, config=config, threads=settings.threads)
+
+
 def filled(workload: Workload) -> boxps.BoxWrapper:
     """Its table has every key. Any others are mixed in, so the records' rows are far apart."""
     settings = workload.settings
@@ -34,7 +39,7 @@ def filled(workload: Workload) -> boxps.BoxWrapper:
     if settings.keys > len(keys):
         others = splitmix64(np.arange(settings.keys - len(keys), dtype=np.uint64) + (1 << 48))
         keys = np.random.default_rng(0).permutation(np.concatenate([keys, others]))
-    box = boxps.BoxWrapper(settings.dim, 0, threads=settings.threads)
+    box = empty(settings)
     insert(box.table, keys, np.zeros((1 << 16, 1 + settings.dim), np.float32))
     assert len(box.table) == len(keys)
     return box
@@ -139,12 +144,12 @@ def regression(workload: Workload) -> Iterator[Figures]:
     yield {"speed": workload.records / seconds / 1e3, "log_loss": result.log_loss}
 
 
-def table_memory(_: Workload) -> Iterator[Figures]:
+def table_memory(workload: Workload) -> Iterator[Figures]:
     """The growth of the whole process while a table fills, at three sizes."""
     keys = splitmix64(np.arange(13_000_000, dtype=np.uint64))
-    zeros = np.full((1 << 16, 1 + DIM), 0.0, np.float32)
+    zeros = np.full((1 << 16, 1 + workload.settings.dim), 0.0, np.float32)
     before = resident_bytes()
-    table = boxps.BoxWrapper(DIM, 0, threads=THREADS).table
+    table = empty(workload.settings).table
     figures = {}
     for millions in (7, 10, 13):
         insert(table, keys[len(table) : millions * 1_000_000], zeros)

@@ -41,6 +41,7 @@ class Settings:
     batches: int = RECORDS // BATCH
     # Keys that no record has bring the table up to this size.
     keys: int = 0
+    dtype: str = "float32"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +34,8 @@ NUMBER = boxps.Slot("number", dense=1)
 AGEING = {"show_click_decay_rate": 0.5, "delete_threshold": 0.08, "embedx_threshold": 0.3}
 
 
-def rows_of(box):
-    table = box.table.to_arrow()
+def rows_of(box, table="default"):
+    table = box.tables[table].to_arrow()
     return {name: np.array(table[name].to_pylist()) for name in table.column_names}
 
 
@@ -165,6 +166,35 @@ def lone_optimizers(folder):
             after.step()
     dense = head.state_dict() | {"offset": offset.detach()}
     return {"rows": rows_of(box), "dense": {name: value.numpy() for name, value in dense.items()}}
+
+
+def two_tables(folder):
+    """With admission, eager vectors and a history. A step is refused, and one pass is resumed."""
+    rule = boxps.optim.RowWiseAdaGrad(epsilon=0.1)
+    ids = boxps.Config(optimizer=rule, eager_vectors=True, admit_probability=0.3, initial_range=0.1)
+    history = boxps.Slot("b", table="ids", counted=False)
+    seen = {}
+    for dtype in ("float32", "float16"):
+        tables = {"ids": boxps.TableSpec(9, config=replace(ids, dtype=dtype))}
+        config = boxps.Config(admit_probability=0.5, initial_range=0.1)
+        for is_resumed in (False, True):
+            box = boxps.BoxWrapper(4, config=config, tables=tables)
+            if is_resumed:
+                box.load(folder / f"two-{dtype}-{box.ranks}")
+            data = dataset(box, [folder / "clicks.txt"], [*SLOTS[:3], history], batch_size=200)
+            embeddings = [boxps.torch.Embedding(box, [slot]) for slot in "ab"]
+            for _ in data.passes(601):
+                for step, batch in enumerate(data):
+                    a, b = ((embedding(batch) - 1).square().sum() for embedding in embeddings)
+                    factor = np.nan if (step, box.rank) == (1, box.ranks - 1) else 1
+                    ((a + b * factor) / max(len(batch), 1)).backward()
+                    if step == 1:
+                        assert "'b'" in str(error_of(embeddings[0].step))
+                    else:
+                        embeddings[0].step()
+            box.save(folder / f"two-{dtype}-{box.ranks}")
+        seen |= {(dtype, table): {"rows": rows_of(box, table)} for table in box.tables}
+    return seen
 
 
 def delivery(folder):

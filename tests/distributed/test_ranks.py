@@ -24,6 +24,7 @@ cpu_only = pytest.mark.cpu_only
 
 CLICKS, NUMBERS = ranks_cases.CLICKS, 60_000
 TRAINING = ("ready_made", "own_model", "own_loop", "lone_optimizers", "wrapped_models", "saving")
+TRAINING += ("two_tables",)
 SHARED = ("delivery", "shuffles", "loading", "mistakes", "bad_labels")
 CASES = {
     2: (*TRAINING, *SHARED, "split_auc", "busy_at_exit"),
@@ -88,7 +89,7 @@ def seen(folder):
     return by_rank
 
 
-def assert_same_model(parts, whole):
+def assert_same_model(parts, whole, within=1e-5):
     """The ranks' rows together are the table, and each has the very same dense weights."""
     order = np.argsort(np.concatenate([part["rows"]["key"] for part in parts]))
     for name, expected in whole["rows"].items():
@@ -96,7 +97,7 @@ def assert_same_model(parts, whole):
         if name in ("key", "slot", "show", "click", "has_embedx"):
             np.testing.assert_array_equal(joined, expected, name)
         elif not name.endswith("_state"):
-            np.testing.assert_allclose(joined, expected, 0, 1e-5, err_msg=name)
+            np.testing.assert_allclose(joined, expected, 0, within, err_msg=name)
     for name, expected in whole.get("dense", {}).items():
         np.testing.assert_allclose(parts[0]["dense"][name], expected, 1e-5, 1e-5, err_msg=name)
         for part in parts[1:]:
@@ -154,6 +155,15 @@ def test_so_does_a_loop_whose_dense_optimizers_step_by_themselves(seen, ranks):
 def test_so_does_a_module_within_a_function_or_ddp(seen, kind, ranks):
     parts = [part[kind] for part in seen("wrapped_models", ranks)]
     assert_same_model(parts, seen("wrapped_models", 1)[0]["module"])
+
+
+@pytest.mark.parametrize("ranks", TWO_AND_THREE)
+@pytest.mark.device
+def test_so_do_two_tables_with_admission_and_half_precision(seen, ranks):
+    for (dtype, table), whole in seen("two_tables", 1)[0].items():
+        assert len(whole["rows"]["key"]) > 100
+        parts = [part[dtype, table] for part in seen("two_tables", ranks)]
+        assert_same_model(parts, whole, 2e-3 if (dtype, table) == ("float16", "ids") else 1e-5)
 
 
 @pytest.mark.standin

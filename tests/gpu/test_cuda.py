@@ -28,6 +28,7 @@ from standin.tensors import on_gpus
 pytestmark = pytest.mark.cuda
 
 RULES = [optim.AdaGrad, optim.StdAdaGrad, optim.Adam, optim.SharedAdam, optim.SGD, optim.Ftrl]
+RULES += [optim.RowWiseAdaGrad]
 
 
 def both(*dims, **settings):
@@ -57,6 +58,24 @@ def test_without_hot_keys_every_rule_gives_the_cpu_s_bits(dataset, rule, dims, t
             train(box, dataset(box, random_records(seed, 300, keys=200), batch_size=50))
     assert boxes[1].table.stats()["vectors"] == boxes[0].table.stats()["vectors"]
     assert boxes[1].table.fingerprint() == boxes[0].table.fingerprint()
+
+
+@pytest.mark.parametrize("dims", [(3, 0), (16, 5)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dtype": "float16", "embedx_threshold": 1},
+        {"admit_probability": 0.3},
+        {"dtype": "float16", "admit_probability": 0.3, "eager_vectors": True},
+    ],
+    ids=str,
+)
+def test_so_do_half_precision_admission_eager_vectors_and_histories(dataset, dims, settings):
+    boxes, slots = both(*dims, initial_range=0.1, **settings), ["a", Slot("b", counted=False)]
+    for box in boxes:
+        for seed in range(2):
+            train(box, dataset(box, random_records(seed, 300, keys=200), slots, batch_size=50))
+    assert boxes[1].table.to_arrow() == boxes[0].table.to_arrow()
 
 
 def hot_records(seed):

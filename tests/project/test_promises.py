@@ -14,6 +14,7 @@ from helpers import multislot_text, random_records, run_python, sweep, train
 
 SIMD_PATHS = ["portable", "avx2", "avx512"]
 RULES = [optim.AdaGrad, optim.StdAdaGrad, optim.Adam, optim.SharedAdam, optim.SGD, optim.Ftrl]
+RULES += [optim.RowWiseAdaGrad]
 DAYS = [multislot_text(random_records(day, 12_000)) for day in range(3)]
 
 

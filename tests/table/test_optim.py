@@ -1,15 +1,19 @@
+import json
+
 import numpy as np
 import pytest
 
 import boxps
 import reference
 from boxps import optim
+from helpers import GOLDEN
 from recorded_optimizers import RECORDED, config_of
 
 RULES = [
     optim.AdaGrad(),
     optim.AdaGrad(show_scale=False, initial_g2sum=0.5, weight_bounds=(-0.2, 0.1)),
     optim.StdAdaGrad(learning_rate=0.2),
+    optim.RowWiseAdaGrad(epsilon=0.1),
     optim.Adam(learning_rate=0.01, beta1=0.8, epsilon=1e-3),
     optim.SharedAdam(learning_rate=0.01, beta2=0.9),
     optim.SGD(),
@@ -31,6 +35,48 @@ def test_matches_paddle(case):
     pulled = table.pull([int(key) for key in case["pulled"]])
     np.testing.assert_allclose(pulled, np.float32(list(case["pulled"].values())), 0, 1e-6)
     assert len(table) == len(case["pulled"])
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("number", range(2))
+def test_row_wise_adagrad_matches_fbgemm(dataset, number):
+    case = json.loads((GOLDEN / "row_wise_adagrad.json").read_text())[number]
+    rule = optim.RowWiseAdaGrad(**case["settings"])
+    box = boxps.BoxWrapper(
+        8, config=boxps.Config(optimizer=rule, eager_vectors=True, initial_range=0)
+    )
+    records = [[bag] for step in case["steps"] for bag in step["bags"]]
+    data = dataset(box, records, ["a"], batch_size=4)
+    data.begin_pass()
+    for batch, step in zip(data, case["steps"], strict=True):
+        box.push(batch, np.pad(step["gradient"], [(0, 0), (3, 0)])[:, None] / len(batch))
+    data.end_pass()
+    rows = box.table.to_arrow().sort_by("key").to_pydict()
+    np.testing.assert_allclose(rows["embedx"], case["weights"], 1e-5, 1e-7)
+    np.testing.assert_allclose(np.ravel(rows["embedx_state"]), case["sums_of_squares"], 1e-5)
+
+
+@pytest.mark.device
+def test_learning_rates_change_within_a_pass_for_one_table_or_all(dataset):
+    config = boxps.Config(optimizer=optim.SGD(learning_rate=1), eager_vectors=True, initial_range=0)
+    box = boxps.BoxWrapper(1, config=config, tables={"ids": boxps.TableSpec(1)})
+    data = dataset(box, [[[1], [1]]] * 3, ["a", boxps.Slot("b", table="ids")], batch_size=1)
+    changes = [{"rate": 1}, {"rate": 0.5}, {"rate": 0.25, "embedx": 2, "table": "ids"}]
+    data.begin_pass()
+    for batch, change in zip(data, changes, strict=True):
+        box.set_learning_rate(**change)
+        for slot in "ab":
+            box.push(batch, -np.ones((1, 1, 4)), slots=[slot])
+    data.end_pass()
+    assert [table.pull([1])[0, 2:].tolist() for table in box.tables.values()] == [
+        [2, 2],
+        [1.75, 3.5],
+    ]
+    assert box.config.optimizer == optim.SGD(learning_rate=0.5)
+    for change, word in [({"rate": -1}, "learning_rate"), ({"rate": 1, "table": "x"}, "'x'")]:
+        with pytest.raises(ValueError, match=word):
+            box.set_learning_rate(**change)
+    assert box.config.optimizer.learning_rate == 0.5
 
 
 def assert_matches_reference(dims, config):
