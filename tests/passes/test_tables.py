@@ -83,18 +83,21 @@ def rows_of(box):
     return {name: table.to_arrow() for name, table in box.tables.items()}
 
 
-@pytest.mark.parametrize("ids", [PLAIN, WITH_ALL], ids=["plain", "with all options"])
-@pytest.mark.parametrize("is_limited", [False, True], ids=["in RAM", "under a limit"])
-def test_two_tables_equal_two_wrappers(write, tmp_path, ids, is_limited):
+@pytest.mark.parametrize(
+    ("ids", "most_bytes"),
+    [(PLAIN, None), (PLAIN, 2_000_000), (WITH_ALL, None), (WITH_ALL, 600_000)],
+    ids=["plain", "under a limit", "with all options", "with both"],
+)
+def test_two_tables_equal_two_wrappers(write, tmp_path, ids, most_bytes):
     ids = dataclasses.replace(ids, delete_threshold=0.001)
-    limit = {"memory_limit": 1_200_000, "ssd_path": tmp_path / "ssd"} if is_limited else {}
+    limit = {"memory_limit": most_bytes, "ssd_path": tmp_path / "ssd"} if most_bytes else {}
     box, path = together(ids, **limit), write(TEXT)
     train_passes(box, dataset_of(box, path))
     assert rows_of(box) == apart(path, ids)
     stats = [table.stats() for table in box.tables.values()]
     assert min(table["vectors"] for table in stats) > 100
-    if is_limited:
-        assert sum(table["ram_bytes"] for table in stats) <= limit["memory_limit"]
+    if most_bytes:
+        assert sum(table["ram_bytes"] for table in stats) <= most_bytes
         assert sum(table["ssd_bytes_read"] for table in stats) > 0
 
 
