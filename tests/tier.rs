@@ -189,6 +189,15 @@ fn spilled(folder: &Path) -> Side {
 }
 
 #[test]
+fn marking_spilled_rows_as_exported_takes_no_memory() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut side = spilled(folder.path());
+    let before = side.table.stats().ram_bytes;
+    side.act(&Action::Base, 0).unwrap();
+    assert_eq!(side.table.stats().ram_bytes, before);
+}
+
+#[test]
 fn a_load_restores_a_table_whose_ssd_folder_was_deleted() {
     let folder = tempfile::tempdir().unwrap();
     let cancel = &Cancel::default();

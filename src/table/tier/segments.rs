@@ -99,7 +99,13 @@ impl SsdShard {
         let mut words = Vec::new();
         let mut records = block.records();
         let stride = 4 * (block.format.words + 1);
-        self.index.reserve(records.len())?;
+        let keys: Vec<_> = block.records().map(|record| RecordHeader::of(record).key).collect();
+        // Room for keys that are only stored anew would be memory that no budget has counted.
+        let absent = keys.iter().enumerate().filter(|&(position, &key)| {
+            self.index.prefetch_ahead(position, &keys);
+            self.index.find(key).is_none()
+        });
+        self.index.reserve(absent.count())?;
         while records.len() > 0 {
             let (number, segment) = self.open_segment(block.format.has_vector)?;
             let count = records.len().min(SEGMENT - segment.written);
@@ -113,7 +119,6 @@ impl SsdShard {
             places.extend((number * SEGMENT + segment.written..).take(count));
             segment.written += count;
         }
-        let keys: Vec<_> = block.records().map(|record| RecordHeader::of(record).key).collect();
         let mut new_keys = 0;
         for (position, (&key, place)) in keys.iter().zip(places).enumerate() {
             self.index.prefetch_ahead(position, &keys);
