@@ -410,6 +410,7 @@ class Imported:
     skipped_lines: Final[int]
     unservable: Final[int]
     evictable: Final[int]
+    shows_to_last: Final[float]
 
 @final
 class Snapshot:

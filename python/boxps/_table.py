@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -134,7 +135,7 @@ class Table:
         imported = arrow.import_arrow(self._handle.native, self._handle.ranks, data)
         if imported is None:
             return 0
-        _warn_if_at_risk(imported, "import them with enough in the columns show and click")
+        _warn_if_at_risk(imported)
         return imported.rows
 
     def import_paddle(
@@ -167,7 +168,7 @@ class Table:
         )
         if skipped := imported.skipped_lines:
             warnings.warn(f"skipped {skipped:,} bad line(s) in {dir}", stacklevel=2)
-        _warn_if_at_risk(imported, "raise their show and click in the files")
+        _warn_if_at_risk(imported)
         return imported.rows
 
     def export_paddle(
@@ -213,7 +214,7 @@ def handle_of(table: Table) -> TableHandle:
     return table._handle  # noqa: SLF001  The package's one way in.
 
 
-def _warn_if_at_risk(imported: _core.Imported, remedy: str) -> None:
+def _warn_if_at_risk(imported: _core.Imported) -> None:
     risks = {
         "are left out of serving exports (base_threshold, delta_keep_days)": imported.unservable,
         "will be evicted by the next shrink (delete_threshold, delete_after_unseen_days)": (
@@ -221,9 +222,12 @@ def _warn_if_at_risk(imported: _core.Imported, remedy: str) -> None:
         ),
     }
     if found := " and ".join(f"{count:,} {risk}" for risk, count in risks.items() if count):
+        shows = imported.shows_to_last
+        counts = f"a show of {shows:,.0f} or more" if math.isfinite(shows) else "enough clicks"
+        remedy = f"{counts} and few unseen_days" if shows else "fewer unseen_days"
         warnings.warn(
             f"of {imported.rows:,} imported rows, {found}, unless training sees them first; to "
-            f"keep them, {remedy}, or relax those settings",
+            f"keep them, import them with {remedy}, or relax those settings",
             DataWarning,
             stacklevel=3,
         )

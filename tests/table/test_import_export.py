@@ -219,3 +219,81 @@ def test_an_import_waits_for_fed_passes_to_go(box, dataset):
         box.table.import_arrow({"key": [1]})
     data.release_memory()
     assert box.table.import_arrow({"key": [1]}) == 1
+
+
+def test_a_named_table_imports_and_exports_only_its_own_rows(tmp_path):
+    specs = {name: boxps.TableSpec(8) for name in ("arrow", "paddle", "text")}
+    tables = boxps.BoxWrapper(2, tables=specs).tables
+    tables["paddle"].import_paddle(PADDLE / "checkpoint")
+    tables["arrow"].import_arrow(tables["paddle"].to_arrow())
+    tables["arrow"].export_paddle(tmp_path, shard_num=5)
+    assert numbers(tmp_path) == numbers(PADDLE / "checkpoint")
+    assert len(tables["default"]) == len(tables["text"]) == 0
+
+
+def test_a_float16_table_rounds_what_it_imports_and_exports_that_exactly(tmp_path):
+    half, pulled = new_table(dtype="float16"), PULLED["checkpoint"]
+    half.import_paddle(PADDLE / "checkpoint")
+    expected = np.array(list(pulled.values()), np.float32)
+    expected[:, 3:] = expected[:, 3:].astype(np.float16)
+    half.export_paddle(tmp_path, shard_num=2)
+    from_text, from_arrow = new_table(), new_table(dtype="float16")
+    from_text.import_paddle(tmp_path)
+    from_arrow.import_arrow(half.to_arrow())
+    for table in (half, from_text, from_arrow):
+        np.testing.assert_array_equal(table.pull([int(key) for key in pulled]), expected)
+
+
+def test_a_float16_table_refuses_a_weight_beyond_its_range(tmp_path):
+    rows = {"key": [1, 2], "embedx": [[1, 2], [3, 1e5]]}
+    wide, half = new_table(2), new_table(2, dtype="float16")
+    wide.import_arrow(rows)
+    wide.export_paddle(tmp_path, shard_num=1)
+    for attempt in (lambda: half.import_arrow(rows), lambda: half.import_paddle(tmp_path)):
+        with pytest.raises(boxps.DataError, match=r"embedx has 100000, .* too large for a float16"):
+            attempt()
+    assert len(half) == 0
+
+
+@pytest.mark.parametrize("part", ["optimizer", "embedx_optimizer"])
+def test_row_wise_adagrad_goes_to_and_from_paddle_only_as_another_rule(tmp_path, part):
+    table, pulled = new_table(**{part: optim.RowWiseAdaGrad()}), PULLED["checkpoint"]
+    for call, folder in ((table.import_paddle, PADDLE / "base"), (table.export_paddle, tmp_path)):
+        with pytest.raises(ValueError, match="Paddle has no RowWiseAdaGrad rule"):
+            call(folder)
+    table.import_paddle(PADDLE / "checkpoint", optimizer=optim.AdaGrad())
+    table.export_paddle(tmp_path, optimizer=optim.AdaGrad(), shard_num=2)
+    back = new_table()
+    back.import_paddle(tmp_path)
+    expected = np.array(list(pulled.values()), np.float32)
+    np.testing.assert_array_equal(back.pull([int(key) for key in pulled]), expected)
+
+
+@pytest.mark.parametrize("source", ["arrow", "paddle"])
+def test_an_import_tells_how_many_rows_would_vanish(tmp_path, source):
+    rows = {"key": range(40), "show": np.arange(40), "unseen_days": np.arange(40) % 4 * 12}
+    plain = new_table(2)
+    plain.import_arrow(rows)
+    plain.export_paddle(tmp_path, shard_num=3)
+    box = boxps.BoxWrapper(2, config=boxps.Config.production())
+    with pytest.warns(boxps.DataWarning, match="of 40 imported rows") as caught:
+        box.table.import_arrow(rows) if source == "arrow" else box.table.import_paddle(tmp_path)
+    (warning,) = caught
+    assert warning.filename == __file__
+    box.save_base(tmp_path / "model", tmp_path / "base")
+    served, evicted = len(boxps.ServingTable(tmp_path / "base")), box.shrink_table()
+    assert 0 < served < 40 - evicted < 40
+    assert f"{40 - served} are left out of serving exports" in str(warning.message)
+    assert f"{evicted} will be evicted by the next shrink" in str(warning.message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_show_that_the_warning_advises_keeps_the_rows(tmp_path):
+    box = boxps.BoxWrapper(2, config=boxps.Config.production())
+    rows = {"key": [1, 2], "embedx": np.ones((2, 2))}
+    with pytest.warns(boxps.DataWarning, match="a show of 16 or more"):
+        box.table.import_arrow(rows)
+    box.table.import_arrow(rows | {"show": [16, 15]})
+    assert box.shrink_table() == 0
+    box.save_base(tmp_path / "model", tmp_path / "base")
+    assert boxps.ServingTable(tmp_path / "base").pull([1, 2])[:, 3].tolist() == [1, 0]

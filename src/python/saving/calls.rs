@@ -13,6 +13,7 @@ use crate::python::gil::{LONG, interruptible};
 use crate::python::table::Table;
 use crate::saving::{self, Accessor, BaseOptions, Columns, PaddleFormat};
 use crate::storage::ExportDtype;
+use crate::table::Config;
 
 /// What one commit wrote, on all ranks.
 #[pyclass(module = "boxps._core", frozen, get_all)]
@@ -159,11 +160,12 @@ pub fn import_columns(table: &Bound<'_, Table>, rows: ImportedRows<'_>) -> PyRes
     };
     let py = table.py();
     let table = table.get();
-    interruptible(py, LONG, |cancel| {
+    let core = table.core()?;
+    let counts = interruptible(py, LONG, |cancel| {
         let _room = table.make_room(columns.keys.len() as u64, cancel)?;
-        saving::import_columns(table.core()?, &columns, cancel)
-    })
-    .map(Imported::from)
+        saving::import_columns(core, &columns, cancel)
+    })?;
+    Ok(Imported::new(counts, &core.config()))
 }
 
 /// The fields of the package's `PaddleFormat`.
@@ -181,13 +183,13 @@ pub struct Imported {
     skipped_lines: u64,
     unservable: u64,
     evictable: u64,
+    shows_to_last: f64,
 }
 
-impl From<saving::Imported> for Imported {
-    fn from(
-        saving::Imported { rows, skipped_lines, unservable, evictable }: saving::Imported,
-    ) -> Self {
-        Self { rows, skipped_lines, unservable, evictable }
+impl Imported {
+    fn new(counts: saving::Imported, config: &Config) -> Self {
+        let saving::Imported { rows, skipped_lines, unservable, evictable } = counts;
+        Self { rows, skipped_lines, unservable, evictable, shows_to_last: config.shows_to_last() }
     }
 }
 
@@ -212,12 +214,12 @@ pub fn import_paddle(
 ) -> PyResult<Imported> {
     let format = format.format(table)?;
     let core = table.core()?;
-    interruptible(py, LONG, |cancel| {
+    let counts = interruptible(py, LONG, |cancel| {
         // The files' keys have not been counted yet.
         let _room = table.make_room(u64::MAX, cancel)?;
         saving::import_paddle(core, &model, &format, skip_bad_lines, cancel)
-    })
-    .map(Imported::from)
+    })?;
+    Ok(Imported::new(counts, &core.config()))
 }
 
 #[pyfunction]

@@ -59,6 +59,25 @@ impl Ageing {
     }
 }
 
+impl Config {
+    /// The fewest shows with which a key that has no click outlasts a shrink, and is then exported.
+    /// Infinite if no number would do.
+    pub fn shows_to_last(&self) -> f64 {
+        let Ageing { base_threshold, delete_threshold, show_click_decay_rate, .. } = self.ageing;
+        let threshold = base_threshold.max(delete_threshold);
+        if threshold == 0.0 {
+            return 0.0;
+        }
+        let per_show = self.nonclk_coeff.max(0.0) * show_click_decay_rate;
+        let shows = (f64::from(threshold) / per_show).floor();
+        if self.score(shows * show_click_decay_rate, 0.0) >= threshold {
+            shows
+        } else {
+            shows + 1.0
+        }
+    }
+}
+
 fn reaches(score: f32, threshold: f32) -> bool {
     threshold == 0.0 || score >= threshold
 }
