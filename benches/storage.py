@@ -1,4 +1,7 @@
-"""Measures saves, loads and the SSD tier. Each figure is a ratio within one run, or a size."""
+"""Measures saves, loads, serving tables and the SSD tier.
+
+Each figure is a ratio within one run, or a size, but for those of `times`.
+"""
 
 import argparse
 import multiprocessing
@@ -6,6 +9,7 @@ import os
 import shutil
 import statistics
 import tempfile
+from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -16,6 +20,7 @@ from numpy.typing import NDArray
 import boxps
 
 DIM = 64
+SERVED_DIM = 16
 SLOTS = 26
 BATCH = 4096
 # The share of the table's keys that a pass touches.
@@ -131,6 +136,58 @@ def small_keys(folder: Path, options: argparse.Namespace) -> None:
     ratios("resident bytes of a key with no vector, as the table doubles", sizes)
 
 
+def growth_while_serving(exports: list[Path]) -> list[float]:
+    """Resident bytes a key, after the base and after each delta. For a new process."""
+    before = memory("VmRSS")
+    serving = boxps.ServingTable(exports[0])
+    sizes = []
+    for export in exports:
+        serving.apply(export)
+        sizes.append((memory("VmRSS") - before) / len(serving))
+    return sizes
+
+
+def served_keys(folder: Path, options: argparse.Namespace) -> None:
+    """Every key has a vector. Ten deltas then add half as many keys again, so the index grows."""
+    added = options.keys // 20
+    grads = np.full((added, 1 + SERVED_DIM), 0.5, np.float32)
+    for dtype in ("int8", "float16", "float32"):
+        box = filled(options.keys, SERVED_DIM)
+        exports = [folder / dtype / str(number) for number in range(11)]
+        box.save_base(folder / dtype / "model", exports[0], dtype=dtype)
+        for export in exports[1:]:
+            box.table.push(keys_of(len(box.table) + np.arange(added)), grads)
+            box.save_delta(export)
+        with multiprocessing.get_context("spawn").Pool(1) as helper:
+            opened, *grown = helper.apply(growth_while_serving, [exports])
+        ratios(f"resident bytes of a served {dtype} key: {opened:.2f} at first; with deltas", grown)
+        shutil.rmtree(folder / dtype)
+
+
+def times(folder: Path, options: argparse.Namespace) -> None:
+    """Milliseconds on one float32 table, with a warm page cache, to compare two builds by."""
+    box = filled(options.keys, SERVED_DIM)
+    wanted = keys_of(np.random.default_rng(0).integers(0, options.keys, 2_000_000))
+    changed = wanted[: options.keys // 10]
+    model, base, delta = (folder / "round" / name for name in ("model", "base", "delta"))
+    seconds = defaultdict(list)
+    for _ in range(options.rounds):
+        seconds["save"].append(timed(box.save, model))
+        seconds["load"].append(timed(boxps.BoxWrapper(SERVED_DIM).load, model))
+        seconds["base"].append(timed(box.save_base, model, base))
+        seconds["open"].append(timed(boxps.ServingTable, base))
+        serving = boxps.ServingTable(base)
+        for size in (100, 10_000):
+            pulls = map(serving.pull, wanted.reshape(-1, size))
+            seconds[f"pull of 2 M keys, {size:,} a call"].append(timed(deque, pulls, 0))
+        box.table.push(changed, np.ones((len(changed), 1 + SERVED_DIM), np.float32))
+        seconds["delta of a tenth"].append(timed(box.save_delta, delta))
+        seconds["apply"].append(timed(serving.apply, delta))
+        shutil.rmtree(folder / "round")
+    for name, values in seconds.items():
+        ratios(name, [1000 * value for value in values])
+
+
 def limit_for(keys: int) -> int:
     """A quarter of what the table takes in RAM."""
     return filled(keys).table.stats()["ram_bytes"] // 4
@@ -211,7 +268,8 @@ def disk_bytes_read() -> int:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (saving, small_keys, resident, tier)}
+    every = (saving, small_keys, served_keys, times, resident, tier)
+    measures = {measure.__name__: measure for measure in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(measures)}; all by default")
     parser.add_argument("--keys", type=int, default=4_000_000)
