@@ -11,7 +11,7 @@ use boxps::error::{Error, Result};
 use boxps::runtime::Cancel;
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::storage::{Clock, Commit, ExportDtype, Folder};
-use boxps::table::{Config, KeyGradients, KeyPartition, TableSet};
+use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, TableSet};
 use support::{Disk, Fault, runtime};
 
 /// The bits of each row of each table.
@@ -19,7 +19,8 @@ type Rows = Vec<Vec<Vec<u32>>>;
 
 fn new_tables() -> Arc<TableSet> {
     let default = Config { embedx_threshold: 0.15, ..Config::new(2, 0) };
-    let configs = vec![("default".into(), default), ("ads".into(), Config::new(3, 0))];
+    let ads = Config { dtype: Dtype::Float16, ..Config::new(3, 0) };
+    let configs = vec![("default".into(), default), ("ads".into(), ads)];
     TableSet::new(configs, None, runtime(1), Ranks::default()).unwrap()
 }
 

@@ -26,6 +26,7 @@ import standin
 from boxps import ops
 from boxps.trainer import Trainer
 from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box, wait_until
+from mixed_tables import fingerprints, mixed_box, train_pass
 from standin.tensors import on_gpus
 
 SLOTS = [LABEL, boxps.Slot("x", "float32", dense=2), boxps.Slot("a"), boxps.Slot("b")]
@@ -339,6 +340,27 @@ def loading(folder):
     box.shrink_table()
     box.save(copy)
     return seen | {"after": box.table.fingerprint()}
+
+
+def saving_tables(folder):
+    """Several tables, of which a second wrapper takes over from the checkpoint."""
+    box, resumed = mixed_box(), mixed_box()
+    out = folder / f"tables-{box.ranks}"
+    train_pass(box, 0)
+    box.save_base(out / "checkpoint", out / "exports")
+    resumed.load(out / "checkpoint")
+    for one in (box, resumed):
+        train_pass(one, 1)
+        one.shrink_table()
+    resumed.save_delta(out / "exports")
+    resumed.save(out / "checkpoint")
+    return fingerprints(box)
+
+
+def loading_tables(folder):
+    box = mixed_box()
+    box.load(folder / "tables-4" / "checkpoint")
+    return fingerprints(box)
 
 
 def mistakes(folder):

@@ -18,6 +18,7 @@ import standin
 from boxps._distributed.transport import TorchTransport
 from helpers import DEVICE, multislot_text, random_records
 from launch import torchrun
+from mixed_tables import all_keys, assert_serves, mixed_box
 
 pytestmark = pytest.mark.filterwarnings("ignore::boxps.DataWarning")
 cpu_only = pytest.mark.cpu_only
@@ -25,11 +26,11 @@ cpu_only = pytest.mark.cpu_only
 CLICKS, NUMBERS = ranks_cases.CLICKS, 60_000
 TRAINING = ("ready_made", "own_model", "own_loop", "lone_optimizers", "wrapped_models", "saving")
 TRAINING += ("two_tables",)
-SHARED = ("delivery", "shuffles", "loading", "mistakes", "bad_labels")
+SHARED = ("delivery", "shuffles", "loading", "loading_tables", "mistakes", "bad_labels")
 CASES = {
     2: (*TRAINING, *SHARED, "split_auc", "busy_at_exit"),
     3: (*TRAINING, *SHARED, "uneven", "no_files", "raw_keys"),
-    4: ("saving", "delivery", "split_auc"),
+    4: ("saving", "saving_tables", "delivery", "split_auc"),
 }
 if DEVICE != "cpu":
     CASES = {2: (*TRAINING, *(("device", "on_nccl") if standin.controls() else ()))}
@@ -305,6 +306,16 @@ def test_what_four_ranks_saved_loads_on_any_number(seen, folder, ranks):
     box = boxps.BoxWrapper(4)
     box.load(folder / f"copy-{ranks}")
     assert box.table.fingerprint() == parts[0]["after"] == seen("loading", 1)[0]["after"]
+
+
+@cpu_only
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_several_tables_resume_on_four_ranks_and_load_on_any_number(seen, folder, ranks):
+    uninterrupted = seen("saving_tables", 4)[0]
+    assert seen("loading_tables", ranks) == [uninterrupted] * ranks
+    box = mixed_box()
+    box.load(folder / "tables-4" / "checkpoint")
+    assert_serves(boxps.ServingTable(folder / "tables-4" / "exports"), box, all_keys(box))
 
 
 @cpu_only

@@ -123,7 +123,7 @@ fn edit(dice: &mut Dice, value: &mut Value) {
 fn forge(dice: &mut Dice, fixture: &str, is_edited: bool) -> Arc<dyn Folder> {
     // The fuzz crate is one folder further down.
     let roots = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
-    let folder = roots.map(|root| root.join("tests/fixtures/v1")).find(|path| path.exists());
+    let folder = roots.map(|root| root.join("tests/fixtures")).find(|path| path.exists());
     let files = fs::read_dir(folder.unwrap().join(fixture)).unwrap().map(Result::unwrap);
     let mut files: BTreeMap<_, _> = files
         .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()))
@@ -160,9 +160,20 @@ pub fn manifest(bytes: &[u8]) {
         outcome => outcome.map(|()| false).unwrap(),
     };
     let keys: Vec<_> = (0..20).collect();
+    if dice.below(4) == 3 {
+        let exports = dice.pick(&["features/tables/exports", "features/int8/exports"]);
+        let folder = forge(dice, exports, true);
+        let opened = ServingTable::open(&folder, KeyPartition::ALL, runtime(1), cancel);
+        let Ok(serving) = opened else { return assert!(is_refused(opened.map(drop))) };
+        for table in 0..serving.names().len() {
+            let width = 3 + serving.formats()[table].width();
+            assert_eq!(served(&serving, table, [19]), vec![0.0; width]);
+        }
+        return;
+    }
     if dice.flag() {
         let is_base_edited = dice.flag();
-        let base = forge(dice, "base-float16", is_base_edited);
+        let base = forge(dice, "v1/base-float16", is_base_edited);
         let opened = ServingTable::open(&base, KeyPartition::ALL, runtime(1), cancel);
         let Ok(serving) = opened else {
             return assert!(is_refused(opened.map(drop)) && is_base_edited);
@@ -172,7 +183,7 @@ pub fn manifest(bytes: &[u8]) {
             (serving.key_counts(), Vec::from_iter(pulled.iter().map(|value| value.to_bits())))
         };
         let before = contents();
-        let delta = forge(dice, "delta-float16", !is_base_edited);
+        let delta = forge(dice, "v1/delta-float16", !is_base_edited);
         let is_applied = !is_refused(serving.apply(&delta, cancel).map(drop));
         return assert!(contents() == before || is_applied);
     }
@@ -184,7 +195,7 @@ pub fn manifest(bytes: &[u8]) {
     table.push(&keys, gradients, cancel).unwrap();
     let before = rows(table);
     let is_edited = dice.byte() > 0;
-    let folder = forge(dice, "checkpoint", is_edited);
+    let folder = forge(dice, "v1/checkpoint", is_edited);
     let outcome = Commit::open(&folder, None).and_then(|commit| {
         assert!(commit.manifest.files().all(|file| !file.name.contains('/')));
         saving::load(&tables, &commit, cancel)?;
