@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 STANDIN := $(abspath target/standin)
-CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*.cpp tests/standin/*.h tests/stores/*.cpp)
+CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*/*.cpp tests/standin/*/*.h tests/stores/*.cpp)
 CARGO_INCREMENTAL ?= 1
 DEVELOP := CARGO_INCREMENTAL=$(CARGO_INCREMENTAL) VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda

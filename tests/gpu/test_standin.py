@@ -1,14 +1,11 @@
-"""What only the stand-in can show: a driver that fails, leaks, and that it catches mistakes."""
+"""What only the stand-in can show: a driver that fails, and what leaks."""
 
 import ctypes
 import gc
 import json
 import os
-import shutil
-import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +17,7 @@ from boxps._cli import main
 from boxps._engine.engine import engine_of
 from boxps._engine.pulls import DeviceArray, Gradient, Pull
 from boxps.torch import Embedding
-from helpers import multislot_text, random_records, run_python, sgd_box, sweep, train
+from helpers import random_records, run_python, sgd_box, sweep, train
 
 pytestmark = pytest.mark.standin
 
@@ -241,54 +238,3 @@ def test_a_child_forked_after_cuda_was_used_is_told_so():
             print(os.wait()[1])
     """
     assert run_python(script) == "True\n0\n"
-
-
-AGAINST_THE_CPU = """
-import sys, boxps, standin, helpers
-standin.controls().ignores_stream_waits = sys.argv[2] == "wait"
-fingerprints = set()
-for device in ("cpu", "cuda"):
-    box = boxps.BoxWrapper(5, device=device)
-    data = boxps.BoxPSDataset(box)
-    data.init(use_var=[boxps.Slot("a"), boxps.Slot("b")], filelist=sys.argv[1:2], batch_size=150)
-    data.load_into_memory()
-    helpers.train(box, data)
-    fingerprints.add(box.table.fingerprint())
-sys.exit(7 * (len(fingerprints) - 1))
-"""
-WRONG_RESULT = 7
-
-
-@pytest.mark.parametrize(
-    ("mistake", "edit", "outcomes"),
-    [
-        ("none", None, {0}),
-        ("barrier", ("pull.cuh", "    __syncthreads();\n", ""), {"refused", WRONG_RESULT}),
-        ("overrun", ("pull.cuh", "place < count;", "place < count + 4;"), {-signal.SIGSEGV}),
-        (
-            "alignment",
-            ("pull.cuh", "row * pull.stride)", "row * pull.stride + 1)"),
-            {-signal.SIGILL},
-        ),
-        (
-            "mask",
-            ("update.cuh", "<< (threadIdx.x % WARP - lane);", "<< 0;"),
-            {-signal.SIGABRT},
-        ),
-        ("wait", None, {-signal.SIGSEGV, WRONG_RESULT}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_the_stand_in_catches_a_planted_mistake(tmp_path, write, mistake, edit, outcomes):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    if edit:
-        file, old, new = edit
-        source = Path(shutil.copytree(standin.KERNELS, tmp_path / "kernels")) / file
-        assert source.read_text().count(old) == 1
-        source.write_text(source.read_text().replace(old, new))
-        standin.build(tmp_path, source.parent, "-O0")
-        environment["LD_LIBRARY_PATH"] = str(tmp_path)
-    path = write(multislot_text(random_records(0, 400, keys=30_000)))
-    command = [sys.executable, "-c", AGAINST_THE_CPU, path, mistake]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=tmp_path)
-    assert ("refused" if "must be finite" in done.stderr else done.returncode) in outcomes

@@ -6,8 +6,6 @@
 #include <numeric>
 #include <vector>
 
-extern "C" char __start_standin_shared[], __stop_standin_shared[];
-
 // Saves this fiber's registers and stack pointer, and resumes another's. x86-64 only: the portable
 // swapcontext makes a system call each time.
 extern "C" void standin_switch(void** save, void* resume);
@@ -26,8 +24,6 @@ standin_switch:
 
 namespace standin {
 
-Index threadIdx, blockIdx, gridDim;
-
 namespace {
 
 constexpr unsigned WARP = 32, MOST_THREADS = 1024, SAVED_REGISTERS = 6;
@@ -37,7 +33,8 @@ constexpr size_t STACK_BYTES = 16 * 1024 + 64;
 struct Thread {
     void* stack_pointer;
     Meeting kind;
-    unsigned mask, value, source_lane, result;
+    unsigned mask, source_lane, result;
+    unsigned long value;
 };
 
 // Sets of lanes.
@@ -49,8 +46,11 @@ alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
 Thread threads[MOST_THREADS];
 Warp warps[MOST_THREADS / WARP];
 void* scheduler;
-const Kernel* kernel;
-const void* parameter;
+alignas(64) char shared_memory[SHARED_WINDOW];
+Machine machine;
+const unsigned long* parameters;
+// Of the barrier that threads are arriving at, and of the one that they are leaving.
+unsigned votes, latest_votes;
 uint64_t random_state;
 
 unsigned random_below(unsigned bound) {
@@ -65,10 +65,10 @@ std::vector<unsigned> shuffled(unsigned count) {
     return order;
 }
 
-void yield() { standin_switch(&threads[threadIdx.x].stack_pointer, scheduler); }
+void yield() { standin_switch(&threads[machine.thread].stack_pointer, scheduler); }
 
 void start_thread() {
-    kernel->run(parameter);
+    machine.kernel->run(machine, parameters);
     yield();
 }
 
@@ -80,14 +80,17 @@ void run_warp(unsigned number) {
         const unsigned rotated = warp.ready >> turn | warp.ready << (WARP - turn) % WARP;
         const unsigned lane = (__builtin_ctz(rotated) + turn) % WARP;
         warp.ready &= ~(1u << lane);
-        threadIdx.x = number * WARP + lane;
-        standin_switch(&scheduler, threads[threadIdx.x].stack_pointer);
+        machine.thread = number * WARP + lane;
+        standin_switch(&scheduler, threads[machine.thread].stack_pointer);
     }
     if (warp.at_warp_meeting) fail("a lane waits for one of its mask that never comes");
 }
 
 void run_block(unsigned count) {
-    std::memset(__start_standin_shared, 0xff, __stop_standin_shared - __start_standin_shared);
+    for (unsigned n = 0; n < MOST_SHARED_ARRAYS; ++n) {
+        std::memset(shared_memory + (n + 1) * SHARED_SPACING, 0xff,
+                    machine.kernel->shared_bytes[n]);
+    }
     for (unsigned n = 0; n < count; ++n) {
         // As if `start_thread` had been called: its address, and above it room for a return
         // address.
@@ -98,7 +101,7 @@ void run_block(unsigned count) {
     for (unsigned waiting = count; waiting > 0;) {
         if (waiting < count)
             fail("some threads of a block wait at a barrier that others have passed by");
-        waiting = 0;
+        waiting = 0, latest_votes = votes, votes = 0;
         for (unsigned number : shuffled(count / WARP)) {
             warps[number] = {~0u, 0, 0};
             run_warp(number);
@@ -107,26 +110,21 @@ void run_block(unsigned count) {
     }
 }
 
-}  // namespace
-
-void fail(const char* what) {
-    std::fprintf(stderr, "stand-in driver: %s\n", what);
-    std::abort();
-}
-
-void meet_block() {
-    warps[threadIdx.x / WARP].at_block_meeting |= 1u << threadIdx.x % WARP;
+unsigned meet_block(bool vote) {
+    votes += vote;
+    warps[machine.thread / WARP].at_block_meeting |= 1u << machine.thread % WARP;
     yield();
+    return latest_votes;
 }
 
-unsigned meet_warp(Meeting kind, unsigned mask, unsigned value, unsigned source_lane) {
-    const unsigned lane = threadIdx.x % WARP;
-    Thread* const lanes = threads + threadIdx.x - lane;
-    Warp& warp = warps[threadIdx.x / WARP];
+unsigned meet_warp(Meeting kind, unsigned mask, unsigned long value, unsigned source_lane) {
+    const unsigned lane = machine.thread % WARP;
+    Thread* const lanes = threads + machine.thread - lane;
+    Warp& warp = warps[machine.thread / WARP];
     if (!(mask >> lane & 1) || (kind == Meeting::Shuffle && !(mask >> source_lane & 1))) {
         fail("a lane is outside its mask");
     }
-    lanes[lane] = {nullptr, kind, mask, value, source_lane, 0};
+    lanes[lane] = {nullptr, kind, mask, source_lane, 0, value};
     warp.at_warp_meeting |= 1u << lane;
     if ((warp.at_warp_meeting & mask) == mask) {
         for (unsigned left = mask; left; left &= left - 1) {
@@ -134,7 +132,7 @@ unsigned meet_warp(Meeting kind, unsigned mask, unsigned value, unsigned source_
             if (member.kind != kind || member.mask != mask)
                 fail("lanes disagree on where they meet");
             if (kind == Meeting::Shuffle) member.result = lanes[member.source_lane].value;
-            const unsigned wanted = kind == Meeting::Match ? member.value : true;
+            const unsigned long wanted = kind == Meeting::Match ? member.value : true;
             for (unsigned other = 0; kind >= Meeting::Match && other < WARP; ++other) {
                 member.result |= mask & unsigned(lanes[other].value == wanted) << other;
             }
@@ -146,14 +144,25 @@ unsigned meet_warp(Meeting kind, unsigned mask, unsigned value, unsigned source_
     return lanes[lane].result;
 }
 
-void run_grid(const Kernel& to_run, const void* given, unsigned blocks, unsigned count,
+}  // namespace
+
+void fail(const char* what) {
+    std::fprintf(stderr, "stand-in driver: %s%s%s\n", what, machine.kernel ? ", in " : "",
+                 machine.kernel ? machine.kernel->name : "");
+    std::abort();
+}
+
+void run_grid(const Kernel& kernel, const unsigned long* given, unsigned blocks, unsigned count,
               uint64_t seed) {
     if (count % WARP || count > MOST_THREADS) fail("a block must be whole warps");
-    kernel = &to_run, parameter = given, random_state = seed, gridDim.x = blocks;
+    const auto shared = reinterpret_cast<unsigned long>(shared_memory);
+    machine = {meet_block, meet_warp, fail, shared, &kernel, 0, count, 0, blocks};
+    parameters = given, random_state = seed;
     for (unsigned block : shuffled(blocks)) {
-        blockIdx.x = block;
+        machine.block = block;
         run_block(count);
     }
+    machine.kernel = nullptr;
 }
 
 }  // namespace standin
