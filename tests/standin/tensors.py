@@ -1,150 +1,209 @@
 """A stand-in for torch's side of a GPU: CPU tensors that say they are on one, and are as strict.
 
-They do not mix with another device's, and NumPy cannot read them. NCCL is played by Gloo, and
-refuses a tensor that is not on the rank's own GPU. Backward passes and other threads go unchecked.
+They do not mix with another device's, and NumPy cannot read them. `traffic` counts what torch
+moves between them and the host. Other threads' use of torch goes unseen.
 """
 
-import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
+from typing import Any
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 import standin
 
-CPU = torch.device("cpu")
+from . import graphs, streams
+from .graphs import traffic
+from .nccl import Calls, play_nccl
+from .operations import Operations, calling, read
+from .placement import CPU, device_of, is_pinned, pin, tensors_in
+from .streams import current_stream, numbered
+
+__all__ = ["on_gpus", "traffic"]
+
 # These take tensors of several devices, or their indices may be on the CPU.
 MIXING = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
-COLLECTIVES = ("all_reduce", "all_to_all_single", "all_gather_into_tensor", "broadcast", "reduce")
+# These make their result on the host, and then move it.
+FROM_VALUES = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
-def device_of(tensor):
-    if tensor.is_sparse:
-        return device_of(tensor._values())
-    return getattr(tensor.untyped_storage(), "pretended", CPU)
+class Move(torch.autograd.Function):
+    """A copy to another device, whose gradient goes back to the first."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, device: torch.device, options: Any) -> Tensor:
+        context.source = device_of(tensor), tensor.dtype
+        with calling(device_of(tensor), device):
+            return tensor.to(CPU, copy=True, **options)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        with torch._C.DisableTorchFunction():
+            return moved(gradient, *context.source), None, None
 
 
-def put_on(device, tensor):
-    (tensor._values() if tensor.is_sparse else tensor).untyped_storage().pretended = device
-    return tensor
-
-
-def numbered(device):
-    """Nothing sets the current GPU, so it is number 0."""
-    device = torch.device(device)
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else CPU
-
-
-def tensors_in(values):
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
-
-
-def moved(tensor, *arguments, copy=False, **keywords):
+def moved(tensor: Tensor, *arguments: Any, copy: bool = False, **keywords: Any) -> Tensor:
     if arguments and isinstance(arguments[0], Tensor):
-        arguments = (device_of(arguments[0]), arguments[0].dtype)
-    device, dtype, _, layout = torch._C._nn._parse_to(*arguments, **keywords)
-    device = device_of(tensor) if device is None else numbered(device)
-    copy = copy or device != device_of(tensor)
-    return put_on(device, tensor.to(dtype or tensor.dtype, copy=copy, memory_format=layout))
+        arguments = (device_of(arguments[0]), arguments[0].dtype, *arguments[1:])
+    device, dtype, is_non_blocking, layout = torch._C._nn._parse_to(*arguments, **keywords)
+    options = {"dtype": dtype, "non_blocking": is_non_blocking, "memory_format": layout}
+    if device is None or numbered(device) == device_of(tensor):
+        return tensor.to(copy=copy, **options)
+    return Move.apply(tensor, numbered(device), options)
+
+
+def tolist(tensor: Tensor) -> Any:
+    if device_of(tensor) != CPU:
+        read(device_of(tensor), "tolist")
+    return tensor.tolist()
+
+
+def data_ptr(tensor: Tensor) -> int:
+    if device_of(tensor) != CPU:
+        graphs.note_address_taken(tensor)
+    return tensor.data_ptr()
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "to": moved,
+    "cpu": lambda tensor: moved(tensor, CPU),
+    "cuda": lambda tensor, device=None, **rest: moved(tensor, numbered(device), **rest),
+    "tolist": tolist,
+    "data_ptr": data_ptr,
+    "pin_memory": lambda tensor: tensor if is_pinned(tensor) else pin(tensor.clone()),
+    "is_pinned": is_pinned,
+    "record_stream": lambda tensor, stream: None,
+}
 
 
 class Devices(TorchFunctionMode):
-    def __torch_function__(self, function, types, arguments=(), keywords=None):
+    """Sees each call from Python, while it still names devices."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
         name, keywords = function.__name__, dict(keywords or {})
         if name == "__get__":
             return self.attribute(function, *arguments)
-        if name == "to":
-            return moved(*arguments, **keywords)
-        if name in ("cpu", "cuda"):
-            return moved(arguments[0], name)
+        if name in METHODS:
+            return METHODS[name](*arguments, **keywords)
         if name == "_parse_to":
             return function(*arguments, **keywords)
-        inputs = tensors_in((arguments, keywords))
+        device = self.common_device(name, tensors_in((arguments, keywords)))
+        asked, pins = None, keywords.pop("pin_memory", False)
+        if keywords.get("device") is not None and numbered(keywords["device"]).type != "meta":
+            asked, keywords["device"] = numbered(keywords["device"]), CPU
+        if name in FROM_VALUES:
+            with calling(CPU):
+                result = function(*arguments, **keywords)
+            result = moved(result, asked or device)
+        else:
+            with calling(device, asked):
+                result = function(*arguments, **keywords)
+        return pin(result) if pins else result
+
+    @staticmethod
+    def common_device(name: str, inputs: list[Tensor]) -> torch.device:
         # A scalar on the CPU goes with any device.
         devices = {device_of(one) for one in inputs if one.ndim or device_of(one) != CPU} or {CPU}
         if name in ("numpy", "__array__") and devices != {CPU}:
             raise TypeError("can't convert a tensor on a GPU to NumPy")
-        if len(devices) > 1 and (name not in MIXING or self.has_gpu_indices(name, inputs)):
+        if len(devices) == 1:
+            return devices.pop()
+        if name not in MIXING or (name.endswith("etitem__") and device_of(inputs[0]) == CPU):
             raise RuntimeError(f"{name} expected all tensors on one device, but found {devices}")
-        device = devices.pop() if len(devices) == 1 else device_of(inputs[0])
-        if keywords.get("device") is not None:
-            device, keywords["device"] = numbered(keywords["device"]), CPU
-        result = function(*arguments, **keywords)
-        for output in tensors_in(result) if device != CPU else ():
-            put_on(device, output)
-        return result
+        return device_of(inputs[0])
 
     @staticmethod
-    def has_gpu_indices(name, inputs):
-        return name == "__getitem__" and device_of(inputs[0]) == CPU
-
-    @staticmethod
-    def attribute(getter, tensor):
-        name = getter.__self__.__name__
+    def attribute(getter: Any, tensor: Tensor) -> Any:
+        name = getattr(getter.__self__, "__name__", None)
         if name == "device":
             return device_of(tensor)
         if name in ("is_cuda", "is_cpu"):
             return f"is_{device_of(tensor).type}" == name
-        value = getter(tensor)
-        return put_on(device_of(tensor), value) if isinstance(value, Tensor) else value
+        return getter(tensor)
 
 
-def play_nccl(patch):
-    """Gives the list that gets the name of each collective that has run on NCCL."""
-    groups, calls, new_group, config = set(), [], dist.new_group, dist.get_backend_config
+def outside_captures(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        if current_stream().is_capturing():
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return function(*arguments, **keywords)
 
-    def new_group_on_gloo(backend=None, **keywords):
-        group = new_group(backend="gloo", **keywords)
-        if backend == "nccl":
-            groups.add(group.group_name)
-        return group
+    return run
 
-    def is_nccl(group):
-        return isinstance(group, dist.ProcessGroup) and group.group_name in groups
 
-    def checked(collective):
-        def run(*arguments, **keywords):
-            if any(map(is_nccl, arguments)):
-                own = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-                if (found := {tensor.device for tensor in tensors_in(arguments)}) != {own}:
-                    raise RuntimeError(f"Duplicate GPU detected: NCCL got {found}, and not {own}")
-                calls.append(collective.__name__)
-            return collective(*arguments, **keywords)
+def play_cuda(patch: pytest.MonkeyPatch) -> None:
+    answers = {
+        "is_available": lambda: True,
+        "device_count": lambda: standin.controls().devices,
+        "get_device_properties": lambda ordinal: SimpleNamespace(uuid=f"GPU-{ordinal}"),
+        "device": streams.DeviceContext,
+        "current_device": lambda: streams.current.ordinal,
+        "set_device": streams.set_device,
+        "Event": streams.Event,
+        "Stream": streams.Stream,
+        "stream": streams.on_stream,
+        "current_stream": current_stream,
+        "default_stream": streams.default_stream,
+        "set_stream": streams.set_stream,
+        "synchronize": lambda device=None: streams.call("cuCtxSynchronize") and None,
+        "CUDAGraph": graphs.CUDAGraph,
+        "graph": graphs.capturing,
+        "graph_pool_handle": graphs.graph_pool_handle,
+        "is_current_stream_capturing": lambda: current_stream().is_capturing(),
+        "empty_cache": lambda: None,
+        # The pretend GPUs draw from the CPU's generator.
+        "get_rng_state": outside_captures(lambda device=None: torch.get_rng_state()),
+        "set_rng_state": outside_captures(lambda state, device=None: torch.set_rng_state(state)),
+    }
+    for name, answer in answers.items():
+        patch.setattr(torch.cuda, name, answer)
 
-        return run
 
-    patch.setattr(dist, "new_group", new_group_on_gloo)
-    patch.setattr(dist, "is_nccl_available", lambda: True)
-    patch.setattr(
-        dist, "get_backend_config", lambda one: "cuda:nccl" if is_nccl(one) else config(one)
-    )
-    for name in COLLECTIVES:
-        patch.setattr(dist, name, checked(getattr(dist, name)))
-    return calls
+def mend_internals(patch: pytest.MonkeyPatch) -> None:
+    """Where torch's own code would see through the pretence."""
+    run_backward = torch.autograd._engine_run_backward
+    group = torch._C._group_tensors_by_device_and_dtype
+
+    def run_backward_on_devices(*arguments: Any, **keywords: Any) -> Any:
+        # `backward` is itself a call that `Devices` sees, so it is off at this point.
+        with Devices():
+            return run_backward(*arguments, **keywords)
+
+    def group_by_pretended(*arguments: Any) -> dict[tuple[torch.device, torch.dtype], Any]:
+        groups = group(*arguments).items()
+        return {(device_of(lists[0][0][0]), dtype): lists for (_, dtype), lists in groups}
+
+    patch.setattr(torch.autograd, "_engine_run_backward", run_backward_on_devices)
+    patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", group_by_pretended)
+    if hasattr(torch, "accelerator"):
+        patch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+        patch.setattr(torch.accelerator, "current_stream", current_stream)
+    # Newer optimizers ask the accelerator whether a graph is being captured.
+    name = "_accelerator_graph_capture_health_check"
+    if check := getattr(torch.optim.Optimizer, name, None):
+
+        def check_on_cuda(optimizer: torch.optim.Optimizer) -> None:
+            with pytest.MonkeyPatch.context() as inner:
+                inner.setattr(torch.accelerator, "current_accelerator", lambda **_: numbered(None))
+                check(optimizer)
+
+        patch.setattr(torch.optim.Optimizer, name, check_on_cuda)
 
 
 @contextmanager
-def on_gpus(stream=0):
-    """The driver's stand-in works on these tensors in place. It gives `play_nccl`'s list."""
-    controls = standin.controls()
-    answers = {
-        "is_available": lambda: True,
-        "is_current_stream_capturing": lambda: False,
-        "synchronize": lambda device=None: None,
-        "device_count": lambda: controls.devices,
-        "current_stream": lambda device=None: SimpleNamespace(cuda_stream=stream),
-        "get_device_properties": lambda ordinal: SimpleNamespace(uuid=f"GPU-{ordinal}"),
-    }
-    with pytest.MonkeyPatch.context() as patch, Devices():
-        patch.setattr(controls, "is_eager", 1)
-        for name, answer in answers.items():
-            patch.setattr(torch.cuda, name, answer)
-        # Newer optimizers ask this whether a graph is being captured.
-        if hasattr(torch, "accelerator"):
-            patch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+def on_gpus(stream: int = 0) -> Iterator[Calls]:
+    """The driver's stand-in works on these tensors in place. `stream` is current at first."""
+    with pytest.MonkeyPatch.context() as patch, Devices(), Operations():
+        patch.setattr(standin.controls(), "is_eager", 1)
+        patch.setattr(streams.Current, "initial_handle", stream)
+        patch.setattr(streams.current, "streams", {})
+        patch.setattr(streams.current, "ordinal", 0)
+        play_cuda(patch)
+        mend_internals(patch)
         yield play_nccl(patch)
