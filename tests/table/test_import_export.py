@@ -297,3 +297,12 @@ def test_the_show_that_the_warning_advises_keeps_the_rows(tmp_path):
     assert box.shrink_table() == 0
     box.save_base(tmp_path / "model", tmp_path / "base")
     assert boxps.ServingTable(tmp_path / "base").pull([1, 2])[:, 3].tolist() == [1, 0]
+
+
+def test_a_row_that_is_imported_straight_to_the_ssd_is_known_to_have_its_vector(tmp_path):
+    config = boxps.Config(memory_limit=1 << 20, ssd_path=tmp_path, embedx_threshold=1)
+    table = boxps.BoxWrapper(64, config=config).table
+    keys = np.arange(8000)
+    table.import_arrow({"key": keys, "embedx": np.ones((8000, 64), "f4"), "has_embedx": keys % 2})
+    assert table.stats()["ssd_keys"] > 0
+    np.testing.assert_array_equal(table.to_arrow()["has_embedx"], keys % 2)

@@ -9,7 +9,7 @@ use super::record::{HEADER_WORDS, RecordHeader};
 use crate::error::Result;
 use crate::runtime::buffer::Buffer;
 use crate::runtime::{Cancel, lock};
-use crate::table::Table;
+use crate::table::{Head, Table};
 
 /// Records in the format of those with a vector, which reads as zeros where a key has none.
 /// Their `day` holds their unseen days.
@@ -76,7 +76,10 @@ impl Table {
                 let mut copy = lock(&copy);
                 for record in block.records() {
                     let header = RecordHeader::of(record);
-                    let header = RecordHeader { day: header.unseen_days(&clock), ..header };
+                    // A record that went straight to the SSD has only its row group to say so.
+                    let flags =
+                        header.flags | (Head::HAS_VECTOR * u16::from(block.format.has_vector));
+                    let header = RecordHeader { day: header.unseen_days(&clock), flags, ..header };
                     let new = format.append_zeroed(header, &mut copy);
                     new[HEADER_WORDS..record.len()].copy_from_slice(&record[HEADER_WORDS..]);
                 }
