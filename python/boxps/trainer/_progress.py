@@ -84,10 +84,7 @@ class Progress:
             fetched = [f"{title} {_mean(variables[name]):.6g}" for title, name in self._fetched]
             self._print(f"batch {self._batches:,}", fetched)
 
-    def finish(self) -> SweepReport:
-        parts = self._ranks.all_gather(Op.SWEEP_LOSS, lambda: (self._loss, self._records_with_loss))
-        self._loss = sum(loss for loss, _ in parts)
-        self._records_with_loss = sum(records for _, records in parts)
+    def warn_if_all_were_skipped(self) -> None:
         if self._batches > 1 and self._skipped == self.records:
             warnings.warn(
                 f"all {self._batches:,} batches were skipped for a bad gradient, so nothing was "
@@ -96,6 +93,11 @@ class Progress:
                 DataWarning,
                 stacklevel=1,
             )
+
+    def finish(self) -> SweepReport:
+        parts = self._ranks.all_gather(Op.SWEEP_LOSS, lambda: (self._loss, self._records_with_loss))
+        self._loss = sum(loss for loss, _ in parts)
+        self._records_with_loss = sum(records for _, records in parts)
         if self._debug:
             self._print(f"all {self._batches:,} batches", [])
         return SweepReport(

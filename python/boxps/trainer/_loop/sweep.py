@@ -143,4 +143,6 @@ def sweep(
             progress.add(variables)
             clock.charge("hooks")
     deferred.raise_on_all(Op.SWEEP_END)
+    if any(table.config.skip_bad_gradients for table in loader.engine.settings.values()):
+        progress.warn_if_all_were_skipped()
     return progress.finish()
