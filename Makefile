@@ -13,7 +13,7 @@ OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-serving bench-ranks fuzz
+.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-precision bench-serving bench-ranks fuzz
 .PHONY: test test-rust test-cpu test-cpu-first test-cpu-second test-standin test-long test-races test-gpu test-oldest
 
 $(VENV)/.ready: pyproject.toml
@@ -138,6 +138,10 @@ bench-storage: install
 # Needs Linux, and about 3 GB of disk.
 bench-tables: install
 	$(BIN)/python benches/tables.py $(ARGS)
+
+# Needs public data, as in: make bench-precision ARGS="--criteo day.tsv --frappe frappe/"
+bench-precision: install
+	$(BIN)/python benches/precision.py $(ARGS)
 
 # Needs redis-server on the PATH.
 bench-serving: install
