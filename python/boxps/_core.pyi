@@ -16,6 +16,7 @@ from boxps._distributed.rows import Update
 from boxps._engine.arrow import ImportedRows
 from boxps._engine.checkpoints import Destination
 from boxps._engine.pulls import DeviceArray, Gradient, Pull
+from boxps._model.row_transfer import TableRoutes
 from boxps._table import PaddleFormat
 from boxps._table_spec import TableSettings
 from boxps.config import Config
@@ -63,6 +64,7 @@ __all__ = [
     "call_hook",
     "check_config",
     "check_optimizer",
+    "count_unshown",
     "default_threads",
     "export_paddle",
     "file_digest",
@@ -80,8 +82,10 @@ __all__ = [
     "save_delta",
     "slots_in",
     "stop_background_hooks",
+    "transfer",
     "unregister_hook",
     "used_slots",
+    "widen_export",
 ]
 
 _Floats: TypeAlias = NDArray[np.float32]
@@ -110,6 +114,8 @@ def stop_background_hooks() -> None: ...
 def file_digest(name: str) -> str: ...
 def save(table: Table, to: Destination, keep: int, is_full: bool) -> Written: ...
 def load(table: Table, commit: Commit) -> None: ...
+def transfer(table: Table, commit: Commit, routes: list[TableRoutes]) -> dict[int, int]: ...
+def count_unshown(table: Table) -> Imported: ...
 def save_base(
     table: Table,
     base: Destination,
@@ -325,7 +331,9 @@ class Model:
     def check_batch(self, batch: Batch, learn: bool) -> None: ...
     def check_pass(self, batch: Batch, learn: bool) -> None: ...
     def state(self) -> ModelState: ...
-    def restore(self, scalars: list[float], features: list[float], means: list[float]) -> None: ...
+    def restore(
+        self, scalars: list[float], features: list[float], means: list[float], missed: list[float]
+    ) -> None: ...
     def dense_parameters(self) -> DenseParameters: ...
 
 @final
@@ -386,6 +394,7 @@ class ModelState:
     scalars: Final[list[float]]
     features: Final[list[float]]
     means: Final[list[float]]
+    missed: Final[list[float]]
 
 @final
 class DenseParameters:

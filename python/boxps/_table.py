@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from boxps import _arguments, _core
 from boxps._distributed.operations import Op
 from boxps._distributed.rows import Update
-from boxps._engine.table import TableHandle
+from boxps._engine.table import TableHandle, sum_of_fingerprints
 from boxps.errors import DataWarning
 from boxps.optim import Optimizer
 
@@ -196,7 +196,7 @@ class Table:
     def fingerprint(self) -> str:
         """A hex digest of all keys, counts, weights and optimizer state, in whatever order."""
         parts = self._handle.ranks.all_gather(Op.TABLE_FINGERPRINT, self._handle.native.fingerprint)
-        return f"{sum(int(part, 16) for part in parts) % 2**128:032x}"
+        return sum_of_fingerprints(parts)
 
     def stats(self) -> dict[str, int]:
         """Keys and bytes, in all and by tier, and other counters.

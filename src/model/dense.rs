@@ -34,6 +34,8 @@ pub struct DensePart {
     /// Records learned from, and those of them that were sampled.
     seen: f64,
     sampled: f64,
+    /// For each feature, the records that were sampled before it was added. Empty if none was.
+    pub missed: Vec<f64>,
 }
 
 impl DensePart {
@@ -50,11 +52,20 @@ impl DensePart {
         ([self.bias, self.seen, self.sampled], bytemuck::cast_slice(&self.features).to_vec())
     }
 
-    pub fn from_state([bias, seen, sampled]: [f64; 3], features: &[f64]) -> Result<Self> {
+    pub fn from_state(
+        [bias, seen, sampled]: [f64; 3],
+        features: &[f64],
+        missed: Vec<f64>,
+    ) -> Result<Self> {
         let features = bytemuck::try_cast_slice(features).map(<[Feature]>::to_vec);
         let features =
             features.map_err(|_| Error::Argument("each feature needs 4 numbers".into()))?;
-        Ok(Self { bias, features, seen, sampled })
+        require!(
+            [0, features.len()].contains(&missed.len())
+                && missed.iter().all(|count| (0.0..=sampled).contains(count)),
+            "each feature needs one count of missed records, from 0 to {sampled}"
+        );
+        Ok(Self { bias, features, seen, sampled, missed })
     }
 
     /// Sets the bias to the base rate of these labels.
@@ -146,9 +157,13 @@ impl DensePart {
     pub fn observe(&mut self, values: &[f64], sampled: usize, records: usize) {
         let mut sums = vec![(0.0, 0.0); self.features.len()];
         let mut rows = values.chunks_exact(sums.len().max(1)).peekable();
-        if let Some(first) = rows.peek().filter(|_| self.sampled == 0.0) {
+        let missed = |feature: usize| self.missed.get(feature).copied().unwrap_or(0.0);
+        let first = rows.peek().copied().unwrap_or_default();
+        for (number, (feature, &value)) in self.features.iter_mut().zip(first).enumerate() {
             // Deviations from a real value lose no precision to a large offset.
-            self.features.iter_mut().zip(*first).for_each(|(to, &from)| to.mean = from);
+            if self.sampled == missed(number) {
+                feature.mean = value;
+            }
         }
         for row in rows {
             for ((sum, &value), feature) in sums.iter_mut().zip(row).zip(&self.features) {
@@ -156,11 +171,20 @@ impl DensePart {
                 *sum = (sum.0 + deviation, sum.1 + deviation * deviation);
             }
         }
+        let before = self.sampled;
         self.sampled += sampled as f64;
         self.seen += records as f64;
-        for (feature, (sum, squares)) in self.features.iter_mut().zip(sums) {
-            feature.mean += sum / self.sampled;
-            feature.squared_deviations += (squares - sum * sum / self.sampled).max(0.0);
+        for (number, (feature, (sum, squares))) in self.features.iter_mut().zip(sums).enumerate() {
+            let count = self.sampled - missed(number);
+            feature.mean += sum / count;
+            let added = (squares - sum * sum / count).max(0.0);
+            if missed(number) == 0.0 {
+                feature.squared_deviations += added;
+            } else {
+                // Kept as if over all sampled records, so that scoring needs no count of its own.
+                let earlier = feature.squared_deviations * (before - missed(number)) / before;
+                feature.squared_deviations = (earlier + added) * self.sampled / count;
+            }
         }
     }
 }

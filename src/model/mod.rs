@@ -55,6 +55,7 @@ pub struct ModelState {
     pub scalars: [f64; 5],
     pub features: Vec<f64>,
     pub means: Vec<f32>,
+    pub missed: Vec<f64>,
 }
 
 pub struct Scored {
@@ -151,12 +152,20 @@ impl FactorizationMachine {
     pub fn state(&self) -> ModelState {
         let ([bias, seen, sampled], features) = self.dense.state();
         let scalars = [bias, seen, sampled, self.damping.into(), self.means.seen as f64];
-        ModelState { scalars, features, means: self.means.values.clone() }
+        ModelState {
+            scalars,
+            features,
+            means: self.means.values.clone(),
+            missed: self.dense.missed.clone(),
+        }
     }
 
-    pub fn restore(&mut self, ModelState { scalars, features, means }: ModelState) -> Result<()> {
+    pub fn restore(
+        &mut self,
+        ModelState { scalars, features, means, missed }: ModelState,
+    ) -> Result<()> {
         let [bias, seen, sampled, damping, observed] = scalars;
-        self.dense = DensePart::from_state([bias, seen, sampled], &features)?;
+        self.dense = DensePart::from_state([bias, seen, sampled], &features, missed)?;
         self.damping = damping as f32;
         self.means = SlotMeans { values: means, seen: (observed as u32) as usize };
         Ok(())

@@ -133,7 +133,7 @@ fn dense_gradients_match_finite_differences() -> Result<()> {
     // The bias and two weights. Both features have mean 0 and variance 1 already.
     let point = [0.25, -0.75, 1.5];
     let features = [0.0, 1.0, point[1], 0.0, 0.0, 1.0, point[2], 0.0];
-    let dense = DensePart::from_state([point[0], 1.0, 1.0], &features)?;
+    let dense = DensePart::from_state([point[0], 1.0, 1.0], &features, Vec::new())?;
     let labels = [1.0, 0.0, 0.0, 1.0];
     let weights = [1.0, 2.0, 0.0, 0.5];
     let values = uniform(6, 2 * labels.len());

@@ -45,6 +45,7 @@ mod extension {
         },
         saving::serving::{ServingTable, widen_export},
         saving::storage::{Commit, Folder, VerifiedFile},
+        saving::transfer::{count_unshown, transfer},
         table::{SlotUsage, Snapshot, SnapshotColumn, Table},
     };
 

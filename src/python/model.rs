@@ -22,6 +22,7 @@ pub struct ModelState {
     scalars: [f64; 5],
     features: Vec<f64>,
     means: Vec<f32>,
+    missed: Vec<f64>,
 }
 
 #[pyclass(module = "boxps._core", frozen, get_all)]
@@ -75,12 +76,18 @@ impl Model {
     }
 
     fn state(&self) -> ModelState {
-        let model::ModelState { scalars, features, means } = self.0.state();
-        ModelState { scalars, features, means }
+        let model::ModelState { scalars, features, means, missed } = self.0.state();
+        ModelState { scalars, features, means, missed }
     }
 
-    fn restore(&mut self, scalars: [f64; 5], features: Vec<f64>, means: Vec<f32>) -> PyResult<()> {
-        Ok(self.0.restore(model::ModelState { scalars, features, means })?)
+    fn restore(
+        &mut self,
+        scalars: [f64; 5],
+        features: Vec<f64>,
+        means: Vec<f32>,
+        missed: Vec<f64>,
+    ) -> PyResult<()> {
+        Ok(self.0.restore(model::ModelState { scalars, features, means, missed })?)
     }
 
     fn dense_parameters(&self) -> DenseParameters {

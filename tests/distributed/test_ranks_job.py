@@ -9,6 +9,7 @@ import pytest
 import boxps
 from helpers import criteo_text
 from launch import start_ranks, torchrun
+from shop import MIXED_FLAGS, write_log
 
 pytestmark = pytest.mark.cpu_only
 
@@ -68,6 +69,27 @@ def test_a_killed_rank_stops_the_others_and_a_restart_resumes(tmp_path, report):
     base = boxps.ServingTable(tmp_path / "alone" / "serving" / "20260102" / "base")
     keys = boxps.trainer.Trainer.load(tmp_path / "alone").box.table.to_arrow()["key"].to_numpy()
     np.testing.assert_allclose(served.pull(keys), base.pull(keys), 0, 1e-5)
+
+
+def test_ranks_move_rows_into_two_tables_and_train_them_as_one_process_does(tmp_path, report):
+    for seed, name in enumerate("ab"):
+        write_log(tmp_path / f"{name}.csv", 600, seed)
+    common = ("--model", "deepfm", "--pass-rows", 250, "--batch-size", 100, "--format", "csv")
+    old = ("--dim", 4, "--ignore", "history,age", "--dense", "price", "--out", tmp_path / "old")
+    report(tmp_path / "a.csv", *common, *old)
+    job = (
+        tmp_path / "b.csv",
+        *common,
+        *MIXED_FLAGS,
+        "--ignore",
+        "hour",
+        "--init",
+        tmp_path / "old",
+    )
+    (result, said), alone = report_of(3, *job), report(*job)
+    assert said.count("dropped the slot 'hour' and its 6 row(s)") == 1
+    assert result["keys"] == alone["keys"] == 75
+    assert result["train_logloss"] == pytest.approx(alone["train_logloss"], abs=1e-5)
 
 
 def test_a_rank_that_hangs_is_given_up_on_at_the_deadline(tmp_path):

@@ -318,7 +318,8 @@ def test_a_run_keeps_its_columns_through_resumes_and_other_orders(report, run, s
     assert "ignore = []" in run("train", first, second, *options, "--ignore", "user")[2]
     started = ["--init", tmp_path / "run", "--label", "click"]
     assert report(second, *started)["keys"] == 80
-    assert "'user'" in run("train", second, *started, "--dense", "price", "--ignore", "user")[2]
+    said = run("train", second, *started, "--dense", "price", "--ignore", "user")[2]
+    assert "dropped the slot 'user'" in said
     assert json.loads(run("inspect", tmp_path / "run", "--key", "USER=u7", "--json")[1])["show"] > 9
 
 

@@ -332,7 +332,7 @@ def test_each_network_is_its_formula(dataset, network):
         for down, up in model.crosses:
             crossed = inputs * (crossed @ (up.weight @ down.weight).T + up.bias) + crossed
         expected = expected + model.crossed(crossed)
-    outputs = model._logit(rows, dense), expected
+    outputs = model._logit([rows], dense), expected
     torch.testing.assert_close(*outputs)
     wanted = [rows, *model.parameters()]
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), wanted) for output in outputs))

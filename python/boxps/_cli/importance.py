@@ -56,7 +56,8 @@ def _keep(
 ) -> None:
     commit = model.origin
     assert commit is not None
-    usage = {row.pop("slot"): row for row in usage_by_slot(model.engine.table.native, commit)}
+    tables = {name: table.native for name, table in model.engine.tables.items()}
+    usage = {row.pop("slot"): row for row in usage_by_slot(tables, commit)}
     unused = {"keys": 0, "vectors": 0, "bytes": 0}
     fields = {
         "pass": run_notes(commit).get("position", {}).get("passes"),

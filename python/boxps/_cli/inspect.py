@@ -14,6 +14,7 @@ from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.job_folders import run_notes
 from boxps._engine.stored_tables import stored_tables
+from boxps._engine.table import sum_of_fingerprints
 from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
@@ -50,19 +51,20 @@ def run(options: argparse.Namespace) -> None:
 def _show(latest: Commit, options: argparse.Namespace) -> None:
     folder = _saving.for_reading(options.dir)
     key = None if options.key is None else _key(options.key, latest)
-    table = _open(latest, options)
+    tables = _open(latest, options)
     if key is not None:
-        row = _row(table, key, options.key, latest)
+        row = _row(tables, key, options.key, latest)
         if options.json:
             display.print_json(row)
         else:
             print("\n".join(f"{name}: {value}" for name, value in row.items()))
         return
     history = [_summary(folder, number) for number in folder.numbers()]
-    slots = [] if table is None else usage_by_slot(table, latest)
+    slots = usage_by_slot(tables, latest)
     if options.json:
         fields = {"keys": history[-1]["keys"], "history": history, "slots": slots}
-        display.print_json(fields | {"fingerprint": table and table.fingerprint()})
+        fingerprint = sum_of_fingerprints(table.fingerprint() for table in tables.values())
+        display.print_json(fields | {"fingerprint": fingerprint if tables else None})
         return
     rows = [["" if line[name] is None else line[name] for name in _HISTORY] for line in history]
     display.print_table([name.replace("_", " ") for name in _HISTORY], rows)
@@ -71,17 +73,17 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
         display.print_table(list(slots[0]), [list(slot.values()) for slot in slots])
 
 
-def _open(commit: Commit, options: argparse.Namespace) -> _core.Table | None:
-    """`None` for a delta whose base is elsewhere."""
+def _open(commit: Commit, options: argparse.Namespace) -> dict[str, _core.Table]:
+    """Empty for a delta whose base is elsewhere."""
     if commit.manifest["kind"] != "checkpoint":
         folder = _saving.for_reading(options.dir)
         if all(Commit(folder.commit(n)).manifest["parent"] for n in folder.numbers()):
-            return None
-        return dict(_core.widen_export(folder))[DEFAULT_TABLE]
+            return {}
+        return dict(_core.widen_export(folder))
     stored = stored_tables(commit, for_default=common.tier(options))
     box = BoxWrapper(**stored._asdict(), device="cpu", sharded=False)
     checkpoints.load(engine_of(box), commit)
-    return engine_of(box).table.native
+    return {name: table.native for name, table in engine_of(box).tables.items()}
 
 
 def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
@@ -90,15 +92,16 @@ def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
     except CheckpointError:
         return dict.fromkeys(_HISTORY) | {"commit": number, "kind": "unreadable"}
     manifest = commit.manifest
-    layer = commit.table["layers"][-1]
+    layers = [entry["layers"][-1] for entry in commit.tables.values()]
     position = run_notes(commit).get("position", {})
-    files = [*layer["removed"], *(file for group in layer["rows"].values() for file in group)]
+    groups = [group for layer in layers for group in (layer["removed"], *layer["rows"].values())]
+    files = [file for group in groups for file in group]
     return {
         "commit": number,
         "kind": manifest["kind"],
         "pass": position.get("passes"),
         "date": position.get("date") or max(position.get("days", ()), default=None),
-        "keys": commit.table["keys"],
+        "keys": sum(entry["keys"] for entry in commit.tables.values()),
         "new_bytes": sum(file["bytes"] for file in [*files, manifest["tensors"]] if file),
         "id": manifest["id"],
         "parent": manifest["parent"],
@@ -116,19 +119,36 @@ def _key(text: str, commit: Commit) -> int:
     return int(_arguments.bits("--key", [int(text)])[0])
 
 
-def _row(table: _core.Table | None, key: int, text: str, commit: Commit) -> dict[str, Any]:
+def _row(tables: dict[str, _core.Table], key: int, text: str, commit: Commit) -> dict[str, Any]:
     from boxps._engine import arrow
 
-    if table is None:
+    if not tables:
         raise ValueError("--key needs a checkpoint or a base, and this is a delta")
-    if not (rows := arrow.to_arrow(table, key).to_pylist()):
-        name, is_hashed, _ = text.partition("=")
+    name, is_hashed, _ = text.partition("=")
+    stored = (commit.notes["schema"] or {}).get("slots", ()) if is_hashed else ()
+    of_slot = [
+        slot.get("table", DEFAULT_TABLE)
+        for slot in stored
+        if slot["used"] and normalize_name(slot["name"]) == normalize_name(name)
+    ]
+    rows = {
+        table: row
+        for table in of_slot or tables
+        for row in arrow.to_arrow(tables[table], key).to_pylist()
+    }
+    if not rows:
         slots = (commit.notes["schema"] or {}).get("embedded", [])
         if is_hashed and slots and normalize_name(name) not in map(normalize_name, slots):
             raise ValueError(f"{name!r} is not a slot of keys; those are: {', '.join(slots)}")
         raise ValueError(f"the model has no key {key}" + (f", for {text}" if is_hashed else ""))
     has_all_columns = commit.manifest["kind"] == "checkpoint"
-    return {name: value for name, value in rows[0].items() if has_all_columns or name in _SERVED}
+    shown = {
+        table: {name: value for name, value in row.items() if has_all_columns or name in _SERVED}
+        for table, row in rows.items()
+    }
+    table = next(iter(shown))
+    row = shown.pop(table) | ({"in_other_tables": shown} if shown else {})
+    return {"table": table} | row if len(tables) > 1 else row
 
 
 def _verify(root: str, as_json: bool) -> None:

@@ -16,10 +16,12 @@ from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import MAX_BAD_SHARE
 from boxps._distributed.launch import find_ranks
 from boxps._model.registry import MODELS
+from boxps._saving import EXPORT_DTYPES
 from boxps.config import _keywords
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import Job, JobResult, Result, _daily
-from boxps.trainer._job.options import Days, column_names
+from boxps.trainer._fit import instance_of
+from boxps.trainer._job.options import BY_COLUMN, ROW_DTYPES, Days, by_column, column_names
 
 HELP = "train a model on click logs, and score it on others"
 
@@ -72,6 +74,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     common.add_tier(parser)
     common.add_common(parser)
     _add_columns(parser)
+    _add_tables(parser)
     common.add_reading(parser, "by the files' extension")
 
     add = parser.add_argument_group("saving and resuming").add_argument
@@ -84,7 +87,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--init",
         metavar="DIR",
-        help="start a new run from the model in that folder; it needs the same --model and columns",
+        help="start a new run from the model in that folder; it needs the same --model and label, "
+        "and may add columns, drop them and widen them",
     )
     add(
         "--keep-checkpoints",
@@ -119,10 +123,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="the longest wait for a --done-marker (default: no limit)",
     )
     add(
+        "--export-dtype",
+        choices=EXPORT_DTYPES,
+        help="the precision of the vectors that --days exports (default: float32)",
+    )
+    add(
         "--float16",
         action="store_true",
         default=None,
-        help="export the vectors of --days at half precision (default: float32)",
+        help="the same as --export-dtype float16",
     )
 
 
@@ -157,6 +166,34 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
     add("--slots", metavar="FILE", help="a Paddle feed description, with MultiSlot's slots")
 
 
+def _add_tables(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("embeddings", "The first three may be repeated.").add_argument
+    add(
+        "--dim",
+        action="append",
+        metavar="[COL,...=]N",
+        help="the width of those columns' vectors, or of all others; only the networks take mixed "
+        "widths (default: 8)",
+    )
+    add(
+        "--share",
+        action="append",
+        metavar="COL,...=COL",
+        help="as in history=item: the first reads the second's rows, and counts no shows",
+    )
+    add(
+        "--keep-last",
+        action="append",
+        metavar="COL,...=N",
+        help="read only the last N values of a record's list (default: all)",
+    )
+    add(
+        "--row-dtype",
+        choices=ROW_DTYPES,
+        help="the precision of the vectors in memory and in checkpoints (default: float32)",
+    )
+
+
 def _days(text: str) -> str:
     try:
         Days(text)
@@ -185,8 +222,8 @@ def run(options: argparse.Namespace) -> None:
     if result.test is not None:
         _check(result.test, job.test, observer.note)
     # All ranks take part in these two.
-    keys = result.trainer.box.table.total_len()
-    fingerprint = result.trainer.box.table.fingerprint()
+    keys = instance_of(result.trainer).total_keys()
+    fingerprint = instance_of(result.trainer).fingerprint()
     if is_root:
         _print(job, result, keys, fingerprint, options.json, perf_counter() - start)
 
@@ -194,6 +231,11 @@ def run(options: argparse.Namespace) -> None:
 def _job(options: argparse.Namespace) -> Job:
     options.files = options.files or None
     options.split = options.split and dict(options.split)
+    for name, items in given(options, *BY_COLUMN).items():
+        try:
+            setattr(options, name, by_column(name, items))
+        except ValueError as error:
+            options.usage_error(f"--{str(error).replace(name, name.replace('_', '-'), 1)}")
     config = {}
     if options.config is not None:
         _arguments.local_path("--config", options.config)

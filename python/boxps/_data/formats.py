@@ -7,6 +7,8 @@ from boxps._data.fs.paths import Location
 TABLES = ("csv", "tsv", "parquet")
 WITH_WEIGHTS = ("libsvm", "libffm")
 PAIRS = ("slot:value", "feasign:slot", *WITH_WEIGHTS)
+# Their values are keys already.
+OF_KEYS = ("multislot", "feasign:slot")
 FORMATS = (*TABLES, *PAIRS, "criteo", "multislot")
 
 _EXTENSIONS = {name: name for name in (*TABLES, *WITH_WEIGHTS)} | {

@@ -82,6 +82,8 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
         settings = _with_roles(
             settings, Header("the slots", [slot.name for slot in settings.slots])
         )
+    elif known is not None and settings.revises_slots and _is_inferred_alike(settings, known):
+        settings = _revise(settings, known, source.header(settings))
     elif known is not None and _is_compatible(settings, known):
         settings = _adopt(settings, known)
     elif settings.format == "criteo":
@@ -145,13 +147,16 @@ def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> st
     return format
 
 
+def _is_inferred_alike(own: ReadSettings, known: ReadSettings) -> bool:
+    return known.is_inferred and formats.family(own.format) == formats.family(known.format)
+
+
 def _is_compatible(own: ReadSettings, known: ReadSettings) -> bool:
     """Whether the model's slots satisfy these settings, whatever the order of the columns."""
     roles = [role for role in ROLES if role != "ignore"]
     features = [slot.name for slot in known.slots if slot.used]
     return (
-        known.is_inferred
-        and formats.family(own.format) == formats.family(known.format)
+        _is_inferred_alike(own, known)
         and all(getattr(own, role) in (None, [], {}, getattr(known, role)) for role in roles)
         and all(
             matches_any(name, known.ignore) for name in features if matches_any(name, own.ignore)
@@ -168,6 +173,42 @@ def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
     ignore = list(dict.fromkeys([*known.ignore, *own.ignore]))
     roles: dict[str, Any] = {role: getattr(known, role) for role in ROLES} | {"ignore": ignore}
     return replace(own, **roles, slots=known.slots + unused, is_inferred=True)
+
+
+def _revise(own: ReadSettings, known: ReadSettings, header: Header) -> ReadSettings:
+    """Infers the slots again, in the model's order and spelling.
+
+    A role that the dataset gives no column is the model's, but for those that choose the columns.
+    """
+    weights = {slot.weight for slot in known.slots}
+    earlier = {normalize_name(slot.name): slot for slot in known.slots if slot.name not in weights}
+    in_files = {normalize_name(name): name for name in header.names}
+    # The first records of pairs need not have every slot.
+    has_all = own.format not in formats.PAIRS
+    names = [
+        slot.name
+        for name, slot in earlier.items()
+        if name in in_files or (matches_any(name, own.ignore) if has_all else slot.used)
+    ]
+    names += [spelt for name, spelt in in_files.items() if name not in earlier]
+
+    def sample(name: str) -> object:
+        slot = earlier.get(normalize_name(name))
+        if slot is not None and slot.dtype == "float32" and slot.dense:
+            return [0.0] * slot.dense
+        return header.sample(name)
+
+    def is_present(pattern: str | None) -> bool:
+        return pattern is not None and any(matches_any(name, [pattern]) for name in names)
+
+    inherited: dict[str, Any] = {
+        **{role: getattr(known, role) for role in ("label", "page_view", "rank", "cmatch")},
+        **{r: getattr(known, r) for r in ("weight", "group") if is_present(getattr(known, r))},
+        **{r: list(filter(is_present, getattr(known, r))) for r in ("dense", "bucketed", "keys")},
+        "split": {name: text for name, text in known.split.items() if is_present(name)},
+    }
+    roles = {role: value for role, value in inherited.items() if not getattr(own, role)}
+    return _infer(replace(own, **roles), replace(header, names=names, sample=sample))
 
 
 def _infer(settings: ReadSettings, header: Header) -> ReadSettings:

@@ -1,6 +1,7 @@
 """How to read records."""
 
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from boxps import _arguments, _core
@@ -19,7 +20,7 @@ LoadMode = Literal["awaited", "preload", "passes"]
 _NOT_STORED = {
     *("pipe_command", "skip_bad_lines", "max_bad_share", "threads"),
     *("delimiter", "skip_rows", "decimal_comma", "encoding"),
-    *("unlabelled", "needs_label", "is_scoring", "unread_label"),
+    *("unlabelled", "needs_label", "is_scoring", "unread_label", "revises_slots"),
 }
 
 # Not stored at their defaults, so that a model without them is as the first release wrote it.
@@ -85,6 +86,10 @@ class ReadSettings:
     is_scoring: bool = False
     omitted: list[str] = field(default_factory=list)
     slot_ids: list[int] = field(default_factory=list)
+    # The numbers of slots that are no longer embedded, which rows may still have.
+    earlier_slots: dict[str, int] = field(default_factory=dict)
+    # For `--init`: slots are found in the data again, though the model has some.
+    revises_slots: bool = False
 
     @property
     def has_all_slots(self) -> bool:
@@ -94,8 +99,32 @@ class ReadSettings:
     def used_slots(self) -> list[UsedSlot]:
         return _core.used_slots(self)
 
+    def embedded_names(self) -> list[str]:
+        keyed = (slot for slot in self.slots if slot.dtype == "uint64" and slot.dense is None)
+        return [slot.name for slot in keyed if slot.used and slot.name not in self.omitted]
+
+    def slot_numbers(self) -> dict[str, int]:
+        """What rows store for each slot that is embedded, or has been."""
+        numbers = self.slot_ids or count()
+        return self.earlier_slots | dict(zip(self.embedded_names(), numbers, strict=False))
+
+    def numbered_after(self, earlier: "ReadSettings | None") -> Self:
+        """A copy in which each slot keeps its number, and a new one gets a number that is free."""
+        if earlier is None:
+            return self
+        names = self.embedded_names()
+        numbers = earlier.slot_numbers()
+        taken = set(numbers.values())
+        free = (number for number in count() if number not in taken)
+        ids = [numbers.pop(name) if name in numbers else next(free) for name in names]
+        is_plain = ids == list(range(len(ids)))
+        return replace(self, slot_ids=[] if is_plain else ids, earlier_slots=numbers)
+
     def fields(self) -> dict[str, Any]:
-        return asdict(self) | {"slots": list(map(_slot_fields, self.slots))}
+        fields = asdict(self) | {"slots": list(map(_slot_fields, self.slots))}
+        if not self.earlier_slots:
+            del fields["earlier_slots"]
+        return fields
 
     def stored_fields(self) -> dict[str, Any]:
         """The fields that are stored with a model."""

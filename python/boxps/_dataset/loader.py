@@ -67,6 +67,7 @@ class Loader:
         own = engine.schema.with_slot_numbers(self.options.reading)
         own.is_scoring = engine.native.is_testing
         settings = inputs.resolve(engine.ranks, own, self.options.source, engine.schema.current)
+        settings = engine.schema.complete(settings)
         engine.check_slots(settings.slots)
         return settings
 

@@ -56,6 +56,8 @@ _NOT_DESCRIBED = (
     "is_scoring",
     "omitted",
     "slot_ids",
+    "earlier_slots",
+    "revises_slots",
 )
 
 

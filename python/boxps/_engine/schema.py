@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from boxps._data.placement import Placement
 from boxps._data.settings import ReadSettings
 from boxps._slot import Slot
 
@@ -24,6 +25,8 @@ class InputSchema:
         self._omitted: list[str] = []
         # The table of each slot that a dataset of this wrapper has declared or read.
         self.slot_tables: dict[str, str] = {}
+        # Only a ready-made model's wrapper has one.
+        self.placement: Placement | None = None
 
     @property
     def current(self) -> ReadSettings | None:
@@ -61,3 +64,9 @@ class InputSchema:
     def with_slot_numbers(self, settings: ReadSettings) -> ReadSettings:
         """A copy of a dataset's settings, with what `number_slots` was given."""
         return replace(settings, slot_ids=self._slot_ids, omitted=self._omitted)
+
+    def complete(self, settings: ReadSettings) -> ReadSettings:
+        """Gives resolved slots their tables, and the numbers that their rows have had so far."""
+        if self.placement is not None:
+            settings = self.placement.apply(settings)
+        return settings if self._slot_ids else settings.numbered_after(self._current)

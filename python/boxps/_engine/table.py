@@ -1,5 +1,6 @@
 """A native table, and the ranks among which its keys are partitioned."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from boxps import _core
@@ -31,3 +32,8 @@ class TableHandle:
             raise StateError(
                 f"{user} needs an unsharded table, and this one is sharded; save it, and use that"
             )
+
+
+def sum_of_fingerprints(parts: Iterable[str]) -> str:
+    """That of all the rows of several ranks or tables."""
+    return f"{sum(int(part, 16) for part in parts) % 2**128:032x}"

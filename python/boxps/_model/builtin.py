@@ -1,16 +1,19 @@
 """The model that runs entirely in Rust and needs no torch: its class, stepper and spec."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from boxps import _arguments, _core
 from boxps._batch import Batch, state_of
+from boxps._data.placement import Placement
 from boxps._distributed.operations import Op
 from boxps._engine.engine import engine_of
+from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Tensors
@@ -41,11 +44,12 @@ class FactorizationMachine:
     def state_dict(self) -> Tensors:
         """All that it has learned outside the table, as `tensors` for `box.save`."""
         state = self._native.state()
-        return {
+        tensors: Tensors = {
             "scalars": np.array(state.scalars),
             "features": np.array(state.features).reshape(-1, 4),
             "slot_means": np.array(state.means, np.float32),
         }
+        return tensors | {"feature_starts": np.array(state.missed)} if state.missed else tensors
 
     def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
         """Takes what `state_dict` gave. Other tensors are ignored."""
@@ -54,7 +58,8 @@ class FactorizationMachine:
             raise ValueError(
                 f"these are not the built-in model's tensors: they lack {missing[0]!r}"
             )
-        self._native.restore(*(np.ravel(tensors[name]).tolist() for name in names))
+        arrays = [*(tensors[name] for name in names), tensors.get("feature_starts", ())]
+        self._native.restore(*(np.ravel(array).tolist() for array in arrays))
 
     def _stepper(self, context: SweepContext, *, checks_pass: bool) -> "_BuiltInStepper":
         return _BuiltInStepper(self._native, self._label, context, checks_pass)
@@ -71,6 +76,20 @@ def builtin_stepping(
 @dataclass(frozen=True)
 class BuiltInSpec(ModelSpec):
     is_servable = True
+    has_only_pairs = True
+
+    def fit_placement(self, placement: Placement) -> Placement:
+        if self.dim == 0 and (placement.dim or placement.widths):
+            message = f"{self.name} has no vectors, so --dim has no effect; choose another --model"
+            warnings.warn(message, stacklevel=1)
+            return replace(placement, dim=0, widths={})
+        if other := [name for name, width in placement.widths.items() if width != placement.dim]:
+            raise ValueError(
+                f"{self.name} multiplies the slots' vectors, so they need one width, but --dim "
+                f"gives {other[0]!r} {placement.widths[other[0]]} and the others {placement.dim}; "
+                "deepfm, dcn and dnn take mixed widths"
+            )
+        return placement
 
     def check_installed(self) -> None:
         """It needs no other library."""
@@ -80,6 +99,28 @@ class BuiltInSpec(ModelSpec):
 
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
         return DenseModel(FactorizationMachine(label=label))
+
+    def inherit(
+        self, dataset: BoxPSDataset, label: str, tensors: Tensors, changes: SlotChanges
+    ) -> DenseModel:
+        _, seen, sampled, *_ = tensors["scalars"]
+        if not seen:
+            return self.build(dataset, label)
+        old, new = ([one for one in side if one.is_embedded] for side in (changes.old, changes.new))
+        stored = np.split(tensors["slot_means"], max(len(old), 1))
+        old_means = dict(zip((one.name for one in old), stored, strict=False))
+        means = np.zeros((len(new), 1 + (new[0].width if new else 0)), np.float32)
+        for mean, one in zip(means, new, strict=True):
+            if was := changes.kept.get(one.name):
+                mean[: 1 + was.width] = old_means[was.name]
+        # The last row is for the new dense floats.
+        sources = changes.dense_sources()
+        features = np.vstack([tensors["features"], np.zeros(4)])[sources]
+        starts = tensors.get("feature_starts", np.zeros(len(tensors["features"])))
+        starts = np.append(starts, sampled)[sources]
+        fitted = {"features": features, "slot_means": means}
+        fitted["feature_starts"] = starts if starts.any() else np.empty(0)
+        return self.restore(dataset, label, tensors | fitted)
 
     def stepping(
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext

@@ -1,18 +1,23 @@
-"""`ModelInstance`: one model of a spec, with its table and its dense part."""
+"""`ModelInstance`: one model of a spec, with its tables and its dense part."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+from boxps import _arguments
+from boxps._data.placement import Placement
 from boxps._data.settings import ReadSettings
 from boxps._dataset.loader import loader_of
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
+from boxps._engine.table import sum_of_fingerprints
 from boxps._model import defaults
+from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Commit, Extras, Tensors
+from boxps._table_spec import TableSpec
 from boxps.config import _keywords
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError, StateError
@@ -25,6 +30,7 @@ class ModelInstance:
     def __init__(
         self,
         spec: ModelSpec,
+        placement: Placement,
         *,
         label: str | None = None,
         device: str,
@@ -36,10 +42,19 @@ class ModelInstance:
         spec.check_installed()
         settings = replace(defaults.config(seed), **_keywords(config or {}))
         self.spec = spec
+        self.placement = placement = spec.fit_placement(placement)
+        tables = {name: TableSpec(width) for name, width in placement.tables().items()}
         self.box = BoxWrapper(
-            spec.dim, 0, config=settings, device=device, threads=threads, sharded=sharded
+            placement.dim,
+            0,
+            config=settings,
+            tables=tables,
+            device=device,
+            threads=threads,
+            sharded=sharded,
         )
         self.engine = engine_of(self.box)
+        self.engine.schema.placement = placement
         self.label = label
         # The default batch size grows with it.
         self.records_learned = 0
@@ -57,6 +72,13 @@ class ModelInstance:
             raise StateError("the trainer has no model yet; call fit() first")
         return self._dense
 
+    def total_keys(self) -> int:
+        """Of all tables and ranks, as is the fingerprint. All ranks must call both."""
+        return sum(table.total_len() for table in self.box.tables.values())
+
+    def fingerprint(self) -> str:
+        return sum_of_fingerprints(table.fingerprint() for table in self.box.tables.values())
+
     def build(self, dataset: BoxPSDataset) -> None:
         """Makes the dense model, which takes its shape from the dataset's slots."""
         self._dense = self.spec.build(dataset, str(self.label))
@@ -70,7 +92,7 @@ class ModelInstance:
         if (schema := self.engine.schema.current) is not None:
             reading = ReadSettings.from_stored(schema.stored_fields())
             loader_of(dataset).options.reading = reading
-            self.engine.schema.number_slots(reading.slot_ids, reading.omitted)
+            self.engine.schema.number_slots([], reading.omitted)
         return dataset
 
     def require_label(self, dataset: BoxPSDataset) -> ReadSettings:
@@ -94,19 +116,26 @@ class ModelInstance:
         self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None, **more_notes: Any
     ) -> Extras:
         """What a commit of this model stores beside the rows."""
-        notes = {"model": self.spec.name, "label": self.label, "records": self.records_learned}
+        notes: dict[str, Any] = {"model": self.spec.name, "label": self.label}
+        notes["records"] = self.records_learned
+        if self.placement != Placement(self.spec.dim):
+            notes["placement"] = vars(self.placement)
         return checkpoints.extras_for(self.engine, tensors, metadata, notes | more_notes)
+
+    def check_is_same_kind(self, commit: Commit) -> None:
+        notes = commit.notes["trainer"]
+        if notes is not None and notes["model"] != self.spec.name:
+            raise CheckpointError(
+                f"{commit.path}: the model is {notes['model']}, not {self.spec.name}"
+            )
 
     def restore(self, commit: Commit) -> Tensors:
         """Loads the table, and the dense model too if a trainer has saved one.
 
         Returns all the commit's tensors.
         """
+        self.check_is_same_kind(commit)
         notes = commit.notes["trainer"]
-        if notes is not None and notes["model"] != self.spec.name:
-            raise CheckpointError(
-                f"{commit.path}: the model is {notes['model']}, not {self.spec.name}"
-            )
         tensors = checkpoints.load(self.engine, commit).tensors
         if notes is not None:
             self.restore_dense(notes, tensors)
@@ -115,6 +144,25 @@ class ModelInstance:
     def restore_dense(self, notes: Mapping[str, Any], tensors: Tensors) -> None:
         """`notes` are those that `extras` has stored. The schema must have been adopted."""
         self.label = notes["label"]
-        self.build(self.dataset())
+        self._dense = self.spec.restore(self.dataset(), notes["label"], tensors)
         self.records_learned = notes["records"]
-        self.spec.load_tensors(self.dense, tensors)
+
+    def inherit_dense(
+        self,
+        dataset: BoxPSDataset,
+        notes: Mapping[str, Any],
+        tensors: Tensors,
+        changes: SlotChanges,
+    ) -> None:
+        """As `restore_dense`, for the dataset's slots."""
+        if changes.keeps_shape:
+            self._dense = self.spec.restore(dataset, str(self.label), tensors)
+        else:
+            self._dense = self.spec.inherit(dataset, str(self.label), tensors, changes)
+        self.records_learned = notes["records"]
+
+
+def stored_placement(spec: ModelSpec, notes: Mapping[str, Any]) -> Placement:
+    """From the notes that `ModelInstance.extras` has stored."""
+    stored = _arguments.known_fields(Placement, notes.get("placement", {}))
+    return replace(Placement(spec.dim), **stored)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps._data import formats
+from boxps._data.placement import Placement
 from boxps._data.schema import normalize_name
 from boxps._data.settings import ReadSettings
 from boxps._data.variables import read_floats
@@ -17,7 +18,7 @@ from boxps._dataset.loader import loader_of
 from boxps._engine import arrow
 from boxps._engine.engine import engine_of
 from boxps._model import defaults
-from boxps._model.instance import ModelInstance
+from boxps._model.instance import ModelInstance, stored_placement
 from boxps._model.registry import spec_named
 from boxps._model.spec import DenseModel
 from boxps._model.steps import SweepContext
@@ -65,7 +66,14 @@ class Predictor:
             )
         # Whatever their precision, served rows must reach the model with no further rounding.
         config = from_stored(commit.notes["config"]) | ONLY_SERVES | {"dtype": "float32"}
-        model = ModelInstance(spec, device="cpu", threads=1, config=config, sharded=False)
+        model = ModelInstance(
+            spec,
+            Placement(stored_placement(spec, notes).dim),
+            device="cpu",
+            threads=1,
+            config=config,
+            sharded=False,
+        )
         # A dataset that a user makes without a wrapper would take one that stays open.
         model.box.finalize()
         model.engine.schema.adopt(_as_table(ReadSettings.from_stored(commit.notes["schema"])))
@@ -115,9 +123,7 @@ class Predictor:
         try:
             dense = self._idle_copies.pop()
         except IndexError:
-            spec = self._model.spec
-            dense = spec.build(dataset, str(self._model.label))
-            spec.load_tensors(dense, self._tensors)
+            dense = self._model.spec.restore(dataset, str(self._model.label), self._tensors)
         try:
             yield dense
         finally:
@@ -128,7 +134,7 @@ class Predictor:
         """A dataset on an empty table. Both end with the call, so none of its memory is kept."""
         model = self._model
         box = BoxWrapper(
-            model.spec.dim, 0, config=model.box.config, device="cpu", threads=1, sharded=False
+            model.box.embedx_dim, 0, config=model.box.config, device="cpu", threads=1, sharded=False
         )
         try:
             box.set_test_mode(True)
@@ -153,7 +159,7 @@ def _as_table(schema: ReadSettings) -> ReadSettings:
     """Whatever format the model was trained on, records come with a column for each slot."""
     if schema.format in (*formats.TABLES, "criteo"):
         return schema
-    is_hashed = schema.format not in ("multislot", "feasign:slot")
+    is_hashed = schema.format not in formats.OF_KEYS
     slots = [replace(slot, hashed=slot.hashed and is_hashed) for slot in schema.slots]
     return replace(
         schema,

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from boxps._data.placement import Placement
+from boxps._model.slot_changes import SlotChanges
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Tensors
 from boxps.dataset import BoxPSDataset
@@ -26,7 +28,7 @@ class ModelSpec(ABC):
     Attributes:
         name: What commits store, and `--model` takes.
         title: For people to read.
-        dim: The width of a key's vector.
+        dim: The width of a key's vector, unless the user gives another.
     """
 
     name: str
@@ -35,6 +37,12 @@ class ModelSpec(ABC):
 
     # Whether its dense model scores the batches of any wrapper, and without torch.
     is_servable: ClassVar[bool]
+    # Whether vectors get their gradient only from products with each other.
+    has_only_pairs: ClassVar[bool]
+
+    def fit_placement(self, placement: Placement) -> Placement:
+        """The widths that it will have, of those that the user asks for. It may refuse them."""
+        return placement
 
     @abstractmethod
     def check_installed(self) -> None:
@@ -47,6 +55,18 @@ class ModelSpec(ABC):
     @abstractmethod
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
         """A new dense model for the dataset's slots."""
+
+    def restore(self, dataset: BoxPSDataset, label: str, tensors: Tensors) -> DenseModel:
+        """The dense model that `to_tensors` was given, for a dataset with its slots."""
+        dense = self.build(dataset, label)
+        self.load_tensors(dense, tensors)
+        return dense
+
+    @abstractmethod
+    def inherit(
+        self, dataset: BoxPSDataset, label: str, tensors: Tensors, changes: SlotChanges
+    ) -> DenseModel:
+        """As `restore`, for other slots. Each that is kept has the effect that it had."""
 
     @abstractmethod
     def stepping(

@@ -4,6 +4,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from boxps import _arguments
+from boxps._model import torch_transfer
+from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Tensors
@@ -17,6 +20,7 @@ class TorchSpec(ModelSpec):
     class_name: str
 
     is_servable = False
+    has_only_pairs = False
 
     def check_installed(self) -> None:
         import boxps.torch  # noqa: F401
@@ -28,11 +32,26 @@ class TorchSpec(ModelSpec):
         torch.set_num_threads(threads)
 
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
-        import boxps.torch
-        from boxps.torch._models import ready_to_train
+        return self._build(dataset, label, None)
 
-        network = getattr(boxps.torch, self.class_name)
-        return DenseModel(*ready_to_train(network, dataset, label))
+    def restore(self, dataset: BoxPSDataset, label: str, tensors: Tensors) -> DenseModel:
+        dense = self._build(dataset, label, torch_transfer.projected_width(tensors))
+        self.load_tensors(dense, tensors)
+        return dense
+
+    def inherit(
+        self, dataset: BoxPSDataset, label: str, tensors: Tensors, changes: SlotChanges
+    ) -> DenseModel:
+        projected_width = torch_transfer.projected_width(tensors)
+        if projected_width is None and any(map(changes.reads_old_rows, changes.added())):
+            # Only a projection can keep such a slot out of the pairs until it has learned.
+            projected_width = 0
+        dense = self._build(dataset, label, projected_width)
+        fresh = self.to_tensors(dense, with_optimizer=True)
+        arrays = {name: _arguments.array(tensor) for name, tensor in fresh.items()}
+        parameters = [f"model.{name}" for name, _ in dense.model.named_parameters()]
+        self.load_tensors(dense, torch_transfer.fit_tensors(tensors, arrays, parameters, changes))
+        return dense
 
     def stepping(
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext
@@ -51,3 +70,10 @@ class TorchSpec(ModelSpec):
         from boxps.torch import load_state
 
         load_state(tensors, dense.model, dense.optimizer)
+
+    def _build(self, dataset: BoxPSDataset, label: str, projected_width: int | None) -> DenseModel:
+        import boxps.torch
+        from boxps.torch._models import ready_to_train
+
+        network = getattr(boxps.torch, self.class_name)
+        return DenseModel(*ready_to_train(network, dataset, label, projected_width))

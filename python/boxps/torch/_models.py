@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from boxps._data.variables import read_floats
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
+from boxps._slot import DEFAULT_TABLE
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.torch._embedding import Embedding
@@ -47,6 +49,15 @@ class _Standardize(nn.Module):
         scaled = (values - self.mean.to(values.dtype)).mul_(scale)
         return scaled.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # Once `--init` has added a column, each has a count of its own.
+        if (count := state.get(f"{prefix}count")) is not None and count.shape in (
+            (),
+            self.mean.shape,
+        ):
+            self.count = self.count.new_zeros(count.shape)
+        super()._load_from_state_dict(state, prefix, *others)
+
 
 def _sample(values: Tensor, batch: Batch) -> Tensor:
     """Every rank gets the same one."""
@@ -69,7 +80,8 @@ def _check_labels(labels: Tensor | None) -> None:
 class DNN(nn.Module):
     """A multilayer perceptron on every embedded slot's pooled row, and on the dense floats.
 
-    It returns `logit`, `pred` and, if the records have their label, `loss`.
+    The slots may be in tables of different widths. It returns `logit`, `pred` and, if the records
+    have their label, `loss`.
 
     Args:
         dataset: It gives the wrapper and the slots, and need not be loaded.
@@ -89,7 +101,11 @@ class DNN(nn.Module):
         label = label or settings.label or "label"
         if [slot.dense for slot in slots if slot.name == label] != [1]:
             raise ValueError(f"the label needs a slot {label!r} with dense=1")
-        embedded = [slot.name for slot in slots if slot.is_embedded]
+        embedded = {
+            table: names
+            for table in loader.engine.settings
+            if (names := [slot.name for slot in slots if slot.is_embedded and slot.table == table])
+        } or {DEFAULT_TABLE: []}
         floats = [
             slot
             for slot in slots
@@ -97,14 +113,21 @@ class DNN(nn.Module):
         ]
         self._label = label
         self._dense = [slot.name for slot in floats if slot.dense]
-        self._embedding = Embedding(loader.bind(), embedded)
-        self._sparse_width = len(embedded) * self._embedding.width
+        box = loader.bind()
+        self._embeddings = nn.ModuleList(Embedding(box, names) for names in embedded.values())
+        # For each table, its slots and the columns of a row.
+        self._shapes = [
+            (len(names), 1 + loader.engine.settings[table].width)
+            for table, names in embedded.items()
+        ]
+        self._sparse_widths = [slots * columns for slots, columns in self._shapes]
         self._dense_width = sum(slot.dense or 0 for slot in floats)
         self.standardize = _Standardize(self._dense_width)
         widths = [_arguments.integer("each of hidden", width, 1) for width in hidden]
-        if not widths or not self._sparse_width + self._dense_width:
+        inputs = sum(self._sparse_widths) + self._dense_width
+        if not widths or not inputs:
             raise ValueError("a network needs a hidden layer, and a slot besides the label")
-        self.first = nn.Linear(self._sparse_width + self._dense_width, widths[0])
+        self.first = nn.Linear(inputs, widths[0])
         self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
         self.last = nn.Linear(widths[-1], 1)
         self._is_started = False
@@ -113,12 +136,12 @@ class DNN(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`logit` and `pred` are [B, 1], and `loss` is the mean over the batch."""
         labels = self._labels(batch)
-        rows = self._embedding(batch)
+        rows = [embedding(batch) for embedding in self._embeddings]
         ranks = state_of(batch).engine.ranks
         # Other ranks wait for this one's collective calls, so there the labels are checked last.
         if ranks.is_alone:
             _check_labels(labels)
-        dense = rows.new_empty(len(batch), 0)
+        dense = rows[0].new_empty(len(batch), 0)
         if self._dense:
             dense = self.standardize(
                 torch.cat([batch.tensor(name) for name in self._dense], 1), batch
@@ -127,25 +150,27 @@ class DNN(nn.Module):
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
         if labels is not None:
             weights = (
-                batch.tensor(self._weight).to(rows)
+                batch.tensor(self._weight).to(rows[0])
                 if self._weight and self._weight in batch
                 else None
             )
             outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
-                logit, labels.to(rows), weights
+                logit, labels.to(rows[0]), weights
             )
             self._start_from(labels == 1, ranks)
         if not ranks.is_alone:
             _check_labels(labels)
         return outputs
 
-    def _logit(self, rows: Tensor, dense: Tensor) -> Tensor:
-        """[B, 1], from pooled rows [B, S, 1 + D + E] and standardized floats [B, n]."""
-        # Two products, because joining the inputs would copy the rows, and then their gradient.
-        sparse_weight, dense_weight = self.first.weight.split(
-            [self._sparse_width, self._dense_width], 1
+    def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
+        """[B, 1], from each table's pooled rows [B, S, 1 + D + E] and scaled floats [B, n]."""
+        # A product each, because joining the inputs would copy the rows, and then their gradient.
+        *weights, dense_weight = self.first.weight.split(
+            [*self._sparse_widths, self._dense_width], 1
         )
-        values = torch.addmm(self.first.bias, rows.flatten(1), sparse_weight.T)
+        values = torch.addmm(self.first.bias, rows[0].flatten(1), weights[0].T)
+        for part, weight in zip(rows[1:], weights[1:], strict=True):
+            values = values.addmm_(part.flatten(1), weight.T)
         values = values.addmm_(dense, dense_weight.T).relu_()
         for layer in self.hidden:
             values = layer(values).relu_()
@@ -176,11 +201,33 @@ class DNN(nn.Module):
 
 
 class DeepFM(DNN):
-    """`DNN`, plus a factorization machine on the same rows (Guo et al., 2017)."""
+    """`DNN`, plus a factorization machine on the same rows (Guo et al., 2017).
 
-    def _logit(self, rows: Tensor, dense: Tensor) -> Tensor:
-        sums = rows.sum(1)
-        pairs = sums[:, 1:].square().sum(1) - rows[..., 1:].square().sum((1, 2))
+    With several tables, each slot's row is first projected to the greatest width by a learned
+    matrix, which starts as the identity (as in mixed-dimension embeddings; Ginart et al., 2019).
+    """
+
+    def __init__(
+        self, dataset: BoxPSDataset, *, label: str | None = None, hidden: Sequence[int] = (256, 128)
+    ) -> None:
+        super().__init__(dataset, label=label, hidden=hidden)
+        self.projections = nn.ParameterList()
+        if len(self._shapes) > 1:
+            self._project(0)
+
+    def _project(self, least_width: int) -> None:
+        target = max(1 + least_width, *(columns for _, columns in self._shapes))
+        self.projections = nn.ParameterList(
+            torch.eye(columns, target).repeat(slots, 1, 1) for slots, columns in self._shapes
+        )
+
+    def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
+        alike = rows[0]
+        if self.projections:
+            parts = zip(rows, self.projections, strict=True)
+            alike = torch.cat([torch.einsum("bsc,scw->bsw", *part) for part in parts], 1)
+        sums = alike.sum(1)
+        pairs = sums[:, 1:].square().sum(1) - alike[..., 1:].square().sum((1, 2))
         return super()._logit(rows, dense) + (sums[:, 0] + pairs / 2)[:, None]
 
 
@@ -210,8 +257,8 @@ class DCN(DNN):
         )
         self.crossed = nn.Linear(width, 1, bias=False)
 
-    def _logit(self, rows: Tensor, dense: Tensor) -> Tensor:
-        inputs = values = torch.cat([rows.flatten(1), dense], 1)
+    def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
+        inputs = values = torch.cat([*(part.flatten(1) for part in rows), dense], 1)
         for cross in self.crosses:
             values = torch.addcmul(values, inputs, cross(values))
         logit: Tensor = super()._logit(rows, dense) + self.crossed(values)
@@ -219,13 +266,18 @@ class DCN(DNN):
 
 
 def ready_to_train(
-    network: type[DNN], dataset: BoxPSDataset, label: str
+    network: type[DNN], dataset: BoxPSDataset, label: str, projected_width: int | None = None
 ) -> tuple[DNN, SparseOptimizer]:
-    """The network of that class, seeded by the wrapper's config, and its optimizer."""
+    """The network of that class, seeded by the wrapper's config, and its optimizer.
+
+    A `projected_width` gives a DeepFM projections to at least that width, whatever its tables.
+    """
     box = loader_of(dataset).bind()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(box.config.seed)
         model = network(dataset, label=label)
+    if isinstance(model, DeepFM) and projected_width is not None:
+        model._project(projected_width)  # noqa: SLF001  It is not public.
     if box.device != "cpu" and not torch.cuda.is_available():
         warnings.warn(
             f"this torch cannot use CUDA, so the network runs on the CPU and not on {box.device}",

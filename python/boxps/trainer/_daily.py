@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from boxps import _arguments, _saving
 from boxps._data import formats, schema
-from boxps._data.fs.paths import Location, locate
+from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.sources.files import FileSource
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
@@ -15,7 +15,7 @@ from boxps._saving import Commit
 from boxps.dataset import BoxPSDataset
 from boxps.trainer._fit import Trainer, instance_of
 from boxps.trainer._history.store import RunState, Store
-from boxps.trainer._job import inputs, resuming
+from boxps.trainer._job import initial, inputs, resuming
 from boxps.trainer._job.options import Days, Job, dataset_settings
 from boxps.trainer._job.position import DayFiles
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
@@ -30,6 +30,7 @@ class JobResult:
         train: The figures of the entire run. Its times are those of this call alone.
         test: `None` if the job has no test files.
         resumed_passes: Those of the `passes` that an earlier call had trained.
+        changes: A line for each way in which this call has changed the model of `init`.
     """
 
     trainer: Trainer
@@ -37,6 +38,7 @@ class JobResult:
     test: Result | None
     passes: int
     resumed_passes: int
+    changes: list[str] = field(default_factory=list)
 
 
 class Observer:
@@ -75,7 +77,14 @@ class Run:
         self._observer = observer
         self._dates = Days(job.days)
         self.trainer = Trainer(
-            job.model, device=job.device, threads=job.threads, seed=job.seed, config=job.config
+            job.model,
+            dim=job.dim,
+            share=job.share,
+            keep_last=job.keep_last,
+            device=job.device,
+            threads=job.threads,
+            seed=job.seed,
+            config={**job.config, "dtype": job.row_dtype} if job.row_dtype else job.config,
         )
         self._model = instance_of(self.trainer)
         self._ranks = self._model.engine.ranks
@@ -84,12 +93,13 @@ class Run:
         self._data.update_settings(**dataset_settings(job), shared_input=True)
         self._loader = loader_of(self._data)
         reading = self._loader.options.reading
-        settings = resuming.fixed_settings(job, self._model.box.config, reading)
+        settings = resuming.fixed_settings(job, self._model, reading)
         init = None if job.init is None else locate(job.init).absolute()
         self._state = RunState(settings, init, Totals(self._ranks))
         self._store: Store | None = None
-        # The commit of `--init`, until the first files have come to be compared with it.
-        self._initial: Commit | None = None
+        # `--init` is loaded once the first files have come, since their columns decide how.
+        self._pending_init: AnyPath | None = None
+        self._changes: list[str] = []
 
     def complete(self) -> JobResult:
         job = self._job
@@ -113,6 +123,7 @@ class Run:
             test=tested,
             passes=state.position.passes,
             resumed_passes=resumed,
+            changes=self._changes,
         )
 
     def _start(self) -> None:
@@ -123,10 +134,8 @@ class Run:
         if store is not None and (store.latest or job.resume_from):
             self._resume(store)
         elif job.init is not None:
-            self._initial = _saving.open_commit(job.init, None, self._ranks)
-            self._model.restore(self._initial)
-            if self._initial.notes["trainer"] is None:
-                self._schema.adopt(None)
+            initial.check(self._model, _saving.open_commit(job.init, None, self._ranks))
+            self._pending_init = job.init
         if store is not None:
             store.start()
         self._keep_format()
@@ -156,14 +165,16 @@ class Run:
             self._loader.wait()
             self._data.release_memory()
 
-    def _adopt_initial(self, commit: Commit) -> None:
-        settings = self._model.require_label(self._data)
-        if (known := self._schema.current) is None:
-            self._model.build(self._data)
-        else:
-            resuming.check_same_slots(commit, known, settings)
-        self._schema.adopt(settings)
-        self._initial = None
+    def _start_from(self, init: AnyPath) -> None:
+        def start(commit: Commit) -> None:
+            self._changes = initial.start(self._model, self._data, commit)
+            if self._job.days is not None:
+                initial.warn_of_imported_rows(self._model.engine, commit)
+
+        _saving.read_latest(init, start, self._ranks)
+        self._pending_init = None
+        for change in self._changes:
+            self._observer.note(f"--init: {change}")
         if self._job.days is not None and self._store is not None:
             self._store.save_initial()
 
@@ -175,8 +186,8 @@ class Run:
             marker = inputs.fill(job.done_marker, date)
             inputs.wait_for(marker, job.wait, self._ranks, self._observer.note)
         files = self._select_files(date)
-        if self._initial is not None:
-            self._adopt_initial(self._initial)
+        if self._pending_init is not None:
+            self._start_from(self._pending_init)
         if date:
             position.warn_of_gap(date)
             self._data.set_date(date)

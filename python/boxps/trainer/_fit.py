@@ -7,16 +7,20 @@ from typing import Any, Self
 
 from boxps import _arguments, _saving
 from boxps._data.fs.paths import AnyPath
+from boxps._data.placement import Placement
 from boxps._distributed.launch import find_ranks
 from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
 from boxps._engine.job_folders import for_own_save
+from boxps._engine.stored_tables import stored_tables
 from boxps._model import any_model, defaults
-from boxps._model.instance import ModelInstance
+from boxps._model.instance import ModelInstance, stored_placement
 from boxps._model.registry import spec_named
 from boxps._model.steps import Model, Stepper, SweepContext
 from boxps._saving import Commit
+from boxps._slot import DEFAULT_TABLE
 from boxps._stored_config import from_stored
+from boxps._table_spec import resolve
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
@@ -33,10 +37,15 @@ class Trainer:
         model: `"lr"` for logistic regression, or `"fm"` for a factorization machine. With torch,
             also `"dnn"`, `"deepfm"` or `"dcn"`.
         label: The column or slot that holds 0 or 1. By default the dataset's, or else `label`.
+        dim: The width of the vectors, 8 by default. A network also takes widths by column, such as
+            `{"*": 8, "user": 32}`, and keeps each other width in a table such as `"dim32"`.
+        share: For a column such as a history, the column whose rows it reads. It counts no shows.
+        keep_last: For a column of lists, how many of a record's last values are read.
         device: As for `BoxWrapper`.
         threads: As for `BoxWrapper`.
         seed: As for `Config`. It also seeds a network's initial weights.
         config: Keywords of `Config`, in place of the model's own, such as a `memory_limit`.
+            They are for all its tables.
         sharded: As for `BoxWrapper`.
     """
 
@@ -45,6 +54,9 @@ class Trainer:
         model: str = "lr",
         *,
         label: str | None = None,
+        dim: int | Mapping[str, int] | None = None,
+        share: Mapping[str, str] | None = None,
+        keep_last: Mapping[str, int] | None = None,
         device: str = "cpu",
         threads: int | None = None,
         seed: int = 0,
@@ -54,6 +66,7 @@ class Trainer:
         spec = spec_named(model)
         self._model_instance = ModelInstance(
             spec,
+            Placement.of(spec.dim, dim, share, keep_last),
             label=None if label is None else _arguments.instance("label", label, str),
             device=device,
             threads=threads,
@@ -87,8 +100,25 @@ class Trainer:
                     "saved it can run it"
                 )
             settings = from_stored(commit.notes["config"]) | dict(config or {})
+            spec = spec_named(notes["model"])
+            # A subclass need not take the keywords that its models do not use.
+            placed = stored_placement(spec, notes).options(spec.dim)
             trainer = cls(
-                notes["model"], device=device, threads=threads, config=settings, sharded=sharded
+                spec.name,
+                **placed,
+                device=device,
+                threads=threads,
+                config=settings,
+                sharded=sharded,
+            )
+            # `set_learning_rate` may have given a table rates of its own.
+            engine = trainer._model_instance.engine
+            others = stored_tables(commit, for_all=config).tables
+            engine.set_configs(
+                {
+                    name: it.config
+                    for name, it in resolve(engine.settings[DEFAULT_TABLE], others).items()
+                }
             )
             trainer._model_instance.restore(commit)
             trainer._model_instance.origin = commit

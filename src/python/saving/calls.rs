@@ -187,7 +187,7 @@ pub struct Imported {
 }
 
 impl Imported {
-    fn new(counts: saving::Imported, config: &Config) -> Self {
+    pub(super) fn new(counts: saving::Imported, config: &Config) -> Self {
         let saving::Imported { rows, skipped_lines, unservable, evictable } = counts;
         Self { rows, skipped_lines, unservable, evictable, shows_to_last: config.shows_to_last() }
     }

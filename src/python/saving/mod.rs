@@ -4,3 +4,4 @@ pub mod calls;
 pub mod remote;
 pub mod serving;
 pub mod storage;
+pub mod transfer;

@@ -101,9 +101,10 @@ class Recorder:
         return result
 
     def _prepare(self, log: Log, line: Line) -> PendingLine:
-        """Adds the table's size and the time, and makes it the line of the next checkpoint."""
-        stats = self._ranks.all_gather(Op.JOB_FIGURES, self._box.table.stats)
-        line |= {name: sum(of_rank[name] for of_rank in stats) for name in _SIZES}
+        """Adds the tables' size and the time, and makes it the line of the next checkpoint."""
+        tables = self._box.tables.values()
+        stats = [one for it in tables for one in self._ranks.all_gather(Op.JOB_FIGURES, it.stats)]
+        line |= {name: sum(part[name] for part in stats) for name in _SIZES}
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         line |= {"ranks": self._ranks.count, "time": now, "save_seconds": None}
         # Times differ among ranks, and their notes of a checkpoint must not.

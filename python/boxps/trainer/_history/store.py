@@ -30,6 +30,7 @@ from boxps.trainer._history import damage, exports
 from boxps.trainer._history.exports import Orphan
 from boxps.trainer._history.recorder import Recorder
 from boxps.trainer._job.position import DayFiles, Position
+from boxps.trainer._job.resuming import export_dtype_in
 from boxps.trainer._results import Result, Totals
 
 
@@ -68,7 +69,7 @@ class Store:
         self._note = note
         self._engine = model.engine
         self._ranks = model.engine.ranks
-        self._dtype = "float16" if state.settings["float16"] else "float32"
+        self._dtype = export_dtype_in(state.settings)
         self._recorder = Recorder(out, model.box)
         # The number of the folder's latest commit as far as this job knows, or 0.
         self.latest = self._list_latest()

@@ -4,7 +4,7 @@ import datetime
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
@@ -12,18 +12,29 @@ from boxps import _arguments, _toml
 from boxps._data.feed_description import read_feed_description
 from boxps._data.fs import remote
 from boxps._data.fs.paths import AnyPath
+from boxps._data.placement import OTHERS, Placement
 from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps._dataset.setters import DatasetSettings
 from boxps._model import defaults
+from boxps._saving import EXPORT_DTYPES
 from boxps._slot import Slot
 from boxps.config import _keywords
 
 DATE = "{date}"
+ROW_DTYPES = ("float32", "float16")
 
 _UNITS = "KMGT"
 _MAX_PATTERN_LENGTH = 2000
 # Each option, and the one that it needs.
-_NEEDS = {"days": "out", "resume_from": "out", "done_marker": "days", "float16": "days"}
+_NEEDS = {
+    "days": "out",
+    "resume_from": "out",
+    "done_marker": "days",
+    "float16": "days",
+    "export_dtype": "days",
+}
+# The options of the form `COL,...=VALUE`, and an example of each.
+BY_COLUMN = {"dim": "user,item=32", "share": "history=item", "keep_last": "history=50"}
 # The command line has an option for each, so a job file may have them outside its config.
 _IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")
 _READING = (
@@ -42,6 +53,23 @@ def byte_size(text: str) -> int:
 
 def column_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def by_column(option: str, items: Iterable[object]) -> dict[str, Any]:
+    """One of `BY_COLUMN`, from texts as on the command line. A width may come alone."""
+    values: dict[str, Any] = {}
+    for item in items:
+        columns, equals, text = str(item).rpartition("=")
+        names = column_names(columns) if equals or option != "dim" else [OTHERS]
+        text = text.strip()
+        if not (names and text and (option == "share" or re.fullmatch("[0-9]{1,18}", text))):
+            raise ValueError(f"{option} must be such as {BY_COLUMN[option]!r}, not {item!r}")
+        value = text if option == "share" else int(text)
+        for name in names:
+            if values.setdefault(name, value) != value:
+                whose = "the other columns" if name == OTHERS else repr(name)
+                raise ValueError(f"{option} gives {whose} both {values[name]} and {value}")
+    return values
 
 
 class Days:
@@ -76,15 +104,19 @@ class Job:
         test: Those to score at the end. In them, `{date}` is the last day.
         format: With `label` and all up to `max_bad_share`, as for a dataset's `update_settings`.
         slots: As for `set_use_var`, or the path of a Paddle feed description.
-        model: With `device`, `threads`, `seed` and `config`, as for `Trainer`.
+        model: With `dim`, `share`, `keep_last`, `device`, `threads`, `seed` and `config`, as for
+            `Trainer`.
+        row_dtype: `"float32"` or `"float16"`, in place of the config's `dtype`.
         pass_rows: With `batch_size`, as for `Trainer.fit`.
         out: A folder that gets a checkpoint after each pass, and from which the job resumes.
-        init: A checkpoint that a new run starts from.
+        init: A checkpoint that a new run starts from. The job may add, drop and widen columns.
         resume_from: Rolls the run in `out` back to the end of this pass.
         days: `"YYYYMMDD..YYYYMMDD"`. Each day fills `{date}` in the paths.
         done_marker: A file, with `{date}` in its path, that a day waits for.
         wait: The most seconds to wait for one.
-        float16: The precision of the vectors in the serving exports.
+        export_dtype: That of the vectors in the serving exports: `"float32"`, as by default,
+            `"float16"` or `"int8"`.
+        float16: The same as `export_dtype="float16"`.
     """
 
     files: Sequence[AnyPath]
@@ -114,6 +146,10 @@ class Job:
     skip_bad_lines: bool = False
     max_bad_share: float = MAX_BAD_SHARE
     model: str = "lr"
+    dim: int | Mapping[str, int] | None = None
+    share: Mapping[str, str] | None = None
+    keep_last: Mapping[str, int] | None = None
+    row_dtype: str | None = None
     pass_rows: int = defaults.PASS_ROWS
     batch_size: int | None = None
     device: str = "cpu"
@@ -126,6 +162,7 @@ class Job:
     days: str | None = None
     done_marker: AnyPath | None = None
     wait: float = math.inf
+    export_dtype: str | None = None
     float16: bool = False
 
     def __post_init__(self) -> None:
@@ -142,13 +179,19 @@ class Job:
         _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
         for name in ("model", "device"):
             _arguments.instance(name, getattr(self, name), str)
-        _arguments.flag("float16", self.float16)
+        self._check_dtypes()
+        placement = Placement.of(defaults.DIM, self.dim, self.share, self.keep_last)
+        patterns = {name: getattr(self, name) or () for name in (*LISTED_ROLES, "split")} | {
+            "dim": placement.widths,
+            "share": [*placement.share, *placement.share.values()],
+            "keep_last": placement.keep_last,
+        }
         if isinstance(self.slots, str | os.PathLike):
             object.__setattr__(self, "slots", read_feed_description(self.slots))
         DatasetSettings().update_settings(**dataset_settings(self))
-        for name in (*LISTED_ROLES, "split"):
+        for name, of_option in patterns.items():
             # Compiling a pattern can take quadratic time.
-            if any(len(pattern) > _MAX_PATTERN_LENGTH for pattern in getattr(self, name) or ()):
+            if any(len(pattern) > _MAX_PATTERN_LENGTH for pattern in of_option):
                 raise ValueError(
                     f"{name} has a name of more than {_MAX_PATTERN_LENGTH:,} characters"
                 )
@@ -173,6 +216,13 @@ class Job:
             raise ValueError(f"with --days, a path must have {DATE} in it")
         Days(self.days)
 
+    def _check_dtypes(self) -> None:
+        for name, known in {"row_dtype": ROW_DTYPES, "export_dtype": EXPORT_DTYPES}.items():
+            if (dtype := getattr(self, name)) not in (None, *known):
+                raise ValueError(f"{name} must be one of {', '.join(known)}, not {dtype!r}")
+        if _arguments.flag("float16", self.float16) and self.export_dtype not in (None, "float16"):
+            raise ValueError(f"--float16 contradicts --export-dtype {self.export_dtype}")
+
     @classmethod
     def from_toml(cls, path: AnyPath, **overrides: Any) -> Self:
         """Reads the options from a file, with a `[config]` table and `[[slots]]` tables."""
@@ -190,6 +240,11 @@ class Job:
             for name in ("files", "test", *LISTED_ROLES):
                 if isinstance(text := options.get(name), str):
                     options[name] = column_names(text) if name in LISTED_ROLES else [text]
+            for name in BY_COLUMN.keys() & options.keys():
+                given = options[name]
+                if isinstance(given, dict):
+                    given = [f"{columns}={value}" for columns, value in given.items()]
+                options[name] = by_column(name, given if isinstance(given, list) else [given])
             if not isinstance(slots := options.get("slots", ()), str):
                 options["slots"] = [Slot(**slot) for slot in slots]
             options |= overrides | {"config": config | overrides.get("config", {})}

@@ -8,8 +8,10 @@ from boxps import _core
 from boxps._data import formats
 from boxps._data.digest import digest
 from boxps._data.schema import matches_any
-from boxps._data.settings import ROLES, ReadSettings
+from boxps._data.settings import ReadSettings
 from boxps._engine.job_folders import run_notes, undamaged
+from boxps._model.instance import ModelInstance
+from boxps._model.registry import spec_named
 from boxps._saving import Commit
 from boxps._stored_config import to_stored
 from boxps.config import Config
@@ -17,24 +19,36 @@ from boxps.errors import CheckpointError
 from boxps.trainer._job.options import Job
 
 _ADVICE = "run it as before, or name a new --out"
-# These shape the model, so after a change to one, `--init` may refuse it too.
-_SHAPING = ("model", "slots", *ROLES)
+# After a change to one of these, `--init` refuses the model too.
+_DEFINING = ("model", "label")
+# Stored only where they differ from these, so that a run without them keeps its exports' ids.
+_OPTIONAL: dict[str, Any] = {"share": {}, "keep_last": {}} | {
+    name: getattr(Config, name) for name in ("dtype", "eager_vectors", "admit_probability")
+}
 
 
-def fixed_settings(job: Job, config: Config, reading: ReadSettings) -> dict[str, Any]:
+def fixed_settings(job: Job, model: ModelInstance, reading: ReadSettings) -> dict[str, Any]:
     """Those that a resume must repeat. The ids of exports follow from them, and their order."""
     command = reading.pipe_command
-    of_table = to_stored(config)
+    of_table = to_stored(model.box.config)
     del of_table["keep_checkpoints"]
     return {
-        **{name: getattr(job, name) for name in ("model", "pass_rows", "batch_size", "float16")},
+        **{name: getattr(job, name) for name in ("model", "pass_rows", "batch_size")},
+        "float16": job.float16 or job.export_dtype == "float16",
         "by_days": job.days is not None,
         **reading.stored_fields(),
         "format": None if reading.format in formats.TABLES else reading.format,
         # The command may hold a password.
         "pipe_command": command and f"digest {digest(os.fsencode(command))}",
         **of_table,
+        **model.placement.options(model.spec.dim),
+        **({"export_dtype": "int8"} if job.export_dtype == "int8" else {}),
     }
+
+
+def export_dtype_in(settings: dict[str, Any]) -> str:
+    dtype: str = settings.get("export_dtype", "float16" if settings["float16"] else "float32")
+    return dtype
 
 
 def find(folder: _core.Folder, latest: int, after_pass: int | None) -> Commit:
@@ -46,7 +60,8 @@ def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> No
     slots = [slot["name"] for slot in commit.notes["schema"]["slots"]]
     # A column that has appeared since may be ignored.
     earlier, now = (
-        one | {"ignore": [name for name in slots if matches_any(name, one["ignore"])]}
+        _with_defaults(one)
+        | {"ignore": [name for name in slots if matches_any(name, one["ignore"])]}
         for one in (notes["settings"], settings)
     )
     # It changes nothing until a gradient is bad, and is then a way to go on.
@@ -57,7 +72,7 @@ def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> No
                 value, other = next(
                     (old, new) for old, new in zip_longest(value, other) if old != new
                 )
-            keeping = "" if name in _SHAPING else ", with --init to keep what it has learned"
+            keeping = "" if name in _DEFINING else ", with --init to keep what it has learned"
             raise CheckpointError(
                 f"{commit.path}: it was trained with {name} = {value}, and this job has {other}; "
                 f"{_ADVICE}{keeping}"
@@ -66,13 +81,11 @@ def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> No
         raise CheckpointError(f"{commit.path}: the run did not start from {init}; {_ADVICE}")
 
 
-def check_same_slots(commit: Commit, trained: ReadSettings, reading: ReadSettings) -> None:
-    """For a new run that starts from the commit."""
-    earlier, now = ([slot for slot in one.slots if slot.used] for one in (trained, reading))
-    if earlier != now or trained.weight != reading.weight:
-        other = [slot.name for slot in earlier + now if (slot in earlier) != (slot in now)]
-        what = f"the slot {other[0]!r}" if other else "the weight, or the slots' order,"
-        raise CheckpointError(f"{commit.path}: in this job, {what} is not as in that model")
+def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the model first, since the others' defaults follow from it."""
+    model = settings["model"]
+    defaults = {"model": model, "dim": spec_named(model).dim, **_OPTIONAL}
+    return defaults | {"export_dtype": export_dtype_in(settings)} | settings
 
 
 def _run_notes(commit: Commit) -> dict[str, Any]:

@@ -127,7 +127,7 @@ class _PassRunner:
     def _run_pass(self, waiting_since: float) -> None:
         model = self.model
         began = perf_counter()
-        keys_before = model.box.table.total_len()
+        keys_before = model.total_keys()
         load = self.dataset.load_report
         earlier = self.totals[0].sums
         bad_records = BadRecords(
@@ -154,7 +154,7 @@ class _PassRunner:
         end_any_pass(self.dataset)
         figures = {
             "records": load.records - bad_records.skipped_lines,
-            "new_keys": model.box.table.total_len() - keys_before,
+            "new_keys": model.total_keys() - keys_before,
             "skipped_lines": load.skipped_lines + bad_records.skipped_lines,
             "skipped_batches": bad_records.skipped_batches,
             "skipped_records": report.skipped_records,

@@ -1,0 +1,119 @@
+"""Fits a ready-made network's tensors to other slots.
+
+A weight that meets only zeros keeps its fresh random value, which passes a gradient on to the new
+rows and columns. One that would meet a value at once starts at zero, and has a gradient itself.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxps._model.slot_changes import Input, SlotChanges, by_table
+from boxps._saving import Tensors
+
+_PROJECTION = "model.projections.{}"
+# The tensors that have the network's inputs along one axis, and that axis.
+_READERS = re.compile(r"model\.(first|crosses\.\d+\.0|crossed)\.weight")
+_WRITERS = re.compile(r"model\.crosses\.\d+\.1\.(weight|bias)")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def projected_width(tensors: Tensors) -> int | None:
+    """That of a stored DeepFM's pairs, if it has projections."""
+    first = tensors.get(_PROJECTION.format(0))
+    return None if first is None else first.shape[2] - 1
+
+
+def fit_tensors(
+    old: Tensors, fresh: Tensors, parameters: list[str], changes: SlotChanges
+) -> Tensors:
+    """`fresh` are those of a new network, whose optimizer numbers the `parameters` in order."""
+    old_columns, new_columns = _columns(changes.old), _columns(changes.new)
+    sources = [at for was, _ in changes.pairs() for at in old_columns[was.name]]
+    targets = [
+        at
+        for was, now in changes.pairs()
+        for at in new_columns[now.name][: len(old_columns[was.name])]
+    ]
+    muted = [at for one in _heard_at_once(changes) for at in new_columns[one.name]]
+
+    def moved(name: str, stored: NDArray[Any], start: NDArray[Any]) -> NDArray[Any]:
+        if _READERS.fullmatch(name):
+            start[:, muted] = 0
+            start[:, targets] = stored[:, sources]
+        elif _WRITERS.fullmatch(name):
+            start[targets] = stored[sources]
+        else:
+            return stored
+        return start
+
+    fitted = fresh | {"model._extra_state": old["model._extra_state"]}
+    fitted |= _statistics(old, changes) | _projections(old, fresh, changes)
+    for number, name in enumerate(parameters):
+        # They come last, so the other parameters keep their numbers. Their moments start afresh.
+        if name.startswith(_PROJECTION.format("")):
+            continue
+        fitted[name] = moved(name, old[name], fresh[name])
+        if (step := f"optimizer.{number}.step") in old:
+            fitted[step] = old[step]
+            for moment in (f"optimizer.{number}.{kind}" for kind in _MOMENTS):
+                fitted[moment] = moved(name, old[moment], np.zeros_like(fresh[name]))
+    return fitted
+
+
+def _heard_at_once(changes: SlotChanges) -> Iterator[Input]:
+    """The new slots that are not zeros in the first step."""
+    return (one for one in changes.added() if not one.is_embedded or changes.reads_old_rows(one))
+
+
+def _columns(inputs: list[Input]) -> dict[str, range]:
+    """Where the first layer has each slot: table by table, and then the dense floats."""
+    embedded = (one for table in by_table(inputs) for one in table)
+    columns = {}
+    end = 0
+    for one in (*embedded, *(one for one in inputs if not one.is_embedded)):
+        start, end = end, end + one.width + one.is_embedded
+        columns[one.name] = range(start, end)
+    return columns
+
+
+def _statistics(old: Tensors, changes: SlotChanges) -> Tensors:
+    """A new dense column counts its own records, or its mean would hardly move from zero."""
+    sources = changes.dense_sources()
+    is_kept = sources >= 0
+    fitted = {}
+    for name in (f"model.standardize.{buffer}" for buffer in ("count", "mean", "squares")):
+        if old[name].ndim or not is_kept.all():
+            stored = np.broadcast_to(old[name], old["model.standardize.mean"].shape)
+            fitted[name] = np.append(stored, 0.0)[sources]
+        else:
+            fitted[name] = old[name]
+    return fitted
+
+
+def _projections(old: Tensors, fresh: Tensors, changes: SlotChanges) -> Tensors:
+    """A slot that had none keeps the identity, which is what it starts from."""
+
+    def by_slot(tensors: Mapping[str, NDArray[Any]], inputs: list[Input]) -> Tensors:
+        return {
+            one.name: matrix
+            for number, table in enumerate(by_table(inputs))
+            for one, matrix in zip(table, tensors.get(_PROJECTION.format(number), ()), strict=False)
+        }
+
+    stored, matrices = by_slot(old, changes.old), by_slot(fresh, changes.new)
+    for was, now in changes.pairs():
+        if was.name in stored:
+            rows, columns = stored[was.name].shape
+            matrices[now.name][:rows, :columns] = stored[was.name]
+    for one in _heard_at_once(changes):
+        if one.name in matrices:
+            matrices[one.name][:] = 0
+    return {
+        _PROJECTION.format(number): np.stack([matrices[one.name] for one in table])
+        for number, table in enumerate(by_table(changes.new))
+        if matrices
+    }

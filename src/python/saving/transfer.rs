@@ -1,0 +1,60 @@
+//! Loads a checkpoint into tables that differ from its own.
+
+use std::collections::BTreeMap;
+
+use pyo3::prelude::*;
+
+use super::calls::Imported;
+use super::storage::Commit;
+use crate::python::gil::{LONG, interruptible};
+use crate::python::table::Table;
+use crate::saving;
+
+/// The fields of the package's `Route`.
+#[derive(FromPyObject)]
+struct Route {
+    table: String,
+    slot: Option<u32>,
+    random_columns: Vec<usize>,
+    random_range: f32,
+}
+
+/// The fields of the package's `TableRoutes`.
+#[derive(FromPyObject)]
+pub struct TableRoutes {
+    name: String,
+    by_slot: BTreeMap<u32, Vec<Route>>,
+    of_other_slots: Vec<Route>,
+}
+
+/// Returns this rank's dropped rows by slot number.
+#[pyfunction]
+pub fn transfer(
+    py: Python<'_>,
+    table: &Table,
+    commit: &Commit,
+    routes: Vec<TableRoutes>,
+) -> PyResult<BTreeMap<u32, u64>> {
+    let tables = table.set()?;
+    let numbered = |routes: Vec<Route>| -> PyResult<Vec<_>> {
+        let convert = |Route { table, slot, random_columns, random_range }| {
+            let table = tables.number_of(&table)?;
+            Ok(saving::Route { table, slot, random_columns, random_range })
+        };
+        routes.into_iter().map(convert).collect()
+    };
+    let convert = |TableRoutes { name, by_slot, of_other_slots }| {
+        let by_slot = by_slot.into_iter().map(|(slot, routes)| Ok((slot, numbered(routes)?)));
+        let by_slot = by_slot.collect::<PyResult<_>>()?;
+        Ok(saving::TableRoutes { name, by_slot, of_other_slots: numbered(of_other_slots)? })
+    };
+    let routes = routes.into_iter().map(convert).collect::<PyResult<Vec<_>>>()?;
+    interruptible(py, LONG, |cancel| saving::transfer(tables, &commit.0, &routes, cancel))
+}
+
+#[pyfunction]
+pub fn count_unshown(py: Python<'_>, table: &Table) -> PyResult<Imported> {
+    let table = table.core()?;
+    let counts = interruptible(py, LONG, |cancel| saving::count_unshown(table, cancel))?;
+    Ok(Imported::new(counts, &table.config()))
+}
