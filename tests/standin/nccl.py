@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import pytest
 import torch
 import torch.distributed as dist
 
+from .patching import Patch
 from .placement import tensors_in
 
 # In each, what the rank contributes is the last of the arguments that hold tensors.
@@ -26,7 +26,7 @@ class Calls(list[str]):
         self.bytes: Counter[str] = Counter()
 
 
-def play_nccl(patch: pytest.MonkeyPatch) -> Calls:
+def play_nccl(patch: Patch) -> Calls:
     groups, calls, new_group, config = set(), Calls(), dist.new_group, dist.get_backend_config
 
     def new_group_on_gloo(backend: str | None = None, **keywords: Any) -> dist.ProcessGroup:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -20,6 +19,7 @@ from . import graphs, streams
 from .graphs import traffic
 from .nccl import Calls, play_nccl
 from .operations import Operations, calling, read
+from .patching import Patch
 from .placement import CPU, device_of, is_pinned, pin, tensors_in
 from .streams import current_stream, numbered
 
@@ -137,7 +137,7 @@ def outside_captures(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def play_cuda(patch: pytest.MonkeyPatch) -> None:
+def play_cuda(patch: Patch) -> None:
     answers = {
         "is_available": lambda: True,
         "device_count": lambda: standin.controls().devices,
@@ -165,7 +165,7 @@ def play_cuda(patch: pytest.MonkeyPatch) -> None:
         patch.setattr(torch.cuda, name, answer)
 
 
-def mend_internals(patch: pytest.MonkeyPatch) -> None:
+def mend_internals(patch: Patch) -> None:
     """Where torch's own code would see through the pretence."""
     run_backward = torch.autograd._engine_run_backward
     group = torch._C._group_tensors_by_device_and_dtype
@@ -189,7 +189,7 @@ def mend_internals(patch: pytest.MonkeyPatch) -> None:
     if check := getattr(torch.optim.Optimizer, name, None):
 
         def check_on_cuda(optimizer: torch.optim.Optimizer) -> None:
-            with pytest.MonkeyPatch.context() as inner:
+            with Patch() as inner:
                 inner.setattr(torch.accelerator, "current_accelerator", lambda **_: numbered(None))
                 check(optimizer)
 
@@ -199,7 +199,7 @@ def mend_internals(patch: pytest.MonkeyPatch) -> None:
 @contextmanager
 def on_gpus(stream: int = 0) -> Iterator[Calls]:
     """The driver's stand-in works on these tensors in place. `stream` is current at first."""
-    with pytest.MonkeyPatch.context() as patch, Devices(), Operations():
+    with Patch() as patch, Devices(), Operations():
         patch.setattr(standin.controls(), "is_eager", 1)
         patch.setattr(streams.Current, "initial_handle", stream)
         patch.setattr(streams.current, "streams", {})
