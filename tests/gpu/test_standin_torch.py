@@ -7,6 +7,7 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import standin
@@ -20,9 +21,9 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def gpus():
-    with on_gpus():
-        yield
+def calls():
+    with on_gpus() as calls:
+        yield calls
 
 
 def captured(work):
@@ -178,8 +179,7 @@ def test_what_blocks_is_counted_and_a_capture_refuses_it(name):
 
 
 def test_what_needs_no_wait_is_captured():
-    values, pinned = torch.tensor([1, 2, 0], device="cuda"), torch.ones(3, pin_memory=True).long()
-    pinned = pinned.pin_memory()
+    values, pinned = torch.tensor([1, 2, 0], device="cuda"), torch.arange(3, pin_memory=True)
 
     def work():
         repeated = values.repeat_interleave(values, output_size=3) + 6 // (values + 1)
@@ -235,3 +235,17 @@ def test_a_backward_pass_sees_each_gradient_on_its_own_device():
     assert str(copy.deepcopy(values.detach()).device) == "cuda:1"
     with pytest.raises(RuntimeError, match="one device"):
         values + host.cuda()
+
+
+def test_nccl_counts_what_it_is_given_and_refuses_another_gpu_s_tensor(calls, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        group, values = dist.new_group(backend="nccl"), torch.ones(3, device="cuda:1")
+        dist.all_to_all_single(torch.empty_like(values), values, group=group)
+        dist.all_reduce(values.double(), group=group)
+        with pytest.raises(RuntimeError, match="Duplicate GPU"):
+            dist.all_reduce(values.cuda(0), group=group)
+    finally:
+        dist.destroy_process_group()
+    assert calls.bytes == {"all_to_all_single": 12, "all_reduce": 24}
