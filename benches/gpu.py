@@ -1,4 +1,4 @@
-"""A whole network on a GPU against the CPU, and pull and step against torch's own. Prints JSON.
+"""Times whole jobs, pulls and sparse steps on a GPU, against torch and FBGEMM. Prints JSON.
 
 `make test-gpu` runs it. The cases that tell most come first.
 """
@@ -12,199 +12,24 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
+from on_gpu.jobs import measure_job
+from on_gpu.sparse import measure_table
+from on_gpu.workload import Figures, clicks, draw_keys, write_multislot
 
-import boxps
-from boxps.torch import DNN, Embedding
+# For an H100.
+GOALS = {"pull_share_of_copy": 0.7, "step_over_embedding_bag": 5, "sweep_share_of_dense_part": 0.7}
+# A job that is compared with its peers has this many times `--records`.
+JOB_LENGTH = 4
+# Readers share out a file by its row groups.
+ROW_GROUP = 1 << 16
 
-DIM = 64
-SLOTS = 26
-NETWORK_DIM = 16
-DENSE_COLUMNS = 13
-NETWORK_SWEEPS = 3
-LARGEST_BAG = 20
-DIGITS = 8
-ROUNDS = 7
-GOALS = {"pull_share_of_copy": 0.6, "step_over_embedding_bag": 3}
-PLAN_KERNELS = {
-    "count_keys",
-    "list_keys",
-    "count_digits",
-    "place_digits",
-    "total_tiles",
-    "scan_tiles",
-}
-
-Figures = dict[str, object]
 Case = tuple[str, Callable[[], Iterator[Figures]]]
-
-
-def draw_keys(kind: str, records: int, vocabulary: int) -> NDArray[np.int64]:
-    """[records, slots, places]. Keys are from 1 on, and 0 is a place left empty.
-
-    A Zipf-like key's rank has a uniform logarithm, and its row is anywhere.
-    """
-    random = np.random.default_rng(0)
-    places = LARGEST_BAG if kind == "bags" else 1
-    uniform = random.random((records, SLOTS, places))
-    ranks = vocabulary * uniform if kind == "uniform" else vocabulary**uniform - 1
-    is_filled = np.arange(places) <= random.integers(0, places, (records, SLOTS, 1))
-    return is_filled * (random.permutation(vocabulary)[ranks.astype(np.int64)] + 1)
-
-
-def write_multislot(keys: NDArray[np.int64], path: Path) -> None:
-    numbers = np.insert(keys, 0, keys.shape[2], axis=2)
-    text = np.full((*numbers.shape, DIGITS + 1), ord(" "), np.uint8)
-    text[:, -1, -1, -1] = ord("\n")
-    for digit in range(DIGITS):
-        text[..., DIGITS - 1 - digit] = ord("0") + numbers // 10**digit % 10
-    text.tofile(path)
-
-
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    wait = torch.get_device_module(device).synchronize
-    wait()
-    start = perf_counter()
-    work()
-    wait()
-    return perf_counter() - start
-
-
-def plan_share(step: Callable[[], object]) -> float | None:
-    """The share of the GPU's time in a step that goes to listing and sorting its keys."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-    times = {event.key: event.self_device_time_total for event in profile.key_averages()}
-    total = sum(times.values())
-    return sum(times.get(name, 0) for name in PLAN_KERNELS) / total if total else None
-
-
-def torch_device(box: boxps.BoxWrapper) -> torch.device:
-    """Torch cannot use the stand-in for a GPU."""
-    return torch.device(box.device if torch.cuda.is_available() else "cpu")
-
-
-def clicks(keys: NDArray[np.int64]) -> pa.Table:
-    """The label follows the first slot's key and the first dense column."""
-    random = np.random.default_rng(1)
-    dense = random.standard_normal((DENSE_COLUMNS, len(keys)), np.float32)
-    logits = 2 * (keys[:, 0, 0] % 2) - 2 + dense[0]
-    labels = random.random(len(keys)) < 1 / (1 + np.exp(-logits))
-    columns = {"label": labels.astype(np.float32)}
-    columns |= {f"dense{number}": values for number, values in enumerate(dense)}
-    return pa.table(columns | {f"slot{slot}": keys[:, slot, 0] for slot in range(SLOTS)})
-
-
-def measure_network(table: pa.Table, batch_size: int, device_name: str) -> Iterator[Figures]:
-    """Shuffled sweeps of the ready-made DNN with Adam and an AUC, as a job runs them."""
-    box = boxps.BoxWrapper(NETWORK_DIM, device=device_name)
-    box.init_metric("AucCalculator", "auc")
-    data = boxps.BoxPSDataset(box)
-    device = torch_device(box)
-    data.set_arrow(table)
-    roles = {"dense": table.column_names[1:-SLOTS], "keys": table.column_names[-SLOTS:]}
-    data.update_settings(label="label", batch_size=batch_size, **roles)
-    data.load_into_memory()
-    torch.manual_seed(0)
-    model = DNN(data).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    begin_seconds = seconds(data.begin_pass, device)
-    reports = []
-
-    def sweep() -> None:
-        reports.append(boxps.train_from_dataset(model, data, optimizer))
-
-    data.local_shuffle()
-    first = seconds(sweep, device)
-    yield {"begin_pass_s": begin_seconds, "first_sweep_auc": box.get_metric_msg("auc").auc}
-    later = median(seconds(sweep, device) for _ in range(NETWORK_SWEEPS))
-    end_seconds = seconds(data.end_pass, device)
-    last = reports[-1]
-    yield {
-        "first_sweep_s": first,
-        "step_ms": 1e3 * later / last.batches,
-        "records_per_s": last.records / later,
-        "records_per_s_with_begin_and_end": last.records / (begin_seconds + later + end_seconds),
-        "end_pass_s": end_seconds,
-        "host_ms_by_stage": {name: 1e3 * s / last.batches for name, s in last.seconds.items()},
-    }
-
-
-def measure_table(
-    path: Path,
-    keys: NDArray[np.int64],
-    batch_size: int,
-    options: argparse.Namespace,
-    is_profiled: bool,
-) -> Iterator[Figures]:
-    box = boxps.BoxWrapper(DIM, device=options.device)
-    device = torch_device(box)
-    data = boxps.BoxPSDataset(box)
-    slots = [boxps.Slot(str(slot)) for slot in range(SLOTS)]
-    data.init(use_var=slots, filelist=[path], batch_size=batch_size)
-    data.load_into_memory()
-    data.local_shuffle()
-    begin_seconds = seconds(data.begin_pass, device)
-    embedding = Embedding(box)
-    batches = [batch.to(device) for batch in data]
-    gradient = torch.randn(batch_size, SLOTS, 1 + DIM, device=device) * 1e-6
-
-    def step() -> None:
-        for batch in batches:
-            # A view, so that autograd can keep it, as it would a gradient fresh from a network.
-            (embedding(batch).view(-1)).backward(gradient.view(-1))
-            embedding.step()
-
-    if is_profiled:
-        step()
-        yield {"plan_share_of_step": plan_share(step) if device.type == "cuda" else None}
-        box.finalize()
-        return
-
-    # Its indices are ready on the device, and all slots go in as one feature.
-    bag = torch.nn.EmbeddingBag(options.vocabulary + 1, DIM, mode="sum", sparse=True, device=device)
-    optimizer = torch.optim.Adagrad(bag.parameters(), 0.05)
-    lookups = []
-    for part in torch.from_numpy(keys).to(device).view(len(batches), -1, keys.shape[2]):
-        lengths = part.count_nonzero(1)
-        lookups.append((part[part > 0], lengths.cumsum(0) - lengths))
-    bag_gradient = gradient[..., 1:].reshape(-1, DIM)
-    source = torch.empty(len(keys) * SLOTS * (1 + DIM), device=device)
-    target = torch.empty_like(source)
-
-    def pull() -> None:
-        with torch.no_grad():
-            for batch in batches:
-                embedding(batch)
-
-    def bag_step() -> None:
-        for indices, offsets in lookups:
-            optimizer.zero_grad()
-            bag(indices, offsets).backward(bag_gradient)
-            optimizer.step()
-
-    works = {"copy": lambda: target.copy_(source), "pull": pull, "step": step, "bag": bag_step}
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        rounds = [{name: seconds(works[name], device) for name in works} for _ in range(1 + ROUNDS)]
-    first, *rounds = rounds
-    count = np.count_nonzero(keys)
-    yield {
-        "begin_pass_s": begin_seconds,
-        "copy_gb_per_s": 2 * source.nbytes / median(times["copy"] for times in rounds) / 1e9,
-        # The copy moves as many bytes as a sweep of pulls writes; with bags, they read more.
-        "pull_share_of_copy": median(times["copy"] / times["pull"] for times in rounds),
-        "first_step_m_keys_per_s": count / first["step"] / 1e6,
-        "step_m_keys_per_s": count / median(times["step"] for times in rounds) / 1e6,
-        "step_over_embedding_bag": median(times["bag"] / times["step"] for times in rounds),
-    }
-    yield {"end_pass_s": seconds(data.end_pass, device)}
 
 
 def cases(options: argparse.Namespace, folder: Path) -> list[Case]:
@@ -214,25 +39,31 @@ def cases(options: argparse.Namespace, folder: Path) -> list[Case]:
     def keys_of(kind: str) -> NDArray[np.int64]:
         return draw_keys(kind, sizes[0] if kind == "bags" else options.records, options.vocabulary)
 
-    def network(size: int, device: str) -> Iterator[Figures]:
-        return measure_network(clicks(keys_of("zipf")), size, device)
+    def job(size: int, device: str, is_compared: bool) -> Iterator[Figures]:
+        records = options.records * (JOB_LENGTH if is_compared else 1)
+        if not (path := folder / f"{records}.parquet").exists():
+            table = clicks(draw_keys("zipf", records, options.vocabulary))
+            pq.write_table(table, path, row_group_size=ROW_GROUP)
+        return measure_job(path, size, device, is_compared * (options.vocabulary + 1))
 
     def table(kind: str, size: int, is_profiled: bool) -> Iterator[Figures]:
         if not (path := folder / kind).exists():
             write_multislot(keys_of(kind), path)
         return measure_table(path, keys_of(kind), size, options, is_profiled)
 
-    def networks(device: str) -> list[Case]:
-        return [(f"dnn on {device}, batch {n}", partial(network, n, device)) for n in sizes]
+    def jobs(device: str, is_compared: bool) -> list[Case]:
+        return [
+            (f"dnn on {device}, batch {n}", partial(job, n, device, is_compared)) for n in sizes
+        ]
 
     def tables(*kinds: str, is_profiled: bool = False) -> list[Case]:
         pairs = product(kinds, sizes)
         return [(f"{kind}, batch {n}", partial(table, kind, n, is_profiled)) for kind, n in pairs]
 
     return [
-        *networks(options.device),
+        *jobs(options.device, is_compared=True),
         *tables("uniform"),
-        *networks("cpu"),
+        *(jobs("cpu", is_compared=False) if options.device != "cpu" else ()),
         *tables("zipf", "bags"),
         # Last, since the profiler may stay attached and slow each launch.
         *tables("uniform", "zipf", "bags", is_profiled=True),
@@ -257,8 +88,9 @@ def main() -> None:
         results.setdefault(case, {}).update(figures)
         if options.results_fd is not None:
             os.write(options.results_fd, f"{json.dumps({case: figures})}\n".encode())
-        if case == judged and GOALS.keys() <= figures.keys():
-            record("goals_met", {name: figures[name] >= goal for name, goal in GOALS.items()})
+        if case == judged or case.startswith(f"dnn on {options.device},"):
+            for name in GOALS.keys() & figures.keys():
+                record("goals_met", {f"{name}, {case}": figures[name] >= GOALS[name]})
 
     with TemporaryDirectory() as folder:
         for case, measure in cases(options, Path(folder)):

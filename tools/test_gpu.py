@@ -3,12 +3,15 @@
 It needs neither Rust nor a network. This Python must have pip, torch for CUDA, NumPy, pyarrow,
 pandas, scikit-learn and matplotlib. The report is rewritten with each result, so the run may be
 killed at any time. The first two parts end within 5 minutes. Other arguments go to pytest.
+`--only sanitizer` runs the smoke test under compute-sanitizer, which must be on the PATH.
 """
 
 import argparse
 import json
 import os
 import re
+import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -25,7 +28,9 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-PARTS = ("smoke", "benchmark", "tests")
+USUAL_PARTS = ("smoke", "benchmark", "tests")
+PARTS = (*USUAL_PARTS, "sanitizer")
+SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 # By when these parts must have ended, counted from the start.
 SMOKE_SECONDS = 120
 BENCHMARK_SECONDS = 290
@@ -127,6 +132,25 @@ class Session:
         cause = f"stopped after {seconds:.0f} s" if is_late else f"status {process.returncode}"
         return f"{cause}: {output[-2000:]}"
 
+    def run_under(self, launcher: list[str], arguments: list[str], seconds: float) -> str:
+        """Says what went wrong, if anything. At the limit, the launcher's children end too."""
+        command = [*launcher, str(self._python), *arguments]
+        with TemporaryFile() as log:
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=self._environment, stdout=log, stderr=log, process_group=0
+            )
+            try:
+                cause = f"status {status}" if (status := process.wait(seconds)) else ""
+            except subprocess.TimeoutExpired:
+                cause = f"stopped after {seconds:.0f} s"
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+            log.seek(0)
+            print(output := log.read().decode(errors="replace"), flush=True)
+        return cause and f"{cause}: {output[-2000:]}"
+
     def left_of(self, seconds: float) -> float:
         return seconds - (time.monotonic() - self.started)
 
@@ -201,6 +225,20 @@ def run_tests(session: Session, part: str, runs: list[list[str]], seconds: float
         return all(list(pool.map(run, runs)))
 
 
+def run_sanitizer(session: Session, tests: list[str]) -> bool:
+    if not (program := shutil.which("compute-sanitizer")):
+        session.report.set(sanitizer_problem="compute-sanitizer is not on the PATH")
+        return False
+    found = dict[str, str]()
+    for tool in SANITIZER_TOOLS:
+        # Some tests make calls of the driver fail on purpose.
+        launcher = [program, "--tool", tool, "--error-exitcode", "86", "--report-api-errors", "no"]
+        problem = session.run_under(launcher, [*PYTEST, *tests], FILE_SECONDS)
+        found = found | {tool: problem or "clean"}
+        session.report.set(sanitizer=found)
+    return set(found.values()) == {"clean"}
+
+
 def files_in_order(session: Session) -> list[list[str]]:
     """Those that have tests for a GPU, and those that cannot be collected, to fail on their own."""
     listing = session.ask(*PYTEST, "--collect-only", may_fail=True)
@@ -217,6 +255,8 @@ def run_part(session: Session, part: str, is_rehearsal: bool, pytest_arguments: 
         return run_tests(session, part, [list(SMOKE)], session.left_of(SMOKE_SECONDS))
     if part == "benchmark":
         return run_benchmark(session, is_rehearsal)
+    if part == "sanitizer":
+        return run_sanitizer(session, pytest_arguments or list(SMOKE))
     runs = [pytest_arguments] if pytest_arguments else files_in_order(session)
     return run_tests(session, part, runs, FILE_SECONDS)
 
@@ -230,7 +270,7 @@ def main() -> None:
         "--rehearse", action="store_true", help="allow the stand-in, at small sizes"
     )
     options, pytest_arguments = parser.parse_known_args()
-    parts = {part: "not begun" for part in PARTS if part in (options.only or PARTS)}
+    parts = {part: "not begun" for part in PARTS if part in (options.only or USUAL_PARTS)}
     report = Report(options.report)
     ends = dict[str, float]()
     report.set(status="running", is_rehearsal=options.rehearse, parts=parts, ended_after_s=ends)

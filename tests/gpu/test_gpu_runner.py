@@ -76,6 +76,23 @@ def test_crash():
 def test_a_part_that_hangs_is_stopped(session):
     problem = session.follow(["-c", "import time; time.sleep(600)"], 0.1, pytest.fail)
     assert problem.startswith("stopped after")
+    problem = session.run_under(["env"], ["-c", "import time; time.sleep(600)"], 0.1)
+    assert problem.startswith("stopped after")
+
+
+def test_each_sanitizer_tool_gets_its_verdict(session, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert not runner.run_sanitizer(session, [])
+    program = tmp_path / "compute-sanitizer"
+    program.write_text('#!/bin/sh\n[ "$2" != racecheck ] || { echo "1 hazard"; exit "$4"; }\n')
+    program.chmod(0o755)
+    assert not runner.run_sanitizer(session, [])
+    found = json.loads((tmp_path / "out" / "report.json").read_text())["sanitizer"]
+    assert found == {
+        "memcheck": "clean",
+        "racecheck": "status 86: 1 hazard\n",
+        "synccheck": "clean",
+    }
 
 
 def test_a_run_that_cannot_start_leaves_its_reason_in_the_report(tmp_path, monkeypatch):
