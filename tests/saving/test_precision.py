@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cpu_only
 KEYS = list(range(500))
 SHOWS = np.arange(500) % 4 + 1
 # Odd widths leave a record at no multiple of 4 bytes; the last has every length of SIMD run.
-WIDTHS = [(0, 0), (1, 0), (3, 2), (16, 0), (0, 7), (70, 5)]
+WIDTHS = [(0, 0), (1, 0), (3, 2), (5, 3), (16, 0), (0, 7), (70, 5)]
 
 
 def new_box(dtype="float32", widths=(3, 2), **settings):

@@ -29,7 +29,8 @@ class Rows(ABC):
     def key_counts(self) -> dict[str, int]: ...
 
     def width_of(self, table: str) -> int:
-        if _arguments.instance("table", table, str) not in self.widths:
+        if not (isinstance(table, str) and table in self.widths):
+            _arguments.instance("table", table, str)
             known = ", ".join(self.widths)
             raise ValueError(f"there is no table {table[:100]!r}; the tables are: {known}")
         return self.widths[table]

@@ -89,12 +89,11 @@ impl ExportFormat {
     /// The records of a table's rows, and the sum of their digests.
     pub fn encode(self, block: RecordBlock<'_>) -> Result<(Vec<u8>, u128)> {
         let mut bytes = Vec::with_capacity(block.records().len() * self.record_bytes());
-        let mut vector = Vec::new();
+        let [_, embedx, expand] = &block.format.parts;
+        let mut joined = Vec::new();
         let mut halves = vec![f16::ZERO; self.width()];
-        let mut sum = 0u128;
         for record in block.records() {
             let RecordHeader { key, show, click, slot, embed_w, .. } = RecordHeader::of(record);
-            let start = bytes.len();
             bytes.extend_from_slice(&key.to_le_bytes());
             if self.dtype == ExportDtype::Int8 {
                 bytes.extend_from_slice(bytemuck::cast_slice(&[show as f32, click as f32]));
@@ -102,18 +101,23 @@ impl ExportFormat {
                 bytes.extend_from_slice(bytemuck::cast_slice(&[show, click]));
             }
             bytes.extend_from_slice(bytemuck::cast_slice(&[slot, embed_w.to_bits()]));
-            vector.clear();
-            for part in &block.format.parts[1..] {
-                vector.extend_from_slice(&record[part.weights.clone()]);
+            let mut vector = &record[embedx.weights.clone()];
+            if self.expand_dim > 0 {
+                joined.clear();
+                joined.extend_from_slice(vector);
+                joined.extend_from_slice(&record[expand.weights.clone()]);
+                vector = &joined;
             }
-            if self.has_vector() && !self.append_vector(&vector, &mut halves, &mut bytes) {
+            if self.has_vector() && !self.append_vector(vector, &mut halves, &mut bytes) {
                 return Err(Error::Data(format!(
                     "key {key} has a weight too large for {}; export as float32",
                     self.dtype.name()
                 )));
             }
-            sum = sum.wrapping_add(xxh3_128(&bytes[start..]));
         }
+        // Not in that loop, where the hash would wait for the stores of its record.
+        let digests = bytes.chunks_exact(self.record_bytes()).map(xxh3_128);
+        let sum = digests.fold(0, u128::wrapping_add);
         Ok((bytes, sum))
     }
 
@@ -223,6 +227,7 @@ impl ExportFormat {
     }
 
     /// Returns false if a weight would be read back as infinite.
+    #[inline]
     fn append_vector(self, vector: &[f32], halves: &mut [f16], bytes: &mut Vec<u8>) -> bool {
         match self.dtype {
             ExportDtype::Float32 => {

@@ -15,8 +15,9 @@ use crate::table::PULLED_SCALARS;
 use crate::table::store::index::{Hasher, Index, NO_ROW};
 use crate::table::store::lookup::IndexLookup;
 
-/// Keys in one task of a pull.
-const GRAIN: usize = 8192;
+/// Keys in one task of a pull. Threads that write near each other wait for the same new pages.
+const MIN_GRAIN: usize = 2048;
+const MAX_GRAIN: usize = 32_768;
 
 /// Records whose keys are looked up together.
 const CHUNK: usize = 1024;
@@ -88,7 +89,8 @@ impl ServingRows {
     pub fn pull(&self, keys: &[u64], out: &mut [f32], cancel: &Cancel) -> Result<()> {
         let width = PULLED_SCALARS + self.format().width();
         require!(out.len() == keys.len() * width, "out must have shape ({}, {width})", keys.len());
-        let tasks = keys.chunks(GRAIN).zip(out.chunks_mut(GRAIN * width));
+        let grain = keys.len().div_ceil(self.runtime.pool().threads()).clamp(MIN_GRAIN, MAX_GRAIN);
+        let tasks = keys.chunks(grain).zip(out.chunks_mut(grain * width));
         self.runtime.pool().try_for_each(tasks, |(keys, out)| {
             cancel.check()?;
             let mut entries = vec![0; keys.len()];
