@@ -49,7 +49,7 @@ pub(super) struct Recycled {
 enum Progress {
     #[default]
     Running,
-    Finished(thread::Result<Result<LoadedPass>>),
+    Finished(Box<thread::Result<Result<LoadedPass>>>),
     Taken,
 }
 
@@ -78,7 +78,7 @@ impl Load {
             let run = || parse_and_pin(&tables, &reader, limit, recycled, &shared.cancel);
             let outcome = catch_unwind(AssertUnwindSafe(|| ranks.all_or_error(Op::LOAD, run)));
             drop((pending, ticket));
-            *lock(&shared.progress) = Progress::Finished(outcome);
+            *lock(&shared.progress) = Progress::Finished(Box::new(outcome));
             shared.finished.notify_all();
         };
         thread::Builder::new().name("boxps-load".into()).spawn(work).map_err(Error::no_thread)?;

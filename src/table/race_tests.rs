@@ -61,7 +61,7 @@ fn train<R>(
         let tasks = numbers.chunks(1000).zip(out.chunks_mut(1000 * (3 + DIM)));
         table.pool().for_each(tasks, |(numbers, out)| {
             // SAFETY: the numbers are those of the pin that the pass was opened on.
-            unsafe { rows.gather(Bags::singles(numbers), true, out) }
+            unsafe { rows.gather(Bags::singles(numbers), true, true, out) }
         });
         for (key, pulled) in keys.iter().zip(out.chunks(3 + DIM)) {
             assert_eq!(pulled[0], shows.get(key).copied().unwrap_or(0.0), "key {key}");
@@ -70,7 +70,7 @@ fn train<R>(
             pushed().for_each(|at| writer.add(Occurrence { row: numbers[at], source: at as u32 }));
         }
         let gradients = KeyGradients { values: &values, ..Default::default() };
-        let step = Step { scale: 1.0, count: true, learn: true };
+        let step = Step { scale: 1.0, count: true, learn: true, number: 0, has_admission: false };
         // SAFETY: as above.
         unsafe { rows.update(&groups, gradients, step) }.unwrap();
         pushed().for_each(|at| *shows.entry(keys[at]).or_default() += 1.0);

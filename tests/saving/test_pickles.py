@@ -19,6 +19,7 @@ RELEASED = {
     "boxps._slot": "Slot",
     "boxps._sources.feed_description": "read_feed_description",
     "boxps._table": "Table",
+    "boxps._table_spec": "TableSpec",
     "boxps.ops._base": "BackwardGraph apply",
     "boxps.ops._collective": "CollectiveComm",
     "boxps.ops._modes": "CollectiveCommMode",

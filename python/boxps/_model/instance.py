@@ -40,6 +40,10 @@ class ModelInstance:
         sharded: bool | None,
     ) -> None:
         spec.check_installed()
+        if not isinstance(config, Mapping | None):
+            raise TypeError(
+                f"config must be a dict of Config's keywords, not {type(config).__name__}"
+            )
         settings = replace(defaults.config(seed), **_keywords(config or {}))
         self.spec = spec
         self.placement = placement = spec.fit_placement(placement)

@@ -11,7 +11,7 @@ use crate::table::store::rows::BLOCK;
 
 impl Table {
     /// For the moment before a pass opens: does the compaction that its preload had to put off.
-    pub(super) fn compact_if_pending(&self, cancel: &Cancel) -> Result<()> {
+    pub(in crate::table) fn compact_if_pending(&self, cancel: &Cancel) -> Result<()> {
         match &self.tier {
             Some(tier) if tier.is_compaction_pending.load(Ordering::Relaxed) => {
                 compact_memory(self.lock_exclusive(cancel)?.all_rows())
