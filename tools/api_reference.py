@@ -19,6 +19,7 @@ import textwrap
 import tomllib
 import typing
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -157,6 +158,8 @@ def entry(heading: str, declaration: str, text: str) -> Iterator[str]:
 
 
 def function_of(member: Any) -> Any:
+    if isinstance(member, cached_property):
+        return member.func
     return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
 
 
@@ -168,8 +171,8 @@ def describe_members(class_name: str, kind: type) -> Iterator[str]:
         if not inspect.isfunction(function_of(member)):
             continue
         overrides = [function_of(vars(base)[name]) for base in bases if name in vars(base)]
-        if isinstance(member, property):
-            declaration = f"{name}: {function_types(definition(member.fget))['return']}"
+        if isinstance(member, property | cached_property):
+            declaration = f"{name}: {function_types(definition(function_of(member)))['return']}"
         else:
             is_static = isinstance(member, classmethod | staticmethod)
             shown = f"{class_name}.{name}" if is_static else name

@@ -11,6 +11,7 @@ import pkgutil
 import re
 import textwrap
 import typing
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,7 @@ def attributes(kind):
     names = set(kind.__members__) if issubclass(kind, enum.Enum) else set()
     for base in own_classes(kind):
         names |= inspect.get_annotations(base).keys()
+        names |= {name for name, it in vars(base).items() if isinstance(it, cached_property)}
         for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
             is_target = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if is_target and ast.unparse(node.value) == "self":

@@ -51,7 +51,6 @@ RELEASED = {
     "boxps._model.builtin": "FactorizationMachine",
     "boxps.trainer._job.options": "Job",
     "boxps.trainer._loop.sweep": "infer_from_dataset train_from_dataset",
-    "boxps._table_spec": "TableSpec",
 }
 PUBLIC = ("boxps", "boxps.trainer", "boxps.torch", "boxps.ops")
 
