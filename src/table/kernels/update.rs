@@ -199,8 +199,14 @@ fn update_row<V: Lanes>(
     }
     let width = layout.width();
     let (stored, vector_state) = vector.split_at_mut(layout.weight_words());
+    // At a constant width, this lets the copy stay in registers.
+    let mut on_stack = [0.0; 64];
+    let widened = match layout.is_half() {
+        true => on_stack.get_mut(..width).unwrap_or(rounding.widened),
+        false => &mut [],
+    };
     let weights = if layout.is_half() {
-        let widened = &mut rounding.widened[..width];
+        let widened = &mut widened[..width];
         V::for_spans(
             width,
             #[inline(always)]
@@ -229,7 +235,7 @@ fn update_row<V: Lanes>(
             #[inline(always)]
             |span| {
                 let noise = noise_at(noise, span.start);
-                V::load(&rounding.widened[span.clone()]).store_halves(&mut halves[span], noise);
+                V::load(&widened[span.clone()]).store_halves(&mut halves[span], noise);
             },
         );
     }
