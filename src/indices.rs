@@ -25,6 +25,15 @@ impl<'a> RecordIndices<'a> {
         }
     }
 
+    pub fn slice(self, positions: Range<usize>) -> Self {
+        match self {
+            Self::Range { start, .. } => {
+                Self::range(start + positions.start..start + positions.end)
+            }
+            Self::Listed(records) => Self::Listed(&records[positions]),
+        }
+    }
+
     #[inline]
     pub fn get(self, position: usize) -> usize {
         match self {

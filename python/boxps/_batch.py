@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 
 from boxps import _core
 from boxps._engine.engine import Engine
+from boxps.errors import StateError
 
 if TYPE_CHECKING:
     import torch
+
+    from boxps._engine.gpu_tensors import DenseValues
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,10 @@ class BatchState:
     # The shows and clicks that a CVM layer was given for these records.
     cvm: torch.Tensor | None = None
     device: torch.device | None = None
+    # Once they have been gathered on the wrapper's GPU.
+    dense: DenseValues | None = None
+    # Its step is to be replayed for other batches, so the host must read nothing of this one.
+    is_at_cursor: bool = False
 
 
 class Batch:
@@ -69,6 +76,8 @@ class Batch:
         A slot is an array [B, n] if it has `dense=n`, and otherwise a `Ragged`. `ins_id` and
         `content` are lists of strings. The rank_offset matrix is int32 [B, 1 + 2 * max_rank].
         """
+        if self._state.is_at_cursor:
+            raise StateError(f"it reads batch[{name!r}] on the host")
         if name and name == self._state.rank_offset.name:
             return self._read_rank_offset()
         values, offsets = self._state.native.slot_data(name)
@@ -91,6 +100,8 @@ class Batch:
         """A dense slot, or the rank_offset matrix, as a torch tensor. uint64 becomes int64."""
         import torch
 
+        if (view := _view_on_gpu(self, name)) is not None:
+            return view.clone(memory_format=torch.contiguous_format)
         values = self[name]
         if not isinstance(values, np.ndarray):
             raise TypeError(f"slot {name!r} is not dense, so it is not one tensor; use batch[name]")
@@ -133,6 +144,33 @@ class Batch:
 
 def state_of(batch: Batch) -> BatchState:
     return batch._state  # noqa: SLF001  The package's one way in.
+
+
+def dense_values(batch: Batch) -> DenseValues | None:
+    """`None` unless the batch's tensors go to the wrapper's own GPU."""
+    from boxps._engine import gpu_tensors
+
+    state = state_of(batch)
+    if state.device is None or not gpu_tensors.is_shared(state.engine, state.device):
+        return None
+    if state.dense is None or state.dense.stream != gpu_tensors.current_stream(state.device):
+        state.dense = gpu_tensors.gather_dense(state.engine, state.native, state.device)
+    return state.dense
+
+
+def dense_view(batch: Batch, name: str) -> torch.Tensor:
+    """As `batch.tensor`, but on a GPU without a copy. It must not be written to."""
+    return batch.tensor(name) if (view := _view_on_gpu(batch, name)) is None else view
+
+
+def _view_on_gpu(batch: Batch, name: str) -> torch.Tensor | None:
+    state = state_of(batch)
+    if state.device is None or name == state.rank_offset.name:
+        return None
+    if (place := state.native.dense_place(name)) is None or (dense := dense_values(batch)) is None:
+        return None
+    is_int, start, end = place
+    return (dense.ints if is_int else dense.floats)[:, start:end]
 
 
 def source_of(slot: Ragged) -> tuple[Batch, str] | None:

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use crate::indices::RecordIndices;
 use crate::table::{PinId, RowNumbers};
 
 /// Flat values, divided into `width` cells for each record.
@@ -29,6 +30,15 @@ impl<'a, T> Jagged<'a, T> {
     #[inline]
     pub fn span(&self, records: Range<usize>) -> Range<usize> {
         self.start(records.start * self.width)..self.start(records.end * self.width)
+    }
+
+    /// The number of values in these records.
+    pub fn count_of(&self, records: RecordIndices<'_>) -> usize {
+        match records {
+            _ if self.offsets.is_none() => records.len() * self.width,
+            RecordIndices::Range { start, end } => self.span(start..end).len(),
+            listed => listed.iter().map(|record| self.span(record..record + 1).len()).sum(),
+        }
     }
 
     /// The positions of one cell's values.
@@ -90,6 +100,13 @@ pub struct SparseFeatures<'a> {
     /// A weighted slot's cell here is as long as its cell in `rows`. Other cells are not read.
     pub weights: Jagged<'a, f32>,
     pub weighted_slots: &'a [SlotWeights],
+    /// `None` if every occurrence admits its key, or the pushes bring their own draws.
+    pub admission: Option<&'a dyn DrawAdmission>,
+}
+
+pub trait DrawAdmission: Sync {
+    /// For each key in each slot of these records, whether it is created even without a click.
+    fn draw_all(&self, records: RecordIndices<'_>) -> Vec<bool>;
 }
 
 impl SparseFeatures<'_> {

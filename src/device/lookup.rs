@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::SparseFeatures;
 use super::cpu::OwnedBags;
+use super::{BatchPlace, SparseFeatures};
 use crate::error::{Result, require};
 use crate::indices::RecordIndices;
 
@@ -45,6 +45,8 @@ pub struct Lookup<'a> {
     pub records: RecordIndices<'a>,
     /// Its `slots` are `None` whenever they are all of them, in order.
     pub spec: PullSpec<'a>,
+    /// `None` unless the records are one of a sweep's batches.
+    pub place: Option<BatchPlace<'a>>,
     pub(super) cache: &'a BatchCache,
 }
 
@@ -59,7 +61,7 @@ impl<'a> Lookup<'a> {
         const LIMIT: usize = u32::MAX as usize;
         let width = features.rows.width;
         spec.slots = spec.slots.filter(|slots| !slots.iter().copied().eq(0..width as u32));
-        let lookup = Self { features, records, spec, cache };
+        let lookup = Self { features, records, spec, place: None, cache };
         require!(
             lookup.slots().all(|slot| slot < width),
             "the batch has only {width} embedded slots"
@@ -74,6 +76,18 @@ impl<'a> Lookup<'a> {
             "a batch must have fewer than {LIMIT} keys and bags; use a smaller batch size"
         );
         Ok(lookup)
+    }
+
+    /// Another pull on the same batch.
+    pub fn with_spec<'b>(&self, spec: PullSpec<'b>) -> Result<Lookup<'b>>
+    where
+        'a: 'b,
+    {
+        Lookup::new(self.features, self.records, spec, self.cache).map(|it| it.at(self.place))
+    }
+
+    pub fn at(self, place: Option<BatchPlace<'a>>) -> Self {
+        Self { place, ..self }
     }
 
     /// Fills the cache with what a pull or push would otherwise compute first.
@@ -112,8 +126,7 @@ impl<'a> Lookup<'a> {
             (RecordIndices::Range { start, end }, None) => rows.span(start..end).len(),
             (records, None) => match self.cache.key_count.load(Ordering::Relaxed) {
                 0 => {
-                    let lengths = records.iter().map(|record| rows.span(record..record + 1).len());
-                    let count = lengths.sum();
+                    let count = rows.count_of(records);
                     self.cache.key_count.store(count, Ordering::Relaxed);
                     count
                 }

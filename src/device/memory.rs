@@ -10,6 +10,14 @@ pub struct DeviceArray {
     pub stream: usize,
 }
 
+/// The addresses in a GPU's memory for a batch's dense floats and integers, record by record.
+#[derive(Clone, Copy)]
+pub struct DenseArrays {
+    pub floats: u64,
+    pub ints: u64,
+    pub stream: usize,
+}
+
 #[derive(Clone, Copy)]
 pub enum InputArray<'a> {
     Host(&'a [f32]),

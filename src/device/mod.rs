@@ -4,6 +4,7 @@
 //! refuses row numbers that are not those which the open pass has pinned. That costs one comparison
 //! a call, since the arrays name their pin.
 
+mod batches;
 mod cpu;
 pub mod cuda;
 mod jagged;
@@ -12,10 +13,11 @@ mod memory;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use jagged::{Jagged, SlotWeights, SparseFeatures, find_wraps};
+pub(crate) use batches::{BatchPlace, Batches};
+pub(crate) use jagged::{DrawAdmission, Jagged, SlotWeights, SparseFeatures, find_wraps};
 pub use lookup::PullSpec;
 pub(crate) use lookup::{BatchCache, Lookup};
-pub use memory::{DeviceArray, InputArray, OutputArray};
+pub use memory::{DenseArrays, DeviceArray, InputArray, OutputArray};
 
 use crate::error::{Error, Result};
 use crate::runtime::Cancel;
@@ -60,11 +62,6 @@ pub(crate) struct Push<'a> {
     /// What each occurrence in a record counts. `None` means one show, or no click.
     pub shows: Option<InputArray<'a>>,
     pub clicks: Option<InputArray<'a>>,
-    /// A slot id for each record, when each record is one key's sum from another rank. Such a push
-    /// is alone in its step, has shows, and has no columns of counts.
-    pub record_slots: Option<&'a [u32]>,
-    /// For each record of such a push, its key's shows in uncounted slots.
-    pub record_uncounted: Option<&'a [f32]>,
     /// For each of its slots, whether the step has those occurrences already, from an earlier pull.
     pub is_repeat: &'a [bool],
     /// For each of its slots of each record, whether those occurrences count. `None` if all do.
@@ -74,12 +71,33 @@ pub(crate) struct Push<'a> {
     pub admits: Option<&'a [bool]>,
 }
 
+impl<'a> Push<'a> {
+    /// One in which each occurrence counts one show.
+    pub fn of_gradient(lookup: Lookup<'a>, gradient: InputArray<'a>) -> Self {
+        Self {
+            lookup,
+            gradient,
+            shows: None,
+            clicks: None,
+            is_repeat: &[],
+            to_count: None,
+            admits: None,
+        }
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = InputArray<'a>> + use<'a> {
+        [Some(self.gradient), self.shows, self.clicks].into_iter().flatten()
+    }
+}
+
 /// Why a step changed nothing.
 pub(crate) enum Refusal {
     /// The first value beyond the bound is in this row of this push's gradient.
     Gradient { push: usize, row: usize, value: f32 },
     /// Counts in a device's memory, which only that device could check, are out of range.
     Counts,
+    /// No value is beyond the bound, but the sum of a key's, which is to go to another rank.
+    Sum,
 }
 
 /// Where the rows in training live, and the code that works on them there.
@@ -87,9 +105,6 @@ pub(crate) enum Refusal {
 /// Every call names rows by the table's own numbers, so callers need not know whether the device
 /// works in place or on a copy.
 pub(crate) trait Device: Send + Sync {
-    /// The number of its GPU, if it is one.
-    fn ordinal(&self) -> Option<u32>;
-
     /// Makes the rows of `features` available, be they a whole dataset's or one batch's. Until
     /// `end_pass`, every lookup must be on these features. After an error, no pass is open.
     fn begin_pass(
@@ -118,8 +133,21 @@ pub(crate) trait Device: Send + Sync {
         step: Step,
     ) -> Result<Option<Refusal>>;
 
-    /// Leaves every update in the table.
+    /// As [`Self::push`], of what other ranks have summed: one sum for each record of each lookup,
+    /// whose records have one key each.
+    fn push_sums(
+        &mut self,
+        rows: &mut PassRows,
+        sums: &[(Lookup<'_>, InputArray<'_>)],
+        format: SumFormat,
+        step: Step,
+    ) -> Result<Option<Refusal>>;
+
+    /// Leaves every update in the table, or on its way there, which every later call waits for.
     fn end_pass(&mut self, rows: &mut PassRows) -> Result<()>;
+
+    /// Whether it takes the draws from [`SparseFeatures::admission`], so that a push needs none.
+    fn draws_admission(&self) -> bool;
 
     /// What pools rows and sums gradients for this device when the table is sharded over ranks.
     fn reducer(&self) -> &dyn Reducer;
@@ -160,15 +188,19 @@ pub(crate) trait Reducer {
     ) -> Result<Option<Refusal>>;
 }
 
-/// `"cpu"`, `"cuda"` or `"cuda:N"`.
-pub(crate) fn open(name: &str) -> Result<Box<dyn Device>> {
+pub(crate) fn cpu() -> Box<dyn Device> {
+    Box::<cpu::Cpu>::default()
+}
+
+/// The number of the GPU in `"cuda"` or `"cuda:N"`, or `None` for `"cpu"`.
+pub(crate) fn ordinal_of(name: &str) -> Result<Option<u32>> {
     let ordinal = match name.split_once(':') {
-        None if name == "cpu" => return Ok(Box::<cpu::Cpu>::default()),
+        None if name == "cpu" => return Ok(None),
         None if name == "cuda" => Some(0),
         Some(("cuda", number)) => number.parse().ok(),
         _ => None,
     };
     let unknown =
         || Error::Device(format!("device must be 'cpu', 'cuda' or 'cuda:N', not '{name}'"));
-    Ok(Box::new(cuda::Cuda::open(ordinal.ok_or_else(unknown)?)?))
+    ordinal.ok_or_else(unknown).map(Some)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     BatchCache, InputArray, Jagged, Lookup, OutputArray, PullSpec, Push, Refusal, SlotWeights,
-    SparseFeatures, SumFormat, open,
+    SparseFeatures, SumFormat, cpu,
 };
 use crate::error::Result;
 use crate::indices::RecordIndices;
@@ -105,6 +105,7 @@ impl Tensors {
             is_counted: &[true; SLOTS],
             weights: Jagged { values: &self.weights, width: SLOTS, offsets, wraps: &[] },
             weighted_slots: &self.weighted_slots,
+            admission: None,
         }
     }
 
@@ -177,8 +178,6 @@ impl Case<'_> {
             gradient: InputArray::Host(gradient),
             shows: None,
             clicks: Some(InputArray::Host(&self.clicks)),
-            record_slots: None,
-            record_uncounted: None,
             is_repeat: &[false; SLOTS][..lookup.slot_count()],
             to_count: None,
             admits: None,
@@ -238,7 +237,7 @@ fn step(
     assert_eq!(lookup.key_count(), case.occurrences.len());
 
     let mut rows = pinned.open_pass()?.unwrap();
-    let mut device = open("cpu")?;
+    let mut device = cpu();
     device.begin_pass(&rows, features, cancel)?;
     device.pull(&rows, lookup, OutputArray::Host(&mut pulled))?;
     let step = STEP;
@@ -283,7 +282,7 @@ fn a_gradient_that_is_not_finite_is_located_and_changes_no_row() -> Result<()> {
 #[test]
 fn the_reducer_pools_fetched_rows_and_sums_by_key() -> Result<()> {
     let table = table()?;
-    let device = open("cpu")?;
+    let device = cpu();
     let fetched = quarters(7, KEYS * COLUMNS);
     for_each_case(|case| {
         let numbers: Vec<_> = case.tensors.ids.iter().map(|&id| id as u32).collect();
@@ -335,7 +334,7 @@ fn row_numbers_that_the_open_pass_has_not_pinned_are_refused() -> Result<()> {
 
     let mut rows = pinned.open_pass()?.unwrap();
     assert!(rows.switch_to(foreign.clone()).is_err());
-    let mut device = open("cpu")?;
+    let mut device = cpu();
     let mut check_refused = |features, cache: &BatchCache| -> Result<()> {
         let lookup = Lookup::new(features, records, PullSpec::ALL, cache)?;
         let mut values = [0.25; SLOTS * COLUMNS];
@@ -345,8 +344,6 @@ fn row_numbers_that_the_open_pass_has_not_pinned_are_refused() -> Result<()> {
             gradient: InputArray::Host(&values),
             shows: None,
             clicks: None,
-            record_slots: None,
-            record_uncounted: None,
             is_repeat: &[false; SLOTS],
             to_count: None,
             admits: None,

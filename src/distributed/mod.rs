@@ -48,6 +48,28 @@ pub trait Transport: Send + Sync {
     fn sum(&self, what: &str, values: Vec<f64>) -> Result<Vec<f64>>;
 }
 
+/// 32-bit words in a GPU's memory, which are used on `stream` and live as long as `owner`.
+pub struct GpuWords {
+    pub address: u64,
+    pub len: usize,
+    pub stream: usize,
+    pub owner: Box<dyn std::any::Any + Send + Sync>,
+}
+
+/// The channel of steps, for ranks that each have a GPU of their own.
+pub trait GpuTransport: Send + Sync {
+    fn allocate(&self, words: usize) -> Result<GpuWords>;
+
+    /// As [`Transport::all_to_all`]. It only queues the exchange, after the work on their stream.
+    fn all_to_all(
+        &self,
+        what: &str,
+        words: &GpuWords,
+        send_counts: &[usize],
+        recv_counts: &[usize],
+    ) -> Result<GpuWords>;
+}
+
 #[derive(Clone)]
 pub struct Ranks {
     rank: usize,

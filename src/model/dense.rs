@@ -7,16 +7,16 @@ use crate::error::{Error, Result, require};
 use crate::simd::Lanes;
 
 /// Standardized features are cut off here, so that one outlier cannot swamp a logit.
-const MAX_DEVIATIONS: f32 = 5.0;
-const LEARNING_RATE: f64 = 0.05;
+pub const MAX_DEVIATIONS: f32 = 5.0;
+pub const LEARNING_RATE: f64 = 0.05;
 
 /// The bias takes Newton steps, with the curvature of this share of all records so far at the
 /// current predictions. That finds the base rate within a few batches, be it 30% or 0.01%.
-const BIAS_SHARE: f64 = 0.125;
+pub const BIAS_SHARE: f64 = 0.125;
 /// Damps the earliest steps.
-const MIN_BIAS_CURVATURE: f64 = 1.0;
+pub const MIN_BIAS_CURVATURE: f64 = 1.0;
 /// Lets the bias keep up with a click rate that drifts.
-const MAX_BIAS_CURVATURE: f64 = 2000.0;
+pub const MAX_BIAS_CURVATURE: f64 = 2000.0;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -41,6 +41,10 @@ pub struct DensePart {
 impl DensePart {
     pub fn is_new(&self) -> bool {
         self.seen == 0.0
+    }
+
+    pub fn width(&self) -> usize {
+        self.features.len()
     }
 
     pub fn parameters(&self) -> (f64, Vec<f64>) {

@@ -7,7 +7,7 @@ const EMBED_W: usize = 0;
 const VECTOR: usize = 1;
 
 /// The means are exact up to this many records, and then exponential with this time constant.
-const MEAN_WINDOW: usize = 256;
+pub const MEAN_WINDOW: usize = 256;
 
 /// The recent mean of each slot's pooled row.
 ///

@@ -6,8 +6,11 @@
 
 mod dense;
 mod interactions;
+mod on_gpu;
 #[cfg(test)]
 mod tests;
+
+pub use on_gpu::QueuedSteps;
 
 use dense::DensePart;
 use interactions::{Score, SlotMeans};
@@ -87,6 +90,9 @@ impl FactorizationMachine {
                  is in another; use a network, such as DeepFM",
                 slot.name
             )));
+        }
+        if let Some(scored) = self.step_on_gpu(wrapper, batch, learning)? {
+            return Ok(scored);
         }
         if learning == Learning::Nothing {
             return self.run(wrapper, batch, learning);

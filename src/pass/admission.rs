@@ -5,31 +5,61 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Pass;
-use crate::device::Lookup;
+use super::RankData;
+use crate::device::{DrawAdmission, Lookup};
+use crate::indices::RecordIndices;
 use crate::table::{Admission, Table};
 
-/// See [`crate::device::Push::admits`]. `None` if the table admits every key.
-pub(super) fn draw(pass: &Pass, table: &Table, lookup: &Lookup<'_>) -> Option<Vec<bool>> {
-    let admission = Admission::of(&table.config())?;
-    let of_table = pass.slots_of(lookup.spec.table).iter().zip(pass.embedded_in(lookup.spec.table));
-    let of_table: Vec<_> =
-        of_table.map(|(&cell, slot)| (cell, admission.at(xxh3_64(slot.name.as_bytes())))).collect();
-    let slots = lookup.slots().map(|slot| of_table[slot]);
-    let earlier = table.records();
-    let place = |record| (record, earlier.wrapping_add(pass.data.position(record) as u64));
-    let records: Vec<_> = lookup.records.iter().map(place).collect();
-    let keys = &pass.records().keys;
-    let mut admits = Vec::with_capacity(lookup.key_count());
-    let mut add = |(record, place), (cell, of_slot): (usize, Admission)| {
-        let here = of_slot.at(place);
-        let keys = keys.cell(record, cell).iter().enumerate();
-        admits.extend(keys.map(|(index, &key)| here.admits(key, index)));
-    };
-    if lookup.spec.is_pooled {
-        records.iter().for_each(|&record| slots.clone().for_each(|slot| add(record, slot)));
-    } else {
-        slots.for_each(|slot| records.iter().for_each(|&record| add(record, slot)));
+/// One table's draws in one pass.
+pub(super) struct PassAdmission {
+    data: RankData,
+    /// For each of the table's slots, its index among the embedded ones, and its draws.
+    slots: Vec<(usize, Admission)>,
+    /// The records of the passes before.
+    earlier: u64,
+}
+
+impl PassAdmission {
+    pub fn new(data: &RankData, slots: &[usize], table: &Table) -> Option<Self> {
+        let admission = Admission::of(&table.config())?;
+        let names: Vec<_> = data.records.schema.embedded_names().collect();
+        let of_slot = |&cell: &usize| (cell, admission.at(xxh3_64(names[cell].as_bytes())));
+        let slots = slots.iter().map(of_slot).collect();
+        Some(Self { data: data.clone(), slots, earlier: table.records() })
     }
-    Some(admits)
+
+    /// See [`crate::device::Push::admits`].
+    pub fn draw(&self, lookup: &Lookup<'_>) -> Vec<bool> {
+        let mut admits = Vec::with_capacity(lookup.key_count());
+        if lookup.spec.is_pooled {
+            self.append(lookup.records, lookup.slots(), &mut admits);
+        } else {
+            lookup.slots().for_each(|slot| self.append(lookup.records, slot..=slot, &mut admits));
+        }
+        admits
+    }
+
+    fn append(
+        &self,
+        records: RecordIndices<'_>,
+        slots: impl Iterator<Item = usize> + Clone,
+        admits: &mut Vec<bool>,
+    ) {
+        for record in records.iter() {
+            let place = self.earlier.wrapping_add(self.data.position(record) as u64);
+            for (cell, of_slot) in slots.clone().map(|slot| self.slots[slot]) {
+                let here = of_slot.at(place);
+                let keys = self.data.records.keys.cell(record, cell).iter().enumerate();
+                admits.extend(keys.map(|(index, &key)| here.admits(key, index)));
+            }
+        }
+    }
+}
+
+impl DrawAdmission for PassAdmission {
+    fn draw_all(&self, records: RecordIndices<'_>) -> Vec<bool> {
+        let mut admits = Vec::new();
+        self.append(records, 0..self.slots.len(), &mut admits);
+        admits
+    }
 }

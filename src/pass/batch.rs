@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::exchange::{ExchangePlan, plan_exchanges};
 use super::{Blame, Pass};
-use crate::device::{BatchCache, Lookup, PullSpec};
+use crate::device::{BatchCache, BatchPlace, Batches, Lookup, PullSpec};
 use crate::distributed::Op;
 use crate::error::{Result, require};
 use crate::indices::RecordIndices;
@@ -13,10 +13,27 @@ use crate::input::{Order, Place, RankRule, SlotData};
 use crate::runtime::lock;
 use crate::table::TableSet;
 
-pub struct Batch {
-    pub(super) pass: Weak<Pass>,
+/// Some positions of an order, or without one some records.
+#[derive(Clone)]
+pub(super) struct RecordSpan {
     order: Option<Arc<Order>>,
     positions: Range<usize>,
+}
+
+impl RecordSpan {
+    pub fn records(&self) -> RecordIndices<'_> {
+        match &self.order {
+            None => RecordIndices::range(self.positions.clone()),
+            Some(order) => RecordIndices::Listed(&order.records[self.positions.clone()]),
+        }
+    }
+}
+
+pub struct Batch {
+    pub(super) pass: Weak<Pass>,
+    pub(super) span: RecordSpan,
+    /// Its sweep, and its number there. `None` with other ranks, or if it has lost a record.
+    pub(super) place: Option<(Arc<Batches>, usize)>,
     /// The same records, as whole page views of the order.
     page_views: Option<Range<usize>>,
     /// By table.
@@ -38,8 +55,8 @@ impl Batch {
     ) -> Self {
         Self {
             pass,
-            order,
-            positions,
+            span: RecordSpan { order, positions },
+            place: None,
             page_views,
             caches: (0..tables).map(|_| BatchCache::default()).collect(),
             prepared: Mutex::default(),
@@ -68,11 +85,11 @@ impl Batch {
     }
 
     pub fn len(&self) -> usize {
-        self.positions.len()
+        self.span.positions.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.positions.is_empty()
+        self.span.positions.is_empty()
     }
 
     /// The records of its step, on all ranks.
@@ -95,10 +112,11 @@ impl Batch {
     }
 
     pub fn records(&self) -> RecordIndices<'_> {
-        match &self.order {
-            None => RecordIndices::range(self.positions.clone()),
-            Some(order) => RecordIndices::Listed(&order.records[self.positions.clone()]),
-        }
+        self.span.records()
+    }
+
+    pub(super) fn place(&self) -> Option<BatchPlace<'_>> {
+        self.place.as_ref().map(|(batches, number)| BatchPlace { batches, number: *number })
     }
 
     /// A copy of one slot.
@@ -116,7 +134,7 @@ impl Batch {
     pub fn rank_offset(&self, rule: &RankRule) -> Result<Option<Vec<i32>>> {
         let pass = self.pass()?;
         let (Some(Order { records, page_views: Some(bounds) }), Some(views)) =
-            (self.order.as_deref(), self.page_views.clone())
+            (self.span.order.as_deref(), self.page_views.clone())
         else {
             return Ok(None);
         };
@@ -137,6 +155,9 @@ impl Batch {
         for table in 0..self.caches.len() {
             self.lookup(&pass, PullSpec { table, ..PullSpec::ALL })?.prepare(pass.is_on_cpu);
         }
+        if !pass.is_on_cpu {
+            return Ok(());
+        }
         let places = pass.records().schema.places().iter();
         let dense =
             places.filter(|place| matches!(place, Place::DenseInts(_) | Place::DenseFloats(_)));
@@ -149,6 +170,7 @@ impl Batch {
     /// `pass` must be this batch's.
     pub(super) fn lookup<'a>(&'a self, pass: &'a Pass, spec: PullSpec<'a>) -> Result<Lookup<'a>> {
         require!(spec.table < self.caches.len(), "there is no table {}", spec.table);
-        Lookup::new(pass.batch_features(spec.table), self.records(), spec, &self.caches[spec.table])
+        let features = pass.batch_features(spec.table);
+        Ok(Lookup::new(features, self.records(), spec, &self.caches[spec.table])?.at(self.place()))
     }
 }

@@ -4,7 +4,7 @@
 use crate::indices::RecordIndices;
 
 /// Whether some of a step's occurrences have been counted in this pass, and whether some have not.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Hash)]
 pub struct CountStatus {
     pub has_counted: bool,
     pub has_uncounted: bool,
@@ -47,6 +47,16 @@ impl CountedOccurrences {
             status.has_uncounted |= counted < records.len();
         }
         status
+    }
+
+    /// For each slot, the status of these records.
+    pub fn status_by_slot(&self, records: RecordIndices<'_>) -> impl Iterator<Item = CountStatus> {
+        let of_bitmap = |bitmap| {
+            let is_chosen: Vec<_> = self.bitmap_of.iter().map(|&of| of == bitmap).collect();
+            self.status(records, &is_chosen)
+        };
+        let by_bitmap: Vec<_> = (0..self.bitmaps.len()).map(of_bitmap).collect();
+        self.bitmap_of.iter().map(move |&bitmap| by_bitmap[bitmap])
     }
 
     pub fn insert(&mut self, records: RecordIndices<'_>, is_chosen: &[bool]) {

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::load::{Load, LoadedPass, Recycled};
 use super::table_keys::row_numbers;
-use super::wrapper::no_open_pass;
+use super::wrapper::{PassStart, no_open_pass};
 use super::{BatchSizes, LoadReport, Pass, RankData, SharedReader, Sweep, Wrapper};
+use crate::device::cuda::StagedPass;
 use crate::distributed::Op;
 use crate::error::{Error, Result};
 use crate::input::{Donors, Grouping, Order, Records, Reservoirs, scatter};
@@ -44,6 +45,8 @@ struct Loaded {
     donors: Option<Arc<Donors>>,
     /// Each table's rows of the records' keys, from the load until their pass begins.
     pinned: Vec<PinnedRows>,
+    /// What a GPU has of those. It goes when they do.
+    staged: StagedPass,
     /// The row numbers of the latest pass, kept only for their memory.
     numbers: Vec<Arc<RowNumbers>>,
     pass: Weak<Pass>,
@@ -91,7 +94,8 @@ impl Dataset {
             }
             None => Recycled::default(),
         };
-        let load = Load::start(Arc::clone(wrapper.tables()), reader, limit, recycled)?;
+        let carry = wrapper.gpu().and_then(|gpu| gpu.carry());
+        let load = Load::start(Arc::clone(wrapper.tables()), reader, limit, recycled, carry)?;
         *state = LoadState::Loading(Arc::clone(wrapper), load);
         Ok(())
     }
@@ -112,7 +116,7 @@ impl Dataset {
             return Err(not_loading());
         }
         *state = LoadState::Empty;
-        let LoadedPass { data, pinned, report } = load.take()?;
+        let LoadedPass { data, pinned, staged, report } = load.take()?;
 
         let loaded = Loaded {
             wrapper,
@@ -120,6 +124,7 @@ impl Dataset {
             altered: None,
             donors: None,
             pinned,
+            staged,
             numbers: Vec::new(),
             pass: Weak::new(),
             order: None,
@@ -180,7 +185,8 @@ impl Dataset {
             _ => Some(Arc::new(Order::new(&loaded.data.records, grouping, seed, cancel)?)),
         };
         loaded.shuffles += u64::from(seed.is_some());
-        Ok(())
+        let gpu = loaded.wrapper.gpu().filter(|_| loaded.wrapper.is_open(&loaded.pass));
+        gpu.map_or(Ok(()), |gpu| gpu.set_order(loaded.order.as_ref()))
     }
 
     /// `None` unless the records are grouped into page views.
@@ -277,7 +283,7 @@ impl Dataset {
 
 impl Loaded {
     fn begin(&mut self, date: Option<i32>, cancel: &Cancel) -> Result<()> {
-        let Self { wrapper, data, altered, pinned, numbers, pass, .. } = self;
+        let Self { wrapper, data, altered, pinned, staged, numbers, pass, order, .. } = self;
         let data = altered.as_ref().unwrap_or(data);
         let tables = wrapper.tables();
         if tables.finish_preload(cancel)? {
@@ -286,6 +292,7 @@ impl Loaded {
         loop {
             if pinned.is_empty() || pinned.iter().any(PinnedRows::is_stale) {
                 pinned.clear();
+                *staged = StagedPass::default();
                 *pinned = data.pin_keys(tables, std::mem::take(numbers), cancel)?;
             }
             *numbers = row_numbers(pinned);
@@ -295,7 +302,8 @@ impl Loaded {
             }
             cancel.check()?;
             // Under a memory limit, another thread's load may have spilled the rows meanwhile.
-            if let Some(begun) = wrapper.begin_pass(data, pinned, date, cancel)? {
+            let start = PassStart { data, order: order.as_ref(), staged: std::mem::take(staged) };
+            if let Some(begun) = wrapper.begin_pass(start, pinned, date, cancel)? {
                 *pass = begun;
                 return Ok(());
             }
@@ -328,9 +336,12 @@ impl Loaded {
         if let Some(pinned) = pinned {
             self.numbers = row_numbers(&pinned);
             let data = new.as_ref().unwrap_or(&self.data);
-            self.pass = wrapper.replace_records(&self.pass, data, pinned)?;
+            let start =
+                PassStart { data, order: self.order.as_ref(), staged: StagedPass::default() };
+            self.pass = wrapper.replace_records(&self.pass, start, pinned)?;
         }
         self.pinned.clear();
+        self.staged = StagedPass::default();
         Ok(new)
     }
 

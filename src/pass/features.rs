@@ -57,6 +57,7 @@ impl FeatureLayout {
                 wraps: &self.weight_wraps,
             },
             weighted_slots: &self.weighted_slots,
+            admission: None,
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A step's gradients: their checks, and which of their occurrences count.
 
+use super::batch::RecordSpan;
 use super::counted::{CountStatus, CountedOccurrences};
-use super::{Batch, Blame, Pass, admission};
+use super::{Batch, Blame, Pass};
 use crate::device::{InputArray, Lookup, MAX_SHOWS, PullSpec, Push};
 use crate::error::{Error, Result, require};
 use crate::indices::RecordIndices;
@@ -33,11 +34,14 @@ pub struct StepOptions {
     pub counting: Counting,
     /// What the loss was multiplied by.
     pub loss_scale: f32,
+    /// On a GPU, the address of a float. The step is then not waited for: it sets that to 1 if it is
+    /// refused, and does nothing unless that is 0. [`super::Wrapper::confirm`] must follow.
+    pub gate: Option<u64>,
 }
 
 impl Default for StepOptions {
     fn default() -> Self {
-        Self { counting: Counting::Once, loss_scale: 1.0 }
+        Self { counting: Counting::Once, loss_scale: 1.0, gate: None }
     }
 }
 
@@ -70,7 +74,8 @@ impl<'a> CheckedStep<'a> {
         counted: &CountedOccurrences,
         gradients: &'a [Gradient<'a>],
         records: usize,
-        StepOptions { counting, loss_scale }: StepOptions,
+        StepOptions { counting, loss_scale, .. }: StepOptions,
+        needs_draws: bool,
     ) -> Result<Self> {
         require!(
             loss_scale.is_normal() && loss_scale > 0.0,
@@ -102,7 +107,11 @@ impl<'a> CheckedStep<'a> {
                 || lookups.iter().map(size).sum::<usize>() < limit as usize,
             "a step must have fewer than {limit} keys and bags"
         );
-        let admits = lookups.iter().map(|lookup| admission::draw(pass, table, lookup)).collect();
+        let draw = |lookup: &Lookup<'_>| {
+            let admission = pass.tables[lookup.spec.table].admission.as_ref();
+            admission.filter(|_| needs_draws).map(|admission| admission.draw(lookup))
+        };
+        let admits = lookups.iter().map(draw).collect();
         let status = match counting {
             Counting::All => CountStatus { has_counted: false, has_uncounted: true },
             Counting::None => CountStatus { has_counted: true, has_uncounted: false },
@@ -122,8 +131,6 @@ impl<'a> CheckedStep<'a> {
             gradient: gradient.values,
             shows: gradient.shows,
             clicks: gradient.clicks,
-            record_slots: None,
-            record_uncounted: None,
             is_repeat: &self.repeats[number],
             to_count: to_count.map(|flags| &*flags[number]),
             admits: self.admits[number].as_deref(),
@@ -133,6 +140,14 @@ impl<'a> CheckedStep<'a> {
 
     pub fn mark_as_counted(&self, counted: &mut CountedOccurrences) {
         self.batches.iter().for_each(|entry| counted.insert(entry.records, &entry.is_pulled));
+    }
+
+    /// What [`Self::mark_as_counted`] would mark, for later.
+    pub fn pulled_slots(&self) -> Vec<(RecordSpan, Vec<bool>)> {
+        self.batches
+            .iter()
+            .map(|entry| (entry.batch.span.clone(), entry.is_pulled.clone()))
+            .collect()
     }
 
     /// For each push, which of its cells have not been counted.

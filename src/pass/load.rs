@@ -5,7 +5,9 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::RankData;
+use super::table_keys::row_numbers;
+use super::{Pass, RankData};
+use crate::device::cuda::{Carry, StagedPass};
 use crate::distributed::{Channel, Op};
 use crate::error::{Error, Result};
 use crate::input::{Bookmark, Reader, Records, Skipped};
@@ -35,6 +37,8 @@ pub(super) struct LoadedPass {
     pub data: RankData,
     /// By table.
     pub pinned: Vec<PinnedRows>,
+    /// What a GPU has of it already.
+    pub staged: StagedPass,
     pub report: LoadReport,
 }
 
@@ -67,6 +71,7 @@ impl Load {
         reader: SharedReader,
         limit: Option<usize>,
         recycled: Recycled,
+        carry: Option<Carry>,
     ) -> Result<Arc<Self>> {
         let load = Arc::<Self>::default();
         let shared = Arc::clone(&load);
@@ -75,7 +80,7 @@ impl Load {
         let ticket = tables.ranks().queue_load();
         let work = move || {
             ticket.iter().for_each(|ticket| ticket.wait());
-            let run = || parse_and_pin(&tables, &reader, limit, recycled, &shared.cancel);
+            let run = || parse_and_pin(&tables, &reader, limit, recycled, carry, &shared.cancel);
             let outcome = catch_unwind(AssertUnwindSafe(|| ranks.all_or_error(Op::LOAD, run)));
             drop((pending, ticket));
             *lock(&shared.progress) = Progress::Finished(Box::new(outcome));
@@ -114,6 +119,7 @@ fn parse_and_pin(
     reader: &SharedReader,
     limit: Option<usize>,
     recycled: Recycled,
+    carry: Option<Carry>,
     cancel: &Cancel,
 ) -> Result<LoadedPass> {
     let start = Instant::now();
@@ -132,5 +138,18 @@ fn parse_and_pin(
         parse_time,
         pin_time: start.elapsed() - parse_time,
     };
-    Ok(LoadedPass { data, pinned, report })
+    let staged = carry.and_then(|carry| stage(carry, tables, &data, &pinned, cancel));
+    Ok(LoadedPass { staged: staged.unwrap_or_default(), data, pinned, report })
+}
+
+fn stage(
+    carry: Carry,
+    tables: &TableSet,
+    data: &RankData,
+    pinned: &[PinnedRows],
+    cancel: &Cancel,
+) -> Option<StagedPass> {
+    let pass = Pass::new(data.clone(), tables, row_numbers(pinned), false);
+    let features = (0..pinned.len()).map(|table| pass.device_features(table));
+    carry.stage(pass.records(), &features.zip(pinned).collect::<Vec<_>>(), cancel)
 }

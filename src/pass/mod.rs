@@ -12,6 +12,7 @@ mod exchange;
 mod features;
 mod gradients;
 mod load;
+mod on_gpu;
 mod refusal;
 mod step;
 mod sweep;
@@ -21,23 +22,27 @@ pub(crate) mod testing;
 mod wrapper;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+
+use xxhash_rust::xxh3::xxh3_64;
 
 pub use batch::Batch;
 pub use blame::{Blame, at_line};
 pub use dataset::{Dataset, DonorSource, Shuffle};
 pub use gradients::{Counting, Gradient, StepOptions};
 pub use load::{LoadReport, SharedReader};
+pub use on_gpu::CapturedStep;
 pub use sweep::{BatchSizes, Sweep};
 pub use wrapper::Wrapper;
 
+use admission::PassAdmission;
 use features::FeatureLayout;
 use table_keys::RankData;
 
 use crate::device::SparseFeatures;
 use crate::error::{Error, Result};
 use crate::input::{Records, Slot};
-use crate::table::RowNumbers;
+use crate::table::{RowNumbers, TableSet};
 
 /// Totals over all ranks.
 #[derive(Clone, Copy)]
@@ -55,12 +60,15 @@ pub struct Pass {
     is_on_cpu: bool,
     /// A thread that is preparing a batch can keep the data alive past the end.
     has_ended: AtomicBool,
+    schema_digest: OnceLock<u64>,
 }
 
 struct TableInPass {
     /// The table's row for each key that this rank owns.
     numbers: Arc<RowNumbers>,
     batch_layout: FeatureLayout,
+    /// `None` if the table admits every key.
+    admission: Option<PassAdmission>,
     /// With other ranks: of the keys that they request from this one.
     requested_layout: Option<FeatureLayout>,
 }
@@ -70,16 +78,26 @@ fn pass_has_ended() -> Error {
 }
 
 impl Pass {
-    fn new(data: RankData, numbers: Vec<Arc<RowNumbers>>, is_on_cpu: bool) -> Self {
+    fn new(data: RankData, set: &TableSet, numbers: Vec<Arc<RowNumbers>>, is_on_cpu: bool) -> Self {
         let records = &data.records;
-        let tables = data.tables.iter().zip(numbers).map(|(keys, numbers)| TableInPass {
-            numbers,
-            batch_layout: FeatureLayout::new(records, &keys.slots, keys.shape(records)),
-            requested_layout: keys.routing.as_ref().map(|routing| {
-                FeatureLayout::new(&routing.requested, &[0], &routing.requested.keys.shape)
-            }),
-        });
-        Self { tables: tables.collect(), data, is_on_cpu, has_ended: false.into() }
+        let tables =
+            data.tables.iter().zip(numbers).zip(set.tables()).map(|((keys, numbers), table)| {
+                TableInPass {
+                    numbers,
+                    admission: PassAdmission::new(&data, &keys.slots, table),
+                    batch_layout: FeatureLayout::new(records, &keys.slots, keys.shape(records)),
+                    requested_layout: keys.routing.as_ref().map(|routing| {
+                        FeatureLayout::new(&routing.requested, &[0], &routing.requested.keys.shape)
+                    }),
+                }
+            });
+        Self {
+            tables: tables.collect(),
+            data,
+            is_on_cpu,
+            has_ended: false.into(),
+            schema_digest: OnceLock::new(),
+        }
     }
 
     fn if_open(pass: &Weak<Self>) -> Result<Arc<Self>> {
@@ -89,6 +107,13 @@ impl Pass {
 
     pub fn records(&self) -> &Records {
         &self.data.records
+    }
+
+    /// The same for two passes whose slots are.
+    fn schema_digest(&self) -> u64 {
+        let schema = &self.records().schema;
+        let digest = || xxh3_64(format!("{:?}", (schema.slots(), schema.places())).as_bytes());
+        *self.schema_digest.get_or_init(digest)
     }
 
     pub fn size(&self) -> PassSize {
@@ -117,12 +142,15 @@ impl Pass {
 
     /// This rank's records. With other ranks, their numbers index the routing and not the table.
     fn batch_features(&self, table: usize) -> SparseFeatures<'_> {
-        let TableInPass { numbers, batch_layout, .. } = &self.tables[table];
+        let TableInPass { numbers, batch_layout, admission, .. } = &self.tables[table];
         let keys = &self.data.tables[table];
         let shape = keys.shape(self.records());
         match &keys.routing {
             Some(routing) => batch_layout.features(self.records(), shape, &routing.numbers, None),
-            None => batch_layout.features(self.records(), shape, numbers, Some(numbers)),
+            None => SparseFeatures {
+                admission: admission.as_ref().map(|admission| admission as _),
+                ..batch_layout.features(self.records(), shape, numbers, Some(numbers))
+            },
         }
     }
 

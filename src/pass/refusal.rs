@@ -17,11 +17,15 @@ pub(super) fn refuse<'a>(
     batch_of: impl Fn(usize) -> &'a Batch,
     scale: f32,
 ) -> Result<()> {
-    let Refusal::Gradient { push, row, value } = refusal else {
-        return Err(Error::Data(format!(
-            "a record's clicks must be from 0 to its shows, and those at most {MAX_SHOWS:e}; \
-             nothing was updated"
-        )));
+    let (push, row, value) = match refusal {
+        Refusal::Gradient { push, row, value } => (push, row, value),
+        Refusal::Sum => return refuse_sum(on, batch_of(0), f32::INFINITY),
+        Refusal::Counts => {
+            return Err(Error::Data(format!(
+                "a record's clicks must be from 0 to its shows, and those at most {MAX_SHOWS:e}; \
+                 nothing was updated"
+            )));
+        }
     };
     let batch = batch_of(push);
     let lookup = pushes[push].lookup;
@@ -38,6 +42,12 @@ pub(super) fn refuse<'a>(
     })
 }
 
+/// As [`refuse`], of a key's sum that was to go to another rank.
+pub(super) fn refuse_sum(on: &TableStep<'_>, batch: &Batch, sum: f32) -> Result<()> {
+    let blame = batch.blame(Blame::default());
+    on.rows.table().refuse_gradient(sum, "a key, summed over the batch,").map_err(blame)
+}
+
 /// Whether that row of the pull had a vector of zeros, which eager vectors would change.
 fn has_read_zeros(on: &TableStep<'_>, batch: &Batch, mut lookup: Lookup<'_>, row: usize) -> bool {
     let table = on.rows.table();
@@ -50,9 +60,7 @@ fn has_read_zeros(on: &TableStep<'_>, batch: &Batch, mut lookup: Lookup<'_>, row
     let out = OutputArray::Host(&mut pulled);
     let outcome = match batch.plans.get(on.number).map(|plan| plan.fetched_rows()) {
         None => on.device.pull(on.rows, lookup, out),
-        Some(Some(rows)) => {
-            on.device.reducer().pool(table, bytemuck::cast_slice(&rows), lookup, out)
-        }
+        Some(Some(rows)) => rows.pool(&*on.device, table, lookup, out),
         Some(None) => return false,
     };
     outcome.is_ok() && pulled[row * columns..][1..columns].iter().all(|&weight| weight == 0.0)

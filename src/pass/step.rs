@@ -2,13 +2,13 @@
 //!
 //! Every table's part is *staged* before any is applied, so a bad gradient in one changes none.
 
+use super::batch::RecordSpan;
 use super::counted::{CountStatus, CountedOccurrences};
-use super::exchange::{ReceivedSums, ShardedPush};
+use super::exchange::{Link, ReceivedSums, ShardedPush};
 use super::gradients::{CheckedStep, distinct_batches};
 use super::refusal::refuse;
 use super::{Gradient, Pass, StepOptions};
 use crate::device::{Device, Push, Refusal};
-use crate::distributed::Ranks;
 use crate::error::Result;
 use crate::table::{PassRows, Step};
 
@@ -18,46 +18,63 @@ pub(super) struct OpenTable {
     pub counted: CountedOccurrences,
     /// The steps that have had a gradient for it, refused ones included.
     pub pushes: u64,
+    /// Those of them that are behind a gate, and may turn out to have done nothing.
+    pub unconfirmed: u64,
+}
+
+/// What a step behind a gate leaves for the host to note, once it is known to have been taken.
+#[derive(Clone)]
+pub(super) struct Unconfirmed {
+    pub table: usize,
+    /// The records that it has counted, and in which slots.
+    pub counted: Vec<(RecordSpan, Vec<bool>)>,
 }
 
 /// One table's part of a step.
 pub(super) struct TableStep<'a> {
     pub pass: &'a Pass,
-    pub ranks: &'a Ranks,
+    pub link: Link<'a>,
     /// The table's.
     pub number: usize,
     pub device: &'a mut dyn Device,
     pub rows: &'a mut PassRows,
     pub gradients: &'a [Gradient<'a>],
     counted: &'a mut CountedOccurrences,
+    /// The steps that the table has taken or queued before it.
+    steps: u64,
 }
 
 /// For each gradient, which of its cells to count. With these, a push only counts, and does not learn.
 type ToCount<'a> = Option<&'a [Vec<bool>]>;
 
-/// Returns false if a bad gradient was skipped.
+/// Returns false if a bad gradient was skipped. Behind a gate, it adds to `unconfirmed`.
 pub(super) fn apply(
     pass: &Pass,
     devices: &mut [Box<dyn Device>],
     tables: &mut [OpenTable],
-    ranks: &Ranks,
+    link: Link<'_>,
     gradients: &[Gradient<'_>],
     options: StepOptions,
+    unconfirmed: &mut Vec<Unconfirmed>,
 ) -> Result<bool> {
+    let ranks = link.ranks;
     let records = distinct_batches(gradients).iter().map(|batch| batch.len()).sum();
     let of_table = |number| gradients.iter().filter(move |it| it.spec.table == number).copied();
     let by_table: Vec<Vec<_>> =
         (0..tables.len()).map(|number| of_table(number).collect()).collect();
     let mut staged = Vec::new();
     let parts = tables.iter_mut().zip(devices).zip(&by_table).enumerate();
-    for (number, ((OpenTable { rows, counted, pushes }, device), gradients)) in parts {
+    for (number, ((OpenTable { rows, counted, pushes, unconfirmed }, device), gradients)) in parts {
         if gradients.is_empty() {
             continue;
         }
         *pushes += 1;
-        let checked = CheckedStep::new(pass, rows.table(), counted, gradients, records, options);
-        let device = &mut **device;
-        let mut part = TableStep { pass, ranks, number, device, rows, gradients, counted };
+        let needs_draws = !(ranks.is_alone() && device.draws_admission());
+        let table = rows.table();
+        let checked =
+            CheckedStep::new(pass, table, counted, gradients, records, options, needs_draws);
+        let (device, steps) = (&mut **device, table.steps().wrapping_add(*unconfirmed));
+        let mut part = TableStep { pass, link, number, device, rows, gradients, counted, steps };
         let checked = match checked {
             Ok(checked) => checked,
             Err(error) if ranks.is_alone() => return Err(error),
@@ -80,8 +97,17 @@ pub(super) fn apply(
         staged.push((part, checked, received));
     }
     for (mut part, checked, received) in staged {
-        if !part.learn_and_count(&checked, received.as_ref())? {
+        let Some(has_counted) = part.learn_and_count(&checked, received.as_ref())? else {
             return Ok(false);
+        };
+        if options.gate.is_some() {
+            let counted = if has_counted { checked.pulled_slots() } else { Vec::new() };
+            unconfirmed.push(Unconfirmed { table: part.number, counted });
+            continue;
+        }
+        part.rows.table().count_step();
+        if has_counted {
+            checked.mark_as_counted(part.counted);
         }
     }
     Ok(true)
@@ -96,17 +122,17 @@ impl TableStep<'_> {
         self.accepts(refusal, &pushes, checked.scale)
     }
 
-    /// `received` is present if there are other ranks. Returns false as `check` does.
+    /// `received` is present if there are other ranks. Returns whether it has counted any shows, or
+    /// `None` if a bad gradient is to be skipped.
     fn learn_and_count(
         &mut self,
         checked: &CheckedStep<'_>,
         received: Option<&ReceivedSums>,
-    ) -> Result<bool> {
+    ) -> Result<Option<bool>> {
         let status = received.map_or(checked.status, |received| received.status);
         if !self.push(checked, received, self.step(checked, status, None), None)? {
-            return Ok(false);
+            return Ok(None);
         }
-        self.rows.table().count_step();
         // If an earlier sweep has counted some occurrences, the first push only learns, and a second
         // adds the counts of the rest. One push cannot do both: a rule divides by all of a key's
         // occurrences, counted or not.
@@ -119,10 +145,7 @@ impl TableStep<'_> {
             };
             self.push(checked, received.as_ref(), self.step(checked, status, to_count), to_count)?;
         }
-        if status.has_uncounted {
-            checked.mark_as_counted(self.counted);
-        }
-        Ok(true)
+        Ok(Some(status.has_uncounted))
     }
 
     fn push(
@@ -146,7 +169,7 @@ impl TableStep<'_> {
             scale: checked.scale,
             count: to_count.is_some() || !status.has_counted,
             learn: to_count.is_none(),
-            number: table.steps(),
+            number: self.steps,
             has_admission: table.config().has_admission(),
         }
     }

@@ -7,6 +7,7 @@ use std::thread;
 
 use super::exchange::plan_exchanges;
 use super::{Batch, Pass};
+use crate::device::Batches;
 use crate::distributed::{Interleaving, Op};
 use crate::error::{Error, Result, require};
 use crate::input::Order;
@@ -31,30 +32,33 @@ pub struct BatchSizes {
 struct Batcher {
     pass: Weak<Pass>,
     tables: usize,
-    order: Option<Arc<Order>>,
+    /// With other ranks, its units are only this rank's, and its size that of all.
+    batches: Arc<Batches>,
     /// The records or page views of all ranks, and those of them that are left.
     units: Interleaving,
     left: Range<usize>,
     rank: usize,
-    size: usize,
-    is_by_page_view: bool,
 }
 
 impl Iterator for Batcher {
     type Item = Batch;
 
     fn next(&mut self) -> Option<Batch> {
-        let step = self.left.start..self.left.start + self.size.min(self.left.len());
+        let Batches { order, size, is_by_page_view, .. } = &*self.batches;
+        let step = self.left.start..self.left.start + self.left.len().min(*size);
         self.left.start = step.end;
         let [start, end] = [step.start, step.end].map(|at| self.units.count_before(self.rank, at));
-        let bounds = self.order.as_ref().and_then(|order| order.page_views.as_ref());
-        let (positions, views) = match bounds.filter(|_| self.is_by_page_view) {
+        let bounds = order.as_ref().and_then(|order| order.page_views.as_ref());
+        let (positions, views) = match bounds.filter(|_| *is_by_page_view) {
             Some(bounds) => (bounds[start] as usize..bounds[end] as usize, Some(start..end)),
             None => (start..end, None),
         };
-
         (!step.is_empty()).then(|| {
-            Batch::new(self.pass.clone(), self.tables, self.order.clone(), positions, views)
+            let mut batch =
+                Batch::new(self.pass.clone(), self.tables, order.clone(), positions, views);
+            let is_alone = self.units.counts.len() == 1;
+            batch.place = is_alone.then(|| (Arc::clone(&self.batches), step.start / size));
+            batch
         })
     }
 }
@@ -64,7 +68,8 @@ impl Batcher {
     fn planned(&mut self, tables: &TableSet) -> Result<Vec<Batch>> {
         let ranks = tables.ranks();
         let pass = Pass::if_open(&self.pass)?;
-        let count = (PLANNED_RECORDS * ranks.count()).div_ceil(self.size).min(MAX_PLANNED_STEPS);
+        let count =
+            (PLANNED_RECORDS * ranks.count()).div_ceil(self.batches.size).min(MAX_PLANNED_STEPS);
         let with_first = || {
             let first = self.left.start % ranks.count();
             Some((self.next()?, first))
@@ -113,19 +118,21 @@ impl Sweep {
             all.iter().all(|&(_, other)| other == size),
             "the batch size is that of all ranks together, so each must set the same"
         );
+        let needs_gathering = order.is_some() || !pass.records().schema.weighted().is_empty();
+        // A GPU gathers for itself, and needs only the number of a batch's keys.
+        let is_ragged = !pass.records().keys.shape.is_one_per_cell();
+        let needs_gathering = needs_gathering && (pass.is_on_cpu || is_ragged);
+        let batches = Batches { order, units, size, is_by_page_view: by_page_view.is_some() };
         let units =
             Interleaving { counts: all.iter().map(|&(units, _)| units).collect(), first: 0 };
-        let needs_gathering = order.is_some() || !pass.records().schema.weighted().is_empty();
         let steps_left = units.total().div_ceil(size);
         let batcher = Batcher {
             pass: Arc::downgrade(pass),
             tables: tables.tables().len(),
-            order,
+            batches: Arc::new(batches),
             left: 0..units.total(),
             units,
             rank: ranks.rank(),
-            size,
-            is_by_page_view: by_page_view.is_some(),
         };
         let ready = Vec::new().into_iter();
         let process = Process::current();

@@ -2,21 +2,24 @@
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, RwLock, Weak};
+use std::sync::{Arc, OnceLock, RwLock, Weak};
 
 use super::counted::CountedOccurrences;
+use super::exchange::Link;
 use super::gradients::check_len;
-use super::step::OpenTable;
+use super::step::{OpenTable, Unconfirmed};
 use super::table_keys::row_numbers;
 use super::{Batch, Gradient, Pass, RankData, StepOptions, exchange, step};
+use crate::device::cuda::{Cuda, StagedPass};
 use crate::device::{self, Device, OutputArray, PullSpec};
-use crate::distributed::Ranks;
+use crate::distributed::{GpuTransport, Ranks};
 use crate::error::{Error, Result};
+use crate::input::Order;
 use crate::runtime::{Cancel, read, write};
 use crate::table::{PinnedRows, Table, TableSet};
 
 /// The pass ends when this is dropped.
-struct PassOwner(Arc<Pass>);
+pub(super) struct PassOwner(Arc<Pass>);
 
 impl Deref for PassOwner {
     type Target = Arc<Pass>;
@@ -32,15 +35,25 @@ impl Drop for PassOwner {
     }
 }
 
-struct OpenPass {
-    pass: PassOwner,
-    tables: Vec<OpenTable>,
+pub(super) struct OpenPass {
+    pub pass: PassOwner,
+    pub tables: Vec<OpenTable>,
+    /// For each push behind a gate, its tables' parts.
+    pub unconfirmed: Vec<Vec<Unconfirmed>>,
 }
 
-struct WrapperState {
-    /// By table. All are the same processor.
+/// What a pass begins with.
+pub(super) struct PassStart<'a> {
+    pub data: &'a RankData,
+    pub order: Option<&'a Arc<Order>>,
+    pub staged: StagedPass,
+}
+
+pub(super) struct WrapperState {
+    /// By table. All are the CPU, or all are `gpu`.
     devices: Vec<Box<dyn Device>>,
-    open: Option<OpenPass>,
+    pub gpu: Option<Arc<Cuda>>,
+    pub open: Option<OpenPass>,
     /// Days since 1970.
     date: Option<i32>,
 }
@@ -48,20 +61,23 @@ struct WrapperState {
 pub struct Wrapper {
     tables: Arc<TableSet>,
     ordinal: Option<u32>,
-    state: RwLock<WrapperState>,
+    pub(super) state: RwLock<WrapperState>,
+    pub(super) gpu_transport: OnceLock<Box<dyn GpuTransport>>,
     is_testing: AtomicBool,
     is_finalized: AtomicBool,
 }
 
 impl Wrapper {
     pub fn new(tables: Arc<TableSet>, device: &str) -> Result<Arc<Self>> {
-        let devices = open_devices(&tables, device)?;
-        let ordinal = devices[0].ordinal();
-        let state = RwLock::new(WrapperState { devices, open: None, date: None });
+        let ordinal = device::ordinal_of(device)?;
+        let gpu = ordinal.map(|ordinal| Cuda::open(ordinal, tables.tables().len())).transpose()?;
+        let devices = open_devices(&tables, gpu.as_ref());
+        let state = RwLock::new(WrapperState { devices, gpu, open: None, date: None });
         Ok(Arc::new(Self {
             tables,
             ordinal,
             state,
+            gpu_transport: OnceLock::new(),
             is_testing: false.into(),
             is_finalized: false.into(),
         }))
@@ -112,8 +128,10 @@ impl Wrapper {
         self.is_finalized.store(true, Ordering::Relaxed);
         let mut state = write(&self.state);
         let outcome = state.close(true, self.is_testing());
+        let written = self.tables.tables().iter().map(|table| table.wait_for_write_back());
+        let outcome = written.fold(outcome, Result::and);
         // This frees a GPU's memory.
-        state.devices = open_devices(&self.tables, "cpu")?;
+        (state.devices, state.gpu) = (open_devices(&self.tables, None), None);
         outcome
     }
 
@@ -128,7 +146,7 @@ impl Wrapper {
     /// Takes `pinned` only on success. Returns `None` if a pin is stale.
     pub(super) fn begin_pass(
         &self,
-        data: &RankData,
+        start: PassStart<'_>,
         pinned: &mut Vec<PinnedRows>,
         date: Option<i32>,
         cancel: &Cancel,
@@ -139,10 +157,12 @@ impl Wrapper {
         let mut tables = Vec::new();
         for (number, pin) in pinned.iter().enumerate() {
             let Some(rows) = pin.open_pass()? else { return Ok(None) };
-            tables.push(OpenTable { rows, counted: nothing_counted(data, number), pushes: 0 });
+            let counted = nothing_counted(start.data, number);
+            tables.push(OpenTable { rows, counted, pushes: 0, unconfirmed: 0 });
         }
-        let mut open = OpenPass { pass: self.new_pass(data, pinned), tables };
-        open.begin_on(&mut state.devices, cancel)?;
+        let mut open =
+            OpenPass { pass: self.new_pass(start.data, pinned), tables, unconfirmed: Vec::new() };
+        state.begin(&mut open, start, cancel)?;
         pinned.clear();
         let handle = Arc::downgrade(&open.pass);
         state.open = Some(open);
@@ -151,7 +171,8 @@ impl Wrapper {
     }
 
     fn new_pass(&self, data: &RankData, pinned: &[PinnedRows]) -> PassOwner {
-        PassOwner(Arc::new(Pass::new(data.clone(), row_numbers(pinned), self.ordinal.is_none())))
+        let is_on_cpu = self.ordinal.is_none();
+        PassOwner(Arc::new(Pass::new(data.clone(), &self.tables, row_numbers(pinned), is_on_cpu)))
     }
 
     /// Whether this is the open pass, and has had a push.
@@ -171,14 +192,15 @@ impl Wrapper {
     pub(super) fn replace_records(
         &self,
         pass: &Weak<Pass>,
-        data: &RankData,
+        start: PassStart<'_>,
         pinned: Vec<PinnedRows>,
     ) -> Result<Weak<Pass>> {
+        let data = start.data;
         let state = &mut *write(&self.state);
         let open = state.open.take_if(|open| open.is(pass));
         let mut open = open.ok_or_else(no_open_pass)?;
         open.pass = self.new_pass(data, &pinned);
-        end_on(&mut state.devices, &mut open.tables)?;
+        state.end(&mut open.tables)?;
         for (number, (table, pinned)) in open.tables.iter_mut().zip(pinned).enumerate() {
             table.rows.switch_to(pinned)?;
             if table.pushes == 0 {
@@ -186,7 +208,7 @@ impl Wrapper {
             }
         }
         // Not cancelled, since that too would end the pass.
-        open.begin_on(&mut state.devices, &Cancel::default()).map_err(|error| {
+        state.begin(&mut open, start, &Cancel::default()).map_err(|error| {
             Error::Device(format!("{error}; the pass has ended, with its updates kept"))
         })?;
         let handle = Arc::downgrade(&open.pass);
@@ -196,8 +218,7 @@ impl Wrapper {
 
     pub fn pull(&self, batch: &Batch, spec: PullSpec<'_>, out: OutputArray<'_>) -> Result<()> {
         let state = read(&self.state);
-        let open = state.open.as_ref().filter(|open| open.is(&batch.pass));
-        let open = open.ok_or_else(|| not_in_open_pass(batch))?;
+        let open = state.pass_of(batch)?;
         let spec = PullSpec { is_training: spec.is_training && !self.is_testing(), ..spec };
         let lookup = batch.lookup(&open.pass, spec)?;
         let OpenTable { rows, pushes, .. } = &open.tables[spec.table];
@@ -205,28 +226,67 @@ impl Wrapper {
         let columns = rows.table().layout().columns(spec.has_counts);
         check_len("out", out.len(), lookup.output_rows() * columns)?;
         let Some(plan) = batch.plans.get(spec.table) else { return device.pull(rows, lookup, out) };
-        let fetched =
-            exchange::fetch_rows(&open.pass, device, rows, self.ranks(), plan, spec, *pushes)?;
-        device.reducer().pool(rows.table(), bytemuck::cast_slice(&fetched), lookup, out)
+        let link = Link::new(self, state.gpu.as_ref());
+        let fetched = exchange::fetch_rows(&open.pass, device, rows, link, plan, spec, *pushes)?;
+        fetched.pool(device, rows.table(), lookup, out)
     }
 
     /// Updates each key once, in all tables or in none. Returns false if a bad gradient was skipped.
     pub fn push(&self, gradients: &[Gradient<'_>], options: StepOptions) -> Result<bool> {
-        let WrapperState { devices, open, .. } = &mut *write(&self.state);
+        let WrapperState { devices, gpu, open, .. } = &mut *write(&self.state);
         let is_open = |batch: &Batch| open.as_ref().is_some_and(|open| open.is(&batch.pass));
         if let Some(stale) = gradients.iter().find(|gradient| !is_open(gradient.batch)) {
             return Err(not_in_open_pass(stale.batch));
         }
-        match open {
-            Some(OpenPass { pass, tables }) if !self.is_testing() => {
-                step::apply(pass, devices, tables, self.ranks(), gradients, options)
-            }
-            _ => Ok(true),
-        }
+        let Some(OpenPass { pass, tables, unconfirmed }) =
+            open.as_mut().filter(|_| !self.is_testing())
+        else {
+            return Ok(true);
+        };
+        let link = Link::new(self, gpu.as_ref());
+        let mut parts = Vec::new();
+        let mut apply = || step::apply(pass, devices, tables, link, gradients, options, &mut parts);
+        let Some(gate) = options.gate else { return apply() };
+        let gpu = gpu.as_ref().filter(|_| link.ranks.is_alone());
+        let gpu = gpu.ok_or_else(|| Error::state("only a GPU without other ranks has a gate"))?;
+        let outcome = gpu.behind(gate, apply);
+        parts.iter().for_each(|part| tables[part.table].unconfirmed += 1);
+        unconfirmed.push(parts);
+        outcome
     }
 }
 
 impl WrapperState {
+    pub fn pass_of(&self, batch: &Batch) -> Result<&OpenPass> {
+        self.open
+            .as_ref()
+            .filter(|open| open.is(&batch.pass))
+            .ok_or_else(|| not_in_open_pass(batch))
+    }
+
+    /// After an error, no device has the pass.
+    fn begin(&mut self, open: &mut OpenPass, start: PassStart<'_>, cancel: &Cancel) -> Result<()> {
+        let PassStart { data, order, staged } = start;
+        let mut outcome = self.gpu.as_ref().map_or(Ok(()), |gpu| {
+            gpu.begin_pass(&data.records, staged)?;
+            gpu.set_order(order)
+        });
+        for (number, (device, table)) in self.devices.iter_mut().zip(&open.tables).enumerate() {
+            let features = open.pass.device_features(number);
+            outcome = outcome.and_then(|()| device.begin_pass(&table.rows, features, cancel));
+        }
+        outcome.inspect_err(|_| drop(self.end(&mut open.tables)))
+    }
+
+    /// Ends the pass on each device, even after one has failed, and returns the first error.
+    fn end(&mut self, tables: &mut [OpenTable]) -> Result<()> {
+        let ended = self.devices.iter_mut().zip(tables);
+        let outcome =
+            ended.map(|(device, table)| device.end_pass(&mut table.rows)).fold(Ok(()), Result::and);
+        self.gpu.iter().for_each(|gpu| gpu.end_pass());
+        outcome
+    }
+
     fn check_no_pass_is_open(&self) -> Result<()> {
         match self.open {
             Some(_) => Err(Error::state("a pass is already open; call end_pass() on it first")),
@@ -244,40 +304,20 @@ impl WrapperState {
                 rows.table().count_records(open.pass.size().records);
             }
         }
-        end_on(&mut self.devices, &mut open.tables)
+        self.end(&mut open.tables)
     }
 }
 
-fn open_devices(tables: &TableSet, name: &str) -> Result<Vec<Box<dyn Device>>> {
-    tables.tables().iter().map(|_| device::open(name)).collect()
+fn open_devices(tables: &TableSet, gpu: Option<&Arc<Cuda>>) -> Vec<Box<dyn Device>> {
+    let open = |table| gpu.map_or_else(device::cpu, |gpu| gpu.device(table));
+    (0..tables.tables().len()).map(open).collect()
 }
 
 fn nothing_counted(data: &RankData, table: usize) -> CountedOccurrences {
     CountedOccurrences::new(data.records.len(), data.tables[table].slots.len())
 }
 
-/// Ends the pass on each of these devices, even after one has failed, and returns the first error.
-fn end_on(devices: &mut [Box<dyn Device>], tables: &mut [OpenTable]) -> Result<()> {
-    let mut outcome = Ok(());
-    for (device, table) in devices.iter_mut().zip(tables) {
-        outcome = outcome.and(device.end_pass(&mut table.rows));
-    }
-    outcome
-}
-
 impl OpenPass {
-    /// After an error, no device has the pass.
-    fn begin_on(&mut self, devices: &mut [Box<dyn Device>], cancel: &Cancel) -> Result<()> {
-        for number in 0..devices.len() {
-            let features = self.pass.device_features(number);
-            let begun = devices[number].begin_pass(&self.tables[number].rows, features, cancel);
-            if begun.is_err() {
-                return begun.and(end_on(&mut devices[..number], &mut self.tables));
-            }
-        }
-        Ok(())
-    }
-
     fn has_pushed(&self) -> bool {
         self.tables.iter().any(|table| table.pushes > 0)
     }

@@ -8,7 +8,7 @@ use pyo3::types::PyBytes;
 
 use super::borrowed::borrow;
 use super::callback::call_back;
-use crate::distributed::{self, Channel, Exception, Op, Transport};
+use crate::distributed::{self, Channel, Exception, GpuTransport, GpuWords, Op, Transport};
 use crate::error::Result;
 use crate::runtime::Process;
 use crate::runtime::buffer::Shared;
@@ -46,6 +46,38 @@ impl Transport for PyTransport {
             &self.sum,
             |py| (what, values.into_pyarray(py)).into_pyobject(py),
             |sums| Ok(sums.cast_into::<PyArray1<f64>>()?.to_vec()?),
+        )
+    }
+}
+
+/// Two methods of the package's `Transport`, each of which gives its `GpuWords`.
+pub struct PyGpuTransport {
+    pub allocate: Py<PyAny>,
+    pub all_to_all: Py<PyAny>,
+}
+
+fn gpu_words(words: Bound<'_, PyAny>) -> PyResult<GpuWords> {
+    let (tensor, address, len, stream): (Py<PyAny>, _, _, _) = words.extract()?;
+    Ok(GpuWords { address, len, stream, owner: Box::new(tensor) })
+}
+
+impl GpuTransport for PyGpuTransport {
+    fn allocate(&self, words: usize) -> Result<GpuWords> {
+        call_back(&self.allocate, |py| (words,).into_pyobject(py), gpu_words)
+    }
+
+    fn all_to_all(
+        &self,
+        what: &str,
+        words: &GpuWords,
+        send_counts: &[usize],
+        recv_counts: &[usize],
+    ) -> Result<GpuWords> {
+        let tensor = words.owner.downcast_ref::<Py<PyAny>>();
+        call_back(
+            &self.all_to_all,
+            |py| (what, tensor, send_counts, recv_counts).into_pyobject(py),
+            gpu_words,
         )
     }
 }

@@ -35,9 +35,10 @@ mod extension {
         input::settings::{UsedSlot, used_slots},
         input::sources::{Input, file_digest, slots_in},
         metrics::{Metric, Sample},
-        model::{DenseParameters, Model, ModelState, Scored},
+        model::{DenseParameters, Model, ModelState, QueuedSteps, Scored},
         pass::batch::{Batch, Blame, Location, Sweep},
         pass::dataset::{Bookmark, PyDataset, Reservoirs, TrailingGarbage},
+        pass::on_gpu::{CapturedStep, GpuSteps},
         pass::wrapper::{BoxWrapper, PyOmpTeam},
         saving::calls::{
             Imported, Written, WrittenBase, export_paddle, import_columns, import_paddle, load,

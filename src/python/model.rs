@@ -31,6 +31,36 @@ pub struct DenseParameters {
     weights: Vec<f64>,
 }
 
+fn learning(update_dense: bool, update_sparse: bool) -> Learning {
+    match (update_dense, update_sparse) {
+        (false, _) => Learning::Nothing,
+        (true, false) => Learning::DensePart,
+        (true, true) => Learning::Everything,
+    }
+}
+
+/// The model's steps on a GPU, between two waits.
+#[pyclass(module = "boxps._core")]
+pub struct QueuedSteps(model::QueuedSteps);
+
+#[pymethods]
+impl QueuedSteps {
+    /// Also counts its predictions in the GPU's first `histograms`.
+    fn add(
+        &mut self,
+        py: Python<'_>,
+        wrapper: &BoxWrapper,
+        batch: &Batch,
+        histograms: usize,
+    ) -> PyResult<()> {
+        let wrapper = wrapper.core()?;
+        Ok(py.detach(|| {
+            let (scores, gpu) = (self.0.add(wrapper, &batch.0)?, wrapper.require_gpu()?);
+            (0..histograms).try_for_each(|number| gpu.count_scores(number, scores, self.0.gate()))
+        })?)
+    }
+}
+
 #[pyclass(module = "boxps._core")]
 pub struct Model(FactorizationMachine);
 
@@ -51,11 +81,7 @@ impl Model {
         update_sparse: bool,
     ) -> PyResult<Option<Scored>> {
         let wrapper = wrapper.core()?;
-        let learning = match (update_dense, update_sparse) {
-            (false, _) => Learning::Nothing,
-            (true, false) => Learning::DensePart,
-            (true, true) => Learning::Everything,
-        };
+        let learning = learning(update_dense, update_sparse);
         let (loss, scored) = py.detach(|| {
             let scored = self.0.step(wrapper, &batch.0, learning);
             scored.map(|scored| (log_loss(&scored.predictions, &scored.labels), scored))
@@ -65,6 +91,35 @@ impl Model {
             labels: scored.labels.into_pyarray(py).unbind(),
             loss: loss / batch.0.len() as f64,
         }))
+    }
+
+    /// For up to `steps` between two waits, on the batch's pass. `None` if they cannot be queued.
+    fn queue(
+        &self,
+        py: Python<'_>,
+        wrapper: &BoxWrapper,
+        batch: &Batch,
+        update_dense: bool,
+        update_sparse: bool,
+        steps: usize,
+    ) -> PyResult<Option<QueuedSteps>> {
+        let wrapper = wrapper.core()?;
+        let learning = learning(update_dense, update_sparse);
+        let room = [steps, batch.0.pass()?.records().len()];
+        Ok(py.detach(|| self.0.queue_on_gpu(wrapper, &batch.0, learning, room))?.map(QueuedSteps))
+    }
+
+    /// The loss of each step that was taken, and if wanted their predictions, one after another.
+    fn wait_for<'py>(
+        &mut self,
+        py: Python<'py>,
+        wrapper: &BoxWrapper,
+        steps: &mut QueuedSteps,
+        wants_predictions: bool,
+    ) -> PyResult<(Vec<f64>, Bound<'py, PyArray1<f32>>)> {
+        let wrapper = wrapper.core()?;
+        let taken = py.detach(|| self.0.wait_for(wrapper, &mut steps.0, wants_predictions))?;
+        Ok((taken.losses, taken.predictions.into_pyarray(py)))
     }
 
     fn check_pass(&self, py: Python<'_>, batch: &Batch, learn: bool) -> PyResult<()> {

@@ -171,7 +171,7 @@ impl Table {
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let table = self.core()?;
-        let stats = py.detach(|| table.stats());
+        let stats = py.detach(|| table.wait_for_write_back().map(|()| table.stats()))?;
         [
             ("keys", stats.keys),
             ("vectors", stats.vectors),

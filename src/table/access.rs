@@ -6,6 +6,7 @@
 //! | Guard | Holds | Covers |
 //! |---|---|---|
 //! | [`PassGuard`] | The open-pass flag, which refuses calls by key | The rows that the pass has pinned |
+//! | [`RowTransfer`] | A count that makes all calls wait, and the transfer lock | The rows that it has pinned |
 //! | [`NoOpenPass`], with a shard's lock | The access lock | That shard's rows |
 //! | [`ExclusiveTable`] | The access lock for writing, and the residency lock | Every row |
 //! | [`ResidencyGuard`], with a shard's lock | The residency lock | That shard's unpinned rows |
@@ -16,8 +17,8 @@
 //! A token does not list its rows. Their numbers must come from what it covers: the locked shard's
 //! index, or the pass's pins.
 //!
-//! Lock order: the set's shares of memory; then, for tables by rising number, residency and access;
-//! the pin registry; shards by rising number; then any one other.
+//! Lock order: the set's shares of memory; then, for tables by rising number, residency, access and
+//! transfer; the pin registry; shards by rising number; then any one other.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
@@ -25,7 +26,8 @@ use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuar
 
 use super::store::rows::{Rows, RowsMut};
 use super::store::shard::Shard;
-use super::{Layout, Table};
+use super::transfers::Transfers;
+use super::{Layout, RowTransfer, Table};
 use crate::error::{Error, Result};
 use crate::runtime::{Cancel, read, write};
 
@@ -34,6 +36,9 @@ pub(super) struct Locks {
     residency_lock: Mutex<()>,
     /// Its value says whether a pass is open.
     access_lock: RwLock<bool>,
+    /// Held for writing while a device's rows come back, and for reading while they go out.
+    transfer_lock: RwLock<()>,
+    pub transfers: Transfers,
 }
 
 /// The right to read rows. It is the table's address and nothing more.
@@ -70,6 +75,7 @@ impl<'a> AllRowsToken<'a> {
     /// The two guards together are what an [`ExclusiveTable`] has.
     pub fn new(residency: &'a mut ResidencyGuard<'_>, access: &'a mut AccessGuard<'_>) -> Self {
         assert!(std::ptr::eq(residency.table, access.table));
+        access.table.note_change();
         Self(WriteToken(access.table))
     }
 
@@ -126,6 +132,12 @@ impl<'a> NoOpenPass<'a> {
     }
 
     pub fn lock_shard(self, number: usize) -> LockedShard<'a> {
+        self.0.note_change();
+        self.lock_shard_to_free(number)
+    }
+
+    /// For a caller that changes no row that a pass has pinned.
+    pub fn lock_shard_to_free(self, number: usize) -> LockedShard<'a> {
         LockedShard { table: self.0, shard: write(&self.0.shards[number]) }
     }
 }
@@ -206,7 +218,7 @@ impl<'a> ResidencyGuard<'a> {
 /// The access lock for writing: no pass is open, and no call by key runs.
 pub(super) struct AccessGuard<'a> {
     table: &'a Table,
-    is_pass_open: RwLockWriteGuard<'a, bool>,
+    _lock: RwLockWriteGuard<'a, bool>,
 }
 
 impl AccessGuard<'_> {
@@ -295,9 +307,9 @@ impl KeyCallGuard<'_> {
 pub(super) struct PassGuard(Arc<Table>);
 
 impl PassGuard {
-    /// Waits for the calls by key that are under way.
+    /// Waits for the calls by key that are under way, but not for a GPU's transfers.
     pub fn acquire(table: &Arc<Table>) -> Result<Self> {
-        *table.lock_access()?.is_pass_open = true;
+        *refuse_if_open(write(&table.locks.access_lock))? = true;
         Ok(Self(Arc::clone(table)))
     }
 
@@ -323,7 +335,38 @@ impl Drop for PassGuard {
     }
 }
 
+impl RowTransfer {
+    pub(super) fn reading<R>(&self, work: impl FnOnce(ReadToken<'_>) -> R) -> R {
+        let _lock = read(&self.table().locks.transfer_lock);
+        work(ReadToken(self.table()))
+    }
+
+    pub(super) fn writing<R>(&self, work: impl FnOnce(WriteToken<'_>) -> R) -> R {
+        let _lock = write(&self.table().locks.transfer_lock);
+        work(WriteToken(self.table()))
+    }
+}
+
 impl Table {
+    /// Runs `start` while no call by key does. A pass may be open.
+    pub(super) fn between_calls<R>(&self, start: impl FnOnce() -> R) -> R {
+        let _lock = write(&self.locks.access_lock);
+        start()
+    }
+
+    /// For freeing rows that nothing has pinned, which need not wait for the end of a transfer.
+    /// `None` if a pass is open.
+    pub(super) fn lock_to_free(&self) -> Option<(AccessGuard<'_>, RwLockReadGuard<'_, ()>)> {
+        let _lock = refuse_if_open(write(&self.locks.access_lock)).ok()?;
+        Some((AccessGuard { table: self, _lock }, read(&self.locks.transfer_lock)))
+    }
+
+    /// `None` if a pass is open, or a transfer is under way.
+    pub(super) fn try_lock_access(&self) -> Option<AccessGuard<'_>> {
+        let (access, _no_write_back) = self.lock_to_free()?;
+        self.locks.transfers.is_idle().then_some(access)
+    }
+
     /// Fails if a pass is open.
     pub fn lock_exclusive(&self, cancel: &Cancel) -> Result<ExclusiveTable<'_>> {
         // Refuse an open pass at once, and not after waiting for the next one's keys to be pinned.
@@ -351,12 +394,25 @@ impl Table {
 
     /// Fails if a pass is open.
     pub(super) fn lock_access(&self) -> Result<AccessGuard<'_>> {
-        let is_pass_open = refuse_if_open(write(&self.locks.access_lock))?;
-        Ok(AccessGuard { table: self, is_pass_open })
+        let _lock = self.after_transfers(|| write(&self.locks.access_lock))?;
+        Ok(AccessGuard { table: self, _lock })
     }
 
     fn lock_access_shared(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        refuse_if_open(read(&self.locks.access_lock))
+        let guard = self.after_transfers(|| read(&self.locks.access_lock))?;
+        self.locks.transfers.take_failure().map(|()| guard)
+    }
+
+    fn after_transfers<G: Deref<Target = bool>>(&self, lock: impl Fn() -> G) -> Result<G> {
+        loop {
+            let guard = refuse_if_open(lock())?;
+            if self.locks.transfers.is_idle() {
+                return Ok(guard);
+            }
+            // A transfer's end takes this lock too.
+            drop(guard);
+            self.locks.transfers.wait_until_idle();
+        }
     }
 }
 

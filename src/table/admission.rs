@@ -63,9 +63,13 @@ impl Table {
         read(&self.clock).steps
     }
 
+    pub fn counts_steps(&self) -> bool {
+        self.layout.is_half() || self.config.has_admission()
+    }
+
     /// Returns the step's number.
     pub fn count_step(&self) -> u64 {
-        if !(self.layout.is_half() || self.config.has_admission()) {
+        if !self.counts_steps() {
             return 0;
         }
         let steps = &mut write(&self.clock).steps;

@@ -102,6 +102,7 @@ impl ExclusiveTable<'_> {
         for (own, new) in table.shards.iter().zip(staged.shards.iter()) {
             std::mem::swap(&mut *write(own), &mut *write(new));
         }
+        table.note_change();
         table.store.swap(&staged.store);
         table.len.store(staged.len(), Ordering::Relaxed);
         if let (Some(own), Some(new)) = (&table.tier, &staged.tier) {

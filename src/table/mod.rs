@@ -6,6 +6,7 @@
 //! - `set` has the tables of one model, which is what passes and saves work on.
 //! - `access` has the locks, and the tokens without which no row can be read or written.
 //! - `pins` and `pass_rows` serve a pass, `by_key` calls by key, and `exclusive` loads and saves.
+//! - `transfers` and `device_copies` take rows to a GPU and back.
 //! - `admission` decides which absent keys a push creates.
 //! - `store/` keeps the rows and the index, and `kernels/` has the loops of a pull and a push.
 //! - `lifecycle/` has ageing, eviction, scans and the stored record, and `tier/` the SSD tier.
@@ -29,6 +30,7 @@ mod serving;
 mod set;
 mod store;
 mod tier;
+mod transfers;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
@@ -37,7 +39,7 @@ pub use access::ExclusiveTable;
 pub use admission::Admission;
 pub use by_key::KeyGradients;
 pub use config::Config;
-pub use device_copies::{DenseNumbering, DistinctRows, RowCopy};
+pub use device_copies::{DenseNumbering, RowCopy};
 pub use distinct::DistinctKeys;
 pub use exclusive::RecordSink;
 pub use kernels::bins::Bins;
@@ -58,6 +60,7 @@ pub use store::dtype::Dtype;
 pub use store::layout::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};
 pub(crate) use tier::not_beside_open_pass;
 pub use tier::{Room, Tier};
+pub use transfers::RowTransfer;
 
 use access::Locks;
 use lifecycle::journal::Journal;

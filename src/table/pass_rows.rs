@@ -29,6 +29,10 @@ impl PassRows {
         self.guard.table()
     }
 
+    pub(crate) fn pinned(&self) -> &PinnedRows {
+        &self.pinned
+    }
+
     /// Goes on with the pass, but on other rows of the same table.
     pub fn switch_to(&mut self, pinned: PinnedRows) -> Result<()> {
         if pinned.is_stale() || !std::ptr::eq(&**pinned.table(), self.table()) {

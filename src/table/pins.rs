@@ -124,7 +124,7 @@ impl PinnedRows {
         &self.0.numbers
     }
 
-    pub(super) fn table(&self) -> &Arc<Table> {
+    pub(crate) fn table(&self) -> &Arc<Table> {
         &self.0.table
     }
 
@@ -271,7 +271,7 @@ impl Table {
         if lock(&self.pins).pending_frees.is_empty() {
             return;
         }
-        let Ok(mut access) = self.lock_access() else { return };
+        let Some((mut access, _no_write_back)) = self.lock_to_free() else { return };
         let mut pins = lock(&self.pins);
         if pins.pins_in_progress > 0 {
             return;
@@ -283,7 +283,7 @@ impl Table {
         let no_pass = access.no_open_pass();
         let has_tier = self.has_tier();
         let still_pinned = self.map_shards(pending.iter().map(Vec::len).sum(), |number| {
-            let mut shard = no_pass.lock_shard(number);
+            let mut shard = no_pass.lock_shard_to_free(number);
             let (shard, rows) = shard.split();
             let mut still_pinned = Vec::new();
             let mut candidates = Vec::with_capacity(BURST);

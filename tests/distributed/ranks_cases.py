@@ -27,7 +27,7 @@ from boxps import ops
 from boxps.trainer import Trainer
 from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box, wait_until
 from mixed_tables import fingerprints, mixed_box, train_pass
-from standin.tensors import on_gpus
+from standin.tensors import on_gpus, traffic
 
 SLOTS = [LABEL, boxps.Slot("x", "float32", dense=2), boxps.Slot("a"), boxps.Slot("b")]
 CLICKS = 1300
@@ -120,15 +120,16 @@ def own_model(folder):
     }
 
 
-def own_loop(folder):
+def own_loop(folder, device="cpu"):
     """Two batches to a step, under a GradScaler. The second step overflows on the last rank."""
     box = boxps.BoxWrapper(4, config=boxps.Config(initial_range=0.1))
     torch.manual_seed(box.rank)
-    embedding, head = boxps.torch.Embedding(box), torch.nn.Linear(10, 1)
+    place = box.device if device == "cuda" else device
+    embedding, head = boxps.torch.Embedding(box), torch.nn.Linear(10, 1).to(place)
     optimizer = boxps.torch.SparseOptimizer(box, torch.optim.SGD(head.parameters(), 0.1))
-    data, scaler = dataset(box, [folder / "clicks.txt"], batch_size=100), torch.GradScaler("cpu")
+    data, scaler = dataset(box, [folder / "clicks.txt"], batch_size=100), torch.GradScaler(device)
     for _ in data.passes(601):
-        batches = list(data)
+        batches = [batch.to(place) for batch in data]
         for step, pair in enumerate(batches[start : start + 2] for start in range(0, 7, 2)):
             if not pair:
                 break
@@ -140,7 +141,8 @@ def own_loop(folder):
                 scaler.scale(loss * factor / max(sum(map(len, pair)), 1)).backward()
             scaler.step(optimizer)
             scaler.update()
-    return {"rows": rows_of(box), "dense": {k: v.numpy() for k, v in head.state_dict().items()}}
+    dense = {name: values.cpu().numpy() for name, values in head.state_dict().items()}
+    return {"rows": rows_of(box), "dense": dense}
 
 
 def lone_optimizers(folder):
@@ -169,7 +171,7 @@ def lone_optimizers(folder):
     return {"rows": rows_of(box), "dense": {name: value.numpy() for name, value in dense.items()}}
 
 
-def two_tables(folder):
+def two_tables(folder, device="cpu"):
     """With admission, eager vectors and a history. A step is refused, and one pass is resumed."""
     rule = boxps.optim.RowWiseAdaGrad(epsilon=0.1)
     ids = boxps.Config(optimizer=rule, eager_vectors=True, admit_probability=0.3, initial_range=0.1)
@@ -181,11 +183,12 @@ def two_tables(folder):
         for is_resumed in (False, True):
             box = boxps.BoxWrapper(4, config=config, tables=tables)
             if is_resumed:
-                box.load(folder / f"two-{dtype}-{box.ranks}")
+                box.load(folder / f"two-{dtype}-{box.ranks}-{device}")
             data = dataset(box, [folder / "clicks.txt"], [*SLOTS[:3], history], batch_size=200)
             embeddings = [boxps.torch.Embedding(box, [slot]) for slot in "ab"]
             for _ in data.passes(601):
                 for step, batch in enumerate(data):
+                    batch.to(box.device if device == "cuda" else device)
                     a, b = ((embedding(batch) - 1).square().sum() for embedding in embeddings)
                     factor = np.nan if (step, box.rank) == (1, box.ranks - 1) else 1
                     ((a + b * factor) / max(len(batch), 1)).backward()
@@ -193,7 +196,7 @@ def two_tables(folder):
                         assert "'b'" in str(error_of(embeddings[0].step))
                     else:
                         embeddings[0].step()
-            box.save(folder / f"two-{dtype}-{box.ranks}")
+            box.save(folder / f"two-{dtype}-{box.ranks}-{device}")
         seen |= {(dtype, table): {"rows": rows_of(box, table)} for table in box.tables}
     return seen
 
@@ -470,10 +473,36 @@ def device(folder):
     return boxps.BoxWrapper(0).device
 
 
+def bytes_of_a_step(folder, calls):
+    """What goes through NCCL, and what goes between this rank's host and its GPU, for 64 columns."""
+    box, controls = boxps.BoxWrapper(64), standin.controls()
+    data, embedding = (
+        dataset(box, [folder / "clicks.txt"], batch_size=1000),
+        boxps.torch.Embedding(box),
+    )
+    data.load_into_memory()
+    data.begin_pass()
+    batch = next(iter(data)).to(box.device)
+
+    def counts():
+        up = controls.bytes_to_device + traffic.uploaded_bytes
+        return np.array([calls.bytes["all_to_all_single"], up, controls.bytes_to_host])
+
+    before = counts()
+    embedding(batch).mean().backward()
+    embedding.step()
+    return counts() - before
+
+
 def on_nccl(folder):
     """It must be the last case, since the steps stay on NCCL."""
     with on_gpus() as calls, pytest.MonkeyPatch.context() as patch:
-        seen = ready_made(folder, ["fm", "dnn"]) | {"calls": set(calls), "sent from": set()}
+        seen = ready_made(folder, ["fm", "dnn"]) | {"two tables": two_tables(folder, "cuda")}
+        seen |= {
+            "own loop": own_loop(folder, "cuda"),
+            "a step's bytes": bytes_of_a_step(folder, calls),
+        }
+        seen |= {"calls": set(calls), "sent from": set()}
         rank, send = int(os.environ["RANK"]), torch.distributed.ProcessGroup.send
         own = torch.tensor([rank], device=f"cuda:{rank}")
 

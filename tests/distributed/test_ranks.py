@@ -184,6 +184,18 @@ def test_each_rank_hands_nccl_its_own_gpu(seen, model):
 
 
 @pytest.mark.standin
+def test_rows_and_gradients_go_from_gpu_to_gpu_and_give_one_process_s_model(seen):
+    parts = seen("on_nccl", 2)
+    assert_same_model([part["own loop"] for part in parts], *seen("own_loop", 1))
+    for (dtype, table), whole in seen("two_tables", 1)[0].items():
+        within = 2e-3 if (dtype, table) == ("float16", "ids") else 1e-5
+        assert_same_model([part["two tables"][dtype, table] for part in parts], whole, within)
+    for between_ranks, up, down in (part["a step's bytes"] for part in parts):
+        # Only keys' numbers go up, and two status words come down.
+        assert (between_ranks > 5 * up, down) == (True, 16)
+
+
+@pytest.mark.standin
 def test_messages_between_gpus_keep_off_nccl_where_two_sends_would_deadlock(seen):
     for rank, part in enumerate(seen("on_nccl", 2)):
         assert (part["sent from"], part["received"]) == ({"cpu"}, ([1 - rank], f"cuda:{rank}"))

@@ -23,7 +23,6 @@ from boxps.torch import (
 )
 from helpers import LABEL, labelled, random_records, sgd_box, sweep, train
 from recorded_optimizers import RECORDED, config_of
-from standin.tensors import on_gpus
 
 pytestmark = pytest.mark.cuda
 
@@ -150,13 +149,6 @@ def test_real_clicks_give_the_cpu_s_auc(criteo, capsys, model):
     assert aucs[1] == pytest.approx(aucs[0], abs=0.001)
 
 
-@pytest.fixture
-def torch_device():
-    """A device whose tensors the kernels use in place, with a stream that is not the default."""
-    with on_gpus(0x1230) if standin.controls() else torch.cuda.stream(torch.cuda.Stream()):
-        yield "cuda"
-
-
 def test_tensors_that_stay_on_the_device_train_as_the_cpu_s_do(dataset, torch_device):
     records = [[*record, [0.5] * len(record[2])] for record in labelled(hot_records(0))]
     boxes = both(6, 0, initial_range=0.1)
@@ -211,7 +203,8 @@ def test_a_step_on_the_device_uses_torch_s_stream_and_moves_one_word(box, datase
         pooled.sum().backward()
         embedding.step()
         assert controls.latest_launch_stream == 0x1230
-    assert (controls.bytes_to_host - before[0], controls.bytes_to_device - before[1]) == (3 * 8, 0)
+    # Up go only the bounds of the three batches, as they are grouped.
+    assert (controls.bytes_to_host - before[0], controls.bytes_to_device - before[1]) == (3 * 8, 16)
 
 
 @pytest.mark.real_gpu

@@ -29,10 +29,12 @@ def run(monkeypatch, capsys):
     return run
 
 
-def test_a_step_s_launches_are_counted(run):
-    figures = run("gpu_counts.py", "--steps", 3, "--batch-size", 8)
+def test_a_step_waits_for_nothing_and_has_few_launches(run):
+    figures = run("gpu_counts.py", "--steps", 32, "--batch-size", 8)
     assert list(figures) == ["syncs_per_step", "uploaded_bytes_per_step", "launches_per_step"]
-    assert figures["launches_per_step"] >= 2
+    assert figures["syncs_per_step"] == 0
+    assert figures["uploaded_bytes_per_step"] <= 256
+    assert 2 <= figures["launches_per_step"] <= 8
 
 
 def test_jobs_and_their_peers_keep_to_the_gpu_and_are_judged(run, monkeypatch):

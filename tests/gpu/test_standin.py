@@ -1,7 +1,6 @@
 """What only the stand-in can show: a driver that fails, and what leaks."""
 
 import ctypes
-import gc
 import json
 import os
 import subprocess
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 
 import boxps
-import standin
 from boxps._batch import state_of
 from boxps._cli import main
 from boxps._engine.engine import engine_of
@@ -20,20 +18,6 @@ from boxps.torch import Embedding
 from helpers import random_records, run_python, sgd_box, sweep, train
 
 pytestmark = pytest.mark.standin
-
-
-@pytest.fixture
-def controls():
-    """Afterwards its settings are as they were, and nothing more is alive in the driver."""
-    gc.collect()
-    controls = standin.controls()
-    before = {name: getattr(controls, name) for name, _ in controls._fields_}
-    yield controls
-    gc.collect()
-    left = controls.live_objects, controls.live_bytes
-    for name in before.keys() - {"live_objects", "live_bytes"}:
-        setattr(controls, name, before[name])
-    assert left == (before["live_objects"], before["live_bytes"])
 
 
 @pytest.mark.parametrize(
@@ -59,28 +43,6 @@ def test_the_doctor_lists_the_driver_and_each_gpu(controls, capsys):
     assert report["driver"] == "12.4"
     assert report["devices"] == [{"device": f"cuda:{n}", **gpu} for n in range(2)]
     assert boxps.BoxWrapper(device="cuda:1").device == "cuda:1"
-
-
-def test_a_pass_that_does_not_fit_says_by_how_much_and_can_begin_later(controls, dataset):
-    box = boxps.BoxWrapper(13)
-    box.table.push([1], np.ones((1, 14)))
-    before, data = box.table.fingerprint(), dataset(box, [[[n + 1], [n + 1]] for n in range(1024)])
-    controls.memory_bytes = controls.live_bytes + 100_000
-    # Rows of 32 floats, two numbers for each record, and two slot ids.
-    needed = 1024 * 128 + 2048 * 4 + 2 * 4
-    with pytest.raises(
-        boxps.DeviceError, match=f"needs {needed} bytes, and 100000 are free; cut the"
-    ):
-        data.begin_pass()
-    assert box.table.fingerprint() == before
-    controls.memory_bytes += needed - 100_000
-    data.begin_pass()
-    with pytest.raises(
-        boxps.DeviceError, match=r"this batch needs .* 0 are free; use a smaller batch"
-    ):
-        sweep(box, data)
-    data.end_pass()
-    assert box.table.fingerprint() == before
 
 
 def test_each_allocation_may_fail_and_the_call_can_be_made_again(controls, dataset):
@@ -111,7 +73,7 @@ def test_each_allocation_may_fail_and_the_call_can_be_made_again(controls, datas
         assert fingerprint == expected
         if controls.allocations_until_failure >= 0:
             break
-    for subject in ("pin host memory", "this pass needs", "this batch needs"):
+    for subject in ("pin host memory", "a wrapper needs", "this batch needs"):
         assert any(subject in message for message in messages)
 
 

@@ -43,7 +43,9 @@ def open_partition(
         return ranks.transport.identify_gpu(opened[0].ordinal)
 
     ranks.check_same(Op.WRAPPER_SETTINGS, _described(tables))
-    ranks.transport.use_gpus(ranks.all_gather(Op.WRAPPER_OPEN, open_own), opened[0].ordinal)
+    transport = ranks.transport
+    if transport.use_gpus(ranks.all_gather(Op.WRAPPER_OPEN, open_own), opened[0].ordinal):
+        opened[0].exchange_on_gpus(transport.allocate_on_gpu, transport.all_to_all_on_gpu)
     return opened[0]
 
 

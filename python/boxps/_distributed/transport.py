@@ -6,7 +6,7 @@ import functools
 import os
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,15 @@ from boxps.errors import RankError
 # The core's channels are steps, calls and loads.
 _CHANNELS = 3
 _STEPS = 0
+
+
+class GpuWords(NamedTuple):
+    """int32 on this rank's GPU, as the core takes it."""
+
+    tensor: Tensor
+    address: int
+    length: int
+    stream: int
 
 
 def connect() -> Ranks:
@@ -47,6 +56,7 @@ class TorchTransport:
         self._groups = [_new_group("gloo") for _ in range(_CHANNELS)]
         # Where the tensors of steps must be.
         self._device = torch.device("cpu")
+        self._gpus: list[str | None] | None = None
         self._failure: str | None = None
         atexit.register(self._close, os.getpid())
 
@@ -63,12 +73,33 @@ class TorchTransport:
             f"{socket.gethostname()} {visible.split(',')[ordinal].strip() if visible else ordinal}"
         )
 
-    def use_gpus(self, gpus: list[str | None], ordinal: int | None) -> None:
-        """Moves the steps to NCCL, if each rank has identified a GPU of its own."""
+    def use_gpus(self, gpus: list[str | None], ordinal: int | None) -> bool:
+        """Moves the steps to NCCL, if each rank has identified a GPU of its own.
+
+        Returns whether they are on these very GPUs, which is the same on all ranks.
+        """
         is_apart = all(gpus) and len(set(gpus)) == self.count
         if ordinal is not None and is_apart and self._device.type == "cpu":
             self._groups[_STEPS] = _new_group("nccl")
             self._device = torch.device("cuda", ordinal)
+            self._gpus = gpus
+        return self._gpus == gpus
+
+    def allocate_on_gpu(self, words: int) -> GpuWords:
+        return self._for_core(torch.empty(words, dtype=torch.int32, device=self._device))
+
+    def all_to_all_on_gpu(
+        self, what: str, words: Tensor, send_counts: list[int], recv_counts: list[int]
+    ) -> GpuWords:
+        with self._failing_for_good(what):
+            received = collectives.all_to_all(
+                f"ALL_TO_ALL {what!r}", words, send_counts, recv_counts, self._groups[_STEPS]
+            )
+        return self._for_core(received)
+
+    def _for_core(self, words: Tensor) -> GpuWords:
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        return GpuWords(words, words.data_ptr(), len(words), stream)
 
     def all_to_all(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from boxps import _arguments, _core
 from boxps._distributed import launch
@@ -51,6 +52,8 @@ class Engine:
         self.auc_runner: AucRunner | None = None
         # Whether a ready-made network was built on it. Such a network calls other ranks as it runs.
         self.has_network = False
+        # For each ready-made network, its captured step.
+        self.lasting: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._has_loaded = False
 
     @property
@@ -62,6 +65,10 @@ class Engine:
     def device(self) -> str:
         ordinal = self.native.ordinal
         return "cpu" if ordinal is None else f"cuda:{ordinal}"
+
+    @property
+    def gpu(self) -> _core.GpuSteps:
+        return _core.GpuSteps(self.native)
 
     @property
     def batches_page_views(self) -> bool:
@@ -118,6 +125,7 @@ class Engine:
     def finalize(self) -> None:
         self.native.finalize()
         self.tape.take()
+        self.lasting.clear()
 
     def _reopen(self, settings: dict[str, TableSettings]) -> _core.BoxWrapper:
         """The config decides the layout of a row, so another one needs new tables."""

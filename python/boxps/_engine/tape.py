@@ -30,6 +30,8 @@ class SweepMode:
     is_watched: bool = False
     # The sweep only scores, so unknown keys read zeros even in a table with eager vectors.
     is_evaluating: bool = False
+    # The `Gate` of a step that is not waited for, which checks must close instead of raising.
+    gate: Any = None
     pull_seconds: float = 0.0
     # The batches of the step that is under way.
     batches: set[Hashable] = field(default_factory=set)

@@ -1,13 +1,14 @@
 """Picks the stepper for a model that a user has built, and that therefore has no spec."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from boxps._batch import Batch
 from boxps._model.builtin import FactorizationMachine, builtin_stepping
-from boxps._model.steps import Model, Stepper, SweepContext, named_outputs
+from boxps._model.steps import Model, Scores, Stepper, SweepContext, Wanted, named_outputs
 from boxps.wrapper import BoxWrapper
 
 
@@ -42,3 +43,9 @@ class _FunctionStepper:
 
     def parameters(self) -> dict[str, Any]:
         return {}
+
+    def can_count(self, batch: Batch, outputs: Mapping[str, Any], scores: Scores) -> bool:
+        return False
+
+    def open_queue(self, batch: Batch, outputs: Mapping[str, Any], wanted: Wanted) -> None:
+        """Its outputs are on the host."""

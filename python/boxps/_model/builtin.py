@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,15 @@ from boxps._distributed.operations import Op
 from boxps._engine.engine import engine_of
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec
-from boxps._model.steps import Stepper, SweepContext
+from boxps._model.steps import (
+    MAX_QUEUED,
+    Scores,
+    Stepper,
+    StepQueue,
+    SweepContext,
+    Wanted,
+    warn_of_no_graph,
+)
 from boxps._saving import Tensors
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
@@ -168,6 +176,29 @@ class _BuiltInStepper:
         dense = self.native.dense_parameters()
         return {"bias": np.array([dense.bias]), "weight": np.array(dense.weights)}
 
+    def can_count(self, batch: Batch, outputs: Mapping[str, Any], scores: Scores) -> bool:
+        return scores == ("pred", self.label)
+
+    def open_queue(
+        self, batch: Batch, outputs: Mapping[str, Any], wanted: Wanted
+    ) -> StepQueue | None:
+        context = self.context
+        if context.cuda_graph:
+            warn_of_no_graph("the built-in model is no torch model, and takes few launches")
+        state = state_of(batch)
+        steps = self.native.queue(
+            state.engine.native,
+            state.native,
+            context.is_training,
+            context.update_sparse,
+            MAX_QUEUED,
+        )
+        if steps is None:
+            return None
+        return _BuiltInQueue(
+            self.native, steps, state.engine.native, wanted, "loss" in outputs, context
+        )
+
     def _check(self, batch: Batch) -> None:
         state = state_of(batch)
         ranks = state.engine.ranks
@@ -186,3 +217,28 @@ class _BuiltInStepper:
             ranks.all_or_error(
                 Op.CHECK_LABELS, lambda: self.native.check_batch(state.native, learn)
             )
+
+
+@dataclass
+class _BuiltInQueue:
+    model: _core.Model
+    steps: _core.QueuedSteps
+    wrapper: _core.BoxWrapper
+    wanted: Wanted
+    has_loss: bool
+    context: SweepContext
+    sizes: list[int] = field(default_factory=list)
+
+    def add(self, batch: Batch) -> bool:
+        self.steps.add(self.wrapper, state_of(batch).native, len(self.wanted.histograms))
+        self.sizes.append(len(batch))
+        self.context.clock.charge("step")
+        return True
+
+    def wait(self) -> list[dict[str, Any]]:
+        if not self.sizes:
+            return []
+        sizes, self.sizes = self.sizes, []
+        losses, scored = self.model.wait_for(self.wrapper, self.steps, "pred" in self.wanted.kept)
+        pairs = zip(losses, np.split(scored, np.cumsum(sizes)), strict=False)
+        return [{"pred": pred} | ({"loss": loss} if self.has_loss else {}) for loss, pred in pairs]

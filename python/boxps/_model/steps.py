@@ -1,17 +1,20 @@
 """What a sweep over the batches of a pass needs of a model, whatever its kind."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from boxps._batch import Batch
 from boxps._distributed.ranks import ALONE, Deferred
 from boxps.wrapper import BoxWrapper
 
 GRADIENT_SUFFIX = "@GRAD"
+# The most steps between two waits for a GPU.
+MAX_QUEUED = 4096
 
 # Returns named outputs, or only its loss.
 Model = Callable[[Batch], Any]
@@ -42,8 +45,46 @@ class SweepContext:
     clock: Clock = field(default_factory=Clock)
     # Whether a step that fails may be taken again without its bad record, as a `Trainer` does.
     retries_bad_steps: bool = False
+    # Whether to capture steps on a GPU. By default those of a ready-made network are.
+    cuda_graph: bool | None = None
     # On several ranks, an error in scoring is kept here until the end of the sweep.
     deferred: Deferred = field(default_factory=lambda: Deferred(ALONE))
+
+
+class Scores(NamedTuple):
+    """The names of two variables."""
+
+    prediction: str
+    label: str
+
+
+class Wanted(NamedTuple):
+    """What metrics need of queued steps."""
+
+    # To be counted in the GPU's histograms, which have these places as their numbers.
+    histograms: tuple[Scores, ...]
+    # To be kept for the host, as far as they are outputs.
+    kept: frozenset[str]
+
+
+class StepQueue(Protocol):
+    """Steps on a GPU that the host does not wait for.
+
+    They only detect what is wrong. The first step that finds anything closes a *gate* on the GPU,
+    and neither that step nor any that is queued behind it changes the model.
+    """
+
+    def add(self, batch: Batch) -> bool:
+        """Returns false if this step has to be an ordinary one. `wait` must then come first."""
+
+    def wait(self) -> list[dict[str, Any]]:
+        """The loss and the kept outputs of each step before the gate closed. It opens the gate."""
+
+
+def warn_of_no_graph(cause: str) -> None:
+    warnings.warn(
+        f"the step is not captured as a CUDA graph, because {cause}", RuntimeWarning, stacklevel=1
+    )
 
 
 class Stepper(Protocol):
@@ -61,6 +102,14 @@ class Stepper(Protocol):
 
     def parameters(self) -> Mapping[str, Any]:
         """The dense parameters by name, for dumps."""
+
+    def can_count(self, batch: Batch, outputs: Mapping[str, Any], scores: Scores) -> bool:
+        """Whether queued steps with outputs like these could count them on the GPU."""
+
+    def open_queue(
+        self, batch: Batch, outputs: Mapping[str, Any], wanted: Wanted
+    ) -> StepQueue | None:
+        """For the steps after this one, on a wrapper that has a GPU to itself."""
 
 
 OpenStepper = Callable[[BoxWrapper, SweepContext], AbstractContextManager[Stepper]]

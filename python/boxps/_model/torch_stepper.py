@@ -10,10 +10,21 @@ from torch import Tensor, nn
 
 from boxps import _arguments
 from boxps._batch import Batch, state_of
+from boxps._engine import gpu_tensors
 from boxps._engine.engine import engine_of
 from boxps._engine.pulls import Pull
 from boxps._engine.tape import SweepMode
-from boxps._model.steps import GRADIENT_SUFFIX, Model, SweepContext, named_outputs
+from boxps._model.queued.torch_queue import TorchQueue, TorchStep, has_one_per_record
+from boxps._model.steps import (
+    GRADIENT_SUFFIX,
+    Model,
+    Scores,
+    StepQueue,
+    SweepContext,
+    Wanted,
+    named_outputs,
+    warn_of_no_graph,
+)
 from boxps.errors import DataError
 from boxps.torch._embedding import Sequences
 from boxps.torch._optimizer import SparseOptimizer, sparse_step_of
@@ -82,6 +93,36 @@ class TorchStepper:
 
     def _differentiate(self, batch: Batch) -> tuple[dict[str, Any], bool]:
         """The outputs, and whether the loss and its dense gradients are finite."""
+        outputs = self._forward_and_backward(batch)
+        return outputs, self._is_finite(outputs["loss"])
+
+    def can_count(self, batch: Batch, outputs: Mapping[str, Any], scores: Scores) -> bool:
+        return all(has_one_per_record(batch, outputs, name, self._device) for name in scores)
+
+    def open_queue(
+        self, batch: Batch, outputs: Mapping[str, Any], wanted: Wanted
+    ) -> StepQueue | None:
+        device = self._device
+        tensors = [*self.module.parameters(), *self.module.buffers(), *self._trained]
+        tensors += [outputs[name] for name in ({"loss"} | wanted.kept) & outputs.keys()]
+        is_there = all(isinstance(it, Tensor) and it.device == device for it in tensors) and all(
+            outputs[name].shape[:1] == (len(batch),) for name in wanted.kept & outputs.keys()
+        )
+        if device is None or not (is_there and gpu_tensors.is_shared(self._engine, device)):
+            if self._context.cuda_graph:
+                warn_of_no_graph("the model and its outputs are not all on the wrapper's GPU")
+            return None
+        run = self._zero_and_differentiate if self._context.is_training else self._forward
+        step = TorchStep(
+            self._model, self.module, self._sparse, self.mode, self._context, device, run
+        )
+        return TorchQueue(step, wanted, batch)
+
+    def _zero_and_differentiate(self, batch: Batch) -> dict[str, Any]:
+        self._optimizer.zero_grad()
+        return self._forward_and_backward(batch)
+
+    def _forward_and_backward(self, batch: Batch) -> dict[str, Any]:
         outputs = self._forward(batch)
         loss = _loss(outputs)
         if self._may_lack_optimizer:
@@ -99,7 +140,7 @@ class TorchStepper:
                 outputs[name + GRADIENT_SUFFIX] = gradient
         if not self._context.update_sparse:
             self._engine.tape.take()
-        return outputs, self._is_finite(loss)
+        return outputs
 
     def _has_read_new_keys(self, pull: Pull) -> bool:
         """Whether some of its keys had a vector of zeros, which eager vectors would change."""

@@ -44,7 +44,7 @@ def continuous_value_model(
     records = len(input) if bounds is None else len(bounds) - 1
     counts = _counts(cvm, records, _COUNTS, batch_of(input)).to(input)
     if bounds is not None:
-        counts = counts[records_of(bounds)]
+        counts = counts[records_of(bounds, counts.device)]
     output = _Cvm.apply(input, counts, use_cvm)
     return tag(output, bounds)
 
@@ -250,4 +250,5 @@ class _PoolRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.how.backward(gradient, ctx.counts)[records_of(ctx.offsets)], None, None, None
+        records = records_of(ctx.offsets, gradient.device)
+        return ctx.how.backward(gradient, ctx.counts)[records], None, None, None

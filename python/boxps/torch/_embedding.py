@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from boxps import _arguments
 from boxps._batch import Batch, state_of
+from boxps._engine import gpu_tensors
 from boxps._engine.engine import engine_of
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
 from boxps.torch._optimizer import SparseOptimizer
-from boxps.torch._pulling import pull_pooled, pull_sequences, records_of, untraced
+from boxps.torch._pulling import offsets_on, pull_pooled, pull_sequences, records_of, untraced
 from boxps.torch._sparse_step import Clicks
 from boxps.wrapper import BoxWrapper
 
@@ -41,21 +42,23 @@ class Sequences:
         """
         if keep not in ("first", "last"):
             raise ValueError(f"keep must be 'first' or 'last', not {keep!r}")
-        lengths = self.offsets.diff()
-        records = records_of(self.offsets)
-        length = (
-            int(lengths.numpy().max(initial=0))
-            if length is None
-            else _arguments.integer("length", length, 0)
-        )
-        places = torch.arange(len(records)) - self.offsets[records]
+        if length is None:
+            length = int(self.offsets.diff().numpy().max(initial=0))
+        length = _arguments.integer("length", length, 0)
+        device = self.values.device
+        offsets = offsets_on(self.offsets, device)
+        lengths = offsets.diff()
+        records = records_of(self.offsets, device)
+        places = torch.arange(len(records), device=device) - offsets[records]
         if keep == "last":
             places -= (lengths - length).clamp(min=0)[records]
-        (fitting,) = ((places >= 0) & (places < length)).nonzero(as_tuple=True)
-        rows = self.values.new_zeros(len(lengths), length, self.values.shape[1])
-        mask = torch.arange(length) < lengths[:, None]
-        indices = records[fitting].to(rows.device), places[fitting].to(rows.device)
-        return rows.index_put(indices, self.values[fitting]), mask.to(rows.device)
+        # Rows that do not fit all go to one more, since a GPU would be waited for to count them.
+        spare = len(lengths) * length
+        targets = (records * length + places).where((places >= 0) & (places < length), spare)
+        width = self.values.shape[1]
+        rows = self.values.new_zeros(spare + 1, width).index_copy(0, targets, self.values)
+        mask = torch.arange(length, device=device) < lengths[:, None]
+        return rows[:spare].view(len(lengths), length, width), mask
 
 
 class Embedding(nn.Module):
@@ -127,8 +130,8 @@ class Embedding(nn.Module):
         sums = pull_pooled(batch, self._slots, self._counts, None, self.training)
         if self._pooling == "sum":
             return sums
-        lengths = torch.from_numpy(state.native.lengths(self._slots)).to(sums)
-        return sums / lengths.clamp(min=1)[..., None]
+        lengths = gpu_tensors.count_keys(state.engine, state.native, self._slots, state.device)
+        return sums / lengths.to(sums).clamp(min=1)[..., None]
 
     def step(
         self, *, clicks: Clicks = None, count: bool | None = None, loss_scale: float = 1.0

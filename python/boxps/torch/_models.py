@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from boxps import _arguments
-from boxps._batch import Batch, state_of
+from boxps._batch import Batch, dense_view, state_of
 from boxps._data.variables import read_floats
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
@@ -72,8 +72,14 @@ def _sample(values: Tensor, batch: Batch) -> Tensor:
     return ranks.transport.all_reduce(Op.STATISTICS, sample).double()
 
 
-def _check_labels(labels: Tensor | None) -> None:
-    if labels is not None and len(bad := labels[(labels != 0) & (labels != 1)]):
+def _check_labels(batch: Batch, name: str) -> None:
+    if name not in batch:
+        return
+    if (gate := state_of(batch).engine.tape.mode_for(batch).gate) is not None:
+        gate.close_unless_binary(dense_view(batch, name))
+        return
+    labels = read_floats(batch, name)
+    if len(bad := labels[(labels != 0) & (labels != 1)]):
         raise DataError(f"a label must be 0 or 1, not {bad[0]:g}")
 
 
@@ -135,31 +141,31 @@ class DNN(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`logit` and `pred` are [B, 1], and `loss` is the mean over the batch."""
-        labels = self._labels(batch)
         rows = [embedding(batch) for embedding in self._embeddings]
         ranks = state_of(batch).engine.ranks
         # Other ranks wait for this one's collective calls, so there the labels are checked last.
         if ranks.is_alone:
-            _check_labels(labels)
+            _check_labels(batch, self._label)
         dense = rows[0].new_empty(len(batch), 0)
         if self._dense:
             dense = self.standardize(
-                torch.cat([batch.tensor(name) for name in self._dense], 1), batch
+                torch.cat([dense_view(batch, name) for name in self._dense], 1), batch
             )
         logit = self._logit(rows, dense)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
-        if labels is not None:
+        if self._label in batch:
+            labels = dense_view(batch, self._label)
             weights = (
-                batch.tensor(self._weight).to(rows[0])
+                dense_view(batch, self._weight).to(rows[0])
                 if self._weight and self._weight in batch
                 else None
             )
             outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
                 logit, labels.to(rows[0]), weights
             )
-            self._start_from(labels == 1, ranks)
+            self._start_from(labels, ranks)
         if not ranks.is_alone:
-            _check_labels(labels)
+            _check_labels(batch, self._label)
         return outputs
 
     def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
@@ -185,16 +191,11 @@ class DNN(nn.Module):
         """For `load_state_dict`."""
         self._is_started = bool(state)
 
-    def _labels(self, batch: Batch) -> Tensor | None:
-        if self._label not in batch:
-            return None
-        return torch.from_numpy(read_floats(batch, self._label))[:, None]
-
-    def _start_from(self, clicks: Tensor, ranks: Ranks) -> None:
+    def _start_from(self, labels: Tensor, ranks: Ranks) -> None:
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
         if self.training and torch.is_grad_enabled() and not self._is_started:
             self._is_started = True
-            counts = torch.tensor([float(clicks.sum()), len(clicks)])
+            counts = torch.tensor([float((labels == 1).sum()), len(labels)])
             if not ranks.is_alone:
                 counts = ranks.transport.all_reduce(Op.BASE_RATE, counts)
             self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))

@@ -13,7 +13,7 @@ from torch import Tensor
 from boxps import _arguments
 from boxps._batch import Batch, Ragged, source_of, state_of
 from boxps._table_spec import TableSettings
-from boxps.torch._pulling import add_up, pull_sequences, untraced
+from boxps.torch._pulling import add_up, offsets_on, pull_sequences, untraced
 
 
 class Origin(NamedTuple):
@@ -110,7 +110,7 @@ def sequence_pool(input: Tensor, pool_type: str = "sum", *, offsets: Any = None)
         raise ValueError("the input has no offsets; pass the pulled tensor's as offsets=")
     pooled = add_up(input, bounds)
     if pool_type.lower() == "average":
-        pooled = pooled / bounds.diff().clamp(min=1).to(pooled)[:, None]
+        pooled = pooled / offsets_on(bounds, pooled.device).diff().clamp(min=1).to(pooled)[:, None]
     return pooled
 
 

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from boxps._batch import Batch, state_of
+from boxps._engine import gpu_tensors
 from boxps._engine.pulls import Pull
 from boxps._engine.tape import PendingGradient
-from boxps.torch import _gpu, _implicit
+from boxps.errors import StateError
+from boxps.torch import _implicit
 from boxps.torch._openmp import team_for
 
 # Changes a pull's values in place, in columns that have no gradient.
@@ -48,13 +50,13 @@ class _Attach(torch.autograd.Function):
 def _values(batch: Batch, pull: Pull) -> Tensor:
     state = state_of(batch)
     engine = state.engine
-    if not _gpu.is_shared(engine, state.device):
+    if not gpu_tensors.is_shared(engine, state.device):
         return torch.from_numpy(engine.native.pull(pull, None, team_for(engine))).to(state.device)
     slots = state.native.embedded_names(0) if pull.slots is None else pull.slots
     rows = (len(batch), len(slots)) if pull.keys is None else (pull.keys, 1)
     columns = 2 * pull.has_counts + 1 + engine.settings_for(state.native, pull.slots).width
     values = torch.empty(*rows, columns, dtype=torch.float32, device=state.device)
-    engine.native.pull_on_device(pull, _gpu.by_address(values))
+    engine.native.pull_on_device(pull, gpu_tensors.by_address(values))
     return values
 
 
@@ -104,13 +106,22 @@ def pull_sequences(
     batch: Batch, slots: list[str], has_counts: bool, is_training: bool = True
 ) -> list[tuple[Tensor, Tensor]]:
     """For each slot, one row for each key, and the offsets, on the CPU, of each record's."""
+    state = state_of(batch)
+    if state.is_at_cursor:
+        raise StateError("it pulls unpooled rows, whose number varies")
     offsets = np.zeros((len(slots), len(batch) + 1), np.int64)
-    np.cumsum(state_of(batch).native.lengths(slots).T, axis=1, out=offsets[:, 1:])
+    np.cumsum(state.native.lengths(slots).T, axis=1, out=offsets[:, 1:])
     sizes = offsets[:, -1].tolist()
-    pull = Pull(state_of(batch).native, slots, sum(sizes), has_counts, is_training)
+    pull = Pull(state.native, slots, sum(sizes), has_counts, is_training)
     rows = _pull(batch, pull).squeeze(1)
     parts = [rows] if len(slots) == 1 else torch.split(rows, sizes)
-    return list(zip(parts, torch.from_numpy(offsets), strict=True))
+    by_slot = list(torch.from_numpy(offsets))
+    if gpu_tensors.is_shared(state.engine, state.device):
+        lengths = gpu_tensors.count_keys(state.engine, state.native, slots, state.device)
+        twins = torch.nn.functional.pad(lengths.T.cumsum(1), (1, 0))
+        for own, twin in zip(by_slot, twins, strict=True):
+            vars(own)["_boxps_twin"] = twin
+    return list(zip(parts, by_slot, strict=True))
 
 
 def graph_of(tensor: Tensor) -> Iterator[Any]:
@@ -130,12 +141,19 @@ def batch_of(tensor: Tensor) -> Batch | None:
     return batches.pop() if len(batches) == 1 else None
 
 
-def records_of(offsets: Tensor) -> Tensor:
-    """The record of each row."""
-    return torch.repeat_interleave(offsets.diff())
+def offsets_on(offsets: Tensor, device: torch.device) -> Tensor:
+    """Those of a pull on a GPU have a twin there, so they need no upload."""
+    own: Tensor = getattr(offsets, "_boxps_twin", offsets)
+    return own if own.device == device else offsets.to(device)
+
+
+def records_of(offsets: Tensor, device: torch.device) -> Tensor:
+    """The record of each row. Told the size, a GPU need not be waited for."""
+    lengths = offsets_on(offsets, device).diff()
+    return torch.repeat_interleave(lengths, output_size=int(offsets[-1] - offsets[0]))
 
 
 def add_up(rows: Tensor, offsets: Tensor) -> Tensor:
     """The sum of each record's rows."""
     sums = rows.new_zeros(len(offsets) - 1, *rows.shape[1:])
-    return sums.index_add(0, records_of(offsets).to(rows.device), rows)
+    return sums.index_add(0, records_of(offsets, rows.device), rows)

@@ -5,15 +5,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from boxps._batch import Batch, state_of
+from boxps._batch import Batch, dense_view, state_of
 from boxps._data.variables import read_floats
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Deferred
+from boxps._engine import gpu_tensors
 from boxps._engine.engine import Engine
 from boxps._engine.pulls import Gradient
 from boxps._engine.tape import PendingGradient
 from boxps.errors import DataError, DeviceError, RankError
-from boxps.torch import _gpu, _implicit, _replicas
+from boxps.torch import _implicit, _replicas
+from boxps.torch._gate import Gate
 from boxps.torch._openmp import team_for
 
 Clicks = str | Literal[False] | None
@@ -27,7 +29,7 @@ class SparseStep:
     def __init__(self, engine: Engine, dense: torch.optim.Optimizer | None, clicks: Clicks) -> None:
         self.engine = engine
         self.dense = dense
-        self._clicks = clicks
+        self.clicks = clicks
         if dense is not None and not engine.ranks.is_alone:
             _replicas.broadcast_from_root(engine.ranks, self.parameters())
 
@@ -69,19 +71,25 @@ class SparseStep:
         return None if overflowed else counts
 
     def push(
-        self, *, count: bool | None = None, loss_scale: float = 1.0, counts: Counts | None = None
+        self,
+        *,
+        count: bool | None = None,
+        loss_scale: float = 1.0,
+        counts: Counts | None = None,
+        gate: Gate | None = None,
     ) -> bool:
         """Returns false if a bad gradient was skipped.
 
         Several ranks have read their `counts` already, so as to share any error before the push.
+        Behind a gate, it raises nothing that the GPU finds, and waits for nothing.
         """
         tape = self.engine.tape
         before = tape.pending
         if not (pending := tape.take()):
             return True
-        counts = counts or self.counts_of({entry.batch for entry in pending})
+        counts = counts or self.counts_of({entry.batch for entry in pending}, gate is None)
         try:
-            is_applied = self._push(pending, counts, count, loss_scale)
+            is_applied = self._push(pending, counts, count, loss_scale, gate)
         except DeviceError:
             # Nothing has changed, so the step can be tried again once there is memory.
             tape.pending = before
@@ -99,8 +107,8 @@ class SparseStep:
         with _implicit.already_averaged():
             self.dense.step()
 
-    def counts_of(self, batches: set[Batch]) -> Counts:
-        return {batch: self._counts(batch) for batch in batches}
+    def counts_of(self, batches: set[Batch], is_checked: bool = True) -> Counts:
+        return {batch: self._counts(batch, is_checked) for batch in batches}
 
     def _push(
         self,
@@ -108,6 +116,7 @@ class SparseStep:
         counts: Counts,
         count: bool | None,
         loss_scale: float,
+        gate: Gate | None,
     ) -> bool:
         engine = self.engine
         # The core may be given only addresses, so this keeps the tensors alive.
@@ -115,24 +124,38 @@ class SparseStep:
         gradients = []
         for entry, tensor in zip(pending, tensors, strict=True):
             shows, clicks = (
-                None if column is None else _gpu.for_core(engine, column)
+                None if column is None else gpu_tensors.for_core(engine, column)
                 for column in counts[entry.batch]
             )
-            gradients.append(Gradient(entry.pull, _gpu.for_core(engine, tensor), shows, clicks))
-        return engine.native.push(gradients, count, loss_scale, team_for(engine))
+            gradients.append(
+                Gradient(entry.pull, gpu_tensors.for_core(engine, tensor), shows, clicks)
+            )
+        flag = None if gate is None else gate.flag.data_ptr()
+        return engine.native.push(gradients, count, loss_scale, team_for(engine), flag)
 
-    def _counts(self, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+    def _counts(self, batch: Batch, is_checked: bool) -> tuple[Tensor | None, Tensor | None]:
         state = state_of(batch)
-        if self._clicks is None and state.cvm is not None:
+        if self.clicks is None and state.cvm is not None:
             shows, clicks = state.cvm.T[:2].contiguous()
             # The CPU has a faster path for steps without shows.
             return None if shows.is_cpu and (shows == 1).all() else shows, clicks
-        if self._clicks is False or (self._clicks is None and state.label not in batch):
+        if self.clicks is False or (self.clicks is None and state.label not in batch):
             return None, None
-        labels = read_floats(batch, name := self._clicks or state.label)
-        if len(bad := labels[(labels < 0) | (labels > 1)]):
-            raise DataError(
-                f"slot {name!r} gives the clicks, so it must be from 0 to 1, not {bad[0]:g}; name "
-                "another with SparseOptimizer(clicks=...), or count none with clicks=False"
-            )
-        return None, torch.from_numpy(labels)
+        name = self.clicks or state.label
+        if not (
+            gpu_tensors.is_shared(self.engine, state.device) and state.native.dense_width(name) == 1
+        ):
+            return None, _read_clicks(batch, name)
+        if is_checked:
+            _read_clicks(batch, name)
+        return None, dense_view(batch, name)[:, 0].float().contiguous()
+
+
+def _read_clicks(batch: Batch, name: str) -> Tensor:
+    labels = read_floats(batch, name)
+    if len(bad := labels[(labels < 0) | (labels > 1)]):
+        raise DataError(
+            f"slot {name!r} gives the clicks, so it must be from 0 to 1, not {bad[0]:g}; name "
+            "another with SparseOptimizer(clicks=...), or count none with clicks=False"
+        )
+    return torch.from_numpy(labels)

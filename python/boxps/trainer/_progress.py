@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from boxps import _arguments
 from boxps._batch import Batch, state_of
@@ -69,18 +70,26 @@ class Progress:
         self.count(batch)
         self._skipped += state_of(batch).native.step_len()
 
+    def prints_after(self, batches: int) -> bool:
+        """Whether the last of that many more batches gets a line."""
+        return bool(self._period) and (self._batches + batches) % self._period == 0
+
+    def add_loss(self, batch: Batch, loss: Any) -> None:
+        self.count(batch)
+        if loss is not None and len(batch):
+            if not isinstance(loss, float):
+                loss = loss.item() if getattr(loss, "ndim", None) == 0 else _mean(loss)
+            self._loss += len(batch) * float(loss)
+            self._records_with_loss += len(batch)
+
     def add(self, variables: Variables) -> None:
-        self.count(variables.batch)
-        if not (records := len(variables.batch)):
+        self.add_loss(variables.batch, variables.outputs.get("loss"))
+        if not len(variables.batch):
             return
-        if (loss := variables.outputs.get("loss")) is not None:
-            is_scalar = getattr(loss, "ndim", None) == 0
-            self._loss += records * float(loss.item() if is_scalar else _mean(loss))
-            self._records_with_loss += records
         if self._batches == 1 and (absent := [n for _, n in self._fetched if n not in variables]):
             known = ", ".join(variables)
             raise ValueError(f"fetch_list names {absent[0]!r}, but the variables are: {known}")
-        if self._period and self._batches % self._period == 0:
+        if self.prints_after(0):
             fetched = [f"{title} {_mean(variables[name]):.6g}" for title, name in self._fetched]
             self._print(f"batch {self._batches:,}", fetched)
 

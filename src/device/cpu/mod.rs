@@ -2,6 +2,7 @@
 
 mod bags;
 mod reducer;
+mod sums;
 mod terms;
 
 use std::borrow::Cow;
@@ -11,10 +12,12 @@ use bags::LookupBags;
 pub(super) use bags::OwnedBags;
 pub(super) use reducer::HostReducer;
 use reducer::SummedGradients;
+use sums::UnpackedSums;
 use terms::Terms;
 
 use super::{
-    Device, InputArray, Lookup, OutputArray, PullSpec, Push, Reducer, Refusal, SparseFeatures,
+    BatchCache, Device, InputArray, Lookup, OutputArray, PullSpec, Push, Reducer, Refusal,
+    SparseFeatures, SumFormat,
 };
 use crate::error::Result;
 use crate::runtime::Cancel;
@@ -36,6 +39,7 @@ pub(super) struct Cpu {
 struct HostPush<'a> {
     bags: LookupBags<'a>,
     slots: Vec<PushedSlot>,
+    /// If each record is one key's sum from another rank: its slot id, and its uncounted shows.
     record_slots: Option<&'a [u32]>,
     record_uncounted: Option<&'a [f32]>,
     gradient: &'a [f32],
@@ -78,8 +82,8 @@ impl<'a> HostPush<'a> {
             columns: table.layout().columns(lookup.spec.has_counts),
             shows: shows.map(InputArray::on_host).transpose()?,
             clicks: clicks.map_or_else(|| vec![0.0; lookup.records.len()].into(), Cow::from),
-            record_slots: push.record_slots,
-            record_uncounted: push.record_uncounted,
+            record_slots: None,
+            record_uncounted: None,
             is_repeat: push.is_repeat,
             to_count: push.to_count,
             admits: push.admits,
@@ -124,10 +128,6 @@ impl<'a> HostPush<'a> {
 
 #[allow(unsafe_code)]
 impl Device for Cpu {
-    fn ordinal(&self) -> Option<u32> {
-        None
-    }
-
     fn begin_pass(&mut self, _: &PassRows, _: SparseFeatures<'_>, _: &Cancel) -> Result<()> {
         Ok(())
     }
@@ -171,26 +171,75 @@ impl Device for Cpu {
         self.terms.collect(table, &on_host(pushes, table)?, step.scale, &mut self.groups)
     }
 
-    /// Splits the work twice: by bag to check the gradient and to group its occurrences, then by
-    /// row to update. It is never split by slot, since one key may occur in two.
     fn push(
         &mut self,
         rows: &mut PassRows,
         pushes: &[Push<'_>],
         step: Step,
     ) -> Result<Option<Refusal>> {
-        let table = rows.table();
-        let on_host = on_host(pushes, table)?;
+        let on_host = on_host(pushes, rows.table())?;
         pushes.iter().try_for_each(|push| rows.check_pin(push.lookup.pin_id()))?;
+        // SAFETY: the pins have just been checked.
+        unsafe { self.apply(rows, &on_host, step) }
+    }
+
+    fn push_sums(
+        &mut self,
+        rows: &mut PassRows,
+        sums: &[(Lookup<'_>, InputArray<'_>)],
+        format: SumFormat,
+        step: Step,
+    ) -> Result<Option<Refusal>> {
+        let unpacked = UnpackedSums::new(sums, format)?;
+        let cache = BatchCache::default();
+        let Some(push) = unpacked.push(&cache, step.has_admission)? else { return Ok(None) };
+        let on_host = HostPush {
+            record_slots: Some(&unpacked.slots),
+            record_uncounted: format.has_extras.then_some(&unpacked.uncounted),
+            ..HostPush::new(&push, rows.table())?
+        };
+        rows.check_pin(push.lookup.pin_id())?;
+        // SAFETY: the pin has just been checked.
+        unsafe { self.apply(rows, &[on_host], step) }
+    }
+
+    fn end_pass(&mut self, _: &mut PassRows) -> Result<()> {
+        Ok(())
+    }
+
+    fn draws_admission(&self) -> bool {
+        false
+    }
+
+    fn reducer(&self) -> &dyn Reducer {
+        &HostReducer
+    }
+}
+
+#[allow(unsafe_code)]
+impl Cpu {
+    /// Splits the work twice: by bag to check the gradient and to group its occurrences, then by
+    /// row to update. It is never split by slot, since one key may occur in two.
+    ///
+    /// # Safety
+    ///
+    /// The pushes' bags must come from a pin that `rows` accepts.
+    unsafe fn apply(
+        &mut self,
+        rows: &mut PassRows,
+        on_host: &[HostPush<'_>],
+        step: Step,
+    ) -> Result<Option<Refusal>> {
+        let table = rows.table();
         let Self { groups, terms } = self;
         // These two read the gradient in place.
-        let (pooled, summed) = match &*on_host {
+        let (pooled, summed) = match on_host {
             [push] => (PooledGradients::new(push), SummedGradients::new(push)),
             _ => (None, None),
         };
         let refusal = match pooled.is_some() || summed.is_some() {
             true => check_and_group(table, &on_host[0], step.scale, groups),
-            false => terms.collect(table, &on_host, step.scale, groups)?,
+            false => terms.collect(table, on_host, step.scale, groups)?,
         };
         if refusal.is_some() {
             return Ok(refusal);
@@ -204,14 +253,6 @@ impl Device for Cpu {
             }
         };
         updated.map(|()| None)
-    }
-
-    fn end_pass(&mut self, _: &mut PassRows) -> Result<()> {
-        Ok(())
-    }
-
-    fn reducer(&self) -> &dyn Reducer {
-        &HostReducer
     }
 }
 

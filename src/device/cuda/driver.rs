@@ -4,14 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CString;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
 use crate::error::{Error, Result};
-use crate::runtime::Process;
+use crate::runtime::{Process, lock};
 
 pub const PTX: &str = include_str!("kernels/kernels.ptx");
 
@@ -120,10 +120,9 @@ pub struct Context {
     device: sys::CUdevice,
     handle: sys::CUcontext,
     process: Process,
-    /// Whether work has been queued since the last wait for all of it. It is set before the work is
-    /// queued and cleared before the wait ends, so no `Owned` may be dropped while another thread
-    /// uses this value. None is: each `Cuda` has its own, and keeps every `Owned` behind its mutex.
-    has_work: AtomicBool,
+    /// Counts the operations that have been queued, and those of them that are known to have ended.
+    queued: AtomicU64,
+    ended: AtomicU64,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -161,13 +160,21 @@ impl Context {
         // SAFETY: the driver has just given this handle.
         let handle = unsafe { result::primary_ctx::retain(device) }.during("open the GPU")?;
         let process = Process::current();
-        let has_work = AtomicBool::new(false);
-        Ok(Arc::new(Self { ordinal, device, handle, process, has_work }))
+        Ok(Arc::new(Self { ordinal, device, handle, process, queued: 0.into(), ended: 0.into() }))
     }
 
-    /// Must come before each launch or copy, so that nothing it uses is released too early.
+    /// Must follow each launch or copy, before anything that it uses is dropped.
     pub fn note_work(&self) {
-        self.has_work.store(true, Ordering::Relaxed);
+        self.queued.fetch_add(1, Ordering::AcqRel);
+    }
+
+    /// This waits for torch's streams too, so what is released together shares one wait.
+    fn finish_work(&self) {
+        let queued = self.queued.load(Ordering::Acquire);
+        if self.ended.load(Ordering::Acquire) < queued {
+            let _ = result::ctx::synchronize();
+            self.ended.fetch_max(queued, Ordering::AcqRel);
+        }
     }
 
     /// Fails in a forked child, which must not call the driver at all.
@@ -189,32 +196,64 @@ impl Drop for Context {
 }
 
 /// A handle of the driver's, which is released once the work that may use it has finished.
-pub struct Owned<H: Copy> {
+pub struct Owned<H: Copy + 'static> {
     pub handle: H,
     release: unsafe fn(H) -> Result<(), DriverError>,
     context: Arc<Context>,
 }
 
 // SAFETY: the driver's handles are not tied to a thread, and its calls are thread-safe.
-unsafe impl<H: Copy> Send for Owned<H> {}
+unsafe impl<H: Copy + 'static> Send for Owned<H> {}
+// SAFETY: as for `Send`.
+unsafe impl<H: Copy + 'static> Sync for Owned<H> {}
 
-impl<H: Copy> Drop for Owned<H> {
+/// A wait for the whole GPU, on any thread, would spoil a capture. So releases are put off until the
+/// process's last capture has ended.
+struct Captures {
+    running: usize,
+    put_off: Vec<Box<dyn Send>>,
+}
+
+static CAPTURES: Mutex<Captures> = Mutex::new(Captures { running: 0, put_off: Vec::new() });
+
+/// Lives for as long as a graph is being captured.
+pub struct Capture(());
+
+impl Capture {
+    /// Waits for the releases that are under way.
+    pub fn begin() -> Self {
+        lock(&CAPTURES).running += 1;
+        Self(())
+    }
+}
+
+impl Drop for Capture {
     fn drop(&mut self) {
-        if let Ok(_current) = self.context.enter() {
-            // This waits for torch's streams too, so what is released together shares one wait.
-            if self.context.has_work.swap(false, Ordering::Relaxed) {
-                let _ = result::ctx::synchronize();
-            }
-            // SAFETY: each constructor pairs its handle with the function that releases it, and no
-            // work that uses it is left.
-            let _ = unsafe { (self.release)(self.handle) };
+        let mut captures = lock(&CAPTURES);
+        captures.running -= 1;
+        let put_off = std::mem::take(&mut captures.put_off);
+        drop(captures);
+        drop(put_off);
+    }
+}
+
+impl<H: Copy + 'static> Drop for Owned<H> {
+    fn drop(&mut self) {
+        let Ok(_current) = self.context.enter() else { return };
+        let mut captures = lock(&CAPTURES);
+        if captures.running > 0 {
+            return captures.put_off.push(Box::new(self.context.own(self.handle, self.release)));
         }
+        self.context.finish_work();
+        // SAFETY: each constructor pairs its handle with the function that releases it, and no
+        // work that uses it is left.
+        let _ = unsafe { (self.release)(self.handle) };
     }
 }
 
 /// These need the context to be current.
 impl Context {
-    fn own<H: Copy>(
+    fn own<H: Copy + 'static>(
         self: &Arc<Self>,
         handle: H,
         release: unsafe fn(H) -> Result<(), DriverError>,
@@ -254,6 +293,11 @@ impl Context {
             Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => Ok(None),
             outcome => Ok(Some(self.own(outcome.during("allocate memory")?, result::free_sync))),
         }
+    }
+
+    /// The bytes that are free, and all.
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        result::mem_get_info().during("measure its memory")
     }
 
     pub fn out_of_memory(&self, subject: &str, needed: usize, advice: &str) -> Error {

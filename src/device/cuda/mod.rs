@@ -1,147 +1,125 @@
-//! An NVIDIA GPU, which trains on a compact copy of the open pass's rows.
+//! An NVIDIA GPU, which trains on a compact copy of the open pass.
+//!
+//! A wrapper has one [`Cuda`], and each of its tables a [`Device`] that refers to it. `resident/` has
+//! the pass in the GPU's memory, and `step/` the work on it.
 
-mod cells;
+mod calls;
 mod driver;
+mod model;
 mod params;
-mod pull;
-mod push;
 mod queue;
 mod resident;
-mod row;
+mod scores;
 mod scratch;
+mod step;
+mod table;
 
-use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 
 pub use driver::{DriverInfo, GpuInfo, PTX, probe};
-use push::Stage;
-use queue::{Gpu, Stream};
-use resident::ResidentPass;
-use scratch::Scratch;
+pub(crate) use model::{ModelInput, ModelOnGpu, ModelRates, ModelValues};
+pub(crate) use resident::{Carry, StagedPass};
 
-use super::cpu::HostReducer;
-use super::{Device, InputArray, Lookup, OutputArray, Push, Reducer, Refusal, SparseFeatures};
-use crate::error::{Error, Result};
-use crate::runtime::{Cancel, lock};
-use crate::table::{PassRows, Step};
+use driver::Owned;
+use queue::{Kernels, Lane, Queue, Stream};
+use resident::{Background, DenseOnGpu, ResidentOrder, TableOnGpu};
+use scores::Scores;
+use scratch::{ArenaLayout, Scratch};
+use step::{CursorState, Grouping, Selections};
+
+use super::Device;
+use crate::error::Result;
+use crate::runtime::lock;
+
+struct TableState {
+    /// `None` unless a pass is open.
+    pass: Option<TableOnGpu>,
+    grouping: Grouping,
+    /// Whether its latest push was of the kind that grouping serves.
+    is_grouped: bool,
+    /// See [`TableOnGpu::unread_keys`].
+    unread_keys: u64,
+}
 
 struct CudaState {
-    gpu: Gpu,
+    /// The few words whose addresses never change, so that a graph can have them.
+    _fixed: Owned<u64>,
+    /// The status of a push that is waited for.
+    status: u64,
+    cursor: CursorState,
+    selections: Selections,
     scratch: Scratch,
-    pass: Option<ResidentPass>,
+    tables: Vec<TableState>,
+    dense: Option<DenseOnGpu>,
+    order: Option<ResidentOrder>,
+    /// For the pass that is about to begin.
+    staged: StagedPass,
+    /// The address of a float. While it is given, a push waits for nothing: it sets that to 1 if it
+    /// is refused, and does nothing if that is not 0.
+    gate: Option<u64>,
+    scores: Scores,
 }
 
-/// Pulls share the scratch memory, so a mutex serializes them.
-pub(super) struct Cuda(Mutex<CudaState>);
+pub(crate) struct Cuda {
+    /// Calls share the scratch memory, so this serializes them.
+    steps: Mutex<(CudaState, Lane)>,
+    background: Arc<Background>,
+}
 
 impl Cuda {
-    pub fn open(ordinal: u32) -> Result<Self> {
-        Ok(Self(Mutex::new(CudaState {
-            gpu: Gpu::open(ordinal)?,
-            scratch: Scratch::default(),
-            pass: None,
-        })))
-    }
-}
-
-impl CudaState {
-    /// Returns the number of new keys, unless it refuses the step.
-    fn step(
-        &mut self,
-        rows: &PassRows,
-        pushes: &[Push<'_>],
-        step: Step,
-        until: Stage,
-    ) -> Result<Result<u64, Refusal>> {
-        let Self { gpu, scratch, pass } = self;
-        let pass = pass.as_mut().ok_or_else(no_pass)?;
-        pushes.iter().try_for_each(|push| rows.check_pin(push.lookup.features.pin_id()))?;
-        let mut inputs =
-            pushes.iter().flat_map(|push| [Some(push.gradient), push.shows, push.clicks]);
-        let foreign = inputs.find_map(|input| match input? {
-            InputArray::Device(array) => Some(Stream::Foreign(array.stream)),
-            InputArray::Host(_) => None,
-        });
-        pass.is_changed |= until == Stage::Update;
-        let outcome = gpu.on(foreign.unwrap_or(Stream::Work), |queue| {
-            push::push(queue, scratch, pass, rows.table(), pushes, step, until)
+    pub fn open(ordinal: u32, tables: usize) -> Result<Arc<Self>> {
+        let kernels = Kernels::load(ordinal)?;
+        let mut lane = Lane::for_steps(&kernels)?;
+        let mut arena = ArenaLayout::default();
+        let places = [
+            arena.add::<u64>(1 + tables),
+            arena.add::<u8>(CursorState::bytes(tables)),
+            arena.add::<u8>(Selections::BYTES),
+        ];
+        let fixed = lane.on(Stream::Own, |queue| {
+            let context = queue.context();
+            let no_room = || context.out_of_memory("a wrapper", arena.bytes(), "use another GPU");
+            context.allocate(arena.bytes())?.ok_or_else(no_room)
         })?;
-        Ok(outcome.inspect(|new_keys| pass.new_keys += new_keys))
-    }
-}
-
-fn no_pass() -> Error {
-    Error::state("no pass is open on the GPU")
-}
-
-impl Device for Cuda {
-    fn ordinal(&self) -> Option<u32> {
-        Some(lock(&self.0).gpu.context.ordinal)
-    }
-
-    fn begin_pass(
-        &mut self,
-        rows: &PassRows,
-        features: SparseFeatures<'_>,
-        cancel: &Cancel,
-    ) -> Result<()> {
-        rows.check_pin(features.pin_id())?;
-        let CudaState { gpu, pass, .. } = &mut *lock(&self.0);
-        *pass =
-            Some(gpu.on(Stream::Transfer, |queue| {
-                ResidentPass::upload(queue, rows, features, cancel)
-            })?);
-        Ok(())
-    }
-
-    fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()> {
-        let CudaState { gpu, scratch, pass } = &mut *lock(&self.0);
-        let pass = pass.as_ref().ok_or_else(no_pass)?;
-        rows.check_pin(lookup.features.pin_id())?;
-        let stream = if let OutputArray::Device(array) = out {
-            Stream::Foreign(array.stream)
-        } else {
-            Stream::Work
+        let [status, cursor, selections] = places.map(|place| place.within(fixed.handle));
+        let table = |number: u64| TableState {
+            pass: None,
+            grouping: Grouping::default(),
+            is_grouped: false,
+            unread_keys: status + 8 * number,
         };
-        gpu.on(stream, |queue| pull::pull(queue, scratch, pass, rows.table(), lookup, out))
+        let state = CudaState {
+            _fixed: fixed,
+            status,
+            cursor: CursorState::new(cursor),
+            selections: Selections::new(selections),
+            scratch: Scratch::default(),
+            tables: (1..=tables as u64).map(table).collect(),
+            dense: None,
+            order: None,
+            staged: StagedPass::default(),
+            gate: None,
+            scores: Scores::default(),
+        };
+        let background = Background::new(&kernels);
+        Ok(Arc::new(Self { steps: Mutex::new((state, lane)), background }))
     }
 
-    fn check(
-        &mut self,
-        rows: &PassRows,
-        pushes: &[Push<'_>],
-        step: Step,
-    ) -> Result<Option<Refusal>> {
-        Ok(lock(&self.0).step(rows, pushes, step, Stage::Check)?.err())
+    pub fn device(self: &Arc<Self>, table: usize) -> Box<dyn Device> {
+        Box::new(table::CudaTable { cuda: Arc::clone(self), table })
     }
 
-    fn push(
-        &mut self,
-        rows: &mut PassRows,
-        pushes: &[Push<'_>],
-        step: Step,
-    ) -> Result<Option<Refusal>> {
-        let outcome = lock(&self.0).step(rows, pushes, step, Stage::Update)?;
-        Ok(outcome.map(|new_keys| rows.adjust_len(new_keys.cast_signed())).err())
+    /// Queues one operation.
+    fn on<R>(
+        &self,
+        stream: Stream,
+        work: impl FnOnce(&mut CudaState, &mut Queue<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let (state, lane) = &mut *lock(&self.steps);
+        lane.on(stream, |queue| work(state, queue))
     }
 
-    fn end_pass(&mut self, rows: &mut PassRows) -> Result<()> {
-        let CudaState { gpu, pass, .. } = &mut *lock(&self.0);
-        let pass = pass.take().ok_or_else(no_pass)?;
-        let created = AtomicU64::new(0);
-        let outcome = gpu.on(Stream::Transfer, |queue| pass.download(queue, rows, &created));
-        rows.adjust_len(created.into_inner().wrapping_sub(pass.new_keys).cast_signed());
-        outcome.map_err(|error| match error {
-            Error::Device(cause) => Error::Device(format!(
-                "{cause}; the pass has ended, and the rows that did not come back are as they were \
-                 before it"
-            )),
-            other => other,
-        })
-    }
-
-    /// The transport between ranks carries host memory, so the CPU pools and sums.
-    fn reducer(&self) -> &dyn Reducer {
-        &HostReducer
+    fn own_stream(&self) -> usize {
+        lock(&self.steps).1.own_stream()
     }
 }

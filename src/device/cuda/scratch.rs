@@ -3,7 +3,7 @@
 
 use super::driver::Owned;
 use super::queue::Queue;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// An array's offset, or `None` if it is empty.
 #[derive(Clone, Copy)]
@@ -43,21 +43,37 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// The address of enough memory for the arena. Its earlier contents are lost.
+    /// The address of enough memory for the arena. Its earlier contents are lost if it has to grow.
     pub fn fit(&mut self, queue: &Queue<'_>, arena: &ArenaLayout) -> Result<u64> {
+        self.try_fit(queue, arena)?.ok_or_else(|| no_room_for_batch(queue, arena))
+    }
+
+    /// `None` if the GPU has no room.
+    pub fn try_fit(&mut self, queue: &Queue<'_>, arena: &ArenaLayout) -> Result<Option<u64>> {
         let needed = arena.bytes();
-        let context = queue.context();
-        if let Some((memory, _)) = self.memory.as_ref().filter(|(_, bytes)| *bytes >= needed) {
-            return Ok(memory.handle);
+        if self.bytes() >= needed {
+            return Ok(Some(self.address()));
         }
+        queue.check_not_captured("needs more memory than the step before it")?;
         // Growing stalls the GPU, so batches that vary a little should make it happen only once.
         let slack = if self.memory.take().is_some() { needed / 4 } else { 0 };
         for bytes in [needed + slack, needed].into_iter().skip(usize::from(slack == 0)) {
-            if let Some(memory) = context.allocate(bytes)? {
-                return Ok(self.memory.insert((memory, bytes)).0.handle);
+            if let Some(memory) = queue.context().allocate(bytes)? {
+                return Ok(Some(self.memory.insert((memory, bytes)).0.handle));
             }
         }
-        let advice = "use a smaller batch size, or cut the pass into smaller ones";
-        Err(context.out_of_memory("this batch", needed, advice))
+        Ok(None)
     }
+
+    pub fn address(&self) -> u64 {
+        self.memory.as_ref().map_or(0, |(memory, _)| memory.handle)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.memory.as_ref().map_or(0, |(_, bytes)| *bytes)
+    }
+}
+
+pub fn no_room_for_batch(queue: &Queue<'_>, arena: &ArenaLayout) -> Error {
+    queue.context().out_of_memory("this batch", arena.bytes(), "use a smaller batch size")
 }

@@ -4,12 +4,12 @@
 use std::sync::{Arc, Mutex};
 
 use super::Routing;
+use super::pull::Fetched;
 use crate::device::PullSpec;
 use crate::distributed::{Interleaving, Op, Ranks, cast};
 use crate::error::{Error, Result};
 use crate::pass::{Batch, Pass};
 use crate::runtime::Pool;
-use crate::runtime::buffer::Shared;
 
 /// For one table. Sending and receiving are as in a pull. A push sends gradients the opposite way.
 pub struct ExchangePlan {
@@ -29,7 +29,7 @@ pub(super) struct FetchedRows {
     pub pushes: u64,
     /// Whether keys without a vector read their initial one.
     pub has_initial_vectors: bool,
-    pub rows: Arc<Shared<u32>>,
+    pub rows: Arc<Fetched>,
 }
 
 /// Each batch comes with the rank that has the first record of its step.

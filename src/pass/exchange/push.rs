@@ -3,17 +3,18 @@
 //! An owner adds the sums in the order of the ranks, so a run is repeatable.
 
 use super::ExchangePlan;
+use super::link::{array_of, per_rank};
 use crate::device::{BatchCache, InputArray, Lookup, PullSpec, Push, SumFormat};
-use crate::distributed::Op;
+use crate::distributed::{GpuWords, Op};
 use crate::error::{Error, Result};
 use crate::indices::RecordIndices;
+use crate::pass::Batch;
 use crate::pass::counted::CountStatus;
 use crate::pass::gradients::{CheckedStep, distinct_batches};
-use crate::pass::refusal::refuse;
+use crate::pass::refusal::{refuse, refuse_sum};
 use crate::pass::step::TableStep;
-use crate::pass::{Batch, Blame};
 use crate::runtime::buffer::Shared;
-use crate::table::{NO_SLOT, Step};
+use crate::table::Step;
 
 /// The bits of the word that a rank sends ahead of its sums.
 const HAS_FAILED: u32 = 1;
@@ -28,11 +29,20 @@ pub struct ShardedPush<'a, 'step> {
     pub batches: Vec<(&'step Batch, &'step ExchangePlan)>,
 }
 
+/// For each batch, the sums of its distinct keys. One of the two is empty.
+#[derive(Default)]
+struct Sums {
+    on_host: Vec<Vec<u32>>,
+    on_gpu: Vec<GpuWords>,
+}
+
 /// What all ranks have sent to this one. None of them has found a fault.
 pub struct ReceivedSums {
     words: Shared<u32>,
     /// By rank.
     sizes: Vec<usize>,
+    /// By batch. If there are any, the messages have nothing but their flags.
+    on_gpu: Vec<GpuWords>,
     /// Over all ranks.
     pub status: CountStatus,
 }
@@ -67,11 +77,12 @@ impl<'a, 'step> ShardedPush<'a, 'step> {
             Ok(None) => IS_SKIPPED,
             Err(_) => HAS_FAILED,
         };
-        let (words, sizes) = self.send(flags, sums.as_ref().ok().and_then(Option::as_deref))?;
-        let received = ReceivedSums { words, sizes, status: own };
+        let (words, sizes) =
+            self.send(flags, sums.as_ref().ok().and_then(|sums| Some(&*sums.as_ref()?.on_host)))?;
+        let received = ReceivedSums { words, sizes, on_gpu: Vec::new(), status: own };
         let all = received.messages().fold(0, |all, message| all | message[0]);
         if all & HAS_FAILED != 0 {
-            return self.on.ranks.all_or_error(Op::PUSH, || sums.map(|_| None));
+            return self.on.link.ranks.all_or_error(Op::PUSH, || sums.map(|_| None));
         }
         if all & IS_SKIPPED != 0 {
             if flags != IS_SKIPPED {
@@ -83,56 +94,95 @@ impl<'a, 'step> ShardedPush<'a, 'step> {
             has_counted: all & HAS_COUNTED != 0,
             has_uncounted: all & HAS_UNCOUNTED != 0,
         };
-        Ok(Some(ReceivedSums { status, ..received }))
+        let on_gpu = self.send_from_gpu(&sums?.unwrap_or_default().on_gpu)?;
+        Ok(Some(ReceivedSums { status, on_gpu, ..received }))
     }
 
     fn format(&self) -> SumFormat {
         SumFormat::new(self.on.rows.table(), &self.on.pass.batch_features(self.on.number))
     }
 
-    /// For each batch, the sums of its distinct keys. `None` if a bad gradient is to be skipped.
+    /// `None` if a bad gradient is to be skipped.
     fn sum_by_key(
         &self,
         checked: &CheckedStep<'_>,
         to_count: Option<&[Vec<bool>]>,
-    ) -> Result<Option<Vec<Vec<u32>>>> {
+    ) -> Result<Option<Sums>> {
         let table = self.on.rows.table();
         let format = self.format();
-        let reducer = self.on.device.reducer();
-        let mut all = Vec::new();
+        let mut all = Sums::default();
         for &(batch, plan) in &self.batches {
             let pushes = checked.pushes(to_count).into_iter().zip(checked.gradients);
             let pushes = pushes.filter(|(_, gradient)| std::ptr::eq(gradient.batch, batch));
             let pushes: Vec<_> = pushes.map(|(push, _)| push).collect();
-            let mut sums = vec![0; plan.recv_counts.iter().sum::<usize>() * format.words()];
-            reducer.sum_by_key(table, &pushes, checked.scale, format, &mut sums)?;
-            // An owner must find nothing to refuse, since the others would have gone ahead. The
-            // fast scan includes slot ids and counts, which seldom look like bad gradients.
-            let floats: &[f32] = bytemuck::cast_slice(&sums);
-            let suspects =
-                if table.find_bad_gradient(floats, 1.0).is_some() { floats } else { &[] };
-            for sum in suspects.chunks(format.words()).map(|sum| &sum[format.header()..]) {
-                if let Some(bad) = table.find_bad_gradient(sum, 1.0) {
-                    if let Some(refusal) = reducer.find_refusal(table, &pushes, checked.scale)? {
-                        return refuse(refusal, self.on, &pushes, |_| batch, checked.scale)
-                            .map(|()| None);
-                    }
-                    let error = batch.blame(Blame::default());
-                    return table
-                        .refuse_gradient(sum[bad], "a key, summed over the batch,")
-                        .map_err(error)
+            let words = plan.recv_counts.iter().sum::<usize>() * format.words();
+            // An owner must find nothing to refuse, since the others would have gone ahead.
+            if let Some((gpu, transport)) = self.on.link.gpus {
+                let sums = transport.allocate(words)?;
+                if let Some(refusal) =
+                    gpu.sum_by_key(table, &pushes, checked.scale, format, array_of(&sums))?
+                {
+                    return refuse(refusal, self.on, &pushes, |_| batch, checked.scale)
                         .map(|()| None);
                 }
+                all.on_gpu.push(sums);
+            } else {
+                let mut sums = vec![0; words];
+                self.on.device.reducer().sum_by_key(
+                    table,
+                    &pushes,
+                    checked.scale,
+                    format,
+                    &mut sums,
+                )?;
+                if !self.accepts(bytemuck::cast_slice(&sums), batch, &pushes, checked.scale)? {
+                    return Ok(None);
+                }
+                all.on_host.push(sums);
             }
-            all.push(sums);
         }
         Ok(Some(all))
     }
 
+    /// Of sums on the host. Returns false if a bad gradient is to be skipped.
+    fn accepts(
+        &self,
+        sums: &[f32],
+        batch: &Batch,
+        pushes: &[Push<'_>],
+        scale: f32,
+    ) -> Result<bool> {
+        let table = self.on.rows.table();
+        let format = self.format();
+        // The fast scan includes slot ids and counts, which seldom look like bad gradients.
+        let suspects = if table.find_bad_gradient(sums, 1.0).is_some() { sums } else { &[] };
+        let mut gradients = suspects.chunks(format.words()).map(|sum| &sum[format.header()..]);
+        let Some(bad) = gradients.find_map(|sum| Some(sum[table.find_bad_gradient(sum, 1.0)?]))
+        else {
+            return Ok(true);
+        };
+        match self.on.device.reducer().find_refusal(table, pushes, scale)? {
+            Some(refusal) => refuse(refusal, self.on, pushes, |_| batch, scale),
+            None => refuse_sum(self.on, batch, bad),
+        }
+        .map(|()| false)
+    }
+
+    /// Gradients go back to where the rows came from.
+    fn send_from_gpu(&self, sums: &[GpuWords]) -> Result<Vec<GpuWords>> {
+        let Some((_, transport)) = self.on.link.gpus else { return Ok(Vec::new()) };
+        let width = self.format().words();
+        let send = |(sums, (_, plan)): (_, &(_, &ExchangePlan))| {
+            let [send, recv] = [&plan.recv_counts, &plan.send_counts].map(|it| per_rank(it, width));
+            transport.all_to_all(&Op::PUSH.to_string(), sums, &send, &recv)
+        };
+        sums.iter().zip(&self.batches).map(send).collect()
+    }
+
     /// Without sums it sends as many zeros. Returns the ranks' messages, and their sizes.
     fn send(&self, flags: u32, sums: Option<&[Vec<u32>]>) -> Result<(Shared<u32>, Vec<usize>)> {
-        let ranks = self.on.ranks;
-        let width = self.format().words();
+        let ranks = self.on.link.ranks;
+        let width = if self.on.link.gpus.is_some() { 0 } else { self.format().words() };
         let sizes = |keys: fn(&ExchangePlan) -> &[usize]| -> Vec<usize> {
             let size = |rank| self.batches.iter().map(|(_, plan)| keys(plan)[rank]).sum::<usize>();
             (0..ranks.count()).map(|rank| 1 + size(rank) * width).collect()
@@ -158,61 +208,33 @@ impl<'a, 'step> ShardedPush<'a, 'step> {
     /// One step on this rank's device, in which each sum is a record of one key.
     pub fn apply(&mut self, received: &ReceivedSums, step: Step) -> Result<()> {
         let format = self.format();
-        let width = format.words();
-        let most = received.words.len() / width;
-        let [mut keys, mut slots, mut shows, mut clicks] =
-            [(); 4].map(|()| Vec::with_capacity(most));
-        let mut uncounted = Vec::new();
-        let mut admits = Vec::new();
-        let mut values = Vec::with_capacity(most * format.width);
+        let mut parts = Vec::new();
         let mut unread: Vec<_> = self.batches.iter().map(|(_, plan)| &*plan.send_indices).collect();
-        for (rank, message) in received.messages().enumerate() {
-            let of_rank = unread
-                .iter_mut()
-                .zip(&self.batches)
-                .filter_map(|(indices, (_, plan))| indices.split_off(..plan.send_counts[rank]));
-            for (&key, sum) in of_rank.flatten().zip(message[1..].chunks_exact(width)) {
-                // The batch may have the key only in slots that were not pushed.
-                let (header, gradient) = sum.split_at(format.header());
-                if let [slot, show, click, ref extras @ ..] = *header
-                    && slot != NO_SLOT
-                {
-                    keys.push(key);
-                    slots.push(slot);
-                    shows.push(show);
-                    clicks.push(click);
-                    if let [uncounted_shows, admitting] = *extras {
-                        uncounted.push(f32::from_bits(uncounted_shows));
-                        admits.push(admitting != 0);
-                    }
-                    values.extend_from_slice(gradient);
-                }
+        for (&keys, words) in unread.iter().zip(&received.on_gpu) {
+            parts.push((keys, InputArray::Device(array_of(words))));
+        }
+        for (rank, message) in
+            received.messages().enumerate().filter(|_| received.on_gpu.is_empty())
+        {
+            let mut sums: &[f32] = bytemuck::cast_slice(&message[1..]);
+            for (indices, (_, plan)) in unread.iter_mut().zip(&self.batches) {
+                let keys = indices.split_off(..plan.send_counts[rank]).unwrap_or_default();
+                let sums = sums.split_off(..keys.len() * format.words()).unwrap_or_default();
+                parts.push((keys, InputArray::Host(sums)));
             }
         }
-        if keys.is_empty() {
+        parts.retain(|(keys, _)| !keys.is_empty());
+        if parts.is_empty() {
             return Ok(());
         }
-        let cache = BatchCache::default();
+        let features = self.on.pass.device_features(self.on.number);
         let spec = PullSpec { has_counts: false, ..PullSpec::ALL };
-        let [gradient, shows, clicks] =
-            [&values, &shows, &clicks].map(|words| InputArray::Host(bytemuck::cast_slice(words)));
-        let push = Push {
-            lookup: Lookup::new(
-                self.on.pass.device_features(self.on.number),
-                RecordIndices::Listed(&keys),
-                spec,
-                &cache,
-            )?,
-            gradient,
-            shows: Some(shows),
-            clicks: Some(clicks),
-            record_slots: Some(&slots),
-            record_uncounted: format.has_extras.then_some(&uncounted),
-            is_repeat: &[false],
-            to_count: None,
-            admits: step.has_admission.then_some(&admits),
-        };
-        match self.on.device.push(self.on.rows, &[push], Step { scale: 1.0, ..step })? {
+        let caches: Vec<_> = parts.iter().map(|_| BatchCache::default()).collect();
+        let sums = parts.into_iter().zip(&caches).map(|((keys, sums), cache)| {
+            Ok((Lookup::new(features, RecordIndices::Listed(keys), spec, cache)?, sums))
+        });
+        let sums = sums.collect::<Result<Vec<_>>>()?;
+        match self.on.device.push_sums(self.on.rows, &sums, format, Step { scale: 1.0, ..step })? {
             None => Ok(()),
             Some(_) => Err(Error::Rank(
                 "received invalid gradients; the ranks called push in different orders".into(),

@@ -160,6 +160,21 @@ impl Batch {
         })
     }
 
+    /// The dense floats and integers of a record.
+    fn dense_widths(&self) -> PyResult<(usize, usize)> {
+        let widths = self.0.pass()?.records().schema.widths();
+        Ok((widths.dense_floats, widths.dense_ints))
+    }
+
+    /// Whether a dense slot is among the integers, and where it begins and ends there.
+    fn dense_place(&self, name: &str) -> PyResult<Option<(bool, usize, usize)>> {
+        Ok(match self.0.pass()?.records().schema.place(name) {
+            Place::DenseFloats(cells) => Some((false, cells.start, cells.end)),
+            Place::DenseInts(cells) => Some((true, cells.start, cells.end)),
+            _ => None,
+        })
+    }
+
     /// Whether any of these slots has weights.
     fn has_weights(&self, slots: Vec<String>) -> PyResult<bool> {
         let pass = self.0.pass()?;

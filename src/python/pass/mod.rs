@@ -2,4 +2,5 @@
 
 pub mod batch;
 pub mod dataset;
+pub mod on_gpu;
 pub mod wrapper;

@@ -13,7 +13,7 @@ use crate::error::{Result, require};
 use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
 use crate::python::arrays::{Outputs, values};
 use crate::python::config::{TableSpec, default_threads, tier};
-use crate::python::distributed::Ranks;
+use crate::python::distributed::{PyGpuTransport, Ranks};
 use crate::python::gil::{LONG, interruptible};
 use crate::python::table::Table;
 use crate::runtime::{OmpTeam, Runtime};
@@ -83,14 +83,14 @@ impl PyOmpTeam {
 
 /// The fields of the package's `DeviceArray`. It takes them from a tensor, which it keeps alive.
 #[derive(Clone, Copy, FromPyObject)]
-struct OnDevice {
+pub struct OnDevice {
     address: u64,
     length: usize,
     stream: usize,
 }
 
 impl OnDevice {
-    fn array(self) -> Result<DeviceArray> {
+    pub fn array(self) -> Result<DeviceArray> {
         let Self { address, length: len, stream } = self;
         require!(address.is_multiple_of(4), "an array on a GPU must be aligned");
         Ok(DeviceArray { address, len, stream })
@@ -171,6 +171,16 @@ impl BoxWrapper {
         self.core.ordinal()
     }
 
+    /// All ranks must call it, or none.
+    fn exchange_on_gpus(&self, allocate: Py<PyAny>, all_to_all: Py<PyAny>) {
+        self.core.exchange_on_gpus(Box::new(PyGpuTransport { allocate, all_to_all }));
+    }
+
+    #[getter]
+    fn exchanges_on_gpus(&self) -> bool {
+        self.core.exchanges_on_gpus()
+    }
+
     #[getter]
     fn simd(&self) -> &'static str {
         self.core.table().simd().name()
@@ -245,6 +255,7 @@ impl BoxWrapper {
 
     /// Returns false if a bad gradient was skipped. A `count` of `None` counts what this pass has
     /// not counted yet.
+    #[pyo3(signature = (gradients, count, loss_scale, team, gate=None))]
     fn push(
         &self,
         py: Python<'_>,
@@ -252,6 +263,7 @@ impl BoxWrapper {
         count: Option<bool>,
         loss_scale: f32,
         team: Option<&PyOmpTeam>,
+        gate: Option<u64>,
     ) -> PyResult<bool> {
         let core = self.core()?;
         let selected =
@@ -272,7 +284,7 @@ impl BoxWrapper {
         }
         let counting =
             count.map_or(Counting::Once, |all| if all { Counting::All } else { Counting::None });
-        let push = || core.push(&checked, StepOptions { counting, loss_scale });
+        let push = || core.push(&checked, StepOptions { counting, loss_scale, gate });
         Ok(py.detach(|| OmpTeam::scoped(team.map(|team| team.0), push))?)
     }
 }

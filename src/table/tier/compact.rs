@@ -24,7 +24,7 @@ impl Table {
     /// another pass is loaded they are left for later passes to reuse, as they are if they are few.
     pub(in crate::table) fn release_unadmitted_rows(&self) {
         let Some(mut residency) = self.try_lock_residency() else { return };
-        let Ok(mut access) = self.lock_access() else { return };
+        let Some(mut access) = self.try_lock_access() else { return };
         let used: usize = self.shards.iter().map(|shard| read(shard).index.len()).sum();
         let worthwhile = used + used / 8 + BLOCK as usize * (self.shards.len() + 1);
         if self.store.row_limit() as usize > worthwhile && !lock(&self.pins).has_loaded_pass() {

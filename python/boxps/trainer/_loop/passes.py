@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -21,7 +22,8 @@ from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.metrics import Metric
 from boxps.trainer._loop.bad_records import BadRecords
-from boxps.trainer._loop.sweep import SweepOptions, sweep
+from boxps.trainer._loop.queued import Feed
+from boxps.trainer._loop.sweep import SweepOptions, Tally, sweep
 from boxps.trainer._results import Totals
 
 # Called after each batch, with the bytes of text that the batch stands for.
@@ -137,8 +139,7 @@ class _PassRunner:
             earlier_skipped=earlier["skipped_lines"],
         )
 
-        def on_batch(batch: Batch, variables: Mapping[str, Any]) -> None:
-            self._update_metrics(batch, variables, bad_records)
+        def on_counted(batch: Batch) -> None:
             if self.on_progress:
                 self.on_progress(load.text_bytes * state_of(batch).native.step_len() / load.records)
 
@@ -148,8 +149,9 @@ class _PassRunner:
             is_training=self.is_training, update_sparse=self.is_training, retries_bad_steps=True
         )
         batch_size = self.batch_size or defaults.batch_size(model.records_learned)
-        options = SweepOptions(batch_size=batch_size, on_batch=on_batch)
-        report = sweep(self.stepping, self.dataset, context, options, bad_records)
+        options = SweepOptions(batch_size=batch_size)
+        tally = Tally(partial(self._update_metrics, bad_records), self._feeds(), on_counted)
+        report = sweep(self.stepping, self.dataset, context, options, bad_records, tally)
         bad_records.end_sweep(model.engine.ranks, load.records)
         end_any_pass(self.dataset)
         figures = {
@@ -166,8 +168,15 @@ class _PassRunner:
         for totals in self.totals:
             totals.add(figures, load.skipped_examples + bad_records.examples)
 
+    def _feeds(self) -> tuple[Feed, ...]:
+        renamed = {"label": str(self.settings.label), "user": self.settings.group or ""}
+        groups = [[totals.metric for totals in self.totals]]
+        if self.settings.group and self.by_user:
+            groups.append([self.by_user])
+        return tuple(Feed(list(map(accumulator_of, metrics)), renamed) for metrics in groups)
+
     def _update_metrics(
-        self, batch: Batch, variables: Mapping[str, Any], bad_records: BadRecords
+        self, bad_records: BadRecords, batch: Batch, variables: Mapping[str, Any]
     ) -> None:
         fields = {"label": variables[str(self.settings.label)], "pred": variables["pred"]}
         group = self.settings.group

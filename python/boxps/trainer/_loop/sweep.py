@@ -3,20 +3,29 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from boxps import _arguments
 from boxps._batch import Batch
-from boxps._dataset.loader import loader_of
+from boxps._dataset.loader import Loader, loader_of
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Deferred
 from boxps._engine import events
+from boxps._engine.metric import accumulator_of
 from boxps._model.any_model import stepping
-from boxps._model.steps import Model, OpenStepper, SweepContext, Variables
+from boxps._model.steps import (
+    Model,
+    OpenStepper,
+    Stepper,
+    SweepContext,
+    Variables,
+    warn_of_no_graph,
+)
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.trainer._loop.bad_records import BadRecords
 from boxps.trainer._loop.dumps import Dumper, DumpOptions
+from boxps.trainer._loop.queued import Feed, QueuedSteps
 from boxps.trainer._progress import Progress, SweepReport
 
 
@@ -33,12 +42,23 @@ class SweepOptions(_LoopOptions, DumpOptions, total=False):
     """The keywords that both loops take."""
 
 
+class Tally(NamedTuple):
+    """What a trainer counts of a sweep, besides the wrapper's metrics."""
+
+    # Called after an ordinary step, to do what `feeds` do for a queued one.
+    add: Callable[[Batch, Variables], None] = lambda batch, variables: None
+    feeds: tuple[Feed, ...] = ()
+    # Called for each batch that has been counted, either way.
+    on_counted: Callable[[Batch], None] = lambda batch: None
+
+
 def train_from_dataset(
     model: Model,
     dataset: BoxPSDataset,
     optimizer: Any = None,
     *,
     update_sparse: bool = True,
+    cuda_graph: bool | None = None,
     **options: Unpack[SweepOptions],
 ) -> SweepReport:
     """Trains on every batch of the open pass, and feeds the wrapper's metrics of this phase.
@@ -51,6 +71,9 @@ def train_from_dataset(
         dataset: Its pass must be open.
         optimizer: A torch optimizer for the dense parameters, or a `SparseOptimizer` around one.
         update_sparse: If false, the table stays as it is, as in a join phase.
+        cuda_graph: Whether a step on a GPU is captured as a CUDA graph and replayed, which runs
+            none of the model's Python. By default only a ready-made network's is. If it cannot
+            be, a warning says why.
 
     Keyword Args:
         batch_size: Instead of the dataset's, for batches that are not of page views.
@@ -64,8 +87,11 @@ def train_from_dataset(
             and `random_with_lineid`, as in `docs/guide/dumps.md`.
     """
     update_sparse = _arguments.flag("update_sparse", update_sparse)
-    context = SweepContext(is_training=True, update_sparse=update_sparse)
-    return sweep(partial(stepping, model, optimizer), dataset, context, options, BadRecords())
+    cuda_graph = None if cuda_graph is None else _arguments.flag("cuda_graph", cuda_graph)
+    context = SweepContext(is_training=True, update_sparse=update_sparse, cuda_graph=cuda_graph)
+    return sweep(
+        partial(stepping, model, optimizer), dataset, context, options, BadRecords(), Tally()
+    )
 
 
 def infer_from_dataset(
@@ -76,7 +102,9 @@ def infer_from_dataset(
     A torch module runs in `eval()` mode and without gradients. It need not return a loss. A
     function runs without gradients too, but the modules that it calls keep their mode.
     """
-    return sweep(partial(stepping, model, None), dataset, SweepContext(), options, BadRecords())
+    return sweep(
+        partial(stepping, model, None), dataset, SweepContext(), options, BadRecords(), Tally()
+    )
 
 
 def sweep(
@@ -85,23 +113,20 @@ def sweep(
     context: SweepContext,
     options: SweepOptions,
     bad_records: BadRecords,
+    tally: Tally,
 ) -> SweepReport:
     if unknown := options.keys() - SweepOptions.__annotations__.keys():
         known = ", ".join(SweepOptions.__annotations__)
         raise TypeError(f"unknown keyword {min(unknown)!r}; the options are: {known}")
-    clock = context.clock
-    on_batch = options.get("on_batch")
     size = options.get("batch_size")
     size = None if size is None else _arguments.integer("batch_size", size, 1)
     loader = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset))
     batches = loader.sweep(size, looks_ahead=True)
     box = loader.bind()
     ranks = loader.engine.ranks
-    hooks = loader.hooks()
-    metrics = box.metrics
     dumper = Dumper(box, options)
     progress = Progress(
-        clock,
+        context.clock,
         ranks,
         period=options.get("print_period"),
         fetch_list=options.get("fetch_list"),
@@ -109,40 +134,90 @@ def sweep(
         debug=options.get("debug", False),
     )
     deferred = Deferred(ranks)
-    with open_stepper(box, replace(context, watched=dumper.watched, deferred=deferred)) as stepper:
+    context = replace(context, watched=dumper.watched, deferred=deferred)
+    metrics = (box.metrics[name] for name in box.get_metric_name_list(box.phase))
+    feeds = [*(Feed([accumulator_of(metric)]) for metric in metrics), *tally.feeds]
+    with (
+        open_stepper(box, context) as stepper,
+        QueuedSteps(loader.engine, stepper, feeds, progress, tally.on_counted) as queued,
+    ):
+        steps = _OrdinarySteps(
+            loader, stepper, context, dumper, progress, bad_records, tally, options.get("on_batch")
+        )
+        obstacle = steps.why_none_is_queued()
+        if obstacle and context.cuda_graph:
+            warn_of_no_graph(obstacle)
         ranks.all_or_error(Op.SWEEP_START, dumper.start)
-        for number, batch in enumerate(batches):
-            clock.charge("batch")
-            try:
-                outputs = stepper.step(batch)
-            except DataError as error:
-                if not context.is_training:
-                    raise
-                batch, outputs = bad_records.retry_without_bad_records(
-                    stepper, batch, error, progress.records
-                )
-            if outputs is None:
-                bad_records.note_skipped_batch(stepper, batch)
-                progress.skip(batch)
-                continue
-            variables = Variables(batch, outputs)
-            if len(batch) and deferred.error is None:
-                with deferred:
-                    if metrics:
-                        box.update_metrics(variables)
-                        clock.charge("metrics")
-                    if dumper.is_on:
-                        dumper.write(number, variables, stepper.parameters)
-                        clock.charge("dump")
-            if deferred.error is not None or not (len(batch) or outputs):
-                progress.count(batch)
-                continue
-            events.fire(hooks, "after_batch", batch, variables.outputs)
-            if on_batch is not None:
-                on_batch(batch, variables)
-            progress.add(variables)
-            clock.charge("hooks")
+        may_start = obstacle is None
+        for number, batch in enumerate(batches if obstacle else queued.others(batches)):
+            variables = steps.take(number, batch)
+            if may_start and variables is not None:
+                may_start = False
+                queued.start(variables)
+            # A capture fails while an earlier step's autograd graph is alive.
+            del variables
     deferred.raise_on_all(Op.SWEEP_END)
     if any(table.config.skip_bad_gradients for table in loader.engine.settings.values()):
         progress.warn_if_all_were_skipped()
     return progress.finish()
+
+
+class _OrdinarySteps(NamedTuple):
+    """Steps that are waited for, and whose variables the host can read."""
+
+    loader: Loader
+    stepper: Stepper
+    context: SweepContext
+    dumper: Dumper
+    progress: Progress
+    bad_records: BadRecords
+    tally: Tally
+    on_batch: Callable[[Batch, Mapping[str, Any]], object] | None
+
+    def why_none_is_queued(self) -> str | None:
+        engine = self.loader.engine
+        if engine.native.ordinal is None:
+            return "the wrapper is on the CPU"
+        if not engine.ranks.is_alone:
+            return "the ranks agree on each step before they take it"
+        if self.on_batch is not None or events.ids(self.loader.hooks(), "after_batch"):
+            return "a hook is called after each step"
+        return "each step is dumped" if self.dumper.is_on else None
+
+    def take(self, number: int, batch: Batch) -> Variables | None:
+        """`None` unless the step has given outputs."""
+        loader, stepper, context, dumper, progress, bad_records, tally, on_batch = self
+        clock, deferred = context.clock, context.deferred
+        clock.charge("batch")
+        try:
+            outputs = stepper.step(batch)
+        except DataError as error:
+            if not context.is_training:
+                raise
+            batch, outputs = bad_records.retry_without_bad_records(
+                stepper, batch, error, progress.records
+            )
+        if outputs is None:
+            bad_records.note_skipped_batch(stepper, batch)
+            progress.skip(batch)
+            return None
+        variables = Variables(batch, outputs)
+        if len(batch) and deferred.error is None:
+            with deferred:
+                if (box := loader.bind()).metrics:
+                    box.update_metrics(variables)
+                    clock.charge("metrics")
+                if dumper.is_on:
+                    dumper.write(number, variables, stepper.parameters)
+                    clock.charge("dump")
+        if deferred.error is not None or not (len(batch) or outputs):
+            progress.count(batch)
+            return None
+        events.fire(loader.hooks(), "after_batch", batch, variables.outputs)
+        if on_batch is not None:
+            on_batch(batch, variables)
+        tally.add(batch, variables)
+        tally.on_counted(batch)
+        progress.add(variables)
+        clock.charge("hooks")
+        return variables

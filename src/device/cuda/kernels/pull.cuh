@@ -9,7 +9,6 @@ constexpr u32 QUADS_PER_BLOCK = QUADS_PER_THREAD * THREADS;
 
 struct Pull {
     Cells cells;
-    const float* rows;
     float* out;
     u32 stride;
     // The output has columns `skipped` to `width` of a row, which lie in its first `quads` quads.
@@ -22,14 +21,14 @@ struct Pull {
 };
 
 INLINE float4 load_quad(const Pull& pull, u32 row, u32 quad) {
-    const float* start = pull.rows + (u64)row * pull.stride;
+    const float* start = pull.cells.source.rows + (u64)row * pull.stride;
     const float4 values = reinterpret_cast<const float4*>(start)[quad];
     if (!pull.flags || reinterpret_cast<const u32*>(start)[pull.flags] & HAS_VECTOR) return values;
     return quad == 0 ? float4{values.x, values.y, values.z, 0.0f} : float4{};
 }
 
 INLINE void add_quad(float4& sum, const Pull& pull, u64 key, float4 quad) {
-    const float factor = pull.cells.weights ? pull.cells.weights[key] : 1.0f;
+    const float factor = pull.cells.source.weights ? pull.cells.source.weights[key] : 1.0f;
     sum.x += factor * quad.x;
     sum.y += factor * quad.y;
     sum.z += factor * quad.z;
@@ -43,7 +42,8 @@ INLINE u32 place_of(const Pull& pull, u32 quad) {
     return quad / pull.quads * (pull.width - pull.skipped) + within;
 }
 
-KERNEL pull(const Pull pull) {
+KERNEL pull(Pull pull) {
+    locate(pull.cells);
     __shared__ float staged[4 * QUADS_PER_BLOCK];
     const u64 first = (u64)blockIdx.x * QUADS_PER_BLOCK;
     const u64 left = (u64)pull.cells.count * pull.quads - first;
@@ -58,7 +58,7 @@ KERNEL pull(const Pull pull) {
     for (u32 n = 0; n < QUADS_PER_THREAD; ++n) {
         const u32 quad = begin + n * THREADS + threadIdx.x;
         cells[n] = quad < end ? cell_at(pull.cells, first_cell + quad / pull.quads) : Cell{};
-        rows[n] = cells[n].begin < cells[n].end ? pull.cells.numbers[cells[n].begin] : 0;
+        rows[n] = cells[n].begin < cells[n].end ? pull.cells.source.numbers[cells[n].begin] : 0;
     }
 #pragma unroll
     for (u32 n = 0; n < QUADS_PER_THREAD; ++n) {
@@ -74,7 +74,7 @@ KERNEL pull(const Pull pull) {
         if (cells[n].begin < cells[n].end) add_quad(sum, pull, cells[n].begin, firsts[n]);
 #pragma unroll 4
         for (u64 key = cells[n].begin + 1; key < cells[n].end; ++key) {
-            add_quad(sum, pull, key, load_quad(pull, pull.cells.numbers[key], within));
+            add_quad(sum, pull, key, load_quad(pull, pull.cells.source.numbers[key], within));
         }
         const float values[4] = {sum.x, sum.y, sum.z, sum.w};
         u32 place = place_of(pull, quad) - origin;

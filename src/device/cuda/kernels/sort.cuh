@@ -1,5 +1,7 @@
 // Prefix sums, and a stable radix sort of a step's occurrences by row. Being stable, it leaves each
 // row's occurrences in input order, which is the order in which they are added up.
+//
+// Several batches are sorted at once, each within its own segment of whole tiles.
 
 constexpr u32 SCANNED_PER_THREAD = 16;
 constexpr u32 SCAN_TILE = SCANNED_PER_THREAD * THREADS;
@@ -52,15 +54,23 @@ constexpr u32 SORT_TILE = SORTED_PER_THREAD * THREADS;
 // One round of the sort, on the digit at `shift`.
 struct Sort {
     const u32* rows;
-    // Each one's occurrence. Null in the first round, where that is its position.
+    // Each one's occurrence. Null in the first round, where that is its place in its segment.
     const u32* order;
     u32* sorted_rows;
     u32* sorted_order;
-    // [digit][tile]: first a count, and after a scan, where those go.
+    // [segment][digit][tile]: first a count, and after a scan, where those go.
     u32* places;
     u32 count;
     u32 shift;
+    u32 segment_tiles;
+    u32 padding;
 };
+
+// Of this block's tile and this thread's digit.
+INLINE u32& place_of_digit(const Sort& sort) {
+    const u32 segment = blockIdx.x / sort.segment_tiles, tile = blockIdx.x % sort.segment_tiles;
+    return sort.places[((u64)segment * DIGITS + threadIdx.x) * sort.segment_tiles + tile];
+}
 
 KERNEL count_digits(const Sort sort) {
     __shared__ u32 counts[DIGITS];
@@ -71,7 +81,7 @@ KERNEL count_digits(const Sort sort) {
         atomicAdd(&counts[(sort.rows[first + n] >> sort.shift) % DIGITS], 1u);
     }
     __syncthreads();
-    sort.places[(u64)threadIdx.x * gridDim.x + blockIdx.x] = counts[threadIdx.x];
+    place_of_digit(sort) = counts[threadIdx.x];
 }
 
 KERNEL place_digits(const Sort sort) {
@@ -103,7 +113,7 @@ KERNEL place_digits(const Sort sort) {
     }
     __syncthreads();
 
-    u32 place = sort.places[(u64)threadIdx.x * gridDim.x + blockIdx.x];
+    u32 place = place_of_digit(sort);
     for (u32 other = 0; other < WARPS; ++other) {
         const u32 count = places[other][threadIdx.x];
         places[other][threadIdx.x] = place;
@@ -117,6 +127,7 @@ KERNEL place_digits(const Sort sort) {
         if (position >= sort.count) break;
         const u32 target = places[warp][(rows[n] >> sort.shift) % DIGITS] + ranks[n];
         sort.sorted_rows[target] = rows[n];
-        sort.sorted_order[target] = sort.order ? sort.order[position] : (u32)position;
+        const u64 segment = (u64)(blockIdx.x - blockIdx.x % sort.segment_tiles) * SORT_TILE;
+        sort.sorted_order[target] = sort.order ? sort.order[position] : (u32)(position - segment);
     }
 }

@@ -21,13 +21,18 @@ struct Scalars {
 };
 
 struct Runs {
+    // Those of the step's first push.
+    Cells cells;
     const u32* rows;
     const u32* order;
+    // Null if the step is one pooled pull of all slots, whose occurrences have been grouped ahead.
+    // Its terms are then made from `gradients` as they are needed.
     const Term* terms;
+    Gradients gradients;
     // Whole pieces of one size do not overlap, so their starts over that size number them.
     Scalars* piece_scalars;
     float* piece_vectors;
-    u64* status;
+    Verdict verdict;
     u32 count;
     u32 first_large_piece;
     // Of a vector.
@@ -35,6 +40,25 @@ struct Runs {
     // The threads that share a row or a piece: a power of two, up to 16.
     u32 lanes;
 };
+
+INLINE void locate(Runs& runs) {
+    locate(runs.cells);
+    if (runs.terms) return;
+    runs.rows = runs.cells.source.grouped_rows;
+    runs.order = runs.cells.source.grouped_order;
+}
+
+INLINE Term term_at(const Runs& runs, u32 position) {
+    const u32 occurrence = runs.order[position];
+    if (runs.terms) return runs.terms[occurrence];
+    const Source& source = runs.cells.source;
+    const u32 marked = source.grouped_cells ? source.grouped_cells[occurrence] : occurrence;
+    const u32 cell = marked & ~ADMITS, slots = runs.cells.slot_count;
+    Term term = term_of(runs.gradients, cell, cell / slots, source.slot_ids[cell % slots], false);
+    if (source.grouped_weights) term.factor = source.grouped_weights[occurrence];
+    term.admits = marked & ADMITS;
+    return term;
+}
 
 // How many neighbours of `position`, up to `room` of them in the direction `sign`, have its row.
 INLINE u32 run_beyond(const Runs& runs, u32 position, int sign, u32 room) {
@@ -71,8 +95,8 @@ INLINE void walk(const Runs& runs, Stretch stretch, OnPiece on_piece, OnTerm on_
             on_piece(piece_number(runs, size, position));
         }
     }
-#pragma unroll 4
-    for (; position < stretch.end; ++position) on_term(runs.terms[runs.order[position]]);
+#pragma unroll 2
+    for (; position < stretch.end; ++position) on_term(term_at(runs, position));
 }
 
 INLINE Scalars sum_scalars(const Runs& runs, Stretch stretch) {
@@ -124,11 +148,13 @@ struct SumPieces {
 
 // Each group of lanes takes a window of `size` positions. A piece that starts in it covers its
 // last.
-KERNEL sum_pieces(const SumPieces job) {
+KERNEL sum_pieces(SumPieces job) {
+    locate(job.runs);
     const Runs& runs = job.runs;
     const u64 window = thread_number() / runs.lanes;
     if (window >= runs.count / job.size) return;
     const u32 last = (u32)window * job.size + job.size - 1;
+    if (runs.rows[last] == NO_ROW) return;
     const u32 begin = last - run_beyond(runs, last, -1, last) % job.size;
     if (runs.count - begin < job.size || runs.rows[begin + job.size - 1] != runs.rows[last]) return;
 
@@ -137,4 +163,61 @@ KERNEL sum_pieces(const SumPieces job) {
     if (threadIdx.x % runs.lanes == 0) runs.piece_scalars[piece] = sum_scalars(runs, stretch);
     float* vector = runs.piece_vectors + (u64)piece * runs.width;
     sum_columns(runs, stretch, 0, runs.width, [&](u32 index, float sum) { vector[index] = sum; });
+}
+
+INLINE u32 without_lowest(u32 bits, u32 count) {
+    for (; count > 0 && bits; --count) bits &= bits - 1;
+    return bits;
+}
+
+// A warp takes the runs that start among 32 positions, and divides them among its groups of lanes.
+template <class OnRun>
+INLINE void for_runs(const Runs& runs, OnRun on_run) {
+    const u32 lane = threadIdx.x % WARP;
+    const u64 position = thread_number();
+    const u32 first = (u32)position - lane;
+    const bool is_start =
+        position < runs.count && (position == 0 || runs.rows[position - 1] != runs.rows[position]);
+    u32 starts = without_lowest(__ballot_sync(ALL_LANES, is_start), lane / runs.lanes);
+    for (; starts; starts = without_lowest(starts, WARP / runs.lanes)) {
+        const u32 begin = first + __ffs(starts) - 1, later = without_lowest(starts, 1);
+        if (runs.rows[begin] == NO_ROW) break;
+        const u32 end = later ? first + __ffs(later) - 1
+                              : begin + 1 + run_beyond(runs, begin, 1, runs.count - 1 - begin);
+        on_run(Stretch{begin, end, LARGE_PIECE});
+    }
+}
+
+// Writes each key's sum for the rank that owns it, as `SumFormat` in device/mod.rs lays it out.
+struct WriteSums {
+    Runs runs;
+    float* sums;
+    u64 fault;
+    u32 header;
+    float scale;
+    float limit;
+    u32 padding;
+};
+
+KERNEL write_sums(WriteSums job) {
+    locate(job.runs);
+    const Runs& runs = job.runs;
+    for_runs(runs, [&](Stretch run) {
+        float* header = job.sums + (u64)runs.rows[run.begin] * (job.header + 1 + runs.width);
+        const auto write = [&](u32 column, float sum) {
+            header[job.header + column] = sum * job.scale;
+            if (!(fabsf(sum * job.scale) <= job.limit)) refuse(runs.verdict, job.fault);
+        };
+        sum_columns(runs, run, 0, runs.width, [&](u32 index, float sum) { write(1 + index, sum); });
+        if (threadIdx.x % runs.lanes > 0) return;
+        const Scalars sum = sum_scalars(runs, run);
+        header[0] = __uint_as_float(sum.lowest_slot);
+        header[1] = (float)sum.show;
+        header[2] = (float)sum.click;
+        if (job.header > SHORT_HEADER) {
+            header[3] = sum.uncounted;
+            header[4] = sum.admits ? 1.0f : 0.0f;
+        }
+        write(0, sum.embed);
+    });
 }

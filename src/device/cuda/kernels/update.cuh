@@ -12,11 +12,8 @@ struct alignas(16) Head {
 
 struct Update {
     Runs runs;
-    float* rows;
     double nonclk_coeff;
     double clk_coeff;
-    // With a row's seed, it gives this step's noise for rounding to float16.
-    u64 rounding_salt;
     Rule embed_rule;
     Rule vector_rule;
     Part embed;
@@ -43,19 +40,14 @@ INLINE u64 mix(u64 value) {
     return value ^ (value >> 31);
 }
 
+INLINE u64 draw(u64 seed, u64 index) { return mix(seed + (index + 1) * 0x9e3779b97f4a7c15ull); }
+
 INLINE float initial_weight(u32 seed, u32 index, float range) {
-    const u64 drawn = mix(mix(seed) + (index + 1ull) * 0x9e3779b97f4a7c15ull);
-    return (float)(int)(drawn >> 40) / (float)(1 << 23) * range - range;
+    return (float)(int)(draw(mix(seed), index) >> 40) / (float)(1 << 23) * range - range;
 }
 
 INLINE float score(const Update& job, double show, double click) {
     return (float)(job.nonclk_coeff * (show - click) + job.clk_coeff * click);
-}
-
-// Adds the upper half of the lanes onto the lower, as the CPU's sixteen lanes do.
-INLINE float sum_lanes(float value, u32 mask, u32 lanes) {
-    for (u32 half = lanes / 2; half > 0; half /= 2) value += __shfl_xor_sync(mask, value, half);
-    return value;
 }
 
 // What a rule that scales by shows divides by.
@@ -114,8 +106,8 @@ INLINE void update_part(const Update& job, float* row, Part part, Stretch run, f
 INLINE bool update_row(const Update& job, Stretch run) {
     const Runs& runs = job.runs;
     const u32 lane = threadIdx.x % runs.lanes;
-    const u32 mask = ((1u << runs.lanes) - 1) << (threadIdx.x % WARP - lane);
-    float* row = job.rows + (u64)runs.rows[run.begin] * job.stride;
+    const u32 mask = group_mask(runs.lanes);
+    float* row = runs.cells.source.rows + (u64)runs.rows[run.begin] * job.stride;
     Head head = *reinterpret_cast<const Head*>(row + job.head);
     const bool is_new = !(head.flags & EXISTS);
     const Scalars sum = sum_scalars(runs, run);
@@ -144,7 +136,8 @@ INLINE bool update_row(const Update& job, Stretch run) {
         __syncwarp(mask);
     }
     if (has_learning_vector) {
-        const u32 noise = job.is_half ? (u32)(mix(job.rounding_salt ^ head.seed) >> 32) : 0;
+        const u64 step = runs.cells.source.step;
+        const u32 noise = job.is_half ? (u32)(mix(draw(0, step) ^ head.seed) >> 32) : 0;
         update_part(job, row, job.embedx, run, all_shows(sum), noise, mask);
         update_part(job, row, job.expand, run, all_shows(sum), noise, mask);
     }
@@ -154,29 +147,17 @@ INLINE bool update_row(const Update& job, Stretch run) {
     return is_new;
 }
 
-INLINE u32 without_lowest(u32 bits, u32 count) {
-    for (; count > 0 && bits; --count) bits &= bits - 1;
-    return bits;
-}
-
-// A warp takes the runs that start among 32 positions, and divides them among its groups of lanes.
-KERNEL update(const Update job) {
+// Adds the number of new keys to the status word.
+WIDE_KERNEL update(Update job) {
+    locate(job.runs);
     const Runs& runs = job.runs;
     const u32 lane = threadIdx.x % WARP;
-    const u64 position = thread_number();
-    if (position - lane >= runs.count || (*runs.status & REFUSED)) return;
-    const u32 first = (u32)position - lane;
-    const bool is_start =
-        position < runs.count && (position == 0 || runs.rows[position - 1] != runs.rows[position]);
-    u32 starts = without_lowest(__ballot_sync(ALL_LANES, is_start), lane / runs.lanes);
+    if (thread_number() - lane >= runs.count || is_refused(runs.verdict)) return;
     float new_keys = 0.0f;
-    for (; starts; starts = without_lowest(starts, WARP / runs.lanes)) {
-        const u32 begin = first + __ffs(starts) - 1, later = without_lowest(starts, 1);
-        const u32 end = later ? first + __ffs(later) - 1
-                              : begin + 1 + run_beyond(runs, begin, 1, runs.count - 1 - begin);
-        if (update_row(job, {begin, end, LARGE_PIECE}) && lane % runs.lanes == 0) new_keys += 1.0f;
-    }
+    for_runs(runs, [&](Stretch run) {
+        if (update_row(job, run) && lane % runs.lanes == 0) new_keys += 1.0f;
+    });
     // One atomic for the warp: in a first pass nearly every key is new.
     new_keys = sum_lanes(new_keys, ALL_LANES, WARP);
-    if (lane == 0 && new_keys > 0.0f) atomicAdd(runs.status, (u64)new_keys);
+    if (lane == 0 && new_keys > 0.0f) atomicAdd(runs.verdict.status, (u64)new_keys);
 }

@@ -4,7 +4,7 @@
 //! Every row has room for a vector, so that a push never allocates. A float16 table's weights are
 //! floats here too, but each step rounds them as the CPU does.
 
-use super::params::{self, IS_CHANGED, Part, Update};
+use crate::device::cuda::params::{self, IS_CHANGED, Part, Update};
 use crate::optimizer::{Optimizer, Rule};
 use crate::table::{Config, Head, Layout, PULLED_SCALARS, RowCopy};
 

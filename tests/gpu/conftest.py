@@ -1,0 +1,29 @@
+import gc
+
+import pytest
+import torch
+
+import standin
+from standin.tensors import on_gpus
+
+
+@pytest.fixture
+def torch_device():
+    """A device whose tensors the kernels use in place, with a stream that is not the default."""
+    with on_gpus(0x1230) if standin.controls() else torch.cuda.stream(torch.cuda.Stream()):
+        yield "cuda"
+
+
+@pytest.fixture
+def controls():
+    """Afterwards its settings are as they were, and nothing more is alive in the driver."""
+    gc.collect()
+    controls = standin.controls()
+    before = {name: getattr(controls, name) for name, _ in controls._fields_}
+    yield controls
+    controls.pauses_other_threads = 0
+    gc.collect()
+    left = controls.live_objects, controls.live_bytes
+    for name in before.keys() - {"live_objects", "live_bytes"}:
+        setattr(controls, name, before[name])
+    assert left == (before["live_objects"], before["live_bytes"])
