@@ -481,7 +481,6 @@ class SnapshotColumn:
 class SlotUsage:
     keys: Final[int]
     vectors: Final[int]
-    bytes: Final[int]
 
 @final
 class VerifiedFile:

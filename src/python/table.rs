@@ -34,7 +34,6 @@ pub struct SnapshotColumn {
 pub struct SlotUsage {
     keys: u64,
     vectors: u64,
-    bytes: u64,
 }
 
 /// One table of a set. Saves and loads through it cover the whole set.
@@ -151,9 +150,7 @@ impl Table {
         let size = self.values_in(self.__len__()?);
         let slots = interruptible(py, size, |cancel| table.usage_by_slot(cancel))?.into_iter();
         Ok(slots
-            .map(|(slot, usage)| {
-                (slot, SlotUsage { keys: usage.keys, vectors: usage.vectors, bytes: usage.bytes })
-            })
+            .map(|(slot, usage)| (slot, SlotUsage { keys: usage.keys, vectors: usage.vectors }))
             .collect())
     }
 

@@ -127,6 +127,19 @@ def test_the_commands_that_read_a_run_see_all_its_tables(report, run):
     assert f"{result['keys']:,}" in Path("run/report.html").read_text()
 
 
+@pytest.mark.parametrize("row_dtype", ["float32", "float16"])
+@pytest.mark.parametrize("export_dtype", ["float32", "float16", "int8"])
+def test_inspect_gives_the_bytes_that_the_files_have(run, row_dtype, export_dtype):
+    box = boxps.BoxWrapper(6, config=boxps.Config(dtype=row_dtype, embedx_threshold=0.15))
+    box.table.push([1, 1, 2, 3], np.ones((4, 7)), slots=[0, 0, 0, 1])
+    box.save_base("model", "base", DAYS[0], dtype=export_dtype)
+    for folder in ("model", "base"):
+        slots = json.loads(run("inspect", folder, "--json")[1])["slots"]
+        assert [slot["vectors"] for slot in slots] == [1, 0]
+        in_files = sum(file.stat().st_size for file in Path(folder).glob("*.rows"))
+        assert sum(slot["bytes"] for slot in slots) == in_files
+
+
 def test_a_job_file_says_what_the_command_line_does(report):
     common = 'files = "a.csv"\nmodel = "dnn"\ndense = "price,age"\nsplit = { history = "^" }\n'
     flags = ("--keep-last", "history=2", "--row-dtype", "float16", "--config", "recipe.toml")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from boxps import _core
 from boxps._data.settings import ReadSettings
 from boxps._saving import Commit
@@ -19,8 +21,18 @@ def usage_by_slot(tables: Mapping[str, _core.Table], commit: Commit) -> list[dic
             **({"table": name, "dim": table.embedx_dim} if len(tables) > 1 else {}),
             "keys": used.keys,
             "vectors": used.vectors,
-            "bytes": used.bytes,
+            "bytes": _stored_bytes(used, commit.tables[name]["groups"]),
         }
         for name, table in tables.items()
         for slot, used in table.usage_by_slot().items()
     ]
+
+
+def _stored_bytes(used: _core.SlotUsage, groups: Mapping[str, list[dict[str, Any]]]) -> int:
+    """By the commit's own columns, since the rows in memory may have another precision."""
+    rows = {"scalars": used.keys - used.vectors, "vectors": used.vectors}
+    return sum(
+        count * column["width"] * np.dtype(column["type"]).itemsize
+        for group, count in rows.items()
+        for column in groups.get(group, ())
+    )

@@ -23,8 +23,6 @@ pub struct Snapshot {
 pub struct SlotUsage {
     pub keys: u64,
     pub vectors: u64,
-    /// Of their records in a checkpoint.
-    pub bytes: u64,
 }
 
 impl Table {
@@ -113,7 +111,6 @@ impl Table {
                     let usage = slots.entry(RecordHeader::of(record).slot).or_default();
                     usage.keys += 1;
                     usage.vectors += u64::from(block.format.has_vector);
-                    usage.bytes += size_of_val(record) as u64;
                 }
                 Ok(())
             },
