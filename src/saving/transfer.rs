@@ -84,12 +84,13 @@ pub fn transfer(
 }
 
 /// Counts this rank's rows that have never been shown, as imported ones, and what threatens them.
-pub fn count_unshown(table: &Table, cancel: &Cancel) -> Result<Imported> {
+/// It leaves out those of `uncounted_slots`, which training gives no shows.
+pub fn count_unshown(table: &Table, uncounted_slots: &[u32], cancel: &Cancel) -> Result<Imported> {
     let exclusive = table.lock_exclusive(cancel)?;
     let (config, clock) = (table.config(), exclusive.clock());
     let counts = [0; 3].map(AtomicU64::new);
     let count = |header: &RecordHeader| {
-        if header.show == 0.0 {
+        if header.show == 0.0 && !uncounted_slots.contains(&header.slot) {
             let is_unservable = !header.belongs_in_base(&config, &clock);
             let applies = [true, is_unservable, header.is_evicted_by_shrink(&config, &clock)];
             for (count, applies) in counts.iter().zip(applies) {

@@ -220,6 +220,18 @@ def test_imported_rows_are_widened_and_warned_of_if_the_job_would_evict_them():
         train("a", model="fm", dim=2, init="imported")
 
 
+def test_imported_rows_are_told_from_those_that_only_histories_have():
+    shared = {"model": "fm", "share": {"history": "item"}}
+    trainer = train("a", **shared).trainer
+    assert 0 in trainer.box.table.to_arrow()["show"].to_pylist()
+    trainer.box.table.import_arrow({"key": np.arange(100)})
+    trainer.save("imported")
+    write_log("20260101.csv", 300, 0)
+    options = {"init": "imported", "days": "20260101", "out": "run", **shared}
+    with pytest.warns(boxps.DataWarning, match="leaves 100 of them out .* evicts 100,"):
+        train("{date}", config={"base_threshold": 1.5, "delete_threshold": 0.8}, **options)
+
+
 def test_a_wrapper_s_rows_stay_booked_to_a_slot_that_it_no_longer_reads(box, dataset, run):
     for slots, records in ((["a", "b"], [[[1, 2, 3], [4]]]), (["c", "b"], [[[5, 6], [4]]])):
         data = dataset(box, records, slots)

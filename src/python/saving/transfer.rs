@@ -53,8 +53,13 @@ pub fn transfer(
 }
 
 #[pyfunction]
-pub fn count_unshown(py: Python<'_>, table: &Table) -> PyResult<Imported> {
+pub fn count_unshown(
+    py: Python<'_>,
+    table: &Table,
+    uncounted_slots: Vec<u32>,
+) -> PyResult<Imported> {
     let table = table.core()?;
-    let counts = interruptible(py, LONG, |cancel| saving::count_unshown(table, cancel))?;
+    let counts =
+        interruptible(py, LONG, |cancel| saving::count_unshown(table, &uncounted_slots, cancel))?;
     Ok(Imported::new(counts, &table.config()))
 }

@@ -71,13 +71,14 @@ def start(model: ModelInstance, dataset: BoxPSDataset, commit: Commit) -> list[s
 
 def warn_of_imported_rows(engine: Engine, commit: Commit) -> None:
     """The import could not warn of them if its config had other thresholds than the job's."""
-    slots = (commit.notes["schema"] or {}).get("slots", ())
-    if not all(slot.get("counted", True) for slot in slots):
-        # Then rows that were never shown are usual.
-        return
+    uncounted = []
+    if (stored := commit.notes["schema"]) is not None:
+        known = ReadSettings.from_stored(stored)
+        histories = {slot.name for slot in known.slots if not slot.counted}
+        uncounted = [number for name, number in known.slot_numbers().items() if name in histories]
 
     def count() -> list[int]:
-        found = [_core.count_unshown(table.native) for table in engine.tables.values()]
+        found = [_core.count_unshown(table.native, uncounted) for table in engine.tables.values()]
         return [sum(one.unservable for one in found), sum(one.evictable for one in found)]
 
     unservable, evictable = map(
