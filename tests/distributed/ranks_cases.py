@@ -10,7 +10,9 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,7 @@ from boxps import ops
 from boxps.trainer import Trainer
 from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box, wait_until
 from mixed_tables import fingerprints, mixed_box, train_pass
+from standin.streams import call
 from standin.tensors import on_gpus, traffic
 
 SLOTS = [LABEL, boxps.Slot("x", "float32", dense=2), boxps.Slot("a"), boxps.Slot("b")]
@@ -474,7 +477,7 @@ def device(folder):
 
 
 def bytes_of_a_step(folder, calls):
-    """What goes through NCCL, and what goes between this rank's host and its GPU, for 64 columns."""
+    """What goes through NCCL, and between this rank's host and its GPU, for 64 columns."""
     box, controls = boxps.BoxWrapper(64), standin.controls()
     data, embedding = (
         dataset(box, [folder / "clicks.txt"], batch_size=1000),
@@ -494,6 +497,45 @@ def bytes_of_a_step(folder, calls):
     return counts() - before
 
 
+def rows_on_a_late_stream(folder):
+    """Whether a pull is right if its rows arrive, and are then overwritten, on another stream.
+
+    Unlike the pretend torch's streams, those that the driver makes run only when waited for.
+    """
+    transport, arrived = boxps.BoxWrapper(0)._engine.ranks.transport, []
+    exchange, late, pooling = transport.all_to_all_on_gpu, c_void_p(), c_void_p()
+    for stream in (late, pooling):
+        call("cuStreamCreate", byref(stream), 1)
+
+    def fill(words, byte):
+        call("cuMemsetD8Async", c_uint64(words.address), byte, c_size_t(4 * words.length), late)
+
+    def arrive_late(*arguments):
+        # The pretend torch would free what is sent before the owner's kernel has written it.
+        call("cuStreamSynchronize", pooling)
+        arrived.append(exchange(*arguments)._replace(stream=late.value))
+        fill(arrived[-1], 0x3F)
+        return arrived[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transport, "all_to_all_on_gpu", arrive_late)
+        box = boxps.BoxWrapper(1)
+    data = dataset(box, [folder / "clicks.txt"])
+    data.load_into_memory()
+    data.begin_pass()
+    are_right = []
+    for batch, streams in zip(data, permutations([late, pooling]), strict=False):
+        with torch.cuda.stream(torch.cuda.Stream(box.device, handle=pooling.value)):
+            pooled = boxps.torch.Embedding(box, ["a"])(batch.to(box.device))
+        fill(arrived[-1], 0)
+        for stream in streams:
+            call("cuStreamSynchronize", stream)
+        # Four such bytes are about 0.747.
+        expected = 0.747 * np.diff(batch["a"].offsets)
+        are_right.append(np.allclose(pooled[:, 0, 0].tolist(), expected, 1e-3))
+    return are_right == [True, True]
+
+
 def on_nccl(folder):
     """It must be the last case, since the steps stay on NCCL."""
     with on_gpus() as calls, pytest.MonkeyPatch.context() as patch:
@@ -501,6 +543,7 @@ def on_nccl(folder):
         seen |= {
             "own loop": own_loop(folder, "cuda"),
             "a step's bytes": bytes_of_a_step(folder, calls),
+            "is ordered": rows_on_a_late_stream(folder),
         }
         seen |= {"calls": set(calls), "sent from": set()}
         rank, send = int(os.environ["RANK"]), torch.distributed.ProcessGroup.send

@@ -193,6 +193,7 @@ def test_rows_and_gradients_go_from_gpu_to_gpu_and_give_one_process_s_model(seen
     for between_ranks, up, down in (part["a step's bytes"] for part in parts):
         # Only keys' numbers go up, and two status words come down.
         assert (between_ranks > 5 * up, down) == (True, 16)
+    assert all(part["is ordered"] for part in parts)
 
 
 @pytest.mark.standin

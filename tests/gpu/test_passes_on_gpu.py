@@ -1,6 +1,7 @@
 """Passes that overlap, and passes that are cut, against whole ones that follow each other."""
 
 import threading
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +11,12 @@ import torch
 import boxps
 import boxps.torch
 from boxps import Slot
+from boxps._batch import state_of
+from boxps._engine.engine import engine_of
+from boxps._engine.gpu_tensors import by_address
+from boxps._engine.pulls import Gradient, Pull
+from boxps._model.queued.graph import StepGraph
+from boxps.torch._gate import Gate
 from helpers import (
     LABEL,
     labelled,
@@ -20,6 +27,7 @@ from helpers import (
     train,
     wait_until,
 )
+from standin.tensors import on_gpus
 
 pytestmark = pytest.mark.cuda
 
@@ -114,11 +122,27 @@ def test_a_pass_may_be_staged_after_the_one_before_has_ended(dataset, pipe):
     assert tables[0] == tables[1]
 
 
+def one_key_each(first, last):
+    return [[[key]] for key in range(first, last + 1)]
+
+
+@contextmanager
+def slow_write_back(controls, data):
+    """Ends its pass. The rows come back a tenth of a second after the block has begun."""
+    controls.pauses_other_threads = 1
+    data.end_pass()
+    wait_until(lambda: controls.paused_threads)
+    release = threading.Timer(0.1, setattr, [controls, "pauses_other_threads", 0])
+    release.start()
+    yield
+    release.join()
+
+
 def two_passes(dataset, box):
     """The second has 900 of the first's 1,000 keys, and has been staged."""
-    first = dataset(box, [[[key]] for key in range(1, 1001)], ["a"])
+    first = dataset(box, one_key_each(1, 1000), ["a"])
     first.begin_pass()
-    second = dataset(box, [[[key]] for key in range(101, 1101)], ["a"])
+    second = dataset(box, one_key_each(101, 1100), ["a"])
     sweep(box, first)
     return first, second
 
@@ -161,38 +185,120 @@ def rows_in(folder):
 @pytest.mark.parametrize("call", [*CALLS, "an unrelated pass", "the next write-back"])
 def test_whatever_needs_the_rows_waits_for_them(controls, dataset, tmp_path, call):
     box = wrapper()
-    unrelated = dataset(box, [[[key]] for key in range(1, 1001)], ["a"])
+    unrelated = dataset(box, one_key_each(1, 1000), ["a"])
     first, second = two_passes(dataset, box)
-    controls.pauses_other_threads = 1
-    first.end_pass()
-    wait_until(lambda: controls.paused_threads)
-    release = threading.Timer(0.1, setattr, [controls, "pauses_other_threads", 0])
-    release.start()
-    if call == "an unrelated pass":
-        unrelated.begin_pass()
-        assert box.pull(*unrelated)[:, 0, 0].sum() == 1000
-    elif call == "the next write-back":
-        second.begin_pass()
-        sweep(box, second)
-        second.end_pass()
-        assert box.table.pull(range(1, 1101))[:, 0].sum() == 2000
-    else:
-        assert CALLS[call](box, tmp_path) == 1000
-    release.join()
+    with slow_write_back(controls, first):
+        if call == "an unrelated pass":
+            unrelated.begin_pass()
+            assert box.pull(*unrelated)[:, 0, 0].sum() == 1000
+        elif call == "the next write-back":
+            second.begin_pass()
+            sweep(box, second)
+            second.end_pass()
+            assert box.table.pull(range(1, 1101))[:, 0].sum() == 2000
+        else:
+            assert CALLS[call](box, tmp_path) == 1000
     box.finalize()
 
 
 @pytest.mark.standin
-def test_a_write_back_that_fails_is_raised_by_the_call_that_waits(controls, dataset, tmp_path):
+@pytest.mark.parametrize("call", ["save", "finalize"])
+def test_a_write_back_that_fails_is_raised_by_the_call_that_waits(
+    controls, dataset, tmp_path, call
+):
     box = wrapper()
     first, _second = two_passes(dataset, box)
-    controls.pauses_other_threads = 1
-    first.end_pass()
-    wait_until(lambda: controls.paused_threads)
-    controls.is_lost, controls.pauses_other_threads = 1, 0
-    with pytest.raises(boxps.DeviceError, match="did not come back"):
-        box.save(tmp_path)
+    with slow_write_back(controls, first):
+        controls.is_lost = 1
+        with pytest.raises(boxps.DeviceError, match="did not come back"):
+            box.save(tmp_path) if call == "save" else box.finalize()
     assert len(box.table) == len(box.table.to_arrow()) == 0
+
+
+@pytest.mark.standin
+def test_a_pass_is_staged_only_once_the_last_but_one_is_back(controls, dataset):
+    box = wrapper()
+    first, second = two_passes(dataset, box)
+    with slow_write_back(controls, first):
+        second.begin_pass()
+        third = dataset(box, one_key_each(1, 100), ["a"])
+    second.end_pass()
+    third.begin_pass()
+    assert box.pull(*third)[:, 0, 0].sum() == 100
+
+
+@pytest.mark.standin
+def test_a_pass_whose_staged_rows_are_out_of_date_waits_for_the_new_ones(controls, dataset):
+    box = wrapper()
+    first, second = two_passes(dataset, box)
+    late = dataset(box, one_key_each(101, 1100), ["a"])
+    first.end_pass()
+    box.table.stats()
+    second.begin_pass()
+    _follower = dataset(box, [[[1]]], ["a"])
+    sweep(box, second)
+    with slow_write_back(controls, second):
+        late.begin_pass()
+    assert box.pull(*late)[:, 0, 0].sum() == 1900
+
+
+@pytest.mark.standin
+def test_a_pass_waits_for_the_memory_of_the_one_before_and_is_not_cut(controls, dataset):
+    box = wrapper(dim=13)
+    unrelated = dataset(box, one_key_each(1, 1000), ["a"])
+    first, second = two_passes(dataset, box)
+    with slow_write_back(controls, first):
+        second.release_memory()
+        leave(controls, 60_000)
+        start = controls.bytes_to_device
+        unrelated.begin_pass()
+    assert controls.bytes_to_device - start > 1000 * 128
+
+
+@pytest.mark.standin
+def test_rows_that_are_known_to_be_out_of_date_are_not_staged(controls, dataset, pipe):
+    box = wrapper(dim=13)
+    first = dataset(box, [[[1]]], ["a"])
+    second = dataset(box, pipe, ["a"], load=False, format="multislot")
+    first.begin_pass()
+    second.preload_into_memory()
+    first.end_pass()
+    box.table.push([1], np.ones((1, 14)))
+    start = controls.bytes_to_device
+    pipe.write_text(multislot_text(one_key_each(1, 1000)))
+    second.wait_preload_done()
+    assert controls.bytes_to_device - start < 1000 * 128
+
+
+@pytest.mark.standin
+def test_rows_come_back_while_the_user_captures_a_graph(controls, dataset):
+    box = wrapper()
+    first, _second = two_passes(dataset, box)
+    with on_gpus(), slow_write_back(controls, first), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert box.table.stats()["vectors"] == 1000
+
+
+@pytest.mark.standin
+def test_the_write_back_follows_a_replay_that_has_not_run_yet(controls, dataset, torch_device):
+    """The step has none of torch's operations, which the stand-in would run at once."""
+    box = wrapper(dim=0)
+    data, device = dataset(box, one_key_each(1, 40), ["a"], 10), torch.device(box.device)
+    graph, gate, ones = StepGraph(device), Gate(device), torch.ones(30, device=device)
+
+    def step(batch):
+        gradient = Gradient(Pull(state_of(batch).native, None), by_address(ones))
+        engine_of(box).native.push([gradient], None, 1.0, None, gate.flag.data_ptr())
+        return {}
+
+    data.begin_pass()
+    replays = controls.graph_launches
+    for number, batch in enumerate(data):
+        controls.is_eager = number < 3
+        graph.run(batch.to(device), step, None)
+    data.end_pass()
+    assert box.table.pull(range(1, 41))[:, 0].sum() == 40
+    assert controls.graph_launches == replays + 3
+    box.finalize()
 
 
 WITHOUT_A_WAIT = """

@@ -1,5 +1,8 @@
 """Steps that are not waited for, with and without a graph, against ordinary ones and the CPU."""
 
+import gc
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
@@ -183,6 +186,31 @@ def test_a_bad_step_and_those_behind_it_change_nothing(
     assert_same(run(cuda_graph=cuda_graph), run(**WAITING))
 
 
+@pytest.mark.parametrize("is_captured", [True, False], ids=["in a capture", "after a push"])
+def test_ctrl_c_leaves_what_it_would_in_an_ordinary_step(write, torch_device, is_captured):
+    def run(**options):
+        run, calls = Run(write, Network, clicks(6), dtype="float16").begin(), count(1)
+
+        def interrupt_the_third(*_):
+            if next(calls) == 3:
+                raise KeyboardInterrupt
+
+        if is_captured:
+            run.model.register_forward_pre_hook(interrupt_the_third)
+        else:
+            run.optimizer.register_step_post_hook(interrupt_the_third)
+        with pytest.raises(KeyboardInterrupt):
+            run.sweep(**options)
+        run.sweep(**options)
+        run.data.end_pass()
+        return run
+
+    queued, waiting = run(cuda_graph=is_captured).bits(), run(**WAITING).bits()
+    assert queued["rows"] == waiting["rows"]
+    # The statistics of batch normalization are those of the steps that have ended.
+    assert queued == waiting or not is_captured
+
+
 @pytest.mark.parametrize("kind", [DNN, FactorizationMachine])
 @pytest.mark.parametrize("fault", ["label", "sparse gradient"])
 def test_so_it_is_with_a_ready_made_model(write, torch_device, kind, fault):
@@ -251,12 +279,18 @@ class Branches(Network):
         return self.means(batch) * (2 if batch.tensor("x").sum() > 0 else 1)
 
 
+class DrawsAndBranches(Branches):
+    def rows(self, batch):
+        rows = super().rows(batch)
+        return rows + 0 * torch.rand_like(rows)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "options", "cause"),
     [
         (Unpooled, {}, {}, "unpooled rows"),
         (ReadsTheHost, {}, {}, r"reads batch\['x'\] on the host"),
-        (Branches, {}, {}, "captur"),
+        (DrawsAndBranches, {}, {}, "captur"),
         (Network, {"optimizer": torch.optim.Adam}, {}, "fused=True"),
         (Network, {}, WAITING, "a hook"),
         (Network, {"device": "cpu"}, {}, "on the CPU"),
@@ -271,6 +305,37 @@ def test_a_step_that_cannot_be_captured_says_why_and_still_trains(
     with pytest.warns(RuntimeWarning, match=f"not captured as a CUDA graph, because .*{cause}"):
         runs[0].train(cuda_graph=True, **options)
     assert_same(runs[0], runs[1].train(**WAITING))
+
+
+def test_a_graph_follows_a_metric_s_number_of_buckets(write, torch_device):
+    """A real driver may give the second histogram the first one's address."""
+
+    def run(**options):
+        run = Run(write, DNN, clicks(6)).begin()
+        box = run.box
+        for phase, buckets in enumerate([900, 1000]):
+            box.init_metric("AucCalculator", f"{phase}", metric_phase=phase, bucket_size=buckets)
+        for _ in range(3):
+            run.sweep(**options)
+            box.flip_phase()
+        return [figure for name in "01" for figure in box.get_metric_msg(name)]
+
+    assert run() == pytest.approx(run(**WAITING), rel=1e-9)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_dropped_during_a_capture_does_not_spoil_it(write, torch_device):
+    others = [boxps.BoxWrapper(1, device="cuda")]
+
+    class Drops(Network):
+        def rows(self, batch):
+            if torch.cuda.is_current_stream_capturing():
+                assert not gc.isenabled()
+                others.pop().finalize()
+            return self.means(batch)
+
+    Run(write, Drops, clicks(5)).train(cuda_graph=True)
+    assert (others, gc.isenabled()) == ([], True)
 
 
 def test_a_hook_on_a_ready_made_network_sees_every_step(write, torch_device):

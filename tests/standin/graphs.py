@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -129,6 +130,8 @@ class Recording:
 
 # At most one, as torch demands.
 underway: list[Recording] = []
+# Torch's generator of random numbers is told of a capture's end only if that has succeeded.
+generator = SimpleNamespace(is_capturing=False)
 
 
 def recording_of(stream: Stream) -> Recording | None:
@@ -160,12 +163,14 @@ class CUDAGraph:
         call("cuStreamBeginCapture_v2", self.stream.handle, MODES.index(capture_error_mode))
         self.recording = Recording()
         underway.append(self.recording)
+        generator.is_capturing = True
 
     def capture_end(self) -> None:
         if current_stream() != self.stream:
             raise RuntimeError("Capture must end on the same stream it began on.")
         underway.clear()
         call("cuStreamEndCapture", self.stream.handle, byref(graph := c_void_p()))
+        generator.is_capturing = False
         call("cuGraphInstantiateWithFlags", byref(self.executable), graph, c_uint64(0))
         call("cuGraphDestroy", graph)
 

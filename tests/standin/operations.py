@@ -15,7 +15,7 @@ from torch import Tag, Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .graphs import recording_of, traffic, underway
+from .graphs import generator, recording_of, traffic, underway
 from .placement import CPU, device_of, is_pinned, pin, put_on, storage_of, tensors_in
 from .streams import current_stream
 
@@ -156,6 +156,8 @@ class Operations(TorchDispatchMode):
         recording = recording_of(current_stream(gpu)) if underway else None
         if recording and (function.namespace == "c10d" or any(one.is_sparse for one in inputs)):
             raise NotImplementedError(f"the stand-in captures no collective or sparse {function}")
+        if generator.is_capturing and not underway and Tag.nondeterministic_seeded in function.tags:
+            raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
         if recording and launches(function):
             result = recording.record(function, given, current_stream(gpu))
         else:

@@ -204,6 +204,7 @@ def on_gpus(stream: int = 0) -> Iterator[Calls]:
         patch.setattr(streams.Current, "initial_handle", stream)
         patch.setattr(streams.current, "streams", {})
         patch.setattr(streams.current, "ordinal", 0)
+        patch.setattr(graphs.generator, "is_capturing", False)
         play_cuda(patch)
         mend_internals(patch)
         yield play_nccl(patch)

@@ -138,6 +138,7 @@ class Engine:
     def _use(self, settings: dict[str, TableSettings], native: _core.BoxWrapper) -> None:
         self.settings = settings
         self.native = native
+        self.lasting.clear()
         for name, table in self.tables.items():
             table.native = native.table(name)
 

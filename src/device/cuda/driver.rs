@@ -140,6 +140,19 @@ impl Drop for Current {
     }
 }
 
+/// While this lives, no capture forbids this thread to allocate or to wait for its own streams.
+pub struct BesideCaptures {
+    mode_before: sys::CUstreamCaptureMode,
+    _current: Current,
+}
+
+impl Drop for BesideCaptures {
+    fn drop(&mut self) {
+        // SAFETY: it only swaps the value with the thread's.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&raw mut self.mode_before) };
+    }
+}
+
 impl Context {
     pub fn open(ordinal: u32) -> Result<Arc<Self>> {
         let gpus = probe()?.gpus;
@@ -183,6 +196,16 @@ impl Context {
         // SAFETY: the context is retained for as long as `self` lives.
         unsafe { sys::cuCtxPushCurrent_v2(self.handle) }.result().during("use the GPU")?;
         Ok(Current(()))
+    }
+
+    /// By default a user's capture, on any thread, would make a write-back fail and lose its rows.
+    pub fn beside_captures(&self) -> Result<BesideCaptures> {
+        let _current = self.enter()?;
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it only swaps the value with the thread's.
+        let swapped = unsafe { sys::cuThreadExchangeStreamCaptureMode(&raw mut mode) };
+        swapped.result().during("use the GPU")?;
+        Ok(BesideCaptures { mode_before: mode, _current })
     }
 }
 

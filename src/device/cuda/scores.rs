@@ -28,8 +28,9 @@ impl Histogram {
 pub struct Scores(Vec<Histogram>);
 
 impl Scores {
-    pub fn addresses(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().map(|histogram| histogram.memory.handle)
+    /// Each one's address and buckets. A new histogram may get the address of the one it replaces.
+    pub fn places(&self) -> impl Iterator<Item = (u64, usize)> {
+        self.0.iter().map(|histogram| (histogram.memory.handle, histogram.buckets))
     }
 
     /// Makes the first histograms empty, with these numbers of buckets.

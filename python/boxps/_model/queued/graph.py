@@ -1,7 +1,8 @@
 """Captures a step as one CUDA graph, and replays it for one batch after another."""
 
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from boxps._batch import Batch, dense_values, state_of
 from boxps._engine.gpu_tensors import current_stream
 
 Step = Callable[[Batch], dict[str, Tensor]]
+
+# Other threads go on loading the next pass.
+_MODE = "thread_local"
 
 
 class _Captured(NamedTuple):
@@ -53,10 +57,10 @@ class StepGraph:
         if self._captured is not None and self._captured.key == key:
             _, graph, native, outputs = self._captured
             graph.replay()
-            outputs = {name: values.clone() for name, values in outputs.items()}
-        else:
-            native, outputs = self._at_cursor(batch, step, None)
-            self._rehearsed = own_key, gpu.cursor_key(state.native)
+            gpu.note_step(native, state.native, stream)
+            return {name: values.clone() for name, values in outputs.items()}
+        native, outputs = self._at_cursor(batch, step, None)
+        self._rehearsed = own_key, gpu.cursor_key(state.native)
         gpu.note_step(native, state.native, stream)
         return outputs
 
@@ -79,8 +83,8 @@ class StepGraph:
         self._stream.wait_stream(current)
         state.dense = None
         state.is_at_cursor = True
-        gpu.enter_cursor(graph is not None)
         try:
+            gpu.enter_cursor(graph is not None)
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 outputs = run() if graph is None else _capture(graph, run)
         finally:
@@ -93,13 +97,48 @@ class StepGraph:
 def _capture(
     graph: torch.cuda.CUDAGraph, run: Callable[[], dict[str, Tensor]]
 ) -> dict[str, Tensor]:
-    # Other threads go on loading the next pass.
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        outputs = run()
-    except BaseException:
-        with suppress(RuntimeError):
-            graph.capture_end()
-        raise
-    graph.capture_end()
+    # Each graph has memory of its own, and torch keeps a dead one's until it is told to free it.
+    torch.cuda.empty_cache()
+    pool = torch.cuda.graph_pool_handle()
+    with _without_garbage_collection():
+        graph.capture_begin(pool, capture_error_mode=_MODE)
+        try:
+            outputs = run()
+        except BaseException:
+            with suppress(RuntimeError):
+                _end_capture(graph, pool)
+            raise
+        _end_capture(graph, pool)
     return outputs
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The destructor of another graph would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
+    """If CUDA has refused the capture, torch's allocator and generator think that it goes on.
+
+    The one then frees no cached memory, and the other refuses to draw, as for dropout.
+    """
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # Torch has renamed it, and has no public way. It fails where it is not needed.
+        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+            with suppress(AttributeError, RuntimeError):
+                getattr(torch._C, name)(torch.cuda.current_device(), pool)  # noqa: SLF001
+        # Only a capture that ends well resets the generator.
+        trivial = torch.cuda.CUDAGraph()
+        trivial.capture_begin(capture_error_mode=_MODE)
+        torch.zeros(1, device="cuda")
+        trivial.capture_end()
+        raise

@@ -120,7 +120,9 @@ class TorchQueue:
         count = sum(not is_closed for is_closed, *_ in statuses)
         failed = queued[count] if count < len(queued) else broken
         gpu = self._engine.gpu
-        gpu.confirm(gpu.unconfirmed_pushes() if failed is None else failed.pushes_before)
+        # A step that is interrupted after its push has changed the table all the same.
+        is_refused = failed is not None and bool(self._own.gate.flag)
+        gpu.confirm(failed.pushes_before if failed and is_refused else gpu.unconfirmed_pushes())
         if failed is not None:
             self._undo(failed)
         taken = [{"loss": loss[0]} if loss else {} for _, *loss in statuses[:count]]
@@ -141,10 +143,13 @@ class TorchQueue:
             graph = own.graph = own.graph or StepGraph(self._step.device)
             try:
                 results = graph.run(batch, self._take_step, self._settings)
-            except Exception as error:
+            except BaseException as error:
                 if not graph.is_rehearsing:
                     # Nothing of this step has run, so it has not done so itself.
                     own.backups.refresh(own.gate)
+                if not isinstance(error, Exception):
+                    own.graph = None
+                    raise
                 self._give_up_graph(str(error).partition("\n")[0])
                 return None
             self._step.context.clock.charge("graph")

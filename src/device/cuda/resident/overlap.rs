@@ -33,10 +33,10 @@ impl Background {
 
     /// Returns false if it cannot, for want of pinned memory.
     pub(super) fn prepare_write_back(&self) -> bool {
-        self.on(&self.write_backs, |_| Ok(())).is_ok()
+        self.with(&self.write_backs, |_| Ok(())).is_ok()
     }
 
-    /// All work on the copy must have ended.
+    /// All pushes to the copy must have ended.
     pub(super) fn write_back(
         self: &Arc<Self>,
         copy: Arc<TableCopy>,
@@ -47,7 +47,8 @@ impl Background {
         let work = move || {
             let Some((background, copy, transfer)) = lock(&job).take() else { return };
             let write_back = |queue: &mut Queue<'_>| copy.write_back(queue, &transfer, new_keys);
-            if let Err(error) = background.on(&background.write_backs, write_back) {
+            let on_lane = |lane: &mut Lane| lane.on(Stream::Own, write_back);
+            if let Err(error) = background.with(&background.write_backs, on_lane) {
                 transfer.fail(after_the_pass(error));
             }
             // Whoever waits for the transfer may be waiting for this memory too.
@@ -59,19 +60,18 @@ impl Background {
         }
     }
 
-    /// Waits until the work has ended.
-    fn on<R>(
+    fn with<R>(
         &self,
         lane: &Mutex<Option<Lane>>,
-        work: impl FnOnce(&mut Queue<'_>) -> Result<R>,
+        work: impl FnOnce(&mut Lane) -> Result<R>,
     ) -> Result<R> {
+        let _beside_captures = self.kernels.context.beside_captures()?;
         let mut lane = lock(lane);
         let lane = match &mut *lane {
             Some(lane) => lane,
             absent => absent.insert(Lane::for_background(&self.kernels)?),
         };
-        let outcome = lane.on(Stream::Own, work);
-        lane.wait().and(outcome)
+        work(lane)
     }
 }
 
@@ -120,13 +120,17 @@ impl Carry {
         let Self { background, tables: earlier } = self;
         let stage = |queue: &mut Queue<'_>| {
             let pairs = tables.iter().zip(earlier);
-            let staged = pairs.map(|((features, pinned), (earlier, _its_pins))| {
+            let staged = pairs.map(|((features, pinned), earlier)| {
                 stage_table(queue, features, pinned, earlier, cancel).map(Some)
             });
             let tables = staged.collect::<Result<_>>()?;
             Ok(StagedPass { tables, dense: DenseSlots::upload_all(queue, records, room(queue)?)? })
         };
-        background.on(&background.uploads, stage).ok()
+        let on_lane = |lane: &mut Lane| {
+            let staged = lane.on(Stream::Own, stage)?;
+            lane.wait().map(|()| staged)
+        };
+        background.with(&background.uploads, on_lane).ok()
     }
 }
 
@@ -139,20 +143,18 @@ fn stage_table(
     queue: &mut Queue<'_>,
     features: &SparseFeatures<'_>,
     pinned: &PinnedRows,
-    earlier: Earlier,
+    (earlier, its_pins): (Earlier, PinnedRows),
     cancel: &Cancel,
 ) -> Result<StagedTable> {
-    if pinned.is_stale() {
-        return Err(Error::Cancelled);
-    }
+    // It also keeps a compaction from renumbering the rows while their numbers are read.
+    let transfer = RowTransfer::to_device(pinned, Some(earlier.version)).ok_or(Error::Cancelled)?;
     let table = pinned.table();
     let keys = HostKeys::of_all(features)?;
     let mut arena = ArenaLayout::default();
     let layout = CopyLayout::new(&mut arena, pinned, &keys, Some(&earlier.copy), cancel)?;
     let memory = allocate_within(queue, &arena, room(queue)?)?.ok_or(Error::Cancelled)?;
     let copy = layout.upload_keys(queue, memory, table, &keys, Some(&earlier.copy), cancel)?;
-    let transfer = RowTransfer::to_device(pinned, Some(earlier.version)).ok_or(Error::Cancelled)?;
-    let earlier = Some(earlier).filter(|earlier| earlier.version == table.version());
+    let earlier = Some(earlier).filter(|it| it.version == table.version() && !its_pins.is_stale());
     if earlier.is_some() {
         copy.upload_rows(queue, &transfer, 0..copy.numbering.fresh_count(), cancel)?;
     }

@@ -175,14 +175,13 @@ impl TableOnGpu {
     pub fn end(mut self, lane: &mut Lane, background: &Arc<Background>) -> Result<()> {
         let is_followed = self.resident.as_ref().is_some_and(|it| Arc::strong_count(&it.copy) > 1);
         let outcome = if is_followed && self.is_changed && background.prepare_write_back() {
-            lane.on(Stream::Own, |queue| self.read_new_keys(queue)).and_then(|()| lane.wait()).map(
-                |()| {
-                    if let Some(Earlier { copy, version }) = self.resident.take() {
-                        let transfer = RowTransfer::from_device(&self.pinned, version);
-                        background.write_back(copy, transfer, std::mem::take(&mut self.new_keys));
-                    }
-                },
-            )
+            // This waits for the pushes behind a gate. Any other has been waited for already.
+            lane.on(Stream::Own, |queue| self.read_new_keys(queue)).map(|()| {
+                if let Some(Earlier { copy, version }) = self.resident.take() {
+                    let transfer = RowTransfer::from_device(&self.pinned, version);
+                    background.write_back(copy, transfer, std::mem::take(&mut self.new_keys));
+                }
+            })
         } else {
             lane.on(Stream::Own, |queue| self.write_back_now(queue))
         };

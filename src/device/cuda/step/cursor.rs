@@ -213,8 +213,8 @@ impl CudaState {
 
     /// All that the launches of a step at the cursor depend on, of what the GPU's state has.
     pub(in crate::device::cuda) fn hash_launches(&self, hasher: &mut impl Hasher) {
-        self.scratch.address().hash(hasher);
-        self.scores.addresses().for_each(|address| address.hash(hasher));
+        (self.scratch.address(), self.scratch.bytes()).hash(hasher);
+        self.scores.places().for_each(|place| place.hash(hasher));
         self.cursor.capacities.iter().for_each(|capacity| capacity.keys.hash(hasher));
         let tracks = self.cursor.sought.iter().flat_map(|(_, _, after)| &after.tracks);
         for (state, Track { first, stride, .. }) in self.tables.iter().zip(tracks) {
