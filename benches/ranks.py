@@ -20,7 +20,7 @@ from tables import CATEGORIES, clicks
 
 import boxps
 from boxps._model import defaults
-from boxps.torch._models import DNN, ready_to_train
+from boxps._model.registry import MODELS
 from boxps.trainer import FactorizationMachine
 
 RECORDS = 1 << 19
@@ -42,7 +42,9 @@ def prepare(model: str, path: Path, *, sharded: bool) -> tuple[boxps.BoxPSDatase
     data.update_settings(filelist=[path], format="criteo")
     if width == 16:
         data.set_use_var([boxps.Slot("label", "float32", dense=1), *map(boxps.Slot, CATEGORIES)])
-    return data, *(ready_to_train(DNN, data, "label") if width else (FactorizationMachine(), None))
+    return data, *(
+        MODELS["dnn"].build(data, "label")[:2] if width else (FactorizationMachine(), None)
+    )
 
 
 def fit_seconds(model: str, path: Path, cores: list[int], batch: int, *, sharded: bool) -> float:

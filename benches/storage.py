@@ -217,13 +217,13 @@ def resident(folder: Path, options: argparse.Namespace) -> None:
 
 
 def tier(folder: Path, options: argparse.Namespace) -> None:
-    from boxps.torch._models import DNN, ready_to_train
+    from boxps._model.registry import MODELS
 
     in_ram = filled(options.keys)
     limit = in_ram.table.stats()["ram_bytes"] // 4
     tiered = filled(options.keys, memory_limit=limit, ssd_path=folder / "ssd")
     datasets = {box: [dataset(box), dataset(box)] for box in (in_ram, tiered)}
-    models = {box: ready_to_train(DNN, datasets[box][0], "label") for box in datasets}
+    models = {box: MODELS["dnn"].build(datasets[box][0], "label")[:2] for box in datasets}
 
     def train_and_preload(box: boxps.BoxWrapper, file: Path) -> None:
         current, following = datasets[box]

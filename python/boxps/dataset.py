@@ -82,6 +82,18 @@ class BoxPSDataset(DatasetSettings, Streamable):
         """What the latest load found."""
         return LoadReport(**self._pass_loader.native.report())
 
+    def get_label_names(self) -> list[str]:
+        """The labels, in the order of a network's `pred`. It need not be loaded."""
+        return self._pass_loader.read_settings().labels
+
+    def get_feature_slots(self) -> list[Slot]:
+        """What a model learns from: embedded slots, and dense floats. It need not be loaded."""
+        settings = self._pass_loader.read_settings()
+        embedded = set(settings.embedded_names())
+        floats = {s.name for s in settings.slots if s.used and s.dtype == "float32" and s.dense}
+        features = (embedded | floats) - set(settings.targets)
+        return [slot for slot in settings.slots if slot.name in features]
+
     def set_current_phase(self, current_phase: int) -> None:
         """Sets the wrapper's phase: 1 for join, 0 for update."""
         if self._pass_loader.box is None:

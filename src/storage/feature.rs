@@ -19,10 +19,14 @@ pub enum Feature {
     EagerVectors,
     UncountedSlots,
     RowWiseAdaGrad,
+    /// The model is a user's class, or a ready-made network with options.
+    OwnNetwork,
+    /// There are labels besides the first.
+    Labels,
 }
 
 impl Feature {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 13] = [
         Self::Layers,
         Self::Decays,
         Self::Float16,
@@ -34,6 +38,8 @@ impl Feature {
         Self::EagerVectors,
         Self::UncountedSlots,
         Self::RowWiseAdaGrad,
+        Self::OwnNetwork,
+        Self::Labels,
     ];
 
     pub fn named(name: &str) -> Option<Self> {
@@ -54,6 +60,8 @@ impl Feature {
             Self::EagerVectors => "eager_vectors",
             Self::UncountedSlots => "uncounted_slots",
             Self::RowWiseAdaGrad => "row_wise_adagrad",
+            Self::OwnNetwork => "own_network",
+            Self::Labels => "labels",
         }
     }
 

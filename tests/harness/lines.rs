@@ -46,7 +46,7 @@ pub fn multislot(bytes: &[u8]) {
     options.schema.prefix = prefix;
     options.drop_padding = dice.flag();
     options.schema.omitted.extend(dice.flag().then(|| "keys".into()));
-    options.cells.label = dice.flag().then(|| "label".into());
+    options.cells.labels.extend(dice.flag().then(|| "label".into()));
     options.simd = dice.pick(&Simd::available());
     let keeps_zero = !options.drop_padding;
     check(dice, &options, |dice| {
@@ -132,7 +132,7 @@ pub fn pairs(bytes: &[u8]) {
     let mut options = ReadOptions::new(Format::Pairs(notation), slots);
     options.drop_padding = dice.flag();
     options.has_all_slots = dice.flag();
-    options.cells.label = Some("label".into());
+    options.cells.labels = vec!["label".into()];
     check(dice, &options, |dice| {
         let (label, spelled) = dice.pick(&[(0.0, "0"), (1.0, "1"), (0.0, "-1"), (1.0, "+1")]);
         let mut record = vec![bits(&[label]), vec![], vec![], vec![]];

@@ -195,7 +195,7 @@ pub fn columns(bytes: &[u8]) {
         floats("weights"),
     ];
     let mut options = ReadOptions::new(Format::Table, slots);
-    options.cells.label = Some("label".into());
+    options.cells.labels = vec!["label".into()];
     options.schema.record_weight = Some("weight".into());
     options.schema.prefix.logkey = dice.flag();
     let chunking = Chunking::new(dice);

@@ -22,6 +22,8 @@ def figure(value: float) -> str:
 
 
 def scores(result: Result) -> str:
+    if result.labels:
+        return "; ".join(f"{label}: {scores(own)}" for label, own in result.labels.items())
     by_user = "" if math.isnan(result.wuauc) else f" (per user {figure(result.wuauc)})"
     return (
         f"AUC {figure(result.auc)}{by_user}, log loss {figure(result.log_loss)}, "

@@ -115,6 +115,11 @@ def add_saved_model(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DIR FILE [FILE ...] [options]"
     parser.add_argument("dir", metavar="DIR", help=RUN_HELP)
     parser.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
+    parser.add_argument(
+        "--model",
+        metavar="FILE.py:CLASS",
+        help="the class of a network of your own, as for boxps train; no other code is ever run",
+    )
     add_reading(parser, "the one that was trained on")
     add_tier(parser)
 
@@ -136,7 +141,12 @@ def load_model(options: argparse.Namespace) -> tuple[ModelInstance, BoxPSDataset
     files = inputs.expand(options.files)
     device = options.device or DEFAULT_DEVICE
     trainer = Trainer.load(
-        options.dir, device=device, threads=options.threads, config=tier(options), sharded=False
+        options.dir,
+        model=options.model,
+        device=device,
+        threads=options.threads,
+        config=tier(options),
+        sharded=False,
     )
     limit_threads(trainer)
     data = trainer.dataset()

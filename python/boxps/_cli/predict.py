@@ -16,7 +16,10 @@ HELP = "print a saved model's click probability for each record, one to a line"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The lines are in the order of the records, which need no label."
+    parser.epilog = (
+        "The lines are in the order of the records, which need no label. A model of several "
+        "labels gives one probability for each, with commas between."
+    )
     common.add_saved_model(parser)
     parser.add_argument("--output", metavar="FILE", help="the file to write (default: stdout)")
     common.add_pass_rows(parser)
@@ -42,6 +45,8 @@ def run(options: argparse.Namespace) -> None:
     with opened as sink, closing(batches):
         for predictions in batches:
             text = pa.BufferOutputStream()
-            pyarrow.csv.write_csv(pa.table({"pred": predictions}), text, no_header)
+            columns = predictions.T if predictions.ndim > 1 else [predictions]
+            table = pa.table({str(number): column for number, column in enumerate(columns)})
+            pyarrow.csv.write_csv(table, text, no_header)
             sink.write(text.getvalue())
         sink.flush()

@@ -1,12 +1,15 @@
 """`boxps train`."""
 
 import argparse
+import ast
+import json
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from time import perf_counter
+from typing import Any
 
 from boxps import _arguments, _toml
 from boxps._cli import display
@@ -41,9 +44,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--model",
-        choices=list(MODELS),
-        help="lr is logistic regression, and fm a factorization machine; the others are networks, "
-        "and need torch (default: lr)",
+        type=_model,
+        metavar="MODEL",
+        help="lr is logistic regression (the default), and fm a factorization machine; dnn, deepfm "
+        "and dcn need torch, as does a network of your own: FILE.py:CLASS or package.module:CLASS",
+    )
+    add(
+        "--model-option",
+        dest="model_options",
+        type=_model_option,
+        action="append",
+        metavar="NAME=VALUE",
+        help="a keyword for the network's class, such as hidden=256,128; may be repeated",
     )
     common.add_pass_rows(parser)
     add(
@@ -73,6 +85,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     common.add_tier(parser)
     common.add_common(parser)
+    add(
+        "--cuda-graph",
+        action=argparse.BooleanOptionalAction,
+        help="on a GPU, replay a network's step without running its Python (default: only for a "
+        "ready-made one)",
+    )
     _add_columns(parser)
     _add_tables(parser)
     common.add_reading(parser, "by the files' extension")
@@ -142,8 +160,9 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("columns", rule).add_argument
     add(
         "--label",
-        metavar="COL",
-        help="the column to predict: 0 and 1, -1 and +1, or false and true (default: label)",
+        metavar="COL,...",
+        help="the column to predict: 0 and 1, -1 and +1, or false and true; a network takes "
+        "several, and the first counts the clicks (default: label)",
     )
     lists = {
         "--ignore": "columns that are not read",
@@ -194,6 +213,27 @@ def _add_tables(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _model(text: str) -> str:
+    if text not in MODELS and ":" not in text:
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r} (choose from {', '.join(MODELS)}, or FILE.py:CLASS)"
+        )
+    return text
+
+
+def _model_option(text: str) -> tuple[str, Any]:
+    """The value is a Python literal or JSON if it reads as one, and otherwise text."""
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"must be such as 'hidden=128', not {text!r}")
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError):
+            parsed = parse(value)
+            json.dumps(parsed, allow_nan=False)
+            return name, parsed
+    return name, value
+
+
 def _days(text: str) -> str:
     try:
         Days(text)
@@ -225,11 +265,12 @@ def run(options: argparse.Namespace) -> None:
     keys = instance_of(result.trainer).total_keys()
     fingerprint = instance_of(result.trainer).fingerprint()
     if is_root:
-        _print(job, result, keys, fingerprint, options.json, perf_counter() - start)
+        _print(result, keys, fingerprint, options.json, perf_counter() - start)
 
 
 def _job(options: argparse.Namespace) -> Job:
     options.files = options.files or None
+    options.model_options = options.model_options and dict(options.model_options)
     options.split = options.split and dict(options.split)
     for name, items in given(options, *BY_COLUMN).items():
         try:
@@ -265,28 +306,26 @@ class _Terminal(_daily.Observer):
         return display.progress_bar(title, files)
 
 
-def _print(
-    job: Job, result: JobResult, keys: int, fingerprint: str, as_json: bool, seconds: float
-) -> None:
+def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, seconds: float) -> None:
     trained = result.train
     tested = result.test
     if as_json:
+        labels = {
+            label: _scores("train", own) | _scores("test", tested and tested.labels.get(label))
+            for label, own in trained.labels.items()
+        }
         display.print_json(
             {
-                "model": job.model,
+                "model": instance_of(result.trainer).spec.name,
                 "rows": trained.records,
                 "keys": keys,
                 "ranks": result.trainer.box.ranks,
                 "passes": result.passes,
                 "resumed_passes": result.resumed_passes,
-                "train_auc": trained.auc,
-                "train_logloss": trained.log_loss,
+                **_scores("train", trained),
                 "test_rows": tested.records if tested else 0,
-                "test_auc": tested and tested.auc,
-                "test_logloss": tested and tested.log_loss,
-                "test_copc": tested and tested.copc,
-                "test_uauc": tested and tested.uauc,
-                "test_wuauc": tested and tested.wuauc,
+                **_scores("test", tested),
+                **({"labels": labels} if labels else {}),
                 "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
                 "skipped_batches": trained.skipped_batches,
                 "skipped_records": trained.skipped_records,
@@ -301,6 +340,11 @@ def _print(
     print(f"model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
 
 
+def _scores(stage: str, result: Result | None) -> dict[str, Any]:
+    names = ("auc", "log_loss", *(("copc", "uauc", "wuauc") if stage == "test" else ()))
+    return {f"{stage}_{it.replace('_', '')}": result and getattr(result, it) for it in names}
+
+
 def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]) -> None:
     names = str(locate(files[0])) + (f" and {len(files) - 1} more" if files[1:] else "")
     if skipped := display.skipped(result):
@@ -309,5 +353,6 @@ def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]
             note(f"  {example}")
     if not result.records:
         raise DataError(f"there are no records in {names}")
-    if math.isnan(result.auc):
-        note(f"warning: every record in {names} has the same label, so there is no AUC")
+    for label, own in (result.labels or {"label": result}).items():
+        if math.isnan(own.auc):
+            note(f"warning: every record in {names} has the same {label}, so there is no AUC")

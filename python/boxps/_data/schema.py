@@ -118,7 +118,7 @@ def load_warnings(settings: ReadSettings, nearly_unique: Callable[[], list[str]]
 
 def describe_roles(settings: ReadSettings) -> str:
     """The columns that a model learns from, in one line."""
-    targets = (settings.label, settings.weight)
+    targets = settings.targets
     features = [slot for slot in settings.slots if slot.used and slot.name not in targets]
     roles = {
         "categories": [slot.name for slot in features if slot.dtype == "uint64" and not slot.dense],
@@ -153,10 +153,11 @@ def _is_inferred_alike(own: ReadSettings, known: ReadSettings) -> bool:
 
 def _is_compatible(own: ReadSettings, known: ReadSettings) -> bool:
     """Whether the model's slots satisfy these settings, whatever the order of the columns."""
-    roles = [role for role in ROLES if role != "ignore"]
+    roles = [role for role in ROLES if role not in ("ignore", "label")]
     features = [slot.name for slot in known.slots if slot.used]
     return (
         _is_inferred_alike(own, known)
+        and own.joined_labels in (None, known.joined_labels)
         and all(getattr(own, role) in (None, [], {}, getattr(known, role)) for role in roles)
         and all(
             matches_any(name, known.ignore) for name in features if matches_any(name, own.ignore)
@@ -172,7 +173,9 @@ def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
     unused = [Slot(name, used=False) for name in new.values() if not has_wildcard(name)]
     ignore = list(dict.fromkeys([*known.ignore, *own.ignore]))
     roles: dict[str, Any] = {role: getattr(known, role) for role in ROLES} | {"ignore": ignore}
-    return replace(own, **roles, slots=known.slots + unused, is_inferred=True)
+    return replace(
+        own, **roles, more_labels=known.more_labels, slots=known.slots + unused, is_inferred=True
+    )
 
 
 def _revise(own: ReadSettings, known: ReadSettings, header: Header) -> ReadSettings:
@@ -202,7 +205,8 @@ def _revise(own: ReadSettings, known: ReadSettings, header: Header) -> ReadSetti
         return pattern is not None and any(matches_any(name, [pattern]) for name in names)
 
     inherited: dict[str, Any] = {
-        **{role: getattr(known, role) for role in ("label", "page_view", "rank", "cmatch")},
+        **{role: getattr(known, role) for role in ("page_view", "rank", "cmatch")},
+        "label": known.joined_labels,
         **{r: getattr(known, r) for r in ("weight", "group") if is_present(getattr(known, r))},
         **{r: list(filter(is_present, getattr(known, r))) for r in ("dense", "bucketed", "keys")},
         "split": {name: text for name, text in known.split.items() if is_present(name)},
@@ -231,7 +235,7 @@ def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
     # A batch has these under the names that the user gave.
     spelling = {
         normalize_name(name): name
-        for name in (settings.label, settings.weight, settings.group)
+        for name in (*_split_labels(settings, names), settings.weight, settings.group)
         if name
     }
     slots = {
@@ -254,6 +258,17 @@ def _natural_order(name: str) -> list[tuple[int, str]]:
     return [(len(part) if number % 2 else 0, part) for number, part in enumerate(parts)]
 
 
+def _split_labels(settings: ReadSettings, columns: Iterable[str]) -> list[str]:
+    """A column that has a comma in its name is one label."""
+    label = settings.label
+    if label is None or "," not in label or normalize_name(label) in map(normalize_name, columns):
+        return settings.labels
+    labels = [name.strip() for name in label.split(",")]
+    if len(set(map(normalize_name, labels))) < len(labels):
+        raise ValueError(f"the labels {label!r} name a column twice")
+    return labels
+
+
 def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
     names = {normalize_name(slot.name): slot.name for slot in settings.slots}
 
@@ -262,16 +277,21 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
             raise header.missing_column(name, role)
         return name and names[normalize_name(name)]
 
-    label = settings.label
+    labels = _split_labels(settings, names)
     # A Paddle script's model decides what its slots mean, so no label is guessed for MultiSlot.
-    if label is None and (settings.needs_label or settings.format != "multislot"):
+    if not labels and (settings.needs_label or settings.format != "multislot"):
         usual = [name for name in _LABELS.get(str(settings.format), ("label",)) if name in names]
-        label = usual[0] if usual else "label" if settings.needs_label else None
-    if settings.unlabelled and normalize_name(label or "") not in names:
-        label = None
+        labels = usual[:1] or ["label"] * settings.needs_label
+    if settings.unlabelled:
+        labels = [label for label in labels if normalize_name(label) in names]
+    for label in labels:
+        if normalize_name(label) not in names:
+            raise header.missing_column(label, "label")
+    labels = [names[normalize_name(label)] for label in labels]
     settings = replace(
         settings,
-        label=find(label, "label"),
+        label=labels[0] if labels else None,
+        more_labels=labels[1:],
         weight=find(settings.weight, "weight column"),
         group=find(settings.group, "group column"),
     )
@@ -281,10 +301,10 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
                 raise header.missing_column(pattern, f"--{role} column")
     weights = {slot.weight for slot in settings.slots}
     slots = [s if s.name in weights else _with_role(s, settings, header) for s in settings.slots]
-    if settings.weight is not None and settings.weight == settings.label:
-        raise ValueError(f"{settings.label!r} cannot be both the label and the weight")
+    if settings.weight in labels:
+        raise ValueError(f"{settings.weight!r} cannot be both the label and the weight")
     for slot in slots:
-        if slot.name == settings.group and (slot.dtype != "uint64" or slot.name == settings.label):
+        if slot.name == settings.group and (slot.dtype != "uint64" or slot.name in labels):
             raise ValueError(
                 f"the group {slot.name!r} cannot also be the label, the weight or dense"
             )
@@ -293,9 +313,9 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
 
 def _with_role(slot: Slot, settings: ReadSettings, header: Header) -> Slot:
     name = slot.name
-    if name == settings.weight or (name == settings.label and settings.is_inferred):
+    if name == settings.weight or (name in settings.labels and settings.is_inferred):
         return replace(slot, dtype="float32", dense=1, used=True)
-    if name == settings.label:
+    if name in settings.labels:
         return replace(slot, dense=slot.dense or 1, used=True)
     listed = [*settings.dense, *settings.bucketed, *settings.keys, *settings.split]
     is_left_out = settings.categories and not matches_any(name, [*settings.categories, *listed])
@@ -321,15 +341,21 @@ def _width(sample: object, slot: Slot) -> int:
 def _without_targets(settings: ReadSettings, source: Source) -> ReadSettings:
     """Drops the label, weight and group, which scoring does not need and the files may lack."""
     groups = [slot.name for slot in settings.slots if slot.name == settings.group and slot.dense]
-    targets = [name for name in (settings.label, settings.weight, *groups) if name]
+    targets = [*settings.targets, *groups]
     slots = [replace(slot, used=False) if slot.name in targets else slot for slot in settings.slots]
     if settings.format == "multislot":
         prefix = settings.parse_ins_id + settings.parse_content + settings.parse_logkey
         absent = prefix + len(slots) - _count_slots(source.first_line(settings))
-        if absent in (1, len(targets)):
+        if absent in (len(settings.labels) or 1, len(targets)):
             slots = [slot for slot in slots if slot.name not in targets[:absent]]
     return replace(
-        settings, slots=slots, unread_label=settings.label, label=None, weight=None, group=None
+        settings,
+        slots=slots,
+        unread_label=settings.label,
+        label=None,
+        more_labels=[],
+        weight=None,
+        group=None,
     )
 
 

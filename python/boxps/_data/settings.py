@@ -1,5 +1,6 @@
 """How to read records."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -50,7 +51,9 @@ class ReadSettings:
     # Whether the slots were found in the data, and not declared.
     is_inferred: bool = False
 
+    # The first counts the clicks. Until `schema.resolve`, it may be several, joined by commas.
     label: str | None = None
+    more_labels: list[str] = field(default_factory=list)
     weight: str | None = None
     group: str | None = None
     page_view: str | None = None
@@ -96,6 +99,19 @@ class ReadSettings:
         """Whether a new column is an error. Otherwise training would silently ignore it."""
         return self.is_inferred and not (self.categories or self.is_scoring or self.unlabelled)
 
+    @property
+    def labels(self) -> list[str]:
+        return [] if self.label is None else [self.label, *self.more_labels]
+
+    @property
+    def joined_labels(self) -> str | None:
+        return ",".join(self.labels) or None
+
+    @property
+    def targets(self) -> list[str]:
+        """The slots that a loss reads, and that are therefore no features."""
+        return [*self.labels, *filter(None, [self.weight])]
+
     def used_slots(self) -> list[UsedSlot]:
         return _core.used_slots(self)
 
@@ -122,8 +138,9 @@ class ReadSettings:
 
     def fields(self) -> dict[str, Any]:
         fields = asdict(self) | {"slots": list(map(_slot_fields, self.slots))}
-        if not self.earlier_slots:
-            del fields["earlier_slots"]
+        for name in ("earlier_slots", "more_labels"):
+            if not fields[name]:
+                del fields[name]
         return fields
 
     def stored_fields(self) -> dict[str, Any]:
@@ -143,6 +160,16 @@ class ReadSettings:
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         slots = [Slot(**_arguments.known_fields(Slot, slot)) for slot in fields["slots"]]
         return replace(cls(**_arguments.known_fields(cls, fields)), slots=slots)
+
+
+def join_labels(label: str | Iterable[str]) -> str:
+    """One name or several, in the form that `--label` takes."""
+    if isinstance(label, str) or not isinstance(label, list | tuple):
+        return _arguments.instance("label", label, str)
+    names = _arguments.names("label", label)
+    if not names or (names[1:] and any("," in name for name in names)):
+        raise ValueError(f"label must be one name, or several that have no comma, not {names}")
+    return ",".join(names)
 
 
 def _slot_fields(slot: Slot) -> dict[str, Any]:

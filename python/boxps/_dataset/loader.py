@@ -39,6 +39,7 @@ class Loader:
         self.early_phase: int | None = None
         # The slot that has the clicks of the records in memory, if they have it.
         self.label = "label"
+        self.labels: list[str] = []
         # Rises with each load, which lets a stale `passes()` detect a reload.
         self.generation = 0
         self._load_has_hook = False
@@ -94,6 +95,7 @@ class Loader:
         engine = self.engine
         engine.preload(self.native, reader.native, limit)
         self.label = reader.settings.label or "label"
+        self.labels = reader.settings.labels
         self.generation += 1
         self._proposal = engine.schema.propose(reader.settings)
         self._load_has_hook = bool(events.ids(self.hooks(), "records_loaded"))

@@ -1,7 +1,7 @@
 """A dataset's setters, and the keyword form of them."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from boxps._batch import RankOffset
 from boxps._data import formats
 from boxps._data.fs import remote
 from boxps._data.fs.paths import AnyPath
-from boxps._data.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS
+from boxps._data.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, join_labels
 from boxps._data.sources.files import FileSource
 from boxps._dataset.loader import HasLoader
 from boxps._dataset.options import DatasetOptions
@@ -134,7 +134,7 @@ class DatasetSettings(HasLoader):
     def set_columns(
         self,
         *,
-        label: str | None = None,
+        label: str | Sequence[str] | None = None,
         ignore: Iterable[str] | None = None,
         dense: Iterable[str] | None = None,
         bucketed: Iterable[str] | None = None,
@@ -152,7 +152,8 @@ class DatasetSettings(HasLoader):
         Letter case does not matter, and the lists may have wildcards, as in `"price_*"`.
 
         Args:
-            label: It holds 0 and 1, -1 and +1, or false and true.
+            label: It holds 0 and 1, -1 and +1, or false and true. Several are a list, or are joined
+                by commas, and the first counts the clicks.
             ignore: Those that are not read.
             dense: Numbers, or lists of as many numbers in each record.
             bucketed: Integers, of which each above 2 stands for its power of two.
@@ -166,7 +167,9 @@ class DatasetSettings(HasLoader):
         given = {name: value for name, value in locals().items() if name in ROLES}
         roles: dict[str, Any] = {}
         for name, value in given.items():
-            if value is not None and name == "split":
+            if value is not None and name == "label":
+                roles |= {"label": join_labels(value), "more_labels": []}
+            elif value is not None and name == "split":
                 roles[name] = dict(_arguments.instance(name, value, Mapping))  # type: ignore[type-abstract]
                 if not all(_arguments.names(name, [*value, *value.values()])):
                     raise ValueError("split needs a name and a separator for each column")

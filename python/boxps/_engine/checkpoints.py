@@ -43,6 +43,7 @@ def _features_of(schema: ReadSettings | None) -> tuple[str, ...]:
     is_used = {
         "keep_last": any(slot.keep_last is not None for slot in slots),
         "uncounted_slots": any(not slot.counted for slot in slots),
+        "labels": schema is not None and bool(schema.more_labels),
     }
     return tuple(name for name in is_used if is_used[name])
 

@@ -14,7 +14,7 @@ from boxps._data.placement import Placement
 from boxps._distributed.operations import Op
 from boxps._engine.engine import engine_of
 from boxps._model.slot_changes import SlotChanges
-from boxps._model.spec import DenseModel, ModelSpec
+from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import (
     MAX_QUEUED,
     Scores,
@@ -99,6 +99,13 @@ class BuiltInSpec(ModelSpec):
             )
         return placement
 
+    def check_labels(self, labels: list[str]) -> None:
+        if labels[1:]:
+            raise ValueError(
+                f"{self.name} predicts one label, and not all of {', '.join(labels)}; dnn, deepfm "
+                "and dcn have a head for each"
+            )
+
     def check_installed(self) -> None:
         """It needs no other library."""
 
@@ -109,14 +116,17 @@ class BuiltInSpec(ModelSpec):
         return DenseModel(FactorizationMachine(label=label))
 
     def inherit(
-        self, dataset: BoxPSDataset, label: str, tensors: Tensors, changes: SlotChanges
+        self, dataset: BoxPSDataset, label: str, stored: StoredModel, changes: SlotChanges
     ) -> DenseModel:
+        if changes.keeps_shape:
+            return self.restore(dataset, label, stored)
+        tensors = stored.tensors
         _, seen, sampled, *_ = tensors["scalars"]
         if not seen:
             return self.build(dataset, label)
         old, new = ([one for one in side if one.is_embedded] for side in (changes.old, changes.new))
-        stored = np.split(tensors["slot_means"], max(len(old), 1))
-        old_means = dict(zip((one.name for one in old), stored, strict=False))
+        parts = np.split(tensors["slot_means"], max(len(old), 1))
+        old_means = dict(zip((one.name for one in old), parts, strict=False))
         means = np.zeros((len(new), 1 + (new[0].width if new else 0)), np.float32)
         for mean, one in zip(means, new, strict=True):
             if was := changes.kept.get(one.name):
@@ -128,7 +138,7 @@ class BuiltInSpec(ModelSpec):
         starts = np.append(starts, sampled)[sources]
         fitted = {"features": features, "slot_means": means}
         fitted["feature_starts"] = starts if starts.any() else np.empty(0)
-        return self.restore(dataset, label, tensors | fitted)
+        return self.restore(dataset, label, StoredModel(tensors | fitted))
 
     def stepping(
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext

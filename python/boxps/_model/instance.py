@@ -14,7 +14,7 @@ from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
 from boxps._model import defaults
 from boxps._model.slot_changes import SlotChanges
-from boxps._model.spec import DenseModel, ModelSpec
+from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Commit, Extras, Tensors
 from boxps._table_spec import TableSpec
@@ -38,6 +38,7 @@ class ModelInstance:
         seed: int = 0,
         config: Mapping[str, Any] | None,
         sharded: bool | None,
+        cuda_graph: bool | None = None,
     ) -> None:
         spec.check_installed()
         if not isinstance(config, Mapping | None):
@@ -59,7 +60,9 @@ class ModelInstance:
         )
         self.engine = engine_of(self.box)
         self.engine.schema.placement = placement
+        # Several are joined by commas.
         self.label = label
+        self.cuda_graph = None if cuda_graph is None else _arguments.flag("cuda_graph", cuda_graph)
         # The default batch size grows with it.
         self.records_learned = 0
         # The commit that `Trainer.load` has read.
@@ -87,6 +90,21 @@ class ModelInstance:
         """Makes the dense model, which takes its shape from the dataset's slots."""
         self._dense = self.spec.build(dataset, str(self.label))
 
+    def context(self, labels: list[str], *, is_training: bool = False) -> SweepContext:
+        """For a sweep of this model over one pass."""
+        dense = self.dense
+        # It follows from what a checkpoint has, and differs in each pass and on each rank.
+        seed = (self.box.config.seed, self.records_learned, self.engine.ranks.rank)
+        return SweepContext(
+            is_training=is_training,
+            update_sparse=is_training,
+            retries_bad_steps=True,
+            cuda_graph=self.cuda_graph if is_training else None,
+            labels=tuple(labels),
+            schedule=dense.schedule if is_training else None,
+            seed=None if dense.description is None else seed,
+        )
+
     def stepping(self, box: BoxWrapper, context: SweepContext) -> AbstractContextManager[Stepper]:
         return self.spec.stepping(self.dense, box, context)
 
@@ -108,9 +126,12 @@ class ModelInstance:
         settings = loader.read_settings()
         if settings.label is None:
             raise ValueError("training and testing need labels, and the dataset is unlabelled")
-        if self.is_built and settings.label != self.label:
-            raise ValueError(f"the model's label is {self.label!r}, and not {settings.label!r}")
-        self.label = settings.label
+        self.spec.check_labels(settings.labels)
+        if self.is_built and settings.joined_labels != self.label:
+            raise ValueError(
+                f"the model's label is {self.label!r}, and not {settings.joined_labels!r}"
+            )
+        self.label = settings.joined_labels
         return settings
 
     def tensors(self, *, with_optimizer: bool = True) -> dict[str, Any]:
@@ -124,21 +145,20 @@ class ModelInstance:
         notes["records"] = self.records_learned
         if self.placement != Placement(self.spec.dim):
             notes["placement"] = vars(self.placement)
-        return checkpoints.extras_for(self.engine, tensors, metadata, notes | more_notes)
-
-    def check_is_same_kind(self, commit: Commit) -> None:
-        notes = commit.notes["trainer"]
-        if notes is not None and notes["model"] != self.spec.name:
-            raise CheckpointError(
-                f"{commit.path}: the model is {notes['model']}, not {self.spec.name}"
-            )
+        network = self.spec.stored_options()
+        if self.dense.description is not None:
+            network["network"] = self.dense.description
+        extras = checkpoints.extras_for(
+            self.engine, tensors, metadata, notes | network | more_notes
+        )
+        return extras._replace(requires=(*extras.requires, "own_network")) if network else extras
 
     def restore(self, commit: Commit) -> Tensors:
         """Loads the table, and the dense model too if a trainer has saved one.
 
         Returns all the commit's tensors.
         """
-        self.check_is_same_kind(commit)
+        check_is_same_kind(self.spec, commit)
         notes = commit.notes["trainer"]
         tensors = checkpoints.load(self.engine, commit).tensors
         if notes is not None:
@@ -148,7 +168,7 @@ class ModelInstance:
     def restore_dense(self, notes: Mapping[str, Any], tensors: Tensors) -> None:
         """`notes` are those that `extras` has stored. The schema must have been adopted."""
         self.label = notes["label"]
-        self._dense = self.spec.restore(self.dataset(), notes["label"], tensors)
+        self._dense = self.spec.restore(self.dataset(), notes["label"], _stored(notes, tensors))
         self.records_learned = notes["records"]
 
     def inherit_dense(
@@ -159,11 +179,18 @@ class ModelInstance:
         changes: SlotChanges,
     ) -> None:
         """As `restore_dense`, for the dataset's slots."""
-        if changes.keeps_shape:
-            self._dense = self.spec.restore(dataset, str(self.label), tensors)
-        else:
-            self._dense = self.spec.inherit(dataset, str(self.label), tensors, changes)
+        self._dense = self.spec.inherit(dataset, str(self.label), _stored(notes, tensors), changes)
         self.records_learned = notes["records"]
+
+
+def check_is_same_kind(spec: ModelSpec, commit: Commit) -> None:
+    notes = commit.notes["trainer"]
+    if notes is not None and notes["model"] != spec.name:
+        raise CheckpointError(f"{commit.path}: the model is {notes['model']}, not {spec.name}")
+
+
+def _stored(notes: Mapping[str, Any], tensors: Tensors) -> StoredModel:
+    return StoredModel(tensors, notes.get("model_options", {}), notes.get("network"))
 
 
 def stored_placement(spec: ModelSpec, notes: Mapping[str, Any]) -> Placement:

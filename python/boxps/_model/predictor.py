@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -19,9 +20,9 @@ from boxps._engine import arrow
 from boxps._engine.engine import engine_of
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance, stored_placement
-from boxps._model.registry import spec_named
-from boxps._model.spec import DenseModel
-from boxps._model.steps import SweepContext
+from boxps._model.registry import MODELS
+from boxps._model.spec import DenseModel, StoredModel
+from boxps._model.steps import OpenStepper, prediction_names
 from boxps._saving import Commit, Tensors
 from boxps._stored_config import from_stored
 from boxps.dataset import BoxPSDataset
@@ -49,7 +50,7 @@ class Predictor:
 
     def __init__(self, model: ModelInstance) -> None:
         self._model = model
-        self._tensors = model.tensors()
+        self._stored = StoredModel(model.tensors())
         self._reading = loader_of(model.dataset()).options.reading
         self.columns = _feature_columns(self._reading)
         # A dense model takes one batch at a time, so calls that overlap each use a copy.
@@ -59,7 +60,7 @@ class Predictor:
     def without_rows(cls, commit: Commit, tensors: Tensors) -> Self:
         """For `predict_records`: it loads only the dense model."""
         notes = commit.notes["trainer"]
-        if notes is None or not (spec := spec_named(notes["model"])).is_servable:
+        if notes is None or not ((spec := MODELS.get(notes["model"])) and spec.is_servable):
             raise StateError(
                 "only the built-in models, lr and fm, are scored by a server; for a torch network, "
                 "pull() its rows and run it in your own process"
@@ -76,16 +77,13 @@ class Predictor:
         )
         # A dataset that a user makes without a wrapper would take one that stays open.
         model.box.finalize()
-        model.engine.schema.adopt(_as_table(ReadSettings.from_stored(commit.notes["schema"])))
+        model.engine.schema.adopt(as_table(ReadSettings.from_stored(commit.notes["schema"])))
         model.restore_dense(notes, tensors)
         return cls(model)
 
     def predict(self, dataset: BoxPSDataset, pass_rows: int) -> Generator[Predictions, None, None]:
         """Streams a dataset of the model's own wrapper, and yields each batch's predictions."""
-        _read_features_only(dataset)
-        with closing(dataset.passes(pass_rows)) as passes:
-            for _ in passes:
-                yield from self._score_open_pass(dataset)
+        return predict_passes(self._model, dataset, pass_rows, self._model.stepping)
 
     def predict_records(self, records: Any, pull: Pull) -> Predictions:
         """Scores an Arrow table with the rows that `pull` gives of another table.
@@ -109,21 +107,16 @@ class Predictor:
             return np.concatenate([np.empty(0, np.float32), *self._score_open_pass(dataset)])
 
     def _score_open_pass(self, dataset: BoxPSDataset) -> Iterator[Predictions]:
-        loader = loader_of(dataset)
-        batches = loader.sweep(defaults.SCORING_BATCH, looks_ahead=True)
-        with (
-            self._idle_dense_model(dataset) as dense,
-            self._model.spec.stepping(dense, loader.bind(), SweepContext()) as stepper,
-        ):
-            for batch in batches:
-                yield read_floats(stepper.step(batch) or {}, "pred")
+        with self._idle_dense_model(dataset) as dense:
+            stepping = partial(self._model.spec.stepping, dense)
+            yield from _score_open_pass(self._model, dataset, self._reading.labels, stepping)
 
     @contextmanager
     def _idle_dense_model(self, dataset: BoxPSDataset) -> Iterator[DenseModel]:
         try:
             dense = self._idle_copies.pop()
         except IndexError:
-            dense = self._model.spec.restore(dataset, str(self._model.label), self._tensors)
+            dense = self._model.spec.restore(dataset, str(self._model.label), self._stored)
         try:
             yield dense
         finally:
@@ -148,6 +141,39 @@ class Predictor:
             box.finalize()
 
 
+def predict_passes(
+    model: ModelInstance, dataset: BoxPSDataset, pass_rows: int, stepping: OpenStepper
+) -> Generator[Predictions, None, None]:
+    """Each batch's predictions: [B], or with several labels [B, labels]."""
+    labels = labels_of(model)
+    options = loader_of(dataset).options
+    reading = options.reading
+    _read_features_only(dataset)
+    try:
+        with closing(dataset.passes(pass_rows)) as passes:
+            for _ in passes:
+                yield from _score_open_pass(model, dataset, labels, stepping)
+    finally:
+        options.reading = reading
+
+
+def labels_of(model: ModelInstance) -> list[str]:
+    schema = model.engine.schema.current
+    return (schema and schema.labels) or [str(model.label)]
+
+
+def _score_open_pass(
+    model: ModelInstance, dataset: BoxPSDataset, labels: list[str], stepping: OpenStepper
+) -> Iterator[Predictions]:
+    loader = loader_of(dataset)
+    batches = loader.sweep(defaults.SCORING_BATCH, looks_ahead=True)
+    with stepping(loader.bind(), model.context(labels)) as stepper:
+        for batch in batches:
+            outputs = stepper.step(batch) or {}
+            columns = [read_floats(outputs, name) for name in prediction_names(labels)]
+            yield np.stack(columns, 1) if labels[1:] else columns[0]
+
+
 def _read_features_only(dataset: BoxPSDataset) -> None:
     options = loader_of(dataset).options
     options.reading = replace(
@@ -155,7 +181,7 @@ def _read_features_only(dataset: BoxPSDataset) -> None:
     )
 
 
-def _as_table(schema: ReadSettings) -> ReadSettings:
+def as_table(schema: ReadSettings) -> ReadSettings:
     """Whatever format the model was trained on, records come with a column for each slot."""
     if schema.format in (*formats.TABLES, "criteo"):
         return schema
@@ -174,7 +200,7 @@ def _as_table(schema: ReadSettings) -> ReadSettings:
 def _feature_columns(schema: ReadSettings) -> dict[str, bool]:
     columns: dict[str, bool] = {}
     for slot in schema.slots:
-        if slot.used and slot.name not in (schema.label, schema.weight):
+        if slot.used and slot.name not in schema.targets:
             name = normalize_name(slot.column or slot.name)
             columns[name] = columns.get(name, False) or bool(slot.separator)
     return columns

@@ -54,7 +54,7 @@ def inputs_of(settings: ReadSettings, widths: Mapping[str, int]) -> list[Input]:
     hashes = settings.format not in formats.OF_KEYS
     inputs = []
     for slot in settings.slots:
-        is_feature = slot.used and slot.name not in (settings.label, settings.weight)
+        is_feature = slot.used and slot.name not in settings.targets
         if slot.name in embedded:
             is_hashed = slot.bucketed or (hashes and slot.hashed)
             inputs.append(Input(slot, widths[slot.table], numbers[slot.name], is_hashed))
@@ -137,14 +137,14 @@ class SlotChanges:
         positions = {value: position for position, value in enumerate(floats(self.old))}
         return np.array([positions.get(value, -1) for value in floats(self.new)], np.intp)
 
-    def describe(self, dropped_rows: Mapping[int | None, int]) -> list[str]:
+    def describe(self, dropped_rows: Mapping[int | None, int] | None) -> list[str]:
         """A line for each change. `dropped_rows` are by slot number."""
         lines = []
         for old in self.dropped():
             line = f"dropped {_kind(old)} {old.name!r}"
             if old.is_embedded and (heirs := self.heirs(old)):
                 line += f"; its rows stay, for {heirs[0].name!r}"
-            elif old.is_embedded:
+            elif old.is_embedded and dropped_rows is not None:
                 line += f" and its {dropped_rows.get(old.number, 0):,} row(s)"
             lines.append(line)
         for new in self.added():

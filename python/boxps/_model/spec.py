@@ -1,6 +1,7 @@
 """`ModelSpec`: all that the trainer, the job and the predictor know of a kind of model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +20,17 @@ class DenseModel(NamedTuple):
     # Takes a batch, and returns named outputs.
     model: Any
     optimizer: Any = None
+    schedule: Any = None
+    # Of a user's network, what tells whether a later one is the same.
+    description: Mapping[str, Any] | None = None
+
+
+class StoredModel(NamedTuple):
+    """What a commit has of a `DenseModel`."""
+
+    tensors: Tensors
+    options: Mapping[str, Any] = {}
+    description: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class ModelSpec(ABC):
     """Builds, steps and stores one model. It has no state: `ModelInstance` has that.
 
     Attributes:
-        name: What commits store, and `--model` takes.
+        name: What commits store: a ready-made model's, as `--model` takes it, or a class's.
         title: For people to read.
         dim: The width of a key's vector, unless the user gives another.
     """
@@ -39,6 +51,17 @@ class ModelSpec(ABC):
     is_servable: ClassVar[bool]
     # Whether vectors get their gradient only from products with each other.
     has_only_pairs: ClassVar[bool]
+
+    def with_options(self, options: Mapping[str, Any]) -> "ModelSpec":
+        """With keywords for its class."""
+        raise ValueError(f"{self.name} takes no --model-option; only a network does")
+
+    def stored_options(self) -> dict[str, Any]:
+        """The keywords of `Trainer` that give it its options, if it has any."""
+        return {}
+
+    def check_labels(self, labels: list[str]) -> None:  # noqa: B027  Most take any.
+        """Raises if it cannot learn all of them."""
 
     def fit_placement(self, placement: Placement) -> Placement:
         """The widths that it will have, of those that the user asks for. It may refuse them."""
@@ -56,17 +79,17 @@ class ModelSpec(ABC):
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
         """A new dense model for the dataset's slots."""
 
-    def restore(self, dataset: BoxPSDataset, label: str, tensors: Tensors) -> DenseModel:
+    def restore(self, dataset: BoxPSDataset, label: str, stored: StoredModel) -> DenseModel:
         """The dense model that `to_tensors` was given, for a dataset with its slots."""
         dense = self.build(dataset, label)
-        self.load_tensors(dense, tensors)
+        self.load_tensors(dense, stored.tensors)
         return dense
 
     @abstractmethod
     def inherit(
-        self, dataset: BoxPSDataset, label: str, tensors: Tensors, changes: SlotChanges
+        self, dataset: BoxPSDataset, label: str, stored: StoredModel, changes: SlotChanges
     ) -> DenseModel:
-        """As `restore`, for other slots. Each that is kept has the effect that it had."""
+        """As `restore`, for a new run. Each slot that is kept has the effect that it had."""
 
     @abstractmethod
     def stepping(

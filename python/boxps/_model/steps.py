@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -47,6 +47,12 @@ class SweepContext:
     retries_bad_steps: bool = False
     # Whether to capture steps on a GPU. By default those of a ready-made network are.
     cuda_graph: bool | None = None
+    # For a trainer's model: what the columns of its `pred` are of.
+    labels: tuple[str, ...] = ()
+    # What steps after the dense optimizer, as a `Schedule` does.
+    schedule: Any = None
+    # What the model's random numbers follow from. By default the generators are left alone.
+    seed: tuple[int, ...] | None = None
     # On several ranks, an error in scoring is kept here until the end of the sweep.
     deferred: Deferred = field(default_factory=lambda: Deferred(ALONE))
 
@@ -79,6 +85,11 @@ class StepQueue(Protocol):
 
     def wait(self) -> list[dict[str, Any]]:
         """The loss and the kept outputs of each step before the gate closed. It opens the gate."""
+
+
+def prediction_names(labels: Sequence[str]) -> list[str]:
+    """For each label, the output that has its prediction."""
+    return [f"pred[{label}]" for label in labels] if labels[1:] else ["pred"]
 
 
 def warn_of_no_graph(cause: str) -> None:

@@ -1,29 +1,53 @@
 """The spec of a torch network. Its methods import torch, so that `import boxps` does not."""
 
+import copy
+import warnings
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from boxps import _arguments
+from boxps._dataset.loader import loader_of
 from boxps._model import torch_transfer
 from boxps._model.slot_changes import SlotChanges
-from boxps._model.spec import DenseModel, ModelSpec
+from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Tensors
 from boxps.dataset import BoxPSDataset
+from boxps.errors import CheckpointError
 from boxps.wrapper import BoxWrapper
 
 
 @dataclass(frozen=True)
 class TorchSpec(ModelSpec):
-    # The name under which `boxps.torch` exports the network. Naming the class would import torch.
-    class_name: str
+    """A torch class that is made as `network(dataset, **options)`."""
+
+    # A ready-made one goes by its name in `boxps.torch`, since naming the class would import torch.
+    network: type | str
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     is_servable = False
     has_only_pairs = False
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a user's, of which boxps knows only what the class shows."""
+        return not isinstance(self.network, str)
+
+    def with_options(self, options: Mapping[str, Any]) -> ModelSpec:
+        if "label" in options and not self.is_own:
+            raise ValueError(f"{self.name} gets its label from --label, not from --model-option")
+        return replace(self, options=options)
+
+    def stored_options(self) -> dict[str, Any]:
+        return {"model_options": dict(self.options)} if self.options else {}
+
     def check_installed(self) -> None:
-        import boxps.torch  # noqa: F401
+        network = self._class()
+        from boxps._model.network import building
+
+        building.check_class(network, self.options)
 
     def limit_threads(self, threads: int) -> None:
         import torch
@@ -34,14 +58,26 @@ class TorchSpec(ModelSpec):
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
         return self._build(dataset, label, None)
 
-    def restore(self, dataset: BoxPSDataset, label: str, tensors: Tensors) -> DenseModel:
-        dense = self._build(dataset, label, torch_transfer.projected_width(tensors))
-        self.load_tensors(dense, tensors)
+    def restore(self, dataset: BoxPSDataset, label: str, stored: StoredModel) -> DenseModel:
+        dense = self._build(dataset, label, torch_transfer.projected_width(stored.tensors))
+        if dense.description is not None and stored.description is not None:
+            self._check_is_same(stored.description, dense.description)
+        self.load_tensors(dense, stored.tensors)
         return dense
 
     def inherit(
-        self, dataset: BoxPSDataset, label: str, tensors: Tensors, changes: SlotChanges
+        self, dataset: BoxPSDataset, label: str, stored: StoredModel, changes: SlotChanges
     ) -> DenseModel:
+        if self.is_own:
+            return self._inherit_weights(dataset, label, stored, changes)
+        if stored.options != self.options:
+            raise CheckpointError(
+                f"--init: {self.name} has the options {dict(stored.options)}, and this job has "
+                f"{dict(self.options)}"
+            )
+        if changes.keeps_shape:
+            return self.restore(dataset, label, stored)
+        tensors = stored.tensors
         projected_width = torch_transfer.projected_width(tensors)
         if projected_width is None and any(map(changes.reads_old_rows, changes.added())):
             # Only a projection can keep such a slot out of the pairs until it has learned.
@@ -64,16 +100,82 @@ class TorchSpec(ModelSpec):
     def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> dict[str, Any]:
         from boxps.torch import state_tensors
 
-        return dict(state_tensors(dense.model, dense.optimizer if with_optimizer else None))
+        if not with_optimizer:
+            return dict(state_tensors(dense.model))
+        schedule = {} if dense.schedule is None else dense.schedule.to_tensors()
+        return state_tensors(dense.model, dense.optimizer) | schedule
 
     def load_tensors(self, dense: DenseModel, tensors: Tensors) -> None:
         from boxps.torch import load_state
 
         load_state(tensors, dense.model, dense.optimizer)
+        if dense.schedule is not None:
+            dense.schedule.load_tensors(tensors)
+
+    def _class(self) -> type:
+        import boxps.torch
+
+        network = self.network
+        return getattr(boxps.torch, network) if isinstance(network, str) else network
 
     def _build(self, dataset: BoxPSDataset, label: str, projected_width: int | None) -> DenseModel:
-        import boxps.torch
-        from boxps.torch._models import ready_to_train
+        import torch
 
-        network = getattr(boxps.torch, self.class_name)
-        return DenseModel(*ready_to_train(network, dataset, label, projected_width))
+        from boxps._model.network import building, description
+        from boxps._model.network.randomness import seeded
+        from boxps.torch import SparseOptimizer
+        from boxps.torch._models import project
+
+        loader = loader_of(dataset)
+        box = loader.bind()
+        labels = loader.read_settings().labels or [label]
+        options = copy.deepcopy(dict(self.options))
+        if not self.is_own:
+            options["label"] = labels
+        with seeded((box.config.seed,)):
+            torch.default_generator.manual_seed(box.config.seed)
+            model = self._class()(dataset, **options)
+            if projected_width is not None:
+                project(model, projected_width)
+            building.check_module(model)
+            building.move(model, box)
+            optimizer, schedule = building.optimizers_of(model)
+        described = description.describe(model, optimizer, schedule) if self.is_own else None
+        sparse = SparseOptimizer(box, optimizer, clicks=labels[0])
+        return DenseModel(model, sparse, schedule, described)
+
+    def _check_is_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        from boxps._model.network import description
+
+        of_tensors = description.tensor_changes(old, new)
+        if changes := of_tensors + description.optimizer_changes(old, new):
+            keeping = "" if of_tensors else ", with --init to keep what it has learned"
+            raise CheckpointError(
+                f"{self.name} is not the network that was saved: {description.listed(changes)}. "
+                f"Name the class as it was, or train with a new --out{keeping}"
+            )
+        if change := description.harmless_changes(old, new):
+            warnings.warn(f"{self.name} has changed since it was saved: {change}", stacklevel=1)
+
+    def _inherit_weights(
+        self, dataset: BoxPSDataset, label: str, stored: StoredModel, changes: SlotChanges
+    ) -> DenseModel:
+        """The optimizer and scheduler start afresh, which is the way to change them."""
+        from boxps._model.network import description
+        from boxps.torch import load_state
+
+        if not changes.keeps_shape:
+            found = description.listed(changes.describe(None)) or "reordered them"
+            raise CheckpointError(
+                f"--init cannot tell which weights of {self.name} belong to which column, so it "
+                f"needs the same columns and widths, but this job has {found}"
+            )
+        dense = self._build(dataset, label, torch_transfer.projected_width(stored.tensors))
+        old, new = (one.description or {"tensors": {}} for one in (stored, dense))
+        if differences := description.tensor_changes(old, new):
+            raise CheckpointError(
+                f"--init needs the same tensors in {self.name}, but "
+                f"{description.listed(differences)}"
+            )
+        load_state(stored.tensors, dense.model)
+        return dense

@@ -1,6 +1,6 @@
 """One step of a torch model, for the training loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -23,6 +23,7 @@ from boxps._model.steps import (
     SweepContext,
     Wanted,
     named_outputs,
+    prediction_names,
     warn_of_no_graph,
 )
 from boxps.errors import DataError
@@ -62,7 +63,7 @@ class TorchStepper:
         self._trained = self._sparse.parameters()
         self._may_lack_optimizer = self._sparse.dense is None
         first = next(chain(self.module.parameters(), self.module.buffers(), self._trained), None)
-        self._device = None if first is None else first.device
+        self.device = None if first is None else first.device
 
     def step(self, batch: Batch) -> dict[str, Any] | None:
         if not self._context.is_training:
@@ -86,6 +87,8 @@ class TorchStepper:
         clock.charge("push")
         if is_applied:
             self._sparse.step_dense()
+            if self._context.schedule is not None:
+                self._context.schedule.step()
         # Inside a caller's autocast, the next batch would still see casts of the old weights.
         torch.clear_autocast_cache()
         clock.charge("optimizer")
@@ -97,12 +100,12 @@ class TorchStepper:
         return outputs, self._is_finite(outputs["loss"])
 
     def can_count(self, batch: Batch, outputs: Mapping[str, Any], scores: Scores) -> bool:
-        return all(has_one_per_record(batch, outputs, name, self._device) for name in scores)
+        return all(has_one_per_record(batch, outputs, name, self.device) for name in scores)
 
     def open_queue(
         self, batch: Batch, outputs: Mapping[str, Any], wanted: Wanted
     ) -> StepQueue | None:
-        device = self._device
+        device = self.device
         tensors = [*self.module.parameters(), *self.module.buffers(), *self._trained]
         tensors += [outputs[name] for name in ({"loss"} | wanted.kept) & outputs.keys()]
         is_there = all(isinstance(it, Tensor) and it.device == device for it in tensors) and all(
@@ -174,12 +177,30 @@ class TorchStepper:
         mode.pull_seconds = 0.0
         mode.batches = {batch}
         outputs = named_outputs(
-            self._model(batch if self._device is None else batch.to(self._device))
+            self._model(batch if self.device is None else batch.to(self.device))
         )
+        if self._context.labels:
+            outputs |= _predictions(outputs, len(batch), self._context.labels)
         clock.seconds["pull"] += mode.pull_seconds
         clock.seconds["forward"] -= mode.pull_seconds
         clock.charge("forward")
         return outputs
+
+
+def _predictions(outputs: dict[str, Any], records: int, labels: Sequence[str]) -> dict[str, Tensor]:
+    """With several labels, each one's column as an output of its own, which a metric can read."""
+    shape = (records, len(labels))
+    pred = outputs.get("pred")
+    found = tuple(getattr(pred, "shape", ()))
+    if pred is None or not (found == shape or (*found, 1) == shape):
+        has = f"only {', '.join(outputs)}" if pred is None else f"one of shape {list(found)}"
+        raise ValueError(
+            f"the model must return a 'pred' of shape {list(shape)}, with each record's "
+            f"probability of {', '.join(labels)}, but it returns {has}"
+        )
+    if not labels[1:]:
+        return {}
+    return dict(zip(prediction_names(labels), pred.detach().unbind(1), strict=True))
 
 
 def _loss(outputs: dict[str, Any]) -> Tensor:

@@ -1,12 +1,13 @@
 """Sets a torch model and its wrapper up for one sweep."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from boxps._engine.engine import engine_of
+from boxps._model.network.randomness import seeded
 from boxps._model.sharded_stepper import ShardedStepper
 from boxps._model.steps import Model, SweepContext
 from boxps._model.torch_stepper import TorchStepper
@@ -23,8 +24,9 @@ def torch_stepping(
     modes = {module: module.training for module in stepper.module.modules()}
     if not context.is_training:
         stepper.module.eval()
+    seeding = nullcontext() if context.seed is None else seeded(context.seed, stepper.device)
     try:
-        with tape.sweeping(stepper.mode), torch.set_grad_enabled(context.is_training):
+        with tape.sweeping(stepper.mode), torch.set_grad_enabled(context.is_training), seeding:
             yield stepper
     finally:
         if context.is_training:

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -122,6 +122,22 @@ class History:
     tests: list[Line]
     importance: Line | None
     settings: dict[str, Any]
+
+    def by_label(self) -> dict[str, "History"]:
+        """With several labels, the run as if each were the only one."""
+
+        def labels_of(line: Line) -> dict[str, Line]:
+            labels = line.get("labels")
+            pairs = labels.items() if isinstance(labels, dict) else ()
+            return {label: own for label, own in pairs if isinstance(own, dict)}
+
+        def only(label: str, lines: list[Line]) -> list[Line]:
+            return [line | labels_of(line)[label] for line in lines if label in labels_of(line)]
+
+        return {
+            label: replace(self, passes=only(label, self.passes), tests=only(label, self.tests))
+            for label in labels_of(self.passes[-1] if self.passes else {})
+        }
 
     @property
     def recent(self) -> list[Line]:

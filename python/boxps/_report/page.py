@@ -22,9 +22,17 @@ _SHOWN_PASSES = 10
 
 def render(run: History) -> str:
     sections = [_summary(run)]
+    labels = run.by_label()
+    # With the end of their sections' titles.
+    views = {f": {_text(label)}": own for label, own in labels.items()} or {"": run}
     if run.passes:
-        sections += [_quality(run), _calibration(run), _table_size(run), _time(run)]
-    sections += [_importance(run), _days(run), _tests(run), _settings(run)]
+        sections.append(_labels(labels))
+        sections += [
+            part(own, of) for of, own in views.items() for part in (_quality, _calibration)
+        ]
+        sections += [_table_size(run), _time(run)]
+    sections += [_importance(run), _days(run)]
+    sections += [*(_tests(own, of) for of, own in views.items()), _settings(run)]
     style = files(__package__).joinpath("style.css").read_text("utf-8")
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -49,6 +57,8 @@ def render(run: History) -> str:
 def _subtitle(run: History) -> str:
     recipe = MODELS.get(str(run.settings.get("model")))
     parts = [recipe.title[0].upper() + recipe.title[1:]] if recipe else []
+    if not recipe and (network := run.settings.get("model")):
+        parts.append(str(network))
     if run.days:
         dates = dict.fromkeys(wording.date(day.date) for day in (run.days[0], run.days[-1]))
         parts.append(" to ".join(dates))
@@ -105,7 +115,16 @@ def _summary(run: History) -> str:
     return f'<dl class="tiles">{"".join(items)}</dl>\n'
 
 
-def _quality(run: History) -> str:
+def _labels(labels: dict[str, History]) -> str:
+    if not labels:
+        return ""
+    rows = [(label, *_scores(own.recent)) for label, own in labels.items()]
+    first, run = next(iter(labels.items()))
+    note = f"In {_span(run.recent)}. Figures that name no label are those of {first}."
+    return _section("Labels", note, _table(("Label", *_SCORES), rows))
+
+
+def _quality(run: History, of: str) -> str:
     note = "Each batch is scored before it is learned, so all figures are on unseen records."
     if (size := len(history.grouped(run.passes, charts.MAX_POINTS)[0])) > 1:
         note += f" A point is the mean of {size:,} passes, and the band is their range."
@@ -118,7 +137,7 @@ def _quality(run: History) -> str:
         more = f" and {len(earlier):,} earlier" if (earlier := skipping[:-_SHOWN_PASSES]) else ""
         note += f" Batches with a bad gradient were skipped in pass {shown}{more}."
     return _section(
-        "Quality",
+        f"Quality{of}",
         note,
         _chart("AUC by pass", "Higher is better; chance is 0.5.", partial(charts.auc, run)),
         _chart(
@@ -129,9 +148,9 @@ def _quality(run: History) -> str:
     )
 
 
-def _calibration(run: History) -> str:
+def _calibration(run: History, of: str) -> str:
     return _section(
-        "Calibration",
+        f"Calibration{of}",
         "",
         _chart(
             "Clicks over predicted clicks",
@@ -189,6 +208,8 @@ def _importance(run: History) -> str:
     slots = run.importance["slots"]
     note = f"The AUC lost when a slot is shuffled, on {count(number(stored, 'records'))} records"
     note += f" of {_files(stored)}"
+    if label := stored.get("label"):
+        note += f", for the label {label}"
     if not math.isnan(after := number(stored, "pass")):
         note += f", after pass {count(after)}"
     note += (
@@ -238,7 +259,7 @@ def _days(run: History) -> str:
     return _section("Days", note, _table(header, rows))
 
 
-def _tests(run: History) -> str:
+def _tests(run: History, of: str) -> str:
     if not run.tests:
         return ""
     header = ["Files", "After pass", *_SCORES, "AUC per user"]
@@ -248,7 +269,7 @@ def _tests(run: History) -> str:
     ]
     if math.isnan(mean(run.tests, "wuauc")):
         header, rows = header[:-1], [row[:-1] for row in rows]
-    return _section("Tests", "", _table(header, rows))
+    return _section(f"Tests{of}", "", _table(header, rows))
 
 
 def _settings(run: History) -> str:

@@ -1,6 +1,5 @@
 """Ready-made networks. `docs/guide/training.md` gives the reasons for their settings."""
 
-import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -18,12 +17,10 @@ from boxps._slot import DEFAULT_TABLE
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.torch._embedding import Embedding
-from boxps.torch._optimizer import SparseOptimizer
 
 _MOST_DEVIATIONS = 5.0
 # The first records of a step, which update the means and variances.
 _SAMPLE = 256
-_LEARNING_RATE = 1e-3
 
 
 class _Standardize(nn.Module):
@@ -72,52 +69,55 @@ def _sample(values: Tensor, batch: Batch) -> Tensor:
     return ranks.transport.all_reduce(Op.STATISTICS, sample).double()
 
 
-def _check_labels(batch: Batch, name: str) -> None:
-    if name not in batch:
-        return
-    if (gate := state_of(batch).engine.tape.mode_for(batch).gate) is not None:
-        gate.close_unless_binary(dense_view(batch, name))
-        return
-    labels = read_floats(batch, name)
-    if len(bad := labels[(labels != 0) & (labels != 1)]):
-        raise DataError(f"a label must be 0 or 1, not {bad[0]:g}")
+def _check_labels(batch: Batch, names: list[str]) -> None:
+    for name in filter(batch.__contains__, names):
+        if (gate := state_of(batch).engine.tape.mode_for(batch).gate) is not None:
+            gate.close_unless_binary(dense_view(batch, name))
+            continue
+        labels = read_floats(batch, name)
+        if len(bad := labels[(labels != 0) & (labels != 1)]):
+            raise DataError(f"a label must be 0 or 1, not {bad[0]:g}")
 
 
 class DNN(nn.Module):
     """A multilayer perceptron on every embedded slot's pooled row, and on the dense floats.
 
     The slots may be in tables of different widths. It returns `logit`, `pred` and, if the records
-    have their label, `loss`.
+    have their label, `loss`. Several labels get a head each, and the loss is the sum of theirs.
 
     Args:
         dataset: It gives the wrapper and the slots, and need not be loaded.
-        label: The name of a slot with `dense=1` that holds 0 or 1. By default the dataset's label,
-            or else `label`.
+        label: The name of a slot with `dense=1` that holds 0 or 1, or a list of them. By default
+            the dataset's labels, or else `label`.
         hidden: The widths of the hidden layers.
     """
 
     def __init__(
-        self, dataset: BoxPSDataset, *, label: str | None = None, hidden: Sequence[int] = (256, 128)
+        self,
+        dataset: BoxPSDataset,
+        *,
+        label: str | Sequence[str] | None = None,
+        hidden: Sequence[int] = (256, 128),
     ) -> None:
         super().__init__()
         loader = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset))
         settings = loader.read_settings()
         slots = settings.used_slots()
         self._weight = settings.weight
-        label = label or settings.label or "label"
-        if [slot.dense for slot in slots if slot.name == label] != [1]:
-            raise ValueError(f"the label needs a slot {label!r} with dense=1")
+        label = label or settings.labels or "label"
+        labels = [label] if isinstance(label, str) else _arguments.names("label", label)
+        for name in labels:
+            if [slot.dense for slot in slots if slot.name == name] != [1]:
+                raise ValueError(f"the label needs a slot {name!r} with dense=1")
+        # A label that it does not predict is still not known when it scores.
+        targets = {*labels, self._weight, *(settings.labels if settings.more_labels else ())}
         embedded = {
             table: names
             for table in loader.engine.settings
             if (names := [slot.name for slot in slots if slot.is_embedded and slot.table == table])
         } or {DEFAULT_TABLE: []}
-        floats = [
-            slot
-            for slot in slots
-            if slot.dtype == "float32" and slot.name not in (label, self._weight)
-        ]
-        self._label = label
+        floats = [slot for slot in slots if slot.dtype == "float32" and slot.name not in targets]
+        self._labels = labels
         self._dense = [slot.name for slot in floats if slot.dense]
         box = loader.bind()
         self._embeddings = nn.ModuleList(Embedding(box, names) for names in embedded.values())
@@ -135,49 +135,56 @@ class DNN(nn.Module):
             raise ValueError("a network needs a hidden layer, and a slot besides the label")
         self.first = nn.Linear(inputs, widths[0])
         self.hidden = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(widths))
-        self.last = nn.Linear(widths[-1], 1)
+        self.last = nn.Linear(widths[-1], len(labels))
         self._is_started = False
         loader.engine.has_network = True
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """`logit` and `pred` are [B, 1], and `loss` is the mean over the batch."""
+        """`logit` and `pred` are [B, labels], and `loss` is the mean over the batch."""
         rows = [embedding(batch) for embedding in self._embeddings]
         ranks = state_of(batch).engine.ranks
         # Other ranks wait for this one's collective calls, so there the labels are checked last.
         if ranks.is_alone:
-            _check_labels(batch, self._label)
+            _check_labels(batch, self._labels)
         dense = rows[0].new_empty(len(batch), 0)
         if self._dense:
             dense = self.standardize(
                 torch.cat([dense_view(batch, name) for name in self._dense], 1), batch
             )
-        logit = self._logit(rows, dense)
+        # Under autocast, half precision would leave too few different predictions.
+        logit = self._logit(rows, dense).to(rows[0].dtype)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
-        if self._label in batch:
-            labels = dense_view(batch, self._label)
+        if all(name in batch for name in self._labels):
+            if (state := state_of(batch)).label not in batch:
+                # The dataset knows of no label, so this one counts the clicks.
+                state.label = self._labels[0]
+            columns = [dense_view(batch, name) for name in self._labels]
+            labels = torch.cat(columns, 1) if columns[1:] else columns[0]
             weights = (
                 dense_view(batch, self._weight).to(rows[0])
                 if self._weight and self._weight in batch
                 else None
             )
-            outputs["loss"] = nn.functional.binary_cross_entropy_with_logits(
+            loss = nn.functional.binary_cross_entropy_with_logits(
                 logit, labels.to(rows[0]), weights
             )
+            outputs["loss"] = loss * len(columns) if columns[1:] else loss
             self._start_from(labels, ranks)
         if not ranks.is_alone:
-            _check_labels(batch, self._label)
+            _check_labels(batch, self._labels)
         return outputs
 
     def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
-        """[B, 1], from each table's pooled rows [B, S, 1 + D + E] and scaled floats [B, n]."""
+        """[B, labels], from each table's pooled rows [B, S, 1 + D + E] and floats [B, n]."""
         # A product each, because joining the inputs would copy the rows, and then their gradient.
         *weights, dense_weight = self.first.weight.split(
             [*self._sparse_widths, self._dense_width], 1
         )
         values = torch.addmm(self.first.bias, rows[0].flatten(1), weights[0].T)
-        for part, weight in zip(rows[1:], weights[1:], strict=True):
-            values = values.addmm_(part.flatten(1), weight.T)
-        values = values.addmm_(dense, dense_weight.T).relu_()
+        for part, weight in zip([*rows[1:], dense], [*weights[1:], dense_weight], strict=True):
+            # Autocast leaves a call that works in place alone.
+            values = values.addmm_(part.flatten(1).to(values.dtype), weight.T.to(values.dtype))
+        values = values.relu_()
         for layer in self.hidden:
             values = layer(values).relu_()
         logit: Tensor = self.last(values)
@@ -195,10 +202,10 @@ class DNN(nn.Module):
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
         if self.training and torch.is_grad_enabled() and not self._is_started:
             self._is_started = True
-            counts = torch.tensor([float((labels == 1).sum()), len(labels)])
+            counts = torch.tensor([*map(float, (labels == 1).sum(0).tolist()), len(labels)])
             if not ranks.is_alone:
                 counts = ranks.transport.all_reduce(Op.BASE_RATE, counts)
-            self.last.bias.data.fill_(float(((counts[0] + 0.5) / (counts[1] + 1)).logit()))
+            self.last.bias.data.copy_(((counts[:-1] + 0.5) / (counts[-1] + 1)).logit())
 
 
 class DeepFM(DNN):
@@ -209,9 +216,16 @@ class DeepFM(DNN):
     """
 
     def __init__(
-        self, dataset: BoxPSDataset, *, label: str | None = None, hidden: Sequence[int] = (256, 128)
+        self,
+        dataset: BoxPSDataset,
+        *,
+        label: str | Sequence[str] | None = None,
+        hidden: Sequence[int] = (256, 128),
     ) -> None:
         super().__init__(dataset, label=label, hidden=hidden)
+        # With several labels, each learns how much the factorization machine says of it.
+        heads = len(self._labels)
+        self.scales = nn.Parameter(torch.ones(heads)) if heads > 1 else None
         self.projections = nn.ParameterList()
         if len(self._shapes) > 1:
             self._project(0)
@@ -227,9 +241,13 @@ class DeepFM(DNN):
         if self.projections:
             parts = zip(rows, self.projections, strict=True)
             alike = torch.cat([torch.einsum("bsc,scw->bsw", *part) for part in parts], 1)
+            # The difference of squares below needs more precision than autocast's.
+            alike = alike.to(rows[0].dtype)
         sums = alike.sum(1)
         pairs = sums[:, 1:].square().sum(1) - alike[..., 1:].square().sum((1, 2))
-        return super()._logit(rows, dense) + (sums[:, 0] + pairs / 2)[:, None]
+        deep = super()._logit(rows, dense)
+        machine = (sums[:, 0] + pairs / 2)[:, None]
+        return deep + (machine if self.scales is None else machine * self.scales)
 
 
 class DCN(DNN):
@@ -244,7 +262,7 @@ class DCN(DNN):
         self,
         dataset: BoxPSDataset,
         *,
-        label: str | None = None,
+        label: str | Sequence[str] | None = None,
         hidden: Sequence[int] = (256, 128),
         crosses: int = 2,
         rank: int = 32,
@@ -256,7 +274,7 @@ class DCN(DNN):
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(_arguments.integer("crosses", crosses, 1))
         )
-        self.crossed = nn.Linear(width, 1, bias=False)
+        self.crossed = nn.Linear(width, len(self._labels), bias=False)
 
     def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
         inputs = values = torch.cat([*(part.flatten(1) for part in rows), dense], 1)
@@ -266,25 +284,7 @@ class DCN(DNN):
         return logit
 
 
-def ready_to_train(
-    network: type[DNN], dataset: BoxPSDataset, label: str, projected_width: int | None = None
-) -> tuple[DNN, SparseOptimizer]:
-    """The network of that class, seeded by the wrapper's config, and its optimizer.
-
-    A `projected_width` gives a DeepFM projections to at least that width, whatever its tables.
-    """
-    box = loader_of(dataset).bind()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(box.config.seed)
-        model = network(dataset, label=label)
-    if isinstance(model, DeepFM) and projected_width is not None:
-        model._project(projected_width)  # noqa: SLF001  It is not public.
-    if box.device != "cpu" and not torch.cuda.is_available():
-        warnings.warn(
-            f"this torch cannot use CUDA, so the network runs on the CPU and not on {box.device}",
-            stacklevel=1,
-        )
-    else:
-        model.to(box.device)
-    dense = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
-    return model, SparseOptimizer(box, dense, clicks=label)
+def project(model: nn.Module, least_width: int) -> None:
+    """Gives a DeepFM projections to at least that width, whatever its tables."""
+    if isinstance(model, DeepFM):
+        model._project(least_width)  # noqa: SLF001  It is not public.

@@ -1,5 +1,6 @@
 """`SparseStep`: applies the tape's gradients to the table, and then steps a dense optimizer."""
 
+import warnings
 from typing import Literal
 
 import torch
@@ -13,7 +14,7 @@ from boxps._engine import gpu_tensors
 from boxps._engine.engine import Engine
 from boxps._engine.pulls import Gradient
 from boxps._engine.tape import PendingGradient
-from boxps.errors import DataError, DeviceError, RankError
+from boxps.errors import DataError, DataWarning, DeviceError, RankError
 from boxps.torch import _implicit, _replicas
 from boxps.torch._gate import Gate
 from boxps.torch._openmp import team_for
@@ -21,6 +22,10 @@ from boxps.torch._openmp import team_for
 Clicks = str | Literal[False] | None
 # By batch, each record's shows and clicks. `None` is one show, or no click.
 Counts = dict[Batch, tuple[Tensor | None, Tensor | None]]
+
+# What Paddle's samples call the label.
+_USUAL_CLICKS = "click"
+_THRESHOLDS = ("embedx_threshold", "delete_threshold", "base_threshold", "delta_threshold")
 
 
 class SparseStep:
@@ -30,6 +35,7 @@ class SparseStep:
         self.engine = engine
         self.dense = dense
         self.clicks = clicks
+        self._has_looked_for_clicks = False
         if dense is not None and not engine.ranks.is_alone:
             _replicas.broadcast_from_root(engine.ranks, self.parameters())
 
@@ -139,8 +145,10 @@ class SparseStep:
             shows, clicks = state.cvm.T[:2].contiguous()
             # The CPU has a faster path for steps without shows.
             return None if shows.is_cpu and (shows == 1).all() else shows, clicks
-        if self.clicks is False or (self.clicks is None and state.label not in batch):
+        if self.clicks is False:
             return None, None
+        if self.clicks is None and state.label not in batch:
+            return None, self._unnamed_clicks(batch)
         name = self.clicks or state.label
         if not (
             gpu_tensors.is_shared(self.engine, state.device) and state.native.dense_width(name) == 1
@@ -149,6 +157,32 @@ class SparseStep:
         if is_checked:
             _read_clicks(batch, name)
         return None, dense_view(batch, name)[:, 0].float().contiguous()
+
+    def _unnamed_clicks(self, batch: Batch) -> Tensor | None:
+        """For records whose dataset knows of no label."""
+        state = state_of(batch)
+        if _USUAL_CLICKS in batch and state.native.dense_width(_USUAL_CLICKS) == 1:
+            # Nobody has said that it is a label, so a count of clicks is no error.
+            return dense_view(batch, _USUAL_CLICKS)[:, 0].float().clamp(0, 1).nan_to_num()
+        if not self._has_looked_for_clicks:
+            self._has_looked_for_clicks = True
+            _warn_of_no_clicks(batch)
+        return None
+
+
+def _warn_of_no_clicks(batch: Batch) -> None:
+    state = state_of(batch)
+    configs = [table.config for table in state.engine.settings.values()]
+    if not any(getattr(config, name) for config in configs for name in _THRESHOLDS):
+        return
+    if names := [name for name in state.native.names() if state.native.dense_width(name) == 1]:
+        warnings.warn(
+            "no clicks are counted, though the config's thresholds depend on them, because no slot "
+            f"is known to be the label; name it, as in set_columns(label={names[0]!r}), or pass "
+            "SparseOptimizer(clicks=False)",
+            DataWarning,
+            stacklevel=1,
+        )
 
 
 def _read_clicks(batch: Batch, name: str) -> Tensor:

@@ -78,6 +78,8 @@ class Run:
         self._dates = Days(job.days)
         self.trainer = Trainer(
             job.model,
+            model_options=job.model_options,
+            cuda_graph=job.cuda_graph,
             dim=job.dim,
             share=job.share,
             keep_last=job.keep_last,

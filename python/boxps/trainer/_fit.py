@@ -1,42 +1,49 @@
-"""`Trainer`: a ready-made model with its settings, trained on files pass by pass."""
+"""`Trainer`: a model with its settings, trained pass by pass on files or a dataframe."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from boxps import _arguments, _saving
 from boxps._data.fs.paths import AnyPath
 from boxps._data.placement import Placement
+from boxps._data.settings import join_labels
+from boxps._dataset.loader import loader_of
 from boxps._distributed.launch import find_ranks
 from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
 from boxps._engine.job_folders import for_own_save
 from boxps._engine.stored_tables import stored_tables
-from boxps._model import any_model, defaults
-from boxps._model.instance import ModelInstance, stored_placement
-from boxps._model.registry import spec_named
+from boxps._model import any_model, defaults, predictor, registry
+from boxps._model.instance import ModelInstance, check_is_same_kind, stored_placement
 from boxps._model.steps import Model, Stepper, SweepContext
 from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
 from boxps._stored_config import from_stored
 from boxps._table_spec import resolve
 from boxps.dataset import BoxPSDataset
-from boxps.errors import CheckpointError
+from boxps.errors import CheckpointError, StateError
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
 from boxps.trainer._results import Result, Totals
 from boxps.wrapper import BoxWrapper
 
 
 class Trainer:
-    """A ready-made model, with a wrapper of its own in `box`. Make its datasets on that wrapper.
+    """A model, with a wrapper of its own in `box`. Make its datasets on that wrapper.
 
-    The model uses every embedded slot and every dense float slot.
+    A ready-made model uses every embedded slot and every dense float slot.
 
     Args:
         model: `"lr"` for logistic regression, or `"fm"` for a factorization machine. With torch,
-            also `"dnn"`, `"deepfm"` or `"dcn"`.
-        label: The column or slot that holds 0 or 1. By default the dataset's, or else `label`.
+            also `"dnn"`, `"deepfm"` or `"dcn"`, or a network of your own: its class, or
+            `"din.py:DIN"`. `docs/guide/own-network.md` says what that must do.
+        model_options: Keywords for a network's class. Checkpoints store them, as JSON.
+        label: The column or slot that holds 0 or 1. By default the dataset's, or else `label`. A
+            network also takes a list of them.
         dim: The width of the vectors, 8 by default. A network also takes widths by column, such as
             `{"*": 8, "user": 32}`, and keeps each other width in a table such as `"dim32"`.
         share: For a column such as a history, the column whose rows it reads. It counts no shows.
@@ -47,13 +54,15 @@ class Trainer:
         config: Keywords of `Config`, in place of the model's own, such as a `memory_limit`.
             They are for all its tables.
         sharded: As for `BoxWrapper`.
+        cuda_graph: As for `train_from_dataset`.
     """
 
     def __init__(
         self,
-        model: str = "lr",
+        model: str | type = "lr",
         *,
-        label: str | None = None,
+        model_options: Mapping[str, Any] | None = None,
+        label: str | Sequence[str] | None = None,
         dim: int | Mapping[str, int] | None = None,
         share: Mapping[str, str] | None = None,
         keep_last: Mapping[str, int] | None = None,
@@ -62,17 +71,19 @@ class Trainer:
         seed: int = 0,
         config: Mapping[str, Any] | None = None,
         sharded: bool | None = None,
+        cuda_graph: bool | None = None,
     ) -> None:
-        spec = spec_named(model)
+        spec = registry.spec_of(model, model_options)
         self._model_instance = ModelInstance(
             spec,
             Placement.of(spec.dim, dim, share, keep_last),
-            label=None if label is None else _arguments.instance("label", label, str),
+            label=None if label is None else join_labels(label),
             device=device,
             threads=threads,
             seed=seed,
             config=config,
             sharded=sharded,
+            cuda_graph=cuda_graph,
         )
         self.box = self._model_instance.box
 
@@ -81,12 +92,18 @@ class Trainer:
         cls,
         dir: AnyPath,
         *,
+        model: str | type | None = None,
         device: str = "cpu",
         threads: int | None = None,
         config: Mapping[str, Any] | None = None,
         sharded: bool | None = None,
+        cuda_graph: bool | None = None,
     ) -> Self:
-        """The trainer that `save`, or a job, has left in the folder. `config` amends its own."""
+        """The trainer that `save`, or a job, has left in the folder. `config` amends its own.
+
+        It runs no code that the folder names, so a network of your own must be given as `model`.
+        """
+        named = None if model is None else registry.resolve(model)
 
         def restore(commit: Commit) -> Any:
             if commit.manifest["kind"] != "checkpoint":
@@ -100,11 +117,15 @@ class Trainer:
                     "saved it can run it"
                 )
             settings = from_stored(commit.notes["config"]) | dict(config or {})
-            spec = spec_named(notes["model"])
+            stored = registry.stored_model(commit, named)
+            spec = registry.spec_of(stored, None)
+            check_is_same_kind(spec, commit)
             # A subclass need not take the keywords that its models do not use.
             placed = stored_placement(spec, notes).options(spec.dim)
+            placed |= {name: notes[name] for name in ("model_options",) if name in notes}
+            placed |= {} if cuda_graph is None else {"cuda_graph": cuda_graph}
             trainer = cls(
-                spec.name,
+                stored,
                 **placed,
                 device=device,
                 threads=threads,
@@ -147,7 +168,7 @@ class Trainer:
 
     def fit(
         self,
-        dataset: BoxPSDataset,
+        dataset: BoxPSDataset | Any,
         *,
         pass_rows: int = defaults.PASS_ROWS,
         batch_size: int | None = None,
@@ -157,7 +178,8 @@ class Trainer:
         """Streams the dataset's files once, and learns from them.
 
         Args:
-            dataset: Its files, format and slots are used; it is left empty.
+            dataset: Its files, format and slots are used; it is left empty. Or a pandas, Polars or
+                Arrow table, whose columns of floats are dense and whose others are categories.
             pass_rows: Records in a pass.
             batch_size: By default it grows from 16 to 4096 with the number of records.
             on_pass: Called with the figures of each pass, once it has ended.
@@ -167,7 +189,7 @@ class Trainer:
         pass_totals = Totals(ranks) if on_pass else None
         passes = train_passes(
             self._model_instance,
-            dataset,
+            self._as_dataset(dataset, is_training=True),
             totals,
             pass_totals,
             pass_rows=pass_rows,
@@ -181,9 +203,54 @@ class Trainer:
                     on_pass(pass_totals.take())
         return totals.take()
 
-    def evaluate(self, dataset: BoxPSDataset, *, pass_rows: int = defaults.PASS_ROWS) -> Result:
+    def evaluate(
+        self, dataset: BoxPSDataset | Any, *, pass_rows: int = defaults.PASS_ROWS
+    ) -> Result:
         """As `fit`, but only scores. Neither the model nor its table changes."""
+        dataset = self._as_dataset(dataset, is_training=False)
         return evaluate(self._model_instance, dataset, pass_rows, None, self._stepping).take()
+
+    def predict(
+        self, dataset: BoxPSDataset | Any, *, pass_rows: int = defaults.PASS_ROWS
+    ) -> NDArray[np.float32]:
+        """Each record's probability, in order: [records], or with several labels [records, labels].
+
+        The dataset or table need not have the labels. Neither the model nor its table changes.
+        """
+        model = self._model_instance
+        if not model.is_built:
+            raise StateError("the trainer has no model yet; call fit() first")
+        if not model.engine.ranks.is_alone:
+            raise StateError(
+                "predict() runs in one process; save(), and then Trainer.load(..., sharded=False)"
+            )
+        dataset = self._as_dataset(dataset, is_training=False)
+        if _arguments.instance("dataset", dataset, BoxPSDataset).box is not model.box:
+            raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
+        labels = predictor.labels_of(model)
+        none = np.empty((0, len(labels)) if labels[1:] else 0, np.float32)
+        was_testing = model.engine.native.is_testing
+        model.box.set_test_mode(True)
+        try:
+            batches = predictor.predict_passes(model, dataset, pass_rows, self._stepping)
+            return np.concatenate([none, *batches])
+        finally:
+            model.box.set_test_mode(was_testing)
+
+    def _as_dataset(self, data: Any, *, is_training: bool) -> Any:
+        """A table gets the roles that the model has. Anything else is left to later checks."""
+        if not any(hasattr(data, name) for name in ("__arrow_c_stream__", "iloc")):
+            return data
+        from boxps._data.sources.frames import ArrowSource
+
+        dataset = self._model_instance.dataset()
+        options = loader_of(dataset).options
+        options.source = source = ArrowSource(data)
+        if not options.reading.slots:
+            options.reading.dense = source.float_columns()
+        elif not is_training:
+            options.reading = predictor.as_table(options.reading)
+        return dataset
 
     def __copy__(self) -> Self:
         """A copy shares the table and the dense model."""

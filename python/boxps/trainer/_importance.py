@@ -62,10 +62,10 @@ def slot_importance(
         model: As for `infer_from_dataset`.
         dataset: It must be loaded. Its pass may be open; then earlier batches of it can no longer
             be used, and any `slots_shuffle` ends.
-        slots: Names of uint64 slots, or lists of them to shuffle together. By default, each
-            embedded slot.
+        slots: Names of uint64 slots or dense floats, or lists of them to shuffle together. By
+            default, each embedded slot.
         label: With `pred`, the variables that the AUC is of. By default the dataset's label, or
-            else `label`.
+            else `label`. Of a `pred` with a column for each of the dataset's labels, this label's.
         seed: The config's by default.
 
     Returns:
@@ -75,7 +75,7 @@ def slot_importance(
     native = loader.native
     box = loader.bind()
     engine = loader.engine
-    groups = _groups(dataset, slots)
+    groups = _groups(dataset, slots, [label or loader.label, *loader.labels])
     if engine.tape.pending:
         raise StateError("the wrapper holds sparse gradients; call step() or zero_grad() first")
     seed = _arguments.seed(seed, box.config.seed)
@@ -90,7 +90,9 @@ def slot_importance(
             variables = Variables(batch, stepper.step(batch) or {})
             if len(batch):
                 labels.append(read_floats(variables, label or loader.label))
-                predictions.append(read_floats(variables, pred))
+                predictions.append(
+                    _predictions(variables, pred, label or loader.label, loader.labels)
+                )
         return _placements(of_all_ranks(labels), of_all_ranks(predictions))
 
     def of_all_ranks(parts: list[NDArray[np.float32]]) -> NDArray[np.float32]:
@@ -114,7 +116,9 @@ def slot_importance(
     return sorted(results, key=lambda result: -result.auc_loss)
 
 
-def _groups(dataset: BoxPSDataset, slots: Iterable[str | Iterable[str]] | None) -> list[list[str]]:
+def _groups(
+    dataset: BoxPSDataset, slots: Iterable[str | Iterable[str]] | None, labels: list[str]
+) -> list[list[str]]:
     used = loader_of(dataset).read_settings().used_slots()
     if slots is None:
         return [[slot.name] for slot in used if slot.is_embedded]
@@ -122,10 +126,25 @@ def _groups(dataset: BoxPSDataset, slots: Iterable[str | Iterable[str]] | None) 
     groups = [
         [item] if isinstance(item, str) else _arguments.names("slots", item) for item in items
     ]
-    known = [slot.name for slot in used if slot.dtype == "uint64"]
-    if unknown := [name for group in groups for name in group if name not in known]:
-        raise ValueError(f"{unknown[0]!r} is not a uint64 slot; those are: {', '.join(known)}")
+    keyed = [slot.name for slot in used if slot.dtype == "uint64"]
+    floats = [slot.name for slot in used if slot.dtype == "float32" and slot.dense]
+    dense = [name for name in floats if name not in labels]
+    if unknown := [name for group in groups for name in group if name not in keyed + dense]:
+        others = f". Nor is it a dense feature: {', '.join(dense)}" if dense else ""
+        raise ValueError(
+            f"{unknown[0]!r} is not a uint64 slot; those are: {', '.join(keyed)}{others}"
+        )
     return groups
+
+
+def _predictions(
+    variables: Variables, pred: str, label: str, labels: list[str]
+) -> NDArray[np.float32]:
+    if labels[1:] and label in labels and pred in variables:
+        values = _arguments.array(variables[pred])
+        if values.shape[1:] == (len(labels),):
+            return read_floats({pred: values[:, labels.index(label)]}, pred)
+    return read_floats(variables, pred)
 
 
 def _placements(labels: NDArray[np.float32], predictions: NDArray[np.float32]) -> _Placements:

@@ -1,7 +1,7 @@
 """The figures of a pass, and their running totals."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,7 @@ class Result:
         skipped_examples: The messages of the first few skipped lines and batches.
         parse_seconds: With `feed_seconds`, spent in the background.
         wait_seconds: How long the loop stood waiting for those two.
+        labels: With several labels, the figures of each by name. The others are the first label's.
     """
 
     auc: float
@@ -83,6 +84,11 @@ class Result:
     compute_seconds: float
     skipped_batches: int = 0
     skipped_records: int = 0
+    labels: dict[str, "Result"] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release's pickles have no labels.
+        vars(self).update({"labels": {}} | state)
 
 
 @dataclass
@@ -94,6 +100,16 @@ class Totals:
     by_user: Metric = field(default_factory=lambda: Metric("WuAucCalculator", uid_varname="user"))
     sums: Counter[str] = field(default_factory=Counter)
     examples: list[str] = field(default_factory=list)
+    # With several labels, their names, and the metrics of all but the first.
+    labels: list[str] = field(default_factory=list)
+    others: list["Totals"] = field(default_factory=list)
+
+    def by_label(self, labels: list[str]) -> list["Totals"]:
+        """What has the metrics of each of these labels."""
+        if labels[1:] and not self.labels:
+            self.labels = labels
+            self.others = [Totals(self.ranks) for _ in labels[1:]]
+        return [self, *self.others]
 
     def add(self, figures: dict[str, Any], examples: list[str]) -> None:
         self.sums.update(figures)
@@ -101,14 +117,23 @@ class Totals:
 
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
-        summary = accumulator_of(self.by_user).take_figures(self.ranks)
-        summary |= accumulator_of(self.metric).take_figures(self.ranks)
-        figures: dict[str, Any] = {name: summary[name] for name in SCORES}
-        figures |= {name: self.sums[name] for name in _COUNTS + TIMES}
-        result = Result(**figures, skipped_examples=self.examples)
+        figures: dict[str, Any] = {name: self.sums[name] for name in _COUNTS + TIMES}
+        result = Result(**figures, **self._take_scores(), skipped_examples=self.examples)
+        if self.labels:
+            others = [replace(result, **other._take_scores()) for other in self.others]  # noqa: SLF001
+            result = replace(result, labels=dict(zip(self.labels, [result, *others], strict=True)))
         self.sums = Counter()
         self.examples = []
         return result
+
+    def _take_scores(self) -> dict[str, Any]:
+        summary = accumulator_of(self.by_user).take_figures(self.ranks)
+        summary |= accumulator_of(self.metric).take_figures(self.ranks)
+        return {name: summary[name] for name in SCORES}
+
+    def calibrations(self) -> list[list[CalibrationBin]]:
+        """One for each label."""
+        return [totals.calibration() for totals in (self, *self.others)]
 
     def calibration(self) -> list[CalibrationBin]:
         """Of the records so far. Only the first rank gets any."""
@@ -141,7 +166,10 @@ class Totals:
             for name, column in zip(_HISTOGRAM, columns, strict=True)
         }
         notes = {name: self.sums[name] for name in _COUNTS} | {"examples": self.examples}
-        return StoredTotals(notes, tensors | {"totals.sums": sums})
+        tensors["totals.sums"] = sums
+        for number, other in enumerate(self.others, 1):
+            tensors |= {f"{name}.{number}": it for name, it in other.stored().tensors.items()}
+        return StoredTotals(notes | ({"labels": self.labels} if self.labels else {}), tensors)
 
     def restore(self, notes: dict[str, Any], tensors: Tensors) -> None:
         self.add({name: notes.get(name, 0) for name in _COUNTS}, notes["examples"])
@@ -150,3 +178,6 @@ class Totals:
         if self.ranks.is_root:
             state = np.concatenate([tensors["totals.sums"], histogram])
             accumulator_of(self.metric).native.merge(state)
+        for number, other in enumerate(self.by_label(notes.get("labels", []))[1:], 1):
+            own = {name: tensors[f"{name}.{number}"] for name in (*_HISTOGRAM, "totals.sums")}
+            other.restore({"examples": []}, own)

@@ -169,9 +169,15 @@ impl Buckets {
 /// Conversion settings that are not part of any slot's declaration.
 #[derive(Clone, Debug, Default)]
 pub struct CellOptions {
-    /// The name of the slot with each record's label.
-    pub label: Option<String>,
+    /// The names of the slots with each record's labels.
+    pub labels: Vec<String>,
     pub decimal_comma: bool,
+}
+
+impl CellOptions {
+    pub fn is_label(&self, slot: &Slot) -> bool {
+        slot.used && slot.dense == Some(1) && self.labels.contains(&slot.name)
+    }
 }
 
 enum Conversion {
@@ -229,13 +235,12 @@ impl SlotWriter {
         let slots = slots.skip(schema.first_declared()).filter(|(_, (slot, _))| slot.used);
         let weight = schema.weight_cell().map(|cell| Place::DenseFloats(cell..cell + 1));
         let writer = |(number, (slot, place)): (usize, (&Slot, &Place))| {
-            let name = Some(&slot.name);
             let is_dense = slot.dense.is_some();
             let space = slot.space();
             // Keys and their weights lose their padding together, once both have been read.
             let drops_zero = padding == Some(true) && !is_dense && slot.weight.is_none();
             let conversion = match slot.dtype {
-                _ if name == options.label.as_ref() && slot.dense == Some(1) => Conversion::Label,
+                _ if options.is_label(slot) => Conversion::Label,
                 DataType::Float32 if Some(place) == weight.as_ref() => Conversion::Weight,
                 DataType::Float32 => Conversion::Float,
                 _ if slot.bucketed => Conversion::Bucketed(Box::new(Buckets::new(space))),

@@ -16,23 +16,27 @@ pub struct Donors {
     /// Donors from earlier passes. They are indexed first, and the pass's own records after them.
     earlier: Option<Arc<Records>>,
     indices: Vec<usize>,
+    /// PaddleBox's `slots_shuffle` leaves dense floats alone.
+    gives_dense_floats: bool,
 }
 
 impl Donors {
     /// Each record is a donor once, so every slot keeps exactly the values that it had.
     pub fn permutation(len: usize, seed: u64, cancel: &Cancel) -> Result<Self> {
         let indices = permutation(len, seed, cancel)?.into_iter().map(|n| n as usize).collect();
-        Ok(Self { earlier: None, indices })
+        Ok(Self { earlier: None, indices, gives_dense_floats: true })
     }
 
-    /// A copy of the records with the donors' integers in these slots. A key keeps its weight.
+    /// A copy of the records with the donors' values in these slots. A key keeps its weight.
     pub fn replace(&self, records: &Records, slots: &[String], cancel: &Cancel) -> Result<Records> {
         let schema = &records.schema;
         let mut replaced = Vec::new();
         for name in slots {
             let place = schema.used_place(name)?;
-            if !matches!(place, Place::Floats(_)) {
-                replaced.push(place.clone());
+            match place {
+                Place::Floats(_) => {}
+                Place::DenseFloats(_) if !self.gives_dense_floats => {}
+                _ => replaced.push(place.clone()),
             }
             let pair = schema.weighted().iter().find(|pair| *place == Place::Keys(pair.keys));
             replaced.extend(pair.map(|pair| Place::Floats(pair.floats)));
@@ -78,7 +82,11 @@ impl Reservoirs {
         if earlier.is_none() {
             all_seen.fill(0);
         }
-        let mut donors = Donors { earlier, indices: Vec::with_capacity(records.len()) };
+        let mut donors = Donors {
+            earlier,
+            indices: Vec::with_capacity(records.len()),
+            gives_dense_floats: false,
+        };
         let mut kept = Vec::new();
         let mut old_indices = 0..;
         for (segment, seen) in all_seen.iter_mut().enumerate() {

@@ -119,7 +119,9 @@ impl Records {
         assemble!(dense_ints, |place: &Place, cell| {
             matches!(place, Place::DenseInts(cells) if cells.contains(&cell))
         });
-        assemble!(dense_floats, |_, _| false);
+        assemble!(dense_floats, |place: &Place, cell| {
+            matches!(place, Place::DenseFloats(cells) if cells.contains(&cell))
+        });
         Ok(new)
     }
 

@@ -121,6 +121,12 @@ class _Pandas:
             columns = [self._convert(position, rows, kind) for position, kind in kinds.items()]
             yield pa.record_batch(columns, [self.names[position] for position in positions])
 
+    def has_integers_with_gaps(self, position: int) -> bool:
+        column = self._frame.iloc[:, position]
+        if str(column.dtype) != "float64" or not column.hasnans:
+            return False
+        return bool((column.dropna() % 1 == 0).all())
+
     def _arrow_type(self, position: int) -> pa.DataType | None:
         """The Arrow type of an object column. A slice of only nulls would not show it."""
         if (column := self._frame.iloc[:, position]).dtype != object:
@@ -174,6 +180,18 @@ class ArrowSource:
 
     def first_line(self, settings: ReadSettings) -> bytes:
         return b""
+
+    def float_columns(self) -> list[str]:
+        """Those of floats, or lists of them. pandas's integers with gaps do not count."""
+        table = self._open(ReadSettings(self.format()))
+        names = []
+        for position, name in enumerate(table.names):
+            rows = table.first_rows(position)
+            kind = pa.null() if rows is None else getattr(rows.type, "value_type", rows.type)
+            is_gapped = isinstance(table, _Pandas) and table.has_integers_with_gaps(position)
+            if pa.types.is_floating(kind) and not is_gapped:
+                names.append(name)
+        return names
 
     def is_empty(self) -> bool:
         return self._one_shot is None and not len(self._data)

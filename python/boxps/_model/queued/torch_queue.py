@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from boxps._batch import Batch, dense_view, state_of
 from boxps._engine import gpu_tensors
 from boxps._engine.tape import SweepMode
+from boxps._model.network.schedule import Snapshot
 from boxps._model.queued import capturable, rollback
 from boxps._model.queued.graph import StepGraph
 from boxps._model.steps import Model, Scores, SweepContext, Wanted, warn_of_no_graph
@@ -47,6 +48,7 @@ class _Queued(NamedTuple):
     records: int
     pushes_before: int
     optimizer_before: rollback.HostState | None
+    schedule_before: Snapshot | None
 
 
 def has_one_per_record(batch: Batch, outputs: Mapping[str, Any], name: str, device: Any) -> bool:
@@ -97,8 +99,10 @@ class TorchQueue:
             self._own.backups = rollback.Backups(ungated)
         optimizer = None if self._is_gated else self._optimizer
         before = None if optimizer is None else rollback.copy_host_state(optimizer)
+        schedule = self._step.context.schedule
+        pushes = self._engine.gpu.unconfirmed_pushes()
         queued = self._broken = _Queued(
-            {}, len(batch), self._engine.gpu.unconfirmed_pushes(), before
+            {}, len(batch), pushes, before, schedule and schedule.snapshot()
         )
         state = state_of(batch)
         state.device = self._step.device
@@ -111,6 +115,9 @@ class TorchQueue:
             return False
         self._queued.append(queued._replace(results=results))
         self._broken = None
+        # The host cannot see the gate, so this is undone if the step proves to have failed.
+        if schedule is not None:
+            schedule.step()
         return True
 
     def wait(self) -> list[dict[str, Any]]:
@@ -218,10 +225,14 @@ class TorchQueue:
         if self._optimizer and failed.optimizer_before is not None:
             self._optimizer.state.clear()
             self._optimizer.state.update(failed.optimizer_before)
+        if failed.schedule_before is not None:
+            self._step.context.schedule.go_back(failed.schedule_before)
 
     def _obstacle(self, batch: Batch) -> str | None:
         if state_of(batch).native.is_of_page_views:
             return "batches of page views differ in size"
+        if self._step.context.schedule is not None:
+            return "its scheduler changes settings that a graph would fix"
         return capturable.obstacle(self._optimizer)
 
     def _fixed_settings(self) -> Any:

@@ -21,11 +21,13 @@ _PART = 100
 
 def strict_json(fields: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so an undefined figure is null."""
-    known = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in fields.items()
-    }
-    return json.dumps(known, allow_nan=False)
+
+    def known(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: known(item) for name, item in value.items()}
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(known(fields), allow_nan=False)
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Recorder:
         self._ranks.run_on_root(Op.JOB_FIGURES, append)
 
     def prepare_pass(
-        self, position: Position, result: Result, bins: list[CalibrationBin]
+        self, position: Position, result: Result, bins: list[list[CalibrationBin]]
     ) -> PendingLine:
         line = {"pass": position.passes, "date": position.date or None, **_scores(result, bins)}
         line |= {name: round(getattr(result, name), 6) for name in TIMES}
@@ -85,7 +85,7 @@ class Recorder:
 
     def record_test(self, passes: int, tested: list[Location], totals: Totals) -> Result:
         """It replaces an earlier test of this pass. If that was the same, nothing is written."""
-        bins = totals.calibration()
+        bins = totals.calibrations()
         result = totals.take()
         line = {"pass": passes, "files": list(map(str, tested)), **_scores(result, bins)}
 
@@ -115,7 +115,14 @@ class Recorder:
         return PendingLine(log, of_root)
 
 
-def _scores(result: Result, bins: list[CalibrationBin]) -> Line:
+def _scores(result: Result, bins: list[list[CalibrationBin]]) -> Line:
+    """`bins` are those of each label."""
+    each = zip(result.labels.items(), bins, strict=False)
+    labels = {label: _scores_of_one(own, own_bins) for (label, own), own_bins in each}
+    return _scores_of_one(result, bins[0]) | ({"labels": labels} if labels else {})
+
+
+def _scores_of_one(result: Result, bins: list[CalibrationBin]) -> Line:
     counts = {"records": result.records, "clicks": sum(one.clicks for one in bins)}
     scores = {name: getattr(result, name) for name in (*SCORES, *SKIPPED)}
     return counts | scores | {"calibration": bins}

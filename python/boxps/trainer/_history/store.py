@@ -138,7 +138,7 @@ class Store:
         position = self._state.position
         cleanup = self._begin_save()
         began = perf_counter()
-        bins = pass_totals.calibration()
+        bins = pass_totals.calibrations()
         result = pass_totals.take()
         line = self._recorder.prepare_pass(position, result, bins)
         position.advance(end, files, self._ranks)

@@ -11,7 +11,7 @@ from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._engine.engine import Engine
 from boxps._model import row_transfer
-from boxps._model.instance import ModelInstance
+from boxps._model.instance import ModelInstance, check_is_same_kind
 from boxps._model.slot_changes import SlotChanges, inputs_of
 from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
@@ -26,7 +26,7 @@ def check(model: ModelInstance, commit: Commit) -> None:
             f"{commit.path}: this is a serving export, not a checkpoint; --init takes a folder of "
             "checkpoints, such as a run's --out"
         )
-    model.check_is_same_kind(commit)
+    check_is_same_kind(model.spec, commit)
 
 
 def start(model: ModelInstance, dataset: BoxPSDataset, commit: Commit) -> list[str]:
@@ -64,6 +64,8 @@ def start(model: ModelInstance, dataset: BoxPSDataset, commit: Commit) -> list[s
             for one in changes.added()
             if changes.reads_old_rows(one)
         ]
+    if model.dense.description is not None:
+        lines.append(f"{model.spec.name} keeps its weights, and its optimizer starts afresh")
     if known.weight != settings.weight:
         lines.append(f"the weight column is now {settings.weight}, and was {known.weight}")
     return lines + _describe_tables(engine, commit, {})
@@ -113,8 +115,8 @@ def _settings(
         settings = model.require_label(dataset)
     finally:
         options.reading.revises_slots = False
-    if is_ready_made and normalize_name(str(settings.label)) != normalize_name(str(label)):
-        raise ValueError(f"the model's label is {label!r}, and not {settings.label!r}")
+    if is_ready_made and normalize_name(str(model.label)) != normalize_name(str(label)):
+        raise ValueError(f"the model's label is {label!r}, and not {model.label!r}")
     return replace(settings, revises_slots=False).numbered_after(known)
 
 

@@ -16,6 +16,7 @@ from boxps._data.placement import OTHERS, Placement
 from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps._dataset.setters import DatasetSettings
 from boxps._model import defaults
+from boxps._model.registry import plain_options
 from boxps._saving import EXPORT_DTYPES
 from boxps._slot import Slot
 from boxps.config import _keywords
@@ -104,8 +105,8 @@ class Job:
         test: Those to score at the end. In them, `{date}` is the last day.
         format: With `label` and all up to `max_bad_share`, as for a dataset's `update_settings`.
         slots: As for `set_use_var`, or the path of a Paddle feed description.
-        model: With `dim`, `share`, `keep_last`, `device`, `threads`, `seed` and `config`, as for
-            `Trainer`.
+        model: With `model_options`, `dim`, `share`, `keep_last`, `device`, `cuda_graph`, `threads`,
+            `seed` and `config`, as for `Trainer`.
         row_dtype: `"float32"` or `"float16"`, in place of the config's `dtype`.
         pass_rows: With `batch_size`, as for `Trainer.fit`.
         out: A folder that gets a checkpoint after each pass, and from which the job resumes.
@@ -124,7 +125,7 @@ class Job:
     test: Sequence[AnyPath] = ()
     slots: Sequence[Slot] | AnyPath = ()
     format: str | None = None
-    label: str | None = None
+    label: str | Sequence[str] | None = None
     ignore: Sequence[str] = ()
     dense: Sequence[str] = ()
     bucketed: Sequence[str] = ()
@@ -145,7 +146,8 @@ class Job:
     pipe_command: str = ""
     skip_bad_lines: bool = False
     max_bad_share: float = MAX_BAD_SHARE
-    model: str = "lr"
+    model: str | type = "lr"
+    model_options: Mapping[str, Any] | None = None
     dim: int | Mapping[str, int] | None = None
     share: Mapping[str, str] | None = None
     keep_last: Mapping[str, int] | None = None
@@ -153,6 +155,7 @@ class Job:
     pass_rows: int = defaults.PASS_ROWS
     batch_size: int | None = None
     device: str = "cpu"
+    cuda_graph: bool | None = None
     threads: int | None = None
     seed: int = 0
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -177,8 +180,13 @@ class Job:
                 _arguments.integer(name, getattr(self, name), 1)
         _arguments.integer("pass_rows", self.pass_rows, 1)
         _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
-        for name in ("model", "device"):
-            _arguments.instance(name, getattr(self, name), str)
+        _arguments.instance("device", self.device, str)
+        if not isinstance(self.model, type):
+            _arguments.instance("model", self.model, str)
+        if self.model_options is not None:
+            plain_options(self.model_options)
+        if self.cuda_graph is not None:
+            _arguments.flag("cuda_graph", self.cuda_graph)
         self._check_dtypes()
         placement = Placement.of(defaults.DIM, self.dim, self.share, self.keep_last)
         patterns = {name: getattr(self, name) or () for name in (*LISTED_ROLES, "split")} | {
@@ -247,6 +255,9 @@ class Job:
                 options[name] = by_column(name, given if isinstance(given, list) else [given])
             if not isinstance(slots := options.get("slots", ()), str):
                 options["slots"] = [Slot(**slot) for slot in slots]
+            if "model_options" in options.keys() & overrides.keys():
+                in_file = plain_options(options["model_options"])
+                overrides["model_options"] = in_file | dict(overrides["model_options"] or {})
             options |= overrides | {"config": config | overrides.get("config", {})}
             if "files" not in options:
                 raise ValueError("the job needs 'files'")

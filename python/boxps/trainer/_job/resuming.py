@@ -10,8 +10,9 @@ from boxps._data.digest import digest
 from boxps._data.schema import matches_any
 from boxps._data.settings import ReadSettings
 from boxps._engine.job_folders import run_notes, undamaged
+from boxps._model.defaults import DIM
 from boxps._model.instance import ModelInstance
-from boxps._model.registry import spec_named
+from boxps._model.registry import MODELS
 from boxps._saving import Commit
 from boxps._stored_config import to_stored
 from boxps.config import Config
@@ -20,9 +21,9 @@ from boxps.trainer._job.options import Job
 
 _ADVICE = "run it as before, or name a new --out"
 # After a change to one of these, `--init` refuses the model too.
-_DEFINING = ("model", "label")
+_DEFINING = ("model", "model_options", "label")
 # Stored only where they differ from these, so that a run without them keeps its exports' ids.
-_OPTIONAL: dict[str, Any] = {"share": {}, "keep_last": {}} | {
+_OPTIONAL: dict[str, Any] = {"share": {}, "keep_last": {}, "model_options": {}} | {
     name: getattr(Config, name) for name in ("dtype", "eager_vectors", "admit_probability")
 }
 
@@ -33,7 +34,8 @@ def fixed_settings(job: Job, model: ModelInstance, reading: ReadSettings) -> dic
     of_table = to_stored(model.box.config)
     del of_table["keep_checkpoints"]
     return {
-        **{name: getattr(job, name) for name in ("model", "pass_rows", "batch_size")},
+        "model": model.spec.name,
+        **{name: getattr(job, name) for name in ("pass_rows", "batch_size")},
         "float16": job.float16 or job.export_dtype == "float16",
         "by_days": job.days is not None,
         **reading.stored_fields(),
@@ -42,6 +44,7 @@ def fixed_settings(job: Job, model: ModelInstance, reading: ReadSettings) -> dic
         "pipe_command": command and f"digest {digest(os.fsencode(command))}",
         **of_table,
         **model.placement.options(model.spec.dim),
+        **model.spec.stored_options(),
         **({"export_dtype": "int8"} if job.export_dtype == "int8" else {}),
     }
 
@@ -84,7 +87,7 @@ def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> No
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """With the model first, since the others' defaults follow from it."""
     model = settings["model"]
-    defaults = {"model": model, "dim": spec_named(model).dim, **_OPTIONAL}
+    defaults = {"model": model, "dim": MODELS[model].dim if model in MODELS else DIM, **_OPTIONAL}
     return defaults | {"export_dtype": export_dtype_in(settings)} | settings
 
 

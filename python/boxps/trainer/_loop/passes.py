@@ -17,10 +17,9 @@ from boxps._dataset.stream import end_any_pass, stream_passes
 from boxps._engine.metric import accumulator_of
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance
-from boxps._model.steps import OpenStepper, SweepContext
+from boxps._model.steps import OpenStepper, Variables, prediction_names
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
-from boxps.metrics import Metric
 from boxps.trainer._loop.bad_records import BadRecords
 from boxps.trainer._loop.queued import Feed
 from boxps.trainer._loop.sweep import SweepOptions, Tally, sweep
@@ -57,7 +56,7 @@ def train_passes(
         batch_size=batch_size,
         totals=[totals] if pass_totals is None else [totals, pass_totals],
         # That metric keeps every record, so in training it is of one pass at a time.
-        by_user=None if pass_totals is None else pass_totals.by_user,
+        by_user=pass_totals,
         on_progress=on_progress,
         stepping=stepping or model.stepping,
     )
@@ -84,7 +83,7 @@ def evaluate(
             is_training=False,
             batch_size=defaults.SCORING_BATCH,
             totals=[totals],
-            by_user=totals.by_user,
+            by_user=totals,
             on_progress=on_progress,
             stepping=stepping or model.stepping,
         )
@@ -113,8 +112,8 @@ class _PassRunner:
     batch_size: int | None
     # Each of these counts every pass. The first is that of all passes.
     totals: list[Totals]
-    # It counts the records too, if they have a group column.
-    by_user: Metric | None
+    # Its metrics by user count the records too, if they have a group column.
+    by_user: Totals | None
     on_progress: OnProgress | None
     stepping: OpenStepper
 
@@ -145,12 +144,11 @@ class _PassRunner:
 
         if self.is_training:
             model.records_learned += load.records
-        context = SweepContext(
-            is_training=self.is_training, update_sparse=self.is_training, retries_bad_steps=True
-        )
+        context = model.context(self.settings.labels, is_training=self.is_training)
         batch_size = self.batch_size or defaults.batch_size(model.records_learned)
         options = SweepOptions(batch_size=batch_size)
-        tally = Tally(partial(self._update_metrics, bad_records), self._feeds(), on_counted)
+        feeds = self._feeds()
+        tally = Tally(partial(_update_metrics, feeds, bad_records), feeds, on_counted)
         report = sweep(self.stepping, self.dataset, context, options, bad_records, tally)
         bad_records.end_sweep(model.engine.ranks, load.records)
         end_any_pass(self.dataset)
@@ -169,38 +167,42 @@ class _PassRunner:
             totals.add(figures, load.skipped_examples + bad_records.examples)
 
     def _feeds(self) -> tuple[Feed, ...]:
-        renamed = {"label": str(self.settings.label), "user": self.settings.group or ""}
-        groups = [[totals.metric for totals in self.totals]]
-        if self.settings.group and self.by_user:
-            groups.append([self.by_user])
-        return tuple(Feed(list(map(accumulator_of, metrics)), renamed) for metrics in groups)
+        labels, group = self.settings.labels, self.settings.group
+        feeds = []
+        for number, (label, pred) in enumerate(zip(labels, prediction_names(labels), strict=True)):
+            renamed = {"label": label, "pred": pred, "user": group or ""}
+            groups = [[totals.by_label(labels)[number].metric for totals in self.totals]]
+            if group and self.by_user:
+                groups.append([self.by_user.by_label(labels)[number].by_user])
+            feeds += [Feed(list(map(accumulator_of, metrics)), renamed) for metrics in groups]
+        return tuple(feeds)
 
-    def _update_metrics(
-        self, bad_records: BadRecords, batch: Batch, variables: Mapping[str, Any]
-    ) -> None:
-        fields = {"label": variables[str(self.settings.label)], "pred": variables["pred"]}
-        group = self.settings.group
-        if group and self.by_user:
-            fields["user"] = batch[group]
-        accumulators = [accumulator_of(totals.metric) for totals in self.totals]
-        try:
-            sample = accumulators[0].sample(fields)
-        except DataError:
-            fields = _without_unscored(batch, fields, bad_records)
-            sample = accumulators[0].sample(fields)
-        for accumulator in accumulators:
-            accumulator.add(sample)
-        if group and self.by_user:
-            self.by_user.update(fields)
+
+def _update_metrics(
+    feeds: tuple[Feed, ...], bad_records: BadRecords, batch: Batch, variables: Variables
+) -> None:
+    # Each variable is read once, however many metrics count it.
+    names = {name: field for feed in feeds for field, name in feed.variables().items()}
+    values = {
+        name: (batch if field == "user" else variables)[name] for name, field in names.items()
+    }
+    try:
+        samples = [feed.sample(values) for feed in feeds]
+    except DataError:
+        values = _without_unscored(batch, values, names, bad_records)
+        samples = [feed.sample(values) for feed in feeds]
+    for feed, sample in zip(feeds, samples, strict=True):
+        feed.add_sample(sample)
 
 
 def _without_unscored(
-    batch: Batch, fields: dict[str, Any], bad_records: BadRecords
+    batch: Batch, values: dict[str, Any], fields: Mapping[str, str], bad_records: BadRecords
 ) -> dict[str, Any]:
-    """A metric's fields, of only those records whose prediction is a number."""
-    is_unscored = np.isnan(read_floats(fields, "pred"))
+    """The variables of only those records whose predictions are numbers."""
+    predictions = [read_floats(values, name) for name in values if fields[name] == "pred"]
+    is_unscored = np.logical_or.reduce(np.isnan(predictions))
     bad_records.note_unscored(batch, is_unscored)
     return {
-        name: (read_ids if name == "user" else read_floats)(fields, name)[~is_unscored]
-        for name in fields
+        name: (read_ids if fields[name] == "user" else read_floats)(values, name)[~is_unscored]
+        for name in values
     }

@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
+from boxps import _core
 from boxps._batch import Batch
 from boxps._engine.engine import Engine
 from boxps._engine.metric import Accumulator
@@ -34,8 +35,13 @@ class Feed(NamedTuple):
         return Scores(*(self.variables()[field] for field in (*named.predictions, named.label)))
 
     def add(self, variables: Variables) -> None:
+        self.add_sample(self.sample(variables))
+
+    def sample(self, variables: Mapping[str, Any]) -> _core.Sample:
         fields = {field: variables[name] for field, name in self.variables().items()}
-        sample = self.accumulators[0].sample(fields)
+        return self.accumulators[0].sample(fields)
+
+    def add_sample(self, sample: _core.Sample) -> None:
         for accumulator in self.accumulators:
             accumulator.add(sample)
 

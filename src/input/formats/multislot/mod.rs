@@ -11,7 +11,7 @@ use super::cells::{Cell, CellOptions};
 use super::line_parser::{LineParser, quoted};
 use super::number::integer_bits;
 use crate::input::records::chunk::{Chunk, ChunkColumn, MAX_VALUES, ParseError};
-use crate::input::{Place, Prefix, Schema, Slot};
+use crate::input::{Place, Prefix, Schema};
 use crate::simd::{Lanes, Simd, leading_digits};
 
 /// Paddle treats a sparse float as padding up to this size.
@@ -21,14 +21,13 @@ const PADDING_FLOAT: f32 = 1e-6;
 struct SlotGroup {
     slots: Range<usize>,
     drops_padding: bool,
+    is_label: bool,
 }
 
 pub struct MultiSlot {
     schema: Arc<Schema>,
     groups: Vec<SlotGroup>,
     drop_padding: bool,
-    /// The slot that is known to be the label.
-    label: Option<usize>,
     simd: Simd,
 }
 
@@ -55,21 +54,20 @@ impl MultiSlot {
                 {
                     group.slots.end += 1;
                 }
-                _ => groups.push(SlotGroup { slots: slot..slot + 1, drops_padding }),
+                _ => {
+                    let is_label = options.is_label(&schema.slots()[slot]);
+                    groups.push(SlotGroup { slots: slot..slot + 1, drops_padding, is_label });
+                }
             }
         }
-        let is_label = |slot: &Slot| {
-            slot.used && slot.dense == Some(1) && Some(&slot.name) == options.label.as_ref()
-        };
-        let label = schema.slots().iter().position(is_label);
-        Self { schema: Arc::clone(schema), groups, drop_padding, label, simd }
+        Self { schema: Arc::clone(schema), groups, drop_padding, simd }
     }
 
     /// Parses a group of key slots. On failure, returns the index of the bad slot within the group,
     /// and the text where it begins.
     fn parse_keys<'a>(
         &self,
-        &SlotGroup { ref slots, drops_padding }: &SlotGroup,
+        &SlotGroup { ref slots, drops_padding, .. }: &SlotGroup,
         Line(text): Line<'a>,
         keys: &mut ChunkColumn<u64>,
     ) -> Result<Line<'a>, (usize, Line<'a>)> {
@@ -155,7 +153,7 @@ impl LineParser for MultiSlot {
         for group in &self.groups {
             let first = group.slots.start;
             let place = &places[group.slots.start];
-            if Some(first) == self.label {
+            if group.is_label {
                 line = parse_label(place, line, chunk)
                     .map_err(|cause| ParseError::new(first, cause))?;
                 continue;

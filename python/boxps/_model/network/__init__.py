@@ -1,0 +1,1 @@
+"""What it takes to run any torch class as the model of a trainer or a job."""
