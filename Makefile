@@ -9,12 +9,13 @@ ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
 FIRST_HALF := tests/distributed tests/project tests/input
 STANDIN_TESTS ?= device or cuda or standin
 OLDEST := target/oldest
+TORCHREC := target/torchrec
 OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
 .PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-precision bench-serving bench-ranks fuzz
-.PHONY: test test-rust test-cpu test-cpu-first test-cpu-second test-standin test-long test-races test-gpu test-oldest
+.PHONY: test test-rust test-cpu test-cpu-first test-cpu-second test-standin test-long test-races test-gpu test-oldest test-torchrec
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -61,6 +62,7 @@ test-long: install
 	$(MAKE) test-standin STANDIN_TESTS=heavy
 	$(MAKE) test-races
 	$(MAKE) test-oldest
+	$(MAKE) test-torchrec
 
 # The thread pool and the row pins under ThreadSanitizer. Needs a nightly toolchain and llvm-symbolizer.
 # Naming the target keeps the flags from build scripts.
@@ -80,6 +82,13 @@ test-oldest: $(VENV)/.ready
 	$(BIN)/pip --python $(OLDEST) install --quiet --group tests --requirement $(OLDEST)/requirements.txt
 	$(BIN)/pip --python $(OLDEST) install --quiet --force-reinstall --no-deps $(OLDEST)/*.whl
 	$(OLDEST)/bin/pytest $(ARGS)
+
+# boxps.nn against TorchRec and FBGEMM, which are built for one release of torch.
+test-torchrec: install
+	$(PYTHON) -m venv --without-pip $(TORCHREC)
+	$(BIN)/pip --python $(TORCHREC) install --quiet --group torchrec
+	$(BIN)/pip --python $(TORCHREC) install --quiet --no-deps torchrec==1.8.0
+	PYTHONPATH=python $(TORCHREC)/bin/python -m pytest --noconftest tests/nn/test_torchrec.py $(ARGS)
 
 # Needs a nightly toolchain and cargo-fuzz. Choose as in: make fuzz FUZZ_TARGETS=csv FUZZ_SECONDS=600
 fuzz:

@@ -55,6 +55,13 @@ def step(workload: str, dim: int) -> Contest:
     return against("fbgemm", "step", rows, workload, dim=dim)
 
 
+def module(peer: str, workload: str) -> Contest:
+    rows = [Row(f"Step of boxps.nn from raw ids, {workload} (M keys/s)", "step", "step")]
+    settings = Settings(batches=32 if workload == "bags" else 128)
+    sides = Side("boxps", "module", settings), Side(peer, "step", settings)
+    return Contest(workload, rows, *sides, is_warm=True, has_limit=False)
+
+
 def against_itself(title: str, **settings: int) -> Contest:
     rows = [
         Row(f"{name}, {title} (M keys/s)", key, key)
@@ -98,6 +105,11 @@ CONTESTS = {
         f"{workload}{dim}": step(workload, dim)
         for workload in ("zipf", "uniform", "bags")
         for dim in (16, 64)
+    },
+    **{
+        f"nn-{peer}-{workload}": module(peer, workload)
+        for peer in ("fbgemm", "torch")
+        for workload in ("zipf", "uniform", "bags")
     },
     "raw": against("tfra", "raw", _RAW, batches=128),
     "load": against("paddle", "load", _LOAD),

@@ -101,6 +101,21 @@ def step(workload: Workload) -> Iterator[Figures]:
         yield {"step": keys / (trained - fed) / 1e6, "pass": keys / (ended - start) / 1e6}
 
 
+def module(workload: Workload) -> Iterator[Figures]:
+    """Steps of `boxps.nn.EmbeddingBag`, from raw ids. Its table has every key."""
+    import torch
+
+    from with_torch import module_steps
+
+    torch.set_num_threads(THREADS)
+    dim = workload.settings.dim
+    bag = boxps.nn.EmbeddingBag(dim, mode="sum", include_last_offset=True)
+    keys = workload.array("distinct")
+    insert(boxps.nn.wrapper_of(bag).table, keys, np.zeros((1 << 16, 1 + dim), np.float32))
+    optimizer = boxps.torch.SparseOptimizer(bag)
+    yield from module_steps(workload, keys[workload.array("indices")], bag, optimizer)
+
+
 def raw(workload: Workload) -> Iterator[Figures]:
     """Steps on a full table with no pass, so that each call looks its keys up."""
     table = filled(workload).table
@@ -159,4 +174,4 @@ def table_memory(workload: Workload) -> Iterator[Figures]:
 
 
 if __name__ == "__main__":
-    serve(step, raw, dnn, load, regression, table_memory)
+    serve(step, module, raw, dnn, load, regression, table_memory)

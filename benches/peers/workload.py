@@ -70,6 +70,17 @@ class Workload:
         chosen = self.array("indices").reshape(-1, BATCH * SLOTS)[: self.settings.batches]
         return self.array("distinct")[chosen]
 
+    def bag_batches(self, values: NDArray[Any]) -> list[tuple[NDArray[np.int64], ...]]:
+        """Given a value for each occurrence: each batch's, and its bags' offsets with their end."""
+        lengths = self.array("lengths").reshape(-1, self.settings.batch * SLOTS)
+        batches = []
+        start = 0
+        for sizes in lengths[: self.settings.batches]:
+            offsets = np.concatenate([[0], np.cumsum(sizes)])
+            batches.append((values[start : start + offsets[-1]].astype(np.int64), offsets))
+            start += offsets[-1]
+        return batches
+
     @property
     def multislot_files(self) -> list[str]:
         """One file per thread, since Paddle does not split a file."""

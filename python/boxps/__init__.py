@@ -67,10 +67,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    """`boxps.ops` imports torch, so it waits until it is used."""
-    if name != "ops":
+    """These import torch, so they wait until they are used."""
+    if name not in ("nn", "ops", "torch"):
         raise AttributeError(f"module 'boxps' has no attribute {name!r}")
-    return _importlib.import_module("boxps.ops")
+    return _importlib.import_module(f"boxps.{name}")
 
 
 if _core.IS_DEBUG_BUILD:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +40,27 @@ class RankOffset(NamedTuple):
 
 
 @dataclass(slots=True)
+class Outline:
+    """What all batches of a sweep have, as plain values that `torch.compile` can look at."""
+
+    names: tuple[str, ...] = ()
+    # For each dense slot, its width and whether it has integers.
+    dense: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    # For each embedded slot, D + E.
+    widths: dict[str, int] = field(default_factory=dict)
+    default_slots: list[str] = field(default_factory=list)
+
+    def fill_from(self, native: _core.Batch, engine: Engine) -> None:
+        for name in (names := native.names()):
+            if (place := native.dense_place(name)) is not None:
+                self.dense[name] = place[2] - place[1], place[0]
+        for number, table in enumerate(engine.settings.values()):
+            self.widths |= dict.fromkeys(native.embedded_names(number), table.width)
+        self.default_slots = native.embedded_names(0)
+        self.names = tuple(names)
+
+
+@dataclass(slots=True)
 class BatchState:
     """What the rest of the package needs of a `Batch`. `state_of` gives it."""
 
@@ -46,6 +69,7 @@ class BatchState:
     rank_offset: RankOffset
     # The slot that has the records' clicks, if they have it.
     label: str
+    outline: Outline
     # The shows and clicks that a CVM layer was given for these records.
     cvm: torch.Tensor | None = None
     device: torch.device | None = None
@@ -55,19 +79,40 @@ class BatchState:
     is_at_cursor: bool = False
 
 
+class Compiler:
+    """`boxps.torch` fills this in. Until then, batches carry nothing for `torch.compile`."""
+
+    is_compiling: Callable[[], bool] = bool
+    read_dense: Callable[[Batch, str], torch.Tensor] | None = None
+
+
+_NO_HANDLE = np.empty(0, np.int64)
+_numbers = count()
+_batches: WeakValueDictionary[int, Batch] = WeakValueDictionary()
+
+
 class Batch:
     """Some records of the open pass. It raises `StateError` once that pass has ended.
 
     On several ranks it is this rank's part of a step's records, and may be empty.
     """
 
-    __slots__ = ("_state",)
+    __slots__ = ("__weakref__", "_handle", "_state")
 
     def __init__(self, _state: BatchState) -> None:
         self._state = _state
+        self._handle = _NO_HANDLE
+        if Compiler.read_dense is not None:
+            if not _state.outline.names:
+                _state.outline.fill_from(_state.native, _state.engine)
+            self._handle = np.empty(len(_state.native) + 1, np.int64)
+            self._handle[0] = number = next(_numbers)
+            _batches[number] = self
 
     def __len__(self) -> int:
         """The number of records."""
+        if _is_traced(self):
+            return self._handle.shape[0] - 1
         return len(self._state.native)
 
     def __getitem__(self, name: str) -> Any:
@@ -100,6 +145,9 @@ class Batch:
         """A dense slot, or the rank_offset matrix, as a torch tensor. uint64 becomes int64."""
         import torch
 
+        if _is_traced(self) and name in self._state.outline.dense:
+            assert Compiler.read_dense is not None
+            return Compiler.read_dense(self, name)
         if (view := _view_on_gpu(self, name)) is not None:
             return view.clone(memory_format=torch.contiguous_format)
         values = self[name]
@@ -110,6 +158,8 @@ class Batch:
 
     def __contains__(self, name: object) -> bool:
         """Whether it has a variable of that name."""
+        if _is_traced(self) and name != self._state.rank_offset.name:
+            return name in self._state.outline.names
         return isinstance(name, str) and (
             self._state.native.has_slot(name) or name in self._derived()
         )
@@ -144,6 +194,19 @@ class Batch:
 
 def state_of(batch: Batch) -> BatchState:
     return batch._state  # noqa: SLF001  The package's one way in.
+
+
+def handle_of(batch: Batch) -> NDArray[np.int64]:
+    """How a torch graph gets the batch: its number, and then a value for each record."""
+    return batch._handle  # noqa: SLF001  The package's one way in.
+
+
+def batch_numbered(number: int) -> Batch:
+    return _batches[number]
+
+
+def _is_traced(batch: Batch) -> bool:
+    return Compiler.is_compiling() and bool(state_of(batch).outline.names)
 
 
 def dense_values(batch: Batch) -> DenseValues | None:
@@ -182,4 +245,4 @@ def without_record(batch: Batch, record: int | None) -> Batch:
     """The same step, less one record of one rank. All ranks call it."""
     state = state_of(batch)
     native = state.native.without(state.engine.native, record)
-    return Batch(BatchState(native, state.engine, state.rank_offset, state.label))
+    return Batch(BatchState(native, state.engine, state.rank_offset, state.label, state.outline))

@@ -191,6 +191,33 @@ class Table:
     def stats(self) -> dict[str, int]: ...
 
 @final
+class Found: ...
+
+@final
+class BagTable:
+    def __new__(cls, table: Table) -> Self: ...
+    def pull(
+        self,
+        keys: NDArray[np.uint64],
+        starts: NDArray[np.int64] | None,
+        padding: int | None,
+        is_training: bool,
+        team: OmpTeam | None,
+    ) -> tuple[NDArray[np.float32], Found]: ...
+    def largest(self, gradient: NDArray[np.float32], team: OmpTeam | None) -> float: ...
+    def accepts(self, largest: float, place: str) -> bool: ...
+    def push(
+        self,
+        pulls: list[Found],
+        gradient: NDArray[np.float32],
+        shows: NDArray[np.float32] | None,
+        scale: float,
+        team: OmpTeam | None,
+    ) -> None: ...
+    def progress(self) -> tuple[int, int | None]: ...
+    def set_progress(self, steps: int, date: int | None) -> None: ...
+
+@final
 class Batch:
     def __len__(self) -> int: ...
     @property

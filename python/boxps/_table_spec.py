@@ -8,9 +8,9 @@ from boxps import _arguments
 from boxps._slot import DEFAULT_TABLE
 from boxps.config import Config
 
-_MAX_WIDTH = 1024
+MAX_WIDTH = 1024
 # Only the wrapper's config decides these.
-_WRAPPER_SETTINGS = ("keep_checkpoints", "memory_limit", "ssd_path")
+WRAPPER_SETTINGS = ("keep_checkpoints", "memory_limit", "ssd_path")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class TableSpec:
 
     def __post_init__(self) -> None:
         for name in ("embedx_dim", "expand_embed_dim"):
-            width = _arguments.integer(name, getattr(self, name), 0, _MAX_WIDTH)
+            width = _arguments.integer(name, getattr(self, name), 0, MAX_WIDTH)
             object.__setattr__(self, name, width)
         if self.config is not None:
             _arguments.instance("config", self.config, Config)
@@ -71,7 +71,7 @@ def resolve(default: TableSettings, others: Mapping[str, TableSpec]) -> dict[str
 
 
 def _config_beside(wrapper: Config, name: str, own: Config) -> Config:
-    shared = {setting: getattr(wrapper, setting) for setting in _WRAPPER_SETTINGS}
+    shared = {setting: getattr(wrapper, setting) for setting in WRAPPER_SETTINGS}
     for setting, value in shared.items():
         if getattr(own, setting) not in (value, getattr(Config, setting)):
             raise ValueError(

@@ -9,6 +9,7 @@ mod cuda;
 mod distributed;
 mod dump;
 mod error;
+mod found;
 mod gil;
 mod hooks;
 mod input;
@@ -29,6 +30,7 @@ mod extension {
         cuda::{Driver, Gpu, probe_cuda, ptx_hash},
         distributed::Ranks,
         dump::Dump,
+        found::{BagTable, Found},
         hooks::{call_hook, get_hook, register_hook, unregister_hook},
         input::keys::{hash_texts, owners},
         input::reader::Reader,

@@ -6,6 +6,7 @@
 //! - `set` has the tables of one model, which is what passes and saves work on.
 //! - `access` has the locks, and the tokens without which no row can be read or written.
 //! - `pins` and `pass_rows` serve a pass, `by_key` calls by key, and `exclusive` loads and saves.
+//! - `found` serves `boxps.nn`, whose keys are looked up once for a pull and its push.
 //! - `transfers` and `device_copies` take rows to a GPU and back.
 //! - `admission` decides which absent keys a push creates.
 //! - `store/` keeps the rows and the index, and `kernels/` has the loops of a pull and a push.
@@ -19,6 +20,7 @@ mod config;
 mod device_copies;
 mod distinct;
 mod exclusive;
+mod found;
 mod kernels;
 mod lifecycle;
 mod partition;
@@ -42,6 +44,7 @@ pub use config::Config;
 pub use device_copies::{DenseNumbering, RowCopy};
 pub use distinct::DistinctKeys;
 pub use exclusive::RecordSink;
+pub use found::{BagGradients, Found, KeyBags};
 pub use kernels::bins::Bins;
 pub use kernels::gather::Bags;
 pub use kernels::gradient_check::GRADIENT_BOUND;

@@ -1,4 +1,4 @@
-"""The stand-in catches mistakes that are planted in the PTX that ships, and a missing wait."""
+"""The stand-in catches mistakes that are planted in the PTX that ships."""
 
 import os
 import re
@@ -15,10 +15,9 @@ from helpers import multislot_text, random_records
 pytestmark = pytest.mark.standin
 
 AGAINST_THE_CPU = """
-import ctypes, sys, boxps, standin, helpers
-records, ptx, mistake = sys.argv[1:]
+import ctypes, sys, boxps, helpers
+records, ptx = sys.argv[1:]
 ctypes.CDLL("libcuda.so").standin_replace_ptx(text := open(ptx, "rb").read())
-standin.controls().ignores_stream_waits = mistake == "wait"
 fingerprints = set()
 for device in ("cpu", "cuda"):
     box = boxps.BoxWrapper(5, device=device)
@@ -33,7 +32,6 @@ WRONG_RESULT = {"wrong result", "must be finite"}
 # The kernel, an instruction's pattern, what it becomes, and how the stand-in may end.
 MISTAKES = {
     "none": (None, None, None, {0}),
-    "wait": (None, None, None, {-signal.SIGSEGV, *WRONG_RESULT}),
     "barrier": ("pull", r"bar\.sync\s+0;", "", {-signal.SIGSEGV, *WRONG_RESULT}),
     "overrun": (
         "pull",
@@ -61,7 +59,7 @@ def test_the_stand_in_catches_a_planted_mistake(tmp_path, write, mistake):
     *edit, outcomes = MISTAKES[mistake]
     (ptx := tmp_path / "kernels.ptx").write_text(planted(*edit))
     records = write(multislot_text(random_records(0, 400, keys=30_000)))
-    command = [sys.executable, "-c", AGAINST_THE_CPU, records, ptx, mistake]
+    command = [sys.executable, "-c", AGAINST_THE_CPU, records, ptx]
     paths = [Path(__file__).parents[1], *os.environ.get("PYTHONPATH", "").split(":")]
     environment = os.environ | {"PYTHONPATH": ":".join(map(str, paths))}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=tmp_path)

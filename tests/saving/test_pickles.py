@@ -20,6 +20,9 @@ RELEASED = {
     "boxps._sources.feed_description": "read_feed_description",
     "boxps._table": "Table",
     "boxps._table_spec": "TableSpec",
+    "boxps.nn._collection": "EmbeddingBagCollection",
+    "boxps.nn._convert": "convert wrapper_of",
+    "boxps.nn._modules": "Embedding EmbeddingBag",
     "boxps.ops._base": "BackwardGraph apply",
     "boxps.ops._collective": "CollectiveComm",
     "boxps.ops._modes": "CollectiveCommMode",
@@ -52,7 +55,7 @@ RELEASED = {
     "boxps.trainer._job.options": "Job",
     "boxps.trainer._loop.sweep": "infer_from_dataset train_from_dataset",
 }
-PUBLIC = ("boxps", "boxps.trainer", "boxps.torch", "boxps.ops")
+PUBLIC = ("boxps", "boxps.trainer", "boxps.torch", "boxps.nn", "boxps.ops")
 
 
 def reference_to(module, name):
@@ -63,8 +66,8 @@ def reference_to(module, name):
 def test_a_name_is_found_where_old_pickles_look_for_it(module):
     homes = [vars(importlib.import_module(one)) for one in PUBLIC]
     for name in RELEASED[module].split():
-        public = next(home[name] for home in homes if name in home)
-        assert pickle.loads(reference_to(module, name)) is public
+        public = [home[name] for home in homes if name in home]
+        assert pickle.loads(reference_to(module, name)) in public
 
 
 @pytest.mark.parametrize("public", PUBLIC)
@@ -90,3 +93,8 @@ def test_a_moved_name_is_found_before_boxps_has_been_imported():
 def test_so_is_the_definition_within_a_pickled_metric(path):
     definition, _ = boxps.metrics.Metric().__getstate__()
     assert pickle.loads(reference_to(*path)) is type(definition)
+
+
+def test_so_is_the_table_within_a_pickled_module():
+    path = "boxps.torch._rows.table", "ModuleTable"
+    assert pickle.loads(reference_to(*path)) is type(boxps.nn.Embedding(1)._table)

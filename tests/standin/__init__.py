@@ -30,7 +30,7 @@ class Controls(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("driver_version", "devices", "capability", "memory_bytes", "seed", "is_eager"),
-            *("ignores_stream_waits", "allocations_until_failure", "is_lost"),
+            *("allocations_until_failure", "is_lost"),
             *("pauses_other_threads", "ignored_wait_kind"),
             *("live_objects", "live_bytes", "bytes_to_host", "bytes_to_device", "launches"),
             *("latest_launch_stream", "context_syncs", "host_waits", "main_thread_waits"),

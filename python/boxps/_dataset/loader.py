@@ -6,7 +6,7 @@ from itertools import repeat
 from typing import NamedTuple
 
 from boxps import _core
-from boxps._batch import Batch, BatchState
+from boxps._batch import Batch, BatchState, Outline
 from boxps._data import schema
 from boxps._data.input_shard import InputShard
 from boxps._data.settings import Bookmark, LoadMode, ReadSettings
@@ -137,7 +137,7 @@ class Loader:
         )
         page_views = options.pv_batch_size if of_page_views else None
         batches = self.native.sweep(batch_size or options.batch_size, page_views, looks_ahead)
-        shared = self.engine, options.rank_offset, self.label
+        shared = self.engine, options.rank_offset, self.label, Outline()
         # Not a generator, which an error or Ctrl-C in one batch would end for good.
         return map(Batch, map(BatchState, batches, *map(repeat, shared)))
 

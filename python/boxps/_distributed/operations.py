@@ -23,6 +23,11 @@ class Op(Enum):
     IMPORT_ROWS = "the rows to import"
     IMPORT_PADDLE = "table.import_paddle"
 
+    # The modules of `boxps.nn`.
+    MODULE_LOOKUP = "a boxps.nn module's lookup"
+    MODULE_STEP = "a SparseOptimizer's step"
+    MODULE_STATE = "a boxps.nn module's state_dict"
+
     # Loads.
     CHOOSE_SLOTS = "the choice of slots"
     COMPARE_INPUTS = "the start of a load"

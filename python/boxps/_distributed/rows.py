@@ -22,7 +22,7 @@ class Update(NamedTuple):
 _DEFAULTS = (np.float64(1), np.float64(0), np.uint32(2**32 - 1))
 
 
-class _Route:
+class Route:
     """One rank's keys, by owner. `keys` are those of all ranks that this one owns."""
 
     def __init__(self, ranks: Ranks, op: Op, keys: NDArray[np.uint64]) -> None:
@@ -61,7 +61,7 @@ class ShardedRows:
             return rows
 
         with self._ranks.lock:
-            route = _Route(self._ranks, op := Op.TABLE_PULL, keys)
+            route = Route(self._ranks, op := Op.TABLE_PULL, keys)
             route.from_owners(self._ranks.all_or_error(op, pull_own), out)
 
     def push(self, update: Update) -> None:
@@ -71,7 +71,7 @@ class ShardedRows:
         with self._ranks.lock:
             if not all(self._ranks.all_gather(op, lambda: self._table.accepts(update))):
                 return
-            route = _Route(self._ranks, op, keys)
+            route = Route(self._ranks, op, keys)
             columns = [
                 np.full(len(keys), default) if column is None else column
                 for column, default in zip(counts, _DEFAULTS, strict=True)
@@ -81,5 +81,5 @@ class ShardedRows:
 
     def remove(self, keys: NDArray[np.uint64]) -> int:
         with self._ranks.lock:
-            own = _Route(self._ranks, op := Op.TABLE_REMOVE, keys).keys
+            own = Route(self._ranks, op := Op.TABLE_REMOVE, keys).keys
             return sum(self._ranks.all_gather(op, lambda: self._table.remove(own)))

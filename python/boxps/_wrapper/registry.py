@@ -22,6 +22,11 @@ def add(box: object, engine: Engine) -> None:
         _wrappers[box] = engine
 
 
+def discard(box: object) -> None:
+    with _lock:
+        _wrappers.pop(box, None)
+
+
 def only(make: Callable[[], Wrapper]) -> Wrapper:
     """The one that is open, or if there is none, a new one."""
     with _lock:

@@ -1,6 +1,7 @@
 """The table as a torch module."""
 
 import copy
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from boxps._engine import gpu_tensors
 from boxps._engine.engine import engine_of
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
+from boxps.torch._batch_operators import pull_in_graph
 from boxps.torch._optimizer import SparseOptimizer
 from boxps.torch._pulling import offsets_on, pull_pooled, pull_sequences, records_of, untraced
 from boxps.torch._sparse_step import Clicks
@@ -93,6 +95,9 @@ class Embedding(nn.Module):
         self._slots = None if slots is None else _arguments.names("slots", slots)
         self._pooling = pooling
         self._counts = _arguments.flag("counts", counts)
+        # For a compiled graph, which has a backward pass only if one of its inputs asks for it.
+        self._anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        self._request = json.dumps([id(engine_of(box)), self._slots, pooling == "mean"])
 
     @cached_property
     def width(self) -> int:
@@ -115,9 +120,19 @@ class Embedding(nn.Module):
             )
         return 2 * self._counts + 1 + engine.settings_named(tables.pop()).width
 
-    @untraced
     def forward(self, batch: Batch) -> Any:
         """The rows of the batch's keys, in the form that `pooling` gives."""
+        # A CVM layer finds the batch of rows with counts through autograd's own graph.
+        if torch.compiler.is_compiling() and self._pooling and not self._counts:
+            outline = state_of(batch).outline
+            slots = outline.default_slots if self._slots is None else self._slots
+            if slots and slots[0] in outline.widths:
+                shape = len(slots), 1 + outline.widths[slots[0]]
+                return pull_in_graph(batch, self._anchor, self._request, shape, self.training)
+        return self._pull(batch)
+
+    @untraced
+    def _pull(self, batch: Batch) -> Any:
         state = state_of(_arguments.instance("batch", batch, Batch))
         if state.engine is not engine_of(self._box):
             raise StateError("this batch belongs to a pass of another BoxWrapper")
@@ -137,7 +152,8 @@ class Embedding(nn.Module):
         self, *, clicks: Clicks = None, count: bool | None = None, loss_scale: float = 1.0
     ) -> bool:
         """The sparse step, as in `SparseOptimizer`, for every pull on this wrapper."""
-        return SparseOptimizer(self._box, clicks=clicks).step(count=count, loss_scale=loss_scale)
+        optimizer = SparseOptimizer(self._box, clicks=clicks)
+        return bool(optimizer.step(count=count, loss_scale=loss_scale))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the wrapper's pending gradients without applying them. `step` leaves none."""

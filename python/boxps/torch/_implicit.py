@@ -52,13 +52,18 @@ def already_averaged() -> Iterator[None]:
         _thread.is_averaged = False
 
 
+def has_own_sparse_step(optimizer: Optimizer) -> bool:
+    """Whether it is a `SparseOptimizer`, or a framework's wrapper of one."""
+    return hasattr(optimizer, "_sparse_step")
+
+
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if _thread.is_averaged:
+    if _thread.is_averaged or has_own_sparse_step(optimizer):
         return
     for engine in reversed(list(_thread.engines.values())):
         if batches := engine.tape.batches() or engine.tape.stepped:

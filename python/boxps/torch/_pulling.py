@@ -60,10 +60,12 @@ def _values(batch: Batch, pull: Pull) -> Tensor:
     return values
 
 
-def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
+def pull_values(
+    batch: Batch, pull: Pull, finish: Finish | None = None
+) -> tuple[Tensor, Pull, int | None]:
+    """The values, the pull as it was made, and its place on the tape unless the table is frozen."""
     engine = state_of(batch).engine
-    tape = engine.tape
-    mode = tape.mode_for(batch)
+    mode = engine.tape.mode_for(batch)
     if mode.is_evaluating:
         pull = pull._replace(is_training=False)
     start = perf_counter()
@@ -75,9 +77,14 @@ def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
     # which on a GPU is another thread's.
     if not (mode.is_frozen or engine.ranks.is_alone):
         _implicit.note_pull(engine)
-    if mode.is_frozen or not torch.is_grad_enabled():
+    return values, pull, None if mode.is_frozen else next(_numbers)
+
+
+def _pull(batch: Batch, pull: Pull, finish: Finish | None = None) -> Tensor:
+    values, pull, number = pull_values(batch, pull, finish)
+    if number is None or not torch.is_grad_enabled():
         return values
-    number = next(_numbers)
+    tape = state_of(batch).engine.tape
 
     # Only a backward pass puts it on the tape, so a pull that is only read costs nothing.
     def record(sink: Tensor) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boxps.torch._optimizer import SparseOptimizer, sparse_step_of
+from boxps.torch._optimizer import SparseOptimizer, dense_of
+from boxps.torch._rows.module import rows_left_out
 
 _MODEL = "model."
 _OPTIMIZER = "optimizer."
@@ -18,8 +19,12 @@ AnyOptimizer = torch.optim.Optimizer | SparseOptimizer | None
 
 
 def state_tensors(model: nn.Module, optimizer: AnyOptimizer = None) -> dict[str, Tensor]:
-    """The `tensors` for `box.save`: `model.` and each name of its state, and the optimizer's."""
-    tensors = {_MODEL + name: value for name, value in model.state_dict().items()}
+    """The `tensors` for `box.save`: `model.` and each name of its state, and the optimizer's.
+
+    The rows of `boxps.nn` modules are left out, since the wrapper saves them itself.
+    """
+    with rows_left_out():
+        tensors = {_MODEL + name: value for name, value in model.state_dict().items()}
     if (dense := _dense(optimizer)) is None:
         return tensors
     state = dense.state_dict()
@@ -51,7 +56,8 @@ def load_state(
     dense = _dense(optimizer)
     if dense is not None and _SETTINGS not in tensors:
         raise ValueError("these tensors were saved without an optimizer")
-    model.load_state_dict(named(_MODEL))
+    with rows_left_out():
+        model.load_state_dict(named(_MODEL))
     if dense is None:
         return
     settings = json.loads(bytes(tensors[_SETTINGS].tolist()))
@@ -63,4 +69,4 @@ def load_state(
 
 
 def _dense(optimizer: AnyOptimizer) -> torch.optim.Optimizer | None:
-    return sparse_step_of(optimizer).dense if isinstance(optimizer, SparseOptimizer) else optimizer
+    return dense_of(optimizer) if isinstance(optimizer, SparseOptimizer) else optimizer

@@ -69,7 +69,7 @@ impl Pull<'_> {
 
 /// torch's OpenMP threads, for a pull or a push to run on.
 #[pyclass(module = "boxps._core", name = "OmpTeam", frozen)]
-pub struct PyOmpTeam(OmpTeam);
+pub struct PyOmpTeam(pub OmpTeam);
 
 #[pymethods]
 impl PyOmpTeam {

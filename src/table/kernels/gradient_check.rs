@@ -16,6 +16,12 @@ impl Table {
         self.simd().run(FindAbove { values, limit: GRADIENT_BOUND / scale })
     }
 
+    /// NaN if there is one.
+    pub fn largest_magnitude(&self, values: &[f32]) -> f32 {
+        let parts = self.pool().map(values.chunks(1 << 16), |part| self.simd().run(Largest(part)));
+        f32::from_bits(parts.max().unwrap_or(0))
+    }
+
     pub fn count_skipped_push(&self) {
         self.skipped_pushes.fetch_add(1, Ordering::Relaxed);
     }
@@ -43,16 +49,31 @@ impl Kernel for FindAbove<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) -> Option<usize> {
-        // Magnitudes order as their bits do, and a NaN's bits are above infinity's.
-        let magnitude = |value: &f32| value.abs().to_bits();
         let limit = magnitude(&self.limit);
-        let mut largest = 0;
-        for value in self.values {
-            largest = largest.max(magnitude(value));
-        }
-        if largest <= limit {
+        if Largest(self.values).run::<V>() <= limit {
             return None;
         }
         self.values.iter().position(|value| magnitude(value) > limit)
+    }
+}
+
+/// Magnitudes order as their bits do, and a NaN's bits are above infinity's.
+#[inline(always)]
+fn magnitude(value: &f32) -> u32 {
+    value.abs().to_bits()
+}
+
+struct Largest<'a>(&'a [f32]);
+
+impl Kernel for Largest<'_> {
+    type Output = u32;
+
+    #[inline(always)]
+    fn run<V: Lanes>(self) -> u32 {
+        let mut largest = 0;
+        for value in self.0 {
+            largest = largest.max(magnitude(value));
+        }
+        largest
     }
 }

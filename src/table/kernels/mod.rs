@@ -7,3 +7,4 @@ pub mod group;
 pub mod reduce;
 mod specialize;
 pub mod update;
+pub mod vectors;

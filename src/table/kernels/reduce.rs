@@ -16,7 +16,9 @@ pub const NO_SLOT: u32 = u32::MAX;
 
 /// Where a push finds what each occurrence contributes.
 pub trait Gradients: Copy + Sync {
-    /// The gradient of embed_w, then of the `width` weights of the vector.
+    const HAS_EMBED_W: bool = true;
+
+    /// The gradient of embed_w, if it has one, then of the `width` weights of the vector.
     fn values(&self, source: u32, width: usize) -> &[f32];
     /// Shows, clicks and slot.
     fn counts(&self, source: u32) -> (f64, f64, u32);
@@ -156,7 +158,7 @@ impl ReduceScratch {
     }
 
     #[inline(always)]
-    fn reduce<V: Lanes>(&mut self, gradients: impl Gradients, width: usize) -> Totals<'_> {
+    fn reduce<V: Lanes, G: Gradients>(&mut self, gradients: G, width: usize) -> Totals<'_> {
         let terms = &*self.terms;
         let sums = zeroed(&mut self.sums, self.distinct, Sum::default());
         let lines =
@@ -173,14 +175,16 @@ impl ReduceScratch {
                 let sum = &mut sums[number as usize];
                 sum.show += show;
                 sum.click += click;
-                sum.embed += values[0];
+                if G::HAS_EMBED_W {
+                    sum.embed += values[0];
+                }
                 sum.inverted_slot = sum.inverted_slot.max(!slot);
                 let vector = &mut vectors[number as usize * width..][..width];
                 V::for_spans(
                     width,
                     #[inline(always)]
                     |span| {
-                        let term = V::load(&values[1..][span.clone()]);
+                        let term = V::load(&values[usize::from(G::HAS_EMBED_W)..][span.clone()]);
                         (V::load(&vector[span.clone()]) + term).store(&mut vector[span]);
                     },
                 );
@@ -215,7 +219,7 @@ impl<'a, G: Gradients> RowKernel for Reduce<'a, G> {
 
     #[inline(always)]
     fn run<V: Lanes>(self, layout: Layout) -> Totals<'a> {
-        self.scratch.reduce::<V>(self.gradients, layout.width())
+        self.scratch.reduce::<V, G>(self.gradients, layout.width())
     }
 }
 

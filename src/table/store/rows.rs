@@ -17,6 +17,12 @@ use crate::simd::{BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch_fo
 /// zeros names, does the same for keys that have no vector.
 pub const ZERO_ROW: u32 = 0;
 
+/// A row's seed, from its key and the table's.
+#[inline]
+pub fn seed_of(key: u64, seed: u64) -> u32 {
+    (random::draw(random::mix(seed) ^ key, 0) >> 32) as u32
+}
+
 /// Numbers are handed out this many at a time, to keep threads off the locks.
 pub const BLOCK: u32 = 64;
 
@@ -120,7 +126,7 @@ impl RowStore {
     /// Gives a free row, which came from [`Self::take_rows`], to `key`.
     #[inline(always)]
     pub fn assign(&self, row: u32, key: u64, seed: u64) {
-        let seed = (random::draw(random::mix(seed) ^ key, 0) >> 32) as u32;
+        let seed = seed_of(key, seed);
         if self.has_seed_in_head {
             let head: *mut Head = self.heads.view().address(row, self.heads.item_bytes()).cast();
             // SAFETY: a free row is in no index and no pin, so no token reaches it.

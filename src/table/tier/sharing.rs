@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::runtime::{Cancel, lock};
 use crate::table::access::AllRowsToken;
 use crate::table::store::bitmap::Bitmap;
-use crate::table::{PinnedRows, RowNumbers, Table, TableSet};
+use crate::table::{KeyBags, PinnedRows, RowNumbers, Table, TableSet};
 
 /// Shares move only once a table that must spill has less than this fraction of its due.
 const FAIR_ENOUGH: f64 = 0.85;
@@ -77,6 +77,22 @@ impl TableSet {
         by_table[table] = keys;
         let _room = self.make_room_for_rows(&by_table, cancel)?.ok_or_else(not_beside_open_pass)?;
         self.tables()[table].bring_into_memory(keys, cancel)
+    }
+
+    /// Gives a table the share that it needs to have all these keys in memory at once.
+    pub fn make_room_for_step(
+        &self,
+        table: usize,
+        bags: &[&KeyBags],
+        cancel: &Cancel,
+    ) -> Result<Room<'_>> {
+        if self.shared_limit().is_none() {
+            return Ok(Room(None));
+        }
+        let keys: Vec<_> = bags.iter().flat_map(|bags| bags.keys()).copied().collect();
+        let mut by_table = vec![&[][..]; self.tables().len()];
+        by_table[table] = &keys;
+        self.make_room_for_rows(&by_table, cancel)?.ok_or_else(not_beside_open_pass)
     }
 
     /// For the moment before a pass opens: does the compactions that its preload had to put off.

@@ -12,8 +12,6 @@ struct Controls {
     // Streams that were not made here, such as torch's, run their work at once. So a test can pass
     // host memory as if it were a device's.
     int64_t is_eager = 0;
-    // As if the caller had left out the waits of its streams.
-    int64_t ignores_stream_waits = 0;
     // Counts down with each allocation, of either kind. The one that finds it at 0 fails.
     int64_t allocations_until_failure = -1;
     // Every wait then fails, as after a fault on a GPU.
