@@ -77,6 +77,8 @@ class BatchState:
     dense: DenseValues | None = None
     # Its step is to be replayed for other batches, so the host must read nothing of this one.
     is_at_cursor: bool = False
+    # If it is a set, the names of the variables that are read are added to it.
+    read: set[str] | None = None
 
 
 class Compiler:
@@ -123,6 +125,8 @@ class Batch:
         """
         if self._state.is_at_cursor:
             raise StateError(f"it reads batch[{name!r}] on the host")
+        if self._state.read is not None:
+            self._state.read.add(name)
         if name and name == self._state.rank_offset.name:
             return self._read_rank_offset()
         values, offsets = self._state.native.slot_data(name)
@@ -228,6 +232,8 @@ def dense_view(batch: Batch, name: str) -> torch.Tensor:
 
 def _view_on_gpu(batch: Batch, name: str) -> torch.Tensor | None:
     state = state_of(batch)
+    if state.read is not None:
+        state.read.add(name)
     if state.device is None or name == state.rank_offset.name:
         return None
     if (place := state.native.dense_place(name)) is None or (dense := dense_values(batch)) is None:

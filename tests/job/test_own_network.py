@@ -203,6 +203,10 @@ def test_a_change_that_the_state_still_fits_is_told(run):
         Path("net.py").write_text(SOURCE.replace(old, new))
         status, _, error = run("train", *ONE_DAY)
         assert (status, message in error.replace("0.010000000000000002", "0.01")) == (0, True)
+    # The stored rate is still the one in force after another pass has been saved.
+    Path("net.py").write_text(SOURCE.replace("0.05,", "0.5,"))
+    for _ in range(2):
+        assert "lr is 0.1, and" in run("train", "20260101.csv", "20260102.csv", *ONE_DAY[1:])[2]
 
 
 def test_init_keeps_the_weights_and_refuses_other_columns(run):
@@ -219,6 +223,10 @@ def test_init_keeps_the_weights_and_refuses_other_columns(run):
     old, new = (_saving.open_commit(name).saved().tensors for name in ("run", "fork"))
     assert np.array_equal(old["model.first.weight"], new["model.first.weight"])
     assert (old["model.seen"], new["model.seen"]) == (15, 30)
+
+
+def test_a_network_that_reads_the_weight_may_have_one(report):
+    assert report(*ONE_DAY, "--weight", "price")["passes"] == 3
 
 
 def test_a_job_file_names_a_module_and_its_options(report, monkeypatch):
@@ -252,6 +260,7 @@ def test_a_ready_made_class_is_that_model_and_takes_options():
         (("--model-option", "hiden=3"), (), "is it 'hidden'?"),
         (("--model", "fm"), (), "fm predicts one label, and not all of click, buy"),
         (("--model", "lr", "--model-option", "a=1"), (), "lr takes no --model-option"),
+        (("--weight", "price"), ('batch.tensor("price")', "torch.ones(20, 1)"), "never reads it"),
         (("--label", "click,sale"), (), "there is no label 'sale'"),
         (("--label", "click,Click"), (), "name a column twice"),
         ((), ("logit.sigmoid()", "logit[:, 0]"), "a 'pred' of shape [20, 2]"),

@@ -90,7 +90,9 @@ class ModelInstance:
         """Makes the dense model, which takes its shape from the dataset's slots."""
         self._dense = self.spec.build(dataset, str(self.label))
 
-    def context(self, labels: list[str], *, is_training: bool = False) -> SweepContext:
+    def context(
+        self, labels: list[str], *, weight: str | None = None, is_training: bool = False
+    ) -> SweepContext:
         """For a sweep of this model over one pass."""
         dense = self.dense
         # It follows from what a checkpoint has, and differs in each pass and on each rank.
@@ -101,6 +103,7 @@ class ModelInstance:
             retries_bad_steps=True,
             cuda_graph=self.cuda_graph if is_training else None,
             labels=tuple(labels),
+            weight=weight if is_training and dense.description is not None else None,
             schedule=dense.schedule if is_training else None,
             seed=None if dense.description is None else seed,
         )

@@ -49,6 +49,8 @@ class SweepContext:
     cuda_graph: bool | None = None
     # For a trainer's model: what the columns of its `pred` are of.
     labels: tuple[str, ...] = ()
+    # The slot that a user's network must multiply its loss by.
+    weight: str | None = None
     # What steps after the dense optimizer, as a `Schedule` does.
     schedule: Any = None
     # What the model's random numbers follow from. By default the generators are left alone.

@@ -62,6 +62,8 @@ class TorchSpec(ModelSpec):
         dense = self._build(dataset, label, torch_transfer.projected_width(stored.tensors))
         if dense.description is not None and stored.description is not None:
             self._check_is_same(stored.description, dense.description)
+            in_force = {"settings": stored.description["settings"]}
+            dense = dense._replace(description={**dense.description, **in_force})
         self.load_tensors(dense, stored.tensors)
         return dense
 
@@ -154,7 +156,7 @@ class TorchSpec(ModelSpec):
                 f"{self.name} is not the network that was saved: {description.listed(changes)}. "
                 f"Name the class as it was, or train with a new --out{keeping}"
             )
-        if change := description.harmless_changes(old, new):
+        for change in description.harmless_changes(old, new):
             warnings.warn(f"{self.name} has changed since it was saved: {change}", stacklevel=1)
 
     def _inherit_weights(

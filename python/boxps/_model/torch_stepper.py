@@ -61,6 +61,7 @@ class TorchStepper:
         if self._sparse.engine is not self._engine:
             raise ValueError("the SparseOptimizer belongs to another BoxWrapper than the dataset")
         self._trained = self._sparse.parameters()
+        self._unchecked_weight = context.weight
         self._may_lack_optimizer = self._sparse.dense is None
         first = next(chain(self.module.parameters(), self.module.buffers(), self._trained), None)
         self.device = None if first is None else first.device
@@ -126,8 +127,16 @@ class TorchStepper:
         return self._forward_and_backward(batch)
 
     def _forward_and_backward(self, batch: Batch) -> dict[str, Any]:
+        weight, self._unchecked_weight = self._unchecked_weight, None
+        read = state_of(batch).read = None if weight is None else set[str]()
         outputs = self._forward(batch)
         loss = _loss(outputs)
+        if read is not None and weight not in read:
+            raise ValueError(
+                f"the weight {weight!r} would have no effect, since {type(self._model).__name__} "
+                f"computes its own loss and never reads it; multiply each record's loss by "
+                f"batch.tensor({weight!r})"
+            )
         if self._may_lack_optimizer:
             self._may_lack_optimizer = False
             _check_no_parameters(loss)

@@ -58,16 +58,15 @@ def optimizer_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[st
     return changes
 
 
-def harmless_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+def harmless_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     """In words. The stored state fits in spite of them."""
     if changes := list(_changed(old["settings"], new["settings"])):
-        return (
+        yield (
             f"{listed(changes)}; the stored values stay in force, and a new run with --init takes "
             "the new ones"
         )
     if old["source"] and new["source"] and old["source"] != new["source"]:
-        return "its source code differs; its tensors still fit, so it runs as it is now written"
-    return None
+        yield "its source code differs; its tensors still fit, so it runs as it is now written"
 
 
 def listed(changes: list[str]) -> str:

@@ -144,7 +144,9 @@ class _PassRunner:
 
         if self.is_training:
             model.records_learned += load.records
-        context = model.context(self.settings.labels, is_training=self.is_training)
+        context = model.context(
+            self.settings.labels, weight=self.settings.weight, is_training=self.is_training
+        )
         batch_size = self.batch_size or defaults.batch_size(model.records_learned)
         options = SweepOptions(batch_size=batch_size)
         feeds = self._feeds()
