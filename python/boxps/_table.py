@@ -121,7 +121,8 @@ class Table:
         """Adds rows, or replaces those of the same keys, and returns how many were given.
 
         Every rank must be given the same rows, and keeps those that it owns. A `DataWarning` tells
-        of rows that the config's thresholds would leave out of exports, or evict.
+        of rows that the config's thresholds would leave out of exports, or evict. Give rows that
+        have a `show` their `slot` too, or `--init` drops or moves them with slot 0.
 
         Args:
             data: An Arrow table or stream, or a dict of arrays or tensors, with any of `to_arrow`'s

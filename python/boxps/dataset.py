@@ -133,8 +133,7 @@ class BoxPSDataset(DatasetSettings, Streamable):
 
     def end_pass(self, need_save_delta: bool = True) -> None:
         """Closes the pass and unpins its rows. The records stay."""
-        self._pass_loader.native.end_pass(_arguments.flag("need_save_delta", need_save_delta))
-        self._pass_loader.engine.tape.end_pass()
+        self._pass_loader.end_pass(_arguments.flag("need_save_delta", need_save_delta))
         events.fire(self._pass_loader.hooks(), "pass_end", self)
 
     def local_shuffle(self, *, seed: int | None = None) -> None:

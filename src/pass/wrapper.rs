@@ -114,6 +114,12 @@ impl Wrapper {
         self.is_testing.load(Ordering::Relaxed)
     }
 
+    /// For each table, whether it has been given a gradient in the open pass. Empty if none is open.
+    pub fn pushed_tables(&self) -> Vec<bool> {
+        let state = read(&self.state);
+        state.open.iter().flat_map(|open| &open.tables).map(|table| table.pushes > 0).collect()
+    }
+
     /// Fails in a forked child, and once the wrapper is finalized.
     pub fn check_usable(&self) -> Result<()> {
         self.tables.runtime().process().check()?;

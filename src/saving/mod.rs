@@ -32,7 +32,7 @@ pub use import::{Columns, Imported, import_columns};
 pub use paddle::{Accessor, PaddleFormat, export_paddle, import_paddle};
 pub use restore::load;
 pub use serving::ServingTable;
-pub use transfer::{Route, TableRoutes, count_unshown, transfer};
+pub use transfer::{Route, TableRoutes, Transferred, count_unshown, transfer};
 pub use widen::widen_export;
 
 use crate::error::Result;

@@ -12,7 +12,7 @@ use super::manifest::StoredTable;
 use super::restore::{check_no_pass_is_loaded, replace_all};
 use super::rounding::round_to_float16;
 use crate::distributed::{Op, Ranks};
-use crate::error::{Result, require};
+use crate::error::{Error, Result, require};
 use crate::random::{draw, mix};
 use crate::runtime::Cancel;
 use crate::storage::{Clock, Commit};
@@ -38,39 +38,69 @@ pub struct TableRoutes {
     pub name: String,
     pub by_slot: BTreeMap<u32, Vec<Route>>,
     pub of_other_slots: Vec<Route>,
+    /// For the rows with slot 0 and no shows, as an import leaves those of an unknown slot. `None`
+    /// if training makes such rows too.
+    pub of_unknown_slot: Option<Vec<Route>>,
+}
+
+/// What became of this rank's rows.
+#[derive(Default)]
+pub struct Transferred {
+    /// By slot number.
+    pub dropped: BTreeMap<u32, u64>,
+    /// For each stored table, its rows of an unknown slot. None of them is among the `dropped`.
+    pub of_unknown_slot: Vec<u64>,
+    /// The copies of those that gave way to another row of their key.
+    pub superseded: u64,
+}
+
+/// Rows of an unknown slot may be copies that an earlier transfer has left in several tables.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    OfKnownSlot,
+    OfUnknownSlot,
 }
 
 /// Replaces the contents of all tables, or changes nothing. They then have no earlier checkpoint or
-/// export to build on. Returns this rank's dropped rows by slot number.
+/// export to build on.
 pub fn transfer(
     tables: &TableSet,
     commit: &Commit,
     routes: &[TableRoutes],
     cancel: &Cancel,
-) -> Result<BTreeMap<u32, u64>> {
+) -> Result<Transferred> {
     let ranks = tables.ranks();
-    let (staged, dropped) = ranks.all_or_error(Op::RESTORE, || {
+    let (staged, outcome) = ranks.all_or_error(Op::RESTORE, || {
         check_no_pass_is_loaded(&tables.lock_exclusive(cancel)?)?;
         check_checkpoint(commit, ranks)?;
         let sources = routes.iter().map(|routes| Source::open(tables, commit, routes));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         // A memory limit is divided among the tables before they are filled, so count first.
         let mut keys = vec![0; tables.tables().len()];
-        let mut dropped = BTreeMap::new();
+        let mut known_keys = keys.clone();
+        let mut outcome = Transferred::default();
         for source in &sources {
+            let mut of_unknown_slot = 0;
             source.final_rows(cancel, |_, record| {
-                let slot = RecordHeader::of(record).slot;
-                match source.routes_of(slot) {
-                    [] => *dropped.entry(slot).or_default() += 1,
-                    routes => routes.iter().for_each(|route| keys[route.table] += 1),
+                let header = RecordHeader::of(record);
+                let (kind, routes) = source.routes_of(&header);
+                routes.iter().for_each(|route| keys[route.table] += 1);
+                match (kind, routes) {
+                    (Kind::OfUnknownSlot, _) => of_unknown_slot += 1,
+                    (_, []) => *outcome.dropped.entry(header.slot).or_default() += 1,
+                    _ => routes.iter().for_each(|route| known_keys[route.table] += 1),
                 }
                 Ok(())
             })?;
+            outcome.of_unknown_slot.push(of_unknown_slot);
         }
+        let total = |own| Ok::<u64, Error>(ranks.all_gather(Op::COUNT_KEYS, own)?.iter().sum());
         let staged = tables.empty_like(&keys)?;
-        fill(&staged, &keys, &sources, &merged_clock(commit)?, cancel)?;
-        for ((name, table), given) in tables.names().iter().zip(&staged).zip(keys) {
-            let clashes: u64 = ranks.all_gather(Op::COUNT_KEYS, given - table.len())?.iter().sum();
+        let clock = merged_clock(commit)?;
+        let put = |kind| fill(&staged, &keys, &sources, kind, &clock, cancel);
+        put(Kind::OfKnownSlot)?;
+        for ((name, table), given) in tables.names().iter().zip(&staged).zip(known_keys) {
+            let clashes = total(given - table.len())?;
             if clashes > 0 {
                 return Err(commit.refuse(format!(
                     "table '{name}' would get two rows for each of {clashes} key(s), from slots \
@@ -78,9 +108,17 @@ pub fn transfer(
                 )));
             }
         }
-        Ok((staged, dropped))
+        if total(outcome.of_unknown_slot.iter().sum())? > 0 {
+            put(Kind::OfUnknownSlot)?;
+            outcome.superseded = keys.iter().zip(&staged).map(|(given, it)| given - it.len()).sum();
+            if total(outcome.superseded)? > 0 {
+                // The later of two rows wins, and that must be the trained one.
+                put(Kind::OfKnownSlot)?;
+            }
+        }
+        Ok((staged, outcome))
     })?;
-    replace_all(tables, staged).map(|()| dropped)
+    replace_all(tables, staged).map(|()| outcome)
 }
 
 /// Counts this rank's rows that have never been shown, as imported ones, and what threatens them.
@@ -119,6 +157,7 @@ fn fill(
     staged: &[Table],
     keys: &[u64],
     sources: &[Source<'_>],
+    kind: Kind,
     clock: &Clock,
     cancel: &Cancel,
 ) -> Result<()> {
@@ -132,8 +171,13 @@ fn fill(
     for source in sources {
         let stored = source.reader.stored;
         source.final_rows(cancel, |format, record| {
-            let old = RecordHeader::of(record).with_decays(&stored.entry.clock.decays);
-            source.routes_of(old.slot).iter().try_for_each(|route| {
+            let old = RecordHeader::of(record);
+            let (its_kind, routes) = source.routes_of(&old);
+            if its_kind != kind {
+                return Ok(());
+            }
+            let old = old.with_decays(&stored.entry.clock.decays);
+            routes.iter().try_for_each(|route| {
                 let header = RecordHeader {
                     slot: route.slot.unwrap_or(old.slot),
                     changed: clock.epoch,
@@ -167,7 +211,8 @@ impl<'a> Source<'a> {
         let stored = StoredTable::find(commit, &routes.name)?;
         let ranks = tables.ranks();
         let mut reader = None;
-        for route in routes.by_slot.values().flatten().chain(&routes.of_other_slots) {
+        let lists = routes.by_slot.values().chain(&routes.of_unknown_slot);
+        for route in lists.flatten().chain(&routes.of_other_slots) {
             require!(route.table < tables.tables().len(), "there is no table {}", route.table);
             let target = &tables.tables()[route.table];
             let theirs = (stored.entry.embedx_dim, stored.entry.expand_embed_dim);
@@ -183,8 +228,12 @@ impl<'a> Source<'a> {
         Ok(Self { reader: reader.map_or_else(of_dropped, Ok)?, routes, ranks })
     }
 
-    fn routes_of(&self, slot: u32) -> &[Route] {
-        self.routes.by_slot.get(&slot).unwrap_or(&self.routes.of_other_slots)
+    fn routes_of(&self, row: &RecordHeader) -> (Kind, &[Route]) {
+        let TableRoutes { by_slot, of_other_slots, of_unknown_slot, .. } = self.routes;
+        match of_unknown_slot {
+            Some(routes) if row.slot == 0 && row.show == 0.0 => (Kind::OfUnknownSlot, routes),
+            _ => (Kind::OfKnownSlot, by_slot.get(&row.slot).unwrap_or(of_other_slots)),
+        }
     }
 
     /// Gives `take` the final row of each of this rank's keys.

@@ -13,6 +13,8 @@ pub enum Feature {
     Int8,
     /// A slot reads only its last values.
     KeepLast,
+    /// A ready-made network has tensors that only a change of its slots gives it.
+    RefittedNetwork,
     /// The checkpoint of a float16 table.
     Float16Rows,
     Admission,
@@ -26,13 +28,14 @@ pub enum Feature {
 }
 
 impl Feature {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::Layers,
         Self::Decays,
         Self::Float16,
         Self::Tables,
         Self::Int8,
         Self::KeepLast,
+        Self::RefittedNetwork,
         Self::Float16Rows,
         Self::Admission,
         Self::EagerVectors,
@@ -55,6 +58,7 @@ impl Feature {
             Self::Tables => "tables",
             Self::Int8 => "int8",
             Self::KeepLast => "keep_last",
+            Self::RefittedNetwork => "refitted_network",
             Self::Float16Rows => "float16_rows",
             Self::Admission => "admission",
             Self::EagerVectors => "eager_vectors",

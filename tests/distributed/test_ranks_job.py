@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import boxps
+from boxps.trainer import Trainer
 from helpers import criteo_text
 from launch import start_ranks, torchrun
 from shop import MIXED_FLAGS, write_log
@@ -77,6 +78,9 @@ def test_ranks_move_rows_into_two_tables_and_train_them_as_one_process_does(tmp_
     common = ("--model", "deepfm", "--pass-rows", 250, "--batch-size", 100, "--format", "csv")
     old = ("--dim", 4, "--ignore", "history,age", "--dense", "price", "--out", tmp_path / "old")
     report(tmp_path / "a.csv", *common, *old)
+    trainer = Trainer.load(tmp_path / "old")
+    trainer.box.table.import_arrow({"key": list(range(100))})
+    trainer.save(tmp_path / "imported")
     job = (
         tmp_path / "b.csv",
         *common,
@@ -84,11 +88,12 @@ def test_ranks_move_rows_into_two_tables_and_train_them_as_one_process_does(tmp_
         "--ignore",
         "hour",
         "--init",
-        tmp_path / "old",
+        tmp_path / "imported",
     )
     (result, said), alone = report_of(3, *job), report(*job)
     assert said.count("dropped the slot 'hour' and its 6 row(s)") == 1
-    assert result["keys"] == alone["keys"] == 75
+    assert said.count("kept 100 row(s) with no shows") == 1
+    assert result["keys"] == alone["keys"] == 75 + 2 * 100
     assert result["train_logloss"] == pytest.approx(alone["train_logloss"], abs=1e-5)
 
 

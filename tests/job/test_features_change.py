@@ -68,7 +68,8 @@ def test_additions_and_widenings_leave_the_scores_and_then_learn(model, before, 
     result = train("b", **options)
     assert result.test.auc > best_auc_without_hour_or_age() + 0.02
     scores = predictions(result.trainer, "test.csv")
-    np.testing.assert_array_equal(predictions(Trainer.load("new"), "test.csv"), scores)
+    loaded = Trainer.load("new", device=DEVICE)
+    np.testing.assert_array_equal(predictions(loaded, "test.csv"), scores)
     assert train("b", **options).resumed_passes == result.passes
     if model != "lr":
         rows = {
@@ -230,6 +231,90 @@ def test_imported_rows_are_told_from_those_that_only_histories_have():
     options = {"init": "imported", "days": "20260101", "out": "run", **shared}
     with pytest.warns(boxps.DataWarning, match="leaves 100 of them out .* evicts 100,"):
         train("{date}", config={"base_threshold": 1.5, "delete_threshold": 0.8}, **options)
+
+
+def import_new_items(table, width=4):
+    """Without their slot. No log has these items."""
+    keys = boxps.hash_keys("item", [f"new{number}" for number in range(100)])
+    table.import_arrow({"key": keys, "embedx": np.ones((100, width), "f4")})
+    return keys
+
+
+@pytest.mark.parametrize(
+    ("change", "tables"),
+    [
+        ({"dim": 4, "ignore": ["user"]}, {"default": 4}),
+        ({"dim": {"*": 4, "user": 6}}, {"default": 4, "dim6": 6}),
+        ({"dim": {"*": 4, "item": 6}}, {"default": 4, "dim6": 6}),
+    ],
+)
+def test_imported_rows_of_no_known_slot_go_wherever_a_slot_does(change, tables):
+    trainer = train("a", model="dnn", dim=4).trainer
+    keys = import_new_items(trainer.box.table)
+    trainer.save("old")
+    result = train("empty", model="dnn", init="old", **change)
+    for name, width in tables.items():
+        vectors = result.trainer.box.tables[name].pull(keys)[:, 3:]
+        assert vectors.tolist() == [[1] * 4 + [0] * (width - 4)] * 100
+    assert result.changes[-1].startswith("kept 100 row(s) with no shows")
+    assert ("dropped the slot 'user' and its 40 row(s)" in result.changes) == ("ignore" in change)
+
+
+@pytest.mark.parametrize("widened", ["user", "item"])
+def test_the_copy_of_an_imported_row_gives_way_to_the_trained_one(widened):
+    trainer = train("a", model="dnn", dim=4).trainer
+    key = key_of("item", "1")
+    trainer.box.table.import_arrow({"key": np.array([key], "u8")})
+    import_new_items(trainer.box.table)
+    trainer.save("old")
+    apart = train("b", model="dnn", init="old", out="apart", dim={"*": 4, widened: 6}).trainer
+    shows = [rows_by_key(table)[key]["show"] for table in apart.box.tables.values()]
+    result = train("empty", model="dnn", init="apart", dim=6)
+    assert rows_by_key(result.trainer.box.table)[key]["show"] == max(shows) > min(shows) == 0
+    keys = {key for table in apart.box.tables.values() for key in rows_by_key(table)}
+    assert rows_by_key(result.trainer.box.table).keys() == keys
+    assert result.changes[-1].startswith("101 row(s) of no known slot gave way")
+
+
+def test_imported_rows_that_no_table_can_hold_are_warned_of():
+    trainer = train("a", model="dnn", dim={"*": 4, "item": 6}).trainer
+    import_new_items(trainer.box.tables["dim6"], 6)
+    trainer.save("old")
+    with pytest.warns(boxps.DataWarning, match="drops 100 row"):
+        train("empty", model="dnn", init="old", dim=4, ignore=["item"])
+
+
+def test_unhashed_slots_that_part_are_warned_of_unless_they_share():
+    slots = [boxps.Slot("label", dense=1), boxps.Slot("item"), boxps.Slot("history")]
+    Path("log").write_text("1 1 1 7 1 5\n1 0 1 5 1 6\n" * 20)
+    run_job(Job(["log"], slots=slots, model="dnn", out="old"))
+    options = {"slots": slots, "model": "dnn", "init": "old"}
+    for change in ({"dim": {"item": 12}}, {"ignore": ["item"]}):
+        with pytest.warns(boxps.DataWarning, match="'item' out of the table of 'history'.*--share"):
+            run_job(Job(["log"], **options, **change))
+        run_job(Job(["log"], share={"history": "item"}, **options, **change))
+    run_job(Job(["log"], dim=12, **options))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_refitted"),
+    [
+        ({"ignore": ["age"]}, {}, True),
+        ({"dim": {"*": 4, "item": 8}}, {}, True),
+        ({"ignore": ["hour"], "dim": 4}, {"ignore": ["age"]}, False),
+    ],
+)
+def test_a_network_that_the_first_release_cannot_load_says_so(before, after, is_refitted):
+    train("a", model="deepfm", out="old", **before)
+    write_log("20260101.csv", 300, 0)
+    train("{date}", model="deepfm", init="old", out="new", days="20260101", **after)
+    Trainer.load("new").save("again")
+    manifests = [*Path("new").rglob("manifest-*"), *Path("again").glob("manifest-*")]
+    commits = [json.loads(path.read_text())["commit"] for path in manifests]
+    assert len({commit["kind"] for commit in commits}) > 1
+    for commit in commits:
+        added = set(commit["requires"]) - {"layers", "decays"}
+        assert added == ({"refitted_network"} if is_refitted else set())
 
 
 def test_a_wrapper_s_rows_stay_booked_to_a_slot_that_it_no_longer_reads(box, dataset, run):

@@ -188,6 +188,31 @@ def test_a_table_may_have_no_slot(dataset):
     assert (box.table.to_arrow(), len(box.tables["ids"])) == (alone.table.to_arrow(), 0)
 
 
+def test_a_table_that_training_leaves_empty_is_warned_of_once(write):
+    box = together()
+    data = dataset_of(box, write(TEXT))
+    for _ in data.passes(1000):
+        sweep(box, data, [])
+    with pytest.warns(RuntimeWarning, match=r"'ids' is still empty.*'item', 'history'") as caught:
+        train_passes(box, data, ["default"])
+    assert len(caught) == 1
+
+
+def test_a_table_of_imported_rows_may_stay_frozen(write):
+    box = together()
+    box.tables["ids"].import_arrow({"key": [1], "show": [100.0]})
+    data = dataset_of(box, write(TEXT))
+    for _ in data.passes(1000):
+        sweep(box, data, ["default"])
+    assert len(box.tables["ids"]) == 1
+
+
+def test_a_key_space_in_two_tables_is_warned_of(write):
+    slots = [*SLOTS[:3], Slot("history", key_space="item")]
+    with pytest.warns(boxps.DataWarning, match="'history' has the key space of 'item', but"):
+        dataset_of(together(), write(TEXT), slots).load_into_memory()
+
+
 @pytest.mark.parametrize(
     ("tables", "error", "words"),
     [

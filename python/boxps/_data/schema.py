@@ -113,6 +113,19 @@ def load_warnings(settings: ReadSettings, nearly_unique: Callable[[], list[str]]
             "little use; name it with --ignore, or with --dense if it is a quantity"
             for name in nearly_unique()
         ]
+    return found + _split_key_spaces(settings)
+
+
+def _split_key_spaces(settings: ReadSettings) -> list[str]:
+    found = []
+    first: dict[str, Slot] = {}
+    for slot in sorted(settings.embedded_slots(), key=lambda slot: slot.key_space is not None):
+        owner = first.setdefault(normalize_name(slot.key_space or slot.name), slot)
+        if slot.key_space is not None and owner.table != slot.table:
+            found.append(
+                f"slot {slot.name!r} has the key space of {owner.name!r}, but shares no rows with "
+                f"it: it is in the table {slot.table!r}, and that one in {owner.table!r}"
+            )
     return found
 
 

@@ -124,6 +124,10 @@ class ReadSettings:
         numbers = self.slot_ids or count()
         return self.earlier_slots | dict(zip(self.embedded_names(), numbers, strict=False))
 
+    def embedded_slots(self) -> list[Slot]:
+        names = set(self.embedded_names())
+        return [slot for slot in self.slots if slot.name in names]
+
     def numbered_after(self, earlier: "ReadSettings | None") -> Self:
         """A copy in which each slot keeps its number, and a new one gets a number that is free."""
         if earlier is None:

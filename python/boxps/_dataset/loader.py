@@ -18,6 +18,7 @@ from boxps._distributed.operations import Op
 from boxps._engine import events
 from boxps._engine.engine import Engine, engine_of
 from boxps._engine.schema import Proposal
+from boxps._slot import Slot
 from boxps._wrapper import registry
 from boxps.errors import DataWarning
 from boxps.wrapper import BoxWrapper
@@ -42,6 +43,7 @@ class Loader:
         self.labels: list[str] = []
         # Rises with each load, which lets a stale `passes()` detect a reload.
         self.generation = 0
+        self._embedded: list[Slot] = []
         self._load_has_hook = False
         self._proposal: Proposal | None = None
 
@@ -97,6 +99,7 @@ class Loader:
         self.label = reader.settings.label or "label"
         self.labels = reader.settings.labels
         self.generation += 1
+        self._embedded = reader.settings.embedded_slots()
         self._proposal = engine.schema.propose(reader.settings)
         self._load_has_hook = bool(events.ids(self.hooks(), "records_loaded"))
 
@@ -123,6 +126,20 @@ class Loader:
         if proposal is not None and proposal.has_new_slots():
             for message in schema.load_warnings(proposal.settings, self.native.nearly_unique_slots):
                 warnings.warn(message, DataWarning, stacklevel=1)
+
+    def end_pass(self, need_save_delta: bool) -> None:
+        has_pass = self.box is not None and self.native.has_open_pass()
+        overlooked = self.engine.take_overlooked_tables(self._embedded) if has_pass else []
+        self.native.end_pass(need_save_delta)
+        self.engine.tape.end_pass()
+        for table in overlooked:
+            names = [slot.name for slot in self._embedded if slot.table == table]
+            warnings.warn(
+                f"the table {table!r} is still empty, since this pass trained only other tables; "
+                f"one pull takes one table, so pull its slots too, as with Embedding(box, {names})",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def bookmark(self) -> Bookmark:
         """Where the next pass of a stream begins."""

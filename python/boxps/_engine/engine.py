@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -55,6 +56,8 @@ class Engine:
         # For each ready-made network, its captured step.
         self.lasting: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._has_loaded = False
+        # The tables that have had no gradient yet, and have not been warned of.
+        self._idle_tables = set(self.settings)
 
     @property
     def config(self) -> Config:
@@ -94,6 +97,20 @@ class Engine:
                     f"{', '.join(self.settings)}; add it with BoxWrapper(tables=...)"
                 )
         self.schema.note_tables(slots)
+
+    def take_overlooked_tables(self, slots: list[Slot]) -> list[str]:
+        """Empty tables of these slots that the open pass leaves out while it trains others.
+
+        Each is given once at most, and never after it has had a gradient.
+        """
+        if len(self.settings) == 1 or not self._idle_tables:
+            return []
+        pushed = set(compress(self.settings, self.native.pushed_tables()))
+        self._idle_tables -= pushed
+        idle = self._idle_tables & {slot.table for slot in slots} if pushed else set()
+        found = sorted(name for name in idle if not len(self.tables[name].native))
+        self._idle_tables -= idle
+        return found
 
     def set_configs(self, configs: Mapping[str, Config]) -> None:
         """For some tables, by name. Only their learning rates may differ from the present ones."""

@@ -89,5 +89,5 @@ class Tape(Generic[BatchT]):
                 "the pass ended with sparse gradients that were never applied; call step() or "
                 "zero_grad() after backward()",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )

@@ -12,7 +12,7 @@ from boxps._dataset.loader import loader_of
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
-from boxps._model import defaults
+from boxps._model import defaults, torch_transfer
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
@@ -154,7 +154,12 @@ class ModelInstance:
         extras = checkpoints.extras_for(
             self.engine, tensors, metadata, notes | network | more_notes
         )
-        return extras._replace(requires=(*extras.requires, "own_network")) if network else extras
+        is_used = {
+            "own_network": bool(network),
+            "refitted_network": self.dense.description is None
+            and torch_transfer.is_refitted(tensors),
+        }
+        return extras._replace(requires=(*extras.requires, *filter(is_used.get, is_used)))
 
     def restore(self, commit: Commit) -> Tensors:
         """Loads the table, and the dense model too if a trainer has saved one.

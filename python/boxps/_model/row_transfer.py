@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from boxps import _core
 from boxps._distributed.operations import Op
@@ -33,6 +33,20 @@ class TableRoutes(NamedTuple):
     name: str
     by_slot: dict[int, list[Route]]
     of_other_slots: list[Route]
+    # For rows with slot 0 and no shows, as imported ones have. `None` if training makes such rows.
+    of_unknown_slot: list[Route] | None
+
+
+class Transferred(NamedTuple):
+    """What became of the rows, on all ranks."""
+
+    # By slot number.
+    dropped: Counter[int | None]
+    # Each stored table's rows of an unknown slot, and the tables that now have them. Only if those
+    # are not where slot 0's have gone.
+    of_unknown_slot: list[tuple[int, list[str]]]
+    # Copies of such rows that gave way to another row of their key.
+    superseded: int = 0
 
 
 def stored_widths(commit: Commit) -> dict[str, int]:
@@ -41,8 +55,8 @@ def stored_widths(commit: Commit) -> dict[str, int]:
 
 def transfer_rows(
     engine: Engine, commit: Commit, changes: SlotChanges, *, needs_random_columns: bool
-) -> Counter[int | None]:
-    """Returns the dropped rows by slot number. A user's own model's checkpoint loses none."""
+) -> Transferred:
+    """A user's own model's checkpoint loses none."""
     for old, new in changes.pairs():
         if new.width < old.width:
             raise CheckpointError(
@@ -54,10 +68,23 @@ def transfer_rows(
     routes = [_routes(commit, name, changes, widths, random) for name in commit.tables]
     if widths == stored_widths(commit) and all(map(_moves_nothing, routes)):
         _core.load(engine.table.native, commit.native)
-        return Counter()
-    own = _core.transfer(engine.table.native, commit.native, routes)
-    parts = engine.ranks.all_gather(Op.TABLE_LEN, lambda: list(own.items()))
-    return sum((Counter(dict(part)) for part in parts), Counter[int | None]())
+        return Transferred(Counter(), [])
+    dropped, *others = _core.transfer(engine.table.native, commit.native, routes)
+    parts = engine.ranks.all_gather(Op.TABLE_LEN, lambda: [list(dropped.items()), *others])
+    return _summed(parts, routes)
+
+
+def _summed(parts: list[Any], routes: list[TableRoutes]) -> Transferred:
+    """`parts` are what the core has returned on each rank."""
+    dropped, unknown, superseded = zip(*parts, strict=True)
+    apart = []
+    for table, count in zip(routes, map(sum, zip(*unknown, strict=True)), strict=True):
+        targets = [route.table for route in table.of_unknown_slot or ()]
+        of_first = {route.table for route in table.by_slot.get(0, table.of_other_slots)}
+        if count and (not targets or set(targets) != of_first):
+            apart.append((count, targets))
+    by_slot = sum((Counter(dict(part)) for part in dropped), Counter[int | None]())
+    return Transferred(by_slot, apart, sum(superseded))
 
 
 def _routes(
@@ -86,7 +113,17 @@ def _routes(
             f"{commit.path}: its table {table!r} has the width {width}, and cannot be narrowed to "
             f"{widths[DEFAULT_TABLE]}; keep it with --dim {width}"
         )
-    return TableRoutes(table, by_slot, [Route(name) for name in fitting[:1]])
+    # An imported row may be of any slot, so it goes wherever one does.
+    everywhere = [Route(name) for name in dict.fromkeys([*fitting[:1], *taken])]
+    starts_with_history = any(
+        (old.number, old.slot.table, old.slot.counted) == (0, table, False) for old in changes.old
+    )
+    return TableRoutes(
+        table,
+        by_slot,
+        [Route(name) for name in fitting[:1]],
+        None if starts_with_history else everywhere,
+    )
 
 
 def _moves_nothing(routes: TableRoutes) -> bool:

@@ -27,6 +27,13 @@ def projected_width(tensors: Tensors) -> int | None:
     return None if first is None else first.shape[2] - 1
 
 
+def is_refitted(tensors: Mapping[str, Any]) -> bool:
+    """Whether `fit_tensors` has given them a shape that the first release cannot load."""
+    count = tensors.get("model.standardize.count")
+    projects_one_table = _PROJECTION.format(0) in tensors and _PROJECTION.format(1) not in tensors
+    return projects_one_table or (count is not None and count.ndim > 0)
+
+
 def fit_tensors(
     old: Tensors, fresh: Tensors, parameters: list[str], changes: SlotChanges
 ) -> Tensors:

@@ -206,6 +206,11 @@ impl BoxWrapper {
         self.core.is_testing()
     }
 
+    fn pushed_tables(&self, py: Python<'_>) -> PyResult<Vec<bool>> {
+        let core = self.core()?;
+        Ok(py.detach(|| core.pushed_tables()))
+    }
+
     fn set_test_mode(&self, is_test: bool) -> PyResult<()> {
         self.core()?.set_test_mode(is_test);
         Ok(())

@@ -25,16 +25,17 @@ pub struct TableRoutes {
     name: String,
     by_slot: BTreeMap<u32, Vec<Route>>,
     of_other_slots: Vec<Route>,
+    of_unknown_slot: Option<Vec<Route>>,
 }
 
-/// Returns this rank's dropped rows by slot number.
+/// Returns the fields of `Transferred`.
 #[pyfunction]
 pub fn transfer(
     py: Python<'_>,
     table: &Table,
     commit: &Commit,
     routes: Vec<TableRoutes>,
-) -> PyResult<BTreeMap<u32, u64>> {
+) -> PyResult<(BTreeMap<u32, u64>, Vec<u64>, u64)> {
     let tables = table.set()?;
     let numbered = |routes: Vec<Route>| -> PyResult<Vec<_>> {
         let convert = |Route { table, slot, random_columns, random_range }| {
@@ -43,13 +44,17 @@ pub fn transfer(
         };
         routes.into_iter().map(convert).collect()
     };
-    let convert = |TableRoutes { name, by_slot, of_other_slots }| {
+    let convert = |TableRoutes { name, by_slot, of_other_slots, of_unknown_slot }| {
         let by_slot = by_slot.into_iter().map(|(slot, routes)| Ok((slot, numbered(routes)?)));
         let by_slot = by_slot.collect::<PyResult<_>>()?;
-        Ok(saving::TableRoutes { name, by_slot, of_other_slots: numbered(of_other_slots)? })
+        let of_other_slots = numbered(of_other_slots)?;
+        let of_unknown_slot = of_unknown_slot.map(numbered).transpose()?;
+        Ok(saving::TableRoutes { name, by_slot, of_other_slots, of_unknown_slot })
     };
     let routes = routes.into_iter().map(convert).collect::<PyResult<Vec<_>>>()?;
-    interruptible(py, LONG, |cancel| saving::transfer(tables, &commit.0, &routes, cancel))
+    let saving::Transferred { dropped, of_unknown_slot, superseded } =
+        interruptible(py, LONG, |cancel| saving::transfer(tables, &commit.0, &routes, cancel))?;
+    Ok((dropped, of_unknown_slot, superseded))
 }
 
 #[pyfunction]

@@ -48,16 +48,18 @@ def start(model: ModelInstance, dataset: BoxPSDataset, commit: Commit) -> list[s
             "divided among several widths"
         )
     tensors = commit.saved().tensors
-    dropped = row_transfer.transfer_rows(
+    rows = row_transfer.transfer_rows(
         engine, commit, changes, needs_random_columns=model.spec.has_only_pairs
     )
     engine.schema.adopt(settings)
+    _warn_of_parted_keys(changes, drops_rows=notes is not None)
+    of_imports = _report_unknown_slots(rows)
     if notes is None or known is None:
         model.build(dataset)
-        return _describe_tables(engine, commit, widths)
+        return _describe_tables(engine, commit, widths) + of_imports
     model.inherit_dense(dataset, notes, tensors, changes)
     _warn_of_missing_columns(changes, settings)
-    lines = changes.describe(dropped)
+    lines = changes.describe(rows.dropped)
     if model.spec.has_only_pairs:
         lines += [
             f"{model.spec.name} has no slot weights, so {one.name!r} changes the scores at once"
@@ -68,7 +70,7 @@ def start(model: ModelInstance, dataset: BoxPSDataset, commit: Commit) -> list[s
         lines.append(f"{model.spec.name} keeps its weights, and its optimizer starts afresh")
     if known.weight != settings.weight:
         lines.append(f"the weight column is now {settings.weight}, and was {known.weight}")
-    return lines + _describe_tables(engine, commit, {})
+    return lines + _describe_tables(engine, commit, {}) + of_imports
 
 
 def warn_of_imported_rows(engine: Engine, commit: Commit) -> None:
@@ -130,6 +132,49 @@ def _warn_of_missing_columns(changes: SlotChanges, settings: ReadSettings) -> No
             DataWarning,
             stacklevel=1,
         )
+
+
+def _warn_of_parted_keys(changes: SlotChanges, *, drops_rows: bool) -> None:
+    """Unhashed slots of one table share the rows of equal keys, even if nothing declares it."""
+    kept = [(was, now) for was, now in changes.pairs() if was.is_embedded and not was.is_hashed]
+    widths = {was.name: now.width for was, now in kept}
+    leaving, left = {}, {}
+    for old in changes.old:
+        is_dropped = old.name not in widths
+        if not old.is_embedded or old.is_hashed or widths.get(old.name) == old.width:
+            continue
+        if is_dropped and not drops_rows:
+            continue
+        tables = {heir.slot.table for heir in changes.heirs(old)}
+        for was, now in kept:
+            if was.slot.table == old.slot.table and now.slot.table not in tables:
+                leaving[old.name] = left[was.name] = True
+    if leaving:
+        first, second = (", ".join(map(repr, names)) for names in (leaving, left))
+        warnings.warn(
+            f"--init takes {first} out of the table of {second}, and their keys are not hashed: a "
+            "key that occurs on both sides keeps its row only for the slot of its latest step; if "
+            "some of these slots have the same ids, say so with --share",
+            DataWarning,
+            stacklevel=1,
+        )
+
+
+def _report_unknown_slots(rows: row_transfer.Transferred) -> list[str]:
+    """A line for the imported rows that are kept, and a warning for those that cannot be."""
+    lines = []
+    for count, tables in rows.of_unknown_slot:
+        those = f"{count:,} row(s) with no shows and no known slot, as imported ones have"
+        if tables:
+            lines.append(f"kept {those}, in {' and '.join(map(repr, tables))}")
+        else:
+            message = f"--init drops {those}, since no table is wide enough for them any more"
+            warnings.warn(message, DataWarning, stacklevel=1)
+    if rows.superseded:
+        lines.append(
+            f"{rows.superseded:,} row(s) of no known slot gave way to others of their keys"
+        )
+    return lines
 
 
 def _describe_tables(engine: Engine, commit: Commit, widths: dict[str, int]) -> list[str]:
