@@ -60,6 +60,27 @@ def test_a_column_with_a_comma_is_still_one_label():
     assert trainer.fit(pa.table({"a,b": [0, 1], "a": [5, 6], "b": [7, 8]})).labels == {}
 
 
+@pytest.mark.parametrize("model", ["fm", "dnn"])
+def test_a_first_fit_that_failed_leaves_no_roles_behind(model):
+    frame = two_labels(100, 0).drop_columns("buy").to_pandas()
+    retried, fresh = Trainer(model, label="click"), Trainer(model, label="click")
+    with pytest.raises(boxps.DataError, match="7 is not a label"):
+        retried.fit(frame.assign(user=frame["user"] / 2, click=7))
+    assert retried.fit(frame).log_loss == fresh.fit(frame).log_loss
+
+
+def test_a_batch_norm_takes_a_last_batch_of_one_record():
+    class Normed(Noisy):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self.first = torch.nn.Sequential(self.first, torch.nn.BatchNorm1d(8))
+
+    trainer = Trainer(Normed, label="click,buy")
+    trainer.fit(two_labels(42, 0), batch_size=10, pass_rows=21)
+    assert trainer.model.seen == 6
+    assert trainer.model.first[1].num_batches_tracked == 4
+
+
 def test_the_scheduler_steps_with_the_optimizer_and_the_caller_s_generators_are_kept():
     class Counting(Noisy):
         def configure_optimizers(self):

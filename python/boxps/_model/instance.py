@@ -7,7 +7,7 @@ from typing import Any
 
 from boxps import _arguments
 from boxps._data.placement import Placement
-from boxps._data.settings import ReadSettings
+from boxps._data.settings import ReadSettings, UsedSlot
 from boxps._dataset.loader import loader_of
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
@@ -68,6 +68,7 @@ class ModelInstance:
         # The commit that `Trainer.load` has read.
         self.origin: Commit | None = None
         self._dense: DenseModel | None = None
+        self._built_for: list[UsedSlot] | None = None
 
     @property
     def is_built(self) -> bool:
@@ -89,6 +90,13 @@ class ModelInstance:
     def build(self, dataset: BoxPSDataset) -> None:
         """Makes the dense model, which takes its shape from the dataset's slots."""
         self._dense = self.spec.build(dataset, str(self.label))
+        self._built_for = loader_of(dataset).read_settings().used_slots()
+
+    def needs_building(self, settings: ReadSettings) -> bool:
+        """Also if it was built for data that then failed to load, and that had other slots."""
+        if self._built_for is None or self.records_learned or self.engine.schema.current:
+            return not self.is_built
+        return self._built_for != settings.used_slots()
 
     def context(
         self, labels: list[str], *, weight: str | None = None, is_training: bool = False

@@ -1,6 +1,7 @@
 """One step of a torch model, for the training loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -129,7 +130,8 @@ class TorchStepper:
     def _forward_and_backward(self, batch: Batch) -> dict[str, Any]:
         weight, self._unchecked_weight = self._unchecked_weight, None
         read = state_of(batch).read = None if weight is None else set[str]()
-        outputs = self._forward(batch)
+        with _sparing_batch_norms(self.module) if len(batch) == 1 else nullcontext():
+            outputs = self._forward(batch)
         loss = _loss(outputs)
         if read is not None and weight not in read:
             raise ValueError(
@@ -194,6 +196,22 @@ class TorchStepper:
         clock.seconds["forward"] -= mode.pull_seconds
         clock.charge("forward")
         return outputs
+
+
+@contextmanager
+def _sparing_batch_norms(model: nn.Module) -> Iterator[None]:
+    """A pass may end in a batch of one record, which has no variance: use the running one."""
+
+    def choose_mode(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        norm.train(not inputs or inputs[0].numel() > inputs[0].shape[1])
+
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    norms = [part for part in model.modules() if isinstance(part, kinds) and part.training]
+    with ExitStack() as stack:
+        for norm in norms:
+            stack.callback(norm.train)
+            stack.enter_context(norm.register_forward_pre_hook(choose_mode))
+        yield
 
 
 def _predictions(outputs: dict[str, Any], records: int, labels: Sequence[str]) -> dict[str, Tensor]:

@@ -98,7 +98,7 @@ def _prepare(model: ModelInstance, dataset: BoxPSDataset) -> ReadSettings:
     if _arguments.instance("dataset", dataset, BoxPSDataset).box is not model.box:
         raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
     settings = model.require_label(dataset)
-    if not model.is_built:
+    if model.needs_building(settings):
         model.build(dataset)
     return settings
 
