@@ -1,5 +1,6 @@
 """One rank of a converted model under DDP, which checks itself against one plain process."""
 
+import os
 import sys
 
 import pytest
@@ -8,12 +9,29 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import boxps
-from boxps.nn import wrapper_of
+from boxps.nn import convert, wrapper_of
 from boxps.torch import SparseOptimizer
-from rankers import IDS, assert_same_state, assert_same_weights, batches, sgd, train, twins
+from rankers import (
+    IDS,
+    SGD,
+    Ranker,
+    assert_same_state,
+    assert_same_weights,
+    batches,
+    sgd,
+    train,
+    twins,
+)
+
+
+def converted():
+    """Only the first rank has the right weights, as when it alone has read a checkpoint."""
+    torch.manual_seed(int(os.environ["RANK"]))
+    return convert(Ranker(), config=SGD)
+
 
 # One is converted before the process group starts, and one after.
-plain, early = twins()
+plain, early = twins()[0], converted()
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 data = batches(6, ids=IDS)
@@ -21,7 +39,7 @@ own = [[tensor.chunk(ranks)[rank] for tensor in batch] for batch in data]
 joined = [list(map(torch.cat, zip(*data[at : at + 2], strict=True))) for at in (0, 2, 4)]
 train(plain, sgd(plain), joined)
 
-for model in (early, twins()[1]):
+for model in (early, converted()):
     ddp = DistributedDataParallel(model)
     optimizer = SparseOptimizer(ddp, sgd(ddp))
     scaler = torch.amp.GradScaler("cpu")

@@ -243,13 +243,17 @@ def test_convert_names_all_that_it_cannot_honour_and_changes_nothing():
         "2000 wide": nn.Embedding(5, 2000),
         "forward": Scaled(5, 3),
         "hooks": nn.Embedding(5, 3),
+        "hook on its weight": nn.Embedding(5, 3),
+        "held in plain": nn.Embedding(5, 3),
         "other tensors": nn.utils.parametrizations.weight_norm(nn.Embedding(5, 3)),
         "shares its weight with out": nn.Embedding(5, 3),
     }
     faults["hooks"].register_forward_hook(print)
+    faults["hook on its weight"].weight.register_hook(print)
     names = [f"m{number}" for number in range(len(faults))]
     model = nn.ModuleDict(dict(zip(names, faults.values(), strict=True)))
     model.update({"out": nn.Linear(3, 5), "fine": nn.Embedding(5, 3)})
+    model.plain = {"ids": [faults["held in plain"]]}
     model["out"].weight = model[names[-1]].weight
     with pytest.raises(ValueError, match="Nothing was converted") as caught:
         convert(model)

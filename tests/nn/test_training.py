@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
@@ -246,6 +247,66 @@ def test_a_copy_or_a_pickle_has_rows_of_its_own_and_keeps_its_ties():
         train(one, SparseOptimizer(one, sgd(one)), batches(3))
     for one in models[:2]:
         assert_same_state(one, model)
+
+
+def test_a_copy_of_a_model_and_its_optimizer_goes_on_training():
+    parts = started(default_config())
+    train(*parts[:2], batches(2))
+    copies = copy.deepcopy(parts[:2])
+    for model, optimizer in (parts[:2], copies):
+        train(model, optimizer, batches(2, seed=1))
+    assert_same_state(copies[0], parts[0])
+
+
+AVERAGED = {
+    "parameters": lambda model: [parameter.data for parameter in model.parameters()],
+    "state": lambda model: [it for it in model.state_dict().values() if it.is_floating_point()],
+}
+
+
+@pytest.mark.parametrize("tensors", AVERAGED)
+@pytest.mark.parametrize("use", [lambda it: it(*batches(1)[0]), nn.Module.state_dict])
+def test_an_average_of_weights_says_that_its_rows_are_stale(tensors, use):
+    _, model = twins()
+    told, mended = copy.deepcopy(model), copy.deepcopy(model)
+    train(model, SparseOptimizer(model, sgd(model)), batches(3))
+    use(told)
+    for average in (told, mended):
+        for mean, new in zip(*map(AVERAGED[tensors], (average, model)), strict=True):
+            mean.mul_(0.9).add_(new, alpha=0.1)
+    with pytest.warns(RuntimeWarning, match="its rows have not changed"):
+        use(told)
+
+    for name in ("user", "item"):
+        mended.get_submodule(name).load_state_dict(model.get_submodule(name).state_dict())
+    use(mended)
+    assert_same_state(mended.history, model.history)
+
+
+def test_a_state_dict_s_memory_is_not_kept():
+    _, model = twins()
+    storage = StorageWeakRef(model.state_dict()["user.weight"].untyped_storage())
+    assert storage.expired()
+
+
+def test_an_initializer_says_that_it_did_not_reach_the_rows():
+    module = Embedding(2)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    with pytest.warns(RuntimeWarning, match="its rows have not changed"):
+        SparseOptimizer(module)
+
+
+def test_gradients_that_are_assigned_by_hand_are_refused():
+    plain, model = twins()
+    optimizer = SparseOptimizer(model, sgd(model))
+    parameters = list(model.parameters())
+    gradients = torch.autograd.grad(model(*batches(1)[0]), parameters)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    with pytest.raises(boxps.StateError, match=r"'user' has a gradient that no backward\(\)"):
+        optimizer.step()
+    assert_same_weights(model, plain, 0)
 
 
 def test_the_original_s_checkpoint_loads_and_one_that_does_not_fit_changes_nothing():

@@ -1,7 +1,9 @@
 """Swaps a model's embedding modules for those of `boxps.nn`."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from boxps.config import Config
 from boxps.nn._collection import EmbeddingBagCollection, config_for
 from boxps.nn._modules import Embedding, EmbeddingBag
 from boxps.torch._rows.module import TableModule, table_of, tables_of, tie
+from boxps.torch._rows.state import from_first_rank
 from boxps.torch._rows.table import common_wrapper
 from boxps.wrapper import BoxWrapper
 
@@ -22,6 +25,9 @@ Original = nn.Embedding | nn.EmbeddingBag
 _VALUES_AT_ONCE = 1 << 24
 # Their rows are in no torch module.
 _FUSED = ("fbgemm_gpu.", "torchrec.distributed.", "torchrec.quant.", "torchrec.modules.fused_")
+# How far plain containers are searched for modules. A larger one is data, such as a vocabulary.
+_ALIAS_DEPTH = 2
+_ALIAS_ITEMS = 2000
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -105,6 +111,13 @@ def _faults(
         if path not in originals
         for parameter in module.parameters(recurse=False)
     }
+    aliases = {
+        id(held): f"{path}.{attribute}".lstrip(".")
+        for path, module in modules.items()
+        for attribute, value in vars(module).items()
+        if attribute not in ("_modules", "_parameters")
+        for held in _held_in(value, _ALIAS_DEPTH)
+    }
     for path, module in chosen.items():
         name = f"{path or 'the module'} ({type(module).__name__})"
         if type(module).__module__.startswith(_FUSED):
@@ -113,6 +126,23 @@ def _faults(
             yield f"{name} has its list of parameters already; convert the model before wrapping it"
         elif isinstance(module, Original):
             yield from (f"{name} {fault}" for fault in _faults_of(module, others))
+        is_swapped = isinstance(module, Original) or _is_collection(module)
+        for part in (module, *module.parameters(recurse=False)) if is_swapped else ():
+            if alias := aliases.get(id(part)):
+                yield (
+                    f"{name} is also held in {alias}, where torch does not look, so the original "
+                    "would stay in use, unless that is a ModuleList or a ModuleDict"
+                )
+
+
+def _held_in(value: object, depth: int) -> Iterator[nn.Module | nn.Parameter]:
+    value = value.__self__ if inspect.ismethod(value) else value
+    if isinstance(value, nn.Module | nn.Parameter):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        for item in islice(items, _ALIAS_ITEMS):
+            yield from _held_in(item, depth - 1)
 
 
 def _faults_of(module: Original, others: dict[int, str]) -> Iterator[str]:
@@ -124,6 +154,8 @@ def _faults_of(module: Original, others: dict[int, str]) -> Iterator[str]:
         yield "has a forward() of its own"
     if any(getattr(module, hooks) for hooks in _HOOKS):
         yield "has hooks, which can be added again afterwards"
+    if module.weight._backward_hooks:  # noqa: SLF001  Torch's only way.
+        yield "has a hook on its weight's gradient"
     if module.max_norm is not None:
         yield "has max_norm"
     if module.scale_grad_by_freq:
@@ -182,5 +214,6 @@ def _fill(model: nn.Module, swaps: dict[Original, Any]) -> None:
         size = _VALUES_AT_ONCE // table.width
         for first in range(0, 0 if weight.is_meta else len(weight), size):
             rows = weight.detach()[first : first + size].to("cpu", torch.float32)
+            rows = from_first_rank(table.rows.engine.ranks, rows)
             keys = torch.arange(first, first + len(rows), device="cpu")
             box.tables[table.rows.name].import_arrow({"key": keys, "embedx": rows})

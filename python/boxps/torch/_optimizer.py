@@ -142,7 +142,8 @@ class SparseOptimizer(torch.optim.Optimizer):
             group.update(values, params=group["params"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self))
+        """A scheduler puts a `step` here, which would go on stepping the original."""
+        return {name: value for name, value in vars(self).items() if name != "step"}
 
 
 def sparse_step_of(optimizer: SparseOptimizer) -> SparseStep:

@@ -90,8 +90,7 @@ class TableModule(nn.Module):
         self._dtype = like.dtype
         if not like.is_meta and like.device != self.anchor.device:
             self._table.pending.drop()
-            moved = new_anchor(like.device, self.anchor.requires_grad)
-            self.anchor.data = moved.data
+            self.anchor.data = self.anchor.data.to(like.device)
         return self
 
     def _save_to_state_dict(
@@ -99,6 +98,8 @@ class TableModule(nn.Module):
     ) -> None:
         if _thread.has_rows_in_state:
             tensors = state.tensors_of(self._table.rows)
+            self._table.writes.check()
+            self._table.writes.watch(prefix, tensors["weight"])
             destination.update({prefix + name: tensor for name, tensor in tensors.items()})
 
     def _load_from_state_dict(
@@ -124,6 +125,8 @@ class TableModule(nn.Module):
             state.restore(self._table.rows, own)
         except (DataError, TypeError, ValueError) as error:
             error_msgs.append(f"the rows of {prefix[:-1] or 'the module'} do not fit: {error}")
+        else:
+            self._table.writes.reset()
 
 
 def check_ids(name: str, ids: Tensor) -> None:

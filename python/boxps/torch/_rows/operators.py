@@ -22,6 +22,7 @@ def lookup(
 ) -> tuple[Tensor, Tensor]:
     """The rows or their sums, and a token of where they were found."""
     own = table_numbered(table)
+    own.writes.check()
     if is_training:
         own.shard_if_due()
     sums, found = own.rows.pull(ids, starts, padding, is_training)

@@ -32,8 +32,8 @@ _USE = "optimizer = boxps.torch.SparseOptimizer(model, optimizer)"
 _waiting: weakref.WeakSet["Pending"] = weakref.WeakSet()
 
 
-def new_anchor(device: torch.device | None = None, requires_grad: bool = True) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(2, dtype=torch.float32, device=device), requires_grad)
+def new_anchor(device: torch.device) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(2, dtype=torch.float32, device=device))
 
 
 class Pending:
@@ -89,6 +89,10 @@ class Pending:
         _waiting.add(self)
         if len(self._gradients) >= _MANY_GRADIENTS or self._drops >= _MANY_DROPS:
             self._warn_if_unattended()
+
+    def is_assigned(self) -> bool:
+        """Whether the anchor has a gradient although the rows have none."""
+        return not self._gradients and any(abs(value) > 0 for value in self._read_probe())
 
     def take(self) -> list[Gradient]:
         self._is_attended = True

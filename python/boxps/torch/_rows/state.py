@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from boxps._distributed.operations import Op
+from boxps._distributed.ranks import Ranks
 from boxps._engine import arrow
 from boxps.torch._rows.lookups import Rows
 
@@ -35,6 +36,14 @@ def tensors_of(rows: Rows) -> dict[str, Tensor]:
         tensors[_NAMES.get(name, name)] = torch.from_numpy(signed[order])
     progress = [value for value in rows.native.progress() if value is not None]
     return tensors | {PROGRESS: torch.tensor(progress)}
+
+
+def from_first_rank(ranks: Ranks, tensor: Tensor) -> Tensor:
+    """Rows start from those of the first rank, as DDP's parameters do."""
+    if ranks.is_alone:
+        return tensor
+    own = (tensor if ranks.is_root else tensor[:0]).numpy()
+    return torch.tensor(ranks.all_to_all(Op.MODULE_STATE, [own] * ranks.count)[0])
 
 
 def restore(rows: Rows, tensors: Mapping[str, Tensor]) -> None:

@@ -21,17 +21,28 @@ class ModelStep:
             raise TypeError("LBFGS takes many passes for one step, which the tables cannot follow")
         self._tables = tables_of(model)
         self.dense = dense
-        common_wrapper(self._tables)
+        self._adopt_tables()
         unused = momentum_settings(dense)
         self._groups: list[dict[str, Any]] = []
         self._rates = list(map(_rate_of, self._tables.values()))
         for (name, table), rate in zip(self._tables.items(), self._rates, strict=True):
-            table.pending.has_optimizer = True
-            table.pending.dense = dense
             self._groups.append(
                 {"params": [table.pending.anchor], "lr": rate, "name": name, **unused}
             )
         self.take_anchors_from_dense()
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """A copy trains the copies of the tables."""
+        vars(self).update(saved)
+        self._adopt_tables()
+
+    def _adopt_tables(self) -> None:
+        common_wrapper(self._tables)
+        for table in self._tables.values():
+            table.pending.has_optimizer = True
+            table.pending.dense = self.dense
+            table.writes.check()
+            table.writes.reset(is_copy=False)
 
     def take_anchors_from_dense(self) -> None:
         """In two groups, an anchor would be unscaled twice."""
@@ -52,12 +63,19 @@ class ModelStep:
 
     def step(self, loss_scale: float) -> bool:
         """Returns false if a bad gradient was skipped."""
+        assigned = [name for name, table in self._tables.items() if table.pending.is_assigned()]
         taken = {name: table.pending.take() for name, table in self._tables.items()}
         for gradients in taken.values():
             for gradient in gradients:
                 gradient.scale /= loss_scale
         if not self._accepts(taken):
             return False
+        if assigned:
+            raise StateError(
+                f"the anchor of {assigned[0]!r} has a gradient that no backward() has left there, "
+                "such as one from autograd.grad(), so its rows have none; weigh the losses, and "
+                "call backward() on their sum"
+            )
         self._set_rates()
         for name, gradients in taken.items():
             if gradients:

@@ -19,6 +19,7 @@ from boxps.errors import StateError
 from boxps.torch._rows import state
 from boxps.torch._rows.lookups import Rows
 from boxps.torch._rows.pending import Pending
+from boxps.torch._rows.writes import WriteWatch
 from boxps.wrapper import BoxWrapper
 
 # By number, which is all that a torch operator can be given.
@@ -36,6 +37,7 @@ class ModuleTable:
         self.number = secrets.randbits(62)
         self.width = width
         self.pending = Pending(anchor)
+        self.writes = WriteWatch(anchor)
         self.box: BoxWrapper | None = None
         self.first_config = config
         self._rows: Rows | None = None
@@ -72,6 +74,7 @@ class ModuleTable:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         ModuleTable.__init__(self, saved["width"], saved["config"], saved["anchor"])
+        self.writes.reset(is_copy=True)
         if saved["tensors"] is not None:
             state.restore(self.rows, saved["tensors"])
 
@@ -117,7 +120,11 @@ def move_to_new_wrapper(tables: Mapping[str, ModuleTable]) -> None:
     places = {table: Rows(engine_of(box), name) for name, table in tables.items()}
     for table, rows in places.items():
         if table.box is not None:
-            state.restore(rows, state.tensors_of(table.rows))
+            tensors = state.tensors_of(table.rows)
+            if table.box.ranks == 1:
+                ranks = rows.engine.ranks
+                tensors = {name: state.from_first_rank(ranks, it) for name, it in tensors.items()}
+            state.restore(rows, tensors)
     for table, rows in places.items():
         table.settle_in(box, rows)
     # Whoever still has one of these must not go on saving rows that no longer train.
