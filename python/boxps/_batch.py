@@ -39,7 +39,8 @@ class RankOffset(NamedTuple):
     max_rank: int = 3
 
 
-@dataclass(slots=True)
+# Neither this, `BatchState` nor `Batch` has slots, which torch 2.4 cannot trace through.
+@dataclass
 class Outline:
     """What all batches of a sweep have, as plain values that `torch.compile` can look at."""
 
@@ -60,7 +61,7 @@ class Outline:
         self.names = tuple(names)
 
 
-@dataclass(slots=True)
+@dataclass
 class BatchState:
     """What the rest of the package needs of a `Batch`. `state_of` gives it."""
 
@@ -98,8 +99,6 @@ class Batch:
 
     On several ranks it is this rank's part of a step's records, and may be empty.
     """
-
-    __slots__ = ("__weakref__", "_handle", "_state")
 
     def __init__(self, _state: BatchState) -> None:
         self._state = _state

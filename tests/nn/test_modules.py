@@ -65,6 +65,7 @@ def test_a_bag_gives_torch_s_sums_and_gradients(mode, is_weighted, padding, layo
     assert_same_step(nn.EmbeddingBag(400, width, **options), ids, offsets, weights=weights)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch's own bag takes none")
 def test_a_bag_takes_a_nested_tensor():
     parts = [torch.tensor([1, 2, 2]), torch.tensor([4])]
     assert_same_step(nn.EmbeddingBag(5, 3), torch.nested.nested_tensor(parts, layout=torch.jagged))
