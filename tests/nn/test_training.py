@@ -176,6 +176,14 @@ def test_a_bad_gradient_in_one_table_changes_nothing(skips, factor):
     assert_same_state(model, before)
 
 
+def test_a_rate_that_the_dense_optimizer_has_for_a_table_alone_is_warned_of():
+    _, model = twins()
+    groups = [{"params": model.user.parameters(), "lr": 0}, {"params": model.head.parameters()}]
+    with pytest.warns(RuntimeWarning, match="gives 'user' a rate of its own, 0, but") as caught:
+        SparseOptimizer(model, torch.optim.Adam(groups))
+    assert caught[0].filename == __file__
+
+
 def test_a_backward_pass_that_failed_leaves_nothing_behind():
     module = convert(nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False))
     optimizer = SparseOptimizer(module)

@@ -1,6 +1,7 @@
 """`ModelStep`: the sparse step of a model that has modules of `boxps.nn`."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -46,11 +47,25 @@ class ModelStep:
 
     def take_anchors_from_dense(self) -> None:
         """In two groups, an anchor would be unscaled twice."""
-        anchors = {id(table.pending.anchor) for table in self._tables.values()}
+        anchors = {id(table.pending.anchor): name for name, table in self._tables.items()}
         for group in [] if self.dense is None else self.dense.param_groups:
             is_kept = [id(parameter) not in anchors for parameter in group["params"]]
+            if is_kept and not any(is_kept):
+                self._warn_of_own_rate(group, anchors[id(group["params"][0])])
             for key in group.keys() & {"params", "param_names"}:
                 group[key] = [item for item, kept in zip(group[key], is_kept, strict=True) if kept]
+
+    def _warn_of_own_rate(self, group: dict[str, Any], name: str) -> None:
+        assert self.dense is not None
+        rate = group.get("initial_lr", group.get("lr"))
+        if rate not in (self.dense.defaults.get("lr"), used := _rate_of(self._tables[name])):
+            warnings.warn(
+                f"the dense optimizer gives {name!r} a rate of its own, {rate}, but rows learn by "
+                f"their table's rule, at {used}; set that in the config, or in the table's group "
+                "among the SparseOptimizer's param_groups",
+                RuntimeWarning,
+                stacklevel=5,
+            )
 
     def groups(self) -> list[dict[str, Any]]:
         return self._groups
