@@ -6,6 +6,8 @@
 
 mod batches;
 mod cpu;
+// The built-in models and the metrics, which use parts of it, are built only for the binding.
+#[cfg_attr(not(feature = "python"), allow(dead_code, unused_imports))]
 pub mod cuda;
 mod jagged;
 mod lookup;

@@ -39,8 +39,11 @@ def test_every_module_is_collected_with_only_the_packages_that_it_asks_for():
     assert "polars" in absent
     script = """
         import sys, pytest
-        sys.modules.update(dict.fromkeys(sys.argv[2:]))
-        status = pytest.main([sys.argv[1], "-qq", "--collect-only", "--assert=plain"])
+        from importlib.metadata import entry_points
+        sys.modules.update(dict.fromkeys(absent := sys.argv[2:]))
+        plugins = entry_points(group="pytest11")
+        off = [f"-pno:{it.name}" for it in plugins if it.module.partition(".")[0] in absent]
+        status = pytest.main([sys.argv[1], "-qq", "--collect-only", "--assert=plain", *off])
         print(int(status))
     """
     output = run_python(script, TESTS, *absent)

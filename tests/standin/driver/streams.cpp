@@ -121,8 +121,7 @@ EXPORT Status cuStreamWaitEvent(void* handle, Event* event, unsigned flags) {
         if (!event->stream) return SUCCESS;
         if (stream.captured.is_open() || event->captured.capture)
             return capture_wait(stream, *event);
-        if (is_wait_ignored(&stream, *event->stream))
-            return SUCCESS;
+        if (is_wait_ignored(&stream, *event->stream)) return SUCCESS;
         return queue(handle, {[point = *event] { run_until(point); }});
     });
 }
