@@ -114,6 +114,7 @@ def test_a_run_that_is_killed_ends_with_the_unbroken_run_s_bits(kills):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_two_ranks_resume_exactly():
     Path("job.py").write_text(
         "from boxps._cli import main\n"

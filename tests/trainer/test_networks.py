@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -24,7 +23,11 @@ from networks import Noisy, two_labels
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "networks"
 
 
-@pytest.mark.parametrize("convert", [pa.Table.to_pandas, pl.from_arrow, pa.Table.to_reader])
+def to_polars(table):
+    return pytest.importorskip("polars").from_arrow(table)
+
+
+@pytest.mark.parametrize("convert", [pa.Table.to_pandas, to_polars, pa.Table.to_reader])
 @pytest.mark.parametrize("model", ["lr", Noisy])
 def test_a_frame_trains_as_its_dataset_does(model, convert):
     train, test = (two_labels(600, seed).drop_columns("buy") for seed in (0, 1))
