@@ -118,6 +118,15 @@ def test_a_loop_takes_torch_s_steps(loop):
     assert not torch.equal(plain.user.weight, twins()[0].user.weight)
 
 
+def test_a_loss_scale_is_divided_out_of_both_parts():
+    plain, ours = twins()
+    optimizer = SparseOptimizer(ours, sgd(ours))
+    (8 * ours(*batches(1)[0])).backward()
+    optimizer.step(loss_scale=8)
+    train(plain, sgd(plain), batches(1))
+    assert_same_weights(ours, plain)
+
+
 def test_clipping_scales_the_rows_as_it_does_the_dense_part():
     plain, ours = twins()
     optimizer = SparseOptimizer(ours, sgd(ours))

@@ -107,9 +107,7 @@ class SparseStep:
     def step_dense(self, loss_scale: float = 1.0) -> None:
         if self.dense is None:
             return
-        for parameter in self.parameters() if loss_scale != 1 else ():
-            if parameter.grad is not None:
-                parameter.grad.detach().div_(loss_scale)
+        unscale(self.dense, loss_scale)
         with _implicit.already_averaged():
             self.dense.step()
 
@@ -168,6 +166,12 @@ class SparseStep:
             self._has_looked_for_clicks = True
             _warn_of_no_clicks(batch)
         return None
+
+
+def unscale(dense: torch.optim.Optimizer, loss_scale: float) -> None:
+    for parameter in _replicas.parameters_of(dense) if loss_scale != 1 else ():
+        if parameter.grad is not None:
+            parameter.grad.detach().div_(loss_scale)
 
 
 def _warn_of_no_clicks(batch: Batch) -> None:

@@ -13,6 +13,7 @@ from boxps.torch._paddlebox import version_of
 from boxps.torch._rows.lookups import Gradient
 from boxps.torch._rows.module import tables_of
 from boxps.torch._rows.table import ModuleTable, common_wrapper
+from boxps.torch._sparse_step import unscale
 from boxps.torch._wrapper_step import momentum_settings
 
 
@@ -96,10 +97,7 @@ class ModelStep:
             if gradients:
                 self._tables[name].rows.push(gradients)
         if self.dense is not None:
-            for group in self.dense.param_groups if loss_scale != 1 else ():
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        parameter.grad.detach().div_(loss_scale)
+            unscale(self.dense, loss_scale)
             self.dense.step()
         return True
 
