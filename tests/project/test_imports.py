@@ -15,7 +15,7 @@ PACKAGE = ROOT / "python" / "boxps"
 PYTHON = [
     *("errors", "_core", "_arguments", "_failures", "_protobuf", "_toml"),
     *("optim", "config", "_stored_config", "hooks", "_slot", "_table_spec"),
-    *("_data", "_distributed", "ops", "_saving", "_engine"),
+    *("_data", "_distributed", "ops", "_saving", "_graph", "_engine"),
     *("metrics", "_batch", "_table", "_wrapper", "wrapper", "_dataset", "dataset"),
     *("torch", "nn", "_model", "trainer", "serving", "_report"),
     *("_moved", "__init__", "_cli", "__main__"),
