@@ -32,7 +32,7 @@ class Saved(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """As the core takes them: four JSON texts, a safetensors file, and features' names."""
+    """As the core takes them: four JSON texts, a safetensors file, features' names, a graph."""
 
     config: str
     schema: str
@@ -41,6 +41,8 @@ class Extras(NamedTuple):
     tensors: bytes
     # What a reader must know to understand the texts. The core adds what the tables call for.
     requires: tuple[str, ...] = ()
+    # The network that the tensors belong to, as an encoded `StoredGraph`.
+    graph: bytes = b""
 
 
 class Commit:

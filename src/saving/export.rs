@@ -192,7 +192,9 @@ impl CapturedExport {
             // Work that is repeated after a crash may find its export there already.
             let same = draft.earlier().next().filter(|latest| latest.manifest.id == manifest.id);
             let intact = same.filter(|latest| {
-                latest.manifest.files().all(|file| latest.verify(file, cancel).is_ok())
+                // The id does not tell whether there is a graph.
+                (latest.manifest.graph.is_some() || manifest.graph.is_none())
+                    && latest.manifest.files().all(|file| latest.verify(file, cancel).is_ok())
             });
             match intact {
                 Some(latest) => draft.sync().map(|()| written.number = latest.number)?,

@@ -32,7 +32,7 @@ impl Heading {
         &self.names
     }
 
-    /// Writes the tensors, and returns the manifest that describes the commit.
+    /// Writes the tensors and the graph, and returns the manifest that describes the commit.
     pub fn into_manifest(
         self,
         draft: &Draft,
@@ -56,6 +56,7 @@ impl Heading {
             written_by: concat!("boxps ", env!("CARGO_PKG_VERSION")).into(),
             notes: extras.notes.clone(),
             tensors: draft.write("safetensors", extras.tensors)?,
+            graph: draft.write("graph", extras.graph)?,
             tables: names.into_iter().zip(entries).collect(),
         })
     }

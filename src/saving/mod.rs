@@ -46,6 +46,8 @@ pub struct Extras<'a> {
     pub notes: Notes,
     /// A safetensors file, or nothing.
     pub tensors: &'a [u8],
+    /// The stored graph of their network, or nothing.
+    pub graph: &'a [u8],
     /// What a reader must know to understand the notes.
     pub requires: Vec<Feature>,
 }

@@ -104,7 +104,8 @@ impl Written {
             number: draft.number,
             rows: sum(|table| table.rows),
             removed: sum(|table| table.removed),
-            bytes: sum(|table| table.layer.bytes()) + extras.tensors.len() as u64,
+            bytes: sum(|table| table.layer.bytes())
+                + (extras.tensors.len() + extras.graph.len()) as u64,
         }
     }
 }

@@ -28,6 +28,20 @@ pub struct Version {
     pub commit: Commit,
     /// Those of the latest export that had any.
     pub tensors: Arc<Vec<u8>>,
+    /// That of the same export, or nothing.
+    pub graph: Arc<Vec<u8>>,
+}
+
+impl Version {
+    /// `before` is the version that the commit is a delta to.
+    fn read(commit: Commit, before: Option<&Self>, cancel: &Cancel) -> Result<Self> {
+        if let (None, Some(before)) = (&commit.manifest.tensors, before) {
+            return Ok(Self { commit, ..before.clone() });
+        }
+        let tensors = Arc::new(commit.tensors(cancel)?.unwrap_or_default());
+        let graph = Arc::new(commit.graph(cancel)?.unwrap_or_default());
+        Ok(Self { commit, tensors, graph })
+    }
 }
 
 impl ServingTable {
@@ -44,7 +58,6 @@ impl ServingTable {
         let formats = readers.iter().map(|reader| reader.format).collect();
         let tables = readers.iter().map(|reader| read_base(reader, partition, &runtime, cancel));
         let tables = RwLock::new(tables.collect::<Result<_>>()?);
-        let tensors = Arc::new(base.tensors(cancel)?.unwrap_or_default());
         let serving = Self {
             names,
             formats,
@@ -52,7 +65,7 @@ impl ServingTable {
             partition,
             process: runtime.process(),
             applied: Mutex::new([base.manifest.id.clone()].into()),
-            version: Mutex::new(Version { commit: base, tensors }),
+            version: Mutex::new(Version::read(base, None, cancel)?),
         };
         // Nobody pulls yet, so only one delta at a time need be in memory.
         for delta in deltas {
@@ -140,8 +153,7 @@ impl ServingTable {
                 let before = StoredTable::find(&version.commit, reader.stored.name)?;
                 edits.push((table, Edit::read(reader, before, self.partition, cancel)?));
             }
-            let tensors = delta.tensors(cancel)?.map_or(version.tensors, Arc::new);
-            version = Version { commit: delta.clone(), tensors };
+            version = Version::read(delta.clone(), Some(&version), cancel)?;
         }
         applied.try_reserve(deltas.len())?;
         // Only the holder of `applied` writes, so this plan is still right under the write lock.

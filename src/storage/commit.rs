@@ -105,7 +105,15 @@ impl Commit {
 
     /// Its safetensors file.
     pub fn tensors(&self, cancel: &Cancel) -> Result<Option<Vec<u8>>> {
-        let Some(file) = &self.manifest.tensors else { return Ok(None) };
+        self.read_whole(self.manifest.tensors.as_ref(), cancel)
+    }
+
+    pub fn graph(&self, cancel: &Cancel) -> Result<Option<Vec<u8>>> {
+        self.read_whole(self.manifest.graph.as_ref(), cancel)
+    }
+
+    fn read_whole(&self, file: Option<&FileEntry>, cancel: &Cancel) -> Result<Option<Vec<u8>>> {
+        let Some(file) = file else { return Ok(None) };
         let mut bytes = Vec::new();
         self.stream(file, 1, cancel, |piece| {
             bytes.try_reserve(piece.len())?;

@@ -30,6 +30,9 @@ pub struct Manifest {
     pub written_by: String,
     pub notes: Notes,
     pub tensors: Option<FileEntry>,
+    /// The network that the tensors belong to. A reader that has no use for it may ignore it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub graph: Option<FileEntry>,
     pub tables: BTreeMap<String, TableEntry>,
 }
 
@@ -224,7 +227,7 @@ impl Manifest {
             let withdrawn = table.exports.iter().flat_map(|exports| &exports.withdrawn);
             table.layers.iter().flat_map(Layer::files).chain(withdrawn)
         });
-        of_tables.chain(&self.tensors)
+        of_tables.chain(&self.tensors).chain(&self.graph)
     }
 
     pub(super) fn encode(&self) -> serde_json::Result<String> {

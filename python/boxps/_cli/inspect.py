@@ -96,13 +96,14 @@ def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
     position = run_notes(commit).get("position", {})
     groups = [group for layer in layers for group in (layer["removed"], *layer["rows"].values())]
     files = [file for group in groups for file in group]
+    files += [manifest["tensors"], manifest.get("graph")]
     return {
         "commit": number,
         "kind": manifest["kind"],
         "pass": position.get("passes"),
         "date": position.get("date") or max(position.get("days", ()), default=None),
         "keys": sum(entry["keys"] for entry in commit.tables.values()),
-        "new_bytes": sum(file["bytes"] for file in [*files, manifest["tensors"]] if file),
+        "new_bytes": sum(file["bytes"] for file in files if file),
         "id": manifest["id"],
         "parent": manifest["parent"],
     }

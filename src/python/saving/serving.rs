@@ -88,6 +88,10 @@ impl ServingTable {
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         Ok(PyBytes::new(py, &self.core()?.version().tensors))
     }
+
+    fn graph<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, &self.core()?.version().graph))
+    }
 }
 
 /// The folder's latest base with its deltas, as tables that can be scanned, and their names.

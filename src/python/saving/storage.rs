@@ -81,6 +81,11 @@ impl Commit {
         Ok(PyBytes::new(py, &bytes.unwrap_or_default()))
     }
 
+    fn graph<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let bytes = interruptible(py, LONG, |cancel| self.0.graph(cancel))?;
+        Ok(PyBytes::new(py, &bytes.unwrap_or_default()))
+    }
+
     /// Reads those of its files that are not among `known`, and returns what is wrong with each.
     fn verify(&self, py: Python<'_>, known: Vec<String>) -> PyResult<Vec<VerifiedFile>> {
         interruptible(py, LONG, |cancel| {
@@ -101,7 +106,7 @@ pub struct VerifiedFile {
     fault: Option<String>,
 }
 
-/// The fields of the package's `Extras`: JSON texts, a safetensors file, and features' names.
+/// The fields of the package's `Extras`: JSON texts, a safetensors file, features' names, a graph.
 #[derive(FromPyObject)]
 pub struct PyExtras<'py> {
     config: String,
@@ -110,6 +115,7 @@ pub struct PyExtras<'py> {
     metadata: String,
     tensors: Bound<'py, PyBytes>,
     requires: Vec<String>,
+    graph: Bound<'py, PyBytes>,
 }
 
 impl PyExtras<'_> {
@@ -129,6 +135,11 @@ impl PyExtras<'_> {
             Feature::named(name).ok_or_else(unknown)
         });
         let requires = requires.collect::<PyResult<_>>()?;
-        Ok(Extras { notes, tensors: self.tensors.as_bytes(), requires })
+        Ok(Extras {
+            notes,
+            tensors: self.tensors.as_bytes(),
+            graph: self.graph.as_bytes(),
+            requires,
+        })
     }
 }
