@@ -1,0 +1,1 @@
+"""Scores a saved model without torch and without its author's code."""
