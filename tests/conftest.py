@@ -15,6 +15,8 @@ from live_results import LiveResults
 
 pytest_plugins = ["stores.bucket", "stores.fixtures"]
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 _COMMON = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("short", max_examples=100, **_COMMON)
 settings.register_profile("long", max_examples=3000, **_COMMON)

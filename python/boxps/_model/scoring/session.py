@@ -1,6 +1,7 @@
 """Runs a stored graph in ONNX Runtime. Whoever could write to its folder may have written it."""
 
 import importlib.util
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,9 +29,10 @@ class GraphSession:
     """One version of a network. Any number of threads may run it. Each fault is a `ValueError`."""
 
     def __init__(self, stored: StoredGraph, tensors: Tensors, threads: int) -> None:
+        # It reports to its maker by default, from the moment that it is imported.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
-        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _ONLY_FATAL_LOGS
