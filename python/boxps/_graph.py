@@ -1,7 +1,7 @@
 """A network's graph as a commit stores it. `docs/reference/stored-graph.md` describes it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -120,7 +120,7 @@ class StoredGraph:
 
 
 def _input(fields: dict[str, Any]) -> GraphInput:
-    return GraphInput(**fields | {"slots": tuple(fields["slots"])})
+    return replace(GraphInput(**fields), slots=tuple(fields["slots"]))
 
 
 def _below(arrays: Tensors, prefix: str) -> Tensors:

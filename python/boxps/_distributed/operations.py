@@ -56,6 +56,7 @@ class Op(Enum):
     FOLDER_OPEN = "opening a folder"
     FOLDER_CHECK = "checking the folder"
     COMMIT_OPEN = "opening a model"
+    GRAPH_EXPORT = "exporting the network's graph"
 
     # The job.
     JOB_INPUT = "the input"

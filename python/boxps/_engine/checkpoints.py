@@ -23,10 +23,12 @@ def extras_for(
     tensors: Mapping[str, Any] | None,
     metadata: Mapping[str, Any] | None,
     trainer: dict[str, Any] | None = None,
+    *,
+    schema: ReadSettings | None = None,
 ) -> Extras:
     """Checks and encodes all that a save holds besides rows, before anything is written."""
     engine.native.check_usable()
-    schema = engine.schema.current
+    schema = schema or engine.schema.current
     return Extras(
         _saving.to_json("the config", stored_config(engine.settings)),
         _saving.to_json("slots", schema and schema.stored()),

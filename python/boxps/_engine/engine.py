@@ -1,6 +1,6 @@
 """`Engine`: the one owner of a wrapper's native handle, ranks, tape and schema."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from boxps._engine import events
 from boxps._engine.schema import InputSchema
 from boxps._engine.table import TableHandle
 from boxps._engine.tape import Tape
+from boxps._saving import Extras
 from boxps._slot import DEFAULT_TABLE, Slot
 from boxps._table_spec import TableSettings, TableSpec, resolve
 from boxps.config import Config
@@ -55,6 +56,8 @@ class Engine:
         self.has_network = False
         # For each ready-made network, its captured step.
         self.lasting: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        # From `attach_graph`: it encodes the tensors and metadata of the wrapper's own saves.
+        self.attached_extras: Callable[[Any, Any], Extras] | None = None
         self._has_loaded = False
         # The tables that have had no gradient yet, and have not been warned of.
         self._idle_tables = set(self.settings)
@@ -143,6 +146,7 @@ class Engine:
         self.native.finalize()
         self.tape.take()
         self.lasting.clear()
+        self.attached_extras = None
 
     def _reopen(self, settings: dict[str, TableSettings]) -> _core.BoxWrapper:
         """The config decides the layout of a row, so another one needs new tables."""

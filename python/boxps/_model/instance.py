@@ -148,6 +148,11 @@ class ModelInstance:
     def tensors(self, *, with_optimizer: bool = True) -> dict[str, Any]:
         return self.spec.to_tensors(self.dense, with_optimizer=with_optimizer)
 
+    def export_graph(self) -> None:
+        """Ahead of the first save, so that its warning comes early. All ranks call it."""
+        if self.dense.graph is not None:
+            self.dense.graph.prepare()
+
     def extras(
         self, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None, **more_notes: Any
     ) -> Extras:
@@ -159,6 +164,10 @@ class ModelInstance:
         network = self.spec.stored_options()
         if self.dense.description is not None:
             network["network"] = self.dense.description
+        graph = b""
+        if self.dense.graph is not None:
+            graph, no_graph = self.dense.graph.version(tensors)
+            notes |= {"no_graph": no_graph} if no_graph else {}
         extras = checkpoints.extras_for(
             self.engine, tensors, metadata, notes | network | more_notes
         )
@@ -167,7 +176,8 @@ class ModelInstance:
             "refitted_network": self.dense.description is None
             and torch_transfer.is_refitted(tensors),
         }
-        return extras._replace(requires=(*extras.requires, *filter(is_used.get, is_used)))
+        requires = (*extras.requires, *filter(is_used.get, is_used))
+        return extras._replace(requires=requires, graph=graph)
 
     def restore(self, commit: Commit) -> Tensors:
         """Loads the table, and the dense model too if a trainer has saved one.

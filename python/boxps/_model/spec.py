@@ -23,6 +23,8 @@ class DenseModel(NamedTuple):
     schedule: Any = None
     # Of a user's network, what tells whether a later one is the same.
     description: Mapping[str, Any] | None = None
+    # Of any network, its `GraphKeeper`.
+    graph: Any = None
 
 
 class StoredModel(NamedTuple):

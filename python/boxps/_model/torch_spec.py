@@ -124,13 +124,16 @@ class TorchSpec(ModelSpec):
         import torch
 
         from boxps._model.network import building, description
-        from boxps._model.network.randomness import seeded
         from boxps.torch import SparseOptimizer
+        from boxps.torch._export.batch import Layout
+        from boxps.torch._export.keeper import GraphKeeper
         from boxps.torch._models import project
+        from boxps.torch._randomness import seeded
 
         loader = loader_of(dataset)
         box = loader.bind()
-        labels = loader.read_settings().labels or [label]
+        settings = loader.read_settings()
+        labels = settings.labels or [label]
         options = copy.deepcopy(dict(self.options))
         if not self.is_own:
             options["label"] = labels
@@ -144,7 +147,8 @@ class TorchSpec(ModelSpec):
             optimizer, schedule = building.optimizers_of(model)
         described = description.describe(model, optimizer, schedule) if self.is_own else None
         sparse = SparseOptimizer(box, optimizer, clicks=labels[0])
-        return DenseModel(model, sparse, schedule, described)
+        graph = GraphKeeper(model, Layout.of(settings, loader.engine, labels))
+        return DenseModel(model, sparse, schedule, described, graph)
 
     def _check_is_same(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         from boxps._model.network import description

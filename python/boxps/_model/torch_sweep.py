@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from boxps._engine.engine import engine_of
-from boxps._model.network.randomness import seeded
 from boxps._model.sharded_stepper import ShardedStepper
 from boxps._model.steps import Model, SweepContext
 from boxps._model.torch_stepper import TorchStepper
+from boxps.torch._randomness import seeded
 from boxps.wrapper import BoxWrapper
 
 

@@ -10,7 +10,7 @@ from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
 from boxps._engine.engine import HasEngine
 from boxps._engine.job_folders import for_own_save
-from boxps._saving import Saved
+from boxps._saving import Extras, Saved
 
 
 class WrapperSaving(HasEngine):
@@ -36,7 +36,7 @@ class WrapperSaving(HasEngine):
             CheckpointError: It cannot be written, or the folder is a job's. Earlier checkpoints
                 are intact.
         """
-        extras = checkpoints.extras_for(self._engine, tensors, metadata)
+        extras = self._extras(tensors, metadata)
         is_full = _arguments.flag("full", full)
         with for_own_save(dir, self._engine.ranks) as folder:
             written = checkpoints.save(self._engine, Destination(folder, extras), is_full=is_full)
@@ -86,7 +86,7 @@ class WrapperSaving(HasEngine):
             raise ValueError(f"dtype must be 'float32', 'float16' or 'int8', not {dtype!r}")
         if locate(batch_model_path).absolute() == locate(xbox_model_path).absolute():
             raise ValueError("the batch model and the xbox model each need a folder of their own")
-        extras = checkpoints.extras_for(self._engine, tensors, metadata)
+        extras = self._extras(tensors, metadata)
         with (
             for_own_save(batch_model_path, self._engine.ranks) as batch,
             for_own_save(xbox_model_path, self._engine.ranks) as xbox,
@@ -109,7 +109,14 @@ class WrapperSaving(HasEngine):
         That is the removals, and the keys that pass the config's thresholds and have changed up to
         the latest `end_pass(True)`. The keywords are `save`'s.
         """
-        extras = checkpoints.extras_for(self._engine, tensors, metadata)
+        extras = self._extras(tensors, metadata)
         with for_own_save(xbox_model_path, self._engine.ranks) as folder:
             written = checkpoints.save_delta(self._engine, Destination(folder, extras))
         return _saving.report("delta", xbox_model_path, written)
+
+    def _extras(
+        self, tensors: Mapping[str, Any] | None, metadata: Mapping[str, Any] | None
+    ) -> Extras:
+        if (attached := self._engine.attached_extras) is not None:
+            return attached(tensors, metadata)
+        return checkpoints.extras_for(self._engine, tensors, metadata)

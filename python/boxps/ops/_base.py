@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boxps._distributed.solo import is_exporting
 from boxps.ops import _fields
 
 Tensors = tuple[Tensor, ...]
@@ -38,6 +39,8 @@ class BackwardGraph(Operator):
 
 def apply(op: Operator, *tensors: Tensor) -> Tensors:
     """Checks the operator's fields, runs it, and returns its outputs. No input is changed."""
+    if is_exporting.get():
+        raise ValueError("it calls boxps.ops when it scores, and a graph has no other ranks")
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"each input must be a torch.Tensor, not {type(tensor).__name__}")

@@ -10,6 +10,7 @@ except ModuleNotFoundError as _error:
 from boxps.torch._cvm import continuous_value_model, fused_seqpool_cvm
 from boxps.torch._data_norm import DataNorm, data_norm
 from boxps.torch._embedding import Embedding, Sequences
+from boxps.torch._export.attach import attach_graph
 from boxps.torch._layers import BatchFC, RankAttention, batch_fc, rank_attention
 from boxps.torch._models import DCN, DNN, DeepFM
 from boxps.torch._optimizer import SparseOptimizer
@@ -26,6 +27,7 @@ __all__ = [
     "RankAttention",
     "Sequences",
     "SparseOptimizer",
+    "attach_graph",
     "batch_fc",
     "continuous_value_model",
     "data_norm",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from boxps import _arguments
 from boxps._batch import Batch, Ragged, state_of
+from boxps.torch._export.batch import GraphBatch, is_in_export
 from boxps.torch._paddlebox import (
     batch_and_names,
     offsets_of,
@@ -41,6 +42,8 @@ def continuous_value_model(
             its own.
     """
     bounds = offsets_of(_rows(input, _COUNTS), offsets)
+    if is_in_export():
+        return tag(_with_logs(input) if use_cvm else input[:, _COUNTS:].clone(), bounds)
     records = len(input) if bounds is None else len(bounds) - 1
     counts = _counts(cvm, records, _COUNTS, batch_of(input)).to(input)
     if bounds is not None:
@@ -99,6 +102,8 @@ def fused_seqpool_cvm(
         or (_FILTER_QUANT_RATIO if need_filter else 0),
     )
     if offsets is None and pooling.is_plain and (slots := _unchanged_slots(input)):
+        if isinstance(slots[0], GraphBatch):
+            return pooling.from_input(slots[0], slots[1])
         _counts(cvm, len(slots[0]), _COUNTS, slots[0])
         return pooling.in_the_core(*slots)
     outputs = []
@@ -108,6 +113,9 @@ def fused_seqpool_cvm(
         bounds = offsets_of(_rows(rows, cvm_offset + max(embed_thres_size, 1)), given)
         if bounds is None:
             raise ValueError("an input has no offsets; pass the pulled tensors' as offsets=")
+        if is_in_export():
+            outputs.append(pooling.forward(rows, bounds))
+            continue
         counts = _counts(cvm, len(bounds) - 1, cvm_offset, batch_of(rows)).to(rows)
         outputs.append(_PoolRows.apply(rows, bounds, counts, pooling))
     return outputs
@@ -139,26 +147,42 @@ def _unchanged_slots(inputs: Sequence[Tensor | Ragged]) -> tuple[Batch, list[str
         elif (origin := origin_of(item)) and origin.version == version_of(item):
             batch = origin.batch
             name = origin.slot
-            # Someone may be waiting for the gradient of these very rows, or want them to have none.
-            mode = state_of(batch).engine.tape.mode_for(batch)
-            is_learning = torch.is_grad_enabled() and not mode.is_frozen
-            has_hooks = item._backward_hooks  # noqa: SLF001  Torch's only way.
-            is_watched = mode.is_watched or item.retains_grad or has_hooks
-            if is_watched or item.requires_grad != is_learning:
+            if not isinstance(batch, GraphBatch) and _has_own_gradient(item, batch):
                 return None
         else:
             return None
         origins.append((batch, name))
     names = [name for _, name in origins]
+    is_one_batch = all(other is batch for other, _ in origins)
+    return (batch, names) if is_one_batch and _can_pool_at_once(batch, names) else None
+
+
+def _has_own_gradient(rows: Tensor, batch: Batch) -> bool:
+    """Someone may be waiting for the gradient of these very rows, or want them to have none."""
+    mode = state_of(batch).engine.tape.mode_for(batch)
+    is_learning = torch.is_grad_enabled() and not mode.is_frozen
+    has_hooks = bool(rows._backward_hooks)  # noqa: SLF001  Torch's only way.
+    return mode.is_watched or rows.retains_grad or has_hooks or rows.requires_grad != is_learning
+
+
+def _can_pool_at_once(batch: Batch, names: list[str]) -> bool:
+    """Whether the slots have no weights, and are of one table."""
+    if isinstance(batch, GraphBatch):
+        tables = {batch.layout.slots[name].table for name in names}
+        return batch.layout.weighted.isdisjoint(names) and len(tables) == 1
     native = state_of(batch).native
-    if any(other is not batch for other, _ in origins) or native.has_weights(names):
-        return None
-    return (batch, names) if len({native.table_of([name]) for name in names}) == 1 else None
+    return not native.has_weights(names) and len({native.table_of([it]) for it in names}) == 1
 
 
 def _take_logs(rows: Tensor) -> None:
     counts = rows[..., :_COUNTS].log1p_()
     counts[..., 1].sub_(counts[..., 0])
+
+
+def _with_logs(rows: Tensor) -> Tensor:
+    """As `_take_logs`, for a graph, in which a change to a view may not reach its base."""
+    shows, clicks = rows[..., :1].log1p(), rows[..., 1:_COUNTS].log1p()
+    return torch.cat([shows, clicks - shows, rows[..., _COUNTS:]], -1)
 
 
 class _Cvm(torch.autograd.Function):
@@ -201,7 +225,15 @@ class _Pooling:
             if self.use_cvm:
                 _take_logs(sums)
 
-        pooled = pull_pooled(batch, slots, self.use_cvm, finish)
+        return self._by_slot(pull_pooled(batch, slots, self.use_cvm, finish), batch, slots)
+
+    def from_input(self, batch: GraphBatch, slots: list[str]) -> list[Tensor]:
+        sums = batch.read("pooled", slots, counts=bool(self.use_cvm))
+        if self.pad_value:
+            sums = sums + self.pad_value
+        return self._by_slot(_with_logs(sums) if self.use_cvm else sums, batch, slots)
+
+    def _by_slot(self, pooled: Tensor, batch: Batch, slots: list[str]) -> list[Tensor]:
         if expand_dim := table_settings(batch, slots).expand_embed_dim:
             pooled = pooled[..., :-expand_dim]
         return list(self._without_click(pooled).unbind(1))
@@ -223,6 +255,8 @@ class _Pooling:
         sums = (add_up(terms.double(), offsets) + self.pad_value).to(rows.dtype)
         if not self.use_cvm:
             return sums[:, first + size :].clone()
+        if is_in_export():
+            return self._without_click(_with_logs(sums))
         _take_logs(sums)
         return self._without_click(sums)
 

@@ -18,6 +18,8 @@ from boxps._engine.engine import engine_of
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
 from boxps.torch._batch_operators import pull_in_graph
+from boxps.torch._export import ragged
+from boxps.torch._export.batch import GraphBatch, is_in_export
 from boxps.torch._optimizer import SparseOptimizer
 from boxps.torch._pulling import offsets_on, pull_pooled, pull_sequences, records_of, untraced
 from boxps.torch._sparse_step import Clicks
@@ -44,6 +46,8 @@ class Sequences:
         """
         if keep not in ("first", "last"):
             raise ValueError(f"keep must be 'first' or 'last', not {keep!r}")
+        if is_in_export():
+            return self._padded_in_graph(length, keep)
         if length is None:
             length = int(self.offsets.diff().numpy().max(initial=0))
         length = _arguments.integer("length", length, 0)
@@ -61,6 +65,38 @@ class Sequences:
         rows = self.values.new_zeros(spare + 1, width).index_copy(0, targets, self.values)
         mask = torch.arange(length, device=device) < lengths[:, None]
         return rows[:spare].view(len(lengths), length, width), mask
+
+    def _padded_in_graph(self, length: int | None, keep: str) -> tuple[Tensor, Tensor]:
+        return ragged.pad(self.values, self.offsets, length, keep)
+
+
+class _GraphSequences(Sequences):
+    """Of a `GraphBatch`. Only what the network asks of it becomes an input."""
+
+    _batch: GraphBatch
+    _slots: list[str]
+    _counts: bool
+
+    def __init__(self, batch: GraphBatch, slot: str, counts: bool) -> None:
+        vars(self).update(_batch=batch, _slots=[slot], _counts=counts)
+
+    @cached_property
+    def values(self) -> Tensor:
+        return self._batch.read("rows", self._slots, counts=self._counts)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        return self._batch.read("offsets", self._slots)
+
+    def _padded_in_graph(self, length: int | None, keep: str) -> tuple[Tensor, Tensor]:
+        # The rows may have been changed in place, and a length that is traced may vary.
+        if "values" in vars(self) or isinstance(length, Tensor | torch.SymInt):
+            return super()._padded_in_graph(length, keep)
+        length = None if length is None else _arguments.integer("length", length, 0)
+        rows = self._batch.read(
+            "padded", self._slots, counts=self._counts, length=length, keep=keep
+        )
+        return rows, self._batch.read("mask", self._slots, length=length, keep=keep)
 
 
 class Embedding(nn.Module):
@@ -122,6 +158,8 @@ class Embedding(nn.Module):
 
     def forward(self, batch: Batch) -> Any:
         """The rows of the batch's keys, in the form that `pooling` gives."""
+        if isinstance(batch, GraphBatch):
+            return self._read_inputs(batch)
         # A CVM layer finds the batch of rows with counts through autograd's own graph.
         if torch.compiler.is_compiling() and self._pooling and not self._counts:
             outline = state_of(batch).outline
@@ -130,6 +168,14 @@ class Embedding(nn.Module):
                 shape = len(slots), 1 + outline.widths[slots[0]]
                 return pull_in_graph(batch, self._anchor, self._request, shape, self.training)
         return self._pull(batch)
+
+    def _read_inputs(self, batch: GraphBatch) -> Any:
+        if engine_of(self._box) is not batch.layout.engine:
+            raise StateError("it has an Embedding of another BoxWrapper than the dataset's")
+        slots = batch.layout.default_slots() if self._slots is None else self._slots
+        if self._pooling is None:
+            return {slot: _GraphSequences(batch, slot, self._counts) for slot in slots}
+        return batch.read("pooled", slots, counts=self._counts, pooling=self._pooling)
 
     @untraced
     def _pull(self, batch: Batch) -> Any:

@@ -17,6 +17,7 @@ from boxps._slot import DEFAULT_TABLE
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.torch._embedding import Embedding
+from boxps.torch._export.batch import GraphBatch
 
 _MOST_DEVIATIONS = 5.0
 # The first records of a step, which update the means and variances.
@@ -142,6 +143,8 @@ class DNN(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`logit` and `pred` are [B, labels], and `loss` is the mean over the batch."""
         rows = [embedding(batch) for embedding in self._embeddings]
+        if isinstance(batch, GraphBatch):
+            return self._score_inputs(rows, batch)
         ranks = state_of(batch).engine.ranks
         # Other ranks wait for this one's collective calls, so there the labels are checked last.
         if ranks.is_alone:
@@ -173,6 +176,14 @@ class DNN(nn.Module):
         if not ranks.is_alone:
             _check_labels(batch, self._labels)
         return outputs
+
+    def _score_inputs(self, rows: list[Tensor], batch: GraphBatch) -> dict[str, Tensor]:
+        """All dense slots are one input, since each input costs a server time."""
+        dense = rows[0].new_zeros(len(batch), 0)
+        if self._dense:
+            dense = self.standardize(batch.read("dense", self._dense), batch)
+        logit = self._logit(rows, dense)
+        return {"logit": logit, "pred": logit.sigmoid()}
 
     def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
         """[B, labels], from each table's pooled rows [B, S, 1 + D + E] and floats [B, n]."""
@@ -288,3 +299,8 @@ def project(model: nn.Module, least_width: int) -> None:
     """Gives a DeepFM projections to at least that width, whatever its tables."""
     if isinstance(model, DeepFM):
         model._project(least_width)  # noqa: SLF001  It is not public.
+
+
+def labels_of(model: nn.Module) -> list[str]:
+    """Those that a ready-made network predicts. Nothing is known of another's."""
+    return model._labels if isinstance(model, DNN) else []  # noqa: SLF001  It is not public.

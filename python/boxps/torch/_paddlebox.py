@@ -13,6 +13,7 @@ from torch import Tensor
 from boxps import _arguments
 from boxps._batch import Batch, Ragged, source_of, state_of
 from boxps._table_spec import TableSettings
+from boxps.torch._export.batch import GraphBatch, is_in_export
 from boxps.torch._pulling import add_up, offsets_on, pull_sequences, untraced
 
 
@@ -43,6 +44,8 @@ def offsets_of(tensor: Tensor, offsets: Any) -> Tensor | None:
     offsets = getattr(tensor, "offsets", None) if offsets is None else offsets
     if offsets is None:
         return None
+    if is_in_export() and isinstance(offsets, Tensor):
+        return offsets.long()
     bounds = torch.as_tensor(offsets, dtype=torch.int64, device="cpu")
     if bounds.ndim != 1 or bounds[:1].tolist() + bounds[-1:].tolist() != [0, len(tensor)]:
         raise ValueError(f"offsets must run from 0 to the input's {len(tensor)} rows")
@@ -61,6 +64,8 @@ def batch_and_names(slots: Sequence[Any]) -> tuple[Batch, list[str]]:
 
 
 def table_settings(batch: Batch, slots: list[str]) -> TableSettings:
+    if isinstance(batch, GraphBatch):
+        return batch.layout.table_of(slots)
     state = state_of(batch)
     return state.engine.settings_for(state.native, slots)
 

@@ -15,6 +15,8 @@ from boxps._engine.pulls import Pull
 from boxps._engine.tape import PendingGradient
 from boxps.errors import StateError
 from boxps.torch import _implicit
+from boxps.torch._export import ragged
+from boxps.torch._export.batch import GraphBatch, is_in_export
 from boxps.torch._openmp import team_for
 
 # Changes a pull's values in place, in columns that have no gradient.
@@ -113,6 +115,11 @@ def pull_sequences(
     batch: Batch, slots: list[str], has_counts: bool, is_training: bool = True
 ) -> list[tuple[Tensor, Tensor]]:
     """For each slot, one row for each key, and the offsets, on the CPU, of each record's."""
+    if isinstance(batch, GraphBatch):
+        return [
+            (batch.read("rows", [slot], counts=has_counts), batch.read("offsets", [slot]))
+            for slot in slots
+        ]
     state = state_of(batch)
     if state.is_at_cursor:
         raise StateError("it pulls unpooled rows, whose number varies")
@@ -162,5 +169,7 @@ def records_of(offsets: Tensor, device: torch.device) -> Tensor:
 
 def add_up(rows: Tensor, offsets: Tensor) -> Tensor:
     """The sum of each record's rows."""
+    if is_in_export():
+        return ragged.add_up(rows, offsets)
     sums = rows.new_zeros(len(offsets) - 1, *rows.shape[1:])
     return sums.index_add(0, records_of(offsets, rows.device), rows)

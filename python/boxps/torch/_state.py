@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from boxps.torch._optimizer import SparseOptimizer, dense_of
 from boxps.torch._rows.module import rows_left_out
 
-_MODEL = "model."
+MODEL_PREFIX = "model."
 _OPTIMIZER = "optimizer."
 # What an optimizer has besides tensors, as the bytes of a JSON text.
 _SETTINGS = "optimizer_settings"
@@ -24,7 +24,7 @@ def state_tensors(model: nn.Module, optimizer: AnyOptimizer = None) -> dict[str,
     The rows of `boxps.nn` modules are left out, since the wrapper saves them itself.
     """
     with rows_left_out():
-        tensors = {_MODEL + name: value for name, value in model.state_dict().items()}
+        tensors = {MODEL_PREFIX + name: value for name, value in model.state_dict().items()}
     if (dense := _dense(optimizer)) is None:
         return tensors
     state = dense.state_dict()
@@ -57,7 +57,7 @@ def load_state(
     if dense is not None and _SETTINGS not in tensors:
         raise ValueError("these tensors were saved without an optimizer")
     with rows_left_out():
-        model.load_state_dict(named(_MODEL))
+        model.load_state_dict(named(MODEL_PREFIX))
     if dense is None:
         return
     settings = json.loads(bytes(tensors[_SETTINGS].tolist()))

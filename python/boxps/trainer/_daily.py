@@ -216,6 +216,8 @@ class Run:
             start=position.bookmark if self._store else None,
         )
         with closing(passes):
+            if self._store is not None:
+                self._model.export_graph()
             for _ in passes:
                 position.passes += 1
                 position.day_passes += 1

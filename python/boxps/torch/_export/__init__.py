@@ -1,0 +1,1 @@
+"""Turns a network into a `StoredGraph`. `docs/reference/stored-graph.md` describes that."""

@@ -1,0 +1,200 @@
+"""Runs a network as a function of its inputs and weights, and leaves no trace on it."""
+
+import inspect
+import linecache
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from boxps import _arguments
+from boxps._distributed.solo import is_exporting
+from boxps._graph import GraphInput
+from boxps._saving import Tensors
+from boxps.torch._export.batch import GraphBatch, Layout, UnsupportedError
+from boxps.torch._export.made_up import MadeUp
+from boxps.torch._randomness import seeded
+from boxps.torch._state import MODEL_PREFIX
+
+_HOST_READS = {"item", "tolist", "numpy", "__array__", "equal", "allclose", "is_nonzero"} | {
+    f"__{kind}__" for kind in ("bool", "int", "float", "index", "contains")
+}
+_TORCH = Path(torch.__file__).parent
+# The files through which a call reaches a mode.
+_DISPATCH = {str(_TORCH / name) for name in ("overrides.py", "_tensor.py", "utils/_device.py")}
+
+
+class Network:
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self.model = model
+        self.layout = layout
+        self._single = frozenset[str]()
+
+    def find_single_slots(self, records: MadeUp, weights: Tensors) -> None:
+        """A network may take a slot's `values` to have a row for each record, and fail if not."""
+
+        def works(single: set[str]) -> bool:
+            self._single = frozenset(single)
+            with suppress(RuntimeError, IndexError):
+                self.run(records, weights)
+                return True
+            return False
+
+        if works(set()) or not works(set(self.layout.slots)):
+            self._single = frozenset()
+            return
+        _, reads = self.run(records, weights)
+        single = {read.slots[0] for read in reads if read.kind == "rows"}
+        for slot in sorted(single):
+            single -= {slot} if works(single - {slot}) else set()
+        self._single = frozenset(single)
+
+    def value(self, read: GraphInput, records: MadeUp) -> NDArray[Any]:
+        return replace(records, single=self._single).value(read, self.layout)
+
+    def weights(self) -> Tensors:
+        """Each parameter and buffer, a tied one once, as a commit would have it."""
+        return {name: _arguments.array(tensor) for name, tensor in self._tensors().items()}
+
+    def parameter_names(self) -> set[str]:
+        return {MODEL_PREFIX + name for name, _ in self.model.named_parameters()}
+
+    def run(
+        self, records: MadeUp, weights: Tensors
+    ) -> tuple[NDArray[np.float32], dict[GraphInput, NDArray[Any]]]:
+        """Torch's own predictions, and the inputs that it has read for them."""
+        reads: dict[GraphInput, NDArray[Any]] = {}
+
+        def supply(read: GraphInput) -> Tensor:
+            return torch.from_numpy(reads.setdefault(read, self.value(read, records)))
+
+        batch = GraphBatch(self.layout, supply, lambda: records.records)
+        copies = {name: torch.from_numpy(array.copy()) for name, array in weights.items()}
+        pred = self.call(batch, copies, _Watch())
+        shape = records.records, len(self.layout.labels)
+        if shape not in (tuple(pred.shape), (*pred.shape, 1)) and (pred.ndim or shape != (1, 1)):
+            raise UnsupportedError(
+                f"its 'pred' must have the shape {list(shape)}, for {shape[0]} record(s) and "
+                f"{', '.join(self.layout.labels)}, and not {list(pred.shape)}"
+            )
+        return pred.detach().float().reshape(shape).numpy(), reads
+
+    def call(self, batch: GraphBatch, weights: Mapping[str, Tensor], context: Any) -> Tensor:
+        """`pred` in eval mode, with these weights. Only `forward` runs within `context`."""
+        model = self.model
+        if isinstance(model, DistributedDataParallel):
+            # Its own forward calls the other ranks.
+            model = model.module
+        stand_ins = {id(tensor): weights[name] for name, tensor in self._tensors().items()}
+        with _borrowed(model, lambda it: stand_ins.get(id(it), it)), context:
+            outputs = model(batch)
+        if not isinstance(outputs, Mapping) or not isinstance(pred := outputs.get("pred"), Tensor):
+            raise UnsupportedError("it must return a dict with a tensor named 'pred'")
+        return pred
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """`run` and `call` belong within it."""
+        copies = {id(tensor): tensor for tensor in self._tensors().values()}
+
+        def on_cpu(tensor: Tensor) -> Tensor:
+            """A tensor that is no weight becomes a constant."""
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
+            return copies[id(tensor)]
+
+        with _plain_torch(), _borrowed(self.model, on_cpu):
+            self.model.eval()
+            yield
+
+    def _tensors(self) -> dict[str, Tensor]:
+        named = chain(self.model.named_parameters(), self.model.named_buffers())
+        return {MODEL_PREFIX + name: tensor for name, tensor in named}
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Quiet, on the CPU, and in full precision."""
+    with ExitStack() as stack:
+        stack.callback(is_exporting.reset, is_exporting.set(True))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(seeded((0,)))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        if hasattr(torch.compiler, "set_stance"):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # oneDNN multiplies in bfloat16 after `set_float32_matmul_precision`.
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        # Attention's fused operators have no counterpart in ONNX.
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
+def _borrowed(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Gives each module a copy of its attributes for a while, so whatever it sets is undone.
+
+    A deep copy of the model would fail on a file or a lock, and its closures would still refer to
+    the original.
+    """
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return stand_in(value)
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if type(value) in (list, tuple):
+            return type(value)(map(copied, value))
+        if isinstance(value, dict) and type(value).__name__ in ("dict", "OrderedDict"):
+            return type(value)({key: copied(item) for key, item in value.items()})
+        return value
+
+    with ExitStack() as stack:
+        for module in list(model.modules()):
+            stack.callback(object.__setattr__, module, "__dict__", vars(module))
+            object.__setattr__(module, "__dict__", copied(vars(module)))
+        yield
+
+
+class _Watch(TorchFunctionMode):
+    """Refuses what a trace would turn into a constant, and what would wait for other ranks."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
+            raise UnsupportedError(f"it calls torch.distributed.{name} when it scores")
+        if name in _HOST_READS and (place := _callers_place()):
+            raise UnsupportedError(
+                f"it reads a tensor's value on the host, by {name.strip('_')}() at {place}, and a "
+                "graph would keep that value for ever"
+            )
+        return function(*args, **(kwargs or {}))
+
+
+def _callers_place() -> str | None:
+    """`None` for an `assert` and for torch's own checks, on which no result depends."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename in (__file__, *_DISPATCH):
+        frame = frame.f_back
+    if frame is None or (path := Path(frame.f_code.co_filename)).is_relative_to(_TORCH):
+        return None
+    is_assert = linecache.getline(str(path), frame.f_lineno).lstrip().startswith("assert ")
+    return None if is_assert else f"{path.name}:{frame.f_lineno}"
