@@ -105,7 +105,7 @@ def open_commit(path: AnyPath, number: int | None = None, ranks: Ranks = ALONE) 
     return Commit(ranks.all_or_error(Op.COMMIT_OPEN, lambda: for_reading(path).commit(number)))
 
 
-def read_latest(path: AnyPath, read: Callable[[Commit], T], ranks: Ranks = ALONE) -> T:
+def read_latest(path: AnyPath | Location, read: Callable[[Commit], T], ranks: Ranks = ALONE) -> T:
     """Starts over if a job that is running retires the commit meanwhile."""
     folder = ranks.all_or_error(Op.COMMIT_OPEN, lambda: for_reading(path))
 

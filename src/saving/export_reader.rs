@@ -45,11 +45,12 @@ pub(super) fn chain(
 pub(super) fn base_and_deltas(folder: &Arc<dyn Folder>) -> Result<(Commit, Vec<Commit>)> {
     let mut deltas = chain(folder, |commit| commit.manifest.parent.is_none())?;
     let base = deltas.remove(0);
-    if let Some(parent) = &base.manifest.parent {
-        let cause = format!("this is a delta on export {parent}; open the base, and apply it");
-        return Err(base.refuse(cause));
-    }
-    Ok((base, deltas))
+    check_has_no_parent(&base).map(|()| (base, deltas))
+}
+
+pub(super) fn check_has_no_parent(commit: &Commit) -> Result<()> {
+    let Some(parent) = &commit.manifest.parent else { return Ok(()) };
+    Err(commit.refuse(format!("this is a delta on export {parent}; open the base, and apply it")))
 }
 
 pub(super) struct ExportReader<'a> {

@@ -31,7 +31,7 @@ pub use export::{BaseOptions, save_base, save_delta};
 pub use import::{Columns, Imported, import_columns};
 pub use paddle::{Accessor, PaddleFormat, export_paddle, import_paddle};
 pub use restore::load;
-pub use serving::ServingTable;
+pub use serving::{Check, ServingTable, Version};
 pub use transfer::{Route, TableRoutes, Transferred, count_unshown, transfer};
 pub use widen::widen_export;
 

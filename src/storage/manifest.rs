@@ -118,7 +118,7 @@ pub struct StoredColumn {
 }
 
 /// Removes its keys, and then puts in its rows.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
     /// It has the changes up to this epoch.
     pub epoch: u32,
@@ -127,7 +127,7 @@ pub struct Layer {
     pub rows: BTreeMap<String, Vec<FileEntry>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileEntry {
     pub name: String,
     pub bytes: u64,

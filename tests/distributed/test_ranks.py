@@ -329,6 +329,11 @@ def test_several_tables_resume_on_four_ranks_and_load_on_any_number(seen, folder
     box = mixed_box()
     box.load(folder / "tables-4" / "checkpoint")
     assert_serves(boxps.ServingTable(folder / "tables-4" / "exports"), box, all_keys(box))
+    with (
+        boxps.Server.create_local_server(folder / "tables-4" / "checkpoint") as server,
+        boxps.Client(server.target) as client,
+    ):
+        assert_serves(client, box, all_keys(box))
 
 
 @cpu_only

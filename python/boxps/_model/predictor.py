@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self, TypeAlias
+from functools import cache, partial
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,12 @@ class Predictor:
         self.columns = _feature_columns(self._reading)
         # A dense model takes one batch at a time, so calls that overlap each use a copy.
         self._idle_copies = deque([model.dense], _MAX_IDLE_COPIES)
+
+    @classmethod
+    def for_serving(cls, commit: Commit, tensors: bytes, graph: bytes) -> "Predictor":
+        """That of one served version. A version that only has rows fails at its first use."""
+        make = cache(lambda: cls.without_rows(commit, commit.parse_tensors(tensors)))
+        return cast(Predictor, _Deferred(make))
 
     @classmethod
     def without_rows(cls, commit: Commit, tensors: Tensors) -> Self:
@@ -139,6 +145,14 @@ class Predictor:
             yield dataset
         finally:
             box.finalize()
+
+
+class _Deferred:
+    def __init__(self, make: Callable[[], Predictor]) -> None:
+        self._make = make
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._make(), name)
 
 
 def predict_passes(

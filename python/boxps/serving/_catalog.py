@@ -44,6 +44,22 @@ class CommitFolder:
         """The latest commit that has no parent."""
         return next((one for one in self.commits[::-1] if one.manifest["parent"] is None), None)
 
+    @cached_property
+    def times(self) -> dict[str, float | None]:
+        """By id, the Unix time of each manifest that the listing had."""
+        infos = (self.manifests.get(_file_name(commit)) for commit in self.commits)
+        return {id: info.modified for id, info in zip(self.ids, infos, strict=True) if info}
+
+    def chain(self, after: str | None = None) -> list[Commit]:
+        """The latest commit and its ancestors here, oldest first, as far as they follow `after`."""
+        chain = [self.commits[-1]]
+        for commit in self.commits[-2::-1]:
+            if (parent := chain[-1].manifest["parent"]) in (after, None):
+                break
+            if commit.manifest["id"] == parent:
+                chain.append(commit)
+        return chain[::-1]
+
     @property
     def own_history(self) -> set[str]:
         return set(self.ids[self.commits.index(self.base) if self.base else 0 :])
@@ -70,6 +86,10 @@ class Catalog:
             for parent in one.parents:
                 self._by_parent.setdefault(parent, []).append(one)
 
+    @cached_property
+    def times(self) -> dict[str, float | None]:
+        return {id: time for one in self.found[::-1] for id, time in one.times.items()}
+
     def successors(self, version: str) -> Iterator[CommitFolder]:
         """The folders that lead on from a version."""
         passed = set[CommitFolder]()
@@ -77,6 +97,17 @@ class Catalog:
             passed.add(left[0])
             version = left[0].ids[-1]
             yield left[0]
+
+    def deltas_after(self, version: str) -> list[Commit]:
+        """Those of the successors, as far as each follows the one before."""
+        deltas: list[Commit] = []
+        for one in self.successors(version):
+            chain = one.chain(version)
+            if chain[0].manifest["parent"] != version:
+                break
+            deltas += chain
+            version = one.ids[-1]
+        return deltas
 
     def ids_after(self, version: str) -> set[str]:
         return {id for one in self.successors(version) for id in one.ids}

@@ -55,7 +55,7 @@ class TableRows(Rows):
 
 
 class ExportRows(Rows):
-    """Those of a base and its deltas, at their stored precision."""
+    """Those of a base and its deltas, or of a checkpoint, at their stored precision."""
 
     def __init__(self, native: _core.ServingTable) -> None:
         self._native = native

@@ -88,6 +88,7 @@ class Server:
             self._certificates = [(Path(certificate).read_bytes(), Path(key).read_bytes())]
         self._service: Service | None = None
         self._has_stuck_calls = False
+        self._watcher: Watcher | None = None
         self._watching: threading.Thread | None = None
         self._lock = threading.RLock()
         self._process = os.getpid()
@@ -140,6 +141,7 @@ class Server:
             # This also keeps it alive, and gRPC's threads must not outlive Python.
             atexit.register(self.stop)
             if isinstance(source, Watcher):
+                self._watcher = source
                 self._watching = threading.Thread(target=self._watch, args=[source], daemon=True)
                 self._watching.start()
 
@@ -149,6 +151,8 @@ class Server:
             return
         with self._lock:
             self._is_stopping.set()
+            if self._watcher is not None:
+                self._watcher.wake()
             if self._service is not None:
                 closing = threading.Thread(target=self._service.shutdown, daemon=True)
                 try:
@@ -160,7 +164,7 @@ class Server:
                 self._has_stuck_calls = closing.is_alive()
             if self._watching is not None:
                 self._watching.join()
-            self._service = self._watching = None
+            self._service = self._watcher = self._watching = None
             atexit.unregister(self.stop)
             self._has_stopped.set()
 
@@ -186,7 +190,10 @@ class Server:
         return self._has_stopped.is_set() and not self._has_stuck_calls
 
     def _watch(self, watcher: Watcher) -> None:
-        while not self._is_stopping.wait(self._poll_seconds):
+        while True:
+            watcher.wait(self._poll_seconds)
+            if self._is_stopping.is_set():
+                return
             watcher.refresh()
 
     def _resolve(self) -> list[Any]:

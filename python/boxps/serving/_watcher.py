@@ -1,25 +1,37 @@
 """Follows a folder of exports or checkpoints, and keeps its newest valid model in memory."""
 
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
+from boxps import _saving
 from boxps._data.fs.paths import Location
+from boxps._saving import Commit
 from boxps.errors import CheckpointError
 from boxps.serving import _catalog
 from boxps.serving._catalog import Age, Catalog, CommitFolder
 from boxps.serving._listings import Listings
-from boxps.serving._served import KeyPartition, SavedModel, ServedCheckpoint, ServedExport
+from boxps.serving._served import (
+    KeyPartition,
+    RefusedVersionError,
+    SavedModel,
+    ServedCheckpoint,
+    ServedExport,
+)
 
 # What was refused may only have been half copied, so it gets another try after this many polls.
 _RETRY_POLLS = 10
 # An object store's times are whole seconds, so a manifest may be replaced this soon with no trace.
 _SAME_TIME_SECONDS = 2.0
+# The least time between two polls, however often the watcher is woken.
+_WOKEN_POLL_SECONDS = 0.05
 
 _log = logging.getLogger("boxps.serving")
 
@@ -71,6 +83,7 @@ class Watcher:
         self._is_behind = False
         # The folder of the version served, and when to read it once more.
         self._second_read: _Reread | None = None
+        self._is_woken = threading.Event()
         refused = -1
         # After a refusal, a run is looked into further back.
         while not self._applied and refused < (refused := len(self._refused)):
@@ -82,6 +95,18 @@ class Watcher:
 
     def faults(self) -> list[str]:
         return [fault for fault, _ in self._refused.copy().values()]
+
+    def wake(self) -> None:
+        """Ends the current `wait`, or else the next. Any thread may call it."""
+        self._is_woken.set()
+
+    def wait(self, timeout: float) -> None:
+        """The pause between two polls."""
+        earliest = time.monotonic() + min(timeout, _WOKEN_POLL_SECONDS)
+        if self._is_woken.wait(timeout):
+            time.sleep(max(0, earliest - time.monotonic()))
+            # The poll that follows also answers those who have called meanwhile.
+            self._is_woken.clear()
 
     def refresh(self) -> None:
         """What cannot be loaded is reported, and the model stays as it is."""
@@ -108,8 +133,10 @@ class Watcher:
         if self._is_surprising(catalog := self._scan()):
             self._listings.forget_stale()
             catalog = self._scan()
+        self.model.note_times(catalog.times)
         self._choose(catalog)
         if isinstance(self.model, ServedExport):
+            self._skip_ahead(self.model, catalog)
             self._follow(self.model, catalog, self._applied)
             self._report_strays(self.model, catalog, has_moved=self.model.version() != before)
         if not (catalog.found or self._is_stuck("find")):
@@ -167,17 +194,58 @@ class Watcher:
             has_failed = True
 
     def _open(self, base: CommitFolder, catalog: Catalog) -> None:
-        applied = base.own_history
-        if base.base is not None and base.base.manifest["kind"] == "checkpoint":
-            model: SavedModel = ServedCheckpoint(base.base, self._partition, self._threads)
+        if base.commits[-1].manifest["kind"] == "checkpoint":
+            self._open_checkpoint(base, catalog)
         else:
-            model = ServedExport(base.folder, self._partition, self._threads)
-            # What has been served is not given up for an earlier part of its own history.
-            for one in takewhile(self._is_applied, catalog.successors(model.version())):
-                model.apply(one.folder)
-                applied.update(one.ids)
-            self._follow(model, catalog, applied)
-        self.counters["swaps"] += bool(self._applied)
+            self._open_export(base, catalog)
+
+    def _open_export(self, base: CommitFolder, catalog: Catalog) -> None:
+        first, *own = base.chain()
+        later = catalog.deltas_after(base.ids[-1])
+        model = ServedExport.open(first, own + later, self._partition, self._threads)
+        applied = base.own_history
+        self._note_passed(later, model.version(), catalog, applied)
+        # What has been served is not given up for an earlier part of its own history.
+        for one in takewhile(self._is_applied, catalog.successors(model.version())):
+            model.apply(one.folder)
+            applied.update(one.ids)
+        self._follow(model, catalog, applied)
+        self._serve(model, base, catalog, applied)
+
+    def _open_checkpoint(self, base: CommitFolder, catalog: Catalog) -> None:
+        take = partial(self._take_checkpoint, base, catalog)
+        try:
+            # This starts over if the writer retires the commit meanwhile.
+            _saving.read_latest(base.folder, take)
+        except RefusedVersionError:
+            for commit in base.commits[-2::-1]:
+                with suppress(RefusedVersionError):
+                    take(commit)
+                    break
+            raise
+
+    def _take_checkpoint(self, base: CommitFolder, catalog: Catalog, commit: Commit) -> None:
+        version = commit.manifest["id"]
+        model = self.model if self._applied else None
+        if model and model.version() == version:
+            return
+        if isinstance(model, ServedCheckpoint) and model.is_like(commit):
+            is_loaded = model.apply(commit)
+        else:
+            model = ServedCheckpoint(commit, self._partition, self._threads)
+            is_loaded = True
+        self._serve(model, base, catalog, {version}, "swaps" if is_loaded else "deltas")
+
+    def _serve(
+        self,
+        model: SavedModel,
+        base: CommitFolder,
+        catalog: Catalog,
+        applied: set[str],
+        counter: Literal["swaps", "deltas"] = "swaps",
+    ) -> None:
+        model.note_times(catalog.times)
+        self.counters[counter] += bool(self._applied)
         self.model = model
         self._applied = applied
         self._rollbacks = catalog.rollbacks
@@ -189,11 +257,36 @@ class Watcher:
     def _is_applied(self, one: CommitFolder) -> bool:
         return one.ids[-1] in self._applied
 
+    def _skip_ahead(self, model: ServedExport, catalog: Catalog) -> None:
+        """Takes several deltas at a time, and leaves any that fails for `_follow` to report."""
+        before = model.version()
+        deltas = catalog.deltas_after(before)
+        if deltas[1:] and self._is_due(_Attempt("apply", next(catalog.successors(before)).folder)):
+            model.catch_up(deltas)
+            if (version := model.version()) != before:
+                self._note_passed(deltas, version, catalog, self._applied)
+                self._rollbacks = catalog.rollbacks
+                _log.info("took version %s, from %s", version, catalog.by_id[version].folder)
+
+    def _note_passed(
+        self, deltas: list[Commit], reached: str, catalog: Catalog, applied: set[str]
+    ) -> None:
+        ids = [delta.manifest["id"] for delta in deltas]
+        for id in ids[: ids.index(reached) + 1] if reached in ids else []:
+            applied.add(id)
+            if (one := catalog.by_id[id]).ids[-1] == id:
+                applied.update(one.ids)
+                self.counters["deltas"] += 1
+
     def _follow(self, model: ServedExport, catalog: Catalog, applied: set[str]) -> None:
+        setback, model.setback = model.setback, None
         for one in catalog.successors(model.version()):
             if not self._attempt("apply", one.folder, partial(self._apply, model, one, catalog)):
                 return
             applied.update(one.ids)
+        # One that has been overcome, such as a read that failed once, is reported all the same.
+        if setback:
+            self._report(setback)
 
     def _apply(self, model: ServedExport, one: CommitFolder, catalog: Catalog) -> None:
         if model.apply(one.folder):
@@ -245,11 +338,14 @@ class Watcher:
             is_news = key not in self._refused or self._refused[key].fault != fault
             self._refused[key] = _Refusal(fault, time.monotonic())
             if is_news:
-                self.counters["refused"] += 1
-                _log.warning("refused: %s", fault)
+                self._report(fault)
             return False
         self._refused.pop(key, None)
         return True
+
+    def _report(self, fault: str) -> None:
+        self.counters["refused"] += 1
+        _log.warning("refused: %s", fault)
 
     def _scan(self) -> Catalog:
         """Newest first; in a run, only as far back as a base that has not been refused."""

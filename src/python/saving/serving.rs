@@ -10,11 +10,12 @@ use pyo3::types::PyBytes;
 use super::storage::{Commit, Folder};
 use crate::error::Result;
 use crate::python::arrays::values;
+use crate::python::callback::call_back;
 use crate::python::config::default_threads;
 use crate::python::gil::{LONG, interruptible};
 use crate::python::table::Table;
-use crate::runtime::Runtime;
-use crate::saving;
+use crate::runtime::{Cancel, Runtime};
+use crate::saving::{self, Version};
 use crate::simd::Simd;
 use crate::table::KeyPartition;
 
@@ -24,6 +25,34 @@ pub struct ServingTable(saving::ServingTable);
 impl ServingTable {
     fn core(&self) -> Result<&saving::ServingTable> {
         self.0.process().check().map(|()| &self.0)
+    }
+
+    fn open(
+        py: Python<'_>,
+        threads: Option<usize>,
+        partition: KeyPartition,
+        read: impl FnOnce(KeyPartition, Arc<Runtime>, &Cancel) -> Result<saving::ServingTable> + Send,
+    ) -> PyResult<Self> {
+        let threads = default_threads(threads);
+        let simd = Simd::from_env()?;
+        interruptible(py, LONG, |cancel| {
+            read(partition, Runtime::new(threads, simd)?, cancel).map(Self)
+        })
+    }
+}
+
+/// `function` takes a version's commit, tensors and graph, and raises to refuse it.
+fn checking(function: Option<&Py<PyAny>>) -> impl Fn(&Version) -> Result<()> {
+    move |Version { commit, tensors, graph }| {
+        let Some(function) = function else { return Ok(()) };
+        call_back(
+            function,
+            |py| {
+                (Commit(commit.clone()), PyBytes::new(py, tensors), PyBytes::new(py, graph))
+                    .into_pyobject(py)
+            },
+            |_| Ok(()),
+        )
     }
 }
 
@@ -38,13 +67,33 @@ impl ServingTable {
         tasks: NonZeroU32,
     ) -> PyResult<Self> {
         let folder = folder.core()?;
-        let threads = default_threads(threads);
-        let simd = Simd::from_env()?;
-        let partition = KeyPartition { index: task, count: tasks };
-        interruptible(py, LONG, |cancel| {
-            saving::ServingTable::open(&folder, partition, Runtime::new(threads, simd)?, cancel)
-                .map(Self)
-        })
+        Self::open(
+            py,
+            threads,
+            KeyPartition { index: task, count: tasks },
+            |partition, runtime, cancel| {
+                saving::ServingTable::open(&folder, partition, runtime, cancel)
+            },
+        )
+    }
+
+    /// A checkpoint, or a base without its deltas.
+    #[staticmethod]
+    fn of_commit(
+        py: Python<'_>,
+        commit: &Commit,
+        threads: Option<usize>,
+        task: u32,
+        tasks: NonZeroU32,
+    ) -> PyResult<Self> {
+        Self::open(
+            py,
+            threads,
+            KeyPartition { index: task, count: tasks },
+            |partition, runtime, cancel| {
+                saving::ServingTable::of_commit(commit.0.clone(), partition, runtime, cancel)
+            },
+        )
     }
 
     /// Each table's name and D + E, by its number.
@@ -71,16 +120,46 @@ impl ServingTable {
         interruptible(py, out.len(), |cancel| serving.pull(table, keys, out, cancel))
     }
 
-    fn apply(&self, py: Python<'_>, folder: &Folder) -> PyResult<bool> {
+    #[pyo3(signature = (folder, check = None))]
+    fn apply(&self, py: Python<'_>, folder: &Folder, check: Option<Py<PyAny>>) -> PyResult<bool> {
         let serving = self.core()?;
-        interruptible(py, LONG, |cancel| serving.apply(&folder.core()?, cancel))
+        let check = checking(check.as_ref());
+        interruptible(py, LONG, |cancel| serving.apply_checked(&folder.core()?, &check, cancel))
+    }
+
+    fn apply_deltas(
+        &self,
+        py: Python<'_>,
+        deltas: Vec<Py<Commit>>,
+        check: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        let serving = self.core()?;
+        let deltas = deltas.iter().map(|delta| delta.get().0.clone()).collect();
+        let check = checking(check.as_ref());
+        interruptible(py, LONG, |cancel| serving.apply_deltas(deltas, &check, cancel))
+    }
+
+    fn is_like(&self, commit: &Commit) -> PyResult<bool> {
+        Ok(self.core()?.is_like(&commit.0)?)
+    }
+
+    /// Returns whether some table had to be loaded anew.
+    fn apply_checkpoint(
+        &self,
+        py: Python<'_>,
+        commit: &Commit,
+        check: Py<PyAny>,
+    ) -> PyResult<bool> {
+        let serving = self.core()?;
+        let check = checking(Some(&check));
+        interruptible(py, LONG, |cancel| serving.apply_checkpoint(commit.0.clone(), &check, cancel))
     }
 
     fn version(&self) -> PyResult<String> {
         Ok(self.core()?.id())
     }
 
-    /// The latest export that it has applied.
+    /// The latest that it has applied.
     fn commit(&self) -> PyResult<Commit> {
         Ok(Commit(self.core()?.version().commit))
     }

@@ -11,6 +11,8 @@ class Info(NamedTuple):
     # A version token, which changes whenever the file may have. A pipe has none.
     stamp: str | None
     size: int
+    # A file's Unix time, if it has one.
+    modified: float | None = None
 
 
 _FOLDER = Info(True, "", 0)
@@ -100,4 +102,7 @@ def _get_file_info(site: Site, path: str, path_or_selector: Any) -> Any:
 def _info(entry: Any) -> Info | None:
     if entry.type.name == "NotFound":
         return None
-    return Info(False, f"{entry.size}:{entry.mtime_ns}", entry.size) if entry.is_file else _FOLDER
+    if not entry.is_file:
+        return _FOLDER
+    modified = None if entry.mtime_ns is None else entry.mtime_ns / 1e9
+    return Info(False, f"{entry.size}:{entry.mtime_ns}", entry.size, modified)

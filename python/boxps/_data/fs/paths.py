@@ -46,9 +46,10 @@ class Location:
             found = Path(self.path).stat()
         except (FileNotFoundError, NotADirectoryError):
             return None
+        if not stat.S_ISREG(found.st_mode):
+            return Info(stat.S_ISDIR(found.st_mode), None, found.st_size)
         stamp = f"{found.st_size}:{found.st_ino}:{found.st_mtime_ns}:{found.st_ctime_ns}"
-        is_regular = stat.S_ISREG(found.st_mode)
-        return Info(stat.S_ISDIR(found.st_mode), stamp if is_regular else None, found.st_size)
+        return Info(False, stamp, found.st_size, found.st_mtime)
 
     def is_folder(self) -> bool:
         return (info := self.info()) is not None and info.is_folder
