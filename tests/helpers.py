@@ -1,8 +1,10 @@
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,6 +23,12 @@ for kind in (boxps.BoxWrapper, boxps.trainer.Trainer):
     kind.__init__.__kwdefaults__["device"] = {DEVICE!r}
 """
 LABEL = boxps.Slot("label", "float32", dense=1)
+
+
+def free_addresses(count):
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
 def key_of(space, text):

@@ -26,4 +26,4 @@ macro_rules! seeded {
 }
 
 // The quicker a check, the more times the usual number of cases it gets.
-seeded!(multislot: 4, criteo: 4, pairs: 8, csv: 8, columns: 8, decoding: 4, paddle: 2, manifest: 4);
+seeded!(multislot: 4, criteo: 4, pairs: 8, csv: 8, columns: 8, decoding: 4, paddle: 2, manifest: 4, request: 4);

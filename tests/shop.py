@@ -6,9 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from boxps._model.predictor import Predictor
-from boxps.trainer._fit import instance_of
-
 COLUMNS = ("label", "user", "item", "history", "hour", "price", "age")
 ROLES = {"dense": ["price", "age"], "split": {"history": "^"}}
 MIXED = {"dim": {"*": 4, "user": 12, "item": 12}, "share": {"history": "item"}}
@@ -42,10 +39,7 @@ def write_log(path, count, seed, columns=COLUMNS, **options):
 def predictions(trainer, path):
     data = trainer.dataset()
     data.set_filelist([path])
-    trainer.box.set_test_mode(True)
-    scores = np.concatenate(list(Predictor(instance_of(trainer)).predict(data, 10**6)))
-    trainer.box.set_test_mode(False)
-    return scores
+    return trainer.predict(data)
 
 
 def rows_by_key(table):

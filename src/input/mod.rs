@@ -7,6 +7,7 @@
 //! | `records` | The schema, the columns in memory, and their shuffles |
 //! | `sharding` | Which rank parses what, and how records move between ranks |
 //! | `reader` | Drives those four. Start at [`Reader::read`] |
+//! | `request` | The records of one call to a server, from JSON or Arrow batches |
 //! | `options` | The reader's settings |
 
 mod formats;
@@ -14,6 +15,7 @@ mod io;
 mod options;
 mod reader;
 mod records;
+mod request;
 mod sharding;
 
 pub use formats::Format;
@@ -37,4 +39,5 @@ pub use records::rank_offset::RankRule;
 pub use records::schema::{DataType, Place, Prefix, Schema, SchemaOptions, Slot};
 pub use records::slot_data::{SlotData, Transform, Values};
 pub use records::{Records, Skipped};
+pub use request::{Bags, JsonLayout, Request, RequestParser, predictions_json};
 pub use sharding::redistribute::scatter;

@@ -7,10 +7,12 @@
 mod dense;
 mod interactions;
 mod on_gpu;
+mod served;
 #[cfg(test)]
 mod tests;
 
 pub use on_gpu::QueuedSteps;
+pub use served::{PulledSlots, keys_to_pull};
 
 use dense::DensePart;
 use interactions::{Score, SlotMeans};
@@ -22,6 +24,7 @@ use crate::indices::RecordIndices;
 use crate::input::{Place, Records};
 use crate::metrics::check_labels;
 use crate::pass::{Batch, Blame, Gradient, StepOptions, Wrapper, at_line};
+use crate::simd::Simd;
 
 /// The fewest pulled values that are worth a task.
 const GRAIN: usize = 32 << 10;
@@ -148,6 +151,38 @@ impl FactorizationMachine {
     ) -> Result<()> {
         self.read_labels(records, chosen, learn, &locate)?;
         if learn { read_weights(records, chosen, locate).map(drop) } else { Ok(()) }
+    }
+
+    /// Predicts records from their pooled rows of that width, and their dense floats. It overwrites
+    /// both.
+    pub fn score(
+        &self,
+        records: usize,
+        (pooled, width): (&mut [f32], usize),
+        features: &mut [f32],
+        simd: Simd,
+    ) -> Result<Vec<f32>> {
+        let record_len = pooled.len() / records.max(1);
+        let zeros = vec![0.0; if self.dense.is_new() { record_len } else { 0 }];
+        let means = if self.dense.is_new() { &zeros } else { &self.means.values };
+        require!(
+            width > 0
+                && means.len().is_multiple_of(width)
+                && pooled.len() == records * means.len()
+                && (self.dense.is_new() || features.len() == records * self.dense.width()),
+            "the model was trained on other slots than these"
+        );
+        let mut predictions = self.dense.logits(features, records);
+        simd.run(Score {
+            pooled,
+            means,
+            width,
+            logits: &mut predictions,
+            labels: &vec![0.0; records],
+            damping: self.damping,
+            gradient_scale: None,
+        });
+        Ok(predictions)
     }
 
     /// The bias, and the weight of each standardized dense float.

@@ -16,6 +16,7 @@ mod input;
 mod metrics;
 mod model;
 mod pass;
+mod request;
 mod saving;
 mod table;
 
@@ -42,6 +43,7 @@ mod extension {
         pass::dataset::{Bookmark, PyDataset, Reservoirs, TrailingGarbage},
         pass::on_gpu::{CapturedStep, GpuSteps},
         pass::wrapper::{BoxWrapper, PyOmpTeam},
+        request::{Request, RequestParser},
         saving::calls::{
             Imported, Written, WrittenBase, export_paddle, import_columns, import_paddle, load,
             save, save_base, save_delta,

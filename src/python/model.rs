@@ -1,12 +1,13 @@
 //! `Model`: the built-in logistic regression and factorization machine.
 
-use numpy::{IntoPyArray, PyArray1};
+use numpy::{IntoPyArray, PyArray1, PyReadwriteArray2, PyReadwriteArray3, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 use super::pass::batch::Batch;
 use super::pass::wrapper::BoxWrapper;
 use crate::metrics::log_loss;
 use crate::model::{self, FactorizationMachine, Learning};
+use crate::simd::Simd;
 
 /// One batch's predictions, made before any learning, its labels, and their mean log loss.
 #[pyclass(module = "boxps._core", frozen, get_all)]
@@ -91,6 +92,19 @@ impl Model {
             labels: scored.labels.into_pyarray(py).unbind(),
             loss: loss / batch.0.len() as f64,
         }))
+    }
+
+    /// Predicts from pooled rows [B, slots, 1 + D] and dense floats [B, n]. It overwrites both.
+    fn score<'py>(
+        &self,
+        py: Python<'py>,
+        mut pooled: PyReadwriteArray3<'_, f32>,
+        mut features: PyReadwriteArray2<'_, f32>,
+    ) -> PyResult<Bound<'py, PyArray1<f32>>> {
+        let (records, width) = (pooled.shape()[0], pooled.shape()[2]);
+        let (pooled, features) = (pooled.as_slice_mut()?, features.as_slice_mut()?);
+        let simd = Simd::from_env()?;
+        Ok(py.detach(|| self.0.score(records, (pooled, width), features, simd))?.into_pyarray(py))
     }
 
     /// For up to `steps` between two waits, on the batch's pass. `None` if they cannot be queued.

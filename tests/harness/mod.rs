@@ -6,6 +6,7 @@
 
 mod decoding;
 mod lines;
+mod requests;
 mod stored;
 mod tables;
 
@@ -20,6 +21,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub use decoding::decoding;
 pub use lines::{criteo, multislot, pairs};
+pub use requests::request;
 pub use stored::{manifest, paddle};
 pub use tables::{columns, csv};
 

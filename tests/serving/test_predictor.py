@@ -66,19 +66,19 @@ def test_overlapping_requests_get_the_trainer_s_predictions(served):
 
 def test_each_version_gets_one_predictor(served, monkeypatch):
     trainer, client = served
-    make = Predictor.without_rows
+    make = Predictor.for_serving
     made = []
-    monkeypatch.setattr(Predictor, "without_rows", lambda *given: made.append(1) or make(*given))
+    monkeypatch.setattr(Predictor, "for_serving", lambda *given: made.append(1) or make(*given))
     request = records(1, 20)
     for _ in range(3):
         assert client.predict(request).tolist() == scored_by(trainer, request)
-    assert len(made) == 1
+    assert not made
     version = client.status()["version"]
     train(trainer, 1)
     wait_until(lambda: client.status()["version"] != version)
     for _ in range(3):
         assert client.predict(request).tolist() == scored_by(trainer, request)
-    assert len(made) == 2
+    assert len(made) == 1
 
 
 def test_a_predictor_keeps_no_wrapper_open_that_a_dataset_could_take(served):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import threading
@@ -17,17 +16,11 @@ import pytest
 import boxps
 from boxps import Client, Server
 from boxps.trainer import Job, run_job
-from helpers import push, sgd_box, wait_until
+from helpers import free_addresses, push, sgd_box, wait_until
 
 pytestmark = pytest.mark.cpu_only
 
 KEYS = np.arange(3000)
-
-
-def free_addresses(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
 @pytest.fixture
@@ -77,7 +70,7 @@ def test_two_processes_serve_a_partition_each_and_equal_the_table(box, serve, tm
         assert (sum(sizes), min(sizes) > 1400) == (3000, True)
         with pytest.raises(boxps.StateError, match="read-only"):
             client.push([1], np.ones((1, 5)))
-        with pytest.raises(boxps.StateError, match="has only some"):
+        with pytest.raises(boxps.StateError, match="no graph"):
             client.predict({"a": [1]})
     with Client(cluster) as client, pytest.raises(PermissionError):
         client.pull([1])

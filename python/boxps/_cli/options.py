@@ -135,10 +135,7 @@ def tier(options: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(options: argparse.Namespace) -> tuple[ModelInstance, BoxPSDataset]:
     """For `add_saved_model`'s options: the model in test mode, and a dataset of the files."""
-    folder = locate(options.dir)
-    if (info := folder.info()) is not None and not info.is_folder:
-        raise ValueError(f"{folder} is a file; name the model's folder first, and then the files")
-    files = inputs.expand(options.files)
+    files = files_to_score(options)
     device = options.device or DEFAULT_DEVICE
     trainer = Trainer.load(
         options.dir,
@@ -150,10 +147,21 @@ def load_model(options: argparse.Namespace) -> tuple[ModelInstance, BoxPSDataset
     )
     limit_threads(trainer)
     data = trainer.dataset()
-    data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))
-    loader_of(data).options.source = FileSource(files)
+    set_files(data, files, options)
     trainer.box.set_test_mode(True)
     return instance_of(trainer), data
+
+
+def files_to_score(options: argparse.Namespace) -> list[Location]:
+    folder = locate(options.dir)
+    if (info := folder.info()) is not None and not info.is_folder:
+        raise ValueError(f"{folder} is a file; name the model's folder first, and then the files")
+    return inputs.expand(options.files)
+
+
+def set_files(data: BoxPSDataset, files: list[Location], options: argparse.Namespace) -> None:
+    data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))
+    loader_of(data).options.source = FileSource(files)
 
 
 def check_output(output: Location, run: AnyPath) -> None:

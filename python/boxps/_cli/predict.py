@@ -5,12 +5,16 @@ import sys
 from contextlib import closing, nullcontext
 from pathlib import Path
 
+from boxps import _saving
 from boxps._cli import options as common
-from boxps._data.fs.paths import locate
+from boxps._data.fs.paths import Location, locate
 from boxps._model import defaults
-from boxps._model.predictor import Predictor
+from boxps._model.scoring import session
+from boxps._model.scoring.dense import why_no_graph
+from boxps._model.scoring.passes import GraphCheckpoint, Predictions, predict_passes
+from boxps._saving import Commit
+from boxps.errors import CheckpointError
 from boxps.trainer._history.files import replacing
-from boxps.trainer._job import inputs
 
 HELP = "print a saved model's click probability for each record, one to a line"
 
@@ -18,7 +22,8 @@ HELP = "print a saved model's click probability for each record, one to a line"
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The lines are in the order of the records, which need no label. A model of several "
-        "labels gives one probability for each, with commas between."
+        "labels gives one probability for each, with commas between. A network is scored "
+        "through its stored graph, with neither torch nor --model."
     )
     common.add_saved_model(parser)
     parser.add_argument("--output", metavar="FILE", help="the file to write (default: stdout)")
@@ -30,17 +35,17 @@ def run(options: argparse.Namespace) -> None:
     import pyarrow as pa
     import pyarrow.csv
 
-    model, data = common.load_model(options)
+    files = common.files_to_score(options)
     output = None if options.output is None else locate(options.output)
     if output is not None and output.site is not None:
         raise ValueError(f"--output must be a local file, and not {output}")
-    sources = {file.absolute() for file in inputs.expand(options.files)}
+    sources = {file.absolute() for file in files}
     if output is not None and output.absolute() in sources:
         raise ValueError(f"--output would overwrite {output}, which is an input")
     if output is not None:
         common.check_output(output, options.dir)
     no_header = pyarrow.csv.WriteOptions(include_header=False)
-    batches = Predictor(model).predict(data, options.pass_rows or defaults.PASS_ROWS)
+    batches = _predictions(options, files)
     opened = nullcontext(sys.stdout.buffer) if output is None else replacing(Path(output.path))
     with opened as sink, closing(batches):
         for predictions in batches:
@@ -50,3 +55,36 @@ def run(options: argparse.Namespace) -> None:
             pyarrow.csv.write_csv(table, text, no_header)
             sink.write(text.getvalue())
         sink.flush()
+
+
+def _predictions(options: argparse.Namespace, files: list[Location]) -> Predictions:
+    pass_rows = options.pass_rows or defaults.PASS_ROWS
+    device = options.device or common.DEFAULT_DEVICE
+
+    def load_with_graph(commit: Commit) -> GraphCheckpoint | None:
+        if options.model or not _is_for_graph(commit, device):
+            return None
+        tier = common.tier(options)
+        return GraphCheckpoint(commit, device=device, threads=options.threads, tier=tier)
+
+    if checkpoint := _saving.read_latest(options.dir, load_with_graph):
+        common.set_files(checkpoint.dataset, files, options)
+        return checkpoint.predict(pass_rows)
+    model, data = common.load_model(options)
+    return predict_passes(model, data, pass_rows, model.stepping)
+
+
+def _is_for_graph(commit: Commit, device: str) -> bool:
+    """Otherwise the model's own code scores it, or says why it cannot."""
+    notes = commit.notes["trainer"]
+    if commit.manifest["kind"] != "checkpoint":
+        return False
+    has_graph = commit.manifest.get("graph") is not None
+    if notes is None and not has_graph:
+        raise CheckpointError(
+            f"{commit.path}: this is not a ready-made model, and {why_no_graph(commit)}"
+        )
+    if notes is None or "network" in notes:
+        return has_graph
+    # A graph runs only on the CPU.
+    return has_graph and device == "cpu" and session.has_runtime()

@@ -46,6 +46,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="which address of --cluster this is, counted from 0 (default: 0)",
     )
     add("--tls", nargs=2, metavar=("CERT", "KEY"), help="PEM files for TLS (default: no TLS)")
+    add(
+        "--tls-roots",
+        metavar="FILE",
+        help="the certificates to trust in the other servers of --cluster (default: the system's)",
+    )
     add("--insecure", action="store_true", help="serve beyond loopback without a token")
     add(
         "--poll",
@@ -72,6 +77,7 @@ def run(options: argparse.Namespace) -> None:
             options.dir,
             token=os.environ.get(_TOKEN),
             tls=options.tls,
+            tls_roots=options.tls_roots,
             insecure=options.insecure,
             poll_seconds=options.poll,
             threads=options.threads,

@@ -73,6 +73,10 @@ class FactorizationMachine:
         return _BuiltInStepper(self._native, self._label, context, checks_pass)
 
 
+def native_of(model: FactorizationMachine) -> _core.Model:
+    return model._native  # noqa: SLF001  The package's one way in.
+
+
 def builtin_stepping(
     model: FactorizationMachine, box: BoxWrapper, context: SweepContext
 ) -> AbstractContextManager[Stepper]:

@@ -120,13 +120,7 @@ class ModelInstance:
         return self.spec.stepping(self.dense, box, context)
 
     def dataset(self) -> BoxPSDataset:
-        """A new dataset, with the format and slots that the model was trained on."""
-        dataset = BoxPSDataset(self.box)
-        if (schema := self.engine.schema.current) is not None:
-            reading = ReadSettings.from_stored(schema.stored_fields())
-            loader_of(dataset).options.reading = reading
-            self.engine.schema.number_slots([], reading.omitted)
-        return dataset
+        return stored_dataset(self.box)
 
     def require_label(self, dataset: BoxPSDataset) -> ReadSettings:
         """Makes the dataset read and check this model's label, and returns its full settings."""
@@ -207,6 +201,17 @@ class ModelInstance:
         """As `restore_dense`, for the dataset's slots."""
         self._dense = self.spec.inherit(dataset, str(self.label), _stored(notes, tensors), changes)
         self.records_learned = notes["records"]
+
+
+def stored_dataset(box: BoxWrapper) -> BoxPSDataset:
+    """A new dataset, with the format and slots that the wrapper's model was trained on."""
+    dataset = BoxPSDataset(box)
+    schema = engine_of(box).schema
+    if schema.current is not None:
+        reading = ReadSettings.from_stored(schema.current.stored_fields())
+        loader_of(dataset).options.reading = reading
+        schema.number_slots([], reading.omitted)
+    return dataset
 
 
 def check_is_same_kind(spec: ModelSpec, commit: Commit) -> None:

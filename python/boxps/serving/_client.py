@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -54,6 +55,7 @@ class Client:
         self._tasks = [Connection(one, _wire.check_token(token), roots) for one in targets]
         self._pool = ThreadPoolExecutor(_CALLS_PER_TASK * len(targets), "boxps-client")
         self._is_closed = False
+        self._turns = count()
 
     def pull(self, keys: ArrayLike, *, table: str = DEFAULT_TABLE) -> NDArray[np.float32]:
         """Rows [n, 3 + D + E] of that table, all of one version, as `Table.pull` gives them."""
@@ -116,7 +118,7 @@ class Client:
         self._call(action, {task: encode(at) for task, at in places.items()}, self._deadline())
 
     def predict(self, records: Any) -> NDArray[np.float32]:
-        """A click probability for each record.
+        """Each record's probability: [records], or with several labels [records, labels].
 
         `records` is a list of dicts, a dict of columns, a dataframe or an Arrow table.
         """
@@ -125,9 +127,12 @@ class Client:
         if isinstance(records, list) and not records:
             # It has no columns either, which the server would refuse.
             return np.empty(0, np.float32)
-        request = {0: _as_ipc(as_table(records))}
-        ((_, scores),) = self._call(Action("predict"), request, self._deadline()).values()
-        return np.frombuffer(scores, np.float32).copy()
+        # Any task scores them, with the others' rows.
+        request = {next(self._turns) % len(self._tasks): _as_ipc(as_table(records))}
+        ((header, scores),) = self._call(Action("predict"), request, self._deadline()).values()
+        predictions = np.frombuffer(scores, np.float32).copy()
+        labels = len(header.get("labels", ()))
+        return predictions.reshape(-1, labels) if labels > 1 else predictions
 
     def status(self) -> dict[str, Any]:
         """The `keys`, `counters` and `faults` of all tasks, and each one's own in `tasks`.

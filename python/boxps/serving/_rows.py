@@ -7,10 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxps import _arguments, _core
+from boxps._model.scoring.features import PULLED_SCALARS
 from boxps._table import Table, handle_of
-
-# Show, click and embed_w come before a pulled row's vector.
-PULLED_SCALARS = 3
 
 
 class Rows(ABC):

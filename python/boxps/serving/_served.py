@@ -42,7 +42,7 @@ class LiveTables:
     def version(self) -> str:
         return "live"
 
-    def predictor(self) -> Predictor:
+    def current(self) -> tuple[str, Predictor]:
         raise StateError("a live table has no model to predict with; serve a folder")
 
 
@@ -68,9 +68,6 @@ class SavedModel:
                 return version, predictor
             if version == self.version():
                 raise StateError(f"version {version} has not been verified")
-
-    def predictor(self) -> Predictor:
-        return self.current()[1]
 
     def saved_at(self) -> float | None:
         """The Unix time of the served version's manifest, if a listing has had it."""

@@ -22,6 +22,7 @@ from boxps.serving._watcher import Watcher
 from boxps.wrapper import BoxWrapper
 
 if TYPE_CHECKING:
+    from boxps.serving._peers import Peers
     from boxps.serving._service import Service
 
 # A client that never reads its reply must not keep a server alive.
@@ -38,6 +39,8 @@ class Server:
         start: Whether to call `start` now.
         token: What clients must present. An address beyond loopback needs one, or `insecure`.
         tls: The paths of a PEM certificate and of its key.
+        tls_roots: A PEM file of the certificates to trust in the other tasks, from which this one
+            pulls rows to predict. By default, the system's.
         insecure: Serve anyone who can reach the address.
         poll_seconds: Between two polls of the folder.
         threads: For loading and pulling; all cores by default.
@@ -51,6 +54,7 @@ class Server:
         *,
         token: str | None = None,
         tls: tuple[AnyPath, AnyPath] | None = None,
+        tls_roots: AnyPath | None = None,
         insecure: bool = False,
         poll_seconds: float = 1.0,
         threads: int | None = None,
@@ -86,6 +90,13 @@ class Server:
                 raise ValueError("tls must be the paths of a certificate and of its key")
             certificate, key = (_arguments.local_path("each of tls", path) for path in paths)
             self._certificates = [(Path(certificate).read_bytes(), Path(key).read_bytes())]
+        self._addresses = list(tasks.values())
+        self._tls_roots = None
+        if tls_roots is not None:
+            if tls is None:
+                raise ValueError("tls_roots is for tasks that use TLS; pass tls or --tls too")
+            self._tls_roots = Path(_arguments.local_path("tls_roots", tls_roots)).read_bytes()
+        self._peers: Peers | None = None
         self._service: Service | None = None
         self._has_stuck_calls = False
         self._watcher: Watcher | None = None
@@ -111,6 +122,7 @@ class Server:
         """Loads the model, and listens. It does nothing if the server is running."""
         import pyarrow as pa
 
+        from boxps.serving._scorer import Scorer
         from boxps.serving._service import Service
 
         self._check_process()
@@ -127,9 +139,11 @@ class Server:
                 if isinstance(self._source, LiveTables)
                 else Watcher(self._source, self._partition, self._threads, self._poll_seconds)
             )
+            self._peers = self._connect_to_peers()
+            scorer = Scorer(source, self._peers)
             try:
                 service = Service(
-                    self.target, source, self._partition, self._token, self._certificates
+                    self.target, scorer, self._partition, self._token, self._certificates
                 )
             except (OSError, pa.ArrowException) as error:
                 self._check_port()
@@ -164,6 +178,9 @@ class Server:
                 self._has_stuck_calls = closing.is_alive()
             if self._watching is not None:
                 self._watching.join()
+            if self._peers is not None:
+                self._peers.close()
+                self._peers = None
             self._service = self._watcher = self._watching = None
             atexit.unregister(self.stop)
             self._has_stopped.set()
@@ -188,6 +205,15 @@ class Server:
 
     def _is_idle(self) -> bool:
         return self._has_stopped.is_set() and not self._has_stuck_calls
+
+    def _connect_to_peers(self) -> "Peers | None":
+        from boxps.serving._peers import Peers
+
+        if self._partition.tasks == 1 or isinstance(self._source, LiveTables):
+            return None
+        scheme = self.target.partition("://")[0]
+        targets = [f"{scheme}://{address}" for address in self._addresses]
+        return Peers(targets, self._partition, self._token, self._tls_roots)
 
     def _watch(self, watcher: Watcher) -> None:
         while True:

@@ -2,12 +2,9 @@
 
 import hmac
 import json
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,20 +13,12 @@ from pyarrow import flight
 
 from boxps import _arguments, _failures
 from boxps._engine import arrow
-from boxps._slot import DEFAULT_TABLE
+from boxps._model.scoring.features import PULLED_SCALARS
 from boxps.errors import StateError
 from boxps.serving import _requests, _wire
-from boxps.serving._rows import PULLED_SCALARS
-from boxps.serving._served import KeyPartition, LiveTables, SavedModel
-from boxps.serving._watcher import Watcher
+from boxps.serving._scorer import Scorer
+from boxps.serving._served import KeyPartition, LiveTables
 from boxps.serving._wire import Action, Reply
-
-T = TypeVar("T")
-
-_COUNTERS = (
-    *("pulls", "pulled_keys", "pushes", "pushed_keys", "predicts", "predicted_records"),
-    *("errors", "deltas", "swaps", "refused"),
-)
 
 
 class _TokenCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
@@ -48,15 +37,13 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
     def __init__(
         self,
         location: str,
-        source: LiveTables | Watcher,
+        scorer: Scorer,
         partition: KeyPartition,
         token: str | None,
         certificates: list[tuple[bytes, bytes]],
     ) -> None:
-        self._source = source
+        self._scorer = scorer
         self._partition = partition
-        self._counters = Counter[str]()
-        self._counters_lock = threading.Lock()
         self._table_actions: dict[str, Callable[[pa.Buffer, str], Reply]] = {
             "pull": self._pull,
             "push": self._push,
@@ -64,6 +51,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
         self._model_actions: dict[str, Callable[[pa.Buffer], Reply]] = {
             "predict": self._predict,
             "status": self._status,
+            "poll": self._poll,
         }
         self._actions = [*self._table_actions, *self._model_actions]
         middleware = {} if token is None else {"token": _TokenCheck(token)}
@@ -76,7 +64,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
         try:
             header, values = self._answer(action.type, action.body)
         except _failures.KINDS as error:
-            self._count(errors=1)
+            self._scorer.count(errors=1)
             is_busy = isinstance(error, _wire.BusyError)
             kind = flight.FlightUnavailableError if is_busy else flight.FlightServerError
             raise kind(str(error)[:200], _wire.describe(error)) from None
@@ -95,17 +83,17 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
         if body.size % 8:
             raise ValueError(f"keys have 8 bytes each, and the request has {body.size}")
         keys = self._check_owned(np.require(np.frombuffer(body, np.uint64), None, "A"))
-        size = 4 * len(keys) * (PULLED_SCALARS + self._model.rows.width_of(table))
+        size = 4 * len(keys) * (PULLED_SCALARS + self._scorer.model.rows.width_of(table))
         _wire.check_size("the reply's size in bytes", size, _wire.MAX_REPLY_BYTES)
         with self._unless_busy():
-            version, rows = self._of_one_version(lambda model: model.rows.pull(keys, table))
-        self._count(pulls=1, pulled_keys=len(keys))
+            version, rows = self._scorer.of_one_version(lambda model: model.rows.pull(keys, table))
+        self._scorer.count(pulls=1, pulled_keys=len(keys))
         return Reply({"version": version, "width": rows.shape[1]}, rows.reshape(-1))
 
     def _push(self, body: pa.Buffer, table_name: str) -> Reply:
-        if not isinstance(self._source, LiveTables):
+        if not isinstance(live := self._scorer.model, LiveTables):
             raise StateError("this server serves a folder, which is read-only")
-        rows = self._source.rows
+        rows = live.rows
         target = rows.table(table_name)
         table = _requests.read_table(body, _wire.MAX_REQUEST_BYTES // 8)
         names = table.column_names
@@ -125,54 +113,30 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
                 columns["grad"].reshape(len(table), width),
                 **{f"{name}s": columns.get(name) for name in ("show", "click", "slot")},
             )
-        self._count(pushes=1, pushed_keys=len(keys))
-        return Reply({"version": self._source.version()})
+        self._scorer.count(pushes=1, pushed_keys=len(keys))
+        return Reply({"version": live.version()})
 
     def _predict(self, body: pa.Buffer) -> Reply:
-        if self._partition.tasks > 1:
-            raise StateError(
-                "only a server that has all the keys predicts, and this one has only some"
-            )
-        records = _requests.read_table(body, _wire.MAX_RECORDS)
-
-        def predict(model: LiveTables | SavedModel) -> NDArray[np.float32]:
-            predictor = model.predictor()
-            checked = _requests.checked(records, predictor.columns)
-            return predictor.predict_records(checked, partial(model.rows.pull, table=DEFAULT_TABLE))
-
-        version, scores = self._of_one_version(predict)
-        self._count(predicts=1, predicted_records=len(scores))
-        return Reply({"version": version}, scores)
+        scored = self._scorer.predict_table(_requests.read_table(body, _wire.MAX_RECORDS))
+        header = {"version": scored.version, "labels": scored.labels}
+        return Reply(header, scored.predictions.reshape(-1))
 
     def _status(self, body: pa.Buffer) -> Reply:
-        source = self._source
-        with self._counters_lock:
-            counters = self._counters.copy()
-        if isinstance(source, Watcher):
-            counters.update(source.counters.copy())
-        version, keys = self._of_one_version(lambda model: model.rows.key_counts())
+        scorer = self._scorer
+        version, keys = scorer.of_one_version(lambda model: model.rows.key_counts())
         status = {
             "version": version,
             "keys": sum(keys.values()),
             "tables": keys,
             **self._partition._asdict(),
-            "counters": {name: counters[name] for name in _COUNTERS},
-            "faults": source.faults() if isinstance(source, Watcher) else [],
+            "counters": scorer.counters(),
+            "faults": scorer.faults(),
         }
         return Reply(status)
 
-    @property
-    def _model(self) -> LiveTables | SavedModel:
-        return self._source.model if isinstance(self._source, Watcher) else self._source
-
-    def _of_one_version(self, read: Callable[[LiveTables | SavedModel], T]) -> tuple[str, T]:
-        """Reads again if a delta has been applied meanwhile."""
-        while True:
-            model = self._model
-            version = model.version()
-            values = read(model)
-            if model.version() == version:
-                return version, values
+    def _poll(self, body: pa.Buffer) -> Reply:
+        self._scorer.poll_now()
+        return Reply({"version": self._scorer.version()})
 
     def _check_owned(self, keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """Another task's key would pull as zeros, and hide that a client has the wrong cluster."""
@@ -187,7 +151,3 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
             yield
         except StateError as error:
             raise _wire.BusyError(f"the server is busy: {error}") from None
-
-    def _count(self, **counts: int) -> None:
-        with self._counters_lock:
-            self._counters.update(counts)

@@ -18,8 +18,10 @@ from boxps._engine import checkpoints
 from boxps._engine.checkpoints import Destination
 from boxps._engine.job_folders import for_own_save
 from boxps._engine.stored_tables import stored_tables
-from boxps._model import any_model, defaults, predictor, registry
+from boxps._model import any_model, defaults, registry
 from boxps._model.instance import ModelInstance, check_is_same_kind, stored_placement
+from boxps._model.scoring.passes import labels_of, predict_passes
+from boxps._model.scoring.records import as_table
 from boxps._model.steps import Model, Stepper, SweepContext
 from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
@@ -227,12 +229,12 @@ class Trainer:
         dataset = self._as_dataset(dataset, is_training=False)
         if _arguments.instance("dataset", dataset, BoxPSDataset).box is not model.box:
             raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
-        labels = predictor.labels_of(model)
+        labels = labels_of(model)
         none = np.empty((0, len(labels)) if labels[1:] else 0, np.float32)
         was_testing = model.engine.native.is_testing
         model.box.set_test_mode(True)
         try:
-            batches = predictor.predict_passes(model, dataset, pass_rows, self._stepping)
+            batches = predict_passes(model, dataset, pass_rows, self._stepping)
             return np.concatenate([none, *batches])
         finally:
             model.box.set_test_mode(was_testing)
@@ -249,7 +251,7 @@ class Trainer:
         if not options.reading.slots:
             options.reading.dense = source.float_columns()
         elif not is_training:
-            options.reading = predictor.as_table(options.reading)
+            options.reading = as_table(options.reading)
         return dataset
 
     def __copy__(self) -> Self:

@@ -89,7 +89,7 @@ impl Array {
     }
 
     #[inline(always)]
-    pub(super) fn cell(&self, at: usize) -> Cell<'_> {
+    pub(in crate::input) fn cell(&self, at: usize) -> Cell<'_> {
         match self {
             Self::Text { offsets, bytes } => {
                 Cell::Text(&bytes[offsets[at] as usize..offsets[at + 1] as usize])
@@ -107,7 +107,7 @@ impl Array {
     }
 
     /// Writes one key per row. Returns `None` if any row is invalid or has no key.
-    pub(super) fn fill_keys(
+    pub(in crate::input) fn fill_keys(
         &self,
         rule: KeyRule<'_>,
         rows: Range<usize>,
@@ -192,7 +192,7 @@ impl SourceBatch {
     }
 
     /// Whether every row is within the bounds of every column.
-    pub(super) fn is_valid(&self) -> bool {
+    pub(in crate::input) fn is_valid(&self) -> bool {
         *self.is_valid.get_or_init(|| self.columns.iter().all(|column| column.has_rows(self.rows)))
     }
 }

@@ -7,7 +7,7 @@
 //! 2. Add a variant to [`Format`], and an arm to [`line_parsers`].
 //! 3. Name it in `src/python/input/settings.rs` and in `python/boxps/_data/formats.py`.
 //! 4. Say where its slots come from, in `python/boxps/_data/schema.py`. If its keys are integers
-//!    that are not hashed, name it in `_as_table` in `python/boxps/_model/predictor.py` too.
+//!    that are not hashed, name it in `OF_KEYS` in `python/boxps/_data/formats.py` too.
 //! 5. Give it a check in `tests/harness`, and call that from `tests/parsers.rs` and from a new
 //!    target in `fuzz/`.
 //!

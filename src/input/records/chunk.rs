@@ -60,7 +60,7 @@ impl<T: Copy> ChunkColumn<T> {
     }
 
     /// Keeps the last `limits[n]` values in cell `n` of each record.
-    fn keep_last(&mut self, limits: &[usize]) {
+    pub fn keep_last(&mut self, limits: &[usize]) {
         if self.ends.is_empty() || limits.iter().all(|&limit| limit == usize::MAX) {
             return;
         }
@@ -75,6 +75,16 @@ impl<T: Copy> ChunkColumn<T> {
             *end = kept as u32;
         }
         self.values.truncate(kept);
+    }
+
+    /// A copy of some cells.
+    pub fn slice(&self, cells: Range<usize>) -> Self {
+        let start = self.start(cells.start);
+        let ends = self.ends.get(cells.clone()).unwrap_or_default();
+        Self {
+            values: self.values[start..self.start(cells.end)].to_vec(),
+            ends: ends.iter().map(|end| end - start as u32).collect(),
+        }
     }
 
     pub fn truncate(&mut self, cells: usize) {

@@ -281,9 +281,14 @@ impl Schema {
         }
     }
 
+    /// The slot's position among [`Self::slots`].
+    pub fn index(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
+    }
+
     /// `Unused` for a name that is not declared, too.
     pub fn place(&self, name: &str) -> &Place {
-        self.by_name.get(name).map_or(&Place::Unused, |&index| &self.places[index])
+        self.index(name).map_or(&Place::Unused, |index| &self.places[index])
     }
 
     pub fn used_place(&self, name: &str) -> Result<&Place> {

@@ -89,7 +89,7 @@ def with_weights(stored: StoredGraph, tensors: Tensors) -> "onnx.ModelProto":
     from google.protobuf.message import DecodeError
 
     try:
-        model = onnx.ModelProto.FromString(stored.onnx)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(stored.onnx)
     except DecodeError as error:
         raise ValueError(f"it is not ONNX: {error}") from None
     _check_is_plain(model)
