@@ -196,6 +196,15 @@ pub fn manifest(bytes: &[u8]) {
     let before = rows(table);
     let is_edited = dice.byte() > 0;
     let folder = forge(dice, "v1/checkpoint", is_edited);
+    if let Ok(commit) = Commit::open(&folder, None) {
+        let serve = |commit| ServingTable::of_commit(commit, KeyPartition::ALL, runtime(1), cancel);
+        assert!(!is_refused(serve(commit.clone()).map(drop)) || is_edited);
+        let serving = serve(Commit::open(&folder, Some(2)).unwrap()).unwrap();
+        let before = served(&serving, 0, keys.clone());
+        if is_refused(serving.apply_checkpoint(commit, &|_| Ok(()), cancel).map(drop)) {
+            assert!(is_edited && served(&serving, 0, keys.clone()) == before);
+        }
+    }
     let outcome = Commit::open(&folder, None).and_then(|commit| {
         assert!(commit.manifest.files().all(|file| !file.name.contains('/')));
         saving::load(&tables, &commit, cancel)?;
