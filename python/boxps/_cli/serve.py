@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from boxps._cli import options as common
 from boxps.serving import Server, ServerDef
+from boxps.serving._http import DEFAULT_NAME
 from boxps.serving._server import has_stopped_cleanly
 
 HELP = "serve a run or its exports over the network, and take new ones as they appear"
@@ -21,8 +22,9 @@ _M_ARENA_MAX = -8
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "It prints its address. From Python, boxps.Client(address).predict(records) gives click "
-        f"probabilities, and .pull(keys) gives rows. If the variable {_TOKEN} is set, clients must "
-        "present it as their token."
+        "probabilities, and .pull(keys) gives rows. With --http it prints that URL on a second "
+        "line, and takes POST URL/v1/models/NAME:predict. "
+        f"If the variable {_TOKEN} is set, clients must present it as their token."
     )
     add = parser.add_argument
     add("dir", metavar="DIR", help="the --out folder of boxps train, or a folder of exports")
@@ -31,7 +33,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--port",
         type=int,
         metavar="N",
-        help=f"the port to bind; 0 takes a free one (default: {_PORT})",
+        help=f"the port for boxps.Client; 0 takes a free one (default: {_PORT}, or 0 with --http)",
+    )
+    add(
+        "--http",
+        type=int,
+        metavar="PORT",
+        help="also serve TensorFlow Serving's REST API on this port; 0 takes a free one",
+    )
+    add(
+        "--name",
+        default=DEFAULT_NAME,
+        help="the model's name in the routes of --http (default: %(default)s)",
     )
     add(
         "--cluster",
@@ -64,7 +77,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     host = f"[{options.host.strip('[]')}]" if ":" in options.host else options.host
-    own = f"{host}:{_PORT if options.port is None else options.port}"
+    # Servers that were given different HTTP ports must not collide on one that nobody asked for.
+    default_port = _PORT if options.http is None else 0
+    own = f"{host}:{default_port if options.port is None else options.port}"
     tasks = [address.strip() for address in (options.cluster or own).split(",")]
     if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
         # gRPC's threads come and go, and glibc would keep freed memory in an arena for each.
@@ -81,9 +96,11 @@ def run(options: argparse.Namespace) -> None:
             insecure=options.insecure,
             poll_seconds=options.poll,
             threads=options.threads,
+            http_port=options.http,
+            name=options.name,
         )
         with suppress(SystemExit), server:
-            print(server.target, flush=True)
+            print("\n".join(filter(None, [server.target, server.http_url])), flush=True)
             server.join()
         if not has_stopped_cleanly(server):
             # After the grace period or a second SIGTERM, a normal exit would wait for calls again.

@@ -10,7 +10,7 @@ from boxps._protobuf import message_class
 Cluster: TypeAlias = Mapping[str, Sequence[str] | Mapping[int, str]]
 
 _MAX_INT32 = 2**31 - 1
-_MAX_PORT = 65_535
+MAX_PORT = 65_535
 _MESSAGES = """
 name: "server.proto"
 syntax: "proto3"
@@ -68,7 +68,7 @@ class ServerDef:
         _arguments.instance("job_name", self.job_name, str)
         _arguments.instance("protocol", self.protocol, str)
         _arguments.integer("task_index", self.task_index, 0, _MAX_INT32)
-        _arguments.integer("port", self.port, 0, _MAX_PORT)
+        _arguments.integer("port", self.port, 0, MAX_PORT)
 
     @classmethod
     def from_bytes(cls, serialized: bytes) -> Self:
@@ -104,7 +104,7 @@ def tasks_of(server_def: ServerDef) -> dict[int, str]:
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     is_host = host and not set(host) & set("/@?# ") and (":" not in host or host[0] == "[")
-    if not (is_host and port.isascii() and port.isdigit() and int(port) <= _MAX_PORT):
+    if not (is_host and port.isascii() and port.isdigit() and int(port) <= MAX_PORT):
         raise ValueError(f"an address must be host:port, not {address!r}")
     return host, int(port)
 
