@@ -19,7 +19,7 @@ from boxps.trainer import Trainer
 from networks import NOISY, Noisy, two_labels, write_days
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-DAYS = ("%Y%m%d.csv", "--days", "20260101-20260102", "--label", "click,buy", "--dense", "price")
+DAYS = ("{date}.csv", "--days", "20260101..20260102", "--label", "click,buy", "--dense", "price")
 
 
 def check(folder, trainer, path):
@@ -152,7 +152,8 @@ def test_a_job_exports_once_and_every_commit_has_its_own_version(report, exports
 
 def test_exporting_changes_no_bit_of_a_run(report, exports):
     write_days(".", 2)
-    arguments = *DAYS, "--model", NOISY, "--pass-rows", 200, "--test", "20260101.csv"
+    arguments = "20260101.csv", *DAYS[3:], "--model", NOISY, "--pass-rows", 100
+    arguments += "--test", "20260102.csv"
     plain = report(*arguments)
     assert not exports
     assert report(*arguments, "--out", "run")["test"]["logloss"] == plain["test"]["logloss"]

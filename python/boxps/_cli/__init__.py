@@ -10,7 +10,18 @@ from contextlib import contextmanager
 
 import boxps
 from boxps import _arguments
-from boxps._cli import demo, display, doctor, importance, inspect, predict, report, serve, train
+from boxps._cli import (
+    demo,
+    display,
+    doctor,
+    export,
+    importance,
+    inspect,
+    predict,
+    report,
+    serve,
+    train,
+)
 from boxps._cli.parser import Parser
 from boxps._data.fs import remote
 from boxps._distributed import launch
@@ -23,7 +34,7 @@ def make_parser() -> Parser:
     parser = Parser(prog="boxps", description=boxps.__doc__, epilog=start)
     parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (demo, train, predict, serve, report, importance, inspect, doctor):
+    for module in (demo, train, predict, serve, export, report, importance, inspect, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_options(command)

@@ -185,10 +185,13 @@ class ModelInstance:
             self.restore_dense(notes, tensors)
         return tensors
 
-    def restore_dense(self, notes: Mapping[str, Any], tensors: Tensors) -> None:
+    def restore_dense(
+        self, notes: Mapping[str, Any], tensors: Tensors, *, with_optimizer: bool = True
+    ) -> None:
         """`notes` are those that `extras` has stored. The schema must have been adopted."""
         self.label = notes["label"]
-        self._dense = self.spec.restore(self.dataset(), notes["label"], _stored(notes, tensors))
+        stored = _stored(notes, tensors)._replace(has_optimizer=with_optimizer)
+        self._dense = self.spec.restore(self.dataset(), notes["label"], stored)
         self.records_learned = notes["records"]
 
     def inherit_dense(

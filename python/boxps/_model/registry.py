@@ -76,6 +76,11 @@ def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
+def is_network(notes: Mapping[str, Any]) -> bool:
+    """From what a trainer has stored."""
+    return not isinstance(MODELS.get(notes["model"]), BuiltInSpec)
+
+
 def stored_model(commit: Commit, named: str | type | None) -> str | type:
     """What `resolve` gave for the trainer that saved it. Only the user can name a class."""
     notes = commit.notes["trainer"]

@@ -33,6 +33,8 @@ class StoredModel(NamedTuple):
     tensors: Tensors
     options: Mapping[str, Any] = {}
     description: Mapping[str, Any] | None = None
+    # A serving export has none.
+    has_optimizer: bool = True
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ class TorchSpec(ModelSpec):
             self._check_is_same(stored.description, dense.description)
             in_force = {"settings": stored.description["settings"]}
             dense = dense._replace(description={**dense.description, **in_force})
+        if not stored.has_optimizer:
+            dense = dense._replace(optimizer=None, schedule=None)
         self.load_tensors(dense, stored.tensors)
         return dense
 

@@ -243,7 +243,10 @@ class _Pooling:
         size = self.embed_size
         terms = rows
         if ratio := self.quant_ratio:
-            terms = torch.cat([rows[:, :first], (rows[:, first:] * ratio + 0.5).trunc() / ratio], 1)
+            steps = rows[:, first:] * ratio + 0.5
+            # The quicker exporter has no `trunc`.
+            steps = steps.long().to(steps.dtype) if is_in_export() else steps.trunc()
+            terms = torch.cat([rows[:, :first], steps / ratio], 1)
         if self.score is not None:
             show_coeff, clk_coeff, threshold = self.score
             is_out = show_coeff * (rows[:, 0] - rows[:, 1]) + clk_coeff * rows[:, 1] < threshold

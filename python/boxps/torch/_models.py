@@ -17,7 +17,7 @@ from boxps._slot import DEFAULT_TABLE
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.torch._embedding import Embedding
-from boxps.torch._export.batch import GraphBatch
+from boxps.torch._export.batch import GraphBatch, is_in_export
 
 _MOST_DEVIATIONS = 5.0
 # The first records of a step, which update the means and variances.
@@ -193,6 +193,8 @@ class DNN(nn.Module):
         )
         values = torch.addmm(self.first.bias, rows[0].flatten(1), weights[0].T)
         for part, weight in zip([*rows[1:], dense], [*weights[1:], dense_weight], strict=True):
+            if part is dense and not self._dense and is_in_export():
+                continue
             # Autocast leaves a call that works in place alone.
             values = values.addmm_(part.flatten(1).to(values.dtype), weight.T.to(values.dtype))
         values = values.relu_()

@@ -115,7 +115,8 @@ def sequence_pool(input: Tensor, pool_type: str = "sum", *, offsets: Any = None)
         raise ValueError("the input has no offsets; pass the pulled tensor's as offsets=")
     pooled = add_up(input, bounds)
     if pool_type.lower() == "average":
-        pooled = pooled / offsets_on(bounds, pooled.device).diff().clamp(min=1).to(pooled)[:, None]
+        bounds = offsets_on(bounds, pooled.device)
+        pooled = pooled / (bounds[1:] - bounds[:-1]).clamp(min=1).to(pooled)[:, None]
     return pooled
 
 

@@ -91,7 +91,8 @@ class Network:
 
     def call(self, batch: GraphBatch, weights: Mapping[str, Tensor], context: Any) -> Tensor:
         """`pred` in eval mode, with these weights. Only `forward` runs within `context`."""
-        model = self.model
+        # What `torch.compile` has wrapped.
+        model = getattr(self.model, "_orig_mod", self.model)
         if isinstance(model, DistributedDataParallel):
             # Its own forward calls the other ranks.
             model = model.module
