@@ -150,6 +150,16 @@ def test_values_and_offsets(data, tmp_path):
     exported(Head(data, features), data, tmp_path)
 
 
+@pytest.mark.long
+def test_a_change_through_a_view_which_the_first_exporter_would_lose(data, tmp_path):
+    def features(self, batch):
+        sums = self.sums(batch)
+        sums[..., :2].mul_(3)
+        return sums.flatten(1)
+
+    exported(Head(data, features), data, tmp_path)
+
+
 def test_a_slot_that_is_taken_to_have_one_key(data, tmp_path):
     def features(self, batch):
         item = self.item(batch)["item"].values
@@ -280,6 +290,28 @@ def test_exporting_leaves_no_trace(data, stateful, tmp_path, capfd):
     assert {it.name for it in model.graph.input} == {"pooled_0", *graph.weights}
 
 
+def test_a_module_s_own_generator_and_its_own_eval_leave_no_trace(data):
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            with torch.no_grad():
+                self.weight.mul_(0.5 if mode else 2)
+            return super().train(mode)
+
+    def features(self, batch):
+        self.dice.random(), torch.rand(1, generator=self.own)
+        return self.merging(pooled(self, batch))
+
+    dice, own = np.random.default_rng(0), torch.Generator()
+    model = Head(data, features, dice=dice, own=own, merging=Merging(3 * WIDTH, 2))
+
+    def state():
+        return dice.bit_generator.state, own.get_state().tolist(), model.merging.weight.tolist()
+
+    before = state()
+    attach_graph(model, data)
+    assert state() == before
+
+
 def test_a_compiled_model(data, tmp_path):
     model = Head(data, pooled)
     attach_graph(torch.compile(model, backend="eager"), data)
@@ -300,7 +332,11 @@ def scaled(factor):
         (scaled(lambda _, batch: batch.tensor("price").max().item()), r"item\(\) at test_attached"),
         (scaled(lambda _, batch: 2 if batch.tensor("price").max() > 99 else 1), r"bool\(\) at "),
         (scaled(lambda self, batch: self.box.pull(batch).max()), "runs on the host"),
-        (scaled(lambda _, batch: torch.rand(len(batch), 1)), "random in eval mode"),
+        pytest.param(
+            scaled(lambda _, batch: torch.rand(len(batch), 1)),
+            "random in eval mode",
+            marks=pytest.mark.long,
+        ),
         (scaled(lambda _, batch: 2 if len(batch) > 1000 else 1), "branch or loop on a size"),
         (scaled(lambda _, batch: torch.nan), "not finite"),
     ],

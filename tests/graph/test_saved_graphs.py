@@ -13,9 +13,11 @@ from stored_graphs import check_against_torch, stored
 import boxps
 import shop
 from boxps import _saving
+from boxps._model.scoring.session import GraphSession
 from boxps.torch import attach_graph
 from boxps.torch._export import tracing
 from boxps.trainer import Trainer
+from launch import torchrun
 from networks import NOISY, Noisy, two_labels, write_days
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -156,7 +158,7 @@ def test_exporting_changes_no_bit_of_a_run(report, exports):
     arguments += "--test", "20260102.csv"
     plain = report(*arguments)
     assert not exports
-    assert report(*arguments, "--out", "run")["test"]["logloss"] == plain["test"]["logloss"]
+    assert report(*arguments, "--out", "run")["test_logloss"] == plain["test_logloss"]
 
 
 class OnTheHost(Noisy):
@@ -197,3 +199,38 @@ def test_a_missing_library_is_named_with_its_extra(monkeypatch):
     with pytest.warns(UserWarning, match=r"needs onnxruntime, from `pip install 'boxps\[torch\]'`"):
         fitted("log.csv", "dnn", shop.ROLES).save("model")
     assert Trainer.load("model").box.table.total_len()
+
+
+ON_RANKS = """
+import boxps, boxps.torch, torch
+from boxps.trainer import Trainer
+from networks import Noisy
+
+trainer = Trainer("deepfm", label="click")
+data = boxps.BoxPSDataset(trainer.box)
+data.set_filelist(["20260101.csv"])
+data.update_settings(dense=["price"], shared_input=True)
+trainer.fit(data)
+trainer.save("trainer")
+
+model = Noisy(data)
+model.register_forward_pre_hook(lambda *_: torch.distributed.all_reduce(torch.ones(1)))
+try:
+    boxps.torch.attach_graph(model, data)
+except ValueError as error:
+    print(error)
+boxps.torch.attach_graph(torch.nn.parallel.DistributedDataParallel(Noisy(data)), data)
+trainer.box.save("own")
+"""
+
+
+@pytest.mark.long
+@pytest.mark.cpu_only
+def test_on_ranks_the_first_exports_and_all_learn_of_a_failure():
+    write_days(".", 1)
+    Path("script.py").write_text(ON_RANKS)
+    done = torchrun(2, "script.py", env={"BOXPS_RANK_TIMEOUT": 60})
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("it calls torch.distributed.all_reduce") == 2
+    check("trainer", Trainer.load("trainer"), "20260101.csv")
+    GraphSession(*stored("own"), 1).check_probes()

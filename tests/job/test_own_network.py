@@ -226,6 +226,7 @@ def test_init_keeps_the_weights_and_refuses_other_columns(run):
     assert (old["model.seen"], new["model.seen"]) == (15, 30)
 
 
+@pytest.mark.filterwarnings("ignore:Noisy is saved without a graph.*weight 'price'")
 def test_a_network_that_reads_the_weight_may_have_one(report):
     assert report(*ONE_DAY, "--weight", "price")["passes"] == 3
 
@@ -274,6 +275,7 @@ def test_a_ready_made_class_is_that_model_and_takes_options():
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Noisy is saved without a graph")
 def test_a_mistake_is_named_before_anything_is_saved(run, flags, edit, message):
     Path("net.py").write_text(SOURCE.replace(*edit) if edit else SOURCE)
     status, _, error = run("train", *ONE_DAY, *flags)

@@ -50,6 +50,7 @@ RELEASED = {
     "boxps.trainer._progress": "SweepReport",
     "boxps.trainer._results": "Result",
     "boxps._data.feed_description": "read_feed_description",
+    "boxps.torch._export.attach": "attach_graph",
     "boxps._data.keys": "hash_keys",
     "boxps._model.builtin": "FactorizationMachine",
     "boxps.trainer._job.options": "Job",

@@ -1,6 +1,7 @@
 """Exports a network, and checks that the graph computes what torch does."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -54,33 +55,33 @@ def export(network: Network, weights: Tensors) -> StoredGraph:
             raise
         except Exception as error:
             errors.append(error)
-    # The first exporter names an operator that it lacks, in a line.
-    raise errors[0]
+    # A failed check says the most, and then the first exporter, which names what it lacks.
+    raise next((error for error in errors if type(error) is ValueError), errors[0])
 
 
 def check(graph: StoredGraph, network: Network, weights: Tensors) -> None:
     """On other sizes than the traced ones, and with other weights, as a later version will have."""
     weights = _shaken(weights, network.parameter_names())
     session = GraphSession(graph, weights, 1)
-    sample = _feeds(graph, network, MadeUp(1, 2))
+    sample = _feeds(graph, network, MadeUp(1, 2), {})
     many = min(_MANY_RECORDS, 1 + _MOST_VALUES // max(1, sum(it.size for it in sample.values())))
     for records in (*_CHECKED, *_CHECKED_IF_POSSIBLE, MadeUp(many, 2)):
         try:
-            expected, _ = network.run(records, weights)
+            expected, reads = network.run(records, weights)
         except Exception:
             if records in _CHECKED_IF_POSSIBLE:
                 continue
             raise
-        _compare(session.run(_feeds(graph, network, records)), expected)
+        _compare(session.run(_feeds(graph, network, records, reads)), expected)
 
 
 def with_probes(graph: StoredGraph, network: Network, weights: Tensors) -> StoredGraph:
     """Raises unless the graph still computes what the network does."""
     probes: list[Probe] = []
     for records in _PROBE_CANDIDATES:
-        output, _ = network.run(records, weights)
+        output, reads = network.run(records, weights)
         if np.isfinite(output).all():
-            probes.append(Probe(_feeds(graph, network, records), output))
+            probes.append(Probe(_feeds(graph, network, records, reads), output))
         if sum(_saturation(probe) == 0 for probe in probes) == _PROBES:
             break
     if not probes:
@@ -117,8 +118,13 @@ def _describe(
     )
 
 
-def _feeds(graph: StoredGraph, network: Network, records: MadeUp) -> Tensors:
-    return {read.name: network.value(read, records) for read in graph.inputs}
+def _feeds(
+    graph: StoredGraph, network: Network, records: MadeUp, made: Mapping[GraphInput, Any]
+) -> Tensors:
+    reads = {read.name: replace(read, name="") for read in graph.inputs}
+    return {
+        name: made[it] if it in made else network.value(it, records) for name, it in reads.items()
+    }
 
 
 def _shaken(weights: Tensors, parameters: set[str]) -> Tensors:

@@ -1,7 +1,9 @@
 """Runs a network as a function of its inputs and weights, and leaves no trace on it."""
 
+import copy
 import inspect
 import linecache
+import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,6 +31,7 @@ from boxps.torch._state import MODEL_PREFIX
 _HOST_READS = {"item", "tolist", "numpy", "__array__", "equal", "allclose", "is_nonzero"} | {
     f"__{kind}__" for kind in ("bool", "int", "float", "index", "contains")
 }
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _TORCH = Path(torch.__file__).parent
 # The files through which a call reaches a mode.
 _DISPATCH = {str(_TORCH / name) for name in ("overrides.py", "_tensor.py", "utils/_device.py")}
@@ -97,8 +100,11 @@ class Network:
             # Its own forward calls the other ranks.
             model = model.module
         stand_ins = {id(tensor): weights[name] for name, tensor in self._tensors().items()}
-        with _borrowed(model, lambda it: stand_ins.get(id(it), it)), context:
-            outputs = model(batch)
+        with _borrowed(model, lambda it: stand_ins.get(id(it), it)):
+            # Only now, since a module's own `train` may change its weights.
+            model.eval()
+            with context:
+                outputs = model(batch)
         if not isinstance(outputs, Mapping) or not isinstance(pred := outputs.get("pred"), Tensor):
             raise UnsupportedError("it must return a dict with a tensor named 'pred'")
         return pred
@@ -106,16 +112,19 @@ class Network:
     @contextmanager
     def scoring(self) -> Iterator[None]:
         """`run` and `call` belong within it."""
-        copies = {id(tensor): tensor for tensor in self._tensors().values()}
+        copies: dict[int, Any] = {id(tensor): tensor for tensor in self._tensors().values()}
 
-        def on_cpu(tensor: Tensor) -> Tensor:
+        def own(value: Any) -> Any:
             """A tensor that is no weight becomes a constant."""
-            if id(tensor) not in copies:
-                copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
-            return copies[id(tensor)]
+            if isinstance(value, torch.device):
+                return torch.device("cpu")
+            if id(value) not in copies and isinstance(value, Tensor):
+                copies[id(value)] = value.detach().to("cpu", copy=True)
+            if id(value) not in copies and isinstance(value, _GENERATORS):
+                copies[id(value)] = copy.deepcopy(value)
+            return copies.get(id(value), value)
 
-        with _plain_torch(), _borrowed(self.model, on_cpu):
-            self.model.eval()
+        with _plain_torch(), _borrowed(self.model, own):
             yield
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -137,9 +146,10 @@ def _plain_torch() -> Iterator[None]:
             stack.enter_context(torch.device("cpu"))
         if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # oneDNN multiplies in bfloat16 after `set_float32_matmul_precision`.
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        if not _multiplies_in_float32():
+            mkldnn: Any = torch.backends.mkldnn
+            stack.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
+            mkldnn.enabled = False
         # Attention's fused operators have no counterpart in ONNX.
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -147,8 +157,16 @@ def _plain_torch() -> Iterator[None]:
         yield
 
 
+def _multiplies_in_float32() -> bool:
+    """oneDNN can be told to use fewer bits on the CPU too."""
+    # It raises if a backend has a precision of its own.
+    with suppress(RuntimeError):
+        return torch.get_float32_matmul_precision() == "highest"
+    return False
+
+
 @contextmanager
-def _borrowed(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def _borrowed(model: nn.Module, stand_in: Callable[[Any], Any]) -> Iterator[None]:
     """Gives each module a copy of its attributes for a while, so whatever it sets is undone.
 
     A deep copy of the model would fail on a file or a lock, and its closures would still refer to
@@ -156,15 +174,11 @@ def _borrowed(model: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> Iterato
     """
 
     def copied(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return stand_in(value)
-        if isinstance(value, torch.device):
-            return torch.device("cpu")
         if type(value) in (list, tuple):
             return type(value)(map(copied, value))
         if isinstance(value, dict) and type(value).__name__ in ("dict", "OrderedDict"):
             return type(value)({key: copied(item) for key, item in value.items()})
-        return value
+        return stand_in(value)
 
     with ExitStack() as stack:
         for module in list(model.modules()):
