@@ -14,7 +14,7 @@ OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-precision bench-serving bench-ranks fuzz
+.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-precision bench-serving bench-ranking bench-ranks fuzz
 .PHONY: test test-rust test-cpu test-cpu-first test-cpu-second test-standin test-long test-races test-gpu test-oldest test-torchrec
 
 $(VENV)/.ready: pyproject.toml
@@ -155,6 +155,11 @@ bench-precision: install
 # Needs redis-server on the PATH.
 bench-serving: install
 	$(BIN)/python benches/serving.py $(ARGS)
+
+# Needs Linux, wrk and redis-server. Pass options as in: make bench-ranking ARGS="fm --release old/"
+bench-ranking: install
+	$(BIN)/python -m pip install --quiet --group ranking
+	$(BIN)/python benches/ranking.py $(ARGS)
 
 # Needs Linux, two cores and about 5 GB of memory.
 bench-ranks: install
