@@ -3,7 +3,7 @@ r"""Attention over a user's history, as in DIN (Zhou et al., 2018).
 python examples/make_logs.py
 boxps train train.csv --test test.csv --label click --categories item --split history=^ \
     --share history=item --model examples/din.py:DIN --model-option hidden=32 --out din
-boxps predict din test.csv --model examples/din.py:DIN --output scores.txt
+boxps predict din test.csv --output scores.txt
 """
 
 import torch

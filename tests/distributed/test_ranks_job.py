@@ -72,7 +72,7 @@ def test_a_killed_rank_stops_the_others_and_a_restart_resumes(tmp_path, report):
     np.testing.assert_allclose(served.pull(keys), base.pull(keys), 0, 1e-5)
 
 
-def test_ranks_move_rows_into_two_tables_and_train_them_as_one_process_does(tmp_path, report):
+def test_ranks_move_rows_into_two_tables_and_train_them_as_one_process_does(tmp_path, report, run):
     for seed, name in enumerate("ab"):
         write_log(tmp_path / f"{name}.csv", 600, seed)
     common = ("--model", "deepfm", "--pass-rows", 250, "--batch-size", 100, "--format", "csv")
@@ -90,7 +90,8 @@ def test_ranks_move_rows_into_two_tables_and_train_them_as_one_process_does(tmp_
         "--init",
         tmp_path / "imported",
     )
-    (result, said), alone = report_of(3, *job), report(*job)
+    (result, said), alone = report_of(3, *job, "--out", tmp_path / "new"), report(*job)
+    assert json.loads(run("inspect", tmp_path / "new", "--json")[1])["graph"]
     assert said.count("dropped the slot 'hour' and its 6 row(s)") == 1
     assert said.count("kept 100 row(s) with no shows") == 1
     assert result["keys"] == alone["keys"] == 75 + 2 * 100

@@ -122,7 +122,7 @@ def test_a_refusal_names_its_cause_and_writes_nothing(
 
 
 def test_inspect_says_whether_there_is_a_graph(run, shop_run):
-    assert "it has its network's graph" in run("inspect", shop_run[0] / "run")[1]
+    assert "it has the graph of its network" in run("inspect", shop_run[0] / "run")[1]
     assert json.loads(run("inspect", shop_run[0] / "run", "--json")[1])["graph"] is True
-    assert "no graph: it was saved by a version" in run("inspect", FIXTURES / "v1/dnn")[1]
+    assert "dnn was saved without a graph" in run("inspect", FIXTURES / "v1/dnn")[1]
     assert "graph" not in run("inspect", FIXTURES / "v1/fm")[1]

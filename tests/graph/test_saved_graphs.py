@@ -119,7 +119,7 @@ def test_the_example_networks(model, roles, options, exports):
     assert exports == ["by_torchscript"]
 
 
-def test_the_example_of_a_loop_of_one_s_own():
+def test_the_example_of_a_loop_of_one_s_own(run):
     example = runpy.run_path(EXAMPLES / "custom_model.py")
     data = boxps.BoxPSDataset(box := boxps.BoxWrapper(4, threads=1))
     data.init(label="label", batch_size=100)
@@ -135,6 +135,10 @@ def test_the_example_of_a_loop_of_one_s_own():
     box.save("model")
     data.begin_pass()
     check_against_torch("model", model, data)
+    expected = torch.cat([model(batch)["pred"].detach()[:, 0] for batch in data])
+    status, out, error = run("predict", "model", "log.csv")
+    assert status == 0, error
+    assert np.array(out.split(), float) == pytest.approx(expected.numpy(), abs=1e-5)
 
 
 def test_a_job_exports_once_and_every_commit_has_its_own_version(report, exports):

@@ -13,7 +13,8 @@ from boxps._data.fs.paths import locate
 from boxps._data.settings import ReadSettings
 from boxps._graph import OUTPUT, StoredGraph
 from boxps._model import registry
-from boxps._model.network.stored import export_stored, why_no_graph
+from boxps._model.network.stored import export_stored
+from boxps._model.scoring.dense import why_no_graph
 from boxps._model.scoring.session import GraphSession, has_runtime, with_weights
 from boxps._saving import Commit
 from boxps._slot import Slot
@@ -73,8 +74,13 @@ def _read(commit: Commit, named: str | type | None) -> tuple[bytes, dict[str, An
         notes = commit.notes["trainer"]
         if notes is None and commit.manifest.get("graph"):
             raise ValueError(f"{commit.path}: its graph is not a trainer's; leave --model out")
-        if notes is None or not registry.is_network(notes):
-            raise ValueError(f"{commit.path}: it has no graph: {why_no_graph(commit)}")
+        if notes is None:
+            raise ValueError(f"{commit.path}: {why_no_graph(commit)}")
+        if not registry.is_network(notes):
+            raise ValueError(
+                f"{commit.path}: {notes['model']} is not a network, and has no graph; boxps "
+                "predict and the server score it without one"
+            )
         data = export_stored(commit, tensors, named)
     try:
         graph = StoredGraph.from_bytes(data)

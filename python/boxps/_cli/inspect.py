@@ -15,8 +15,8 @@ from boxps._engine.engine import engine_of
 from boxps._engine.job_folders import run_notes
 from boxps._engine.stored_tables import stored_tables
 from boxps._engine.table import sum_of_fingerprints
-from boxps._model.network.stored import why_no_graph
 from boxps._model.registry import is_network
+from boxps._model.scoring.dense import why_no_graph
 from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
@@ -63,10 +63,10 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
         return
     history = [_summary(folder, number) for number in folder.numbers()]
     slots = usage_by_slot(tables, latest)
-    no_graph = None if latest.manifest.get("graph") else why_no_graph(latest)
+    has_graph, no_graph = bool(latest.manifest.get("graph")), _why_it_lacks_a_graph(latest)
     if options.json:
         fields = {"keys": history[-1]["keys"], "history": history, "slots": slots}
-        fields |= {"graph": no_graph is None, "no_graph": no_graph}
+        fields |= {"graph": has_graph, "no_graph": no_graph}
         fingerprint = sum_of_fingerprints(table.fingerprint() for table in tables.values())
         display.print_json(fields | {"fingerprint": fingerprint if tables else None})
         return
@@ -75,9 +75,15 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
     if slots:
         print()
         display.print_table(list(slots[0]), [list(slot.values()) for slot in slots])
-    notes = latest.notes["trainer"]
-    if is_network(notes) if notes else latest.manifest["tensors"] or no_graph is None:
-        print(f"\nno graph: {no_graph}" if no_graph else "\nit has its network's graph")
+    if has_graph or no_graph:
+        print(f"\n{no_graph or 'it has the graph of its network'}")
+
+
+def _why_it_lacks_a_graph(commit: Commit) -> str | None:
+    """`None` also if it needs none, as `lr`, `fm` and a bare table do not."""
+    notes = commit.notes["trainer"]
+    has_network = is_network(notes) if notes else commit.manifest["tensors"]
+    return why_no_graph(commit) if has_network and not commit.manifest.get("graph") else None
 
 
 def _open(commit: Commit, options: argparse.Namespace) -> dict[str, _core.Table]:

@@ -1,18 +1,9 @@
-"""A saved network that has no graph: why not, and how it gets one."""
+"""Exports a network that was saved without a graph."""
 
 from boxps._data.settings import ReadSettings
 from boxps._model import registry
 from boxps._model.instance import ModelInstance, check_is_same_kind, stored_placement
 from boxps._saving import Commit, Tensors
-
-
-def why_no_graph(commit: Commit) -> str:
-    notes = commit.notes["trainer"]
-    if notes is None:
-        return "its program did not call boxps.torch.attach_graph, or could not export the network"
-    if not registry.is_network(notes):
-        return f"{notes['model']} is not a network, and boxps scores it without one"
-    return str(notes.get("no_graph") or "it was saved by a version of boxps that stored none")
 
 
 def export_stored(commit: Commit, tensors: Tensors, named: str | type | None) -> bytes:

@@ -18,8 +18,13 @@ from boxps.torch._export.network import Network
 
 _TRACED = MadeUp(5, 7)
 _CHECKED = (MadeUp(1, 1), MadeUp(2, 3), MadeUp(19, 41, scale=0.3), MadeUp(37, 4, scale=1.0))
-# A network may fail on these, as if it takes a maximum or joins two lists. If not, they count.
-_CHECKED_IF_POSSIBLE = (MadeUp(1, 0), MadeUp(3, 0), MadeUp(11, 6, "own"))
+# A network may fail on these, by a maximum of nothing or a negative index. If not, they count.
+_CHECKED_IF_POSSIBLE = (
+    MadeUp(1, 0),
+    MadeUp(3, 0),
+    MadeUp(11, 6, "own"),
+    MadeUp(13, 2, is_signed=True),
+)
 # More than a step of scoring has, unless the inputs would then have more than so many values.
 _MANY_RECORDS, _MOST_VALUES = 4100, 1 << 20
 _TOLERANCE = 5e-5

@@ -20,6 +20,7 @@ class MadeUp:
         lengths: Whether all slots of a record have the same number of keys, as lists that belong
             together do, or each has its own.
         scale: The size of a row's values.
+        is_signed: Whether dense values are also negative, and integers larger.
         single: The slots that have exactly one key in each record.
     """
 
@@ -28,6 +29,7 @@ class MadeUp:
     lengths: Literal["same", "own"] = "same"
     scale: float = 0.1
     seed: int = 0
+    is_signed: bool = False
     single: frozenset[str] = frozenset()
 
     def value(self, read: GraphInput, layout: Layout) -> NDArray[Any]:
@@ -65,6 +67,12 @@ class MadeUp:
         if read.slots[0] in layout.targets:
             return np.zeros(shape, np.int64 if is_integer else np.float32)
         random = self._random("dense", *read.slots)
+        if self.is_signed:
+            return (
+                random.integers(-50, 50, shape)
+                if is_integer
+                else 3 * random.standard_normal(shape, np.float32)
+            )
         # Any table that they index has these two, and a positive number has a logarithm.
         if is_integer:
             return random.integers(0, 2, shape, np.int64)
