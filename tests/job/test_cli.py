@@ -49,6 +49,8 @@ def test_the_demo_says_that_it_is_synthetic_and_its_model_learns_the_pairs(run, 
     assert (status, "synthetic" in err) == (0, True)
     assert report[f"{model}_test_auc"] >= report["lr_test_auc"] + 0.01 > 0.6
     assert len({score for score in report["served_predictions"] if 0 < score < 1}) == 3
+    (over_http,) = json.loads(err.splitlines()[-1])["predictions"]
+    assert over_http == pytest.approx(report["served_predictions"][0], abs=1e-6)
 
 
 def test_each_pass_gets_a_line_and_no_bar_is_drawn_off_a_terminal(run, write):

@@ -2,7 +2,6 @@ import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -13,7 +12,7 @@ import pytest
 import boxps
 from boxps._cli import make_parser, train
 from boxps.trainer import Job
-from helpers import run_python
+from helpers import free_addresses, run_python
 
 ROOT = Path(__file__).parents[2]
 TEXTS = {
@@ -172,13 +171,13 @@ def tutorial_script():
 @pytest.mark.cpu_only
 def test_the_tutorial_runs_from_an_empty_folder_and_prints_what_it_says(tmp_path):
     script, lines = tutorial_script()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        script = script.replace("8815", str(free.getsockname()[1]))
+    for port, address in zip(("8815", "8501"), free_addresses(2), strict=True):
+        script = script.replace(port, address.partition(":")[2])
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with subprocess.Popen(
         ["bash", "-c", f"exec > output 2>&1\n{script}"],
         cwd=tmp_path,
-        env=os.environ | {"PATH": path},
+        env=os.environ | {"PATH": path, "no_proxy": "127.0.0.1"},
         start_new_session=True,
     ) as shell:
         try:

@@ -1,18 +1,22 @@
 """`boxps demo`."""
 
 import argparse
+import json
 from contextlib import closing
+from http.client import HTTPConnection
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
+from typing import Any
+from urllib.parse import urlsplit
 
 from boxps._cli import display, synthetic
 from boxps._cli import options as common
 from boxps._data.fs.paths import locate
 from boxps._model.registry import MODELS
 from boxps.dataset import BoxPSDataset
-from boxps.serving import Client, Server
+from boxps.serving import Client, Server, _http
 from boxps.trainer import Result, Trainer
 
 HELP = "train logistic regression and a better model on a few days of synthetic clicks"
@@ -48,10 +52,12 @@ def run(options: argparse.Namespace) -> None:
             Path(folder), days=_TRAINING_DAYS + 1, records=_RECORDS_PER_DAY, seed=options.seed or 0
         )
         tested = {model: _train_and_test(model, trainers[model], days) for model in trainers}
-        servable = options.model if MODELS[options.model].is_servable else "lr"
-        served = _serve(servable, trainers[servable], Path(folder, "model"), days[-1])
+        if not options.json:
+            _print_comparison(tested, options.model)
+        can_serve = MODELS[options.model].is_servable or _http.has_libraries()
+        model = options.model if can_serve else "lr"
+        served = _serve(model, trainers[model], Path(folder, "model"), days[-1])
 
-    gain = tested[options.model].auc - tested["lr"].auc
     if options.json:
         fields: dict[str, float] = {"synthetic": True, "rows": _TRAINING_DAYS * _RECORDS_PER_DAY}
         for model, result in tested.items():
@@ -59,12 +65,16 @@ def run(options: argparse.Namespace) -> None:
         display.print_json(
             {**fields, "served_predictions": served, "seconds": perf_counter() - start}
         )
-        return
+    else:
+        print("For real logs: boxps train clicks.csv --label click --test later.csv")
+
+
+def _print_comparison(tested: dict[str, Result], better: str) -> None:
     print("\nOn the synthetic test day:")
     for model, result in tested.items():
         print(f"  {MODELS[model].title + ':':23} {display.scores(result)}")
-    print(f"Vectors, which can learn the pairs, change the AUC by {gain:+.4f}.")
-    print("For real logs: boxps train clicks.csv --label click --test later.csv")
+    gain = tested[better].auc - tested["lr"].auc
+    print(f"Vectors, which can learn the pairs, change the AUC by {gain:+.4f}.", flush=True)
 
 
 def _train_and_test(model: str, trainer: Trainer, days: list[Path]) -> Result:
@@ -92,11 +102,26 @@ def _serve(model: str, trainer: Trainer, folder: Path, day: Path) -> list[float]
     data.set_filelist([day])
     with closing(data.passes(3)) as passes:
         (batch,) = next(passes)
-        records = {name: batch[name].values for name in features}
-    with Server.create_local_server(folder) as server, Client(server.target) as client:
+        records = {name: batch[name].values.tolist() for name in features}
+    http: dict[str, Any] = {"http_port": 0, "name": "demo"} if _http.has_libraries() else {}
+    with Server.create_local_server(folder, **http) as server, Client(server.target) as client:
         keys = client.status()["keys"]
         predictions = client.predict(records).tolist()
         display.note(f"\nSaved the {MODELS[model].title}; {server.target} has its {keys:,} keys.")
         shown = ", ".join(f"{prediction:.3f}" for prediction in predictions)
         display.note(f"It scores the first records of the test day as {shown}.")
+        if server.http_url is None:
+            display.note("With `pip install 'boxps[serve]'` it would answer HTTP too.")
+        else:
+            _post(server.http_url, {name: values[0] for name, values in records.items()})
     return list(predictions)
+
+
+def _post(url: str, record: dict[str, int]) -> None:
+    route = "/v1/models/demo:predict"
+    body = json.dumps({"instances": [record]})
+    # Unlike urllib, this takes no proxy from the environment.
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=30)) as connection:
+        connection.request("POST", route, body)
+        reply = connection.getresponse().read().decode()
+    display.note(f"Over HTTP, the first of them is: curl {url}{route} -d '{body}'\n{reply}")
