@@ -10,6 +10,10 @@ DEFAULT_NAME = "default"
 _LIBRARIES = ("httptools", "prometheus_client", "uvicorn", "uvloop")
 
 
+def has_libraries() -> bool:
+    return all(map(find_spec, _LIBRARIES))
+
+
 def check_libraries() -> None:
     if missing := [name for name in _LIBRARIES if find_spec(name) is None]:
         raise ModuleNotFoundError(
