@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from boxps import _saving
-from boxps._graph import StoredGraph
-from boxps._model.scoring.session import GraphSession
+from boxps._graph.session import GraphSession
+from boxps._graph.stored import StoredGraph
 from boxps.torch import Embedding
 
 

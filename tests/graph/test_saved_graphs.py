@@ -13,7 +13,7 @@ from stored_graphs import check_against_torch, stored
 import boxps
 import shop
 from boxps import _saving
-from boxps._model.scoring.session import GraphSession
+from boxps._graph.session import GraphSession
 from boxps.torch import attach_graph
 from boxps.torch._export import tracing
 from boxps.trainer import Trainer

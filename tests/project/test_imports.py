@@ -68,13 +68,8 @@ def upward(order, pairs):
     return sorted((user, used) for user, used in pairs if order.index(used) > order.index(user))
 
 
-def place_of(file):
-    """The exporter checks a graph in the very session that will score it."""
-    return "_graph" if file == ("_model", "scoring", "session") else file[0]
-
-
 def test_python_modules_import_only_earlier_ones(graph):
-    pairs = {(place_of(user), place_of(used)) for user in graph for used in {user, *graph[user]}}
+    pairs = {(user[0], used[0]) for user in graph for used in {user, *graph[user]}}
     assert upward(PYTHON, pairs) == []
 
 

@@ -11,8 +11,8 @@ import boxps
 from boxps import _saving
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
-from boxps._graph import GraphInput, Probe, StoredGraph
-from boxps._model.scoring import session
+from boxps._graph import session
+from boxps._graph.stored import GraphInput, Probe, StoredGraph
 from helpers import push, wait_until
 
 onnx = pytest.importorskip("onnx")

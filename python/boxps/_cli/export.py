@@ -11,11 +11,11 @@ from boxps import _saving
 from boxps._data import formats
 from boxps._data.fs.paths import locate
 from boxps._data.settings import ReadSettings
-from boxps._graph import OUTPUT, StoredGraph
+from boxps._graph.session import GraphSession, has_runtime, with_weights
+from boxps._graph.stored import OUTPUT, StoredGraph
 from boxps._model import registry
 from boxps._model.network.stored import export_stored
 from boxps._model.scoring.dense import why_no_graph
-from boxps._model.scoring.session import GraphSession, has_runtime, with_weights
 from boxps._saving import Commit
 from boxps._slot import Slot
 from boxps.errors import CheckpointError

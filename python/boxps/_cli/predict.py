@@ -8,8 +8,8 @@ from pathlib import Path
 from boxps import _saving
 from boxps._cli import options as common
 from boxps._data.fs.paths import Location, locate
+from boxps._graph import session
 from boxps._model import defaults
-from boxps._model.scoring import session
 from boxps._model.scoring.dense import why_no_graph
 from boxps._model.scoring.passes import GraphCheckpoint, Predictions, predict_passes
 from boxps._saving import Commit

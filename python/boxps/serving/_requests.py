@@ -10,6 +10,11 @@ from boxps.serving import _decoded_size, _ipc_headers, _wire
 
 # Each costs a fixed time to measure and to read, however few its rows.
 _MAX_UNJOINED_ARRAYS = 1 << 12
+_UNPACKED = "the unpacked request's size in bytes"
+_FLAT_TYPES = frozenset(
+    pa.type_for_alias(name).id
+    for name in ("string", "large_string", "int32", "int64", "uint64", "float", "double")
+)
 
 
 def read_table(body: pa.Buffer, max_rows: int) -> pa.Table:
@@ -26,6 +31,11 @@ def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table
 
     The other columns keep only their names.
     """
+    if table.num_rows and _is_usual(table, used):
+        with _parsing():
+            table.validate(full=True)
+        _wire.check_size(_UNPACKED, table.nbytes)
+        return table
     if used is not None:
         pairs = zip(table.column_names, table.columns, strict=True)
         unread = pa.chunked_array([pa.nulls(table.num_rows)])
@@ -46,8 +56,18 @@ def checked(table: pa.Table, used: Mapping[str, bool] | None = None) -> pa.Table
                         f"over the limit of {_wire.MAX_DECODED_BYTES:,}; divide the call"
                     )
         table.validate(full=True)
-    _wire.check_size("the unpacked request's size in bytes", sum(map(_bytes, table.columns)))
+    _wire.check_size(_UNPACKED, sum(map(_bytes, table.columns)))
     return table
+
+
+def _is_usual(table: pa.Table, used: Mapping[str, bool] | None) -> bool:
+    """Whether it is one batch of numbers and texts, all of which are read."""
+    schema = table.schema
+    return (
+        _FLAT_TYPES.issuperset(kind.id for kind in schema.types)
+        and (used is None or all(normalize_name(name) in used for name in schema.names))
+        and len(table.to_batches()) == 1
+    )
 
 
 def _joined(table: pa.Table) -> pa.Table:

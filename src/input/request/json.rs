@@ -1,17 +1,17 @@
 //! The bodies of TensorFlow Serving's REST call `predict`, with a `context` that all records share.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use base64::Engine;
-use jiter::{Jiter, JiterError, Peek};
+use jiter::{Jiter, JiterError, LinePosition, Peek};
 
-use super::{Request, RequestParser};
+use super::template::{PlainValue, Template};
+use super::{JsonLayout, Request, RequestParser};
 use crate::error::{Error, Result, require};
-use crate::input::formats::cells::{Cell, too_many_values};
+use crate::input::formats::cells::{Cell, KeyRule, too_many_values};
 use crate::input::formats::line_parser::quoted;
-use crate::input::{DataType, MAX_VALUES, Slot};
+use crate::input::{DataType, MAX_VALUES};
 
 const ORIGIN: &str = "the request";
 const CONTEXT: &str = "the context";
@@ -21,49 +21,11 @@ const SIGNATURE: &str = "serving_default";
 /// A float64 has every integer below this.
 const EXACT_BELOW: f64 = (1u64 << 53) as f64;
 
+/// Room for up to this many records is made at once.
+const RESERVED_RECORDS: usize = 1024;
+
 /// The most values of a request, with each slot of the context counted for each record.
 const MAX_TOTAL_VALUES: usize = 1 << 26;
-
-/// How a request has its records, and so how the reply has their predictions.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum JsonLayout {
-    /// `instances`, and then `predictions`.
-    Rows,
-    /// `inputs`, and then `outputs`.
-    Columns,
-}
-
-/// The names that a request may use. Several slots can read one column.
-pub(super) struct Columns {
-    names: Vec<String>,
-    fields: Vec<Vec<usize>>,
-    by_name: HashMap<String, usize>,
-}
-
-fn normalized(name: &str) -> String {
-    // By way of capitals, ß equals ss, as in Python's casefold.
-    name.trim().to_uppercase().to_lowercase()
-}
-
-impl Columns {
-    pub(super) fn of<'a>(slots: impl Iterator<Item = &'a Slot>) -> Self {
-        let mut columns = Self { names: Vec::new(), fields: Vec::new(), by_name: HashMap::new() };
-        for (field, slot) in slots.enumerate() {
-            let name = slot.column.as_ref().unwrap_or(&slot.name);
-            let column = *columns.by_name.entry(normalized(name)).or_insert(columns.names.len());
-            if column == columns.names.len() {
-                columns.names.push(name.clone());
-                columns.fields.push(Vec::new());
-            }
-            columns.fields[column].push(field);
-        }
-        columns
-    }
-
-    fn find(&self, name: &str) -> Option<usize> {
-        self.by_name.get(name).or_else(|| self.by_name.get(&normalized(name))).copied()
-    }
-}
 
 enum Failure {
     Syntax(JiterError),
@@ -106,8 +68,14 @@ struct JsonReader<'a> {
     request: Request,
     columns: Vec<ColumnState>,
     max_records: usize,
-    /// The names of the previous instance, in order. The next nearly always has the same.
-    recent: Vec<(String, Option<usize>)>,
+    body: &'a [u8],
+    /// Where the parser's input begins in the body. It is made anew after each fast record.
+    offset: usize,
+    /// That of the latest instance that the parser has read.
+    template: Template,
+    plain_values: Vec<PlainValue>,
+    /// For each column that gives one slot one key, that field and how.
+    key_rules: Vec<Option<(usize, KeyRule<'a>)>>,
     /// The current list's values, and their text.
     items: Vec<Item>,
     text: Vec<u8>,
@@ -127,14 +95,19 @@ impl RequestParser {
                 request: self.begin(),
                 columns,
                 max_records: max_records.min(MAX_TOTAL_VALUES / self.record_size()),
-                recent: Vec::new(),
+                body,
+                offset: 0,
+                template: Template::default(),
+                plain_values: Vec::new(),
+                key_rules: self.columns.fields.iter().map(|it| self.key_rule_of(it)).collect(),
                 items: Vec::new(),
                 text: Vec::new(),
             };
             let mut json = Jiter::new(body).with_allow_inf_nan();
             let layout = reader.read_body(&mut json).map_err(|failure| match failure {
-                Failure::Syntax(error) => {
-                    Error::Argument(format!("the body is not valid: {}", error.description(&json)))
+                Failure::Syntax(JiterError { error_type, index }) => {
+                    let place = LinePosition::find(body, reader.offset + index);
+                    Error::Argument(format!("the body is not valid: {error_type} at {place}"))
                 }
                 Failure::Other(error) => error,
             })?;
@@ -158,14 +131,20 @@ impl RequestParser {
         }
     }
 
+    fn key_rule_of(&self, fields: &[usize]) -> Option<(usize, KeyRule<'_>)> {
+        let &[field] = fields else { return None };
+        let writer = &self.writers[field];
+        Some((field, writer.key_rule().filter(|_| writer.is_embedded())?))
+    }
+
     /// The fewest values that a record takes room for.
     fn record_size(&self) -> usize {
         self.schema.used().map(|(slot, _)| slot.dense.unwrap_or(1)).sum::<usize>().max(1)
     }
 }
 
-impl JsonReader<'_> {
-    fn read_body(&mut self, json: &mut Jiter<'_>) -> Result<JsonLayout, Failure> {
+impl<'a> JsonReader<'a> {
+    fn read_body(&mut self, json: &mut Jiter<'a>) -> Result<JsonLayout, Failure> {
         const NEEDED: &str = "the body must be an object with either \"instances\" or \"inputs\"";
         if json.peek()? != Peek::Object {
             return refuse(NEEDED);
@@ -208,19 +187,25 @@ impl JsonReader<'_> {
         Ok(layout)
     }
 
-    fn read_instances(&mut self, json: &mut Jiter<'_>) -> Result<JsonLayout, Failure> {
+    fn read_instances(&mut self, json: &mut Jiter<'a>) -> Result<JsonLayout, Failure> {
         const NEEDED: &str = "\"instances\" must be a list of objects, one for each record";
         if json.peek()? != Peek::Array {
             return refuse(NEEDED);
         }
+        let start = self.position(json);
         let mut next = json.known_array()?;
         while let Some(peek) = next {
             let record = self.request.len;
             self.check_count(record + 1)?;
             match peek {
+                Peek::Object if self.read_like_template(json, record)? => {}
                 Peek::Object => self.read_record(json, Some(record))?,
                 _ if self.columns.len() == 1 => self.read_value(json, 0, Some(record))?,
                 _ => return refuse(NEEDED),
+            }
+            if record == 0 {
+                let size = self.position(json) - start;
+                self.reserve(((self.body.len() - start) / size).min(RESERVED_RECORDS));
             }
             self.request.len += 1;
             next = json.array_step()?;
@@ -228,7 +213,7 @@ impl JsonReader<'_> {
         Ok(JsonLayout::Rows)
     }
 
-    fn read_inputs(&mut self, json: &mut Jiter<'_>) -> Result<JsonLayout, Failure> {
+    fn read_inputs(&mut self, json: &mut Jiter<'a>) -> Result<JsonLayout, Failure> {
         let columns = &self.parser.columns;
         let mut first = None;
         match json.peek()? {
@@ -262,7 +247,7 @@ impl JsonReader<'_> {
     }
 
     /// Returns the number of its records.
-    fn read_column(&mut self, json: &mut Jiter<'_>, column: usize) -> Result<usize, Failure> {
+    fn read_column(&mut self, json: &mut Jiter<'a>, column: usize) -> Result<usize, Failure> {
         if json.peek()? != Peek::Array {
             return refuse(format!(
                 "in \"inputs\", '{}' must be a list with a value for each record; what all \
@@ -287,45 +272,72 @@ impl JsonReader<'_> {
         Ok(())
     }
 
+    fn position(&self, json: &Jiter<'a>) -> usize {
+        self.offset + json.current_index()
+    }
+
+    fn reserve(&mut self, records: usize) {
+        let used = self.request.fields.iter_mut().filter(|field| !field.is_shared);
+        for keys in used.map(|field| &mut field.chunk.keys).filter(|keys| !keys.ends.is_empty()) {
+            keys.values.reserve(records + records / 4);
+            keys.ends.reserve(records + records / 4);
+        }
+    }
+
     /// The context is the record `None`.
-    #[inline]
-    fn read_record(&mut self, json: &mut Jiter<'_>, record: Option<usize>) -> Result<(), Failure> {
-        let mut position = 0;
-        let mut key = json.known_object()?;
-        while let Some(name) = key {
-            let found = match self.recent.get(position) {
-                Some((recent, found)) if recent == name => *found,
-                _ => self.look_up(name, position),
-            };
+    fn read_record(&mut self, json: &mut Jiter<'a>, record: Option<usize>) -> Result<(), Failure> {
+        let columns = &self.parser.columns;
+        let most_fields = if record.is_some() { 2 * self.columns.len() + 64 } else { 0 };
+        self.template.clear();
+        let mut start = self.position(json);
+        let mut key = json.known_object()?.map(|name| columns.find(name));
+        while let Some(found) = key {
+            if self.template.len() < most_fields {
+                json.peek()?;
+                self.template.add_prefix(self.body, start..self.position(json), found);
+            }
             match found {
                 Some(column) => self.read_value(json, column, record)?,
                 None => json.next_skip()?,
             }
-            position += 1;
-            key = json.next_key()?;
+            start = self.position(json);
+            key = json.next_key()?.map(|name| columns.find(name));
+        }
+        if self.template.len() < most_fields {
+            self.template.complete(start..self.position(json));
         }
         Ok(())
     }
 
-    #[cold]
-    fn look_up(&mut self, name: &str, position: usize) -> Option<usize> {
-        let found = self.parser.columns.find(name);
-        let has_room = position < 2 * self.columns.len() + 64;
-        match self.recent.get_mut(position) {
-            Some(recent) => {
-                name.clone_into(&mut recent.0);
-                recent.1 = found;
+    /// Returns false, and reads nothing, unless the instance is like the one before it.
+    fn read_like_template(&mut self, json: &mut Jiter<'a>, record: usize) -> Result<bool> {
+        let (body, start) = (self.body, self.position(json));
+        let Some(end) = self.template.scan(body, start, &mut self.plain_values) else {
+            return Ok(false);
+        };
+        // The instance before had these very columns, so each is at this record.
+        for &PlainValue { column, ref bytes, has_fraction } in &self.plain_values {
+            let text = &body[bytes.clone()];
+            if let Some((field, rule)) = self.key_rules[column].filter(|_| !has_fraction)
+                && let Some(key) = rule.key(Cell::Text(text))
+            {
+                let chunk = &mut self.request.fields[field].chunk;
+                chunk.keys.push_cell(&[key]);
+                (chunk.records, self.columns[column].records) = (record + 1, record + 1);
+                continue;
             }
-            None if has_room => self.recent.push((name.into(), found)),
-            None => {}
+            let cells = [if has_fraction { number(text) } else { Cell::Text(text) }].into_iter();
+            append(self.parser, &mut self.request, &mut self.columns, column, cells)?;
         }
-        found
+        self.offset = end;
+        *json = Jiter::new(&body[end..]).with_allow_inf_nan();
+        Ok(true)
     }
 
     #[inline(always)]
     fn read_value(
         &mut self,
-        json: &mut Jiter<'_>,
+        json: &mut Jiter<'a>,
         column: usize,
         record: Option<usize>,
     ) -> Result<(), Failure> {
@@ -380,7 +392,7 @@ impl JsonReader<'_> {
 
     fn read_other(
         &mut self,
-        json: &mut Jiter<'_>,
+        json: &mut Jiter<'a>,
         peek: Peek,
         column: usize,
     ) -> Result<(), Failure> {
@@ -410,7 +422,7 @@ impl JsonReader<'_> {
 
     fn read_item(
         &mut self,
-        json: &mut Jiter<'_>,
+        json: &mut Jiter<'a>,
         peek: Peek,
         column: usize,
     ) -> Result<(), Failure> {
@@ -494,37 +506,4 @@ fn bad_value(parser: &RequestParser, field: usize, state: ColumnState, cause: St
         true => Error::Data(format!("{CONTEXT}, slot '{}': {cause}", parser.slot(field).name)),
         false => parser.bad_value(ORIGIN, field, state.records, cause),
     }
-}
-
-/// The reply's body. `predictions` has each record's value for each of one or more labels.
-pub fn predictions_json(
-    predictions: &[f32],
-    labels: &[String],
-    layout: JsonLayout,
-    version: &str,
-) -> serde_json::Result<Vec<u8>> {
-    use std::collections::BTreeMap;
-
-    #[derive(serde::Serialize)]
-    #[serde(untagged)]
-    enum Values<'a> {
-        Flat(&'a [f32]),
-        ByRecord(Vec<BTreeMap<&'a String, &'a f32>>),
-        ByLabel(BTreeMap<&'a String, Vec<&'a f32>>),
-        Version(&'a str),
-    }
-
-    let count = labels.len();
-    let values = match layout {
-        _ if count <= 1 => Values::Flat(predictions),
-        JsonLayout::Rows => Values::ByRecord(
-            predictions.chunks(count).map(|record| labels.iter().zip(record).collect()).collect(),
-        ),
-        JsonLayout::Columns => {
-            let column = |at: usize| predictions.iter().skip(at).step_by(count).collect();
-            Values::ByLabel(labels.iter().zip((0..).map(column)).collect())
-        }
-    };
-    let name = if layout == JsonLayout::Rows { "predictions" } else { "outputs" };
-    serde_json::to_vec(&BTreeMap::from([(name, values), ("version", Values::Version(version))]))
 }

@@ -3,12 +3,17 @@
 //! They are kept slot by slot, and not record by record, so that a slot which all records share
 //! has its values only once.
 
+mod columns;
 mod json;
+mod reply;
+mod template;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use json::{JsonLayout, predictions_json};
+pub use reply::{JsonLayout, predictions_json};
+
+use self::columns::Columns;
 
 use super::formats::arrays::{SourceBatch, SourceColumn};
 use super::formats::cells::{Cell, SlotWriter};
@@ -22,7 +27,7 @@ pub struct RequestParser {
     writers: Vec<SlotWriter>,
     /// For each slot of the schema, its field if it is used.
     fields: Vec<Option<usize>>,
-    columns: json::Columns,
+    columns: Columns,
 }
 
 /// One field's values.
@@ -66,7 +71,7 @@ impl RequestParser {
         let writers = SlotWriter::all(&schema, &options.cells, None)?;
         let mut fields = vec![None; schema.slots().len()];
         writers.iter().enumerate().for_each(|(field, writer)| fields[writer.slot] = Some(field));
-        let columns = json::Columns::of(writers.iter().map(|writer| &schema.slots()[writer.slot]));
+        let columns = Columns::of(writers.iter().map(|writer| &schema.slots()[writer.slot]));
         Ok(Self { schema, writers, fields, columns })
     }
 

@@ -16,7 +16,8 @@ use crate::table::store::index::{Hasher, Index, NO_ROW};
 use crate::table::store::lookup::IndexLookup;
 
 /// Keys in one task of a pull. Threads that write near each other wait for the same new pages.
-const MIN_GRAIN: usize = 2048;
+/// A ranking request's keys are one task: waking a thread would cost more than it saves.
+const MIN_GRAIN: usize = 16_384;
 const MAX_GRAIN: usize = 32_768;
 
 /// Records whose keys are looked up together.

@@ -50,6 +50,7 @@ class Batch(NamedTuple):
 
 EMPTY = Batch(0, [])
 
+_STRING = pa.string().id
 _NO_NULLS = np.empty(0, np.bool_)
 _LISTS = (
     pa.ListType,
@@ -105,6 +106,9 @@ def _decoded(array: pa.Array) -> pa.Array:
 
 
 def _column(array: pa.Array) -> Column:
+    # A small request spends most of its time in the tests below.
+    if array.type.id == _STRING:
+        return Column(_text(array, np.int32))
     # A much larger dictionary would cost more to hash than the cells.
     if pa.types.is_dictionary(array.type) and len(array.dictionary) <= 2 * len(array):
         values, lists = _column(array.dictionary)
@@ -155,9 +159,8 @@ def data_buffer(array: pa.Array, dtype: Any, extra: int = 0) -> NDArray[Any]:
     if not len(array):
         return np.zeros(extra, dtype)
     start = array.offset * np.dtype(dtype).itemsize
-    return np.require(
-        np.frombuffer(array.buffers()[1], dtype, len(array) + extra, start), None, "A"
-    )
+    values = np.frombuffer(array.buffers()[1], dtype, len(array) + extra, start)
+    return values if values.flags.aligned else values.copy()
 
 
 def _nulls(array: pa.Array) -> NDArray[np.bool_]:

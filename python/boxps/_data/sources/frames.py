@@ -44,7 +44,7 @@ def as_table(data: Any) -> pa.Table:
     """Converts a list of records, a dict of columns, or whatever else pyarrow takes."""
     if isinstance(data, list) and all(isinstance(record, Mapping) for record in data):
         # pyarrow's own way would drop the columns that the first record lacks.
-        names = dict.fromkeys(name for record in data for name in record)
+        names = dict.fromkeys(chain.from_iterable(data))
         data = {name: [record.get(name) for record in data] for name in names}
     if isinstance(data, dict):
         data = {name: _as_column(name, values) for name, values in data.items()}

@@ -7,10 +7,10 @@ from typing import Protocol
 import numpy as np
 
 from boxps._data.settings import ReadSettings
-from boxps._graph import StoredGraph
+from boxps._graph import session
+from boxps._graph.stored import StoredGraph
 from boxps._model.builtin import FactorizationMachine, native_of
 from boxps._model.registry import MODELS
-from boxps._model.scoring import session
 from boxps._model.scoring.features import Features, Floats, feeds_for
 from boxps._saving import Commit, Tensors
 from boxps.errors import CheckpointError, StateError

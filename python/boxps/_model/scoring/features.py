@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from boxps import _core
 from boxps._batch import Batch, state_of
 from boxps._engine.pulls import Pull
-from boxps._graph import GraphInput
+from boxps._graph.stored import GraphInput
 from boxps._saving import Tensors
 from boxps._slot import DEFAULT_TABLE, Slot
 

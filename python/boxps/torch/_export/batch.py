@@ -11,7 +11,7 @@ from boxps._batch import Batch, Ragged
 from boxps._data.settings import ReadSettings, UsedSlot
 from boxps._distributed.solo import is_exporting
 from boxps._engine.engine import Engine
-from boxps._graph import GraphInput
+from boxps._graph.stored import GraphInput
 from boxps._slot import DEFAULT_TABLE
 from boxps._table_spec import TableSettings
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._graph import GraphInput, Probe, StoredGraph
-from boxps._model.scoring.session import GraphSession
+from boxps._graph.session import GraphSession
+from boxps._graph.stored import GraphInput, Probe, StoredGraph
 from boxps._saving import Tensors
 from boxps.torch._export import tidying, tracing
 from boxps.torch._export.batch import UnsupportedError

@@ -15,7 +15,7 @@ from torch import nn
 from boxps import _arguments
 from boxps._data.settings import ReadSettings
 from boxps._distributed.operations import Op
-from boxps._graph import StoredGraph
+from boxps._graph.stored import StoredGraph
 from boxps._saving import Tensors
 from boxps.torch._export.batch import Layout
 from boxps.torch._export.network import Network

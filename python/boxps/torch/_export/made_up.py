@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._graph import GraphInput
+from boxps._graph.stored import GraphInput
 from boxps.torch._export.batch import Layout
 
 

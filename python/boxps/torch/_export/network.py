@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from boxps import _arguments
 from boxps._distributed.solo import is_exporting
-from boxps._graph import GraphInput
+from boxps._graph.stored import GraphInput
 from boxps._saving import Tensors
 from boxps.torch._export.batch import GraphBatch, Layout, UnsupportedError
 from boxps.torch._export.made_up import MadeUp

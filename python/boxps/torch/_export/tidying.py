@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import onnx
 
-from boxps._graph import OUTPUT
+from boxps._graph.stored import OUTPUT
 
 # Their results follow from their input's shape alone.
 _OF_SHAPE = ("Shape", "Size")

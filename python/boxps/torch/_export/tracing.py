@@ -13,7 +13,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from boxps._graph import OUTPUT, GraphInput
+from boxps._graph.stored import OUTPUT, GraphInput
 from boxps._saving import Tensors
 from boxps.torch._export.batch import GraphBatch, UnsupportedError
 from boxps.torch._export.network import Network

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._graph import OUTPUT, StoredGraph
+from boxps._graph.stored import OUTPUT, StoredGraph
 from boxps._saving import Tensors
 
 if TYPE_CHECKING:
