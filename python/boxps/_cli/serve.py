@@ -16,7 +16,14 @@ HELP = "serve a run or its exports over the network, and take new ones as they a
 
 _TOKEN = "BOXPS_TOKEN"
 _PORT = 8815
-_M_ARENA_MAX = -8
+# For each of glibc's variables, its number in `mallopt` and the value to set.
+_MALLOC = {
+    # gRPC's threads come and go, and glibc would keep freed memory in an arena for each.
+    "MALLOC_ARENA_MAX": (-8, 1),
+    # Or each large request would pay for fresh pages, which doubles a pull's time.
+    "MALLOC_MMAP_THRESHOLD_": (-3, 8 << 20),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 16 << 20),
+}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -81,9 +88,7 @@ def run(options: argparse.Namespace) -> None:
     default_port = _PORT if options.http is None else 0
     own = f"{host}:{default_port if options.port is None else options.port}"
     tasks = [address.strip() for address in (options.cluster or own).split(",")]
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
-        # gRPC's threads come and go, and glibc would keep freed memory in an arena for each.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    _tune_malloc()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     # SIGTERM arrives as this, and is the usual way to end a server.
     with suppress(SystemExit):
@@ -105,3 +110,10 @@ def run(options: argparse.Namespace) -> None:
         if not has_stopped_cleanly(server):
             # After the grace period or a second SIGTERM, a normal exit would wait for calls again.
             os._exit(0)
+
+
+def _tune_malloc() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for variable, setting in _MALLOC.items():
+            if variable not in os.environ:
+                ctypes.CDLL(None).mallopt(*setting)

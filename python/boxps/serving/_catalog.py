@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from boxps import _saving
+from boxps import _core, _saving
 from boxps._data.fs.paths import Info, Location
 from boxps._engine.job_folders import ABANDONED, INITIAL, SERVING
 from boxps._saving import Commit
@@ -145,12 +145,19 @@ def read(
         known = {one.number: one for one in earlier.commits if _file_name(one) in same}
     for number in opened.numbers():
         try:
-            commits.append(known.get(number) or Commit(opened.commit(number)))
+            commits.append(known.get(number) or _without_notes(opened.commit(number)))
         except CheckpointError:
             # Its writer may have retired it just now.
             if number in opened.numbers():
                 raise
-    return CommitFolder(folder, commits or [Commit(opened.commit(None))], manifests)
+    return CommitFolder(folder, commits or [_without_notes(opened.commit(None))], manifests)
+
+
+def _without_notes(native: _core.Commit) -> Commit:
+    """Parsed, they take most of its memory, and a folder may have thousands of exports."""
+    commit = Commit(native)
+    commit.notes.clear()
+    return commit
 
 
 def _file_name(commit: Commit) -> str:

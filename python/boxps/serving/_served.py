@@ -83,10 +83,8 @@ class SavedModel:
             self._check(self._native.commit(), self._native.tensors(), self._native.graph())
 
     def _check(self, native: _core.Commit, tensors: bytes, graph: bytes) -> None:
-        commit = Commit(native)
-        self._predictors = self._predictors | {
-            commit.manifest["id"]: _predictor_of(commit, tensors, graph)
-        }
+        version = Commit(native).manifest["id"]
+        self._predictors = self._predictors | {version: _predictor_of(native, tensors, graph)}
 
     @contextmanager
     def _switching(self) -> Iterator[None]:
@@ -182,8 +180,9 @@ class ServedCheckpoint(SavedModel):
     """A checkpoint's rows, without their optimizer state."""
 
     def __init__(self, commit: Commit, partition: KeyPartition, threads: int | None) -> None:
+        native = commit.native
         # First, so that no table is loaded for a version that is refused.
-        predictor = _predictor_of(commit, commit.native.tensors(), commit.native.graph())
+        predictor = _predictor_of(native, native.tensors(), native.graph())
         super().__init__(commit, partition, threads)
         self._predictors = {self.version(): predictor}
 
@@ -197,9 +196,9 @@ class ServedCheckpoint(SavedModel):
             return self._native.apply_checkpoint(commit.native, self._check)
 
 
-def _predictor_of(commit: Commit, tensors: bytes, graph: bytes) -> Predictor:
+def _predictor_of(native: _core.Commit, tensors: bytes, graph: bytes) -> Predictor:
     try:
-        return Predictor.for_serving(commit, tensors, graph)
+        return Predictor.for_serving(Commit(native), tensors, graph)
     except CheckpointError as error:
         raise RefusedVersionError(str(error)) from None
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
 from numbers import Integral, Number
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -42,19 +43,32 @@ def _converting(origin: str = _ORIGIN) -> Iterator[None]:
 
 def as_table(data: Any) -> pa.Table:
     """Converts a list of records, a dict of columns, or whatever else pyarrow takes."""
-    if isinstance(data, list) and all(isinstance(record, Mapping) for record in data):
-        # pyarrow's own way would drop the columns that the first record lacks.
-        names = dict.fromkeys(chain.from_iterable(data))
-        data = {name: [record.get(name) for record in data] for name in names}
+    if isinstance(data, pa.Table):
+        return data
+    if isinstance(data, list) and all(issubclass(kind, Mapping) for kind in set(map(type, data))):
+        data = _by_column(data)
     if isinstance(data, dict):
         data = {name: _as_column(name, values) for name, values in data.items()}
     return pa.table(data)
+
+
+def _by_column(records: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """pyarrow's own way would drop the columns that the first record lacks."""
+    names = list(records[0]) if records else []
+    if names[1:] and all(type(one) is dict and len(one) == len(names) for one in records):
+        with suppress(KeyError):
+            columns = zip(*map(itemgetter(*names), records), strict=True)
+            return dict(zip(names, columns, strict=True))
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+    return {name: [record.get(name) for record in records] for name in names}
 
 
 def _as_column(name: str, values: Any) -> Any:
     # pyarrow would make a record of each letter of a text.
     if values is None or isinstance(values, str | bytes | Number):
         raise TypeError(f"the column {name!r} must be a list, with a value for each record")
+    if isinstance(values, list | tuple) and set(map(type, values)) == {str}:
+        return pa.array(values, pa.string())
     if str(getattr(values, "dtype", "")) == "object" or isinstance(values, list | tuple):
         _check_nesting(name, values)
     if not isinstance(values, list | tuple):
