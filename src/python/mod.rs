@@ -5,6 +5,7 @@ mod arrays;
 mod borrowed;
 mod callback;
 mod config;
+mod container;
 mod cuda;
 mod distributed;
 mod dump;
@@ -28,6 +29,7 @@ mod extension {
     use super::{
         callback::stop_background_hooks,
         config::{check_config, check_optimizer, default_threads},
+        container::{start_watching_memory, stop_watching_memory},
         cuda::{Driver, Gpu, probe_cuda, ptx_hash},
         distributed::Ranks,
         dump::Dump,

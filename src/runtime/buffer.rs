@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicU32;
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
+use super::container;
 use crate::error::{Error, Result};
 
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -19,12 +20,14 @@ pub const HUGE_PAGE: usize = 2 << 20;
 pub struct Buffer<T> {
     map: Option<MmapMut>,
     len: usize,
+    /// The bytes that have been claimed of a container's limit.
+    claimed: usize,
     element: PhantomData<T>,
 }
 
 impl<T> Default for Buffer<T> {
     fn default() -> Self {
-        Self { map: None, len: 0, element: PhantomData }
+        Self { map: None, len: 0, claimed: 0, element: PhantomData }
     }
 }
 
@@ -33,7 +36,9 @@ impl<T: Pod> Buffer<T> {
     pub fn zeroed(len: usize) -> Result<Self> {
         let mut buffer = Self::default();
         if len > 0 {
-            buffer.reserve(len.saturating_mul(size_of::<T>()))?;
+            let bytes = len.saturating_mul(size_of::<T>());
+            buffer.reserve(bytes)?;
+            buffer.claim(bytes)?;
         }
         buffer.len = len;
         Ok(buffer)
@@ -46,6 +51,12 @@ impl<T: Pod> Buffer<T> {
 
     /// Appends `extra` elements and returns them. They are zero unless the buffer has been cleared.
     pub fn grow(&mut self, extra: usize) -> Result<&mut [T]> {
+        self.claim(self.len.saturating_add(extra).saturating_mul(size_of::<T>()))?;
+        self.grow_untouched(extra)
+    }
+
+    /// As [`Self::grow`], for a caller that claims the memory as it comes to use it.
+    pub fn grow_untouched(&mut self, extra: usize) -> Result<&mut [T]> {
         let start = self.len;
         let bytes = start.saturating_add(extra).saturating_mul(size_of::<T>());
         let capacity = self.map.as_ref().map_or(0, |map| map.len());
@@ -89,6 +100,14 @@ impl<T: Pod> Buffer<T> {
             // SAFETY: `&mut self` shows that nothing is borrowed, and zeros are valid elements.
             let _ = unsafe { map.unchecked_advise_range(advice, start, map.len() - start) };
         }
+    }
+
+    fn claim(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.claimed {
+            container::claim(bytes - self.claimed)?;
+            self.claimed = bytes;
+        }
+        Ok(())
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<()> {

@@ -1,7 +1,9 @@
-//! The thread pool, large arrays, locks, cancellation, and the guard against forked children.
+//! The thread pool, large arrays, a container's limit, locks, cancellation, and the guard against
+//! forked children.
 
 pub mod buffer;
 mod cancel;
+pub mod container;
 mod omp_team;
 mod pool;
 mod process;

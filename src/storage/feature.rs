@@ -23,12 +23,14 @@ pub enum Feature {
     RowWiseAdaGrad,
     /// The model is a user's class, or a ready-made network with options.
     OwnNetwork,
+    /// Predictions must be corrected for sampled negatives.
+    NegativeRate,
     /// There are labels besides the first.
     Labels,
 }
 
 impl Feature {
-    const ALL: [Self; 14] = [
+    const ALL: [Self; 15] = [
         Self::Layers,
         Self::Decays,
         Self::Float16,
@@ -42,6 +44,7 @@ impl Feature {
         Self::UncountedSlots,
         Self::RowWiseAdaGrad,
         Self::OwnNetwork,
+        Self::NegativeRate,
         Self::Labels,
     ];
 
@@ -65,6 +68,7 @@ impl Feature {
             Self::UncountedSlots => "uncounted_slots",
             Self::RowWiseAdaGrad => "row_wise_adagrad",
             Self::OwnNetwork => "own_network",
+            Self::NegativeRate => "negative_rate",
             Self::Labels => "labels",
         }
     }

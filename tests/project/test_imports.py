@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "python" / "boxps"
 
 PYTHON = [
-    *("errors", "_core", "_arguments", "_failures", "_protobuf", "_toml"),
+    *("errors", "_core", "_arguments", "_failures", "_protobuf", "_toml", "_container"),
     *("optim", "config", "_stored_config", "hooks", "_slot", "_table_spec"),
     *("_data", "_distributed", "ops", "_saving", "_graph", "_engine"),
     *("metrics", "_batch", "_table", "_wrapper", "wrapper", "_dataset", "dataset"),

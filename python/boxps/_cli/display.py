@@ -25,10 +25,17 @@ def scores(result: Result) -> str:
     if result.labels:
         return "; ".join(f"{label}: {scores(own)}" for label, own in result.labels.items())
     by_user = "" if math.isnan(result.wuauc) else f" (per user {figure(result.wuauc)})"
+    name, auc, loss, copc = "AUC", result.auc, result.log_loss, result.copc
+    if is_weighted(result):
+        name, auc = "weighted AUC", result.weighted_auc
+        loss, copc = result.weighted_log_loss, result.weighted_copc
     return (
-        f"AUC {figure(result.auc)}{by_user}, log loss {figure(result.log_loss)}, "
-        f"clicks/predicted {figure(result.copc)}"
+        f"{name} {figure(auc)}{by_user}, log loss {figure(loss)}, clicks/predicted {figure(copc)}"
     )
+
+
+def is_weighted(result: Result) -> bool:
+    return not math.isnan(result.weighted_log_loss)
 
 
 def skipped(result: Result) -> str:

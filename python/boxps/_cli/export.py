@@ -13,7 +13,7 @@ from boxps._data.fs.paths import locate
 from boxps._data.settings import ReadSettings
 from boxps._graph.session import GraphSession, has_runtime, with_weights
 from boxps._graph.stored import OUTPUT, StoredGraph
-from boxps._model import registry
+from boxps._model import registry, sampling
 from boxps._model.network.stored import export_stored
 from boxps._model.scoring.dense import why_no_graph
 from boxps._saving import Commit
@@ -86,6 +86,8 @@ def _read(commit: Commit, named: str | type | None) -> tuple[bytes, dict[str, An
         graph = StoredGraph.from_bytes(data)
         GraphSession(graph, tensors, 1).check_probes()
         model = with_weights(graph, tensors)
+        if rate := sampling.stored_rate(commit):
+            sampling.correct_graph(model, OUTPUT, rate)
         encoded: bytes = model.SerializeToString()
         return encoded, _describe(commit, graph, model) | {
             "sha256": hashlib.sha256(encoded).hexdigest()

@@ -121,6 +121,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="roll --out back to the end of this pass, and resume from there (default: the latest)",
     )
 
+    add(
+        "--tensorboard",
+        metavar="DIR",
+        help="write each pass's figures there, for TensorBoard (default: nothing is written)",
+    )
+
     add = parser.add_argument_group("training day by day").add_argument
     add(
         "--days",
@@ -181,6 +187,13 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
         help="a column of several values, and the text that divides them; may be repeated",
     )
     add("--weight", metavar="COL", help="the column that each record's loss is multiplied by")
+    add(
+        "--negative-rate",
+        type=float,
+        metavar="SHARE",
+        help="the share of the negatives that the logs kept, such as 0.1; predictions are then "
+        "those of the real traffic (default: 1)",
+    )
     add("--group", metavar="COL", help="the column with the user, for an AUC per user")
     add("--slots", metavar="FILE", help="a Paddle feed description, with MultiSlot's slots")
 
@@ -342,7 +355,11 @@ def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, second
 
 def _scores(stage: str, result: Result | None) -> dict[str, Any]:
     names = ("auc", "log_loss", *(("copc", "uauc", "wuauc") if stage == "test" else ()))
-    return {f"{stage}_{it.replace('_', '')}": result and getattr(result, it) for it in names}
+    if result and display.is_weighted(result):
+        names = (*names, "weighted_auc", "weighted_log_loss", "weighted_copc")
+    return {
+        f"{stage}_{it.replace('_loss', 'loss')}": result and getattr(result, it) for it in names
+    }
 
 
 def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]) -> None:

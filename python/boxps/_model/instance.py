@@ -12,7 +12,7 @@ from boxps._dataset.loader import loader_of
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
-from boxps._model import defaults, torch_transfer
+from boxps._model import defaults, sampling, torch_transfer
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
@@ -39,7 +39,9 @@ class ModelInstance:
         config: Mapping[str, Any] | None,
         sharded: bool | None,
         cuda_graph: bool | None = None,
+        negative_rate: float | None = None,
     ) -> None:
+        self.negative_rate = sampling.checked_rate(negative_rate)
         spec.check_installed()
         if not isinstance(config, Mapping | None):
             raise TypeError(
@@ -132,6 +134,11 @@ class ModelInstance:
         if settings.label is None:
             raise ValueError("training and testing need labels, and the dataset is unlabelled")
         self.spec.check_labels(settings.labels)
+        if self.negative_rate and settings.more_labels:
+            raise ValueError(
+                "--negative-rate corrects one label, and cannot tell what the sampling has done to "
+                "the others; give the records that were sampled a --weight instead"
+            )
         if self.is_built and settings.joined_labels != self.label:
             raise ValueError(
                 f"the model's label is {self.label!r}, and not {settings.joined_labels!r}"
@@ -155,6 +162,8 @@ class ModelInstance:
         notes["records"] = self.records_learned
         if self.placement != Placement(self.spec.dim):
             notes["placement"] = vars(self.placement)
+        if self.negative_rate:
+            notes["negative_rate"] = self.negative_rate
         network = self.spec.stored_options()
         if self.dense.description is not None:
             network["network"] = self.dense.description
@@ -166,6 +175,7 @@ class ModelInstance:
             self.engine, tensors, metadata, notes | network | more_notes
         )
         is_used = {
+            "negative_rate": bool(self.negative_rate),
             "own_network": bool(network),
             "refitted_network": self.dense.description is None
             and torch_transfer.is_refitted(tensors),

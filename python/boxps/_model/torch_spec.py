@@ -2,13 +2,15 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from boxps import _arguments
+from boxps._container import threads_within_quota
 from boxps._dataset.loader import loader_of
+from boxps._engine.engine import engine_of
 from boxps._model import torch_transfer
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
@@ -93,13 +95,21 @@ class TorchSpec(ModelSpec):
         self.load_tensors(dense, torch_transfer.fit_tensors(tensors, arrays, parameters, changes))
         return dense
 
+    @contextmanager
     def stepping(
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext
-    ) -> AbstractContextManager[Stepper]:
+    ) -> Iterator[Stepper]:
+        import torch
+
         from boxps._model.torch_sweep import torch_stepping
 
         optimizer = dense.optimizer if context.is_training else None
-        return torch_stepping(dense.model, optimizer, box, context)
+        threads = engine_of(box).native.threads
+        with (
+            threads_within_quota(torch.get_num_threads, torch.set_num_threads, threads),
+            torch_stepping(dense.model, optimizer, box, context) as stepper,
+        ):
+            yield stepper
 
     def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> dict[str, Any]:
         from boxps.torch import state_tensors

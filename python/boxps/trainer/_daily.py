@@ -11,11 +11,13 @@ from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.sources.files import FileSource
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
+from boxps._model import sampling
 from boxps._saving import Commit
 from boxps.dataset import BoxPSDataset
 from boxps.trainer._fit import Trainer, instance_of
 from boxps.trainer._history.store import RunState, Store
-from boxps.trainer._job import initial, inputs, resuming
+from boxps.trainer._history.tensorboard import Board
+from boxps.trainer._job import container, initial, inputs, resuming
 from boxps.trainer._job.options import Days, Job, dataset_settings
 from boxps.trainer._job.position import DayFiles
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
@@ -80,6 +82,7 @@ class Run:
             job.model,
             model_options=job.model_options,
             cuda_graph=job.cuda_graph,
+            negative_rate=job.negative_rate,
             dim=job.dim,
             share=job.share,
             keep_last=job.keep_last,
@@ -107,18 +110,24 @@ class Run:
         job = self._job
         state = self._state
         with ExitStack() as stack:
+            stack.enter_context(container.within_limits(job))
             if job.out is not None:
                 folder = stack.enter_context(_saving.for_writing(job.out, self._ranks))
                 self._store = Store(
                     locate(job.out), folder, self._model, state, self._observer.note
                 )
+            self._board = stack.enter_context(closing(Board(job.tensorboard, self._model.box)))
             self._start()
+            self._board.start(state.position.passes, job.out)
             resumed = state.position.passes
             for date in state.position.days_left(self._dates, job.files, self._ranks):
                 self._train_day(date)
             if self._store is not None:
                 self._store.finish()
             tested = self._test(self._dates.last) if job.test else None
+            if tested is not None:
+                self._board.add_test(state.position.passes, tested)
+                sampling.warn_if_unsampled(tested.weighted_copc, self._model.negative_rate)
         return JobResult(
             trainer=self.trainer,
             train=state.totals.take(),
@@ -170,6 +179,7 @@ class Run:
     def _start_from(self, init: AnyPath) -> None:
         def start(commit: Commit) -> None:
             self._changes = initial.start(self._model, self._data, commit)
+            sampling.warn_if_rate_differs(commit, self._model.negative_rate)
             if self._job.days is not None:
                 initial.warn_of_imported_rows(self._model.engine, commit)
 
@@ -221,12 +231,14 @@ class Run:
             for _ in passes:
                 position.passes += 1
                 position.day_passes += 1
+                self._board.note_sizes(position.passes)
                 if self._store is None:
                     result = pass_totals.take()
                 else:
                     result = self._store.save_pass(pass_totals, day, self._loader.bookmark())
                 if position.passes == 1:
                     self._note_roles()
+                self._board.add_pass(position.passes, result)
                 self._observer.pass_done(position.passes, date, result)
 
     def _test(self, date: str) -> Result:

@@ -57,6 +57,8 @@ class Trainer:
             They are for all its tables.
         sharded: As for `BoxWrapper`.
         cuda_graph: As for `train_from_dataset`.
+        negative_rate: The share of the negatives that the logs kept. `predict`, a server and the
+            weighted figures then are those of the real traffic.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Trainer:
         config: Mapping[str, Any] | None = None,
         sharded: bool | None = None,
         cuda_graph: bool | None = None,
+        negative_rate: float | None = None,
     ) -> None:
         spec = registry.spec_of(model, model_options)
         self._model_instance = ModelInstance(
@@ -86,6 +89,7 @@ class Trainer:
             config=config,
             sharded=sharded,
             cuda_graph=cuda_graph,
+            negative_rate=negative_rate,
         )
         self.box = self._model_instance.box
 
@@ -124,7 +128,7 @@ class Trainer:
             check_is_same_kind(spec, commit)
             # A subclass need not take the keywords that its models do not use.
             placed = stored_placement(spec, notes).options(spec.dim)
-            placed |= {name: notes[name] for name in ("model_options",) if name in notes}
+            placed |= {it: notes[it] for it in ("model_options", "negative_rate") if it in notes}
             placed |= {} if cuda_graph is None else {"cuda_graph": cuda_graph}
             trainer = cls(
                 stored,

@@ -1,5 +1,6 @@
 """The figures of a pass, and their running totals."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from boxps._distributed.ranks import Ranks
 from boxps._engine.metric import DEFAULT_BUCKETS, accumulator_of
 from boxps._saving import Tensors
 from boxps.metrics import Metric
+from boxps.trainer import _weighted
+from boxps.trainer._weighted import CALIBRATION_BINS, WeightedMetric
 
 EXAMPLES = 5
 SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
@@ -18,8 +21,9 @@ SKIPPED = ("skipped_lines", "skipped_batches", "skipped_records")
 _COUNTS = ("records", "new_keys", *SKIPPED)
 TIMES = ("parse_seconds", "feed_seconds", "wait_seconds", "compute_seconds")
 _HISTOGRAM = ("totals.gaps", "totals.misses", "totals.clicks")
+_WEIGHTED = "totals.weighted"
 # A quarter wide in log odds, and so about as fine at a click rate of 0.1% as at one of 10%.
-_BIN_NUMBERS = np.arange(-60, 61)
+_BIN_NUMBERS = np.arange(-CALIBRATION_BINS, CALIBRATION_BINS + 1)
 _BIN_EDGES = 1 / (1 + np.exp(-_BIN_NUMBERS / 4))
 
 
@@ -30,6 +34,13 @@ class CalibrationBin(NamedTuple):
     records: int
     clicks: int
     predicted_clicks: float
+
+
+class Calibration(NamedTuple):
+    """That of one label. `weighted` is empty unless the records have weights."""
+
+    plain: list[CalibrationBin]
+    weighted: list[list[float]]
 
 
 class StoredTotals(NamedTuple):
@@ -65,6 +76,8 @@ class Result:
         skipped_examples: The messages of the first few skipped lines and batches.
         parse_seconds: With `feed_seconds`, spent in the background.
         wait_seconds: How long the loop stood waiting for those two.
+        weighted_auc: With `weighted_log_loss` and `weighted_copc`, the figures of the real traffic,
+            if there is a weight column or a `negative_rate`. The others count each record once.
         labels: With several labels, the figures of each by name. The others are the first label's.
     """
 
@@ -84,6 +97,9 @@ class Result:
     compute_seconds: float
     skipped_batches: int = 0
     skipped_records: int = 0
+    weighted_auc: float = math.nan
+    weighted_log_loss: float = math.nan
+    weighted_copc: float = math.nan
     labels: dict[str, "Result"] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,6 +114,8 @@ class Totals:
     ranks: Ranks
     metric: Metric = field(default_factory=Metric)
     by_user: Metric = field(default_factory=lambda: Metric("WuAucCalculator", uid_varname="user"))
+    # Only if the records have weights.
+    weighted: WeightedMetric | None = None
     sums: Counter[str] = field(default_factory=Counter)
     examples: list[str] = field(default_factory=list)
     # With several labels, their names, and the metrics of all but the first.
@@ -110,6 +128,10 @@ class Totals:
             self.labels = labels
             self.others = [Totals(self.ranks) for _ in labels[1:]]
         return [self, *self.others]
+
+    def weighted_metric(self) -> WeightedMetric:
+        self.weighted = self.weighted or WeightedMetric()
+        return self.weighted
 
     def add(self, figures: dict[str, Any], examples: list[str]) -> None:
         self.sums.update(figures)
@@ -129,11 +151,24 @@ class Totals:
     def _take_scores(self) -> dict[str, Any]:
         summary = accumulator_of(self.by_user).take_figures(self.ranks)
         summary |= accumulator_of(self.metric).take_figures(self.ranks)
-        return {name: summary[name] for name in SCORES}
+        scores = {name: summary[name] for name in SCORES}
+        if self.weighted is not None:
+            weighted = _weighted.scores_of(self.weighted.sums_of_all(self.ranks))
+            scores |= {f"weighted_{name}": value for name, value in weighted._asdict().items()}
+            self.weighted = None
+        return scores
 
-    def calibrations(self) -> list[list[CalibrationBin]]:
+    def calibrations(self) -> list[Calibration]:
         """One for each label."""
-        return [totals.calibration() for totals in (self, *self.others)]
+        return [
+            Calibration(totals.calibration(), totals.weighted_calibration())
+            for totals in (self, *self.others)
+        ]
+
+    def weighted_calibration(self) -> list[list[float]]:
+        if self.weighted is None:
+            return []
+        return _weighted.calibration_of(self.weighted.sums_of_all(self.ranks))
 
     def calibration(self) -> list[CalibrationBin]:
         """Of the records so far. Only the first rank gets any."""
@@ -167,6 +202,8 @@ class Totals:
         }
         notes = {name: self.sums[name] for name in _COUNTS} | {"examples": self.examples}
         tensors["totals.sums"] = sums
+        if self.weighted is not None:
+            tensors[_WEIGHTED] = _weighted.compact(self.weighted.sums_of_all(self.ranks))
         for number, other in enumerate(self.others, 1):
             tensors |= {f"{name}.{number}": it for name, it in other.stored().tensors.items()}
         return StoredTotals(notes | ({"labels": self.labels} if self.labels else {}), tensors)
@@ -175,9 +212,15 @@ class Totals:
         self.add({name: notes.get(name, 0) for name in _COUNTS}, notes["examples"])
         gaps, *counts = (tensors[name].astype(np.uint64) for name in _HISTOGRAM)
         histogram = np.stack([gaps.cumsum(), *counts], 1).reshape(-1)
+        if _WEIGHTED in tensors:
+            # Every rank needs one, since all take part in its sums.
+            weighted = self.weighted_metric()
+            if self.ranks.is_root:
+                weighted.restore(tensors[_WEIGHTED])
         if self.ranks.is_root:
             state = np.concatenate([tensors["totals.sums"], histogram])
             accumulator_of(self.metric).native.merge(state)
         for number, other in enumerate(self.by_label(notes.get("labels", []))[1:], 1):
-            own = {name: tensors[f"{name}.{number}"] for name in (*_HISTOGRAM, "totals.sums")}
+            ending = f".{number}"
+            own = {it.removesuffix(ending): tensors[it] for it in tensors if it.endswith(ending)}
             other.restore({"examples": []}, own)

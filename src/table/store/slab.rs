@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::error::{Error, Result};
 use crate::runtime::buffer::{Buffer, HUGE_PAGE};
-use crate::runtime::{Cancel, Pool, lock};
+use crate::runtime::{Cancel, Pool, container, lock};
 
 /// Address space only: a page of a segment costs memory once it is touched.
 const SEGMENT_BYTES: usize = 64 << 20;
@@ -56,10 +56,11 @@ impl Slab {
         let end = start.checked_add(count).ok_or_else(|| {
             Error::Exhausted(format!("a table holds at most {} rows in memory", u32::MAX))
         })?;
+        container::claim(count as usize * self.item_bytes)?;
         while mapped.segments.len() << self.shift < end as usize {
             // Unlike `zeroed`, growth gives a length that is aligned to huge pages.
             let mut segment = Buffer::default();
-            segment.grow((self.item_bytes << self.shift).max(1))?;
+            segment.grow_untouched((self.item_bytes << self.shift).max(1))?;
             self.directory[mapped.segments.len()].store(segment.as_mut_ptr(), Ordering::Release);
             mapped.segments.push(segment);
         }
@@ -110,6 +111,7 @@ impl Slab {
         let segments = &mapped.segments;
         pool.try_for_each(items.clone().step_by(step), |first| {
             cancel.check()?;
+            container::claim(step * self.item_bytes)?;
             let start = (first & ((1 << self.shift) - 1)) * self.item_bytes;
             segments[first >> self.shift].populate(start..start + step * self.item_bytes);
             Ok(())

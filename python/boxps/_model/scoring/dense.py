@@ -11,6 +11,7 @@ from boxps._graph import session
 from boxps._graph.stored import StoredGraph
 from boxps._model.builtin import FactorizationMachine, native_of
 from boxps._model.registry import MODELS
+from boxps._model.sampling import for_real_traffic, stored_rate
 from boxps._model.scoring.features import Features, Floats, feeds_for
 from boxps._saving import Commit, Tensors
 from boxps.errors import CheckpointError, StateError
@@ -31,7 +32,10 @@ class DensePart(Protocol):
 
 
 class BuiltInPart:
-    def __init__(self, label: str, schema: ReadSettings, tensors: Tensors) -> None:
+    def __init__(
+        self, label: str, schema: ReadSettings, tensors: Tensors, negative_rate: float | None
+    ) -> None:
+        self._negative_rate = negative_rate
         model = FactorizationMachine(label=label)
         model.load_state_dict(tensors)
         if not all(np.isfinite(values).all() for values in model.state_dict().values()):
@@ -46,14 +50,18 @@ class BuiltInPart:
 
     def predict(self, features: Features) -> Floats:
         pooled = features.pooled(self._embedded, False)
-        return self._native.score(pooled, features.dense(self._dense))[:, None]
+        predictions = self._native.score(pooled, features.dense(self._dense))
+        return for_real_traffic(predictions, self._negative_rate)[:, None]
 
     def check_inputs(self, no_records: Features) -> None:
         """It has taken its slots from the same schema."""
 
 
 class GraphPart:
-    def __init__(self, graph: bytes, tensors: Tensors, threads: int) -> None:
+    def __init__(
+        self, graph: bytes, tensors: Tensors, threads: int, negative_rate: float | None
+    ) -> None:
+        self._negative_rate = negative_rate
         stored = StoredGraph.from_bytes(graph)
         self._session = session.GraphSession(stored, tensors, threads)
         self._session.check_probes()
@@ -63,7 +71,8 @@ class GraphPart:
         self.slots = list(dict.fromkeys(name for one in stored.inputs for name in one.slots))
 
     def predict(self, features: Features) -> Floats:
-        return self._session.run(feeds_for(self._inputs, features))
+        predictions = self._session.run(feeds_for(self._inputs, features))
+        return for_real_traffic(predictions, self._negative_rate)
 
     def check_inputs(self, no_records: Features) -> None:
         feeds = feeds_for(self._inputs, no_records)
@@ -88,9 +97,11 @@ def load_dense_part(commit: Commit, tensors: bytes, graph: bytes, threads: int) 
         raise StateError(session.NEEDS_RUNTIME)
     with refusing(commit):
         if graph:
-            return GraphPart(graph, commit.parse_tensors(tensors), threads)
+            return GraphPart(graph, commit.parse_tensors(tensors), threads, stored_rate(commit))
         schema = ReadSettings.from_stored(commit.notes["schema"])
-        return BuiltInPart(notes["label"], schema, commit.parse_tensors(tensors))
+        return BuiltInPart(
+            notes["label"], schema, commit.parse_tensors(tensors), stored_rate(commit)
+        )
 
 
 @contextmanager

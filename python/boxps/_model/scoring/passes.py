@@ -14,6 +14,7 @@ from boxps._engine.engine import engine_of
 from boxps._engine.stored_tables import stored_tables
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance, stored_dataset
+from boxps._model.sampling import for_real_traffic
 from boxps._model.scoring.dense import load_dense_part
 from boxps._model.scoring.features import BatchFeatures, Floats
 from boxps._model.steps import OpenStepper, prediction_names
@@ -37,7 +38,8 @@ def predict_passes(
                 for batch in batches:
                     outputs = stepper.step(batch) or {}
                     columns = [read_floats(outputs, name) for name in prediction_names(labels)]
-                    yield np.stack(columns, 1) if labels[1:] else columns[0]
+                    predictions = np.stack(columns, 1) if labels[1:] else columns[0]
+                    yield for_real_traffic(predictions, model.negative_rate)
 
 
 def labels_of(model: ModelInstance) -> list[str]:

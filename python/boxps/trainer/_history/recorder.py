@@ -16,7 +16,8 @@ from boxps._engine.engine import engine_of
 from boxps.trainer._history import figures, files
 from boxps.trainer._history.figures import DAYS, PASSES, TESTS, Line, Log
 from boxps.trainer._job.position import Position
-from boxps.trainer._results import SCORES, SKIPPED, TIMES, CalibrationBin, Result, Totals
+from boxps.trainer._results import SCORES, SKIPPED, TIMES, Calibration, Result, Totals
+from boxps.trainer._weighted import WeightedScores
 from boxps.wrapper import BoxWrapper
 
 _SIZES = ("keys", "vectors", "ram_bytes", "ssd_keys", "ssd_bytes")
@@ -67,7 +68,7 @@ class Recorder:
         self._ranks.run_on_root(Op.JOB_FIGURES, append)
 
     def prepare_pass(
-        self, position: Position, result: Result, bins: list[list[CalibrationBin]]
+        self, position: Position, result: Result, bins: list[Calibration]
     ) -> PendingLine:
         line = {"pass": position.passes, "date": position.date or None, **_scores(result, bins)}
         line |= {name: round(getattr(result, name), 6) for name in TIMES}
@@ -102,9 +103,7 @@ class Recorder:
 
     def _prepare(self, log: Log, line: Line) -> PendingLine:
         """Adds the tables' size and the time, and makes it the line of the next checkpoint."""
-        tables = self._box.tables.values()
-        stats = [one for it in tables for one in self._ranks.all_gather(Op.JOB_FIGURES, it.stats)]
-        line |= {name: sum(part[name] for part in stats) for name in _SIZES}
+        line |= table_sizes(self._box)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         line |= {"ranks": self._ranks.count, "time": now, "save_seconds": None}
         # Times differ among ranks, and their notes of a checkpoint must not.
@@ -115,14 +114,28 @@ class Recorder:
         return PendingLine(log, of_root)
 
 
-def _scores(result: Result, bins: list[list[CalibrationBin]]) -> Line:
+def table_sizes(box: BoxWrapper) -> Line:
+    """Over all ranks, which must all call it; with several tables, also those of each."""
+    each = {}
+    for name, table in box.tables.items():
+        parts = engine_of(box).ranks.all_gather(Op.JOB_FIGURES, table.stats)
+        each[name] = {size: sum(part[size] for part in parts) for size in _SIZES}
+    sums: Line = {size: sum(one[size] for one in each.values()) for size in _SIZES}
+    return sums | ({"tables": each} if len(each) > 1 else {})
+
+
+def _scores(result: Result, bins: list[Calibration]) -> Line:
     """`bins` are those of each label."""
     each = zip(result.labels.items(), bins, strict=False)
     labels = {label: _scores_of_one(own, own_bins) for (label, own), own_bins in each}
     return _scores_of_one(result, bins[0]) | ({"labels": labels} if labels else {})
 
 
-def _scores_of_one(result: Result, bins: list[CalibrationBin]) -> Line:
-    counts = {"records": result.records, "clicks": sum(one.clicks for one in bins)}
+def _scores_of_one(result: Result, bins: Calibration) -> Line:
+    counts = {"records": result.records, "clicks": sum(one.clicks for one in bins.plain)}
     scores = {name: getattr(result, name) for name in (*SCORES, *SKIPPED)}
-    return counts | scores | {"calibration": bins}
+    line: Line = counts | scores | {"calibration": bins.plain}
+    if bins.weighted:
+        weighted = {name: getattr(result, f"weighted_{name}") for name in WeightedScores._fields}
+        line["weighted"] = weighted | {"calibration": bins.weighted}
+    return line

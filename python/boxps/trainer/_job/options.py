@@ -17,6 +17,7 @@ from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps._dataset.setters import DatasetSettings
 from boxps._model import defaults
 from boxps._model.registry import plain_options
+from boxps._model.sampling import checked_rate
 from boxps._saving import EXPORT_DTYPES
 from boxps._slot import Slot
 from boxps.config import _keywords
@@ -118,6 +119,8 @@ class Job:
         export_dtype: That of the vectors in the serving exports: `"float32"`, as by default,
             `"float16"` or `"int8"`.
         float16: The same as `export_dtype="float16"`.
+        negative_rate: As for `Trainer`.
+        tensorboard: A local folder that gets each pass's figures, for TensorBoard.
     """
 
     files: Sequence[AnyPath]
@@ -167,6 +170,8 @@ class Job:
     wait: float = math.inf
     export_dtype: str | None = None
     float16: bool = False
+    negative_rate: float | None = None
+    tensorboard: AnyPath | None = None
 
     def __post_init__(self) -> None:
         for name in ("files", "test"):
@@ -188,6 +193,9 @@ class Job:
         if self.cuda_graph is not None:
             _arguments.flag("cuda_graph", self.cuda_graph)
         self._check_dtypes()
+        checked_rate(self.negative_rate)
+        if self.tensorboard is not None:
+            _arguments.local_path("tensorboard", self.tensorboard)
         placement = Placement.of(defaults.DIM, self.dim, self.share, self.keep_last)
         patterns = {name: getattr(self, name) or () for name in (*LISTED_ROLES, "split")} | {
             "dim": placement.widths,

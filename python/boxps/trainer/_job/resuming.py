@@ -46,6 +46,7 @@ def fixed_settings(job: Job, model: ModelInstance, reading: ReadSettings) -> dic
         **model.placement.options(model.spec.dim),
         **model.spec.stored_options(),
         **({"export_dtype": "int8"} if job.export_dtype == "int8" else {}),
+        **({"negative_rate": model.negative_rate} if model.negative_rate else {}),
     }
 
 
@@ -88,6 +89,7 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """With the model first, since the others' defaults follow from it."""
     model = settings["model"]
     defaults = {"model": model, "dim": MODELS[model].dim if model in MODELS else DIM, **_OPTIONAL}
+    defaults["negative_rate"] = 1
     return defaults | {"export_dtype": export_dtype_in(settings)} | settings
 
 

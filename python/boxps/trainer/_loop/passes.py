@@ -21,8 +21,9 @@ from boxps._model.steps import OpenStepper, Variables, prediction_names
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.trainer._loop.bad_records import BadRecords
-from boxps.trainer._loop.queued import Feed
+from boxps.trainer._loop.queued import AnyFeed, Feed
 from boxps.trainer._loop.sweep import SweepOptions, Tally, sweep
+from boxps.trainer._loop.weighted import WeightedFeed
 from boxps.trainer._results import Totals
 
 # Called after each batch, with the bytes of text that the batch stands for.
@@ -152,6 +153,9 @@ class _PassRunner:
         feeds = self._feeds()
         tally = Tally(partial(_update_metrics, feeds, bad_records), feeds, on_counted)
         report = sweep(self.stepping, self.dataset, context, options, bad_records, tally)
+        for feed in feeds:
+            if isinstance(feed, WeightedFeed):
+                feed.flush()
         bad_records.end_sweep(model.engine.ranks, load.records)
         end_any_pass(self.dataset)
         figures = {
@@ -168,25 +172,30 @@ class _PassRunner:
         for totals in self.totals:
             totals.add(figures, load.skipped_examples + bad_records.examples)
 
-    def _feeds(self) -> tuple[Feed, ...]:
+    def _feeds(self) -> tuple[AnyFeed, ...]:
         labels, group = self.settings.labels, self.settings.group
-        feeds = []
+        feeds: list[AnyFeed] = []
+        weight, rate = self.settings.weight, self.model.negative_rate
         for number, (label, pred) in enumerate(zip(labels, prediction_names(labels), strict=True)):
             renamed = {"label": label, "pred": pred, "user": group or ""}
             groups = [[totals.by_label(labels)[number].metric for totals in self.totals]]
             if group and self.by_user:
                 groups.append([self.by_user.by_label(labels)[number].by_user])
             feeds += [Feed(list(map(accumulator_of, metrics)), renamed) for metrics in groups]
+            if weight or rate:
+                weighted = [one.by_label(labels)[number].weighted_metric() for one in self.totals]
+                feeds.append(WeightedFeed(weighted, pred, label, weight, rate))
         return tuple(feeds)
 
 
 def _update_metrics(
-    feeds: tuple[Feed, ...], bad_records: BadRecords, batch: Batch, variables: Variables
+    feeds: tuple[AnyFeed, ...], bad_records: BadRecords, batch: Batch, variables: Variables
 ) -> None:
     # Each variable is read once, however many metrics count it.
     names = {name: field for feed in feeds for field, name in feed.variables().items()}
     values = {
-        name: (batch if field == "user" else variables)[name] for name, field in names.items()
+        name: (batch if field in ("user", "weight") else variables)[name]
+        for name, field in names.items()
     }
     try:
         samples = [feed.sample(values) for feed in feeds]

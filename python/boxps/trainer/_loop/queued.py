@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from boxps import _core
 from boxps._batch import Batch
@@ -13,6 +13,15 @@ from boxps._engine.metric import Accumulator
 from boxps._model.steps import MAX_QUEUED, Scores, Stepper, StepQueue, Variables, Wanted
 from boxps.errors import BoxPSError, DataError
 from boxps.trainer._progress import Progress
+
+
+class AnyFeed(Protocol):
+    """Gives some metrics the variables of each batch. Only `sample` may refuse them."""
+
+    def variables(self) -> dict[str, str]: ...
+    def add(self, variables: Variables) -> None: ...
+    def sample(self, variables: Mapping[str, Any]) -> Any: ...
+    def add_sample(self, sample: Any) -> None: ...
 
 
 class Feed(NamedTuple):
@@ -57,7 +66,7 @@ class QueuedSteps:
         self,
         engine: Engine,
         stepper: Stepper,
-        feeds: list[Feed],
+        feeds: list[AnyFeed],
         progress: Progress,
         on_taken: Callable[[Batch], None],
     ) -> None:
@@ -68,7 +77,7 @@ class QueuedSteps:
         self._on_taken = on_taken
         self._queue: StepQueue | None = None
         self._on_gpu: list[Feed] = []
-        self._on_host: list[Feed] = []
+        self._on_host: list[AnyFeed] = []
         self._pending: list[Batch] = []
         self._limit = MAX_QUEUED
 
@@ -89,9 +98,14 @@ class QueuedSteps:
     def start(self, variables: Variables) -> None:
         """Begins to queue, after an ordinary step has checked the model's outputs."""
         batch, outputs = variables.batch, variables.outputs
-        on_gpu, on_host, histograms = [], [], []
+        on_gpu, histograms = [], []
+        on_host: list[AnyFeed] = []
         for feed in self._feeds:
-            if (scores := feed.scores()) and self._stepper.can_count(batch, outputs, scores):
+            if (
+                isinstance(feed, Feed)
+                and (scores := feed.scores())
+                and self._stepper.can_count(batch, outputs, scores)
+            ):
                 on_gpu.append(feed)
                 histograms.append(scores)
             else:

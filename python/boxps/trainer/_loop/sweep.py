@@ -25,7 +25,7 @@ from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.trainer._loop.bad_records import BadRecords
 from boxps.trainer._loop.dumps import Dumper, DumpOptions
-from boxps.trainer._loop.queued import Feed, QueuedSteps
+from boxps.trainer._loop.queued import AnyFeed, Feed, QueuedSteps
 from boxps.trainer._progress import Progress, SweepReport
 
 
@@ -47,7 +47,7 @@ class Tally(NamedTuple):
 
     # Called after an ordinary step, to do what `feeds` do for a queued one.
     add: Callable[[Batch, Variables], None] = lambda batch, variables: None
-    feeds: tuple[Feed, ...] = ()
+    feeds: tuple[AnyFeed, ...] = ()
     # Called for each batch that has been counted, either way.
     on_counted: Callable[[Batch], None] = lambda batch: None
 
@@ -136,7 +136,7 @@ def sweep(
     deferred = Deferred(ranks)
     context = replace(context, watched=dumper.watched, deferred=deferred)
     metrics = (box.metrics[name] for name in box.get_metric_name_list(box.phase))
-    feeds = [*(Feed([accumulator_of(metric)]) for metric in metrics), *tally.feeds]
+    feeds: list[AnyFeed] = [*(Feed([accumulator_of(metric)]) for metric in metrics), *tally.feeds]
     with (
         open_stepper(box, context) as stepper,
         QueuedSteps(loader.engine, stepper, feeds, progress, tally.on_counted) as queued,
