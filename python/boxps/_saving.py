@@ -100,7 +100,9 @@ def for_writing(path: AnyPath | Location, ranks: Ranks = ALONE) -> Iterator[_cor
         yield ranks.all_or_error(Op.FOLDER_OPEN, lambda: locked or enter())
 
 
-def open_commit(path: AnyPath, number: int | None = None, ranks: Ranks = ALONE) -> Commit:
+def open_commit(
+    path: AnyPath | Location, number: int | None = None, ranks: Ranks = ALONE
+) -> Commit:
     number = None if number is None else _arguments.integer("commit", number, 1)
     return Commit(ranks.all_or_error(Op.COMMIT_OPEN, lambda: for_reading(path).commit(number)))
 

@@ -157,8 +157,9 @@ impl CapturedTable {
         let formats = checkpoint_formats(table.formats(), table.config().dtype);
         let known = exclusive.journal().known_checkpoints();
         let by_rank = ranks.all_gather(Op::KNOWN_SAVES, (known, full_bytes(table, &formats)))?;
-        let is_known =
-            |commit: &&Commit| by_rank.iter().all(|(ids, _)| ids.contains(&commit.manifest.id));
+        let is_known = |commit: &&Commit| {
+            by_rank.iter().all(|(ids, _)| ids.contains(&commit.manifest.revision_id()))
+        };
         let parent = draft.earlier().find(is_known);
         let parent = parent.map(|commit| StoredTable::find(commit, name)).transpose()?;
         let full_bytes = by_rank.iter().map(|(_, bytes)| bytes).sum();
@@ -167,7 +168,8 @@ impl CapturedTable {
             None => Inherited::default(),
         };
         let (since, parent) = ranks.run_on_root(Op::CHOOSE_PARENT, || {
-            let parent = parent.map(|own| (own.commit.manifest.id.clone(), own.entry.clock.epoch));
+            let parent =
+                parent.map(|own| (own.commit.manifest.revision_id(), own.entry.clock.epoch));
             Ok((layers.last().map(|layer| layer.epoch), parent))
         })?;
         // Whether or not this reports success, it may be committed, and later changes are not in it.

@@ -58,6 +58,7 @@ impl Heading {
             tensors: draft.write("safetensors", extras.tensors)?,
             graph: draft.write("graph", extras.graph)?,
             tables: names.into_iter().zip(entries).collect(),
+            revision: 0,
         })
     }
 }

@@ -94,7 +94,7 @@ fn fill(
     let mut journal = exclusive.journal();
     // The layers of another dtype have other columns, and perhaps other values.
     if reader.dtype == table.config().dtype || table.layout().width() == 0 {
-        journal.record_checkpoint(&commit.manifest.id, entry.clock.epoch, None);
+        journal.record_checkpoint(&commit.manifest.revision_id(), entry.clock.epoch, None);
     }
     if let Some(exports @ Exports { latest, has_unmarked, withdrawn, .. }) = &entry.exports {
         journal.latest_export = Some(LatestExport {

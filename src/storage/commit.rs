@@ -45,6 +45,10 @@ pub(super) fn read_manifest(folder: &dyn Folder, number: u64) -> Result<Vec<u8>>
 }
 
 impl Commit {
+    pub(super) fn new(folder: &Arc<dyn Folder>, number: u64, manifest: Manifest) -> Self {
+        Self { folder: Arc::clone(folder), number, manifest }
+    }
+
     /// The numbers of the folder's commits, oldest first.
     pub fn numbers(folder: &dyn Folder) -> Result<Vec<u64>> {
         Listing::of(folder).map(|listing| listing.commits)
@@ -73,7 +77,7 @@ impl Commit {
     ) -> Result<Result<Self>> {
         let path = folder.path().join(manifest_name(number));
         match Manifest::decode(bytes) {
-            Ok(manifest) => Ok(Ok(Self { folder: Arc::clone(folder), number, manifest })),
+            Ok(manifest) => Ok(Ok(Self::new(folder, number, manifest))),
             Err(Unreadable::Damaged(cause)) => Ok(Err(damaged(&path, cause))),
             Err(Unreadable::TooNew(cause)) => {
                 Err(Error::checkpoint(&path, format!("{cause}; upgrade boxps")))

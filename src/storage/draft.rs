@@ -48,17 +48,35 @@ impl Draft {
                  file; restore the manifests, or save to another folder"
             )));
         }
-        let open = |&number: &u64| match read_manifest(&**folder, number) {
-            Ok(bytes) => Ok((number, Commit::decode(folder, number, &bytes)?.ok())),
-            // The latest tells what the folder is for, and which version writes to it.
-            Err(error) if number == listing.latest() => Err(error),
-            Err(_) => Ok((number, None)),
-        };
+        let open = |&number: &u64| Ok((number, Self::read_earlier(folder, &listing, number)?));
         let earlier = listing.commits.iter().map(open).collect::<Result<_>>()?;
         let number = listing.latest().checked_add(1).ok_or_else(|| refuse("no number is left"))?;
         let draft = Self::new(folder, number, earlier);
         draft.remove_leftovers(&listing);
         Ok(draft)
+    }
+
+    fn read_earlier(
+        folder: &Arc<dyn Folder>,
+        listing: &Listing,
+        number: u64,
+    ) -> Result<Option<Commit>> {
+        let is_latest = number == listing.latest();
+        let writer = folder.writer_state().filter(|_| !is_latest);
+        let known = writer.and_then(|writer| writer.pinned_manifest(number));
+        if let Some(manifest) = known.filter(|manifest| listing.has_files_of(manifest)) {
+            return Ok(Some(Commit::new(folder, number, manifest)));
+        }
+        let commit = match read_manifest(&**folder, number) {
+            Ok(bytes) => Commit::decode(folder, number, &bytes)?.ok(),
+            // The latest tells what the folder is for, and which version writes to it.
+            Err(error) if is_latest => return Err(error),
+            Err(_) => None,
+        };
+        if let (Some(writer), Some(commit)) = (writer, &commit) {
+            writer.remember_if_pinned(number, &commit.manifest);
+        }
+        Ok(commit)
     }
 
     /// Begins on the first rank. The drafts of the others only write files for that one to adopt,
@@ -115,7 +133,7 @@ impl Draft {
         Ok(series.finish()?.pop())
     }
 
-    /// Publishes the manifest, and then retires the commits numbered below `oldest_kept`.
+    /// Publishes the manifest, and then retires the commits below `oldest_kept` but the pinned.
     pub fn commit(self, manifest: &Manifest, oldest_kept: u64) -> Result<()> {
         let name = manifest_name(self.number);
         let text = manifest.encode().map_err(|cause| self.failed(&name)(cause.into()))?;

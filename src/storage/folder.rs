@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
-use super::LatestCommit;
+use super::WriterState;
 use super::lock::FolderLock;
 use crate::error::{Error, Result};
 
@@ -30,7 +30,7 @@ pub trait Folder: Send + Sync {
     /// Whether a lock makes it certain that there is no other writer.
     fn is_exclusive(&self) -> bool;
     /// `None` unless it was opened for writing.
-    fn latest_commit(&self) -> Option<&LatestCommit>;
+    fn writer_state(&self) -> Option<&WriterState>;
 }
 
 pub trait NewFile: Write + Send {
@@ -88,13 +88,13 @@ pub struct LocalFolder {
     path: PathBuf,
     /// Only for writing.
     lock: Option<FolderLock>,
-    latest_commit: Option<LatestCommit>,
+    writer_state: Option<WriterState>,
 }
 
 impl LocalFolder {
     pub fn for_reading(path: &Path) -> Result<Self> {
         path.metadata().map_err(Error::file(path))?;
-        Ok(Self { path: path.to_owned(), lock: None, latest_commit: None })
+        Ok(Self { path: path.to_owned(), lock: None, writer_state: None })
     }
 
     /// Creates the folder if need be, and locks out other writers until this is dropped.
@@ -104,7 +104,7 @@ impl LocalFolder {
         if lock.is_none() {
             return Err(Error::checkpoint(path, "the folder is locked by another writer"));
         }
-        Ok(Self { path: path.to_owned(), lock, latest_commit: Some(LatestCommit::default()) })
+        Ok(Self { path: path.to_owned(), lock, writer_state: Some(WriterState::default()) })
     }
 }
 
@@ -150,8 +150,8 @@ impl Folder for LocalFolder {
         self.lock.as_ref().is_some_and(FolderLock::is_certain)
     }
 
-    fn latest_commit(&self) -> Option<&LatestCommit> {
-        self.latest_commit.as_ref()
+    fn writer_state(&self) -> Option<&WriterState> {
+        self.writer_state.as_ref()
     }
 }
 

@@ -1,12 +1,10 @@
 //! The names of a folder's files, and what one listing of them shows.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 
-use super::Folder;
 use super::commit::unreadable;
+use super::{Folder, Manifest};
 use crate::error::{Error, Result};
-use crate::runtime::lock;
 
 /// The extension of a manifest that has not been committed.
 pub(super) const STAGED: &str = "tmp";
@@ -35,17 +33,6 @@ pub(super) fn data_number(name: &str) -> Option<u64> {
     (is_known && name == data_name(number, token, part.parse().ok()?, extension)).then_some(number)
 }
 
-/// The latest commit that a writer has found in its folder or made there. It lets a job that keeps
-/// the folder open notice another's commit, where no lock has kept that out.
-#[derive(Default)]
-pub struct LatestCommit(Mutex<Option<u64>>);
-
-impl LatestCommit {
-    pub(super) fn set(&self, number: u64) {
-        *lock(&self.0) = Some(number);
-    }
-}
-
 pub(super) struct Listing {
     /// The numbers of the manifests, oldest first.
     pub commits: Vec<u64>,
@@ -60,12 +47,16 @@ impl Listing {
         commits.sort_unstable();
         let data = names.into_iter().filter_map(|name| data_number(&name).map(|of| (name, of)));
         let listing = Self { commits, data: data.collect() };
-        match folder.latest_commit() {
-            Some(known) if *lock(&known.0).get_or_insert(listing.latest()) < listing.latest() => {
+        match folder.writer_state() {
+            Some(writer) if writer.is_overtaken_by(listing.latest()) => {
                 Err(concurrent_writer(folder, listing.latest()))
             }
             _ => Ok(listing),
         }
+    }
+
+    pub fn has_files_of(&self, manifest: &Manifest) -> bool {
+        manifest.files().all(|file| self.data.contains_key(&file.name))
     }
 
     /// 0 if there is no commit.

@@ -34,6 +34,9 @@ pub struct Manifest {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub graph: Option<FileEntry>,
     pub tables: BTreeMap<String, TableEntry>,
+    /// How many times keys have been erased from it since it was committed.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub revision: u64,
 }
 
 /// JSON that the core carries for the package, and never reads.
@@ -222,6 +225,15 @@ pub(super) fn hex(checksum: u64) -> String {
 }
 
 impl Manifest {
+    /// Unlike the id, it changes when keys are erased. A table that still has those keys must not
+    /// take the commit for one that it can build on.
+    pub fn revision_id(&self) -> String {
+        match self.revision {
+            0 => self.id.clone(),
+            revision => format!("{}.{revision}", self.id),
+        }
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &FileEntry> {
         let of_tables = self.tables.values().flat_map(|table| {
             let withdrawn = table.exports.iter().flat_map(|exports| &exports.withdrawn);

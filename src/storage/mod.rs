@@ -15,6 +15,7 @@ mod publish;
 mod retire;
 mod scratch;
 mod series;
+mod writer_state;
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -23,12 +24,12 @@ pub use draft::Draft;
 pub use feature::Feature;
 pub use folder::{Folder, LocalFolder, NewFile};
 pub(crate) use folder::{create_folder, sync_file, sync_folder};
-pub use listing::LatestCommit;
 pub use manifest::{
     Clock, ExportDtype, Exports, FileEntry, Kind, Layer, Manifest, Notes, StoredColumn, TableEntry,
 };
 pub use scratch::{ScratchFile, ScratchFolder};
 pub use series::Series;
+pub use writer_state::WriterState;
 
 /// Differs on every call, in every process.
 pub fn random_token() -> u64 {

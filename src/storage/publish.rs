@@ -66,7 +66,7 @@ impl Draft {
         let name = manifest_name(self.number);
         // A rename that reports a failure may have happened, or may yet happen.
         self.keep_files();
-        self.folder.latest_commit().inspect(|latest| latest.set(self.number));
+        self.folder.writer_state().inspect(|writer| writer.set_latest(self.number));
         let Err(cause) = self.folder.rename(staged, &name) else { return Ok(true) };
         let listing = Listing::of(&*self.folder)?;
         if listing.latest() >= self.number {

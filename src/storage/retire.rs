@@ -15,16 +15,21 @@ impl Draft {
     /// may be another writer's upload, and with no commit at all, a model that lost its manifest.
     pub(super) fn remove_leftovers(&self, listing: &Listing) {
         if self.folder.is_exclusive() && !self.earlier.is_empty() {
-            let _ = self.remove_unused(listing, &self.earlier, None);
+            let _ = self.remove_unused(listing, &Vec::from_iter(&self.earlier), None);
         }
     }
 
     /// The commit has been made. The only error is that another writer's has taken its place.
     pub(super) fn retire(&self, oldest_kept: u64, new: &Manifest, text: &[u8]) -> Result<()> {
-        let first_kept = self.earlier.partition_point(|(number, _)| *number < oldest_kept);
-        let (retired, kept) = self.earlier.split_at(first_kept);
+        let is_pinned =
+            |number| self.folder.writer_state().is_some_and(|own| own.is_pinned(number));
+        let (kept, retired): (Vec<_>, Vec<_>) = self
+            .earlier
+            .iter()
+            .partition(|(number, _)| *number >= oldest_kept || is_pinned(*number));
+        // Oldest first: a rollback's commit must outlast those that it has abandoned.
         let remove = |(number, _): &(u64, _)| self.folder.remove(&manifest_name(*number));
-        if retired.iter().try_for_each(remove).is_err() {
+        if retired.into_iter().try_for_each(remove).is_err() {
             return Ok(());
         }
         let Ok(listing) = Listing::of(&*self.folder) else { return Ok(()) };
@@ -41,14 +46,14 @@ impl Draft {
                 return Ok(());
             }
         }
-        let _ = self.remove_unused(&listing, kept, Some(new));
+        let _ = self.remove_unused(&listing, &kept, Some(new));
         Ok(())
     }
 
     fn remove_unused(
         &self,
         listing: &Listing,
-        kept: &[(u64, Option<Commit>)],
+        kept: &[&(u64, Option<Commit>)],
         new: Option<&Manifest>,
     ) -> io::Result<()> {
         let known = kept.iter().map(|(number, _)| *number).chain(new.map(|_| self.number));

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use boxps::runtime::{Cancel, Runtime};
 use boxps::saving::ServingTable;
 use boxps::simd::Simd;
-use boxps::storage::{Folder, LatestCommit, NewFile};
+use boxps::storage::{Folder, NewFile, WriterState};
 use boxps::table::{RecordHeader, Table};
 
 /// Gives a name to a file, takes one away, or does both at once.
@@ -196,7 +196,7 @@ impl Folder for Disk {
         true
     }
 
-    fn latest_commit(&self) -> Option<&LatestCommit> {
+    fn writer_state(&self) -> Option<&WriterState> {
         None
     }
 }

@@ -104,9 +104,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--init",
-        metavar="DIR",
-        help="start a new run from the model in that folder; it needs the same --model and label, "
-        "and may add columns, drop them and widen them",
+        metavar="DIR[@DAY]",
+        help="start a new run from the model in that folder, or from a day that it keeps; it needs "
+        "the same --model and label, and may add columns, drop them and widen them",
     )
     add(
         "--keep-checkpoints",
@@ -117,8 +117,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--resume-from",
         type=positive,
-        metavar="PASS",
-        help="roll --out back to the end of this pass, and resume from there (default: the latest)",
+        metavar="PASS|DAY",
+        help="roll --out back to the end of this pass, or of a day such as 20260102, and resume "
+        "from there (default: the latest)",
+    )
+    add(
+        "--keep-days",
+        type=int,
+        metavar="N",
+        help="also keep the last checkpoint of each of the last N days, and delete older exports; "
+        "the run remembers it, and 0 ends it (default: keep no days, and delete no export)",
     )
 
     add(

@@ -68,5 +68,6 @@ class Op(Enum):
     JOB_LOCK = "the folder's lock"
     JOB_CHECK_FOLDER = "checking the run's folder"
     JOB_LATEST_COMMIT = "the latest commit"
+    JOB_HISTORY = "the run's history"
     JOB_SET_ASIDE = "setting exports aside"
     JOB_FIGURES = "the run's figures"

@@ -17,7 +17,7 @@ from boxps.dataset import BoxPSDataset
 from boxps.trainer._fit import Trainer, instance_of
 from boxps.trainer._history.store import RunState, Store
 from boxps.trainer._history.tensorboard import Board
-from boxps.trainer._job import container, initial, inputs, resuming
+from boxps.trainer._job import container, initial, inputs, origin, resuming
 from boxps.trainer._job.options import Days, Job, dataset_settings
 from boxps.trainer._job.position import DayFiles
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
@@ -124,6 +124,7 @@ class Run:
                 self._train_day(date)
             if self._store is not None:
                 self._store.finish()
+                self._store.kept_days.clear_exports()
             tested = self._test(self._dates.last) if job.test else None
             if tested is not None:
                 self._board.add_test(state.position.passes, tested)
@@ -142,10 +143,16 @@ class Run:
         store = self._store
         if store is not None and not store.latest:
             store.check_is_new()
+        if (
+            store is not None
+            and (days := store.kept_days.open(job.keep_days))
+            and not job.keep_days
+        ):
+            self._observer.note(f"keeping {days} day(s), as before; --keep-days 0 ends that")
         if store is not None and (store.latest or job.resume_from):
             self._resume(store)
         elif job.init is not None:
-            initial.check(self._model, _saving.open_commit(job.init, None, self._ranks))
+            initial.check(self._model, origin.open_commit(job.init, self._ranks))
             self._pending_init = job.init
         if store is not None:
             store.start()
@@ -183,7 +190,7 @@ class Run:
             if self._job.days is not None:
                 initial.warn_of_imported_rows(self._model.engine, commit)
 
-        _saving.read_latest(init, start, self._ranks)
+        origin.read(init, start, self._ranks)
         self._pending_init = None
         for change in self._changes:
             self._observer.note(f"--init: {change}")

@@ -8,13 +8,13 @@ use pyo3::types::PyBytes;
 
 use crate::python::callback::call_back;
 use crate::python::input::stream::{io_error, stream};
-use crate::storage::{Folder, LatestCommit, NewFile};
+use crate::storage::{Folder, NewFile, WriterState};
 
 /// `operate` is `sources.folder.RemoteFolder`: it takes the name of an operation, and two of files.
 pub struct RemoteFolder {
     pub name: PathBuf,
     pub operate: Py<PyAny>,
-    pub latest_commit: Option<LatestCommit>,
+    pub writer_state: Option<WriterState>,
 }
 
 impl RemoteFolder {
@@ -68,8 +68,8 @@ impl Folder for RemoteFolder {
         false
     }
 
-    fn latest_commit(&self) -> Option<&LatestCommit> {
-        self.latest_commit.as_ref()
+    fn writer_state(&self) -> Option<&WriterState> {
+        self.writer_state.as_ref()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::python::gil::{LONG, interruptible};
 use crate::runtime::lock;
 use crate::saving::Extras;
-use crate::storage::{self, Feature, LatestCommit, LocalFolder, Notes};
+use crate::storage::{self, Feature, LocalFolder, Notes, WriterState};
 
 #[pyclass(module = "boxps._core", frozen)]
 pub struct Folder(Mutex<Option<Arc<dyn storage::Folder>>>);
@@ -35,8 +35,8 @@ impl Folder {
 
     #[staticmethod]
     fn remote(name: PathBuf, operate: Py<PyAny>, for_writing: bool) -> Self {
-        let latest_commit = for_writing.then(LatestCommit::default);
-        Self(Mutex::new(Some(Arc::new(RemoteFolder { name, operate, latest_commit }))))
+        let writer_state = for_writing.then(WriterState::default);
+        Self(Mutex::new(Some(Arc::new(RemoteFolder { name, operate, writer_state }))))
     }
 
     fn close(&self) {
@@ -45,6 +45,15 @@ impl Folder {
 
     fn is_exclusive(&self) -> PyResult<bool> {
         Ok(self.core()?.is_exclusive())
+    }
+
+    /// Saves through this handle will not retire these commits.
+    fn pin(&self, numbers: Vec<u64>) -> PyResult<()> {
+        let folder = self.core()?;
+        let writer =
+            folder.writer_state().ok_or_else(|| Error::state("the folder is read-only"))?;
+        writer.pin(&numbers);
+        Ok(())
     }
 
     fn numbers(&self, py: Python<'_>) -> PyResult<Vec<u64>> {

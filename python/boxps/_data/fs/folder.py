@@ -60,6 +60,16 @@ def move(folder: Location, names: Iterable[str], target: Location) -> None:
             Path(folder.path).rmdir()
 
 
+def remove_folder(folder: Location) -> None:
+    """Removes it if it is empty. A remote one must be one that nobody writes to any more."""
+    with suppress(OSError):
+        if (site := folder.site) is None:
+            Path(folder.path).rmdir()
+        elif not Location(site, folder.path).children():
+            with site.filesystem(folder.path) as files:
+                files.delete_dir(site.arrow_path(folder.path))
+
+
 def _rename(file: Location, target: Location) -> None:
     if (site := file.site) is None:
         Path(file.path).rename(target.path)

@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from boxps import _saving
-from boxps._data.fs.folder import is_manifest, move
+from boxps._data.fs.folder import is_manifest, move, remove_folder
 from boxps._data.fs.paths import Location
 from boxps._engine.job_folders import ABANDONED, DAY, INITIAL, SERVING, undamaged
 from boxps._saving import Commit
@@ -14,6 +14,8 @@ from boxps.trainer._history import files
 from boxps.trainer._job.position import Position
 
 _EXPORT = re.compile("base|delta-[0-9]+")
+_ABANDONED = re.compile(f"{ABANDONED}[-0-9]+")
+_DATA = re.compile(r"[0-9]{8,}-[0-9a-f]{16}-[0-9]+\.[a-z]+|\.boxps[-.].*")
 
 
 class Orphan(NamedTuple):
@@ -85,6 +87,33 @@ def set_aside(out: Location, found: list[Orphan], commit: int) -> list[Location]
         moved.append(next(target for target in targets if _has_room(target, orphan)))
         move(orphan.folder, orphan.names, moved[-1])
     return moved
+
+
+def clear_before(out: Location, day: str) -> None:
+    """Deletes the exports of earlier days, abandoned ones too. It can be repeated."""
+    abandoned = [child for child in out.children() if _ABANDONED.fullmatch(child.name)]
+    for parent in (out / SERVING, *abandoned):
+        days = [one for one in parent.children() if DAY.fullmatch(one.name)]
+        for older in (one for one in days if one.name == INITIAL or one.name < day):
+            for export in older.children():
+                if _EXPORT.fullmatch(export.name):
+                    _delete(export)
+            remove_folder(older)
+        if parent in abandoned:
+            remove_folder(parent)
+
+
+def _delete(export: Location) -> None:
+    """The manifests go first, so that no reader finds one whose files are missing."""
+    present = export.files()
+    for file in filter(is_manifest, reversed(present)):
+        files.remove(file)
+    if export.site is None and present:
+        files.sync_folder(export)
+    for file in present:
+        if _DATA.fullmatch(file.name):
+            files.remove(file)
+    remove_folder(export)
 
 
 def _has_room(target: Location, orphan: Orphan) -> bool:

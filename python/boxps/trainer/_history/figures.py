@@ -94,10 +94,12 @@ class Log:
 PASSES = Log("passes", key="pass")
 DAYS = Log("days", key="day")
 TESTS = Log("tests", key="pass")
+ROLLBACKS = Log("rollbacks", key="commit")
 
 
 def is_figures(file: Location) -> bool:
-    return file.name == IMPORTANCE or any(log.has_part(file) for log in (PASSES, DAYS, TESTS))
+    logs = (PASSES, DAYS, TESTS, ROLLBACKS)
+    return file.name == IMPORTANCE or any(log.has_part(file) for log in logs)
 
 
 def read_importance(

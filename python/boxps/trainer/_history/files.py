@@ -51,6 +51,15 @@ def remove(file: Location) -> None:
         files.delete_file(site.arrow_path(file.path))
 
 
+def sync_folder(folder: Location) -> None:
+    """Makes a local folder's removals durable."""
+    handle = os.open(folder.path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """An error must leave neither a short file, nor a hole where the last good one was."""

@@ -28,6 +28,7 @@ from boxps._saving import Commit, Extras
 from boxps.errors import CheckpointError, DataWarning
 from boxps.trainer._history import damage, exports
 from boxps.trainer._history.exports import Orphan
+from boxps.trainer._history.kept_days import KeptDays
 from boxps.trainer._history.recorder import Recorder
 from boxps.trainer._job.position import DayFiles, Position
 from boxps.trainer._job.resuming import export_dtype_in
@@ -71,6 +72,7 @@ class Store:
         self._ranks = model.engine.ranks
         self._dtype = export_dtype_in(state.settings)
         self._recorder = Recorder(out, model.box)
+        self.kept_days = KeptDays(out, folder, self._ranks)
         # The number of the folder's latest commit as far as this job knows, or 0.
         self.latest = self._list_latest()
         # The position of the checkpoint that the run resumes from.
@@ -104,6 +106,7 @@ class Store:
     def roll_back(self) -> None:
         """Makes the state that was restored the latest."""
         self._save_checkpoint(rolled_back=True)
+        self.kept_days.after_rollback()
         self._clean_up()
 
     def start(self) -> None:
@@ -162,6 +165,7 @@ class Store:
         report = self._save_base(date, export)
         self._recorder.append(line, began)
         self._end_save(cleanup)
+        self.kept_days.clear_exports()
         return f"shrink removed {removed:,} keys; {report}"
 
     def _begin_save(self) -> _DeferredCleanup | None:
@@ -277,5 +281,6 @@ class Store:
             "totals": totals.notes,
             "rolled_back": rolled_back,
             "figures": self._recorder.latest,
+            **self.kept_days.before_checkpoint(self.latest + 1, state.position, rolled_back),
         }
         return self._model.extras(self._model.tensors() | totals.tensors, None, run=run)

@@ -31,6 +31,7 @@ _MAX_PATTERN_LENGTH = 2000
 _NEEDS = {
     "days": "out",
     "resume_from": "out",
+    "keep_days": "days",
     "done_marker": "days",
     "float16": "days",
     "export_dtype": "days",
@@ -111,8 +112,11 @@ class Job:
         row_dtype: `"float32"` or `"float16"`, in place of the config's `dtype`.
         pass_rows: With `batch_size`, as for `Trainer.fit`.
         out: A folder that gets a checkpoint after each pass, and from which the job resumes.
-        init: A checkpoint that a new run starts from. The job may add, drop and widen columns.
-        resume_from: Rolls the run in `out` back to the end of this pass.
+        init: A checkpoint that a new run starts from; `"run@YYYYMMDD"` is the end of that day. The
+            job may add, drop and widen columns.
+        resume_from: Rolls the run in `out` back to the end of this pass, or of a day, `YYYYMMDD`.
+        keep_days: Also keeps the last checkpoint of so many days, and deletes older exports. A run
+            remembers it, and 0 ends it.
         days: `"YYYYMMDD..YYYYMMDD"`. Each day fills `{date}` in the paths.
         done_marker: A file, with `{date}` in its path, that a day waits for.
         wait: The most seconds to wait for one.
@@ -164,7 +168,8 @@ class Job:
     config: Mapping[str, Any] = field(default_factory=dict)
     out: AnyPath | None = None
     init: AnyPath | None = None
-    resume_from: int | None = None
+    resume_from: int | str | None = None
+    keep_days: int | None = None
     days: str | None = None
     done_marker: AnyPath | None = None
     wait: float = math.inf
@@ -180,9 +185,15 @@ class Job:
         for name in ("out", "init", "done_marker"):
             if getattr(self, name) is not None:
                 _arguments.path(name, getattr(self, name))
-        for name in ("batch_size", "threads", "resume_from"):
+        for name in ("batch_size", "threads"):
             if getattr(self, name) is not None:
                 _arguments.integer(name, getattr(self, name), 1)
+        if isinstance(self.resume_from, str):
+            _arguments.date(self.resume_from)
+        elif self.resume_from is not None:
+            _arguments.integer("resume_from", self.resume_from, 1)
+        if self.keep_days is not None:
+            _arguments.integer("keep_days", self.keep_days, 0)
         _arguments.integer("pass_rows", self.pass_rows, 1)
         _arguments.integer("seed", self.seed, 0, _arguments.MAX_UINT64)
         _arguments.instance("device", self.device, str)

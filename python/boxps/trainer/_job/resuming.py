@@ -9,7 +9,7 @@ from boxps._data import formats
 from boxps._data.digest import digest
 from boxps._data.schema import matches_any
 from boxps._data.settings import ReadSettings
-from boxps._engine.job_folders import run_notes, undamaged
+from boxps._engine.job_folders import run_notes
 from boxps._model.defaults import DIM
 from boxps._model.instance import ModelInstance
 from boxps._model.registry import MODELS
@@ -17,6 +17,7 @@ from boxps._saving import Commit
 from boxps._stored_config import to_stored
 from boxps.config import Config
 from boxps.errors import CheckpointError
+from boxps.trainer._history.timeline import Timeline
 from boxps.trainer._job.options import Job
 
 _ADVICE = "run it as before, or name a new --out"
@@ -55,8 +56,10 @@ def export_dtype_in(settings: dict[str, Any]) -> str:
     return dtype
 
 
-def find(folder: _core.Folder, latest: int, after_pass: int | None) -> Commit:
-    return Commit(folder.commit(latest)) if after_pass is None else _after_pass(folder, after_pass)
+def find(folder: _core.Folder, latest: int, when: int | str | None) -> Commit:
+    """The latest checkpoint, or that of a day's end or of a pass."""
+    number = latest if when is None else Timeline.read(folder).find(when, "to resume from")
+    return Commit(folder.commit(number))
 
 
 def check_same(commit: Commit, settings: dict[str, Any], init: str | None) -> None:
@@ -101,22 +104,3 @@ def _run_notes(commit: Commit) -> dict[str, Any]:
             "--resume-from goes back to one"
         )
     return notes
-
-
-def _after_pass(folder: _core.Folder, number: int) -> Commit:
-    """The latest checkpoint of that pass; of a day's last, the one before the day's end if kept."""
-    kept: dict[int, Commit] = {}
-    # Going back is the very remedy for a damaged checkpoint, or for another program's.
-    for commit in filter(run_notes, undamaged(folder, folder.numbers())):
-        position = run_notes(commit)["position"]
-        passes = position["passes"]
-        is_day_end = position["date"] is None
-        # A commit that goes back abandons those after the one that it repeats.
-        kept = {n: other for n, other in kept.items() if n < passes or (n == passes and is_day_end)}
-        kept.setdefault(passes, commit)
-    if number not in kept:
-        known = ", ".join(map(str, kept)) or "none"
-        raise CheckpointError(
-            f"there is no checkpoint of pass {number} to resume from; the passes kept are: {known}"
-        )
-    return kept[number]
