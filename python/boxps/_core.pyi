@@ -61,6 +61,7 @@ __all__ = [
     "SlotUsage",
     "Snapshot",
     "SnapshotColumn",
+    "Survey",
     "Sweep",
     "Table",
     "TrailingGarbage",
@@ -384,6 +385,11 @@ class Reader:
 @final
 class Reservoirs:
     def __new__(cls, count: int, capacity: int, seed: int) -> Self: ...
+
+@final
+class Survey:
+    def __new__(cls, wrapper: BoxWrapper) -> Self: ...
+    def finish(self) -> list[tuple[str, int, int, bool, int, int, int]]: ...
 
 @final
 class Dataset:

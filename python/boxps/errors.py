@@ -6,6 +6,7 @@ __all__ = [
     "DataError",
     "DataWarning",
     "DeviceError",
+    "GateError",
     "MemoryLimitError",
     "RankError",
     "StateError",
@@ -53,6 +54,13 @@ class DeviceError(BoxPSError):
 
 class RankError(BoxPSError):
     """Another rank has died, has failed, is out of step, or has not answered in time."""
+
+
+class GateError(BoxPSError):
+    """A job has stopped at a pass that is unlike the recent past, or whose model is not finite.
+
+    Nothing of that pass was saved. The message says how to go on.
+    """
 
 
 class DataWarning(UserWarning):

@@ -53,6 +53,8 @@ ops! {
     SEND_RECORDS = "an exchange of records",
     ROUTE_KEYS = "the agreement on keys",
     COUNT_KEYS = "a count of keys",
+    SURVEY_KEYS = "a sample of a pass's keys",
+    SURVEY_COUNTS = "the counts of a pass's sample",
 
     // Passes.
     BEGIN_PASS = "begin_pass",

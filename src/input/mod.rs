@@ -31,6 +31,7 @@ pub use reader::source::{BatchEnd, Input};
 pub use records::bookmark::Bookmark;
 pub use records::chunk::MAX_VALUES;
 pub use records::column::{Column, Shape};
+pub use records::coverage::Coverage;
 pub use records::donors::{Donors, Reservoirs};
 pub use records::keys::KeySpace;
 pub use records::order::{Grouping, Order};

@@ -15,6 +15,7 @@ mod load;
 mod on_gpu;
 mod refusal;
 mod step;
+mod survey;
 mod sweep;
 mod table_keys;
 #[cfg(test)]
@@ -32,6 +33,7 @@ pub use dataset::{Dataset, DonorSource, Shuffle};
 pub use gradients::{Counting, Gradient, StepOptions};
 pub use load::{LoadReport, SharedReader};
 pub use on_gpu::CapturedStep;
+pub use survey::{SlotCounts, Survey};
 pub use sweep::{BatchSizes, Sweep};
 pub use wrapper::Wrapper;
 

@@ -324,11 +324,11 @@ fn nothing_counted(data: &RankData, table: usize) -> CountedOccurrences {
 }
 
 impl OpenPass {
-    fn has_pushed(&self) -> bool {
+    pub fn has_pushed(&self) -> bool {
         self.tables.iter().any(|table| table.pushes > 0)
     }
 
-    fn is(&self, pass: &Weak<Pass>) -> bool {
+    pub fn is(&self, pass: &Weak<Pass>) -> bool {
         Arc::as_ptr(&self.pass) == pass.as_ptr()
     }
 }

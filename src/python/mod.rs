@@ -44,6 +44,7 @@ mod extension {
         pass::batch::{Batch, Blame, Location, Sweep},
         pass::dataset::{Bookmark, PyDataset, Reservoirs, TrailingGarbage},
         pass::on_gpu::{CapturedStep, GpuSteps},
+        pass::survey::PySurvey,
         pass::wrapper::{BoxWrapper, PyOmpTeam},
         request::{Request, RequestParser},
         saving::calls::{

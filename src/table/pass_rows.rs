@@ -3,6 +3,7 @@
 use super::access::PassGuard;
 use super::kernels::gather::{AddInitialVectors, Gather};
 use super::kernels::update::Update;
+use super::store::index::NO_ROW;
 use super::{Bags, Gradients, PinId, PinnedRows, RowGroups, Step, Table};
 use crate::error::{Error, Result};
 
@@ -45,6 +46,14 @@ impl PassRows {
     /// Fails unless row numbers from that pin are this pass's. `None` is for numbers of no pin.
     pub(crate) fn check_pin(&self, pin: Option<PinId>) -> Result<()> {
         if pin == Some(self.pinned.row_numbers().id()) { Ok(()) } else { Err(not_pinned()) }
+    }
+
+    /// Whether the table has each of these keys of the pass. No rows may be coming back from a GPU.
+    pub(crate) fn which_exist(&self, keys: &[u64]) -> Vec<bool> {
+        let mut numbers = vec![NO_ROW; keys.len()];
+        self.table().look_up(keys, &mut numbers, |_| ());
+        let rows = self.guard.read_token().rows();
+        numbers.into_iter().map(|row| row != NO_ROW && rows.head(row).exists()).collect()
     }
 
     /// Writes one pulled row per bag, on this thread.

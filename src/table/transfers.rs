@@ -121,6 +121,10 @@ impl Table {
         self.check_write_back()
     }
 
+    pub(crate) fn is_writing_back(&self) -> bool {
+        lock(&self.locks.transfers.state).running.is_some()
+    }
+
     /// As [`Self::wait_for_write_back`], but only of those that have ended.
     pub(crate) fn check_write_back(&self) -> Result<()> {
         self.locks.transfers.take_failure()

@@ -26,6 +26,7 @@ from boxps._cli.parser import Parser
 from boxps._data.fs import remote
 from boxps._distributed import launch
 
+_STOPPED_BY_GATE = 3
 _INTERRUPTED = 130
 
 
@@ -60,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (boxps.BoxPSError, ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         if arguments is not None or launch.should_report(error):
             display.note(f"boxps: error: {_arguments.shortened(_describe(error))}")
-        return 1
+        return _STOPPED_BY_GATE if isinstance(error, boxps.GateError) else 1
     except KeyboardInterrupt:
         print("boxps: interrupted", file=sys.stderr)
         if arguments is None and remote.is_in_use():

@@ -93,6 +93,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     _add_columns(parser)
     _add_tables(parser)
+    _add_gate(parser)
     common.add_reading(parser, "by the files' extension")
 
     add = parser.add_argument_group("saving and resuming").add_argument
@@ -234,6 +235,23 @@ def _add_tables(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_gate(parser: argparse.ArgumentParser) -> None:
+    rule = "Each pass is compared with the recent past. By default, an odd one is only warned of."
+    add = parser.add_argument_group("the gate", rule).add_argument
+    add(
+        "--gate",
+        action="store_true",
+        default=None,
+        help="stop with status 3 at such a pass, before any of it is saved or served",
+    )
+    choices = {
+        "--accept": "train on that day or pass whatever the gate finds, and take it as normal",
+        "--skip": "leave out that pass, or what is left of that day",
+    }
+    for name, meaning in choices.items():
+        add(name, action="append", metavar="DAY|PASS", help=f"{meaning}; may be repeated")
+
+
 def _model(text: str) -> str:
     if text not in MODELS and ":" not in text:
         raise argparse.ArgumentTypeError(
@@ -350,6 +368,7 @@ def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, second
                 "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
                 "skipped_batches": trained.skipped_batches,
                 "skipped_records": trained.skipped_records,
+                "warnings": trained.warnings,
                 "seconds": seconds,
                 "fingerprint": fingerprint,
             }

@@ -70,4 +70,5 @@ class Op(Enum):
     JOB_LATEST_COMMIT = "the latest commit"
     JOB_HISTORY = "the run's history"
     JOB_SET_ASIDE = "setting exports aside"
+    JOB_GATE = "the gate"
     JOB_FIGURES = "the run's figures"

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from boxps import _arguments, _saving
 from boxps._data import formats, schema
 from boxps._data.fs.paths import AnyPath, Location, locate
+from boxps._data.settings import Bookmark
 from boxps._data.sources.files import FileSource
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
@@ -15,6 +16,7 @@ from boxps._model import sampling
 from boxps._saving import Commit
 from boxps.dataset import BoxPSDataset
 from boxps.trainer._fit import Trainer, instance_of
+from boxps.trainer._gate.gate import Gate
 from boxps.trainer._history.store import RunState, Store
 from boxps.trainer._history.tensorboard import Board
 from boxps.trainer._job import container, initial, inputs, origin, resuming
@@ -100,7 +102,8 @@ class Run:
         reading = self._loader.options.reading
         settings = resuming.fixed_settings(job, self._model, reading)
         init = None if job.init is None else locate(job.init).absolute()
-        self._state = RunState(settings, init, Totals(self._ranks))
+        self._gate: Gate = Gate(job, self._model, lambda: self._state.position, observer.note)
+        self._state = RunState(settings, init, Totals(self._ranks), self._gate)
         self._store: Store | None = None
         # `--init` is loaded once the first files have come, since their columns decide how.
         self._pending_init: AnyPath | None = None
@@ -121,7 +124,10 @@ class Run:
             self._board.start(state.position.passes, job.out)
             resumed = state.position.passes
             for date in state.position.days_left(self._dates, job.files, self._ranks):
-                self._train_day(date)
+                if date in job.skip:
+                    self._skip_day(date)
+                else:
+                    self._train_day(date)
             if self._store is not None:
                 self._store.finish()
                 self._store.kept_days.clear_exports()
@@ -131,7 +137,7 @@ class Run:
                 sampling.warn_if_unsampled(tested.weighted_copc, self._model.negative_rate)
         return JobResult(
             trainer=self.trainer,
-            train=state.totals.take(),
+            train=replace(state.totals.take(), warnings=self._gate.messages),
             test=tested,
             passes=state.position.passes,
             resumed_passes=resumed,
@@ -195,7 +201,23 @@ class Run:
         for change in self._changes:
             self._observer.note(f"--init: {change}")
         if self._job.days is not None and self._store is not None:
+            self._gate.check_model()
             self._store.save_initial()
+
+    def _skip_day(self, date: str) -> None:
+        """Its files are not looked at, and the table does not age."""
+        position = self._state.position
+        position.skipped_days.append(date)
+        self._gate.skip_day()
+        # Before there is a model, the first checkpoint will have the day.
+        if self._store is not None and self._model.is_built:
+            self._model.export_graph()
+            if position.date is None:
+                self._store.save_skip()
+            else:
+                self._gate.check_model(date)
+                self._store.end_day(date, 0)
+        self._observer.note(f"day {date}: skipped")
 
     def _train_day(self, date: str) -> None:
         """Without `--days`, all files are one day, whose date is empty."""
@@ -212,12 +234,16 @@ class Run:
             self._data.set_date(date)
         # Only a job that saves needs stamps, which a pipe does not have.
         day = position.begin_day(date, files, self._ranks) if self._store else DayFiles(files, [])
+        self._gate.begin_day(date, files)
         with self._observer.progress("training", files[len(position.files) :]) as on_progress:
             self._train_passes(date, day, on_progress)
         self._keep_format()
         if date and self._store is not None:
             position.advance(day.end, day, self._ranks)
-            self._observer.note(f"day {date}: {self._store.end_day(date)}")
+            self._gate.begin_shrink(date)
+            removed = self._model.box.shrink_table()
+            self._gate.judge_shrink(date)
+            self._observer.note(f"day {date}: {self._store.end_day(date, removed)}")
 
     def _train_passes(self, date: str, day: DayFiles, on_progress: OnProgress | None) -> None:
         position = self._state.position
@@ -231,22 +257,36 @@ class Run:
             batch_size=self._job.batch_size,
             on_progress=on_progress,
             start=position.bookmark if self._store else None,
+            watcher=self._gate,
         )
         with closing(passes):
             if self._store is not None:
                 self._model.export_graph()
             for _ in passes:
                 position.passes += 1
+                end = self._loader.bookmark()
+                if self._gate.is_skipping:
+                    self._skip_pass(day, end)
+                    continue
                 position.day_passes += 1
                 self._board.note_sizes(position.passes)
-                if self._store is None:
-                    result = pass_totals.take()
-                else:
-                    result = self._store.save_pass(pass_totals, day, self._loader.bookmark())
+                bins = pass_totals.calibrations() if self._store else []
+                result = self._gate.judge_pass(date, pass_totals.take(), pass_totals, end.files)
+                if self._store is not None:
+                    self._store.save_pass(result, bins, day, end)
                 if position.passes == 1:
                     self._note_roles()
                 self._board.add_pass(position.passes, result)
                 self._observer.pass_done(position.passes, date, result)
+
+    def _skip_pass(self, day: DayFiles, end: Bookmark) -> None:
+        """It keeps its number, so that `--skip` never names another."""
+        position = self._state.position
+        self._gate.skip_pass()
+        if self._store is not None:
+            position.advance(end, day, self._ranks)
+            self._store.save_skip()
+        self._observer.note(f"pass {position.passes}: skipped")
 
     def _test(self, date: str) -> Result:
         files = self._select_files(date, is_test=True)

@@ -79,6 +79,7 @@ class Result:
         weighted_auc: With `weighted_log_loss` and `weighted_copc`, the figures of the real traffic,
             if there is a weight column or a `negative_rate`. The others count each record once.
         labels: With several labels, the figures of each by name. The others are the first label's.
+        warnings: What a job's gate has found in the pass. Of a whole run, the latest 20.
     """
 
     auc: float
@@ -101,10 +102,11 @@ class Result:
     weighted_log_loss: float = math.nan
     weighted_copc: float = math.nan
     labels: dict[str, "Result"] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release's pickles have no labels.
-        vars(self).update({"labels": {}} | state)
+        # The first release's pickles have neither.
+        vars(self).update({"labels": {}, "warnings": []} | state)
 
 
 @dataclass
@@ -121,6 +123,8 @@ class Totals:
     # With several labels, their names, and the metrics of all but the first.
     labels: list[str] = field(default_factory=list)
     others: list["Totals"] = field(default_factory=list)
+    # All figures of `metric` at the latest `take`.
+    taken: dict[str, float] = field(default_factory=dict)
 
     def by_label(self, labels: list[str]) -> list["Totals"]:
         """What has the metrics of each of these labels."""
@@ -150,7 +154,8 @@ class Totals:
 
     def _take_scores(self) -> dict[str, Any]:
         summary = accumulator_of(self.by_user).take_figures(self.ranks)
-        summary |= accumulator_of(self.metric).take_figures(self.ranks)
+        self.taken = accumulator_of(self.metric).take_figures(self.ranks)
+        summary |= self.taken
         scores = {name: summary[name] for name in SCORES}
         if self.weighted is not None:
             weighted = _weighted.scores_of(self.weighted.sums_of_all(self.ranks))

@@ -7,6 +7,7 @@
 pub mod bookmark;
 pub mod chunk;
 pub mod column;
+pub mod coverage;
 pub mod donors;
 pub mod keys;
 pub mod order;

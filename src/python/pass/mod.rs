@@ -3,4 +3,5 @@
 pub mod batch;
 pub mod dataset;
 pub mod on_gpu;
+pub mod survey;
 pub mod wrapper;

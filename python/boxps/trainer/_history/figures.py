@@ -14,6 +14,8 @@ from boxps.trainer._history import files
 Line: TypeAlias = dict[str, Any]
 
 IMPORTANCE = "importance.json"
+# Why the gate has stopped the job, until the job gets past that point.
+STOPPED = "stopped.json"
 
 # A remote file cannot grow, so there a log is kept in parts of this many numbers.
 _PART = 100

@@ -68,15 +68,21 @@ class Recorder:
         self._ranks.run_on_root(Op.JOB_FIGURES, append)
 
     def prepare_pass(
-        self, position: Position, result: Result, bins: list[Calibration]
+        self,
+        position: Position,
+        result: Result,
+        bins: list[Calibration],
+        warnings: list[Line],
     ) -> PendingLine:
         line = {"pass": position.passes, "date": position.date or None, **_scores(result, bins)}
         line |= {name: round(getattr(result, name), 6) for name in TIMES}
-        return self._prepare(PASSES, line | {"new_keys": result.new_keys})
+        return self._prepare(PASSES, line | {"new_keys": result.new_keys}, warnings)
 
-    def prepare_day(self, position: Position, removed_keys: int) -> PendingLine:
+    def prepare_day(
+        self, position: Position, removed_keys: int, warnings: list[Line]
+    ) -> PendingLine:
         line = {"day": len(position.days), "date": max(position.days), "pass": position.passes}
-        return self._prepare(DAYS, line | {"removed_keys": removed_keys})
+        return self._prepare(DAYS, line | {"removed_keys": removed_keys}, warnings)
 
     def append(self, pending: PendingLine, save_began: float) -> None:
         """Writes the line, once its checkpoint has been committed."""
@@ -101,8 +107,9 @@ class Recorder:
             self._ranks.run_on_root(Op.JOB_FIGURES, write)
         return result
 
-    def _prepare(self, log: Log, line: Line) -> PendingLine:
+    def _prepare(self, log: Log, line: Line, warnings: list[Line]) -> PendingLine:
         """Adds the tables' size and the time, and makes it the line of the next checkpoint."""
+        line |= {"warnings": warnings} if warnings else {}
         line |= table_sizes(self._box)
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         line |= {"ranks": self._ranks.count, "time": now, "save_seconds": None}

@@ -26,13 +26,14 @@ from boxps._engine.job_folders import INITIAL, run_notes
 from boxps._model.instance import ModelInstance
 from boxps._saving import Commit, Extras
 from boxps.errors import CheckpointError, DataWarning
+from boxps.trainer._gate.gate import Gate
 from boxps.trainer._history import damage, exports
 from boxps.trainer._history.exports import Orphan
 from boxps.trainer._history.kept_days import KeptDays
 from boxps.trainer._history.recorder import Recorder
 from boxps.trainer._job.position import DayFiles, Position
 from boxps.trainer._job.resuming import export_dtype_in
-from boxps.trainer._results import Result, Totals
+from boxps.trainer._results import Calibration, Result, Totals
 
 
 @dataclass
@@ -42,6 +43,7 @@ class RunState:
     settings: dict[str, Any]
     init: str | None
     totals: Totals
+    gate: Gate
     position: Position = field(default_factory=Position)
 
 
@@ -99,6 +101,7 @@ class Store:
         state.totals.restore(notes["totals"], tensors)
         state.position = Position(**_arguments.known_fields(Position, notes["position"]))
         state.init = notes["init"]
+        state.gate.restore(notes.get("gate"))
         self._recorder.latest = notes.get("figures", {})
         self._resumed = deepcopy(state.position)
         self._is_rolled_back = bool(notes.get("rolled_back"))
@@ -136,14 +139,22 @@ class Store:
         self._save_base(INITIAL, self._export_extras())
         self._end_save(cleanup)
 
-    def save_pass(self, pass_totals: Totals, files: DayFiles, end: Bookmark) -> Result:
-        """Saves the pass that has just ended at that place in the files. Takes its figures."""
+    def save_skip(self) -> None:
+        """Commits a position that has moved past some input, with the model as it was."""
+        cleanup = self._begin_save()
+        # The latest line has been written, and is not this position's.
+        self._recorder.latest = {}
+        self._save_checkpoint()
+        self._end_save(cleanup)
+
+    def save_pass(
+        self, result: Result, bins: list[Calibration], files: DayFiles, end: Bookmark
+    ) -> None:
+        """Saves the pass that has just ended at that place in the files."""
         position = self._state.position
         cleanup = self._begin_save()
         began = perf_counter()
-        bins = pass_totals.calibrations()
-        result = pass_totals.take()
-        line = self._recorder.prepare_pass(position, result, bins)
+        line = self._recorder.prepare_pass(position, result, bins, self._state.gate.warnings)
         position.advance(end, files, self._ranks)
         # The delta comes first: made again after a crash, it is the very same one.
         if position.date:
@@ -151,17 +162,15 @@ class Store:
         self._save_checkpoint()
         self._recorder.append(line, began)
         self._end_save(cleanup)
-        return result
 
-    def end_day(self, date: str) -> str:
-        """Shrinks the table, and saves a base. Returns what it did, in words."""
+    def end_day(self, date: str, removed: int) -> str:
+        """Saves a base, after a shrink that has removed so many keys. Returns that in words."""
         position = self._state.position
         cleanup = self._begin_save()
         export = self._export_extras()
         began = perf_counter()
-        removed = self._model.box.shrink_table()
         position.finish_day(date)
-        line = self._recorder.prepare_day(position, removed)
+        line = self._recorder.prepare_day(position, removed, self._state.gate.warnings)
         report = self._save_base(date, export)
         self._recorder.append(line, began)
         self._end_save(cleanup)
@@ -281,6 +290,7 @@ class Store:
             "totals": totals.notes,
             "rolled_back": rolled_back,
             "figures": self._recorder.latest,
+            "gate": state.gate.stored(),
             **self.kept_days.before_checkpoint(self.latest + 1, state.position, rolled_back),
         }
         return self._model.extras(self._model.tensors() | totals.tensors, None, run=run)

@@ -21,6 +21,7 @@ from boxps._model.sampling import checked_rate
 from boxps._saving import EXPORT_DTYPES
 from boxps._slot import Slot
 from boxps.config import _keywords
+from boxps.trainer._gate.settings import Limits, days_and_passes, is_day
 
 DATE = "{date}"
 ROW_DTYPES = ("float32", "float16")
@@ -125,6 +126,10 @@ class Job:
         float16: The same as `export_dtype="float16"`.
         negative_rate: As for `Trainer`.
         tensorboard: A local folder that gets each pass's figures, for TensorBoard.
+        gate: Whether a pass that is unlike the recent past raises `GateError`, and does not only
+            warn. A mapping of limits does so too; `docs/guide/gate.md` lists them.
+        accept: Days and numbers of passes that are trained whatever the gate finds.
+        skip: Days and numbers of passes that are left out.
     """
 
     files: Sequence[AnyPath]
@@ -177,6 +182,9 @@ class Job:
     float16: bool = False
     negative_rate: float | None = None
     tensorboard: AnyPath | None = None
+    gate: bool | Mapping[str, float | bool] = False
+    accept: Sequence[str | int] = ()
+    skip: Sequence[str | int] = ()
 
     def __post_init__(self) -> None:
         for name in ("files", "test"):
@@ -207,6 +215,7 @@ class Job:
         checked_rate(self.negative_rate)
         if self.tensorboard is not None:
             _arguments.local_path("tensorboard", self.tensorboard)
+        self._check_gate()
         placement = Placement.of(defaults.DIM, self.dim, self.share, self.keep_last)
         patterns = {name: getattr(self, name) or () for name in (*LISTED_ROLES, "split")} | {
             "dim": placement.widths,
@@ -250,6 +259,15 @@ class Job:
         if _arguments.flag("float16", self.float16) and self.export_dtype not in (None, "float16"):
             raise ValueError(f"--float16 contradicts --export-dtype {self.export_dtype}")
 
+    def _check_gate(self) -> None:
+        Limits.of(self.gate)
+        for name in ("accept", "skip"):
+            object.__setattr__(self, name, named := days_and_passes(name, getattr(self, name)))
+            if self.days is None and (day := next(filter(is_day, named), None)):
+                raise ValueError(f"--{name} {day} names a day, so it needs --days")
+        if both := set(self.accept) & set(self.skip):
+            raise ValueError(f"--accept and --skip both name {min(both)}")
+
     @classmethod
     def from_toml(cls, path: AnyPath, **overrides: Any) -> Self:
         """Reads the options from a file, with a `[config]` table and `[[slots]]` tables."""
@@ -277,6 +295,11 @@ class Job:
             if "model_options" in options.keys() & overrides.keys():
                 in_file = plain_options(options["model_options"])
                 overrides["model_options"] = in_file | dict(overrides["model_options"] or {})
+            if overrides.get("gate") is True and isinstance(options.get("gate"), dict):
+                del overrides["gate"]
+            for name in {"accept", "skip"} & options.keys() & overrides.keys():
+                both = (options[name], overrides[name])
+                overrides[name] = [it for given in both for it in days_and_passes(name, given)]
             options |= overrides | {"config": config | overrides.get("config", {})}
             if "files" not in options:
                 raise ValueError("the job needs 'files'")

@@ -40,6 +40,7 @@ class Position:
         date: The day under way, if there is one, with `day_passes` passes so far.
         files: Those of its files that have been trained in full.
         records: Those trained from the file after these, with their `digest`.
+        skipped_days: Those that `--skip` has left out, in full or in part.
     """
 
     passes: int = 0
@@ -49,6 +50,7 @@ class Position:
     files: list[TrainedFile] = field(default_factory=list)
     records: int = 0
     digest: int = 0
+    skipped_days: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # A checkpoint has them as lists.
@@ -62,6 +64,8 @@ class Position:
     def days_left(self, dates: Days, patterns: Iterable[AnyPath], ranks: Ranks) -> Iterator[str]:
         """A day can be checked only once the one before it is finished, so this is lazy."""
         for date in dates:
+            if date in self.skipped_days:
+                continue
             if self._was_left_out(date) and dates.last >= (self.date or max(self.days)):
                 # Or one lost day would stop every later run of `--days FIRST..YESTERDAY`.
                 message = f"day {date} was left out, and the run is past it"
@@ -100,7 +104,8 @@ class Position:
     def warn_of_gap(self, date: str) -> None:
         if not self.days or self.date is not None:
             return
-        if _arguments.date(date) - _arguments.date(last := max(self.days)) > datetime.timedelta(1):
+        last = max([*self.days, *(day for day in self.skipped_days if day < date)])
+        if _arguments.date(date) - _arguments.date(last) > datetime.timedelta(1):
             message = f"the days between {last} and {date} have not been trained, and now cannot be"
             warnings.warn(message, DataWarning, stacklevel=2)
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,6 +30,13 @@ from boxps.trainer._results import Totals
 OnProgress = Callable[[float], None]
 
 
+class PassWatcher(Protocol):
+    """Both calls come while the pass is open. After a `False`, it ends without being trained."""
+
+    def begin_pass(self, records: int) -> bool: ...
+    def end_pass(self) -> None: ...
+
+
 def train_passes(
     model: ModelInstance,
     dataset: BoxPSDataset,
@@ -41,6 +48,7 @@ def train_passes(
     on_progress: OnProgress | None,
     start: Bookmark | None = None,
     stepping: OpenStepper | None = None,
+    watcher: PassWatcher | None = None,
 ) -> Generator[None, None, None]:
     """Yields after each pass has ended, when the model may be saved. Close it when done.
 
@@ -60,6 +68,7 @@ def train_passes(
         by_user=pass_totals,
         on_progress=on_progress,
         stepping=stepping or model.stepping,
+        watcher=watcher,
     )
     return runner.passes(pass_rows, start)
 
@@ -117,6 +126,7 @@ class _PassRunner:
     by_user: Totals | None
     on_progress: OnProgress | None
     stepping: OpenStepper
+    watcher: PassWatcher | None = None
 
     def passes(self, pass_rows: int, start: Bookmark | None) -> Generator[None, None, None]:
         waiting_since = perf_counter()
@@ -131,6 +141,9 @@ class _PassRunner:
         began = perf_counter()
         keys_before = model.total_keys()
         load = self.dataset.load_report
+        if self.watcher and not self.watcher.begin_pass(load.records):
+            end_any_pass(self.dataset)
+            return
         earlier = self.totals[0].sums
         bad_records = BadRecords(
             max_share=self.settings.max_bad_share if self.settings.skip_bad_lines else None,
@@ -157,6 +170,8 @@ class _PassRunner:
             if isinstance(feed, WeightedFeed):
                 feed.flush()
         bad_records.end_sweep(model.engine.ranks, load.records)
+        if self.watcher:
+            self.watcher.end_pass()
         end_any_pass(self.dataset)
         figures = {
             "records": load.records - bad_records.skipped_lines,

@@ -1,0 +1,74 @@
+"""Whether two rates differ by more than a limit, and by more than chance would make them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+# Standard deviations. Chance goes that far once in three million tries.
+CERTAIN = 5.0
+
+
+class Rate(NamedTuple):
+    """Such as clicks among records. Its noise is that of a Poisson count."""
+
+    events: float
+    among: float
+
+    @property
+    def value(self) -> float:
+        return self.events / self.among
+
+    def times(self, factor: float) -> "Rate":
+        return Rate(self.events, self.among / factor)
+
+    def upper_bound(self) -> float:
+        """A small sample has a high one, so it is not taken for the lowest of several."""
+        return (math.sqrt(self.events) + 1.5) ** 2 / self.among
+
+    def lower_bound(self) -> float:
+        return max(math.sqrt(self.events) - 1.5, 0) ** 2 / self.among
+
+
+class Excess(NamedTuple):
+    """The usual value that is nearest to the figure, and the limit that the figure is beyond."""
+
+    usual: float
+    limit: float
+
+
+def pooled(rates: Iterable[Rate]) -> Rate:
+    counts, among = zip(*rates, strict=True)
+    return Rate(math.fsum(counts), math.fsum(among))
+
+
+def deviations(one: Rate, other: Rate) -> float:
+    """How far apart they are, by the likelihood ratio, which also holds for a count of 0."""
+    both = pooled([one, other]).value
+    terms = (it.events * math.log(it.value / both) for it in (one, other) if it.events)
+    return math.sqrt(max(2 * sum(terms), 0))
+
+
+def below(rate: Rate, usual: Rate, limit: float) -> Excess | None:
+    """Real traffic is taken to explain half of the limit, and chance must not explain the rest."""
+    if rate.value * limit < usual.value and _is_certain(rate, usual.times(limit**-0.5)):
+        return Excess(usual.value, usual.value / limit)
+    return None
+
+
+def above(rate: Rate, usual: Rate, limit: float) -> Excess | None:
+    if rate.value / limit > usual.value and _is_certain(rate, usual.times(limit**0.5)):
+        return Excess(usual.value, usual.value * limit)
+    return None
+
+
+def outside(rate: Rate, usual: Sequence[Rate], limit: float) -> Excess | None:
+    """Whether it is below all of the usual rates, or above all."""
+    for side in (below, above):
+        excesses = [excess for one in usual if (excess := side(rate, one, limit))]
+        if excesses and len(excesses) == len(usual):
+            return min(excesses, key=lambda excess: abs(excess.usual - rate.value))
+    return None
+
+
+def _is_certain(one: Rate, other: Rate) -> bool:
+    return deviations(one, other) > CERTAIN
