@@ -25,7 +25,9 @@ pytestmark = [
 EXAMPLES = Path(__file__).parents[2] / "examples"
 log = runpy.run_path(str(EXAMPLES / "make_logs.py"))["log"]
 
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import boxps.__main__"
+WITHOUT_TORCH = (
+    "import sys; sys.modules['torch'] = None; from boxps._cli import main; sys.exit(main())"
+)
 ONE_LABEL = {"label": "click", "ignore": ["buy"]}
 TABLES = {"dim": {"*": 4, "item": 12, "history": 12}, "share": {"history": "item"}}
 MODELS = {
