@@ -139,13 +139,23 @@ def test_padded_lists(data, tmp_path):
     assert [it.kind for it in graph.inputs] == ["padded", "padded", "mask", "rows", "offsets"]
 
 
-def test_values_and_offsets(data, tmp_path):
+def test_values_and_offsets(data, tmp_path, capfd):
     def features(self, batch):
         seen = self.lists(batch)["seen"]
         lengths = seen.offsets.diff()
         owners = torch.repeat_interleave(torch.arange(len(batch)), lengths)
         sums = seen.values.new_zeros(len(batch), WIDTH).index_add(0, owners, seen.values.tanh())
         return sums / lengths.clamp(min=1)[:, None]
+
+    exported(Head(data, features), data, tmp_path)
+    assert capfd.readouterr() == ("", ""), "the first exporter, which lacks diff, must fail quietly"
+
+
+def test_a_selection_that_nothing_branches_on(data, tmp_path):
+    def features(self, batch):
+        sums, is_dear = pooled(self, batch), batch.tensor("price")[:, 0] > 0.5
+        sums[is_dear] = sums[is_dear].tanh() + 1
+        return sums
 
     exported(Head(data, features), data, tmp_path)
 
@@ -322,6 +332,15 @@ def scaled(factor):
     return lambda self, batch: pooled(self, batch) * factor(self, batch)
 
 
+def rare(batch):
+    """No made-up price is so high."""
+    return batch.tensor("price")[:, 0] > 99
+
+
+def longest(self, batch):
+    return self.lists(batch)["seen"].padded()[0].shape[1]
+
+
 @pytest.mark.parametrize(
     ("features", "cause"),
     [
@@ -338,6 +357,15 @@ def scaled(factor):
             marks=pytest.mark.long,
         ),
         (scaled(lambda _, batch: 2 if len(batch) > 1000 else 1), "branch or loop on a size"),
+        (scaled(lambda self, batch: 2 if longest(self, batch) > 1000 else 1), "loop on a size"),
+        (
+            scaled(lambda _, batch: 2 if len(batch.tensor("price")[rare(batch)]) else 1),
+            "how many values it has selected, at test_attached",
+        ),
+        (
+            scaled(lambda _, batch: 1 + sum(1 for _ in rare(batch).nonzero())),
+            "how many values it has selected",
+        ),
         (scaled(lambda _, batch: torch.nan), "not finite"),
     ],
 )

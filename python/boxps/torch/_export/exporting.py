@@ -24,6 +24,8 @@ _CHECKED_IF_POSSIBLE = (
     MadeUp(3, 0),
     MadeUp(11, 6, "own"),
     MadeUp(13, 2, is_signed=True),
+    # Beyond the usual limits of a history, as in `min(length, 1024)`.
+    MadeUp(2, 1030, scale=0.03),
 )
 # More than a step of scoring has, unless the inputs would then have more than so many values.
 _MANY_RECORDS, _MOST_VALUES = 4100, 1 << 20

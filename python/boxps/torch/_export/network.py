@@ -1,15 +1,12 @@
 """Runs a network as a function of its inputs and weights, and leaves no trace on it."""
 
 import copy
-import inspect
-import linecache
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 
 from boxps import _arguments
 from boxps._distributed.solo import is_exporting
@@ -25,16 +21,11 @@ from boxps._graph.stored import GraphInput
 from boxps._saving import Tensors
 from boxps.torch._export.batch import GraphBatch, Layout, UnsupportedError
 from boxps.torch._export.made_up import MadeUp
+from boxps.torch._export.watches import HostReadWatch
 from boxps.torch._randomness import seeded
 from boxps.torch._state import MODEL_PREFIX
 
-_HOST_READS = {"item", "tolist", "numpy", "__array__", "equal", "allclose", "is_nonzero"} | {
-    f"__{kind}__" for kind in ("bool", "int", "float", "index", "contains")
-}
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-_TORCH = Path(torch.__file__).parent
-# The files through which a call reaches a mode.
-_DISPATCH = {str(_TORCH / name) for name in ("overrides.py", "_tensor.py", "utils/_device.py")}
 
 
 class Network:
@@ -83,7 +74,7 @@ class Network:
 
         batch = GraphBatch(self.layout, supply, lambda: records.records)
         copies = {name: torch.from_numpy(array.copy()) for name, array in weights.items()}
-        pred = self.call(batch, copies, _Watch())
+        pred = self.call(batch, copies, HostReadWatch())
         shape = records.records, len(self.layout.labels)
         if shape not in (tuple(pred.shape), (*pred.shape, 1)) and (pred.ndim or shape != (1, 1)):
             raise UnsupportedError(
@@ -185,31 +176,3 @@ def _borrowed(model: nn.Module, stand_in: Callable[[Any], Any]) -> Iterator[None
             stack.callback(object.__setattr__, module, "__dict__", vars(module))
             object.__setattr__(module, "__dict__", copied(vars(module)))
         yield
-
-
-class _Watch(TorchFunctionMode):
-    """Refuses what a trace would turn into a constant, and what would wait for other ranks."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        if str(getattr(function, "__module__", "")).startswith("torch.distributed"):
-            raise UnsupportedError(f"it calls torch.distributed.{name} when it scores")
-        if name in _HOST_READS and (place := _callers_place()):
-            raise UnsupportedError(
-                f"it reads a tensor's value on the host, by {name.strip('_')}() at {place}, and a "
-                "graph would keep that value for ever"
-            )
-        return function(*args, **(kwargs or {}))
-
-
-def _callers_place() -> str | None:
-    """`None` for an `assert` and for torch's own checks, on which no result depends."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename in (__file__, *_DISPATCH):
-        frame = frame.f_back
-    if frame is None or (path := Path(frame.f_code.co_filename)).is_relative_to(_TORCH):
-        return None
-    is_assert = linecache.getline(str(path), frame.f_lineno).lstrip().startswith("assert ")
-    return None if is_assert else f"{path.name}:{frame.f_lineno}"

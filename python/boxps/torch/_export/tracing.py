@@ -6,7 +6,7 @@ import io
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from typing import Any
 
 import onnx
@@ -17,6 +17,7 @@ from boxps._graph.stored import OUTPUT, GraphInput
 from boxps._saving import Tensors
 from boxps.torch._export.batch import GraphBatch, UnsupportedError
 from boxps.torch._export.network import Network
+from boxps.torch._export.watches import SelectionWatch
 
 _OPSET = 18
 
@@ -55,7 +56,7 @@ class Traced(nn.Module):
 
         batch = GraphBatch(layout, supply, records)
         weights = {name: given[name] for name in self._weights}
-        pred = self._network.call(batch, weights, _traced_len())
+        pred = self._network.call(batch, weights, _watched_trace())
         return pred.float().reshape(-1, len(layout.labels))
 
     def _sizes(self, name: str) -> str:
@@ -79,16 +80,17 @@ def by_torchscript(traced: Traced) -> onnx.ModelProto:
     file = io.BytesIO()
     has_choice = "dynamo" in inspect.signature(torch.onnx.export).parameters
     options: dict[str, Any] = {"dynamo": False} if has_choice else {}
-    torch.onnx.export(
-        traced.eval(),
-        tuple(traced.examples.values()),
-        file,  # type: ignore[arg-type]
-        input_names=list(traced.examples),
-        output_names=[OUTPUT],
-        dynamic_axes=traced.axes | {OUTPUT: {0: "records"}},
-        opset_version=_OPSET,
-        **options,
-    )
+    with _without_dumps():
+        torch.onnx.export(
+            traced.eval(),
+            tuple(traced.examples.values()),
+            file,  # type: ignore[arg-type]
+            input_names=list(traced.examples),
+            output_names=[OUTPUT],
+            dynamic_axes=traced.axes | {OUTPUT: {0: "records"}},
+            opset_version=_OPSET,
+            **options,
+        )
     model = onnx.load_from_string(file.getvalue())
     _allow_empty_reshapes(model.graph)
     return model
@@ -131,6 +133,14 @@ def _allow_empty_reshapes(graph: onnx.GraphProto) -> None:
 
 
 @contextmanager
+def _watched_trace() -> Iterator[None]:
+    # The other exporter knows which sizes depend on values, and itself refuses a branch on one.
+    is_torchscript = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    with _traced_len(), SelectionWatch() if is_torchscript else nullcontext():
+        yield
+
+
+@contextmanager
 def _traced_len() -> Iterator[None]:
     """Python's own `len` gives an `int`, which would fix the batch size in the graph."""
     plain = builtins.len
@@ -149,6 +159,21 @@ def _traced_len() -> Iterator[None]:
         yield
     finally:
         builtins.len = plain
+
+
+@contextmanager
+def _without_dumps() -> Iterator[None]:
+    """When the TorchScript exporter fails, its C++ prints whole graphs, which spoils `--json`."""
+    native = vars(torch._C)  # noqa: SLF001
+    setter = "_jit_set_onnx_log_enabled"
+    with ExitStack() as stack:
+        if set_enabled := native.get(setter):
+            stack.callback(set_enabled, native["_jit_is_onnx_log_enabled"]())
+            set_enabled(False)
+            # It turns that log on, whatever its `verbose` says.
+            stack.callback(native.update, {setter: set_enabled})
+            native[setter] = lambda _: None
+        yield
 
 
 @contextmanager
