@@ -121,6 +121,16 @@ def test_served_predictions_are_the_trainer_s(serve, name):
     np.testing.assert_allclose(np.loadtxt(lines, delimiter=","), expected, rtol=0, atol=1e-5)
 
 
+def test_with_neither_library_predict_asks_for_the_extra_and_not_for_torch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("dnn")
+    script = WITHOUT_TORCH.replace("= None", "= sys.modules['onnxruntime'] = None")
+    command = [sys.executable, "-c", script, "predict", "run", "logs/20260101.csv"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode == 1
+    assert "boxps[serve]" in ended.stderr
+
+
 @pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.long), "int8"])
 def test_a_rounded_export_scores_as_the_trainer_does_with_those_rows(serve, dtype):
     trainer = train("deepfm", export_dtype=dtype)

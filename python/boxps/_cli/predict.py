@@ -3,6 +3,7 @@
 import argparse
 import sys
 from contextlib import closing, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 
 from boxps import _saving
@@ -84,7 +85,7 @@ def _is_for_graph(commit: Commit, device: str) -> bool:
         raise CheckpointError(
             f"{commit.path}: this is not a ready-made model, and {why_no_graph(commit)}"
         )
-    if notes is None or "network" in notes:
+    if notes is None or "network" in notes or find_spec("torch") is None:
         return has_graph
-    # A graph runs only on the CPU.
+    # A graph runs only on the CPU, so on a GPU torch is preferred.
     return has_graph and device == "cpu" and session.has_runtime()
