@@ -14,7 +14,7 @@ OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-tables bench-precision bench-serving bench-ranking bench-ranks fuzz
+.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-saves bench-tables bench-precision bench-serving bench-ranking bench-ranks fuzz
 .PHONY: test test-rust test-cpu test-cpu-first test-cpu-second test-standin test-long test-races test-gpu test-oldest test-torchrec
 
 $(VENV)/.ready: pyproject.toml
@@ -143,6 +143,10 @@ bench-peers: install
 # Needs Linux, and about 5 GB of disk. Pass options as in: make bench-storage ARGS="tier --folder /ssd"
 bench-storage: install
 	$(BIN)/python benches/storage.py $(ARGS)
+
+# Needs about 8 GB of disk. Pass options as in: make bench-saves ARGS="fm pulls --rounds 5"
+bench-saves: install
+	$(BIN)/python benches/saves.py $(ARGS)
 
 # Needs Linux, and about 3 GB of disk.
 bench-tables: install

@@ -75,10 +75,25 @@ def memory_limits() -> list[MemoryLimit]:
             usage, prefix = "memory.usage_in_bytes", "total_"
         else:
             continue
-        limit += min(_free_swap(), _UNLIMITED if swap is None else swap)
+        limit += min(_meminfo("SwapFree") or 0, _UNLIMITED if swap is None else swap)
         cached = [f"{prefix}inactive_file", f"{prefix}active_file"]
         limits.append(MemoryLimit(limit, folder / usage, folder / "memory.stat", cached))
     return limits
+
+
+def free_memory() -> int:
+    """The bytes that the process could still get. The page cache counts as free."""
+    free = _meminfo("MemAvailable")
+    if free is None:
+        # Other systems tell only how much there is.
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    for limit in memory_limits():
+        entries = (line.split() for line in _lines(limit.stat))
+        cached = sum(
+            int(words[1]) for words in entries if words and words[0] in limit.cache_entries
+        )
+        free = min(free, limit.bytes - (_number(limit.usage) or 0) + cached)
+    return max(free, 0)
 
 
 def _memory_cgroups() -> Iterator[Path]:
@@ -95,9 +110,9 @@ def _memory_cgroups() -> Iterator[Path]:
             yield from (Path(mounted, part) for part in (below, *below.parents))
 
 
-def _free_swap() -> int:
+def _meminfo(name: str) -> int | None:
     lines = (line.split() for line in _lines(_PROC / "meminfo"))
-    return sum(int(words[1]) << 10 for words in lines if words[:1] == ["SwapFree:"])
+    return next((int(words[1]) << 10 for words in lines if words[:1] == [f"{name}:"]), None)
 
 
 def _number(file: Path) -> int | None:

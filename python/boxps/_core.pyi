@@ -14,9 +14,10 @@ from boxps._dataset.records_hook import RecordsHook, SlotData
 from boxps._distributed.operations import Op
 from boxps._distributed.rows import Update
 from boxps._engine.arrow import ImportedRows
-from boxps._engine.checkpoints import Destination
+from boxps._engine.checkpoints import Destination, Export
 from boxps._engine.pulls import DeviceArray, Gradient, Pull
 from boxps._model.row_transfer import TableRoutes
+from boxps._saving import Extras
 from boxps._table import PaddleFormat
 from boxps._table_spec import TableSettings
 from boxps.config import Config
@@ -34,6 +35,7 @@ __all__ = [
     "BoxWrapper",
     "CapturedStep",
     "Commit",
+    "CopiedSave",
     "Dataset",
     "DenseParameters",
     "Driver",
@@ -61,6 +63,7 @@ __all__ = [
     "SlotUsage",
     "Snapshot",
     "SnapshotColumn",
+    "SparePieces",
     "Survey",
     "Sweep",
     "Table",
@@ -72,10 +75,12 @@ __all__ = [
     "call_hook",
     "check_config",
     "check_optimizer",
+    "copy_save",
     "count_unshown",
     "default_threads",
     "export_paddle",
     "file_digest",
+    "forget_checkpoints",
     "get_hook",
     "hash_texts",
     "import_columns",
@@ -88,6 +93,7 @@ __all__ = [
     "save",
     "save_base",
     "save_delta",
+    "set_lineage",
     "slots_in",
     "start_watching_memory",
     "stop_background_hooks",
@@ -124,7 +130,17 @@ def start_watching_memory(limits: Sequence[Any]) -> None: ...
 def stop_watching_memory() -> None: ...
 def stop_background_hooks() -> None: ...
 def file_digest(name: str) -> str: ...
-def save(table: Table, to: Destination, keep: int, is_full: bool) -> Written: ...
+def save(table: Table, to: Destination, keep: int) -> Written: ...
+def forget_checkpoints(table: Table) -> None: ...
+def set_lineage(table: Table, lineage: int) -> None: ...
+def copy_save(
+    table: Table,
+    export: Export | None,
+    checkpoint: Folder | None,
+    keep: int,
+    max_bytes: int,
+    spare: SparePieces,
+) -> CopiedSave | None: ...
 def load(table: Table, commit: Commit) -> None: ...
 def transfer(
     table: Table, commit: Commit, routes: list[TableRoutes]
@@ -138,7 +154,7 @@ def save_base(
     dtype: str,
     keep: int,
 ) -> WrittenBase: ...
-def save_delta(table: Table, to: Destination, dtype: str, lineage: int | None) -> Written: ...
+def save_delta(table: Table, to: Destination, dtype: str) -> Written: ...
 def import_columns(table: Table, rows: ImportedRows) -> Imported: ...
 def import_paddle(
     table: Table, model: str, format: PaddleFormat, skip_bad_lines: bool
@@ -151,6 +167,16 @@ class Ranks:
     def __new__(cls, rank: int, count: int, all_to_all: _Hook, sum: _Hook) -> Self: ...
     def exchange(self, op: Op, parts: list[bytes]) -> list[bytes]: ...
     def finish(self, op: Op, failure: str | None) -> None: ...
+
+@final
+class SparePieces:
+    def __new__(cls) -> Self: ...
+
+@final
+class CopiedSave:
+    def write_export(self, extras: Extras) -> Written: ...
+    def write_checkpoint(self, extras: Extras) -> Written: ...
+    def close(self) -> None: ...
 
 @final
 class Folder:

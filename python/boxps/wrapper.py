@@ -141,6 +141,7 @@ class BoxWrapper(Phases, WrapperSaving):
         slot_ids = [_arguments.integer("each of slot_vector", item, 0, MAX_SLOT) for item in ids]
         omitted = _arguments.names("slot_omit_in_feedpass", slot_omit_in_feedpass)
         engine = self._engine
+        engine.saving.wait()
         has_model = bool(os.fspath(model_path))
         commit = _saving.open_commit(model_path, None, engine.ranks) if has_model else None
         config = Config.from_toml(conf_file) if os.fspath(conf_file) else engine.config
@@ -266,7 +267,7 @@ class BoxWrapper(Phases, WrapperSaving):
         events.attach(self._engine.hooks, event, unique_id)
 
     def finalize(self) -> None:
-        """Ends any open pass and closes the wrapper. Its table stays usable."""
+        """Ends any open pass, waits for any save, and closes the wrapper. Its table still works."""
         self._engine.finalize()
 
     def __repr__(self) -> str:

@@ -47,9 +47,10 @@ mod extension {
         pass::survey::PySurvey,
         pass::wrapper::{BoxWrapper, PyOmpTeam},
         request::{Request, RequestParser},
+        saving::background::{CopiedSave, SparePieces, copy_save},
         saving::calls::{
-            Imported, Written, WrittenBase, export_paddle, import_columns, import_paddle, load,
-            save, save_base, save_delta,
+            Imported, Written, WrittenBase, export_paddle, forget_checkpoints, import_columns,
+            import_paddle, load, save, save_base, save_delta, set_lineage,
         },
         saving::serving::{ServingTable, widen_export},
         saving::storage::{Commit, Folder, VerifiedFile},

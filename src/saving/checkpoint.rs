@@ -1,19 +1,21 @@
 //! Saves checkpoints: a first layer with every row, and then one for each save with what has changed.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::checkpoint_record::{CheckpointFormat, checkpoint_formats, row_groups};
 use super::layer::{LayerWriter, read_keys, write_keys};
+use super::layer_buffer::LayerBuffer;
 use super::manifest::{Heading, StoredTable};
 use super::ranks::{Contribution, align_clocks, merge_across};
-use super::{Extras, LiveRows, Written};
+use super::{Extras, RowSource, Written};
 use crate::distributed::{Op, Ranks};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::storage::{
     Commit, Draft, ExportDtype, Exports, Folder, Kind, Layer, TableEntry, random_token,
 };
-use crate::table::{ExclusiveTable, LatestExport, Table, TableSet};
+use crate::table::{ExclusiveTable, LatestExport, RecordBlock, Since, Table, TableSet};
 
 /// Beyond this, the layers after the first are written anew as one.
 const MAX_LAYERS: usize = 64;
@@ -31,7 +33,7 @@ pub fn save(
 ) -> Result<Written> {
     let ranks = tables.ranks();
     ranks.all_or_error(Op::SAVE, || {
-        let mut locked = tables.lock_exclusive(cancel)?;
+        let mut locked = tables.lock_for_save(cancel)?;
         save_locked(tables, &mut locked, begin(ranks, folder)?, extras, keep, cancel)
     })
 }
@@ -55,30 +57,34 @@ pub(super) fn save_locked(
     keep: u64,
     cancel: &Cancel,
 ) -> Result<Written> {
-    let captured = CapturedCheckpoint::capture(tables, locked, draft, cancel)?;
-    let rows = locked.iter().map(LiveRows);
+    let mut captured = CapturedCheckpoint::plan(tables, locked, draft, cancel)?;
+    for (table, exclusive) in captured.tables.iter_mut().zip(&mut *locked) {
+        table.seal(exclusive);
+    }
+    let rows = locked.iter().map(RowSource::Live);
     let committed = captured.write(rows, tables.ranks(), extras, keep, cancel)?;
     Ok(committed.acknowledge(locked))
 }
 
 /// Everything about a checkpoint but its rows.
-struct CapturedCheckpoint {
+pub(super) struct CapturedCheckpoint {
     draft: Draft,
     heading: Heading,
-    tables: Vec<CapturedTable>,
+    pub tables: Vec<CapturedTable>,
 }
 
 /// A checkpoint that is durable, though the tables do not know it yet.
 #[must_use]
-struct CommittedCheckpoint {
-    id: String,
+pub(super) struct CommittedCheckpoint {
+    pub id: String,
     /// For each table, the epoch that it ends, and the checkpoint that it replaces in its folder.
-    epochs_and_parents: Vec<(u32, Option<String>)>,
-    written: Written,
+    pub epochs_and_parents: Vec<(u32, Option<String>)>,
+    pub written: Written,
 }
 
 impl CapturedCheckpoint {
-    fn capture(
+    /// Chooses what to build on. Each table must then be sealed.
+    pub fn plan(
         tables: &TableSet,
         locked: &mut [ExclusiveTable<'_>],
         draft: Draft,
@@ -86,16 +92,17 @@ impl CapturedCheckpoint {
     ) -> Result<Self> {
         let ranks = tables.ranks();
         align_clocks(locked, ranks)?;
-        let captured = tables.names().iter().zip(locked).map(|(name, exclusive)| {
-            CapturedTable::capture(name, exclusive, &draft, ranks, cancel)
-        });
+        let captured =
+            tables.names().iter().zip(locked).map(|(name, exclusive)| {
+                CapturedTable::plan(name, exclusive, &draft, ranks, cancel)
+            });
         let captured = captured.collect::<Result<_>>()?;
         Ok(Self { draft, heading: Heading::new(Kind::Checkpoint, tables), tables: captured })
     }
 
-    fn write<'a>(
+    pub fn write<'a>(
         self,
-        rows: impl Iterator<Item = LiveRows<'a>>,
+        rows: impl Iterator<Item = RowSource<'a, LayerBuffer>>,
         ranks: &Ranks,
         extras: &Extras<'_>,
         keep: u64,
@@ -124,6 +131,7 @@ impl CommittedCheckpoint {
     fn acknowledge(self, locked: &mut [ExclusiveTable<'_>]) -> Written {
         for (exclusive, (epoch, parent_id)) in locked.iter_mut().zip(self.epochs_and_parents) {
             exclusive.journal().record_checkpoint(&self.id, epoch, parent_id.as_deref());
+            exclusive.expect_next_save();
         }
         self.written
     }
@@ -131,7 +139,7 @@ impl CommittedCheckpoint {
 
 /// One table's part of a checkpoint. Each has layers of its own, so one may be written in full
 /// while the others are not.
-struct CapturedTable {
+pub(super) struct CapturedTable {
     /// With this rank's count of keys, and the layers that are inherited. Only rank 0 has those.
     entry: TableEntry,
     formats: Vec<CheckpointFormat>,
@@ -145,7 +153,7 @@ struct CapturedTable {
 }
 
 impl CapturedTable {
-    fn capture(
+    fn plan(
         name: &str,
         exclusive: &mut ExclusiveTable<'_>,
         draft: &Draft,
@@ -172,8 +180,6 @@ impl CapturedTable {
                 parent.map(|own| (own.commit.manifest.revision_id(), own.entry.clock.epoch));
             Ok((layers.last().map(|layer| layer.epoch), parent))
         })?;
-        // Whether or not this reports success, it may be committed, and later changes are not in it.
-        exclusive.end_epoch();
         let journal = exclusive.journal();
         if let (Some(_), Some((_, epoch))) = (since, &parent) {
             removed.extend(journal.removed_after(*epoch));
@@ -194,27 +200,57 @@ impl CapturedTable {
             parent_id: parent.map(|(id, _)| id),
             since: since.unwrap_or(0),
             removed,
-            latest_export: journal.latest_export.clone(),
-            withdrawn: Arc::clone(&journal.withdrawn),
+            latest_export: None,
+            withdrawn: Arc::default(),
         })
     }
 
-    fn write(&self, rows: LiveRows<'_>, draft: &Draft, cancel: &Cancel) -> Result<Contribution> {
-        let writer = LayerWriter::new(draft);
-        rows.scan(
-            self.since,
-            cancel,
-            |_| true,
-            |block| {
-                let bytes = self.formats[usize::from(block.format.has_vector)].encode(block.words);
-                writer.append(block.format.group(), block.records().len(), &bytes)
-            },
-        )?;
+    /// Takes the clock and the chain of exports as they are now. Returns the epoch that it ends.
+    pub fn seal(&mut self, exclusive: &mut ExclusiveTable<'_>) -> u32 {
+        self.entry.clock = exclusive.clock();
+        // Whether or not this reports success, it may be committed, and later changes are not in it.
+        exclusive.end_epoch();
+        let journal = exclusive.journal();
+        self.latest_export = journal.latest_export.clone();
+        self.withdrawn = Arc::clone(&journal.withdrawn);
+        self.entry.clock.epoch
+    }
+
+    pub fn name_latest_export(&mut self, id: &str) {
+        self.latest_export.iter_mut().for_each(|export| export.id = id.to_owned());
+    }
+
+    pub fn since(&self) -> Since {
+        Since { changed: self.since, ..Since::NEVER }
+    }
+
+    pub fn encode<'a>(&self, block: RecordBlock<'a>) -> Cow<'a, [u8]> {
+        self.formats[usize::from(block.format.has_vector)].encode(block.words)
+    }
+
+    fn write(
+        &self,
+        rows: RowSource<'_, LayerBuffer>,
+        draft: &Draft,
+        cancel: &Cancel,
+    ) -> Result<Contribution> {
+        let writer = match rows {
+            RowSource::Copied(buffer) => LayerWriter::of_copy(draft, buffer),
+            RowSource::Live(table) => {
+                let writer = LayerWriter::new(draft, table.table());
+                let take = |format: &_, words: &mut [f32]| {
+                    let block = RecordBlock { format, words };
+                    writer.append(format.group(), block.records().len(), &self.encode(block))
+                };
+                table.scan_changes(self.since(), cancel, |_| true, take)?;
+                writer
+            }
+        };
         Ok(Contribution {
             keys: self.entry.keys,
             withdrawn: write_keys(draft, &self.withdrawn)?,
             has_unmarked: self.latest_export.as_ref().is_some_and(|export| export.has_unmarked),
-            ..writer.finish(self.entry.clock.epoch, &self.removed)?
+            ..writer.finish(self.entry.clock.epoch, &self.removed, cancel)?
         })
     }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use serde_json::json;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::export_table::TableExport;
+use super::export_table::{ExportedRows, TableExport};
 use super::manifest::Heading;
 use super::ranks::{Contribution, align_clocks, merge_across};
-use super::{Extras, LiveRows, Written, checkpoint};
+use super::{Extras, RowSource, Written, checkpoint};
 use crate::distributed::{Op, Ranks};
 use crate::error::{Error, Result};
 use crate::runtime::Cancel;
@@ -34,16 +34,14 @@ pub fn save_base(
 ) -> Result<[Written; 2]> {
     let ranks = tables.ranks();
     ranks.all_or_error(Op::SAVE_BASE, || {
-        let locked = &mut tables.lock_exclusive(cancel)?[..];
+        let locked = &mut tables.lock_for_save(cancel)?[..];
         align_clocks(locked, ranks)?;
         let base_draft = begin(ranks, serving)?;
         let checkpoint_draft = checkpoint::begin(ranks, checkpoints)?;
         let clocks_before: Vec<_> = locked.iter().map(ExclusiveTable::clock).collect();
-        if let Some(date) = options.date {
-            locked.iter_mut().for_each(|table| table.advance_to(date));
-        }
         let captured = CapturedExport::capture_base(tables, locked, base_draft, options);
-        let committed = captured.write(locked.iter().map(LiveRows), ranks, extras[0], cancel);
+        let committed =
+            captured.write(locked.iter().map(RowSource::Live), ranks, extras[0], cancel);
         let committed = committed.inspect_err(|_| {
             locked.iter_mut().zip(clocks_before).for_each(|(table, clock)| table.set_clock(clock));
         })?;
@@ -71,16 +69,17 @@ pub fn save_delta(
 ) -> Result<Written> {
     let ranks = tables.ranks();
     ranks.all_or_error(Op::SAVE_DELTA, || {
-        let locked = &mut tables.lock_exclusive(cancel)?[..];
+        let locked = &mut tables.lock_for_save(cancel)?[..];
         align_clocks(locked, ranks)?;
         let draft = begin(ranks, folder)?;
         let captured = CapturedExport::capture_delta(tables, locked, draft, first_dtype);
-        let committed = captured.write(locked.iter().map(LiveRows), ranks, extras, cancel)?;
+        let committed =
+            captured.write(locked.iter().map(RowSource::Live), ranks, extras, cancel)?;
         committed.acknowledge(locked)
     })
 }
 
-fn begin(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Draft> {
+pub(super) fn begin(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Draft> {
     let draft = Draft::among(ranks, folder)?;
     if draft.earlier().any(|commit| commit.manifest.kind == Kind::Checkpoint) {
         return Err(
@@ -90,14 +89,24 @@ fn begin(ranks: &Ranks, folder: &Arc<dyn Folder>) -> Result<Draft> {
     Ok(draft)
 }
 
+/// Adds the table's name to an error of its data, unless it is the only one.
+pub(super) fn naming_table(names: &[String], number: usize) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::Data(cause) if names.len() > 1 => {
+            Error::Data(format!("table '{}': {cause}", names[number]))
+        }
+        error => error,
+    }
+}
+
 /// Everything about a base or a delta but its rows.
-struct CapturedExport {
+pub(super) struct CapturedExport {
     draft: Draft,
     heading: Heading,
     kind: Kind,
     dtype: ExportDtype,
     /// The default first.
-    tables: Vec<TableExport>,
+    pub tables: Vec<TableExport>,
     previous_id: Option<String>,
     lineage: u64,
     /// The folder's commits with lower numbers are retired.
@@ -106,19 +115,22 @@ struct CapturedExport {
 
 /// An export that is durable, though the tables do not know it yet.
 #[must_use]
-struct CommittedExport {
-    id: String,
+pub(super) struct CommittedExport {
+    pub id: String,
     tables: Vec<TableExport>,
-    written: Written,
+    pub written: Written,
 }
 
 impl CapturedExport {
-    fn capture_base(
+    pub fn capture_base(
         tables: &TableSet,
         locked: &mut [ExclusiveTable<'_>],
         draft: Draft,
         options: &BaseOptions,
     ) -> Self {
+        if let Some(date) = options.date {
+            locked.iter_mut().for_each(|table| table.advance_to(date));
+        }
         let earlier_bases = draft.earlier().filter(|commit| commit.manifest.kind == Kind::Base);
         let oldest_kept = std::iter::once(draft.number)
             .chain(earlier_bases.map(|commit| commit.number))
@@ -127,7 +139,7 @@ impl CapturedExport {
         Self { oldest_kept, ..Self::capture(tables, locked, draft, Kind::Base, options.dtype) }
     }
 
-    fn capture_delta(
+    pub fn capture_delta(
         tables: &TableSet,
         locked: &mut [ExclusiveTable<'_>],
         draft: Draft,
@@ -164,21 +176,16 @@ impl CapturedExport {
         }
     }
 
-    fn write<'a>(
+    pub fn write<'a>(
         self,
-        rows: impl Iterator<Item = LiveRows<'a>>,
+        rows: impl Iterator<Item = RowSource<'a, ExportedRows>>,
         ranks: &Ranks,
         extras: &Extras<'_>,
         cancel: &Cancel,
     ) -> Result<CommittedExport> {
         let names = self.heading.names();
-        let own = self.tables.iter().zip(names).zip(rows).map(|((table, name), rows)| {
-            table.write(rows, &self.draft, cancel).map_err(|error| match error {
-                Error::Data(cause) if names.len() > 1 => {
-                    Error::Data(format!("table '{name}': {cause}"))
-                }
-                error => error,
-            })
+        let own = self.tables.iter().zip(rows).enumerate().map(|(number, (table, rows))| {
+            table.write(rows, &self.draft, cancel).map_err(naming_table(names, number))
         });
         let all = merge_across(own.collect::<Result<_>>()?, ranks, &self.draft)?;
         let id = self.id(&all, extras);
@@ -237,6 +244,7 @@ impl CommittedExport {
         let mut outcome = Ok(self.written);
         for (table, exclusive) in self.tables.iter().zip(locked) {
             let marked = table.acknowledge(exclusive, &self.id);
+            exclusive.expect_next_save();
             outcome = outcome.and_then(|written| marked.map(|()| written));
         }
         outcome

@@ -4,14 +4,24 @@ use std::sync::{Arc, Mutex};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::LiveRows;
+use super::RowSource;
 use super::export_reader::row_groups;
 use super::layer::LayerWriter;
+use super::layer_buffer::LayerBuffer;
 use super::ranks::Contribution;
 use crate::error::Result;
 use crate::runtime::{Cancel, lock};
 use crate::storage::{Clock, Draft, ExportDtype, Kind, TableEntry};
-use crate::table::{Config, ExclusiveTable, ExportFormat, LatestExport, RecordHeader};
+use crate::table::{
+    Config, ExclusiveTable, ExportFormat, LatestExport, RecordBlock, RecordHeader, Since,
+};
+
+/// A copy of a table's part.
+pub(super) struct ExportedRows {
+    pub buffer: LayerBuffer,
+    /// The sum of the records' digests.
+    pub digest: Mutex<u128>,
+}
 
 pub(super) struct TableExport {
     kind: Kind,
@@ -50,30 +60,49 @@ impl TableExport {
         &self.clock
     }
 
+    pub fn since(&self) -> Since {
+        match self.kind {
+            Kind::Delta => Since { pending: self.since, ..Since::NEVER },
+            _ => Since { changed: self.since, ..Since::NEVER },
+        }
+    }
+
+    /// The row group and the bytes of these records, whose digests it adds to `digest`.
+    pub fn encode(
+        &self,
+        block: RecordBlock<'_>,
+        digest: &Mutex<u128>,
+    ) -> Result<(&'static str, Vec<u8>)> {
+        let format = ExportFormat::of(block.format, self.format.dtype);
+        let (bytes, sum) = format.encode(block)?;
+        let mut digest = lock(digest);
+        *digest = digest.wrapping_add(sum);
+        Ok((format.group(), bytes))
+    }
+
     pub fn write(
         &self,
-        rows: LiveRows<'_>,
+        rows: RowSource<'_, ExportedRows>,
         draft: &Draft,
         cancel: &Cancel,
     ) -> Result<Contribution> {
-        let writer = LayerWriter::new(draft);
-        let digest = Mutex::new(0u128);
-        rows.scan(
-            self.since,
-            cancel,
-            |header| self.accepts(header),
-            |block| {
-                let format = ExportFormat::of(block.format, self.format.dtype);
-                let (bytes, sum) = format.encode(block)?;
-                writer.append(format.group(), block.records().len(), &bytes)?;
-                let mut digest = lock(&digest);
-                *digest = digest.wrapping_add(sum);
-                Ok(())
-            },
-        )?;
+        let (writer, digest) = match rows {
+            RowSource::Copied(copy) => (LayerWriter::of_copy(draft, copy.buffer), copy.digest),
+            RowSource::Live(table) => {
+                let writer = LayerWriter::new(draft, table.table());
+                let digest = Mutex::default();
+                let accepts = |header: &RecordHeader| self.accepts(header);
+                table.scan_changes(self.since(), cancel, accepts, |format, words| {
+                    let block = RecordBlock { format, words };
+                    let (group, bytes) = self.encode(block, &digest)?;
+                    writer.append(group, block.records().len(), &bytes)
+                })?;
+                (writer, digest)
+            }
+        };
         let removals = self.removed.iter().map(|key| xxh3_128(&key.to_le_bytes()));
         let digest = removals.fold(*lock(&digest), u128::wrapping_add);
-        Ok(Contribution { digest, ..writer.finish(self.clock.epoch, &self.removed)? })
+        Ok(Contribution { digest, ..writer.finish(self.clock.epoch, &self.removed, cancel)? })
     }
 
     /// `all` is what all ranks have written.
@@ -103,8 +132,7 @@ impl TableExport {
                 has_unmarked: true,
             })
         };
-        let marked =
-            exclusive.rewrite(self.since, |header| self.accepts(header) && header.mark_exported());
+        let marked = exclusive.mark_exported(self.since(), |header| self.accepts(header));
         exclusive.end_epoch();
         let inherits_unmarked =
             self.kind == Kind::Delta && previous.is_some_and(|export| export.has_unmarked);
@@ -114,8 +142,10 @@ impl TableExport {
         marked
     }
 
-    fn accepts(&self, header: &RecordHeader) -> bool {
+    #[inline]
+    pub fn accepts(&self, header: &RecordHeader) -> bool {
         match self.kind {
+            _ if header.changed <= self.since => false,
             Kind::Delta => header.belongs_in_delta(&self.config, &self.clock),
             _ => header.belongs_in_base(&self.config, &self.clock),
         }

@@ -3,44 +3,52 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use super::layer_buffer::LayerBuffer;
 use super::ranks::Contribution;
 use crate::error::Result;
 use crate::runtime::{Cancel, lock};
 use crate::storage::{Commit, Draft, FileEntry, Layer, Series};
+use crate::table::Table;
 
 /// Takes the records of a layer from any number of threads.
 pub(super) struct LayerWriter<'a> {
     draft: &'a Draft,
-    open: Mutex<OpenLayer<'a>>,
-}
-
-#[derive(Default)]
-struct OpenLayer<'a> {
     /// By row group.
-    files: BTreeMap<&'static str, Series<'a>>,
-    records: u64,
+    files: Mutex<BTreeMap<&'static str, Series<'a>>>,
+    buffer: LayerBuffer,
+    is_buffered: bool,
 }
 
 impl<'a> LayerWriter<'a> {
-    pub fn new(draft: &'a Draft) -> Self {
-        Self { draft, open: Mutex::default() }
+    /// A table under a memory limit has no room for a buffer.
+    pub fn new(draft: &'a Draft, table: &Table) -> Self {
+        Self { is_buffered: !table.has_tier(), ..Self::of_copy(draft, LayerBuffer::default()) }
+    }
+
+    pub fn of_copy(draft: &'a Draft, buffer: LayerBuffer) -> Self {
+        Self { draft, files: Mutex::default(), buffer, is_buffered: true }
     }
 
     pub fn append(&self, group: &'static str, records: usize, bytes: &[u8]) -> Result<()> {
-        if records == 0 {
-            return Ok(());
+        if !self.is_buffered && records > 0 {
+            self.buffer.count(records);
+            return self.write(group, bytes);
         }
-        let mut open = lock(&self.open);
-        open.records += records as u64;
-        open.files.entry(group).or_insert_with(|| self.draft.series("rows")).append(bytes)
+        self.buffer.append(group, records, bytes)?;
+        self.buffer.drain_full(|group, piece| self.write(group, piece))
     }
 
-    pub fn finish(self, epoch: u32, removed: &[u64]) -> Result<Contribution> {
-        let OpenLayer { files, records } = std::mem::take(&mut *lock(&self.open));
+    fn write(&self, group: &'static str, bytes: &[u8]) -> Result<()> {
+        lock(&self.files).entry(group).or_insert_with(|| self.draft.series("rows")).append(bytes)
+    }
+
+    pub fn finish(self, epoch: u32, removed: &[u64], cancel: &Cancel) -> Result<Contribution> {
+        self.buffer.drain(|group, piece| cancel.check().and_then(|()| self.write(group, piece)))?;
+        let files = std::mem::take(&mut *lock(&self.files));
         let rows = files.into_iter().map(|(group, series)| Ok((group.into(), series.finish()?)));
         let rows = rows.collect::<Result<_>>()?;
         let layer = Layer { epoch, rows, removed: write_keys(self.draft, removed)? };
-        Ok(Contribution::new(layer, records, removed.len() as u64))
+        Ok(Contribution::new(layer, self.buffer.records(), removed.len() as u64))
     }
 }
 

@@ -2,13 +2,15 @@
 //!
 //! A checkpoint or an export is saved in three steps:
 //!
-//! 1. **Capture**, under every table's exclusive lock, decides what is written. It borrows nothing.
-//! 2. **Write** does the I/O and commits. It sees a table only through [`LiveRows`].
-//! 3. **Acknowledge**, under those locks again, notes the commit in each table's journal. An export
-//!    also marks its rows as exported.
+//! 1. **Capture**, under every table's lock, decides what is written. It borrows nothing.
+//! 2. **Write** does the I/O and commits. It has a table's rows from a [`RowSource`].
+//! 3. **Acknowledge** notes the commit in each table's journal. An export also marks its rows as
+//!    exported.
 //!
-//! A capture does not copy the rows, so the locks are kept across all three.
+//! A blocking save copies no rows, and keeps the locks across all three, which let only pulls go on.
+//! `background` copies the rows and acknowledges first, so that its write needs no lock.
 
+mod background;
 mod checkpoint;
 mod checkpoint_reader;
 mod checkpoint_record;
@@ -17,6 +19,7 @@ mod export_reader;
 mod export_table;
 mod import;
 mod layer;
+mod layer_buffer;
 mod manifest;
 mod paddle;
 mod ranks;
@@ -26,19 +29,19 @@ mod serving;
 mod transfer;
 mod widen;
 
+pub use background::{CopiedSave, ExportRequest, SaveRequest, copy};
 pub use checkpoint::save;
 pub use export::{BaseOptions, save_base, save_delta};
 pub use import::{Columns, Imported, import_columns};
+pub use layer_buffer::SparePieces;
 pub use paddle::{Accessor, PaddleFormat, export_paddle, import_paddle};
 pub use restore::load;
 pub use serving::{Check, ServingTable, Version};
 pub use transfer::{Route, TableRoutes, Transferred, count_unshown, transfer};
 pub use widen::widen_export;
 
-use crate::error::Result;
-use crate::runtime::Cancel;
 use crate::storage::{Feature, Notes};
-use crate::table::{ExclusiveTable, RecordBlock, RecordHeader};
+use crate::table::ExclusiveTable;
 
 /// What is committed along with the rows.
 #[derive(Clone, Default)]
@@ -61,20 +64,9 @@ pub struct Written {
     pub bytes: u64,
 }
 
-/// All that the write step borrows of a table: its rows, to read. They must be as they were at
-/// the capture.
-#[derive(Clone, Copy)]
-struct LiveRows<'a>(&'a ExclusiveTable<'a>);
-
-impl LiveRows<'_> {
-    /// See [`ExclusiveTable::scan`].
-    fn scan(
-        self,
-        since: u32,
-        cancel: &Cancel,
-        is_wanted: impl Fn(&RecordHeader) -> bool + Sync,
-        take: impl Fn(RecordBlock<'_>) -> Result<()> + Sync,
-    ) -> Result<()> {
-        self.0.scan(since, cancel, is_wanted, take)
-    }
+/// Where the write step has a table's rows from.
+enum RowSource<'a, T> {
+    /// It must be as it was at the capture.
+    Live(&'a ExclusiveTable<'a>),
+    Copied(T),
 }

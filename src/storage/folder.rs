@@ -12,6 +12,11 @@ use crate::error::{Error, Result};
 
 const UNCACHED_BYTES: u64 = 16 << 20;
 
+/// A large write goes straight to a local disk if its memory and its place in the file are aligned
+/// to this. That takes a fraction of the CPU time that the page cache does.
+pub const DISK_BLOCK: usize = 4096;
+const MIN_DIRECT_BYTES: usize = 1 << 20;
+
 /// A flat set of named files. Until they are synced, a crash may lose any bytes and any names.
 pub trait Folder: Send + Sync {
     /// For messages.
@@ -45,6 +50,26 @@ struct Streamed {
 }
 
 impl Streamed {
+    /// Writes the whole blocks past the page cache. `None` if the file system does not allow it.
+    #[cfg(target_os = "linux")]
+    fn write_direct(&mut self, bytes: &[u8]) -> io::Result<Option<usize>> {
+        use rustix::fs::{OFlags, fcntl_setfl};
+        if fcntl_setfl(&self.file, OFlags::DIRECT).is_err() {
+            return Ok(None);
+        }
+        let written = self.file.write(&bytes[..bytes.len() / DISK_BLOCK * DISK_BLOCK]);
+        fcntl_setfl(&self.file, OFlags::empty())?;
+        match written {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => Ok(None),
+            written => written.map(Some),
+        }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn write_direct(&mut self, _: &[u8]) -> io::Result<Option<usize>> {
+        Ok(None)
+    }
+
     /// A large file is kept out of the page cache, where it would double a table's memory. For
     /// bytes just written, this sets the disk to work before the sync.
     fn advance(&mut self, bytes: usize) -> usize {
@@ -70,6 +95,15 @@ impl Read for Streamed {
 
 impl Write for Streamed {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let is_aligned =
+            (bytes.as_ptr().addr() | self.position as usize).is_multiple_of(DISK_BLOCK);
+        if is_aligned
+            && bytes.len() >= MIN_DIRECT_BYTES
+            && let Some(written) = self.write_direct(bytes)?
+        {
+            self.position += written as u64;
+            return Ok(written);
+        }
         self.file.write(bytes).map(|bytes| self.advance(bytes))
     }
 

@@ -22,7 +22,7 @@ use std::hash::{BuildHasher, RandomState};
 pub use commit::Commit;
 pub use draft::Draft;
 pub use feature::Feature;
-pub use folder::{Folder, LocalFolder, NewFile};
+pub use folder::{DISK_BLOCK, Folder, LocalFolder, NewFile};
 pub(crate) use folder::{create_folder, sync_file, sync_folder};
 pub use manifest::{
     Clock, ExportDtype, Exports, FileEntry, Kind, Layer, Manifest, Notes, StoredColumn, TableEntry,

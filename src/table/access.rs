@@ -14,6 +14,9 @@
 //! The *residency lock* keeps keys from moving between memory and the SSD. It is all that
 //! [`Table::pin_keys`] takes, so a preload can run beside an open pass.
 //!
+//! A save lets go of the access lock whenever it changes no row. Pulls then go on, and every other
+//! call waits for the save's end.
+//!
 //! A token does not list its rows. Their numbers must come from what it covers: the locked shard's
 //! index, or the pass's pins.
 //!
@@ -22,14 +25,19 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
+use std::time::{Duration, Instant};
 
 use super::store::rows::{Rows, RowsMut};
 use super::store::shard::Shard;
 use super::transfers::Transfers;
 use super::{Layout, RowTransfer, Table};
 use crate::error::{Error, Result};
-use crate::runtime::{Cancel, read, write};
+use crate::runtime::{Cancel, lock, read, write};
+
+/// The most that a save waits for pulls to take their turn.
+const TURN_OF_PULLS: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub(super) struct Locks {
@@ -39,6 +47,10 @@ pub(super) struct Locks {
     /// Held for writing while a device's rows come back, and for reading while they go out.
     transfer_lock: RwLock<()>,
     pub transfers: Transfers,
+    /// Changes only under the access lock for writing. `save_lock` is held while it is set.
+    is_saving: AtomicBool,
+    save_lock: Mutex<()>,
+    waiting_pulls: AtomicUsize,
 }
 
 /// The right to read rows. It is the table's address and nothing more.
@@ -75,7 +87,9 @@ impl<'a> AllRowsToken<'a> {
     /// The two guards together are what an [`ExclusiveTable`] has.
     pub fn new(residency: &'a mut ResidencyGuard<'_>, access: &'a mut AccessGuard<'_>) -> Self {
         assert!(std::ptr::eq(residency.table, access.table));
+        access.shut_out_pulls();
         access.table.note_change();
+        access.table.note_unlisted_change();
         Self(WriteToken(access.table))
     }
 
@@ -133,6 +147,7 @@ impl<'a> NoOpenPass<'a> {
 
     pub fn lock_shard(self, number: usize) -> LockedShard<'a> {
         self.0.note_change();
+        self.0.note_unlisted_change();
         self.lock_shard_to_free(number)
     }
 
@@ -218,12 +233,41 @@ impl<'a> ResidencyGuard<'a> {
 /// The access lock for writing: no pass is open, and no call by key runs.
 pub(super) struct AccessGuard<'a> {
     table: &'a Table,
-    _lock: RwLockWriteGuard<'a, bool>,
+    /// `None` while a save lets pulls go on.
+    lock: Option<RwLockWriteGuard<'a, bool>>,
+    save: Option<MutexGuard<'a, ()>>,
 }
 
-impl AccessGuard<'_> {
+impl<'a> AccessGuard<'a> {
+    fn new(table: &'a Table, lock: RwLockWriteGuard<'a, bool>) -> Self {
+        Self { table, lock: Some(lock), save: None }
+    }
+
     pub fn no_open_pass(&mut self) -> NoOpenPass<'_> {
+        self.shut_out_pulls();
         NoOpenPass(self.table)
+    }
+
+    fn shut_out_pulls(&mut self) {
+        let locks = &self.table.locks;
+        self.lock.get_or_insert_with(|| {
+            // The lock alone would let a writer that comes right back starve them.
+            let start = Instant::now();
+            while locks.waiting_pulls.load(Ordering::Relaxed) > 0 && start.elapsed() < TURN_OF_PULLS
+            {
+                std::thread::yield_now();
+            }
+            write(&locks.access_lock)
+        });
+    }
+}
+
+impl Drop for AccessGuard<'_> {
+    fn drop(&mut self) {
+        if self.save.is_some() {
+            self.shut_out_pulls();
+            self.table.locks.is_saving.store(false, Ordering::Relaxed);
+        }
     }
 }
 
@@ -279,6 +323,18 @@ impl<'a> ExclusiveTable<'a> {
         self.all_rows().into_write_token()
     }
 
+    /// For an export's marks, of which the table's lists of changes are told in another way.
+    pub(super) fn token_for_marks(&mut self) -> WriteToken<'_> {
+        self.access.shut_out_pulls();
+        self.table().note_change();
+        WriteToken(self.table())
+    }
+
+    /// In a save, lets pulls go on until the next change of a row.
+    pub(super) fn admit_pulls(&mut self) {
+        self.access.lock.take_if(|_| self.access.save.is_some());
+    }
+
     pub(super) fn all_rows(&mut self) -> AllRowsToken<'_> {
         AllRowsToken::new(&mut self.residency, &mut self.access)
     }
@@ -309,7 +365,7 @@ pub(super) struct PassGuard(Arc<Table>);
 impl PassGuard {
     /// Waits for the calls by key that are under way, but not for a GPU's transfers.
     pub fn acquire(table: &Arc<Table>) -> Result<Self> {
-        *refuse_if_open(write(&table.locks.access_lock))? = true;
+        *refuse_if_open(table.write_access())? = true;
         Ok(Self(Arc::clone(table)))
     }
 
@@ -350,15 +406,15 @@ impl RowTransfer {
 impl Table {
     /// Runs `start` while no call by key does. A pass may be open.
     pub(super) fn between_calls<R>(&self, start: impl FnOnce() -> R) -> R {
-        let _lock = write(&self.locks.access_lock);
+        let _lock = self.write_access();
         start()
     }
 
     /// For freeing rows that nothing has pinned, which need not wait for the end of a transfer.
     /// `None` if a pass is open.
     pub(super) fn lock_to_free(&self) -> Option<(AccessGuard<'_>, RwLockReadGuard<'_, ()>)> {
-        let _lock = refuse_if_open(write(&self.locks.access_lock)).ok()?;
-        Some((AccessGuard { table: self, _lock }, read(&self.locks.transfer_lock)))
+        let lock = refuse_if_open(self.write_access()).ok()?;
+        Some((AccessGuard::new(self, lock), read(&self.locks.transfer_lock)))
     }
 
     /// `None` if a pass is open, or a transfer is under way.
@@ -370,9 +426,38 @@ impl Table {
     /// Fails if a pass is open.
     pub fn lock_exclusive(&self, cancel: &Cancel) -> Result<ExclusiveTable<'_>> {
         // Refuse an open pass at once, and not after waiting for the next one's keys to be pinned.
-        drop(self.lock_access_shared()?);
+        drop(self.lock_access_to_read()?);
         let residency = self.lock_residency(cancel)?;
         Ok(ExclusiveTable { access: self.lock_access()?, residency })
+    }
+
+    /// See [`super::TableSet::lock_for_save`].
+    pub(super) fn lock_for_save(&self, cancel: &Cancel) -> Result<ExclusiveTable<'_>> {
+        let mut exclusive = self.lock_exclusive(cancel)?;
+        exclusive.journal().check_is_not_writing()?;
+        exclusive.undo_failed_export()?;
+        exclusive.access.save = Some(lock(&self.locks.save_lock));
+        self.locks.is_saving.store(true, Ordering::Relaxed);
+        exclusive.admit_pulls();
+        Ok(exclusive)
+    }
+
+    /// For a call that changes nothing, and so can run beside a save. Fails if a pass is open.
+    pub(super) fn lock_for_pull(&self, cancel: &Cancel) -> Result<KeyCallGuard<'_>> {
+        loop {
+            let _lock = self.lock_access_to_read()?;
+            // A save has the residency lock, so no key moves meanwhile.
+            if !self.has_tier() || self.locks.is_saving.load(Ordering::Relaxed) {
+                return Ok(KeyCallGuard::Shared { table: self, _lock });
+            }
+            drop(_lock);
+            if let Some(residency) = self.try_lock_residency() {
+                let access = self.lock_access()?;
+                return Ok(KeyCallGuard::Exclusive(ExclusiveTable { access, residency }));
+            }
+            cancel.check()?;
+            std::thread::sleep(Duration::from_micros(200));
+        }
     }
 
     /// Fails if a pass is open.
@@ -389,18 +474,46 @@ impl Table {
 
     /// `None` if it is taken.
     pub(super) fn try_lock_residency(&self) -> Option<ResidencyGuard<'_>> {
-        Some(ResidencyGuard { table: self, _lock: self.locks.residency_lock.try_lock().ok()? })
+        let _lock = match self.locks.residency_lock.try_lock() {
+            Ok(guard) => guard,
+            Err(TryLockError::Poisoned(guard)) => guard.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(ResidencyGuard { table: self, _lock })
     }
 
     /// Fails if a pass is open.
     pub(super) fn lock_access(&self) -> Result<AccessGuard<'_>> {
-        let _lock = self.after_transfers(|| write(&self.locks.access_lock))?;
-        Ok(AccessGuard { table: self, _lock })
+        Ok(AccessGuard::new(self, self.after_transfers(|| self.write_access())?))
     }
 
     fn lock_access_shared(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        let guard = self.after_transfers(|| read(&self.locks.access_lock))?;
+        let guard = self.after_transfers(|| self.after_save(|| read(&self.locks.access_lock)))?;
         self.locks.transfers.take_failure().map(|()| guard)
+    }
+
+    /// As [`Self::lock_access_shared`], but a save may be under way.
+    fn lock_access_to_read(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        self.locks.waiting_pulls.fetch_add(1, Ordering::Relaxed);
+        let guard = self.after_transfers(|| read(&self.locks.access_lock));
+        self.locks.waiting_pulls.fetch_sub(1, Ordering::Relaxed);
+        let guard = guard?;
+        self.locks.transfers.take_failure().map(|()| guard)
+    }
+
+    fn write_access(&self) -> RwLockWriteGuard<'_, bool> {
+        self.after_save(|| write(&self.locks.access_lock))
+    }
+
+    fn after_save<G>(&self, lock_access: impl Fn() -> G) -> G {
+        loop {
+            let guard = lock_access();
+            if !self.locks.is_saving.load(Ordering::Relaxed) {
+                return guard;
+            }
+            drop(guard);
+            drop(lock(&self.locks.save_lock));
+        }
     }
 
     fn after_transfers<G: Deref<Target = bool>>(&self, lock: impl Fn() -> G) -> Result<G> {

@@ -85,7 +85,7 @@ impl Table {
     pub fn pull(&self, keys: &[u64], out: &mut [f32], cancel: &Cancel) -> Result<()> {
         let width = self.layout.pulled_width();
         require!(out.len() == keys.len() * width, "out must have shape ({}, {width})", keys.len());
-        let mut guard = self.lock_for_key_call(cancel)?;
+        let mut guard = self.lock_for_pull(cancel)?;
         let no_pass = guard.no_open_pass();
         let tasks = keys.chunks(GRAIN).zip(out.chunks_mut(GRAIN * width));
         self.pool().try_for_each(tasks, |(keys, out)| {

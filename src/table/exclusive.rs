@@ -27,7 +27,7 @@ impl ExclusiveTable<'_> {
     }
 
     pub fn journal(&mut self) -> MutexGuard<'_, Journal> {
-        lock(&self.table().journal)
+        self.table().journal()
     }
 
     /// Grows the index once for that many keys, if all of them will be in memory.
@@ -99,6 +99,7 @@ impl ExclusiveTable<'_> {
             "a table can only be replaced by one that was made from it"
         );
         self.check_no_pass_is_loaded()?;
+        self.journal().check_is_not_writing()?;
         for (own, new) in table.shards.iter().zip(staged.shards.iter()) {
             std::mem::swap(&mut *write(own), &mut *write(new));
         }
@@ -110,6 +111,7 @@ impl ExclusiveTable<'_> {
         }
         lock(&table.pins).revoke_all();
         self.set_clock(read(&staged.clock).clone());
+        table.changes.reset(table.now().epoch);
         std::mem::swap(&mut *self.journal(), &mut *lock(&staged.journal));
         Ok(())
     }

@@ -35,7 +35,7 @@ mod tier;
 mod transfers;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 pub use access::ExclusiveTable;
 pub use admission::Admission;
@@ -52,7 +52,9 @@ pub use kernels::group::{GroupWriter, Occurrence, RowGroups};
 pub use kernels::reduce::{Gradients, NO_SLOT};
 pub use kernels::update::Step;
 pub use lifecycle::ageing::Ageing;
-pub use lifecycle::journal::LatestExport;
+pub use lifecycle::changes::Since;
+pub use lifecycle::journal::{LatestExport, PreviousExport};
+pub use lifecycle::marks::Unmarked;
 pub use lifecycle::record::{RecordBlock, RecordFormat, RecordHeader};
 pub use partition::{KeyPartition, owner};
 pub use pass_rows::PassRows;
@@ -66,6 +68,7 @@ pub use tier::{Room, Tier};
 pub use transfers::RowTransfer;
 
 use access::Locks;
+use lifecycle::changes::Changes;
 use lifecycle::journal::Journal;
 use pins::PinRegistry;
 use store::index::Hasher;
@@ -73,7 +76,7 @@ use store::rows::RowStore;
 use store::shard::Shards;
 
 use crate::error::Result;
-use crate::runtime::{Pool, Process, Runtime, read, write};
+use crate::runtime::{Pool, Process, Runtime, lock, read, write};
 use crate::simd::Simd;
 use crate::storage::{Clock, random_token};
 
@@ -96,6 +99,7 @@ pub struct Table {
     /// Written only by an [`ExclusiveTable`], by a pass as it ends, and to count a step.
     clock: RwLock<Clock>,
     journal: Mutex<Journal>,
+    changes: Changes,
     /// The number of keys that exist. A reserved row does not count.
     len: AtomicU64,
     skipped_pushes: AtomicU64,
@@ -158,6 +162,7 @@ impl Table {
             store: RowStore::new(layout)?,
             clock: RwLock::new(clock),
             journal: Mutex::default(),
+            changes: Changes::default(),
             len: AtomicU64::new(0),
             skipped_pushes: AtomicU64::new(0),
         })
@@ -236,6 +241,11 @@ impl Table {
             stats.ssd_bytes_written = scratch.bytes_written.load(Ordering::Relaxed);
         }
         Stats { reserved_rows: (rows + stats.ssd_keys).saturating_sub(stats.keys), ..stats }
+    }
+
+    /// For a save, which may be under way beside a pass.
+    pub fn journal(&self) -> MutexGuard<'_, Journal> {
+        lock(&self.journal)
     }
 
     /// The rates of all decays so far.

@@ -39,8 +39,13 @@ impl PassRows {
         if pinned.is_stale() || !std::ptr::eq(&**pinned.table(), self.table()) {
             return Err(not_pinned());
         }
+        self.note_rows();
         self.pinned = pinned;
         Ok(())
+    }
+
+    fn note_rows(&self) {
+        self.table().note_pass(self.pinned.row_numbers().list.as_ref());
     }
 
     /// Fails unless row numbers from that pin are this pass's. `None` is for numbers of no pin.
@@ -99,7 +104,11 @@ impl PassRows {
 
 impl Drop for PassRows {
     fn drop(&mut self) {
-        if let Some(is_due) = self.is_due.filter(|_| self.table().process().is_current()) {
+        if !self.table().process().is_current() {
+            return;
+        }
+        self.note_rows();
+        if let Some(is_due) = self.is_due {
             self.table().end_epoch_of_pass(is_due);
         }
     }

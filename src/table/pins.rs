@@ -8,6 +8,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::lifecycle::changes::RowList;
 use super::store::bitmap::Bitmap;
 use super::store::lookup::{KEYS_PER_TASK, keys_per_round};
 use super::store::shard::KeyPosition;
@@ -42,6 +43,8 @@ pub struct RowNumbers {
     rows: Buffer<u32>,
     bitmap: OnceLock<Bitmap>,
     is_stale: AtomicBool,
+    /// For the saves that follow the pass.
+    pub(super) list: Option<Arc<RowList>>,
 }
 
 impl Deref for RowNumbers {
@@ -187,8 +190,9 @@ impl Table {
             false => Ok(()),
         });
         let rows = if outcome.is_ok() { rows } else { Buffer::default() };
-        let numbers =
-            Arc::new(RowNumbers { id: PinId::next(), rows, bitmap: OnceLock::new(), is_stale });
+        let list = self.list_rows(keys, &rows);
+        let bitmap = OnceLock::new();
+        let numbers = Arc::new(RowNumbers { id: PinId::next(), rows, bitmap, is_stale, list });
         // After an error, dropping this gives back the rows that were reserved.
         let pinned =
             PinnedRows(Arc::new(Registration { table: Arc::clone(self), numbers, reserved }));
@@ -205,9 +209,9 @@ impl Table {
     /// For keys that have no room until the open pass ends.
     pub(super) fn stale_pin(self: &Arc<Self>) -> PinnedRows {
         lock(&self.pins).loaded_passes += 1;
-        let (rows, bitmap) = Default::default();
+        let (rows, bitmap, list) = Default::default();
         let numbers =
-            Arc::new(RowNumbers { id: PinId::next(), rows, bitmap, is_stale: true.into() });
+            Arc::new(RowNumbers { id: PinId::next(), rows, bitmap, is_stale: true.into(), list });
         PinnedRows(Arc::new(Registration {
             table: Arc::clone(self),
             numbers,

@@ -81,6 +81,11 @@ impl TableSet {
         self.tables.iter().map(|table| table.lock_exclusive(cancel)).collect()
     }
 
+    /// As [`Self::lock_exclusive`], but pulls go on, except while a row is being changed.
+    pub fn lock_for_save(&self, cancel: &Cancel) -> Result<Vec<ExclusiveTable<'_>>> {
+        self.tables.iter().map(|table| table.lock_for_save(cancel)).collect()
+    }
+
     /// Empty tables like these, to be filled and then given to [`ExclusiveTable::replace`]. The
     /// memory limit is divided to suit the number of `keys` that each will get on this rank.
     pub fn empty_like(&self, keys: &[u64]) -> Result<Vec<Table>> {

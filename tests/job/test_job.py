@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from sklearn.metrics import log_loss
 import boxps
 from boxps.trainer import Job, Trainer, run_job
 from boxps.trainer._history import exports as _exports
-from helpers import DEVICE, contents, criteo_text
+from helpers import DEVICE, contents, criteo_text, wait_until
 
 DAYS = ("20260130", "20260131", "20260201")
 BY_DAYS = ("{date}/*", "--days", f"{DAYS[0]}..{DAYS[-1]}")
@@ -129,28 +130,55 @@ def test_predict_and_importance_use_the_saved_model(train, run, model):
 
 @pytest.mark.cpu_only
 class TestOnAnyDevice:
-    def test_it_survives_being_killed_at_random_moments(self, train, pytestconfig):
-        is_long = pytestconfig.getoption("--hypothesis-profile") == "long"
+    @pytest.mark.parametrize(
+        ("tier", "long_kills"),
+        [((), 200), (("--memory-limit", "1300K", "--ssd-path", "ssd"), 50)],
+        ids=["saves in the background", "SSD tier"],
+    )
+    def test_it_survives_being_killed_at_random_moments(
+        self, train, pytestconfig, tier, long_kills
+    ):
+        def export_ids(out):
+            serving = Path(out, "serving")
+            return {
+                path.relative_to(serving): json.loads(path.read_text())["commit"]["id"]
+                for path in serving.rglob("manifest-*")
+            }
+
+        def follow():
+            """A server needs an export to start on."""
+            wait_until(lambda: any(Path("run").glob("serving/*/*/manifest-*")))
+            return boxps.Server.create_local_server("run", poll_seconds=0.01)
+
+        kills = long_kills if pytestconfig.getoption("--hypothesis-profile") == "long" else 2
         for day in DAYS:
             Path(day, "z").write_text(criteo_text(6000, int(day)))
         options = (*BY_DAYS, "--model", "fm", "--config", "ageing.toml", "--pass-rows", "1000")
-        options += ("--memory-limit", "1300K", "--ssd-path", "ssd")
+        options += tier
         start = time.monotonic()
         expected = train(*options, "--out", "unbroken")
         seconds = time.monotonic() - start
+        last = boxps.ServingTable(Path("unbroken", "serving", DAYS[-1], "base"))
+        keys = Trainer.load("unbroken").box.table.to_arrow()["key"].to_numpy()
         chance = random.Random(0)
         resumed = []
         command = [sys.executable, "-m", "boxps", "train", *options, "--format", "criteo"]
-        while sum(passes < expected["passes"] for passes in resumed) < (50 if is_long else 4):
+        while sum(passes < expected["passes"] for passes in resumed) < kills:
             shutil.rmtree("run", ignore_errors=True)
-            with subprocess.Popen([*command, "--out", "run"], stderr=subprocess.DEVNULL) as process:
-                while not Path("run").exists() and process.poll() is None:
-                    time.sleep(0.001)
-                time.sleep(chance.uniform(0, seconds))
-                process.kill()
-            result = train(*options, "--out", "run")
+            with ThreadPoolExecutor(1) as pool:
+                following = pool.submit(follow)
+                with subprocess.Popen([*command, "--out", "run"], stderr=subprocess.DEVNULL) as job:
+                    while not Path("run").exists() and job.poll() is None:
+                        time.sleep(0.001)
+                    time.sleep(chance.uniform(0, seconds))
+                    job.kill()
+                result = train(*options, "--out", "run")
+            with following.result() as server, boxps.Client(server.target) as client:
+                wait_until(lambda: client.status()["version"] == last.version)
+                assert np.array_equal(client.pull(keys), last.pull(keys))
             resumed.append(result["resumed_passes"])
             assert result == expected | {"resumed_passes": resumed[-1]}
+            assert export_ids("run") == export_ids("unbroken")
             assert [serve(day).version for day in DAYS] == [
                 serve(d, "unbroken").version for d in DAYS
             ]

@@ -60,13 +60,13 @@ def train(last=DAYS[0], out="run", on_pass=None, files="{date}", first=DAYS[0], 
 
 def crash_before_commit(number, **options):
     """Leaves the export that comes before that commit, but no checkpoint of it."""
-    save = checkpoints.save
+    save = Store._save_checkpoint
     save_base = checkpoints.save_base
 
-    def save_or_crash(engine, to):
-        if max(to.folder.numbers(), default=0) + 1 == number:
+    def save_or_crash(store, *arguments):
+        if store.latest + 1 == number:
             raise CrashError
-        return save(engine, to)
+        return save(store, *arguments)
 
     def save_base_or_crash(engine, base, checkpoint, *arguments):
         if max(checkpoint.folder.numbers(), default=0) + 1 == number:
@@ -76,7 +76,7 @@ def crash_before_commit(number, **options):
         return save_base(engine, base, checkpoint, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoints, "save", save_or_crash)
+        patch.setattr(Store, "_save_checkpoint", save_or_crash)
         patch.setattr(checkpoints, "save_base", save_base_or_crash)
         with pytest.raises(CrashError):
             train(**options)
@@ -369,17 +369,17 @@ class TestOtherWriters:
         assert contents("run") == before
 
     def test_without_a_lock_a_second_job_changes_nothing_by_starting(self, bucket, monkeypatch):
-        def save_and_start_another(store, path):
-            save_delta(store, path)
+        def start_another_and_save(store, *arguments):
             before = bucket.contents("run")
             with pytest.raises(TimeoutError):
                 train(DAYS[1], out, done_marker="never", wait=0)
             starts.append(bucket.contents("run") == before)
+            save_checkpoint(store, *arguments)
 
         out = f"{bucket.url}/run"
-        save_delta = Store._save_delta
+        save_checkpoint = Store._save_checkpoint
         starts = []
-        monkeypatch.setattr(Store, "_save_delta", save_and_start_another)
+        monkeypatch.setattr(Store, "_save_checkpoint", start_another_and_save)
         train(out=out)
         assert starts == [True, True]
 

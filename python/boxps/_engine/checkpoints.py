@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from boxps import _arguments, _core, _saving
+from boxps import _arguments, _container, _core, _saving
 from boxps._data.settings import ReadSettings
 from boxps._engine.engine import Engine
 from boxps._engine.stored_tables import stored_config
@@ -16,6 +16,15 @@ class Destination(NamedTuple):
 
     folder: _core.Folder
     extras: Extras
+
+
+class Export(NamedTuple):
+    """A base or a delta that is to be copied. The last two are as `save_base` has them."""
+
+    folder: _core.Folder
+    is_base: bool
+    dtype: str
+    days: int | None = None
 
 
 def extras_for(
@@ -50,8 +59,28 @@ def _features_of(schema: ReadSettings | None) -> tuple[str, ...]:
     return tuple(name for name in is_used if is_used[name])
 
 
-def save(engine: Engine, to: Destination, *, is_full: bool = False) -> _core.Written:
-    return _core.save(engine.table.native, to, engine.config.keep_checkpoints, is_full)
+def copy(
+    engine: Engine,
+    export: Export | None,
+    checkpoint: _core.Folder | None,
+    spare: _core.SparePieces | None = None,
+) -> _core.CopiedSave | None:
+    """The rows of an export, a checkpoint or both, for any thread to write. Close it afterwards.
+
+    Returns `None` for a save that must be written from the tables, by the functions below.
+    """
+    keep = engine.config.keep_checkpoints
+    spare = spare or _core.SparePieces()
+    return _core.copy_save(engine.table.native, export, checkpoint, keep, max_copy_bytes(), spare)
+
+
+def max_copy_bytes() -> int:
+    """A quarter of the memory that is free, which leaves the rest to the next pass."""
+    return _container.free_memory() // 4
+
+
+def save(engine: Engine, to: Destination) -> _core.Written:
+    return _core.save(engine.table.native, to, engine.config.keep_checkpoints)
 
 
 def save_base(
@@ -72,10 +101,13 @@ def save_delta(
     engine: Engine, to: Destination, dtype: str = "float32", lineage: int | None = None
 ) -> _core.Written:
     """`dtype` and `lineage` count only for a delta that no base has come before."""
-    return _core.save_delta(engine.table.native, to, dtype, lineage)
+    if lineage is not None:
+        _core.set_lineage(engine.table.native, lineage)
+    return _core.save_delta(engine.table.native, to, dtype)
 
 
 def load(engine: Engine, commit: Commit) -> Saved:
+    engine.saving.wait()
     saved = commit.saved()
     stored = commit.notes["schema"]
     schema = None if stored is None else ReadSettings.from_stored(stored)

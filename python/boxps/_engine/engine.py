@@ -10,6 +10,7 @@ from boxps import _arguments, _core
 from boxps._distributed import launch
 from boxps._distributed.ranks import Ranks
 from boxps._engine import events
+from boxps._engine.in_flight import SaveInFlight
 from boxps._engine.schema import InputSchema
 from boxps._engine.table import TableHandle
 from boxps._engine.tape import Tape
@@ -48,6 +49,7 @@ class Engine:
         self.expand_embed_dim = default.expand_embed_dim
         self._specs = dict(others)
         self.schema = InputSchema()
+        self.saving = SaveInFlight()
         self.tape: Tape[Any] = Tape()
         self.hooks: events.Attached = {}
         self.phase = JOIN_PHASE
@@ -147,6 +149,7 @@ class Engine:
         self.tape.take()
         self.lasting.clear()
         self.attached_extras = None
+        self.saving.wait()
 
     def _reopen(self, settings: dict[str, TableSettings]) -> _core.BoxWrapper:
         """The config decides the layout of a row, so another one needs new tables."""

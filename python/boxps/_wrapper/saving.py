@@ -7,9 +7,8 @@ from typing import Any
 from boxps import _arguments, _saving
 from boxps._data.fs.paths import AnyPath, locate
 from boxps._engine import checkpoints
-from boxps._engine.checkpoints import Destination
 from boxps._engine.engine import HasEngine
-from boxps._engine.job_folders import for_own_save
+from boxps._engine.own_saves import OwnSave
 from boxps._saving import Extras, Saved
 
 
@@ -21,6 +20,7 @@ class WrapperSaving(HasEngine):
         tensors: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         full: bool = False,
+        wait: bool = True,
     ) -> str:
         """Commits a checkpoint of all tables, all or nothing, and returns a one-line report.
 
@@ -31,16 +31,28 @@ class WrapperSaving(HasEngine):
             tensors: Arrays or torch tensors by name, such as `boxps.torch.state_tensors` gives.
             metadata: Plain JSON values by name, such as the position in the data.
             full: Write every row, so that it shares no file with earlier checkpoints.
+            wait: With `False`, it returns once the rows have been copied, and they are written in
+                the background. `wait_save_done` then gives the report, or the error.
 
         Raises:
             CheckpointError: It cannot be written, or the folder is a job's. Earlier checkpoints
                 are intact.
         """
         extras = self._extras(tensors, metadata)
-        is_full = _arguments.flag("full", full)
-        with for_own_save(dir, self._engine.ranks) as folder:
-            written = checkpoints.save(self._engine, Destination(folder, extras), is_full=is_full)
-        return _saving.report("checkpoint", dir, written)
+        save = OwnSave(checkpoint=dir, is_full=_arguments.flag("full", full))
+        return save.run(self._engine, extras, wait)
+
+    def wait_save_done(self) -> str | None:
+        """Waits until a save with `wait=False` is durable, and returns its one-line report.
+
+        The next save, a load and `finalize` wait too, and raise its error. After any of these, as
+        before any such save, this returns `None`.
+
+        Raises:
+            CheckpointError: It could not be written. The next save has all that it would have had.
+        """
+        self._engine.native.check_usable()
+        return self._engine.saving.wait()
 
     def load(self, dir: AnyPath, *, commit: int | None = None) -> Saved:
         """Replaces all tables with a checkpoint's, and returns its tensors and metadata.
@@ -56,6 +68,7 @@ class WrapperSaving(HasEngine):
             CheckpointError: A file is damaged, or the model does not fit. Nothing has changed.
         """
         self._engine.native.check_usable()
+        self._engine.saving.wait()
         load = functools.partial(checkpoints.load, self._engine)
         if commit is None:
             return _saving.read_latest(dir, load, self._engine.ranks)
@@ -70,6 +83,7 @@ class WrapperSaving(HasEngine):
         tensors: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         dtype: str = "float32",
+        wait: bool = True,
     ) -> str:
         """Saves a checkpoint and a base for serving, of one moment. Returns a one-line report.
 
@@ -80,6 +94,7 @@ class WrapperSaving(HasEngine):
             tensors: With `metadata`, as for `save`. They go into both.
             dtype: Or `"float16"`, or `"int8"` with a scale for each row. It is for the vectors of
                 all tables, in the base and in the deltas that follow it.
+            wait: As for `save`.
         """
         day = None if date == "" else _arguments.date(date)
         if dtype not in _saving.EXPORT_DTYPES:
@@ -87,15 +102,8 @@ class WrapperSaving(HasEngine):
         if locate(batch_model_path).absolute() == locate(xbox_model_path).absolute():
             raise ValueError("the batch model and the xbox model each need a folder of their own")
         extras = self._extras(tensors, metadata)
-        with (
-            for_own_save(batch_model_path, self._engine.ranks) as batch,
-            for_own_save(xbox_model_path, self._engine.ranks) as xbox,
-        ):
-            written = checkpoints.save_base(
-                self._engine, Destination(xbox, extras), Destination(batch, extras), day, dtype
-            )
-        first = _saving.report("base", xbox_model_path, written.base)
-        return f"{first}; {_saving.report('checkpoint', batch_model_path, written.checkpoint)}"
+        save = OwnSave(batch_model_path, xbox_model_path, date=day, dtype=dtype)
+        return save.run(self._engine, extras, wait)
 
     def save_delta(
         self,
@@ -103,6 +111,7 @@ class WrapperSaving(HasEngine):
         *,
         tensors: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        wait: bool = True,
     ) -> str:
         """Exports what serving lacks since the last base or delta. Returns a one-line report.
 
@@ -110,9 +119,7 @@ class WrapperSaving(HasEngine):
         the latest `end_pass(True)`. The keywords are `save`'s.
         """
         extras = self._extras(tensors, metadata)
-        with for_own_save(xbox_model_path, self._engine.ranks) as folder:
-            written = checkpoints.save_delta(self._engine, Destination(folder, extras))
-        return _saving.report("delta", xbox_model_path, written)
+        return OwnSave(export=xbox_model_path).run(self._engine, extras, wait)
 
     def _extras(
         self, tensors: Mapping[str, Any] | None, metadata: Mapping[str, Any] | None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from boxps import _arguments, _saving
 from boxps._data import formats, schema
@@ -46,10 +47,15 @@ class JobResult:
 
 
 class Observer:
-    """Is told what a run does, and by default says nothing of it."""
+    """Is told what a run does, and by default says nothing of it.
+
+    A save is reported by the thread that has written it, while the next pass trains.
+    """
 
     def __init__(self, on_pass: Callable[[Result], None] | None = None) -> None:
         self._on_pass = on_pass
+        # A user's function may look at the folder, or raise to stop the job at that very pass.
+        self.waits_for_saves = on_pass is not None
 
     def note(self, text: str) -> None:
         pass
@@ -67,7 +73,8 @@ class Observer:
 def run_job(job: Job, *, on_pass: Callable[[Result], None] | None = None) -> JobResult:
     """Trains, saves, resumes and tests as `boxps train` does.
 
-    `on_pass` is called with the figures of each pass, once it has been saved.
+    `on_pass` is called with the figures of each pass, once it has been saved. The job then waits
+    for each save, which it otherwise writes while the next pass trains.
     """
     return Run(_arguments.instance("job", job, Job), Observer(on_pass)).complete()
 
@@ -120,6 +127,10 @@ class Run:
                     locate(job.out), folder, self._model, state, self._observer.note
                 )
             self._board = stack.enter_context(closing(Board(job.tensorboard, self._model.box)))
+            if self._store is not None:
+                self._store.may_run_behind = self._may_save_in_background
+                # However the job ends, the save in flight is finished first.
+                stack.callback(self._store.close)
             self._start()
             self._board.start(state.position.passes, job.out)
             resumed = state.position.passes
@@ -143,6 +154,9 @@ class Run:
             resumed_passes=resumed,
             changes=self._changes,
         )
+
+    def _may_save_in_background(self) -> bool:
+        return not (self._observer.waits_for_saves or any(self._loader.hooks()))
 
     def _start(self) -> None:
         job = self._job
@@ -216,7 +230,7 @@ class Run:
                 self._store.save_skip()
             else:
                 self._gate.check_model(date)
-                self._store.end_day(date, 0)
+                self._store.end_day(date, 0, wait=True)
         self._observer.note(f"day {date}: skipped")
 
     def _train_day(self, date: str) -> None:
@@ -224,6 +238,9 @@ class Run:
         job = self._job
         position = self._state.position
         if job.done_marker is not None:
+            if self._store is not None:
+                # Or its failure would stay unknown until the marker comes.
+                self._store.wait()
             marker = inputs.fill(job.done_marker, date)
             inputs.wait_for(marker, job.wait, self._ranks, self._observer.note)
         files = self._select_files(date)
@@ -243,7 +260,8 @@ class Run:
             self._gate.begin_shrink(date)
             removed = self._model.box.shrink_table()
             self._gate.judge_shrink(date)
-            self._observer.note(f"day {date}: {self._store.end_day(date, removed)}")
+            # After the last day nothing trains, so a copy would only delay the base.
+            self._store.end_day(date, removed, wait=date == self._dates.last)
 
     def _train_passes(self, date: str, day: DayFiles, on_progress: OnProgress | None) -> None:
         position = self._state.position
@@ -272,12 +290,17 @@ class Run:
                 self._board.note_sizes(position.passes)
                 bins = pass_totals.calibrations() if self._store else []
                 result = self._gate.judge_pass(date, pass_totals.take(), pass_totals, end.files)
-                if self._store is not None:
-                    self._store.save_pass(result, bins, day, end)
                 if position.passes == 1:
                     self._note_roles()
-                self._board.add_pass(position.passes, result)
-                self._observer.pass_done(position.passes, date, result)
+                report = partial(self._report_pass, position.passes, date, result)
+                if self._store is None:
+                    report()
+                else:
+                    self._store.save_pass(result, bins, day, end, report)
+
+    def _report_pass(self, number: int, date: str, result: Result) -> None:
+        self._board.add_pass(number, result)
+        self._observer.pass_done(number, date, result)
 
     def _skip_pass(self, day: DayFiles, end: Bookmark) -> None:
         """It keeps its number, so that `--skip` never names another."""

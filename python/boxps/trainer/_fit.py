@@ -14,9 +14,7 @@ from boxps._data.placement import Placement
 from boxps._data.settings import join_labels
 from boxps._dataset.loader import loader_of
 from boxps._distributed.launch import find_ranks
-from boxps._engine import checkpoints
-from boxps._engine.checkpoints import Destination
-from boxps._engine.job_folders import for_own_save
+from boxps._engine.own_saves import OwnSave
 from boxps._engine.stored_tables import stored_tables
 from boxps._model import any_model, defaults, registry
 from boxps._model.instance import ModelInstance, check_is_same_kind, stored_placement
@@ -154,13 +152,13 @@ class Trainer:
         loaded: Self = _saving.read_latest(dir, restore, find_ranks(sharded))
         return loaded
 
-    def save(self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None) -> str:
+    def save(
+        self, dir: AnyPath, *, metadata: Mapping[str, Any] | None = None, wait: bool = True
+    ) -> str:
         """As `box.save`, with the dense model and its optimizer. `on_pass` may call it."""
         model = self._model_instance
         extras = model.extras(model.tensors(), metadata)
-        with for_own_save(dir, model.engine.ranks) as folder:
-            written = checkpoints.save(model.engine, Destination(folder, extras))
-        return _saving.report("checkpoint", dir, written)
+        return OwnSave(checkpoint=dir).run(model.engine, extras, wait)
 
     def dataset(self) -> BoxPSDataset:
         """A new dataset on `box`, with the format and slots that the model was trained on."""

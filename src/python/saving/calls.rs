@@ -44,29 +44,33 @@ pub struct Destination<'py> {
     extras: PyExtras<'py>,
 }
 
-fn dtype_named(name: &str) -> Result<ExportDtype> {
+pub(super) fn dtype_named(name: &str) -> Result<ExportDtype> {
     let found = ExportDtype::ALL.into_iter().find(|dtype| dtype.name() == name);
     found.ok_or_else(|| Error::Argument(format!("there is no dtype named '{name}'")))
 }
 
 #[pyfunction]
-pub fn save(
-    py: Python<'_>,
-    table: &Table,
-    to: Destination<'_>,
-    keep: u64,
-    is_full: bool,
-) -> PyResult<Written> {
+pub fn save(py: Python<'_>, table: &Table, to: Destination<'_>, keep: u64) -> PyResult<Written> {
     let tables = table.set()?;
     let folder = to.folder.get().core()?;
     let extras = to.extras.core()?;
     interruptible(py, LONG, |cancel| {
-        if is_full {
-            let mut locked = tables.lock_exclusive(cancel)?;
-            locked.iter_mut().for_each(|table| table.journal().forget_checkpoints());
-        }
         saving::save(tables, &folder, &extras, keep, cancel).map(Written::from)
     })
+}
+
+/// Makes the next checkpoint a full one.
+#[pyfunction]
+pub fn forget_checkpoints(table: &Table) -> PyResult<()> {
+    table.set()?.tables().iter().for_each(|table| table.journal().forget_checkpoints());
+    Ok(())
+}
+
+/// Makes the id of the tables' first export repeatable.
+#[pyfunction]
+pub fn set_lineage(table: &Table, lineage: u64) -> PyResult<()> {
+    table.set()?.tables().iter().for_each(|table| table.journal().lineage = lineage);
+    Ok(())
 }
 
 #[pyfunction]
@@ -94,23 +98,17 @@ pub fn save_base(
     Ok(WrittenBase { base: base.into(), checkpoint: checkpoint.into() })
 }
 
-/// A `lineage` makes the id of the tables' first export repeatable.
 #[pyfunction]
 pub fn save_delta(
     py: Python<'_>,
     table: &Table,
     to: Destination<'_>,
     dtype: &str,
-    lineage: Option<u64>,
 ) -> PyResult<Written> {
     let tables = table.set()?;
     let folder = to.folder.get().core()?;
     let extras = to.extras.core()?;
     interruptible(py, LONG, |cancel| {
-        if let Some(lineage) = lineage {
-            let mut locked = tables.lock_exclusive(cancel)?;
-            locked.iter_mut().for_each(|table| table.journal().lineage = lineage);
-        }
         saving::save_delta(tables, &folder, &extras, dtype_named(dtype)?, cancel).map(Written::from)
     })
 }

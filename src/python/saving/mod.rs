@@ -1,5 +1,6 @@
 //! Folders and commits, and the calls that save and load a table.
 
+pub mod background;
 pub mod calls;
 pub mod remote;
 pub mod serving;

@@ -118,7 +118,8 @@ impl Table {
         // Only under the exclusive lock does the version tell of every change.
         let mut guard = match is_training {
             true => KeyCallGuard::Exclusive(self.lock_exclusive(cancel)?),
-            false => self.lock_for_key_call(cancel)?,
+            false if self.has_tier() => self.lock_for_key_call(cancel)?,
+            false => self.lock_for_pull(cancel)?,
         };
         if let KeyCallGuard::Exclusive(exclusive) = &mut guard {
             exclusive.make_resident(&bags.keys, cancel)?;

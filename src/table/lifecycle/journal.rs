@@ -3,6 +3,9 @@
 
 use std::sync::Arc;
 
+use super::changes::Since;
+use super::marks::Unmarked;
+use crate::error::{Error, Result};
 use crate::storage::{ExportDtype, random_token};
 
 /// The folders that a table can go on saving to incrementally.
@@ -18,8 +21,15 @@ pub struct LatestExport {
     pub has_unmarked: bool,
 }
 
+/// Where the chain of exports stood before one that may yet fail.
+pub struct PreviousExport {
+    latest: Option<LatestExport>,
+    withdrawn: Arc<Vec<u64>>,
+}
+
 pub struct Journal {
-    /// The id and epoch of checkpoints that a later one can build on, oldest first.
+    /// The id and epoch of checkpoints that a later one can build on, oldest first. One that is
+    /// still being written has an empty id.
     checkpoints: Vec<(String, u32)>,
     /// The keys removed since the oldest of those, by epoch.
     removals: Vec<(u32, Vec<u64>)>,
@@ -28,6 +38,10 @@ pub struct Journal {
     pub withdrawn: Arc<Vec<u64>>,
     /// Sets the ids of this table's exports apart from those of an equal table.
     pub lineage: u64,
+    /// A copy of the rows is being written, and no other save may begin.
+    pub is_writing: bool,
+    /// The rows that are marked as exported though their export has failed.
+    pub(super) failed_export: Vec<Unmarked>,
 }
 
 impl Default for Journal {
@@ -38,6 +52,8 @@ impl Default for Journal {
             latest_export: None,
             withdrawn: Arc::default(),
             lineage: random_token(),
+            is_writing: false,
+            failed_export: Vec::new(),
         }
     }
 }
@@ -77,6 +93,52 @@ impl Journal {
         self.checkpoints.push((id.to_owned(), epoch));
         self.checkpoints.drain(..self.checkpoints.len().saturating_sub(MAX_CHECKPOINTS));
         self.trim();
+    }
+
+    /// Keeps the removals from now on, for a checkpoint that is still to be written.
+    pub fn expect_checkpoint(&mut self, epoch: u32) {
+        self.checkpoints.push((String::new(), epoch));
+    }
+
+    /// `id` is that of the expected checkpoint, or `None` if it has failed.
+    pub fn settle_checkpoint(&mut self, id: Option<&str>, parent: Option<&str>) {
+        match (self.checkpoints.pop_if(|(id, _)| id.is_empty()), id) {
+            (Some((_, epoch)), Some(id)) => self.record_checkpoint(id, epoch, parent),
+            _ => self.trim(),
+        }
+    }
+
+    pub fn previous_export(&self) -> PreviousExport {
+        PreviousExport { latest: self.latest_export.clone(), withdrawn: self.withdrawn.clone() }
+    }
+
+    pub fn name_latest_export(&mut self, id: &str) {
+        self.latest_export.iter_mut().for_each(|export| export.id = id.to_owned());
+    }
+
+    /// A pass may be open, so the rows stay marked until the next save begins.
+    pub fn take_back_export(&mut self, previous: PreviousExport, unmarked: Vec<Unmarked>) {
+        let later = std::mem::replace(&mut self.withdrawn, previous.withdrawn);
+        self.latest_export = previous.latest;
+        if self.latest_export.is_some() {
+            self.withdraw(&later);
+        }
+        self.failed_export = unmarked;
+    }
+
+    pub(in crate::table) fn check_is_not_writing(&self) -> Result<()> {
+        match self.is_writing {
+            true => Err(Error::state("a save is being written; call wait_save_done() first")),
+            false => Ok(()),
+        }
+    }
+
+    /// What the next delta will want, or a checkpoint in the folder of the latest.
+    pub(super) fn next_save_since(&self) -> Since {
+        Since {
+            pending: self.latest_export.as_ref().map_or(u32::MAX, |it| it.considered_epoch),
+            changed: self.checkpoints.last().map_or(u32::MAX, |&(_, epoch)| epoch),
+        }
     }
 
     /// The next checkpoint, in whatever folder, is then a full one.

@@ -1,6 +1,7 @@
-//! Visits every row of both tiers as a record, to read it or to edit its header.
+//! Visits every row of both tiers as a record, or only those that recent passes have had.
 
-use super::record::{RecordBlock, RecordHeader};
+use super::changes::Since;
+use super::record::{RecordBlock, RecordFormat, RecordHeader};
 use crate::error::Result;
 use crate::runtime::{Cancel, read};
 use crate::simd::{Intent, ROW_BURST};
@@ -9,6 +10,10 @@ use crate::table::{ExclusiveTable, Table};
 
 /// The size from which a block of records is passed on.
 pub const BLOCK_WORDS: usize = 64 << 10;
+
+/// Listed rows in one task, and those whose heads are looked at together.
+const LIST_GRAIN: usize = 32 << 10;
+const LIST_CHUNK: usize = 1024;
 
 impl ExclusiveTable<'_> {
     /// Gives `take`, on all threads and in no order, the record of each row that changed after the
@@ -20,30 +25,61 @@ impl ExclusiveTable<'_> {
         is_wanted: impl Fn(&RecordHeader) -> bool + Sync,
         take: impl Fn(RecordBlock<'_>) -> Result<()> + Sync,
     ) -> Result<()> {
+        self.scan_shards(since, cancel, &is_wanted, &|format, words| {
+            take(RecordBlock { format, words })
+        })
+    }
+
+    /// As [`Self::scan`], for a save: it may leave out rows that `since` does not ask for, and
+    /// `take` may edit the records.
+    pub fn scan_changes(
+        &self,
+        since: Since,
+        cancel: &Cancel,
+        is_wanted: impl Fn(&RecordHeader) -> bool + Sync,
+        take: impl Fn(&RecordFormat, &mut [f32]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let Some(list) = self.listed_rows(since) else {
+            return self.scan_shards(since.epoch(), cancel, &is_wanted, &take);
+        };
         let table = self.table();
         let token = self.read_token();
         let decays = &table.decays();
+        let is_wanted = |header: &RecordHeader| header.changed > since.epoch() && is_wanted(header);
+        let tasks = list.keys.chunks(LIST_GRAIN).zip(list.rows.chunks(LIST_GRAIN));
+        table.pool().try_for_each(tasks, |(keys, numbers)| {
+            cancel.check()?;
+            let rows = token.rows();
+            let mut pending = [Vec::new(), Vec::new()];
+            for (keys, numbers) in keys.chunks(LIST_CHUNK).zip(numbers.chunks(LIST_CHUNK)) {
+                let (headers, chosen) = choose(&rows, keys, numbers, decays, is_wanted);
+                encode(table, &rows, &headers, &chosen, &mut pending, &take)?;
+            }
+            table.formats.iter().zip(&mut pending).try_for_each(|(format, rest)| take(format, rest))
+        })
+    }
+
+    fn scan_shards(
+        &self,
+        since: u32,
+        cancel: &Cancel,
+        is_wanted: &(impl Fn(&RecordHeader) -> bool + Sync),
+        take: &(impl Fn(&RecordFormat, &mut [f32]) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let table = self.table();
+        let token = self.read_token();
+        let decays = &table.decays();
+        let is_wanted = |header: &RecordHeader| header.changed > since && is_wanted(header);
         table.pool().try_for_each(table.shards.iter(), |shard| {
             let shard = read(shard);
             let rows = token.rows();
             let mut pending = [Vec::new(), Vec::new()];
             shard.for_each_chunk(cancel, |keys, numbers| {
-                let mut headers = Vec::with_capacity(keys.len());
-                let mut chosen = Vec::with_capacity(keys.len());
-                for (position, (&key, &row)) in keys.iter().zip(numbers).enumerate() {
-                    if position % ROW_BURST == 0 {
-                        rows.prefetch_ahead(Intent::Read, position, numbers, 0);
-                    }
-                    let header = RecordHeader::of_head(key, rows.head(row), decays);
-                    if header.changed > since && rows.head(row).exists() && is_wanted(&header) {
-                        headers.push(header);
-                        chosen.push(row);
-                    }
-                }
-                encode(table, &rows, &headers, &chosen, &mut pending, &take)
+                let (headers, chosen) = choose(&rows, keys, numbers, decays, is_wanted);
+                encode(table, &rows, &headers, &chosen, &mut pending, take)
             })?;
-            for (format, words) in table.formats.iter().zip(&pending) {
-                take(RecordBlock { format, words })?;
+            for (format, words) in table.formats.iter().zip(&mut pending) {
+                take(format, words)?;
             }
             let Some(ssd) = &shard.ssd else { return Ok(()) };
             let words = &mut pending[0];
@@ -51,49 +87,35 @@ impl ExclusiveTable<'_> {
                 cancel.check()?;
                 let has_vector = ssd.read(extent, words, |header| {
                     *header = header.with_decays(decays);
-                    header.changed > since && is_wanted(header)
+                    is_wanted(header)
                 })?;
-                take(RecordBlock { format: &table.formats[usize::from(has_vector)], words })
+                take(&table.formats[usize::from(has_vector)], words)
             })
         })
     }
+}
 
-    /// Lets `change` edit the header of each row that changed after `since`, and say if it did.
-    pub fn rewrite(
-        &mut self,
-        since: u32,
-        change: impl Fn(&mut RecordHeader) -> bool + Sync,
-    ) -> Result<()> {
-        let table = self.table();
-        let clock = self.clock();
-        let never = &Cancel::default();
-        let edit = |header: &mut RecordHeader| {
-            *header = header.with_decays(&clock.decays);
-            let is_changed = header.changed > since && change(header);
-            header.changed = clock.epoch;
-            is_changed
-        };
-        let no_pass = self.no_open_pass();
-        table.pool().try_for_each(0..table.shards.len(), |number| {
-            let mut shard = no_pass.lock_shard(number);
-            let (shard, mut rows) = shard.split();
-            shard.for_each_chunk(never, |keys, numbers| {
-                for (position, (&key, &row)) in keys.iter().zip(numbers).enumerate() {
-                    if position % ROW_BURST == 0 {
-                        rows.prefetch_ahead(Intent::Read, position, numbers, 0);
-                    }
-                    let mut header = RecordHeader::of_head(key, rows.head(row), &clock.decays);
-                    if rows.head(row).exists() && edit(&mut header) {
-                        header.store_in_head(rows.row_mut(row).head);
-                    }
-                }
-                Ok(())
-            })?;
-            let Some(ssd) = &mut shard.ssd else { return Ok(()) };
-            ssd.rewrite(&ssd.extents_changed_after(since), never, edit)?;
-            ssd.compact(never)
-        })
+/// The headers and numbers of those of the rows that exist and are wanted.
+fn choose(
+    rows: &Rows<'_>,
+    keys: &[u64],
+    numbers: &[u32],
+    decays: &[f64],
+    is_wanted: impl Fn(&RecordHeader) -> bool,
+) -> (Vec<RecordHeader>, Vec<u32>) {
+    let mut headers = Vec::with_capacity(keys.len());
+    let mut chosen = Vec::with_capacity(keys.len());
+    for (position, (&key, &row)) in keys.iter().zip(numbers).enumerate() {
+        if position % ROW_BURST == 0 {
+            rows.prefetch_ahead(Intent::Read, position, numbers, 0);
+        }
+        let header = RecordHeader::of_head(key, rows.head(row), decays);
+        if rows.head(row).exists() && is_wanted(&header) {
+            headers.push(header);
+            chosen.push(row);
+        }
     }
+    (headers, chosen)
 }
 
 /// Appends these rows' records to those without or with a vector, and passes on full blocks.
@@ -103,7 +125,7 @@ fn encode(
     headers: &[RecordHeader],
     numbers: &[u32],
     pending: &mut [Vec<f32>; 2],
-    mut take: impl FnMut(RecordBlock<'_>) -> Result<()>,
+    take: impl Fn(&RecordFormat, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
     for (position, (&header, &row)) in headers.iter().zip(numbers).enumerate() {
         if position % ROW_BURST == 0 {
@@ -114,7 +136,7 @@ fn encode(
         let words = &mut pending[group];
         format.encode(header, rows, row, words);
         if words.len() >= BLOCK_WORDS {
-            take(RecordBlock { format, words })?;
+            take(format, words)?;
             words.clear();
         }
     }

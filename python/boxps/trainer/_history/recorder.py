@@ -7,7 +7,6 @@ a copy, which makes up for a crash between the two.
 import datetime
 import json
 import sys
-from time import perf_counter
 from typing import NamedTuple
 
 from boxps._data.fs.paths import Location
@@ -84,10 +83,11 @@ class Recorder:
         line = {"day": len(position.days), "date": max(position.days), "pass": position.passes}
         return self._prepare(DAYS, line | {"removed_keys": removed_keys}, warnings)
 
-    def append(self, pending: PendingLine, save_began: float) -> None:
+    def append(self, pending: PendingLine, stood_still: float, in_background: float) -> None:
         """Writes the line, once its checkpoint has been committed."""
         log, line = pending
-        line["save_seconds"] = round(perf_counter() - save_began, 6)
+        line["save_seconds"] = round(stood_still, 6)
+        line["background_seconds"] = round(in_background, 6)
         self._ranks.run_on_root(Op.JOB_FIGURES, lambda: log.append(self._out, line))
 
     def record_test(self, passes: int, tested: list[Location], totals: Totals) -> Result:

@@ -1,15 +1,18 @@
 """Saves a run to its folder, in an order that makes a crash at any moment harmless.
 
-Each save writes the serving export, then the checkpoint, and then the line of figures.
+Each save writes the serving export, then the checkpoint, and then the line of figures. Where it
+can, it copies what they will have, and writes that in the background. The next save waits for it.
 
 In a folder that cannot be locked for certain, files that look orphaned by a crash may belong to a
 running job. There a job saves only while the latest commit is the one that it knows, and moves no
 export until a commit of its own has shut out any such job.
 """
 
+import datetime
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -21,7 +24,7 @@ from boxps._data.fs.paths import Location
 from boxps._data.settings import Bookmark
 from boxps._distributed.operations import Op
 from boxps._engine import checkpoints
-from boxps._engine.checkpoints import Destination
+from boxps._engine.checkpoints import Destination, Export
 from boxps._engine.job_folders import INITIAL, run_notes
 from boxps._model.instance import ModelInstance
 from boxps._saving import Commit, Extras
@@ -30,7 +33,7 @@ from boxps.trainer._gate.gate import Gate
 from boxps.trainer._history import damage, exports
 from boxps.trainer._history.exports import Orphan
 from boxps.trainer._history.kept_days import KeptDays
-from boxps.trainer._history.recorder import Recorder
+from boxps.trainer._history.recorder import PendingLine, Recorder
 from boxps.trainer._job.position import DayFiles, Position
 from boxps.trainer._job.resuming import export_dtype_in
 from boxps.trainer._results import Calibration, Result, Totals
@@ -52,6 +55,17 @@ class _DeferredCleanup(NamedTuple):
 
     commit: int
     orphans: list[Orphan]
+
+
+class _Export(NamedTuple):
+    path: Location
+    extras: Extras
+    # That of a base, which may be `INITIAL`.
+    day: str | None = None
+
+    @property
+    def date(self) -> datetime.date | None:
+        return None if self.day in (None, INITIAL) else _arguments.date(self.day)
 
 
 class Store:
@@ -82,7 +96,20 @@ class Store:
         self._is_rolled_back = False
         # Whether the exports and figures that no checkpoint stands behind have been cleared away.
         self._is_clean = False
+        # Whether a save may return before it is durable. Its callback then runs on another thread.
+        self.may_run_behind: Callable[[], bool] = lambda: False
+        self._spare = _core.SparePieces()
+        # When training stopped for the latest save.
+        self._began = 0.0
         self._has_lock = self._ranks.run_on_root(Op.JOB_LOCK, folder.is_exclusive)
+
+    def wait(self) -> None:
+        """Until the save in flight is durable and reported. Raises its error."""
+        self._engine.saving.wait()
+
+    def close(self) -> None:
+        self._spare = _core.SparePieces()
+        self.wait()
 
     def check_is_new(self) -> None:
         self._check_for_damage(lambda: damage.check_is_new(self.out))
@@ -108,7 +135,7 @@ class Store:
 
     def roll_back(self) -> None:
         """Makes the state that was restored the latest."""
-        self._save_checkpoint(rolled_back=True)
+        self._save_checkpoint(self._checkpoint_extras(rolled_back=True))
         self.kept_days.after_rollback()
         self._clean_up()
 
@@ -120,6 +147,7 @@ class Store:
 
     def finish(self) -> None:
         """Cleans up what is safe to, if the job has had nothing to save."""
+        self.wait()
         if self._is_clean or self._list_latest() != self.latest:
             return
         if self._is_rolled_back and self._ranks.run_on_root(
@@ -136,49 +164,126 @@ class Store:
     def save_initial(self) -> None:
         """Gives the first delta of a run with `--init` its base."""
         cleanup = self._begin_save()
-        self._save_base(INITIAL, self._export_extras())
-        self._end_save(cleanup)
+        self._save(
+            cleanup, _Export(exports.base(self.out, INITIAL), self._export_extras(), INITIAL)
+        )
 
     def save_skip(self) -> None:
         """Commits a position that has moved past some input, with the model as it was."""
         cleanup = self._begin_save()
         # The latest line has been written, and is not this position's.
         self._recorder.latest = {}
-        self._save_checkpoint()
+        self._save_checkpoint(self._checkpoint_extras())
         self._end_save(cleanup)
 
     def save_pass(
-        self, result: Result, bins: list[Calibration], files: DayFiles, end: Bookmark
+        self,
+        result: Result,
+        bins: list[Calibration],
+        files: DayFiles,
+        end: Bookmark,
+        on_saved: Callable[[], None],
     ) -> None:
         """Saves the pass that has just ended at that place in the files."""
         position = self._state.position
         cleanup = self._begin_save()
-        began = perf_counter()
         line = self._recorder.prepare_pass(position, result, bins, self._state.gate.warnings)
         position.advance(end, files, self._ranks)
-        # The delta comes first: made again after a crash, it is the very same one.
+        delta = None
         if position.date:
-            self._save_delta(exports.delta(self.out, position.date, position.day_passes))
-        self._save_checkpoint()
-        self._recorder.append(line, began)
-        self._end_save(cleanup)
+            path = exports.delta(self.out, position.date, position.day_passes)
+            delta = _Export(path, self._export_extras())
+            origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
+            _core.set_lineage(self._engine.table.native, int(digest(os.fsencode(origin)), 16))
+        self._save(cleanup, delta, line, lambda _: on_saved())
 
-    def end_day(self, date: str, removed: int) -> str:
-        """Saves a base, after a shrink that has removed so many keys. Returns that in words."""
+    def end_day(self, date: str, removed: int, *, wait: bool) -> None:
+        """Saves a base, after a shrink that has removed so many keys."""
         position = self._state.position
         cleanup = self._begin_save()
-        export = self._export_extras()
-        began = perf_counter()
+        base = _Export(exports.base(self.out, date), self._export_extras(), date)
         position.finish_day(date)
         line = self._recorder.prepare_day(position, removed, self._state.gate.warnings)
-        report = self._save_base(date, export)
-        self._recorder.append(line, began)
-        self._end_save(cleanup)
-        self.kept_days.clear_exports()
-        return f"shrink removed {removed:,} keys; {report}"
+
+        def on_saved(report: str) -> None:
+            self.kept_days.clear_exports()
+            self._note(f"day {date}: shrink removed {removed:,} keys; {report}")
+
+        self._save(cleanup, base, line, on_saved, wait=wait)
+
+    def _save(
+        self,
+        cleanup: _DeferredCleanup | None,
+        export: _Export | None,
+        line: PendingLine | None = None,
+        on_saved: Callable[[str], None] = lambda _: None,
+        wait: bool = False,
+    ) -> None:
+        """`on_saved` gets the report of a base."""
+        began = self._began
+        extras = self._checkpoint_extras()
+        with ExitStack() as stack:
+            to = export and stack.enter_context(_saving.for_writing(export.path, self._ranks))
+            copy = None
+            # A cleanup goes by the run's present position.
+            if not wait and cleanup is None and self.may_run_behind():
+                copy = self._copy(export, to)
+            if copy is not None:
+                stack.enter_context(closing(copy))
+            held = stack.pop_all()
+        copied = perf_counter()
+
+        def write() -> str:
+            with held:
+                report = self._write(export, to, extras, copy)
+            if line is not None:
+                behind = 0 if copy is None else perf_counter() - copied
+                self._recorder.append(line, perf_counter() - began - behind, behind)
+            self._end_save(cleanup)
+            on_saved(report)
+            return report
+
+        if copy is None:
+            write()
+        else:
+            self._engine.saving.start(write)
+
+    def _copy(self, export: _Export | None, to: _core.Folder | None) -> _core.CopiedSave | None:
+        copied = None
+        if export and to:
+            copied = Export(to, export.day is not None, self._dtype, _arguments.days(export.date))
+        return checkpoints.copy(self._engine, copied, self.folder, self._spare)
+
+    def _write(
+        self,
+        export: _Export | None,
+        to: _core.Folder | None,
+        extras: Extras,
+        copy: _core.CopiedSave | None,
+    ) -> str:
+        """The export comes first: made again after a crash, it is the very same one."""
+        if export is None or to is None:
+            self._save_checkpoint(extras, copy)
+            return ""
+        destination = Destination(to, export.extras)
+        if copy is None and export.day is not None:
+            checkpoint = Destination(self.folder, extras)
+            both = checkpoints.save_base(
+                self._engine, destination, checkpoint, export.date, self._dtype
+            )
+            self.latest = both.checkpoint.number
+            return _saving.report("base", export.path, both.base)
+        if copy is None:
+            written = checkpoints.save_delta(self._engine, destination, self._dtype)
+        else:
+            written = copy.write_export(export.extras)
+        self._save_checkpoint(extras, copy)
+        return _saving.report("base" if export.day else "delta", export.path, written)
 
     def _begin_save(self) -> _DeferredCleanup | None:
         """Only the first save of a job without a lock has anything to clean up."""
+        self._began = perf_counter()
+        self.wait()
         self._check_no_other_writer()
         if self._is_clean:
             return None
@@ -252,29 +357,12 @@ class Store:
                 f"and no longer {self.latest}"
             )
 
-    def _save_checkpoint(self, rolled_back: bool = False) -> None:
-        extras = self._checkpoint_extras(rolled_back)
+    def _save_checkpoint(self, extras: Extras, copy: _core.CopiedSave | None = None) -> None:
         self._check_no_other_writer()
-        self.latest = checkpoints.save(self._engine, Destination(self.folder, extras)).number
-
-    def _save_delta(self, path: Location) -> None:
-        origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
-        lineage = int(digest(os.fsencode(origin)), 16)
-        export = self._export_extras()
-        with _saving.for_writing(path, self._ranks) as folder:
-            checkpoints.save_delta(self._engine, Destination(folder, export), self._dtype, lineage)
-
-    def _save_base(self, day: str, export: Extras) -> str:
-        """With the checkpoint that its deltas follow from."""
-        path = exports.base(self.out, day)
-        checkpoint = Destination(self.folder, self._checkpoint_extras())
-        date = None if day == INITIAL else _arguments.date(day)
-        with _saving.for_writing(path, self._ranks) as folder:
-            written = checkpoints.save_base(
-                self._engine, Destination(folder, export), checkpoint, date, self._dtype
-            )
-        self.latest = written.checkpoint.number
-        return _saving.report("base", path, written.base)
+        if copy is None:
+            self.latest = checkpoints.save(self._engine, Destination(self.folder, extras)).number
+        else:
+            self.latest = copy.write_checkpoint(extras).number
 
     def _export_extras(self) -> Extras:
         metadata = {"date": self._state.position.date, "passes": self._state.position.passes}
