@@ -2,13 +2,14 @@
 
 mod support;
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::ops::Range;
 use std::sync::Arc;
 
 use boxps::distributed::Ranks;
 use boxps::error::{Error, Result};
 use boxps::runtime::Cancel;
+use boxps::saving::history::{Eraser, Findings};
 use boxps::saving::{self, BaseOptions, Extras, ServingTable};
 use boxps::storage::{Clock, Commit, ExportDtype, Folder};
 use boxps::table::{Config, Dtype, KeyGradients, KeyPartition, TableSet};
@@ -194,4 +195,56 @@ fn no_checkpoint_builds_on_a_layer_that_the_clock_has_not_passed() {
         save(&tables, &disk, b"tensors").unwrap();
     }
     assert_eq!(restored(&disk), Some((rows(&tables), b"tensors".to_vec())));
+}
+
+#[test]
+fn an_erasure_leaves_every_commit_whole_and_can_be_repeated() {
+    const KEYS: [u64; 2] = [0x0123_4567_89ab_cdef, 0x0fed_cba9_8765_4321];
+    let cancel = &Cancel::default();
+    let erase = |disk: &Disk| {
+        let eraser = Eraser::new(&KEYS, &Default::default())?;
+        let mut findings = Findings::default();
+        eraser.rewrite(&disk.folder(), &mut findings, cancel)?;
+        Eraser::remove_files(&disk.folder(), &findings)
+    };
+    let has_keys = |disk: &Disk| {
+        disk.list().unwrap().iter().any(|name| {
+            let mut bytes = Vec::new();
+            disk.open(name).unwrap().read_to_end(&mut bytes).unwrap();
+            bytes.windows(8).any(|bytes| KEYS.iter().any(|key| bytes == key.to_le_bytes()))
+        })
+    };
+    with_every_fault(|fault| {
+        let tables = new_tables();
+        let disk = Disk::default();
+        let remove =
+            |key| tables.tables().iter().for_each(|own| _ = own.remove(&[key], cancel).unwrap());
+        train(&tables, 0..40);
+        KEYS.iter().for_each(|&key| train(&tables, key..key + 1));
+        save(&tables, &disk, b"first").unwrap();
+        remove(KEYS[0]);
+        train(&tables, 38..42);
+        save(&tables, &disk, b"second").unwrap();
+        let old = Some((rows(&tables), b"second".to_vec()));
+        remove(KEYS[1]);
+        let new = Some((rows(&tables), b"second".to_vec()));
+
+        disk.set_fault(fault);
+        let outcome = erase(&disk);
+        let operations = disk.operations();
+        disk.set_fault(Fault::None);
+        for survivor in disk.after_power_cuts().iter().chain([&disk]) {
+            let found = restored(survivor);
+            assert!(found == new || (outcome.is_err() && found == old));
+            assert!(outcome.is_err() || !has_keys(survivor));
+            erase(survivor).unwrap();
+            assert!(restored(survivor) == new && !has_keys(survivor));
+            let [first, second] =
+                [1, 2].map(|n| Commit::open(&survivor.folder(), Some(n)).unwrap());
+            for (name, table) in &first.manifest.tables {
+                assert_eq!(table.layers[0], second.manifest.tables[name].layers[0]);
+            }
+        }
+        operations
+    });
 }

@@ -40,6 +40,8 @@ __all__ = [
     "DenseParameters",
     "Driver",
     "Dump",
+    "Eraser",
+    "Findings",
     "Folder",
     "Found",
     "Gpu",
@@ -75,6 +77,7 @@ __all__ = [
     "call_hook",
     "check_config",
     "check_optimizer",
+    "compare",
     "copy_save",
     "count_unshown",
     "default_threads",
@@ -90,6 +93,7 @@ __all__ = [
     "probe_cuda",
     "ptx_hash",
     "register_hook",
+    "repeat_checkpoint",
     "save",
     "save_base",
     "save_delta",
@@ -199,6 +203,24 @@ class Commit:
     def tensors(self) -> bytes: ...
     def graph(self) -> bytes: ...
     def verify(self, known: list[str]) -> list[VerifiedFile]: ...
+
+@final
+class Findings:
+    def keys(self) -> list[int]: ...
+
+@final
+class Eraser:
+    def __new__(cls, common: NDArray[np.uint64], by_table: dict[str, list[int]]) -> Self: ...
+    def search(self, folder: Folder) -> Findings: ...
+    def publish(self, folder: Folder) -> str: ...
+    def rewrite(self, folder: Folder, findings: Findings) -> tuple[int, int]: ...
+    @staticmethod
+    def remove_files(folder: Folder, findings: Findings) -> None: ...
+
+def repeat_checkpoint(folder: Folder, export: str | None) -> int: ...
+def compare(
+    before: Commit, after: Commit, table: str, top: int, memory_limit: int | None
+) -> str: ...
 
 _VersionCheck: TypeAlias = Callable[[Commit, bytes, bytes], None]
 

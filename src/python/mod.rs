@@ -52,6 +52,7 @@ mod extension {
             Imported, Written, WrittenBase, export_paddle, forget_checkpoints, import_columns,
             import_paddle, load, save, save_base, save_delta, set_lineage,
         },
+        saving::history::{Eraser, Findings, compare, repeat_checkpoint},
         saving::serving::{ServingTable, widen_export},
         saving::storage::{Commit, Folder, VerifiedFile},
         saving::transfer::{count_unshown, transfer},

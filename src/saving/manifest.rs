@@ -59,6 +59,8 @@ impl Heading {
             graph: draft.write("graph", extras.graph)?,
             tables: names.into_iter().zip(entries).collect(),
             revision: 0,
+            erased_by: None,
+            forgotten: None,
         })
     }
 }

@@ -17,6 +17,7 @@ mod checkpoint_record;
 mod export;
 mod export_reader;
 mod export_table;
+pub mod history;
 mod import;
 mod layer;
 mod layer_buffer;

@@ -85,6 +85,21 @@ impl Commit {
         }
     }
 
+    /// The deltas of `boxps forget` that have followed this export in its folder.
+    pub fn later_forgettings(&self) -> Result<Vec<Self>> {
+        let mut chain = Vec::<Self>::new();
+        for number in Self::numbers(&*self.folder)?.into_iter().filter(|&one| one > self.number) {
+            let later = Self::open(&self.folder, Some(number))?;
+            let Manifest { parent, forgotten, .. } = &later.manifest;
+            if forgotten.is_some()
+                && parent.as_ref() == Some(&chain.last().unwrap_or(self).manifest.id)
+            {
+                chain.push(later);
+            }
+        }
+        Ok(chain)
+    }
+
     /// The manifest's.
     pub fn path(&self) -> PathBuf {
         self.folder.path().join(manifest_name(self.number))

@@ -27,7 +27,11 @@ pub struct Draft {
 }
 
 impl Draft {
-    fn new(folder: &Arc<dyn Folder>, number: u64, earlier: Vec<(u64, Option<Commit>)>) -> Self {
+    pub(super) fn new(
+        folder: &Arc<dyn Folder>,
+        number: u64,
+        earlier: Vec<(u64, Option<Commit>)>,
+    ) -> Self {
         Self {
             folder: Arc::clone(folder),
             number,

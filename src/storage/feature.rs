@@ -27,10 +27,12 @@ pub enum Feature {
     NegativeRate,
     /// There are labels besides the first.
     Labels,
+    /// A delta drops keys that it gives only as digests.
+    Forgotten,
 }
 
 impl Feature {
-    const ALL: [Self; 15] = [
+    const ALL: [Self; 16] = [
         Self::Layers,
         Self::Decays,
         Self::Float16,
@@ -46,6 +48,7 @@ impl Feature {
         Self::OwnNetwork,
         Self::NegativeRate,
         Self::Labels,
+        Self::Forgotten,
     ];
 
     pub fn named(name: &str) -> Option<Self> {
@@ -70,6 +73,7 @@ impl Feature {
             Self::OwnNetwork => "own_network",
             Self::NegativeRate => "negative_rate",
             Self::Labels => "labels",
+            Self::Forgotten => "forgotten",
         }
     }
 

@@ -29,6 +29,10 @@ pub trait Folder: Send + Sync {
     fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>>;
     /// The new name has the whole file or is absent. Fails if the old one has been removed.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// A rename onto a name that is taken, which then has the old file or the new one.
+    fn replace(&self, from: &str, to: &str) -> io::Result<()> {
+        self.rename(from, to)
+    }
     fn remove(&self, name: &str) -> io::Result<()>;
     /// Makes the names durable.
     fn sync(&self) -> io::Result<()>;
@@ -169,6 +173,10 @@ impl Folder for LocalFolder {
         if self.path.join(to).try_exists()? {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
+        self.replace(from, to)
+    }
+
+    fn replace(&self, from: &str, to: &str) -> io::Result<()> {
         fs::rename(self.path.join(from), self.path.join(to))
     }
 

@@ -29,7 +29,7 @@ pub(super) fn data_number(name: &str) -> Option<u64> {
     let [number, token, part] = stem.split('-').collect::<Vec<_>>().try_into().ok()?;
     let number = number.parse().ok()?;
     let token = u64::from_str_radix(token, 16).ok()?;
-    let is_known = ["rows", "keys", "safetensors", "graph", STAGED].contains(&extension);
+    let is_known = ["rows", "keys", "safetensors", "graph", "digests", STAGED].contains(&extension);
     (is_known && name == data_name(number, token, part.parse().ok()?, extension)).then_some(number)
 }
 

@@ -37,6 +37,19 @@ pub struct Manifest {
     /// How many times keys have been erased from it since it was committed.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub revision: u64,
+    /// The salt of the last such erasure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub erased_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forgotten: Option<Forgotten>,
+}
+
+/// The keys that a delta drops, though it must not hold them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Forgotten {
+    pub salt: String,
+    /// By table.
+    pub digests: BTreeMap<String, FileEntry>,
 }
 
 /// JSON that the core carries for the package, and never reads.
@@ -239,7 +252,8 @@ impl Manifest {
             let withdrawn = table.exports.iter().flat_map(|exports| &exports.withdrawn);
             table.layers.iter().flat_map(Layer::files).chain(withdrawn)
         });
-        of_tables.chain(&self.tensors).chain(&self.graph)
+        let digests = self.forgotten.iter().flat_map(|forgotten| forgotten.digests.values());
+        of_tables.chain(&self.tensors).chain(&self.graph).chain(digests)
     }
 
     pub(super) fn encode(&self) -> serde_json::Result<String> {

@@ -4,6 +4,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("stored records are little-endian, and are read and written as they lie in memory");
 
+mod amend;
 mod commit;
 mod draft;
 mod feature;
@@ -19,13 +20,15 @@ mod writer_state;
 
 use std::hash::{BuildHasher, RandomState};
 
+pub use amend::Inventory;
 pub use commit::Commit;
 pub use draft::Draft;
 pub use feature::Feature;
 pub use folder::{DISK_BLOCK, Folder, LocalFolder, NewFile};
 pub(crate) use folder::{create_folder, sync_file, sync_folder};
 pub use manifest::{
-    Clock, ExportDtype, Exports, FileEntry, Kind, Layer, Manifest, Notes, StoredColumn, TableEntry,
+    Clock, ExportDtype, Exports, FileEntry, Forgotten, Kind, Layer, Manifest, Notes, StoredColumn,
+    TableEntry,
 };
 pub use scratch::{ScratchFile, ScratchFolder};
 pub use series::Series;

@@ -20,13 +20,19 @@ struct OpenFile {
 pub struct Series<'a> {
     draft: &'a Draft,
     extension: &'static str,
+    file_bytes: u64,
     open: Option<OpenFile>,
     finished: Vec<FileEntry>,
 }
 
 impl<'a> Series<'a> {
     pub(super) fn new(draft: &'a Draft, extension: &'static str) -> Self {
-        Self { draft, extension, open: None, finished: Vec::new() }
+        Self { draft, extension, file_bytes: FILE_BYTES, open: None, finished: Vec::new() }
+    }
+
+    /// For a part of what one file has held.
+    pub fn in_one_file(self) -> Self {
+        Self { file_bytes: u64::MAX, ..self }
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
@@ -40,7 +46,7 @@ impl<'a> Series<'a> {
         open.file.write_all(bytes).map_err(self.draft.failed(&open.name))?;
         open.hasher.update(bytes);
         open.bytes += bytes.len() as u64;
-        if open.bytes >= FILE_BYTES { self.close() } else { Ok(()) }
+        if open.bytes >= self.file_bytes { self.close() } else { Ok(()) }
     }
 
     pub fn finish(mut self) -> Result<Vec<FileEntry>> {

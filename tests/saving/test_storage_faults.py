@@ -17,7 +17,7 @@ import pytest
 import boxps
 import stores
 from boxps.trainer import Job, Trainer, run_job
-from helpers import push
+from helpers import key_of, push
 from stores import local
 from stores.requests import FAULTS
 
@@ -163,6 +163,43 @@ def test_a_daily_job_ends_the_same_whichever_request_fails(store, disk, sample):
         train("20260102")
         assert outcome() == expected, (fault, at, log[at])
     print(f"\n{store.kind}: {len(cases)} faults in the {len(log)} requests of a day")
+
+
+def test_forgetting_can_be_repeated_whichever_request_fails(store, disk, run, sample):
+    def train(days, out):
+        logs = [disk.url("{date}.csv")]
+        return run_job(Job(logs, model="lr", threads=1, days=days, out=out, keep_days=2))
+
+    def copy():
+        stores.fill(disk, "copy", store.contents("run"))
+        return disk.url("copy")
+
+    for day, last in ((20260101, "gone"), (20260102, "x")):
+        disk.put(f"{day}.csv", f"label,a\n1,x\n0,y\n1,{last}\n".encode())
+    train("20260101", disk.url("start"))
+    start, key = disk.contents("start"), key_of("a", "gone")
+    command = ("forget", store.url("run"), "--key", "a=gone")
+    stores.fill(store, "run", start)
+    with store.requests.watched() as log:
+        assert run(*command)[0] == 0
+    expected = train("20260101..20260102", copy()).trainer.box.table.fingerprint()
+    changes = [n for n, (kind, _) in enumerate(log) if kind in ("write", "rename", "remove")]
+    cases = sample(product(FAULTS, range(changes[0], len(log))), 5)
+    for fault, at in cases:
+        case = (fault, at, log[at])
+        stores.fill(store, "run", start)
+        with store.requests.failing(fault, at):
+            status = run(*command)[0]
+        assert run("inspect", copy(), "--verify")[0] == 0, case
+        # The job can go on from there too, and its next delta has its parent.
+        train("20260101..20260102", copy())
+        serving = boxps.ServingTable(disk.url("copy/serving/20260101/base"))
+        assert serving.apply(disk.url("copy/serving/20260102/delta-0001")), case
+        assert status == 0 or run(*command)[0] == 0, case
+        left = store.contents("run")
+        assert not any(key.to_bytes(8, "little") in data for data in left.values()), case
+        assert train("20260101..20260102", copy()).trainer.box.table.fingerprint() == expected, case
+    print(f"\n{store.kind}: {len(cases)} faults in the {len(log)} requests of a forgetting")
 
 
 @pytest.mark.parametrize("is_resumed", [True, False], ids=["builds on it", "starts afresh"])

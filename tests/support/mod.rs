@@ -180,6 +180,12 @@ impl Folder for Disk {
         })
     }
 
+    fn replace(&self, from: &str, to: &str) -> io::Result<()> {
+        self.change(|contents| {
+            contents.find(from).map(|file| contents.name(Some(from), Some((to, file))))
+        })
+    }
+
     fn remove(&self, name: &str) -> io::Result<()> {
         self.change(|contents| contents.find(name).map(|_| contents.name(Some(name), None)))
     }

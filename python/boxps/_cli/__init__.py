@@ -15,6 +15,7 @@ from boxps._cli import (
     display,
     doctor,
     export,
+    forget,
     importance,
     inspect,
     predict,
@@ -35,7 +36,18 @@ def make_parser() -> Parser:
     parser = Parser(prog="boxps", description=boxps.__doc__, epilog=start)
     parser.add_argument("--version", action="version", version=f"boxps {boxps.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (demo, train, predict, serve, export, report, importance, inspect, doctor):
+    for module in (
+        demo,
+        train,
+        predict,
+        serve,
+        export,
+        report,
+        importance,
+        inspect,
+        forget,
+        doctor,
+    ):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.HELP, description=module.HELP)
         module.add_options(command)

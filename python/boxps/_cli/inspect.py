@@ -3,16 +3,15 @@
 import argparse
 from typing import Any
 
-from boxps import _arguments, _core, _saving
-from boxps._cli import display
+from boxps import _core, _saving
+from boxps._cli import comparison, display, ids
 from boxps._cli import options as common
 from boxps._cli.slot_usage import usage_by_slot
 from boxps._data.fs.paths import locate
-from boxps._data.keys import hash_keys
 from boxps._data.schema import normalize_name
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
-from boxps._engine.job_folders import run_notes
+from boxps._engine.job_folders import run_notes, undamaged
 from boxps._engine.stored_tables import stored_tables
 from boxps._engine.table import sum_of_fingerprints
 from boxps._model.registry import is_network
@@ -21,9 +20,10 @@ from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
 from boxps.trainer._history import figures
+from boxps.trainer._history.timeline import Timeline
 from boxps.wrapper import BoxWrapper
 
-HELP = "show a saved model's history, its keys and bytes by slot, or one key's row"
+HELP = "show a saved model's history, its keys by slot, how they have changed, or one key's row"
 
 _HISTORY = ("commit", "kind", "pass", "date", "keys", "new_bytes", "id")
 _SERVED = ("key", "slot", "show", "click", "embed_w", "has_embedx", "embedx", "expand")
@@ -31,7 +31,22 @@ _SERVED = ("key", "slot", "show", "click", "embed_w", "has_embedx", "embedx", "e
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dir", metavar="DIR", help="a folder of checkpoints, or a serving export")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
+        "--compare",
+        nargs=2,
+        type=comparison.point,
+        metavar=("FROM", "TO"),
+        help="show the keys that each slot has gained, lost and moved between two days or passes",
+    )
     parser.add_argument(
+        "--top",
+        type=common.positive,
+        default=3,
+        metavar="N",
+        help="how many of each slot's keys that moved most --compare lists (default: 3)",
+    )
+    instead.add_argument(
         "--key", metavar="KEY", help="show this key's row: a number, or SLOT=VALUE to hash"
     )
     parser.add_argument(
@@ -46,8 +61,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.verify:
         _verify(options.dir, options.json)
-        return
-    _saving.read_latest(options.dir, lambda latest: _show(latest, options))
+    elif options.compare:
+        comparison.show(options)
+    else:
+        _saving.read_latest(options.dir, lambda latest: _show(latest, options))
 
 
 def _show(latest: Commit, options: argparse.Namespace) -> None:
@@ -61,22 +78,43 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
         else:
             print("\n".join(f"{name}: {value}" for name, value in row.items()))
         return
-    history = [_summary(folder, number) for number in folder.numbers()]
+    numbers = folder.numbers()
+    commits = {number: commit for number in numbers if (commit := _readable(folder, number))}
+    history = [_summary(number, commits.get(number)) for number in numbers]
     slots = usage_by_slot(tables, latest)
-    has_graph, no_graph = bool(latest.manifest.get("graph")), _why_it_lacks_a_graph(latest)
+    timeline = Timeline.of(commits.values())
+    days = [
+        {"date": day, "pass": at.passes, "commit": at.commit} for day, at in timeline.days.items()
+    ]
+    rollbacks = figures.ROLLBACKS.read(locate(options.dir))
+    dense = _before_forgetting(folder, latest)
+    has_graph, no_graph = bool(dense.manifest.get("graph")), _why_it_lacks_a_graph(dense)
     if options.json:
         fields = {"keys": history[-1]["keys"], "history": history, "slots": slots}
+        fields |= {"days": days, "passes": list(timeline.passes), "rollbacks": rollbacks}
         fields |= {"graph": has_graph, "no_graph": no_graph}
         fingerprint = sum_of_fingerprints(table.fingerprint() for table in tables.values())
         display.print_json(fields | {"fingerprint": fingerprint if tables else None})
         return
     rows = [["" if line[name] is None else line[name] for name in _HISTORY] for line in history]
     display.print_table([name.replace("_", " ") for name in _HISTORY], rows)
+    if days:
+        print(f"\ndays to go back to: {', '.join(timeline.days)}")
+    for line in rollbacks:
+        passes = f"from pass {line.get('from_pass')} to pass {line.get('to_pass')}"
+        print(f"commit {line['commit']} rolled back {passes}, at {line.get('time')}")
     if slots:
         print()
         display.print_table(list(slots[0]), [list(slot.values()) for slot in slots])
     if has_graph or no_graph:
         print(f"\n{no_graph or 'it has the graph of its network'}")
+
+
+def _before_forgetting(folder: _core.Folder, commit: Commit) -> Commit:
+    """The delta of `boxps forget` leaves the dense model as the export before it has it."""
+    earlier = undamaged(folder, reversed(folder.numbers()))
+    others = (one for one in earlier if "forgotten" not in one.manifest)
+    return next(others, commit) if "forgotten" in commit.manifest else commit
 
 
 def _why_it_lacks_a_graph(commit: Commit) -> str | None:
@@ -99,10 +137,15 @@ def _open(commit: Commit, options: argparse.Namespace) -> dict[str, _core.Table]
     return {name: table.native for name, table in engine_of(box).tables.items()}
 
 
-def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
+def _readable(folder: _core.Folder, number: int) -> Commit | None:
     try:
-        commit = Commit(folder.commit(number))
+        return Commit(folder.commit(number))
     except CheckpointError:
+        return None
+
+
+def _summary(number: int, commit: Commit | None) -> dict[str, Any]:
+    if commit is None:
         return dict.fromkeys(_HISTORY) | {"commit": number, "kind": "unreadable"}
     manifest = commit.manifest
     layers = [entry["layers"][-1] for entry in commit.tables.values()]
@@ -123,14 +166,8 @@ def _summary(folder: _core.Folder, number: int) -> dict[str, Any]:
 
 
 def _key(text: str, commit: Commit) -> int:
-    name, is_hashed, value = text.partition("=")
-    if is_hashed:
-        slots = (commit.notes["schema"] or {}).get("slots", ())
-        spaces = {normalize_name(slot["name"]): slot["key_space"] for slot in slots}
-        return int(hash_keys(spaces.get(normalize_name(name)) or name, [value])[0])
-    if not text.removeprefix("-").isdecimal():
-        raise ValueError(f"--key must be a number or SLOT=VALUE, not {text!r}")
-    return int(_arguments.bits("--key", [int(text)])[0])
+    slot, value = ids.parse(text)
+    return ids.keys_of(slot, [value], commit.notes["schema"]).keys[0]
 
 
 def _row(tables: dict[str, _core.Table], key: int, text: str, commit: Commit) -> dict[str, Any]:

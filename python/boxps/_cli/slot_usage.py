@@ -10,11 +10,16 @@ from boxps._data.settings import ReadSettings
 from boxps._saving import Commit
 
 
-def usage_by_slot(tables: Mapping[str, _core.Table], commit: Commit) -> list[dict[str, Any]]:
-    """What each slot takes of each table, under the name that the commit has for it."""
+def slot_names(commit: Commit) -> dict[int, str]:
+    """By the number that rows store."""
     schema = commit.notes["schema"]
     numbers = {} if schema is None else ReadSettings.from_stored(schema).slot_numbers()
-    names = {number: name for name, number in numbers.items()}
+    return {number: name for name, number in numbers.items()}
+
+
+def usage_by_slot(tables: Mapping[str, _core.Table], commit: Commit) -> list[dict[str, Any]]:
+    """What each slot takes of each table, under the name that the commit has for it."""
+    names = slot_names(commit)
     return [
         {
             "slot": names.get(slot, str(slot)),

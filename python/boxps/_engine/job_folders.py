@@ -48,7 +48,7 @@ def for_own_save(path: AnyPath, ranks: Ranks) -> Iterator[_core.Folder]:
         f"{location}: this is among the exports of a job, and its servers would take what is "
         "saved here for the job's; save to another folder"
     )
-    if ranks.run_on_root(Op.FOLDER_CHECK, lambda: run is not None and _is_daily_job(run)):
+    if ranks.run_on_root(Op.FOLDER_CHECK, lambda: job_of_exports(location) is not None):
         raise among_exports
     with _saving.for_writing(path, ranks) as folder:
 
@@ -69,6 +69,16 @@ def for_own_save(path: AnyPath, ranks: Ranks) -> Iterator[_core.Folder]:
 
         ranks.run_on_root(Op.FOLDER_CHECK, check)
         yield folder
+
+
+def job_of_exports(folder: Location) -> Location | None:
+    """The folder of the job among whose exports this one lies."""
+    run = _run_above(folder)
+    return run if run is not None and _is_daily_job(run) else None
+
+
+def is_saved_file(file: Location) -> bool:
+    return _SAVED.fullmatch(file.name) is not None
 
 
 def _latest(folder: _core.Folder) -> Commit | None:

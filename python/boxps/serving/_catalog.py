@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from boxps import _core, _saving
 from boxps._data.fs.paths import Info, Location
@@ -114,6 +114,19 @@ class Catalog:
 
     def history(self, start: CommitFolder) -> set[str]:
         return start.own_history | self.ids_after(start.ids[-1])
+
+    def erasures(self, ids: set[str]) -> dict[str, str]:
+        """For those of these commits that `boxps forget` has rewritten, its salt."""
+        manifests = self._manifests_of(ids)
+        return {one["id"]: one["erased_by"] for one in manifests if "erased_by" in one}
+
+    def forgettings(self, ids: set[str]) -> set[str]:
+        """The salts of those of these commits that are deltas of `boxps forget`."""
+        return {one["forgotten"]["salt"] for one in self._manifests_of(ids) if "forgotten" in one}
+
+    def _manifests_of(self, ids: set[str]) -> Iterator[dict[str, Any]]:
+        manifests = (commit.manifest for one in self.found for commit in one.commits)
+        return (manifest for manifest in manifests if manifest["id"] in ids)
 
     def next_by_name(self, folder: Location) -> Location:
         """Where a writer that uses its folders again and again will go next."""

@@ -72,6 +72,8 @@ class Watcher:
         self._known: dict[Location, CommitFolder] = {}
         # The ids of the commits that have led to the version served.
         self._applied = set[str]()
+        # Those of them that keys had been erased from when they were read, with the erasure's salt.
+        self._erasures: dict[str, str] = {}
         # All ids that were there at the last poll.
         self._seen = set[str]()
         # The ids that have come since the version served, and do not follow from it.
@@ -139,10 +141,18 @@ class Watcher:
             self._skip_ahead(self.model, catalog)
             self._follow(self.model, catalog, self._applied)
             self._report_strays(self.model, catalog, has_moved=self.model.version() != before)
+        self._drop_erased_keys(catalog)
         if not (catalog.found or self._is_stuck("find")):
             self._attempt("find", self._root, self._report_nothing)
         self._refused = {key: self._refused[key] for key in self._refused if key in self._tried}
         self._remember(catalog)
+
+    def _drop_erased_keys(self, catalog: Catalog) -> None:
+        """Reads the model again, if `boxps forget` has rewritten it and no delta has said so."""
+        later = catalog.erasures(self._applied).items() - self._erasures.items()
+        if {salt for _, salt in later} - catalog.forgettings(self._applied):
+            for base in (one for one in catalog.found if one.base and one.folder == self._base):
+                self._attempt("open", base.folder, partial(self._open, base, catalog))
 
     def _is_surprising(self, catalog: Catalog) -> bool:
         """Whether the folders that this poll has not listed may have changed too."""
@@ -211,6 +221,7 @@ class Watcher:
             applied.update(one.ids)
         self._follow(model, catalog, applied)
         self._serve(model, base, catalog, applied)
+        self._erasures = catalog.erasures(applied)
 
     def _open_checkpoint(self, base: CommitFolder, catalog: Catalog) -> None:
         take = partial(self._take_checkpoint, base, catalog)
@@ -227,7 +238,8 @@ class Watcher:
     def _take_checkpoint(self, base: CommitFolder, catalog: Catalog, commit: Commit) -> None:
         version = commit.manifest["id"]
         model = self.model if self._applied else None
-        if model and model.version() == version:
+        erasures = {version: salt} if (salt := commit.manifest.get("erased_by")) else {}
+        if model and model.version() == version and erasures == self._erasures:
             return
         if isinstance(model, ServedCheckpoint) and model.is_like(commit):
             is_loaded = model.apply(commit)
@@ -235,6 +247,7 @@ class Watcher:
             model = ServedCheckpoint(commit, self._partition, self._threads)
             is_loaded = True
         self._serve(model, base, catalog, {version}, "swaps" if is_loaded else "deltas")
+        self._erasures = erasures
 
     def _serve(
         self,

@@ -2,6 +2,7 @@
 
 pub mod background;
 pub mod calls;
+pub mod history;
 pub mod remote;
 pub mod serving;
 pub mod storage;

@@ -11,6 +11,7 @@ use self::edit::{Edit, append_own};
 use self::layer_reader::LayerReader;
 use self::layers::ChangedKeys;
 use super::export_reader::{ExportReader, base_and_deltas, chain, check_has_no_parent};
+use super::history::DigestList;
 use super::manifest::{StoredTable, table_names};
 use crate::error::{Error, Result};
 use crate::runtime::buffer::Buffer;
@@ -169,14 +170,21 @@ impl ServingTable {
     ) -> Result<bool> {
         let applied = &mut lock(&self.history).applied;
         let current = self.version().commit.manifest.id;
-        let chain = chain(folder, |commit| {
+        let mut chain = chain(folder, |commit| {
             applied.contains(&commit.manifest.id)
                 || commit.manifest.parent.as_ref() == Some(&current)
         })?;
-        let first = &chain[0];
-        if chain.len() == 1 && applied.contains(&first.manifest.id) {
+        if chain.len() == 1 && applied.contains(&chain[0].manifest.id) {
             return Ok(false);
         }
+        if let Some(parent) = chain[0].manifest.parent.as_ref().filter(|id| **id != current) {
+            // A caller that takes each folder once has not seen what was added to the last.
+            let between = self.version().commit.later_forgettings().unwrap_or_default();
+            if between.last().is_some_and(|last| last.manifest.id == *parent) {
+                chain.splice(..0, between);
+            }
+        }
+        let first = &chain[0];
         if first.manifest.kind == Kind::Base && !applied.contains(&first.manifest.id) {
             return Err(
                 first.refuse("this is another base, not a delta; open it with ServingTable")
@@ -266,7 +274,11 @@ impl ServingTable {
             for (table, reader) in ExportReader::open_all(delta, &self.names)?.iter().enumerate() {
                 reader.check_format(self.formats[table])?;
                 let before = StoredTable::find(&version.commit, reader.stored.name)?;
-                edits.push((table, Edit::of_delta(reader, before, self.partition, cancel)?));
+                let mut edit = Edit::of_delta(reader, before, self.partition, cancel)?;
+                if let Some(list) = DigestList::read(delta, reader.stored.name, cancel)? {
+                    edit.removed.extend_from_slice(&self.find_forgotten(&list, table, &edits)?)?;
+                }
+                edits.push((table, edit));
             }
             version = Version::read(delta.clone(), Some(&version), cancel)?;
         }
@@ -275,6 +287,22 @@ impl ServingTable {
         self.switch(version, &edits, &mut [], cancel)?;
         applied.extend(deltas.into_iter().map(|delta| delta.manifest.id));
         Ok(())
+    }
+
+    /// Among the keys that the table has, and those that the `pending` edits will give it.
+    fn find_forgotten(
+        &self,
+        list: &DigestList,
+        table: usize,
+        pending: &[(usize, Edit)],
+    ) -> Result<Vec<u64>> {
+        let mut found = read(&self.tables)[table].find_keys(|key| list.contains(key));
+        for (_, edit) in pending.iter().filter(|(own, _)| *own == table) {
+            let mut keys = Buffer::default();
+            edit.list_keys(&mut keys)?;
+            found.extend(keys.iter().filter(|&&key| list.contains(key)));
+        }
+        Ok(found)
     }
 
     /// Makes all changes or none. Each comes with its table's number. The tables in `loaded` change

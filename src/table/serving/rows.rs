@@ -103,6 +103,14 @@ impl ServingRows {
         })
     }
 
+    /// Looks at every key.
+    pub fn find_keys(&self, is_wanted: impl Fn(u64) -> bool + Sync) -> Vec<u64> {
+        let of_shard = |shard: &Index| -> Vec<u64> {
+            shard.entries().map(|(key, _)| key).filter(|&key| is_wanted(key)).collect()
+        };
+        self.runtime.pool().map(&self.shards, of_shard).flatten().collect()
+    }
+
     pub fn no_growth(&self) -> Growth {
         Growth { keys_by_shard: vec![0; self.shards.len()], rows_by_arena: [0; 2] }
     }

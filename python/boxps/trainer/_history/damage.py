@@ -12,7 +12,7 @@ from boxps.trainer._history import exports, figures
 from boxps.trainer._job.position import Position
 
 _NUMBERED = re.compile(
-    r"(?P<data>[0-9]{8,})-[0-9a-f]{16}-[0-9]+\.(?:rows|keys|safetensors|graph|tmp)"
+    r"(?P<data>[0-9]{8,})-[0-9a-f]{16}-[0-9]+\.(?:rows|keys|safetensors|graph|digests|tmp)"
     rf"|{ABANDONED}(?P<aside>[0-9]+)(?:-[0-9]+)?"
 )
 # The export of a lost commit, and the next one, if a crash came before its checkpoint.

@@ -65,13 +65,18 @@ def conflicts(export: Location, checkpoint: Callable[[], Commit]) -> list[Orphan
         return []
     kept_id = checkpoint().table["exports"]["latest"]
     folder = _saving.for_reading(export)
-    commits = reversed(list(undamaged(folder, folder.numbers())))
-    if (kept := next((one for one in commits if one.manifest["id"] == kept_id), None)) is None:
+    # `boxps forget` adds a delta to an export's own folder.
+    kept = []
+    for commit in reversed(list(undamaged(folder, folder.numbers()))):
+        if commit.manifest["id"] == kept_id:
+            kept.append(commit.number)
+            kept_id = commit.manifest["parent"] if "forgotten" in commit.manifest else None
+    if not kept:
         return []
     # An export has no file of an earlier commit, and each file's name has its commit's number.
-    own = (f"{kept.number:08}-", f"manifest-{kept.number:08}.", ".")
+    own = (*(f"{n:08}-" for n in kept), *(f"manifest-{n:08}." for n in kept), ".")
     names = [file.name for file in present if not file.name.startswith(own)]
-    return [Orphan(export.path.split("/")[-2], export, names)]
+    return [Orphan(export.path.split("/")[-2], export, names)] if names else []
 
 
 def set_aside(out: Location, found: list[Orphan], commit: int) -> list[Location]:

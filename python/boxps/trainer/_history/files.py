@@ -9,9 +9,9 @@ from typing import BinaryIO
 from boxps._data.fs.paths import Location
 
 
-def read(file: Location) -> bytes:
-    """A file that is not there is empty."""
-    if file.info() is None:
+def read(file: Location, *, must_exist: bool = False) -> bytes:
+    """A file that is not there is empty, unless it must exist."""
+    if not must_exist and file.info() is None:
         return b""
     if (site := file.site) is None:
         return Path(file.path).read_bytes()
