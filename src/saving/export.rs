@@ -199,8 +199,9 @@ impl CapturedExport {
             // Work that is repeated after a crash may find its export there already.
             let same = draft.earlier().next().filter(|latest| latest.manifest.id == manifest.id);
             let intact = same.filter(|latest| {
-                // The id does not tell whether there is a graph.
+                // The id does not tell whether there is a graph, or whether keys have been erased.
                 (latest.manifest.graph.is_some() || manifest.graph.is_none())
+                    && latest.manifest.revision == 0
                     && latest.manifest.files().all(|file| latest.verify(file, cancel).is_ok())
             });
             match intact {

@@ -1,5 +1,4 @@
 import pytest
-
 from daily_logs import DAYS, write_day
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from daily_logs import DAYS, holders, manifests, stored_bytes, train, user, write_day
 
 import boxps
 from boxps import _saving
@@ -13,7 +14,6 @@ from boxps._data.fs.paths import locate
 from boxps.serving._served import KeyPartition
 from boxps.serving._watcher import Watcher
 from boxps.trainer import Job, Trainer, run_job
-from daily_logs import DAYS, holders, manifests, stored_bytes, train, user, write_day
 from fixtures import make_forgotten
 from helpers import contents, key_of, push
 
@@ -129,7 +129,8 @@ def test_servers_drop_the_key_wherever_they_are(forget):
     assert np.sum([served(task) for task in tasks], 0).tolist() == [0] + [1] * 5
     assert dict(+current.counters) == {"deltas": 1}
     assert table.apply(f"run/serving/{DAYS[1]}/base")
-    assert not table.pull([KEY]).any() and len(table) == len(unaware) - 1
+    assert not table.pull([KEY]).any()
+    assert len(table) == len(unaware) - 1
     np.testing.assert_array_equal(table.pull(PROBES[1:]), others)
 
     write_day(DAYS[2], users=[1, 2])
@@ -261,7 +262,8 @@ def test_a_mistake_changes_nothing(run, write, content, options, message):
     train(DAYS[0])
     before = contents("run")
     status, _, error = run("forget", "run", "--keys", write(content), *options)
-    assert status == 1 and message in error
+    assert status == 1
+    assert message in error
     assert contents("run") == before
 
 
@@ -271,7 +273,8 @@ def test_it_refuses_a_running_job_a_part_of_a_run_and_damage(run):
     with _saving.for_writing("run"):
         assert "stop it, run boxps forget" in run(*command)[2]
     assert "name its folder" in run("forget", "run/serving", *command[2:])[2]
-    assert run("forget", "nowhere", *command[2:])[0] == 1 and not Path("nowhere").exists()
+    assert run("forget", "nowhere", *command[2:])[0] == 1
+    assert not Path("nowhere").exists()
     assert "a number alone is a raw key" in run("forget", "run", "--key", 259)[2]
     damaged = holders(KEY)[-1]
     damaged.write_bytes(damaged.read_bytes()[::-1])
@@ -293,7 +296,8 @@ def test_a_program_s_own_saves(forget, box):
     box.load("run/model")
     push(box, [1], shows=20)
     box.save_delta("run/exports")
-    assert table.apply("run/exports") and len(table) == 49
+    assert table.apply("run/exports")
+    assert len(table) == 49
 
 
 def test_a_table_that_still_has_the_key_does_not_build_on_the_rewritten_commit(forget, box):
@@ -348,7 +352,8 @@ def test_the_stored_delta_of_a_forgetting_still_applies():
     table = boxps.ServingTable(folder / "before")
     assert table.pull([key]).any()
     assert table.apply(folder / "after/exports")
-    assert not table.pull([key]).any() and len(table) == 3
+    assert not table.pull([key]).any()
+    assert len(table) == 3
     box = boxps.BoxWrapper(2)
     box.load(folder / "after/checkpoint")
     np.testing.assert_array_equal(box.table.pull([key, 1, 2, 3]), table.pull([key, 1, 2, 3]))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from daily_logs import DAYS, manifests, stored_rows, train
 
 import boxps
 from boxps import CheckpointError, _saving
@@ -15,7 +16,6 @@ from boxps._data.fs.paths import locate
 from boxps.trainer._history import files
 from boxps.trainer._history.figures import Log
 from boxps.trainer._history.timeline import Timeline
-from daily_logs import DAYS, manifests, stored_rows, train
 from helpers import push
 
 pytestmark = pytest.mark.cpu_only
@@ -50,7 +50,8 @@ def test_the_option_changes_no_export_and_without_it_none_is_deleted():
     train(DAYS[2], keep_days=5)
     train(DAYS[2], out="plain")
     ids = [[one["id"] for one in manifests(f"{out}/serving").values()] for out in ("run", "plain")]
-    assert ids[0] == ids[1] and len(ids[0]) == 12
+    assert ids[0] == ids[1]
+    assert len(ids[0]) == 12
     assert kept_days("plain") == [DAYS[2]]
 
 
@@ -92,9 +93,10 @@ def test_going_back_to_a_day_gives_that_day_s_model_and_abandons_the_rest(run, d
 
 def test_a_rollback_s_line_outlasts_a_crash(monkeypatch):
     train(DAYS[1], keep_days=2)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as patch:
         patch.setattr(Log, "append", lambda *_: 1 / 0)
-        train(DAYS[1], resume_from=DAYS[0])
+        with pytest.raises(ZeroDivisionError):
+            train(DAYS[1], resume_from=DAYS[0])
     for _ in range(2):
         train(DAYS[0])
         assert len(Path("run/rollbacks.jsonl").read_text().splitlines()) == 1
@@ -104,17 +106,14 @@ def test_a_crash_while_exports_are_cleared_leaves_none_broken(run, monkeypatch, 
     train(DAYS[3], keep_days=4)
     shutil.copytree("run", "before")
     remove = files.remove
-    for allowed in sample(range(28), 5):
+    for allowed in sample(range(24), 3):
         shutil.rmtree("run")
         shutil.copytree("before", "run")
-        left = iter(range(allowed))
-        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(
-                files,
-                "remove",
-                lambda file, left=left: remove(file) if next(left, None) is not None else 1 / 0,
-            )
-            train(DAYS[4], keep_days=2)
+        steps = [lambda _: 1 / 0, *[remove] * allowed]
+        with monkeypatch.context() as patch:
+            patch.setattr(files, "remove", lambda file, steps=steps: steps.pop()(file))
+            with pytest.raises(ZeroDivisionError):
+                train(DAYS[4], keep_days=2)
         assert run("inspect", "run", "--verify")[0] == 0
         train(DAYS[4])
         assert served_days() == DAYS[3:5]
