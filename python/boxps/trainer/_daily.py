@@ -163,11 +163,8 @@ class Run:
         store = self._store
         if store is not None and not store.latest:
             store.check_is_new()
-        if (
-            store is not None
-            and (days := store.kept_days.open(job.keep_days))
-            and not job.keep_days
-        ):
+        days = store.kept_days.open(job.keep_days) if store else 0
+        if days and job.keep_days is None:
             self._observer.note(f"keeping {days} day(s), as before; --keep-days 0 ends that")
         if store is not None and (store.latest or job.resume_from):
             self._resume(store)
