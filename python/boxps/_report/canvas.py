@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREEN, GREY, INK = "#2563b8", "#d9730d", "#1a8a6b", "#8a94a3", "#2b3440"
+RED = "#c62f2f"
 
 _STYLE = {
     # Text stays text, so the browser's fonts draw any script, and a `$` is a dollar.
@@ -53,7 +54,7 @@ def svg(title: str, draw: Callable[[Axes], object]) -> str:
         axes = figure.add_axes((0.135, 0.145, 0.83, 0.735))
         draw(axes)
         if axes.get_legend_handles_labels()[1]:
-            axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 1.0), ncols=4)
+            axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 1.0), ncols=5)
         text = io.StringIO()
         figure.savefig(text, format="svg", transparent=True, metadata=_NO_METADATA)
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from matplotlib.transforms import Bbox
 
 from boxps._report import history, wording
-from boxps._report.canvas import BLUE, GREEN, GREY, INK, ORANGE, show_message
+from boxps._report.canvas import BLUE, GREEN, GREY, INK, ORANGE, RED, show_message
 from boxps._report.history import Floats, History, column, mean, total
 from boxps.trainer._history.figures import Line
 
@@ -44,18 +45,21 @@ def auc(run: History, axes: Axes) -> None:
     _by_pass(run, axes, partial(mean, name="auc"), "training", BLUE, spread="auc")
     _by_pass(run, axes, partial(mean, name="wuauc"), "per user", GREEN)
     _tests(run, axes, "auc")
+    _mark_events(run, axes)
 
 
 def log_loss(run: History, axes: Axes) -> None:
     _by_pass(run, axes, partial(mean, name="log_loss"), "training", BLUE, spread="log_loss")
     _by_pass(run, axes, history.constant_log_loss, "constant model", GREY)
     _tests(run, axes, "log_loss")
+    _mark_events(run, axes)
 
 
 def copc(run: History, axes: Axes) -> None:
     axes.axhline(1, color=GREY, linewidth=1)
     _by_pass(run, axes, history.copc, "training", BLUE, spread="copc")
     _tests(run, axes, "copc")
+    _mark_events(run, axes)
 
 
 def calibration(run: History, axes: Axes) -> None:
@@ -93,6 +97,12 @@ def keys(run: History, axes: Axes) -> None:
     for name, label, color in (("vectors", "with a vector", GREEN), ("ssd_keys", "on SSD", ORANGE)):
         if np.nansum(part := column(ends, name)) and not np.array_equal(part, all_keys):
             _line(axes, xs, part, label, color)
+    _from_zero(axes, wording.short)
+
+
+def keys_by_table(tables: dict[str, History], axes: Axes) -> None:
+    for (name, run), color in zip(tables.items(), cycle((BLUE, ORANGE, GREEN, INK, GREY))):
+        _line(axes, _periods(run, axes), column(_ends(run), "keys"), wording.name(name), color)
     _from_zero(axes, wording.short)
 
 
@@ -217,6 +227,19 @@ def _tests(run: History, axes: Axes, name: str) -> None:
         xs = column(run.tests, "pass")
         style = "D" if len(values) <= _MAX_MARKERS else "-"
         axes.plot(xs, values, style, color=ORANGE, ms=6, lw=0.9, zorder=1.95, label="test")
+
+
+def _mark_events(run: History, axes: Axes) -> None:
+    """A tick at the top for each pass with a warning, and a line where a rollback went to."""
+    across = axes.get_xaxis_transform()
+    # Passes that share a point share a tick.
+    warned = {line["pass"] for line, _ in run.warned() if "pass" in line}
+    groups = ([line["pass"] for line in lines] for lines in _pass_groups(run))
+    if xs := [min(marked) for passes in groups if (marked := warned.intersection(passes))]:
+        axes.plot(xs, [0.98] * len(xs), "v", color=RED, ms=5, transform=across, label="warning")
+    targets = np.unique(column(run.rollbacks, "to_pass")[-_MAX_MARKERS:])
+    for number, target in enumerate(targets):
+        axes.axvline(target + 0.5, color=INK, ls=":", lw=1, label="" if number else "rollback")
 
 
 def _line(axes: Axes, xs: Floats, values: Floats, label: str, color: str) -> None:

@@ -31,6 +31,18 @@ def number(line: Line, name: str) -> float:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
 
 
+def named(line: Line, field: str) -> dict[str, Line]:
+    """A field that has an object for each label or table."""
+    found = line.get(field)
+    pairs = found.items() if isinstance(found, dict) else ()
+    return {name: own for name, own in pairs if isinstance(own, dict)}
+
+
+def objects(line: Line, field: str) -> list[Line]:
+    found = line.get(field)
+    return [one for one in found if isinstance(one, dict)] if isinstance(found, list) else []
+
+
 def column(lines: Sequence[Line], name: str) -> Floats:
     return np.array([number(line, name) for line in lines], np.float64)
 
@@ -122,21 +134,45 @@ class History:
     tests: list[Line]
     importance: Line | None
     settings: dict[str, Any]
+    rollbacks: list[Line]
+    # Why the gate has stopped the job, if it has not gone on since.
+    stop: Line | None
+
+    @property
+    def is_weighted(self) -> bool:
+        return any("weighted" in line for line in (*self.passes, *self.tests))
+
+    def warned(self) -> list[tuple[Line, Line]]:
+        """Each warning with the line of its pass or day, oldest first."""
+        lines = [*self.passes, *(day.end for day in self.days if day.is_finished)]
+        pairs = [(line, warning) for line in lines for warning in objects(line, "warnings")]
+        return sorted(pairs, key=lambda pair: number(pair[0], "pass"))
+
+    def by_table(self) -> dict[str, "History"]:
+        """With several tables, the run as if each were the only one."""
+
+        def only(name: str, line: Line) -> Line:
+            return line | {"keys": None} | named(line, "tables").get(name, {})
+
+        return {
+            name: replace(
+                self,
+                passes=[only(name, line) for line in self.passes],
+                days=[replace(day, end=only(name, day.end)) for day in self.days],
+            )
+            for name in named(self.passes[-1] if self.passes else {}, "tables")
+        }
 
     def by_label(self) -> dict[str, "History"]:
         """With several labels, the run as if each were the only one."""
 
-        def labels_of(line: Line) -> dict[str, Line]:
-            labels = line.get("labels")
-            pairs = labels.items() if isinstance(labels, dict) else ()
-            return {label: own for label, own in pairs if isinstance(own, dict)}
-
         def only(label: str, lines: list[Line]) -> list[Line]:
-            return [line | labels_of(line)[label] for line in lines if label in labels_of(line)]
+            pairs = ((line, named(line, "labels").get(label)) for line in lines)
+            return [_for_real_traffic(line | own) for line, own in pairs if own is not None]
 
         return {
             label: replace(self, passes=only(label, self.passes), tests=only(label, self.tests))
-            for label in labels_of(self.passes[-1] if self.passes else {})
+            for label in named(self.passes[-1] if self.passes else {}, "labels")
         }
 
     @property
@@ -163,16 +199,26 @@ def read(folder: Location) -> History:
     days, tests, passes = (
         log.read(folder, damaged.append) for log in (_figures.DAYS, _figures.TESTS, _figures.PASSES)
     )
+    passes, tests = (list(map(_for_real_traffic, lines)) for lines in (passes, tests))
+    rollbacks = _figures.ROLLBACKS.read(folder, damaged.append)
     importance = _figures.read_importance(folder, damaged.append)
+    stop = _figures.read_stop(folder)
     if damaged:
         more = f", and {len(damaged) - 1:,} more line(s)" if damaged[1:] else ""
         warnings.warn(f"left out, as not readable: {damaged[0]}{more}", DataWarning, stacklevel=2)
     has_model = any(map(is_manifest, folder.children()))
-    if not (passes or tests or importance):
+    if not (passes or tests or importance or stop):
         found = "a saved model, but no figures" if has_model else "no figures of a run"
         raise DataError(f"{folder} has {found}; boxps train writes them to --out after each pass")
     settings = _settings(folder) if has_model else {}
-    return History(folder, passes, _days(passes, days), tests, importance, settings)
+    return History(folder, passes, _days(passes, days), tests, importance, settings, rollbacks, stop)
+
+
+def _for_real_traffic(line: Line) -> Line:
+    """With its weighted figures, if it has any, in place of the plain ones."""
+    if not isinstance(weighted := line.get("weighted"), dict):
+        return line
+    return line | weighted | {"clicks": float(_bins([weighted])[:, 1].sum())}
 
 
 def _days(passes: list[Line], days: list[Line]) -> list[Day]:

@@ -18,10 +18,11 @@ from boxps.trainer._history.figures import Line
 
 _SCORES = ("Records", "Click rate", "AUC", "Log loss", "Clicks / predicted")
 _SHOWN_PASSES = 10
+_SHOWN_EVENTS = 200
 
 
 def render(run: History) -> str:
-    sections = [_summary(run)]
+    sections = [_stop(run), _summary(run), _events(run)]
     labels = run.by_label()
     # With the end of their sections' titles.
     views = {f": {_text(label)}": own for label, own in labels.items()} or {"": run}
@@ -30,7 +31,7 @@ def render(run: History) -> str:
         sections += [
             part(own, of) for of, own in views.items() for part in (_quality, _calibration)
         ]
-        sections += [_table_size(run), _time(run)]
+        sections += [_table_size(run), _tables(run), _time(run)]
     sections += [_importance(run), _days(run)]
     sections += [*(_tests(own, of) for of, own in views.items()), _settings(run)]
     style = files(__package__).joinpath("style.css").read_text("utf-8")
@@ -68,7 +69,7 @@ def _subtitle(run: History) -> str:
         if number(last, "ranks") > 1:
             parts.append(f"{last['ranks']} ranks")
         if time := last.get("time"):
-            parts.append(f"last pass at {str(time)[:16].replace('T', ' ')} UTC")
+            parts.append(f"last pass at {_minute(time)} UTC")
     return " · ".join(f"<span>{_text(part)}</span>" for part in parts)
 
 
@@ -115,6 +116,46 @@ def _summary(run: History) -> str:
     return f'<dl class="tiles">{"".join(items)}</dl>\n'
 
 
+def _stop(run: History) -> str:
+    if run.stop is None:
+        return ""
+    messages = (_text(one.get("message")) for one in history.objects(run.stop, "warnings"))
+    items = "".join(f"<li>{message}</li>" for message in messages)
+    title = f"The gate has stopped the job at {_text(_place(run.stop))}"
+    return f'<section class="stop"><h3>{title}</h3><ul>{items}</ul></section>\n'
+
+
+def _events(run: History) -> str:
+    events = [
+        (str(line.get("time")), _place(line), "Warning", warning.get("message"))
+        for line, warning in run.warned()
+    ]
+    for line in run.rollbacks:
+        source, target = (count(number(line, name)) for name in ("from_pass", "to_pass"))
+        what = f"The run went back from pass {source}"
+        events.append((str(line.get("time")), f"pass {target}", "Rollback", what))
+    if not events:
+        return ""
+    events.sort(key=lambda event: event[0])
+    rows = [(place, kind, what, _minute(time)) for time, place, kind, what in reversed(events)]
+    note = "The latest first. The charts by pass mark them too."
+    if left_out := len(rows[_SHOWN_EVENTS:]):
+        note += f" {left_out:,} earlier ones are left out."
+    table = _table(("Where", "Kind", "What", "Time (UTC)"), rows[:_SHOWN_EVENTS], "wide prose")
+    return _section("Warnings and rollbacks", note, table)
+
+
+def _place(line: Line) -> str:
+    date = wording.date(str(line.get("date") or ""))
+    if "day" in line or line.get("pass") is None:
+        return f"the end of {date}" if date else "its start"
+    return f"pass {count(number(line, 'pass'))}" + (f" ({date})" if date else "")
+
+
+def _minute(time: object) -> str:
+    return str(time)[:16].replace("T", " ")
+
+
 def _labels(labels: dict[str, History]) -> str:
     if not labels:
         return ""
@@ -126,6 +167,8 @@ def _labels(labels: dict[str, History]) -> str:
 
 def _quality(run: History, of: str) -> str:
     note = "Each batch is scored before it is learned, so all figures are on unseen records."
+    if run.is_weighted:
+        note += " They are weighted, as are the click rates, and so are those of the real traffic."
     if (size := len(history.grouped(run.passes, charts.MAX_POINTS)[0])) > 1:
         note += f" A point is the mean of {size:,} passes, and the band is their range."
     if len(run.passes) == 1:
@@ -183,6 +226,23 @@ def _table_size(run: History) -> str:
         _chart(
             f"Click rate by {period}", "Of the records trained on.", partial(charts.click_rate, run)
         ),
+    )
+
+
+def _tables(run: History) -> str:
+    if not (tables := run.by_table()):
+        return ""
+    rows = []
+    for name, own in tables.items():
+        end = own.days[-1].end if own.days else own.passes[-1]
+        counts = (count(number(end, size)) for size in ("keys", "vectors"))
+        sizes = (wording.size(number(end, size)) for size in ("ram_bytes", "ssd_bytes"))
+        rows.append((name, *counts, *sizes))
+    return _section(
+        "Tables",
+        "The other figures are of all tables together.",
+        _chart("Keys by table", "", partial(charts.keys_by_table, tables)),
+        _table(("Table", "Keys", "With a vector", "RAM", "SSD"), rows, "beside"),
     )
 
 
