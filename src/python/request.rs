@@ -26,8 +26,8 @@ pub struct RequestParser {
 #[pymethods]
 impl RequestParser {
     #[new]
-    fn new(settings: Settings) -> PyResult<Self> {
-        let core = Arc::new(input::RequestParser::new(&settings.try_into()?)?);
+    fn new(settings: Settings, lists: Vec<String>, has_padding: bool) -> PyResult<Self> {
+        let core = Arc::new(input::RequestParser::new(&settings.try_into()?, &lists, has_padding)?);
         Ok(Self { core, outputs: Arc::default() })
     }
 

@@ -20,7 +20,8 @@ pub fn request(bytes: &[u8]) {
     let dice = &mut Dice(bytes);
     let history = Slot { keep_last: Some(2), ..Slot::keys("history") };
     let slots = vec![Slot::keys("user"), history, Slot::dense_floats("price", 1)];
-    let parser = Arc::new(RequestParser::new(&ReadOptions::new(Format::Table, slots)).unwrap());
+    let options = ReadOptions::new(Format::Table, slots);
+    let parser = Arc::new(RequestParser::new(&options, &[], false).unwrap());
 
     let (user, hashed) = dice.id();
     let (instances, expected): (Vec<Value>, Vec<Record>) = dice

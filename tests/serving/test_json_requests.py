@@ -9,6 +9,7 @@ import pytest
 
 import boxps
 from boxps._data.fs.paths import locate
+from boxps._data.sources.frames import as_table
 from boxps._model import defaults
 from boxps.serving import _wire
 from boxps.serving._scorer import Scorer
@@ -127,11 +128,31 @@ def test_other_spellings_of_a_record_score_alike(ask):
     assert ask(pretty.replace("\n", "\r\n").encode("utf-8-sig")) == [expected]
 
 
-def test_a_null_among_lists_is_an_empty_list(model, ask):
-    before = model[1].slot_counts().get("seen", (0, 0))
+def test_a_null_is_an_empty_list_where_training_had_lists(model, ask):
+    scorer = model[1]
+    keys, unknown = scorer.slot_counts().get("seen", (0, 0))
     found = ask({"instances": [RECORD | {"seen": seen} for seen in (None, [1], None, [])]})
     assert found[0] == found[2] == found[3] != found[1]
-    assert model[1].slot_counts()["seen"] == (before[0] + 1, before[1])
+    alone = RECORD | {"seen": None}
+    assert ask({"instances": [alone]}) == found[:1]
+    table = as_table([alone])
+    assert scorer.predict_table(table).predictions.tolist() == [found[:1]]
+    assert scorer.slot_counts()["seen"] == (keys + 1, unknown)
+
+
+def test_padding_is_dropped_with_its_weights_before_a_list_is_cut(write, tmp_path):
+    trainer = Trainer("fm", config={"embedx_threshold": 0})
+    data = boxps.BoxPSDataset(trainer.box)
+    seen = boxps.Slot("seen", weight="how", keep_last=2)
+    data.set_use_var([boxps.Slot("label", dense=1), seen, boxps.Slot("how", "float32")])
+    lines = "1 1 4 5 6 0 0 4 1 2 3 4\n1 0 3 7 0 5 3 0.5 9 2\n"
+    data.set_filelist([write(lines * 200)])
+    trainer.fit(data)
+    data.set_filelist([write(lines)])
+    inputs = {"seen": [[5, 6, 0, 0], [7, 0, 5]], "how": [[1, 2, 3, 4], [0.5, 9, 2]]}
+    body = json.dumps({"inputs": inputs}).encode()
+    reply = json.loads(scorer_of(trainer, tmp_path / "model").predict_json(body).body)
+    assert np.float32(reply["outputs"]).tolist() == trainer.predict(data).tolist()
 
 
 def with_field(name, text):

@@ -40,6 +40,7 @@ class Header:
     sample: Callable[[str], object] = lambda name: None
     # Advice to add to the error for a missing column.
     hint: Callable[[str], str] = lambda name: ""
+    has_lists: Callable[[str], bool] = lambda name: False
 
     def missing_column(self, name: str, role: str = "column") -> DataError:
         hint = self.hint(name) or ("name the label with --label" if role == "label" else "")
@@ -186,9 +187,8 @@ def _adopt(own: ReadSettings, known: ReadSettings) -> ReadSettings:
     unused = [Slot(name, used=False) for name in new.values() if not has_wildcard(name)]
     ignore = list(dict.fromkeys([*known.ignore, *own.ignore]))
     roles: dict[str, Any] = {role: getattr(known, role) for role in ROLES} | {"ignore": ignore}
-    return replace(
-        own, **roles, more_labels=known.more_labels, slots=known.slots + unused, is_inferred=True
-    )
+    roles |= {"more_labels": known.more_labels, "lists": known.lists}
+    return replace(own, **roles, slots=known.slots + unused, is_inferred=True)
 
 
 def _revise(own: ReadSettings, known: ReadSettings, header: Header) -> ReadSettings:
@@ -260,7 +260,7 @@ def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
     if not any(slot.used for slot in settings.slots):
         raise DataError(f"{header.origin}: there is no column to read", header.origin)
     if settings.format not in formats.WITH_WEIGHTS:
-        return settings
+        return replace(settings, lists=list(filter(header.has_lists, settings.embedded_names())))
     keys = [slot for slot in settings.slots if slot.used and not slot.dense]
     weighted = [replace(s, weight=f"{s.name}_weight") if s in keys else s for s in settings.slots]
     return replace(settings, slots=weighted + [Slot(f"{s.name}_weight", "float32") for s in keys])

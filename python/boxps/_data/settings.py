@@ -50,6 +50,8 @@ class ReadSettings:
     slots: list[Slot] = field(default_factory=list)
     # Whether the slots were found in the data, and not declared.
     is_inferred: bool = False
+    # Of those, the ones whose columns had lists, in which a null is an empty list.
+    lists: list[str] = field(default_factory=list)
 
     # The first counts the clicks. Until `schema.resolve`, it may be several, joined by commas.
     label: str | None = None
@@ -142,7 +144,7 @@ class ReadSettings:
 
     def fields(self) -> dict[str, Any]:
         fields = asdict(self) | {"slots": list(map(_slot_fields, self.slots))}
-        for name in ("earlier_slots", "more_labels"):
+        for name in ("earlier_slots", "more_labels", "lists"):
             if not fields[name]:
                 del fields[name]
         return fields

@@ -211,7 +211,9 @@ def read(folder: Location) -> History:
         found = "a saved model, but no figures" if has_model else "no figures of a run"
         raise DataError(f"{folder} has {found}; boxps train writes them to --out after each pass")
     settings = _settings(folder) if has_model else {}
-    return History(folder, passes, _days(passes, days), tests, importance, settings, rollbacks, stop)
+    return History(
+        folder, passes, _days(passes, days), tests, importance, settings, rollbacks, stop
+    )
 
 
 def _for_real_traffic(line: Line) -> Line:

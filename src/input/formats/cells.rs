@@ -41,6 +41,10 @@ impl Cell<'_> {
         }
     }
 
+    pub fn is_null(self) -> bool {
+        matches!(self.as_id(), Ok(Self::Text(b"")))
+    }
+
     pub fn shown(self) -> String {
         match self {
             Self::Text(text) => quoted(text),

@@ -59,6 +59,18 @@ impl<T: Copy> ChunkColumn<T> {
         self.ends[cell..].iter_mut().for_each(|end| *end -= dropped);
     }
 
+    /// Keeps only the values whose flag is set, in all cells. Each cell must have its end.
+    pub fn retain_all(&mut self, flags: &[bool]) {
+        let (mut start, mut kept) = (0, 0);
+        for end in &mut self.ends {
+            let own = flags.get(start..*end as usize).unwrap_or_default().iter();
+            kept += own.filter(|&&flag| flag).count() as u32;
+            (start, *end) = (*end as usize, kept);
+        }
+        let mut flags = flags.iter();
+        self.values.retain(|_| flags.next() == Some(&true));
+    }
+
     /// Keeps the last `limits[n]` values in cell `n` of each record.
     pub fn keep_last(&mut self, limits: &[usize]) {
         if self.ends.is_empty() || limits.iter().all(|&limit| limit == usize::MAX) {

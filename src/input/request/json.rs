@@ -9,9 +9,9 @@ use jiter::{Jiter, JiterError, LinePosition, Peek};
 use super::template::{PlainValue, Template};
 use super::{JsonLayout, Request, RequestParser};
 use crate::error::{Error, Result, require};
+use crate::input::MAX_VALUES;
 use crate::input::formats::cells::{Cell, KeyRule, too_many_values};
 use crate::input::formats::line_parser::quoted;
-use crate::input::{DataType, MAX_VALUES};
 
 const ORIGIN: &str = "the request";
 const CONTEXT: &str = "the context";
@@ -375,11 +375,7 @@ impl<'a> JsonReader<'a> {
 
     /// A field that a record lacks is null.
     fn fill_up_to(&mut self, column: usize, records: usize) -> Result<()> {
-        let slot = self.parser.slot(self.parser.columns.fields[column][0]);
-        let takes_lists = match slot.dense {
-            Some(width) => width > 1,
-            None => slot.weight.is_some() || slot.dtype == DataType::Float32,
-        };
+        let takes_lists = self.parser.takes_lists[self.parser.columns.fields[column][0]];
         let state = &mut self.columns[column];
         let is_list = state.has_lists || takes_lists;
         let missing = state.records..records;

@@ -8,6 +8,7 @@ mod json;
 mod reply;
 mod template;
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use self::columns::Columns;
 use super::formats::arrays::{SourceBatch, SourceColumn};
 use super::formats::cells::{Cell, SlotWriter};
 use super::records::chunk::{Chunk, ChunkColumn, MAX_CHUNK_VALUES};
-use super::{Place, ReadOptions, Schema, Slot};
+use super::{DataType, Place, ReadOptions, Schema, Slot};
 use crate::error::{BadLine, Error, Result, require};
 
 /// Converts the requests to one model. A *field* is one of its used slots.
@@ -28,6 +29,9 @@ pub struct RequestParser {
     /// For each slot of the schema, its field if it is used.
     fields: Vec<Option<usize>>,
     columns: Columns,
+    /// For each field, whether a null is an empty list, and not an empty cell.
+    takes_lists: Vec<bool>,
+    has_padding: bool,
 }
 
 /// One field's values.
@@ -65,14 +69,26 @@ impl Bags<'_> {
 }
 
 impl RequestParser {
-    pub fn new(options: &ReadOptions) -> Result<Self> {
+    /// `lists` names the embedded slots that had lists in training. With `has_padding`, a key of 0
+    /// is dropped.
+    pub fn new(options: &ReadOptions, lists: &[String], has_padding: bool) -> Result<Self> {
         let schema = options.schema()?;
         require!(schema.first_declared() == 0, "a request has no ins_id, content or logkey");
         let writers = SlotWriter::all(&schema, &options.cells, None)?;
         let mut fields = vec![None; schema.slots().len()];
         writers.iter().enumerate().for_each(|(field, writer)| fields[writer.slot] = Some(field));
         let columns = Columns::of(writers.iter().map(|writer| &schema.slots()[writer.slot]));
-        Ok(Self { schema, writers, fields, columns })
+        let lists: HashSet<_> = lists.iter().collect();
+        let takes_lists = |slot: &Slot| match slot.dense {
+            Some(width) => width > 1,
+            None => {
+                lists.contains(&slot.name)
+                    || slot.weight.is_some()
+                    || slot.dtype == DataType::Float32
+            }
+        };
+        let takes_lists = writers.iter().map(|it| takes_lists(&schema.slots()[it.slot])).collect();
+        Ok(Self { schema, writers, fields, columns, takes_lists, has_padding })
     }
 
     /// Each batch has a column for each field. `origin` names them in errors.
@@ -103,7 +119,9 @@ impl RequestParser {
         chunk: &mut Chunk,
     ) -> Result<(), String> {
         let writer = &self.writers[field];
-        if let Some(rule) = writer.key_rule().filter(|_| writer.is_embedded() && lists.is_none()) {
+        let drops_nulls = lists.is_none() && self.takes_lists[field];
+        let has_one_key = writer.is_embedded() && lists.is_none() && !drops_nulls;
+        if let Some(rule) = writer.key_rule().filter(|_| has_one_key) {
             let keys = &mut chunk.keys;
             let start = keys.values.len();
             keys.values.resize(start + rows, 0);
@@ -117,7 +135,8 @@ impl RequestParser {
         }
         (0..rows).try_for_each(|row| {
             let span = lists.as_ref().map_or(row..row + 1, |at| at[row] as usize..at[row + 1] as _);
-            self.append(field, span.map(|at| array.cell(at)), chunk)
+            let cells = span.map(|at| array.cell(at));
+            self.append(field, cells.filter(|cell| !(drops_nulls && cell.is_null())), chunk)
         })
     }
 
@@ -248,7 +267,7 @@ impl Request {
         found.map(|field| &self.fields[field]).ok_or_else(missing)
     }
 
-    /// Checks each slot's weights against its keys, and then applies `keep_last`.
+    /// Checks each slot's weights against its keys, and then drops padding and applies `keep_last`.
     fn finish(mut self, origin: &str) -> Result<Self> {
         let parser = Arc::clone(&self.parser);
         for pair in parser.schema.weighted() {
@@ -271,11 +290,18 @@ impl Request {
                     return Err(parser.bad_value(origin, keys, record, cause));
                 }
             }
+            if parser.has_padding && of_keys.is_shared == of_weights.is_shared {
+                let is_real = not_padding(&of_keys.chunk);
+                self.fields[weights].chunk.floats.retain_all(&is_real);
+            }
             if let Some(limit) = parser.slot(keys).keep_last {
                 self.fields[weights].chunk.floats.keep_last(&[limit]);
             }
         }
         for (number, field) in self.fields.iter_mut().enumerate() {
+            if parser.has_padding {
+                field.chunk.keys.retain_all(&not_padding(&field.chunk));
+            }
             if let Some(limit) = parser.slot(number).keep_last {
                 field.chunk.keys.keep_last(&[limit]);
             }
@@ -283,4 +309,8 @@ impl Request {
         }
         Ok(self)
     }
+}
+
+fn not_padding(chunk: &Chunk) -> Vec<bool> {
+    chunk.keys.values.iter().map(|&key| key != 0).collect()
 }

@@ -52,7 +52,7 @@ EMPTY = Batch(0, [])
 
 _STRING = pa.string().id
 _NO_NULLS = np.empty(0, np.bool_)
-_LISTS = (
+LISTS = (
     pa.ListType,
     pa.LargeListType,
     pa.FixedSizeListType,
@@ -82,7 +82,7 @@ def to_batch(
 def first_value(array: pa.Array) -> object:
     """The first list or text that is not empty."""
     values = _decoded(array).drop_null()
-    has_many = isinstance(values.type, _LISTS) or values.type in (
+    has_many = isinstance(values.type, LISTS) or values.type in (
         pa.string(),
         pa.large_string(),
         pa.large_binary(),
@@ -119,7 +119,7 @@ def _column(array: pa.Array) -> Column:
                 indices = indices | -_nulls(array).astype(np.uint32)
             return Column(Dictionary(indices, values))
     array = _decoded(array)
-    if not isinstance(array.type, _LISTS):
+    if not isinstance(array.type, LISTS):
         return Column(_values(array))
     lengths = data_buffer(pc.list_value_length(array).cast(pa.int64()), np.int64)
     offsets = np.zeros(len(array) + 1, np.int64)

@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
@@ -105,6 +105,7 @@ class _Stream:
             is_reader = isinstance(data, pa.RecordBatchReader)
             reader = data if is_reader else pa.RecordBatchReader.from_stream(data)
         self.names: list[str] = reader.schema.names
+        self.type_of: Callable[[int], pa.DataType] = reader.schema.types.__getitem__
         self._rest = (batch for batch in reader if batch.num_rows)
         self._first: list[pa.RecordBatch] = []
 
@@ -134,6 +135,9 @@ class _Pandas:
             rows = slice(start, start + _PANDAS_ROWS)
             columns = [self._convert(position, rows, kind) for position, kind in kinds.items()]
             yield pa.record_batch(columns, [self.names[position] for position in positions])
+
+    def type_of(self, position: int) -> pa.DataType:
+        return self.first_rows(position).type
 
     def has_integers_with_gaps(self, position: int) -> bool:
         column = self._frame.iloc[:, position]
@@ -190,7 +194,7 @@ class ArrowSource:
 
     def header(self, settings: ReadSettings) -> Header:
         table = self._open(settings)
-        return tables.header_of(_ORIGIN, table.names, table.first_rows)
+        return tables.header_of(_ORIGIN, table.names, table.first_rows, table.type_of)
 
     def first_line(self, settings: ReadSettings) -> bytes:
         return b""
@@ -275,7 +279,7 @@ class ArrowSource:
         self, settings: ReadSettings
     ) -> tuple[_Stream | _Pandas, list[ProjectedColumn], list[int]]:
         table = self._open(settings)
-        header = tables.header_of(_ORIGIN, table.names, table.first_rows)
+        header = tables.header_of(_ORIGIN, table.names, table.first_rows, table.type_of)
         projection = project_columns(settings, header)
         positions = {column.position for column in projection if column.position is not None}
         return table, projection, sorted(positions)

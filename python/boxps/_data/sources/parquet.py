@@ -59,7 +59,7 @@ def parquet_header(file: Location) -> Header:
 
     with _open_parquet(file) as parquet:
         schema = parquet().schema_arrow
-    return tables.header_of(str(file), schema.names, first_rows)
+    return tables.header_of(str(file), schema.names, first_rows, schema.types.__getitem__)
 
 
 def parquet_input(
@@ -71,7 +71,8 @@ def parquet_input(
         with _open_parquet(file) as parquet:
             opened = parquet()
             rows = 0
-            header = tables.header_of(str(file), opened.schema_arrow.names, lambda _: None)
+            names, types = opened.schema_arrow.names, opened.schema_arrow.types
+            header = tables.header_of(str(file), names, lambda _: None, types.__getitem__)
             projection = project_columns(settings, header)
             metadata = opened.metadata
             wanted = list({header.names[p.position] for p in projection if p.position is not None})

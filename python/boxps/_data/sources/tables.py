@@ -35,16 +35,25 @@ def batch_rows(rows: int, size: int) -> int:
 
 
 def header_of(
-    origin: str, names: list[str], first_rows: Callable[[int], pa.Array | None]
+    origin: str,
+    names: list[str],
+    first_rows: Callable[[int], pa.Array | None],
+    type_of: Callable[[int], pa.DataType],
 ) -> Header:
-    """`first_rows` returns the first rows of the column at a position."""
+    """The two functions take a column's position."""
+    positions = {normalize_name(name): at for at, name in reversed(list(enumerate(names)))}
+
+    def has_lists(name: str) -> bool:
+        at = positions.get(normalize_name(name))
+        return at is not None and isinstance(type_of(at), arrays.LISTS)
 
     def first_value(name: str) -> object:
-        column = first_rows([normalize_name(one) for one in names].index(normalize_name(name)))
+        column = first_rows(positions[normalize_name(name)])
         return None if column is None else arrays.first_value(column[:SAMPLE_ROWS])
 
     is_index = re.compile(r"__index_level_\d+__").fullmatch
-    return Header(origin, ["" if is_index(name) else name for name in names], first_value)
+    named = ["" if is_index(name) else name for name in names]
+    return Header(origin, named, first_value, has_lists=has_lists)
 
 
 def as_input(origin: str, batches: Iterator[SectionBatch]) -> _core.Input:

@@ -23,6 +23,10 @@ class RecordReader:
     """
 
     def __init__(self, schema: ReadSettings, names: list[str]) -> None:
+        has_padding = schema.format in formats.OF_KEYS and schema.drop_padding
+        # In these formats a slot has any number of values, and no cell is empty.
+        is_listed = schema.format in (*formats.PAIRS, "multislot")
+        lists = schema.embedded_names() if is_listed else schema.lists
         schema = as_table(schema)
         wanted = set(names)
         if unknown := wanted - {slot.name for slot in schema.slots if slot.used}:
@@ -30,7 +34,7 @@ class RecordReader:
         wanted |= {slot.weight for slot in schema.slots if slot.name in wanted and slot.weight}
         slots = [replace(slot, used=slot.name in wanted) for slot in schema.slots]
         self._settings = ReadSettings(schema.format, slots, omitted=schema.omitted)
-        self._native = _core.RequestParser(self._settings)
+        self._native = _core.RequestParser(self._settings, lists, has_padding)
         self._project = lru_cache(1)(_Projector(self._settings))
         self.slots = {slot.name: slot for slot in slots if slot.used}
         self.embedded: dict[str, list[str]] = {}
