@@ -117,6 +117,10 @@ def read_importance(
     return None
 
 
+def read_stop(folder: Location) -> Line | None:
+    return _object(files.read(folder / STOPPED))
+
+
 def write_importance(folder: Location, fields: Line) -> None:
     files.write(folder / IMPORTANCE, f"{strict_json(fields)}\n".encode())
 

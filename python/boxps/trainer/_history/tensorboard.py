@@ -101,7 +101,7 @@ def _as_line(result: Result) -> Line:
     return vars(result) | {
         "weighted": {name: getattr(result, f"weighted_{name}") for name in WeightedScores._fields},
         "labels": {label: _as_line(own) for label, own in result.labels.items()},
-        "warnings": [{"message": message} for message in vars(result).get("warnings", [])],
+        "warnings": [{"message": message} for message in result.warnings],
     }
 
 
