@@ -184,6 +184,7 @@ class Run:
         store.restore(commit)
         self._observer.note(f"resuming after pass {self._state.position.passes} of {store.out}")
         if self._job.resume_from is not None:
+            self._state.position.forget_later_skips()
             self._check_can_resume()
             store.roll_back()
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 from boxps import _arguments
+from boxps.trainer._history.timeline import is_day
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,6 @@ def days_and_passes(option: str, given: object) -> list[str]:
     """A number of eight digits is a day, and a shorter one a pass."""
     items = given if isinstance(given, list | tuple) else [given]
     return [_day_or_pass(option, text.strip()) for item in items for text in str(item).split(",")]
-
-
-def is_day(name: str) -> bool:
-    return len(name) == len("YYYYMMDD")
 
 
 def _day_or_pass(option: str, text: str) -> str:

@@ -21,7 +21,8 @@ from boxps._model.sampling import checked_rate
 from boxps._saving import EXPORT_DTYPES
 from boxps._slot import Slot
 from boxps.config import _keywords
-from boxps.trainer._gate.settings import Limits, days_and_passes, is_day
+from boxps.trainer._gate.settings import Limits, days_and_passes
+from boxps.trainer._history.timeline import is_day
 
 DATE = "{date}"
 ROW_DTYPES = ("float32", "float16")

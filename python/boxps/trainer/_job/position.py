@@ -101,6 +101,11 @@ class Position:
         self.days[date] = finished_days.check(date, self.days[date], files, ranks)
         return True
 
+    def forget_later_skips(self) -> None:
+        """After a rollback, the days that were skipped from here on may be trained after all."""
+        latest = self.date or max(self.days, default="")
+        self.skipped_days = [day for day in self.skipped_days if day <= latest]
+
     def warn_of_gap(self, date: str) -> None:
         if not self.days or self.date is not None:
             return
