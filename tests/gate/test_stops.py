@@ -216,7 +216,7 @@ def test_limits_in_a_job_file_stop_the_job_and_can_be_switched_off(run):
     Path("job.toml").write_text("skip = 4\n[gate]\ncoverage = false\nauc = false\n")
     status, out, error = run(*command(2, "--job", "job.toml", "--gate", "--skip", 5))
     assert status == 0, error
-    assert (status, json.loads(out)["warnings"]) == (0, [])
+    assert json.loads(out)["warnings"] == []
     assert len(Path("run/passes.jsonl").read_text().splitlines()) == 4
 
 

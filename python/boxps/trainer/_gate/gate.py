@@ -195,7 +195,7 @@ class Gate:
         past, today, limits = self._past, self._today, self._limits
         period = _period_of(date) or self._position().passes
         extremes = Extremes(past, period)
-        is_morning = bool(date) and today.records == self._records
+        is_morning = bool(date) and self._position().day_passes == 1
         has_keys = any(self._sizes.values())
         # Until a night has passed, nothing tells which ids are new every day.
         knows_keys = past.has_morning or not is_morning

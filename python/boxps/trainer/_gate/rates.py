@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # Standard deviations. Chance goes that far once in three million tries.
 CERTAIN = 5.0
+_ALIKE = 2.5
 
 
 class Rate(NamedTuple):
@@ -41,6 +42,17 @@ def pooled(rates: Iterable[Rate]) -> Rate:
     return Rate(math.fsum(counts), math.fsum(among))
 
 
+def product(*factors: tuple[Rate, float]) -> Rate:
+    """Of rates, each raised to a power, with the noise of all. None may be 0."""
+    events = 1 / math.fsum(power**2 / rate.events for rate, power in factors)
+    return Rate(events, events / math.prod(rate.value**power for rate, power in factors))
+
+
+def steadied(rate: Rate, steadier: Rate) -> Rate:
+    """The less noisy estimate, unless the other clearly differs from it."""
+    return steadier if deviations(rate, steadier) < _ALIKE else rate
+
+
 def deviations(one: Rate, other: Rate) -> float:
     """How far apart they are, by the likelihood ratio, which also holds for a count of 0."""
     both = pooled([one, other]).value
@@ -48,23 +60,23 @@ def deviations(one: Rate, other: Rate) -> float:
     return math.sqrt(max(2 * sum(terms), 0))
 
 
-def below(rate: Rate, usual: Rate, limit: float) -> Excess | None:
-    """Real traffic is taken to explain half of the limit, and chance must not explain the rest."""
-    if rate.value * limit < usual.value and _is_certain(rate, usual.times(limit**-0.5)):
+def below(rate: Rate, usual: Rate, limit: float, slack: float = 0.5) -> Excess | None:
+    """Real traffic may explain `limit**slack`, and chance must not explain the rest."""
+    if rate.value * limit < usual.value and _is_certain(rate, usual.times(limit**-slack)):
         return Excess(usual.value, usual.value / limit)
     return None
 
 
-def above(rate: Rate, usual: Rate, limit: float) -> Excess | None:
-    if rate.value / limit > usual.value and _is_certain(rate, usual.times(limit**0.5)):
+def above(rate: Rate, usual: Rate, limit: float, slack: float = 0.5) -> Excess | None:
+    if rate.value / limit > usual.value and _is_certain(rate, usual.times(limit**slack)):
         return Excess(usual.value, usual.value * limit)
     return None
 
 
-def outside(rate: Rate, usual: Sequence[Rate], limit: float) -> Excess | None:
+def outside(rate: Rate, usual: Sequence[Rate], limit: float, slack: float = 0.5) -> Excess | None:
     """Whether it is below all of the usual rates, or above all."""
     for side in (below, above):
-        excesses = [excess for one in usual if (excess := side(rate, one, limit))]
+        excesses = [excess for one in usual if (excess := side(rate, one, limit, slack))]
         if excesses and len(excesses) == len(usual):
             return min(excesses, key=lambda excess: abs(excess.usual - rate.value))
     return None

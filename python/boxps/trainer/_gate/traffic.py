@@ -1,5 +1,6 @@
 """The checks of a day's size and of the click rate, which follow a daily and a weekly cycle."""
 
+import datetime
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,12 +14,13 @@ from boxps.trainer._gate.rates import Excess, Rate
 _MANY_FOR_FIRST_LABEL = 10_000
 _MANY_FOR_OTHER_LABELS = 100_000
 _MANY_RECORDS = 1000
-# Within so many standard deviations, a day's click rate gives way to the less noisy one of all.
-_ALIKE = 2.5
 # Until a first day has so many passes, its limits are squared.
 FEW_PASSES = 3
 # How much the records per byte of a pipe command's input may vary, for its size to be of use.
 _STEADY = 1.5
+# Once the weekly cycle is known, real traffic explains less of a change.
+_SLACK_OF_FORECAST = 0.25
+_SATURDAY = 6
 
 
 class DaySize(NamedTuple):
@@ -98,18 +100,14 @@ class ClickRates(NamedTuple):
         return Finding("click_rate", label.name, problem, remember, can_last=not has_one_label)
 
     def _beyond_usual(self, label: str, figure: str, rate: Rate, overall: Rate) -> Excess | None:
-        def steadied(one: Rate) -> Rate:
-            return overall if rates.deviations(one, overall) < _ALIKE else one
-
         past, today = self.past, self.today
         own = [it.rate for it in today.clicks.get(label, [])]
-        same_part = ((day, day.click_rate(label, self._part(day))) for day in past.days)
-        earlier = {day.period: steadied(it) for day, it in same_part if it is not None}
+        earlier = {at: rates.steadied(it, overall) for at, it in self._same_part(label).items()}
         if not earlier:
             # The daily cycle is not known yet, so any recent rate will do.
             own += [it.rate for day in past.days for it in day.clicks.get(label, [])]
             limit = self.limit**2 if len(own) < FEW_PASSES else self.limit
-            return rates.outside(rate, list(map(steadied, own)), limit)
+            return rates.outside(rate, [rates.steadied(it, overall) for it in own], limit)
         yesterday = next(day for day in past.days if day.period == max(earlier))
         limit = self.limit**1.5 if self._is_too_coarse(yesterday, label) else self.limit
         if figure in today.accepted or figure in past.days[-1].accepted:
@@ -117,6 +115,24 @@ class ClickRates(NamedTuple):
             if latest and not rates.outside(rate, latest, limit):
                 return None
         return _beyond_usual(rate, earlier, past, figure, limit)
+
+    def _same_part(self, label: str) -> dict[int, Rate]:
+        """The rate of each earlier day at this time of the day, by period."""
+        days = self.past.days
+        parts = {it.period: rate for it in days if (rate := it.click_rate(label, self._part(it)))}
+        wholes = {
+            it.period: rate
+            for it in days
+            if it.period in parts and (rate := it.click_rate(label, (0, 1))) and rate.events
+        }
+        if not wholes or not (part := rates.pooled(map(parts.__getitem__, wholes))).events:
+            return parts
+        # A day's level times the cycle of all days has far less noise than its own few passes.
+        cycle = part.value / rates.pooled(wholes.values()).value
+        for at, whole in wholes.items():
+            events = min(whole.events, part.events)
+            parts[at] = rates.steadied(parts[at], Rate(events, events / (whole.value * cycle)))
+        return parts
 
     def _part(self, other: Day) -> tuple[float, float]:
         """Where the pass lies in its day, from 0 to 1. If need be, that is as long as `other`."""
@@ -148,11 +164,6 @@ def _beyond_usual(
     """`earlier` has the figure of each recent day that was not doubted, by period."""
     if not earlier or past.today is None:
         return None
-    ranked = sorted(earlier.values(), key=lambda it: it.value)
-    middle = [ranked[(len(ranked) - 1) // 2], ranked[len(ranked) // 2]]
-    # However odd the same day of last week was, an ordinary day is no fault.
-    if not rates.outside(rate, middle, math.sqrt(limit)):
-        return None
     now, latest = past.today.period, max(earlier)
     changes = {
         day.period: day.accepted[figure]
@@ -160,10 +171,17 @@ def _beyond_usual(
         if figure in day.accepted
     }
     weekly = (now - WEEK, latest, latest - WEEK)
-    if all(at in earlier and at not in changes and earlier[at].events for at in weekly):
-        usual = [earlier[now - WEEK], _forecast(*(earlier[at] for at in weekly))]
-    else:
-        usual = [*middle, *(earlier[at] for at in weekly[:2] if at in earlier)]
+    if not changes and all(at in earlier and earlier[at].events for at in weekly):
+        # The same day of last week, with some of the drift since then.
+        forecast = rates.product(
+            *zip(map(earlier.__getitem__, weekly), (1, 0.5, -0.5), strict=True)
+        )
+        excess = rates.outside(rate, [forecast], limit, _SLACK_OF_FORECAST)
+        # However odd that day was, an ordinary one is no fault.
+        is_odd = rates.outside(rate, _middle(_of_same_kind(earlier, now)), math.sqrt(limit), 0)
+        return excess if is_odd else None
+    alike = earlier if changes else _of_same_kind(earlier, now)
+    usual = [*_middle(alike), *(alike[at] for at in (now - WEEK, max(alike)) if at in alike)]
     # An accepted change may last, and until a whole day has shown that, nothing else says so.
     for period, factor in changes.items():
         if period >= past.days[-1].period:
@@ -171,7 +189,15 @@ def _beyond_usual(
     return rates.outside(rate, usual, limit)
 
 
-def _forecast(week_ago: Rate, latest: Rate, week_before_latest: Rate) -> Rate:
-    """The same weekday of last week, with the drift since then, and the noise of all three."""
-    count = 1 / sum(1 / it.events for it in (week_ago, latest, week_before_latest))
-    return Rate(count, count * week_before_latest.value / (week_ago.value * latest.value))
+def _of_same_kind(days: Mapping[int, Rate], period: int) -> Mapping[int, Rate]:
+    """The days of a weekend, or the others, as `period` is. If there are none, all."""
+
+    def is_weekend(at: int) -> bool:
+        return datetime.date.fromordinal(at).isoweekday() >= _SATURDAY
+
+    return {at: it for at, it in days.items() if is_weekend(at) == is_weekend(period)} or days
+
+
+def _middle(days: Mapping[int, Rate]) -> list[Rate]:
+    ranked = sorted(days.values(), key=lambda it: it.value)
+    return [ranked[(len(ranked) - 1) // 2], ranked[len(ranked) // 2]]
