@@ -13,7 +13,7 @@ use crate::distributed::{Op, Ranks, cast};
 use crate::error::{Error, Result};
 use crate::input::{Coverage, Place};
 use crate::random;
-use crate::runtime::read;
+use crate::runtime::{Pool, read};
 use crate::table::KeyPartition;
 
 /// One record in this many is sampled, but no fewer and no more than the bounds.
@@ -23,6 +23,7 @@ const SAMPLE_BOUNDS: (usize, usize) = (1024, 8192);
 const KEY_STRIDE: usize = 4;
 /// and only the last few of a list.
 const KEYS_PER_CELL: usize = 4;
+const TASK_RECORDS: usize = 128;
 
 /// What the sample of all ranks has in one slot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -69,16 +70,18 @@ impl Survey {
             let numbers = (0..size).step_by(step);
             numbers.filter_map(|number| own_record(data, position(number, size, total))).collect()
         };
-        let coverage = data.records.coverage(&sample(1)).into_iter();
+        let pool = wrapper.tables().runtime().pool();
+        let mut counts = vec![SlotCounts::default(); data.records.feature_slots().count()];
+        for part in pool.map(sample(1).chunks(TASK_RECORDS), |part| data.records.coverage(part)) {
+            counts.iter_mut().zip(part).for_each(|(sum, part)| sum.coverage.merge(part));
+        }
         let with_keys = sample((KEY_STRIDE * size).div_ceil(SAMPLE_BOUNDS.0).clamp(1, KEY_STRIDE));
         let mut survey = Self {
             wrapper: Arc::clone(wrapper),
             pass: Arc::downgrade(&open.pass),
             names: data.records.feature_slots().map(|(slot, _)| slot.name.clone()).collect(),
-            counts: coverage
-                .map(|coverage| SlotCounts { coverage, ..Default::default() })
-                .collect(),
-            unchecked: sampled_keys(data, &with_keys, wrapper.ranks())?,
+            counts,
+            unchecked: sampled_keys(data, &with_keys, wrapper.ranks(), pool)?,
             records: size,
         };
         // If a GPU's earlier rows are still on their way back, it has all of this pass. The table
@@ -154,7 +157,12 @@ fn own_record(data: &RankData, position: usize) -> Option<usize> {
     (low < len && data.position(low) == position).then_some(low)
 }
 
-fn sampled_keys(data: &RankData, chosen: &[usize], ranks: &Ranks) -> Result<Vec<SampledKeys>> {
+fn sampled_keys(
+    data: &RankData,
+    chosen: &[usize],
+    ranks: &Ranks,
+    pool: &Pool,
+) -> Result<Vec<SampledKeys>> {
     let records = &data.records;
     let mut slots = Vec::new();
     for (slot, (declared, place)) in records.feature_slots().enumerate() {
@@ -172,11 +180,11 @@ fn sampled_keys(data: &RankData, chosen: &[usize], ranks: &Ranks) -> Result<Vec<
     if !ranks.is_alone() {
         send_to_owners(&mut slots, ranks)?;
     }
-    for SampledKeys { keys, occurrences, .. } in &mut slots {
+    pool.for_each(&mut slots, |SampledKeys { keys, occurrences, .. }| {
         keys.sort_unstable();
         *occurrences = keys.chunk_by(u64::eq).map(|same| same.len() as u64).collect();
         keys.dedup();
-    }
+    });
     Ok(slots)
 }
 

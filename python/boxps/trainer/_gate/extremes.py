@@ -50,8 +50,8 @@ class Extremes(NamedTuple):
         if excess := usual and rates.below(rate, Rate(*usual), limit):
             problem = (
                 f"the slot {slot.name!r} has a value in "
-                f"{percent(rate.value)} of the records, and usually in {percent(excess.usual)} or "
-                f"more; the limit is {percent(excess.limit)}"
+                f"{percent(rate.value)} of the records, and usually in {percent(excess.usual)}; "
+                f"the limit is {percent(excess.limit)}"
             )
         # A dense column that is the same all through a pass, such as the weekday, may well be 0.
         filled = 0 if slot.is_constant and not slot.keys else slot.filled
@@ -75,7 +75,7 @@ class Extremes(NamedTuple):
             if is_fault:
                 problem = (
                     f"{percent(1 - rate.value)} of the keys in the slot {slot.name!r} are new to "
-                    f"the table, and usually {percent(1 - excess.usual)} or fewer; the limit is "
+                    f"the table, and usually {percent(1 - excess.usual)}; the limit is "
                     f"{percent(1 - excess.limit)}"
                 )
 
@@ -119,8 +119,8 @@ class Extremes(NamedTuple):
         if (lowest := self.past.lowest(figure, _low_auc_first)) and limit < math.inf:
             usual, usual_error = lowest
             lead, usual_lead = label.auc - 0.5, max(usual - 0.5, 0)
-            noise = rates.CERTAIN * math.hypot(error, usual_error / math.sqrt(limit))
-            if lead < min(usual_lead / limit, usual_lead / math.sqrt(limit) - noise, usual - 0.5):
+            noise = rates.CERTAIN * math.hypot(error, usual_error)
+            if lead < min(usual_lead / limit, usual - 0.5 - noise):
                 problem = (
                     f"the AUC of {label.name!r} is {label.auc:.4f}, and is usually {usual:.4f} or "
                     f"more; the limit is {0.5 + usual_lead / limit:.4f}"
