@@ -118,9 +118,18 @@ impl ClickMetrics {
 
     /// The bits of the sums; then the number and the two counts of each bucket that has any.
     pub fn state(&self) -> Vec<u64> {
-        let used = self.buckets.iter().zip(0..).filter(|(counts, _)| **counts != [0, 0]);
-        let used = used.flat_map(|(&[unclicked, clicked], bucket)| [bucket, unclicked, clicked]);
-        bytemuck::cast::<_, [u64; 4]>(self.sums).into_iter().chain(used).collect()
+        let used = self.buckets.iter().filter(|[unclicked, clicked]| unclicked | clicked != 0);
+        let len = 4 + 3 * used.count();
+        // Every bucket is written, and an unused one overwritten: no branch could be predicted.
+        let mut state = vec![0; len + 3];
+        state[..4].copy_from_slice(&bytemuck::cast::<_, [u64; 4]>(self.sums));
+        let mut end = 4;
+        for (&[unclicked, clicked], bucket) in self.buckets.iter().zip(0..) {
+            state[end..end + 3].copy_from_slice(&[bucket, unclicked, clicked]);
+            end += 3 * usize::from(unclicked | clicked != 0);
+        }
+        state.truncate(len);
+        state
     }
 
     /// Adds the state of another with as many buckets.

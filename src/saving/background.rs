@@ -44,7 +44,7 @@ pub struct CopiedSave {
     export: Option<(CapturedExport, Vec<ExportedRows>)>,
     checkpoint: Option<(CapturedCheckpoint, Vec<LayerBuffer>, u64)>,
     /// For each table; empty once the export is durable.
-    undo: Vec<(PreviousExport, Vec<Unmarked>)>,
+    undo: Vec<(PreviousExport, Vec<Vec<Unmarked>>)>,
 }
 
 /// Returns `None`, with nothing changed, for a save that must be written from the tables: one that
@@ -160,7 +160,7 @@ impl Drop for CopiedSave {
         for table in self.tables.tables() {
             let mut journal = table.journal();
             if let Some((previous, unmarked)) = undo.next() {
-                journal.take_back_export(previous, unmarked);
+                journal.take_back_export(previous, unmarked.concat());
             }
             journal.settle_checkpoint(None, None);
             journal.is_writing = false;
@@ -187,7 +187,7 @@ impl Room {
 /// One table's rows, as the files will have them.
 struct TableCopy {
     export: ExportedRows,
-    unmarked: Mutex<Vec<Unmarked>>,
+    unmarked: Mutex<Vec<Vec<Unmarked>>>,
     checkpoint: LayerBuffer,
 }
 
@@ -213,7 +213,7 @@ impl TableCopy {
         let is_in_layer = |header: &RecordHeader| header.changed > layer_since.changed;
         let since = layer_since.or(export.map_or(Since::NEVER, TableExport::since));
         let is_wanted = |header: &RecordHeader| is_in_layer(header) || is_exported(header);
-        table.scan_changes(since, cancel, is_wanted, |format, words| {
+        table.scan_changes(since, checkpoint.is_some(), cancel, is_wanted, |format, words| {
             if let Some(export) = export {
                 let taken = records_that(RecordBlock { format, words }, is_exported);
                 let block = RecordBlock { format, words: &taken };
@@ -248,9 +248,11 @@ impl TableCopy {
             }
         }
         room.take(size_of_val(&unmarked[..]))?;
-        let mut all = lock(&self.unmarked);
-        all.try_reserve(unmarked.len())?;
-        all.extend(unmarked);
+        if !unmarked.is_empty() {
+            export.note_unmarked_row();
+            unmarked.shrink_to_fit();
+            lock(&self.unmarked).push(unmarked);
+        }
         Ok(())
     }
 }

@@ -242,7 +242,7 @@ impl CapturedTable {
                     let block = RecordBlock { format, words };
                     writer.append(format.group(), block.records().len(), &self.encode(block))
                 };
-                table.scan_changes(self.since(), cancel, |_| true, take)?;
+                table.scan_changes(self.since(), true, cancel, |_| true, take)?;
                 writer
             }
         };

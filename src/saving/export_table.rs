@@ -1,5 +1,6 @@
 //! One table's part of a base or a delta.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use xxhash_rust::xxh3::xxh3_128;
@@ -33,6 +34,8 @@ pub(super) struct TableExport {
     since: u32,
     /// Sorted and distinct.
     removed: Vec<u64>,
+    /// Whether any of its rows is not marked as exported yet. In a base after a delta, few are.
+    has_rows_to_mark: AtomicBool,
 }
 
 impl TableExport {
@@ -45,6 +48,7 @@ impl TableExport {
             format: ExportFormat::of(table.widest_format(), dtype),
             since: 0,
             removed: Vec::new(),
+            has_rows_to_mark: false.into(),
         };
         if kind == Kind::Delta {
             let journal = exclusive.journal();
@@ -64,6 +68,14 @@ impl TableExport {
         match self.kind {
             Kind::Delta => Since { pending: self.since, ..Since::NEVER },
             _ => Since { changed: self.since, ..Since::NEVER },
+        }
+    }
+
+    #[inline]
+    pub fn note_unmarked_row(&self) {
+        // A store each time would make the threads fight over its cache line.
+        if !self.has_rows_to_mark.load(Ordering::Relaxed) {
+            self.has_rows_to_mark.store(true, Ordering::Relaxed);
         }
     }
 
@@ -91,8 +103,14 @@ impl TableExport {
             RowSource::Live(table) => {
                 let writer = LayerWriter::new(draft, table.table());
                 let digest = Mutex::default();
-                let accepts = |header: &RecordHeader| self.accepts(header);
-                table.scan_changes(self.since(), cancel, accepts, |format, words| {
+                let accepts = |header: &RecordHeader| {
+                    let is_accepted = self.accepts(header);
+                    if is_accepted && { *header }.mark_exported() {
+                        self.note_unmarked_row();
+                    }
+                    is_accepted
+                };
+                table.scan_changes(self.since(), false, cancel, accepts, |format, words| {
                     let block = RecordBlock { format, words };
                     let (group, bytes) = self.encode(block, &digest)?;
                     writer.append(group, block.records().len(), &bytes)
@@ -132,7 +150,10 @@ impl TableExport {
                 has_unmarked: true,
             })
         };
-        let marked = exclusive.mark_exported(self.since(), |header| self.accepts(header));
+        let marked = match self.has_rows_to_mark.load(Ordering::Relaxed) {
+            true => exclusive.mark_exported(self.since(), |header| self.accepts(header)),
+            false => Ok(()),
+        };
         exclusive.end_epoch();
         let inherits_unmarked =
             self.kind == Kind::Delta && previous.is_some_and(|export| export.has_unmarked);

@@ -72,7 +72,7 @@ impl ExclusiveTable<'_> {
 
     /// Returns how many of the keys existed.
     pub fn remove(&mut self, keys: &[u64], cancel: &Cancel) -> Result<u64> {
-        self.no_open_pass().remove(keys, cancel)
+        if keys.is_empty() { Ok(0) } else { self.no_open_pass().remove(keys, cancel) }
     }
 
     /// Loads and imports come between passes, so that no loaded pass depends on their timing.

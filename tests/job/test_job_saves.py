@@ -64,6 +64,7 @@ class Watcher(Observer):
         self.reported.append((number, stored, lines()[-1]["pass"]))
 
 
+@pytest.mark.device
 def test_it_stores_what_a_job_that_waits_does_and_reports_each_pass_once_it_is_durable():
     watcher = Watcher()
     behind = Run(job(), watcher).complete()

@@ -74,7 +74,9 @@ def held_back(monkeypatch, error=None):
             released.set()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 24))]
+)
 def test_any_history_stores_what_blocking_saves_that_scan_would(tmp_path, seed):
     """A table under a memory limit has no lists of changes, and its saves copy nothing."""
     settings = AGEING | ({}, {"dtype": "float16"}, {"admit_probability": 0.6}, {})[seed % 4]
@@ -120,6 +122,7 @@ def test_any_history_stores_what_blocking_saves_that_scan_would(tmp_path, seed):
     assert play(wrapper(**settings), tmp_path / "background", False) == expected
 
 
+@pytest.mark.device
 def test_it_stores_the_moment_of_the_call_whatever_follows(tmp_path, monkeypatch):
     box = wrapper()
     push(box, KEYS)

@@ -248,7 +248,9 @@ class Run:
             position.warn_of_gap(date)
             self._data.set_date(date)
         # Only a job that saves needs stamps, which a pipe does not have.
-        day = position.begin_day(date, files, self._ranks) if self._store else DayFiles(files, [])
+        day = (
+            position.begin_day(date, files, self._ranks) if self._store else DayFiles(files, [], {})
+        )
         self._gate.begin_day(date, files)
         with self._observer.progress("training", files[len(position.files) :]) as on_progress:
             self._train_passes(date, day, on_progress)

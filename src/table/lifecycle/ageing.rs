@@ -78,17 +78,20 @@ impl Config {
     }
 }
 
+#[inline]
 fn reaches(score: f32, threshold: f32) -> bool {
     threshold == 0.0 || score >= threshold
 }
 
 impl RecordHeader {
+    #[inline]
     pub fn unseen_days(&self, clock: &Clock) -> u16 {
         clock.day.wrapping_sub(self.day)
     }
 
+    #[inline]
     fn is_within(&self, threshold: f32, days: f32, config: &Config, clock: &Clock) -> bool {
-        reaches(config.score(self.show, self.click), threshold)
+        (threshold == 0.0 || config.score(self.show, self.click) >= threshold)
             && f32::from(self.unseen_days(clock)) <= days
     }
 
@@ -101,10 +104,12 @@ impl RecordHeader {
         !decayed.is_within(delete_threshold, delete_after_unseen_days, config, clock)
     }
 
+    #[inline]
     pub fn belongs_in_base(&self, config: &Config, clock: &Clock) -> bool {
         self.is_within(config.ageing.base_threshold, config.ageing.delta_keep_days, config, clock)
     }
 
+    #[inline]
     pub fn belongs_in_delta(&self, config: &Config, clock: &Clock) -> bool {
         let is_due =
             self.flags & Head::DUE != 0 || clock.due_epoch.is_none_or(|due| self.changed <= due);
@@ -115,6 +120,7 @@ impl RecordHeader {
     }
 
     /// Returns whether that changed anything.
+    #[inline]
     pub fn mark_exported(&mut self) -> bool {
         let is_changed = self.flags & Head::EXPORT_FLAGS != Head::SERVED;
         self.flags = self.flags & !Head::EXPORT_FLAGS | Head::SERVED;

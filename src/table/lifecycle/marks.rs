@@ -95,7 +95,7 @@ impl ExclusiveTable<'_> {
             let mut rows = unsafe { token.for_task() }.rows();
             for (position, &row) in numbers.iter().enumerate() {
                 if position % ROW_BURST == 0 {
-                    rows.prefetch_ahead(Intent::Read, position, numbers, 0);
+                    rows.prefetch_ahead(Intent::Write, position, numbers, 0);
                 }
                 let mut header = RecordHeader::of_head(0, rows.head(row), decays);
                 if rows.head(row).exists() && mark(&mut header) {

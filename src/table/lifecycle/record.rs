@@ -141,6 +141,26 @@ impl RecordFormat {
         Self { has_vector, words, parts: [embed, embedx, expand], layout, runs }
     }
 
+    /// With no optimizer state, which an export has no use for.
+    pub(super) fn without_state(&self) -> Self {
+        let mut words = HEADER_WORDS;
+        let [mut embed, embedx, expand] = self.parts.clone();
+        embed.state = words..words;
+        let [embedx, expand] = [embedx, expand].map(|part| {
+            let start = words;
+            words += part.weights.len();
+            WeightSpans { weights: start..words, state: words..words }
+        });
+        let runs = self.runs.iter().filter(|(piece, _)| matches!(piece, Piece::Weights));
+        Self { words, parts: [embed, embedx, expand], runs: runs.cloned().collect(), ..*self }
+    }
+
+    /// The words of a row's vector that a record is made from.
+    pub(super) fn vector_words(&self) -> usize {
+        let has_state = self.runs.iter().any(|(piece, _)| matches!(piece, Piece::VectorState));
+        if has_state { self.layout.vector_len() } else { self.layout.weight_words() }
+    }
+
     /// The name of its row group.
     pub fn group(&self) -> &'static str {
         if self.has_vector { "vectors" } else { "scalars" }
@@ -192,7 +212,8 @@ impl RecordFormat {
         let vector = rows.vector(row);
         for (piece, run) in &self.runs {
             match piece {
-                Piece::HeadState => words.extend_from_slice(&state[run.clone()]),
+                // Too few for a call of `memcpy`.
+                Piece::HeadState => state[run.clone()].iter().for_each(|&word| words.push(word)),
                 Piece::Weights => self.layout.append_weights(vector, run.clone(), words),
                 Piece::VectorState => words.extend_from_slice(&vector[run.clone()]),
             }

@@ -5,8 +5,8 @@ use super::record::{RecordBlock, RecordFormat, RecordHeader};
 use crate::error::Result;
 use crate::runtime::{Cancel, read};
 use crate::simd::{Intent, ROW_BURST};
+use crate::table::ExclusiveTable;
 use crate::table::store::rows::Rows;
-use crate::table::{ExclusiveTable, Table};
 
 /// The size from which a block of records is passed on.
 pub const BLOCK_WORDS: usize = 64 << 10;
@@ -25,24 +25,27 @@ impl ExclusiveTable<'_> {
         is_wanted: impl Fn(&RecordHeader) -> bool + Sync,
         take: impl Fn(RecordBlock<'_>) -> Result<()> + Sync,
     ) -> Result<()> {
-        self.scan_shards(since, cancel, &is_wanted, &|format, words| {
+        self.scan_shards(since, &self.table().formats, cancel, &is_wanted, &|format, words| {
             take(RecordBlock { format, words })
         })
     }
 
     /// As [`Self::scan`], for a save: it may leave out rows that `since` does not ask for, and
-    /// `take` may edit the records.
+    /// `take` may edit the records. Unless `with_state`, they may lack their optimizer state.
     pub fn scan_changes(
         &self,
         since: Since,
+        with_state: bool,
         cancel: &Cancel,
         is_wanted: impl Fn(&RecordHeader) -> bool + Sync,
         take: impl Fn(&RecordFormat, &mut [f32]) -> Result<()> + Sync,
     ) -> Result<()> {
-        let Some(list) = self.listed_rows(since) else {
-            return self.scan_shards(since.epoch(), cancel, &is_wanted, &take);
-        };
         let table = self.table();
+        let stateless = table.formats.each_ref().map(RecordFormat::without_state);
+        let formats = if with_state { &table.formats } else { &stateless };
+        let Some(list) = self.listed_rows(since) else {
+            return self.scan_shards(since.epoch(), formats, cancel, &is_wanted, &take);
+        };
         let token = self.read_token();
         let decays = &table.decays();
         let is_wanted = |header: &RecordHeader| header.changed > since.epoch() && is_wanted(header);
@@ -53,15 +56,16 @@ impl ExclusiveTable<'_> {
             let mut pending = [Vec::new(), Vec::new()];
             for (keys, numbers) in keys.chunks(LIST_CHUNK).zip(numbers.chunks(LIST_CHUNK)) {
                 let (headers, chosen) = choose(&rows, keys, numbers, decays, is_wanted);
-                encode(table, &rows, &headers, &chosen, &mut pending, &take)?;
+                encode(formats, &rows, &headers, &chosen, &mut pending, &take)?;
             }
-            table.formats.iter().zip(&mut pending).try_for_each(|(format, rest)| take(format, rest))
+            formats.iter().zip(&mut pending).try_for_each(|(format, rest)| take(format, rest))
         })
     }
 
     fn scan_shards(
         &self,
         since: u32,
+        formats: &[RecordFormat; 2],
         cancel: &Cancel,
         is_wanted: &(impl Fn(&RecordHeader) -> bool + Sync),
         take: &(impl Fn(&RecordFormat, &mut [f32]) -> Result<()> + Sync),
@@ -76,9 +80,9 @@ impl ExclusiveTable<'_> {
             let mut pending = [Vec::new(), Vec::new()];
             shard.for_each_chunk(cancel, |keys, numbers| {
                 let (headers, chosen) = choose(&rows, keys, numbers, decays, is_wanted);
-                encode(table, &rows, &headers, &chosen, &mut pending, take)
+                encode(formats, &rows, &headers, &chosen, &mut pending, take)
             })?;
-            for (format, words) in table.formats.iter().zip(&mut pending) {
+            for (format, words) in formats.iter().zip(&mut pending) {
                 take(format, words)?;
             }
             let Some(ssd) = &shard.ssd else { return Ok(()) };
@@ -120,19 +124,20 @@ fn choose(
 
 /// Appends these rows' records to those without or with a vector, and passes on full blocks.
 fn encode(
-    table: &Table,
+    formats: &[RecordFormat; 2],
     rows: &Rows<'_>,
     headers: &[RecordHeader],
     numbers: &[u32],
     pending: &mut [Vec<f32>; 2],
     take: impl Fn(&RecordFormat, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
+    let vector_words = formats[1].vector_words();
     for (position, (&header, &row)) in headers.iter().zip(numbers).enumerate() {
         if position % ROW_BURST == 0 {
-            rows.prefetch_ahead(Intent::Read, position, numbers, table.layout.vector_len());
+            rows.prefetch_ahead(Intent::Read, position, numbers, vector_words);
         }
         let group = usize::from(rows.head(row).has_vector());
-        let format = &table.formats[group];
+        let format = &formats[group];
         let words = &mut pending[group];
         format.encode(header, rows, row, words);
         if words.len() >= BLOCK_WORDS {

@@ -195,7 +195,13 @@ class Store:
             delta = _Export(path, self._export_extras())
             origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
             _core.set_lineage(self._engine.table.native, int(digest(os.fsencode(origin)), 16))
-        self._save(cleanup, delta, line, lambda _: on_saved())
+
+        def report(_: str) -> None:
+            on_saved()
+            if self._ranks.is_alone:
+                files.digest_ahead(end)
+
+        self._save(cleanup, delta, line, report)
 
     def end_day(self, date: str, removed: int, *, wait: bool) -> None:
         """Saves a base, after a shrink that has removed so many keys."""

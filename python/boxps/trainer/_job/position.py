@@ -3,6 +3,7 @@
 import datetime
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from boxps._data.fs import globs
 from boxps._data.fs.paths import AnyPath, Location
 from boxps._data.settings import Bookmark
 from boxps._distributed.operations import Op
-from boxps._distributed.ranks import Ranks
+from boxps._distributed.ranks import ALONE, Ranks
 from boxps.errors import DataError, DataWarning
 from boxps.trainer._job import finished_days
 from boxps.trainer._job.inputs import fill
@@ -24,10 +25,19 @@ class DayFiles(NamedTuple):
 
     files: list[Location]
     stamps: list[str]
+    # By a file's number, the digests that `digest_ahead` has read.
+    digests: dict[int, str]
 
     @property
     def end(self) -> Bookmark:
         return Bookmark(len(self.files))
+
+    def digest_ahead(self, bookmark: Bookmark) -> None:
+        """Of the file under way, so that training need not wait for that at the file's end."""
+        if bookmark.records and bookmark.files not in self.digests:
+            # An error is met again at the file's end.
+            with suppress(OSError):
+                (self.digests[bookmark.files],) = digests_of([self.files[bookmark.files]], ALONE)
 
 
 @dataclass
@@ -137,12 +147,15 @@ class Position:
             for known, file, stamp in zip(self.files, files, stamps, strict=False)
         ]
         self.date = date
-        return DayFiles(files, stamps)
+        return DayFiles(files, stamps, {})
 
     def advance(self, bookmark: Bookmark, day: DayFiles, ranks: Ranks) -> None:
         finished_count, self.records, self.digest = bookmark
         finished = day.files[len(self.files) : finished_count]
-        digests = digests_of(finished, ranks)
+        ahead = (
+            [day.digests[len(self.files)]] if finished and len(self.files) in day.digests else []
+        )
+        digests = ahead + digests_of(finished[len(ahead) :], ranks)
         # Without what the listing said of them, so that they are looked at again.
         fresh = [replace(file, listed=None) for file in finished]
         for file, digest, stamp in zip(fresh, digests, stamps_of(fresh, ranks), strict=True):
