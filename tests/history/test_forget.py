@@ -16,6 +16,7 @@ from boxps.serving._watcher import Watcher
 from boxps.trainer import Job, Trainer, run_job
 from fixtures import make_forgotten
 from helpers import contents, key_of, push
+from launch import torchrun
 
 pytestmark = pytest.mark.cpu_only
 
@@ -202,6 +203,53 @@ def test_a_server_of_checkpoints_drops_it(forget):
     assert holders(KEY) == []
 
 
+@pytest.mark.long
+def test_ranks_keep_days_and_go_on_after_a_forgetting(forget):
+    def on_two_ranks(last):
+        job = ("{date}.csv", "--days", f"{DAYS[0]}..{last}", "--out", "run", "--keep-days", 2)
+        done = torchrun(2, "-m", "boxps", "train", *job)
+        assert done.returncode == 0, done.stderr
+
+    on_two_ranks(DAYS[2])
+    assert forget()["found"] == ["user=259"]
+    on_two_ranks(DAYS[3])
+    assert holders(KEY) == []
+    assert {path.parts[2] for path in manifests("run/serving")} == set(DAYS[2:4])
+    table = boxps.ServingTable(f"run/serving/{DAYS[2]}/base")
+    assert table.apply(f"run/serving/{DAYS[3]}/delta-0001")
+
+
+def test_in_a_bucket_it_stops_a_job_that_is_running_and_a_server_follows(forget, bucket):
+    out = f"{bucket.url}/run"
+    job = Job(["{date}.csv"], days=DAYS[0], out=out, pass_rows=60)
+    watchers = []
+
+    def forget_once(_):
+        if not watchers:
+            watchers.append(watch(out))
+            assert served(watchers[0])[0]
+            forget(folder=out)
+
+    with pytest.raises(boxps.CheckpointError, match="another process is writing"):
+        run_job(job, on_pass=forget_once)
+    assert served(watchers[0]) == [False] + [True] * 5
+    assert run_job(job).resumed_passes == 1
+
+
+def test_a_network_s_server_keeps_its_dense_model(forget):
+    pytest.importorskip("torch")
+    train(DAYS[0], model="dnn", pass_rows=150)
+    watcher = watch()
+    forget()
+    for one in (watcher, watch()):
+        assert not served(one)[0]
+        assert one.model._native.graph()
+        assert (
+            one.model.current()[0]
+            == list(manifests("run/serving/20260101/base").values())[-1]["id"]
+        )
+
+
 def test_ids_are_hashed_as_in_training(forget, run):
     options = {"share": {"item": "user"}, "bucketed": ["age"], "config": {}}
     train(DAYS[0], **options)
@@ -233,7 +281,7 @@ def test_an_unhashed_id_goes_only_from_its_slot_s_table(forget):
     ("content", "options"),
     [
         (b"259\n3", ["--slot", "user"]),
-        (b"user=259\n\n user = 3 \n", []),
+        (b"sep=;\nuser=259\n\n user = 3 \n", []),
         (b'\xef\xbb\xbfUser;;\r\n"259";;\r\n;;\r\n3.0;;\r\n', []),
         ("user\r259\r3\r".encode("utf-16"), ["--encoding", "utf-16"]),
     ],
@@ -276,6 +324,7 @@ def test_it_refuses_a_running_job_a_part_of_a_run_and_damage(run):
     assert run("forget", "nowhere", *command[2:])[0] == 1
     assert not Path("nowhere").exists()
     assert "a number alone is a raw key" in run("forget", "run", "--key", 259)[2]
+    assert "has been formatted" in run("forget", "run", "--key", "user=1,004")[2]
     damaged = holders(KEY)[-1]
     damaged.write_bytes(damaged.read_bytes()[::-1])
     before = contents("run")

@@ -91,6 +91,12 @@ def test_going_back_to_a_day_gives_that_day_s_model_and_abandons_the_rest(run, d
     assert run("inspect", "run", "--verify")[0] == 0
 
 
+def test_going_back_to_a_day_also_undoes_the_skip_of_the_next():
+    train(DAYS[2], keep_days=3, skip=[DAYS[1]])
+    assert kept_days() == [DAYS[0], DAYS[2]]
+    assert train(DAYS[2], resume_from=DAYS[0]).passes == 9
+
+
 def test_a_rollback_s_line_outlasts_a_crash(monkeypatch):
     train(DAYS[1], keep_days=2)
     with monkeypatch.context() as patch:

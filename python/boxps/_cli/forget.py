@@ -68,6 +68,11 @@ def run(options: argparse.Namespace) -> None:
             "warning: a number alone is a raw key; for an id of the logs, write SLOT=VALUE, or "
             f"give a file's --slot. The slots are: {', '.join(request.slots)}"
         )
+    if formatted := next(filter(ids.looks_formatted, missing), None):
+        display.note(
+            f"warning: {formatted} was not found, and looks like a number that has been formatted; "
+            "write each id exactly as the logs have it"
+        )
     for folder in outcome.unfollowed:
         display.note(
             f"warning: no checkpoint in {locate(options.dir)} ends at the export in {folder}, so "

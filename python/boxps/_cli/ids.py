@@ -45,6 +45,12 @@ def parse(text: str) -> Id:
     return Id(slot, value) if has_slot else Id(None, text)
 
 
+def looks_formatted(one: Id) -> bool:
+    """Whether it is a number with thousands separators, or in other digits than ASCII's."""
+    is_grouped = re.fullmatch(r"\d{1,3}(?:[,.'\s]\d{3})+", one.value)
+    return bool(is_grouped) or (one.value.isdecimal() and not one.value.isascii())
+
+
 def slot_names(schema: dict[str, Any] | None) -> list[str]:
     """Those that are embedded, or have been."""
     return list(ReadSettings.from_stored(schema).slot_numbers()) if schema else []
@@ -130,6 +136,8 @@ def _cells(file: Location, encoding: str | None) -> list[tuple[int, str]]:
         )
     cells = []
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if number == 1 and re.fullmatch('"?sep=."?', line.strip("\r\n")):
+            continue
         # A no-break space is a leftover of copying, and so is DOS's end-of-file mark.
         parts = [line.strip(f"{_SPACE}\xa0\x1a")]
         if re.search('[",;\t]', parts[0]):

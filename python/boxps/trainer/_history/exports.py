@@ -36,7 +36,7 @@ def delta(out: Location, day: str, day_pass: int) -> Location:
 
 def of_checkpoint(out: Location, position: Position) -> Location:
     """The folder of the export that comes just before the checkpoint at that position."""
-    if position.date:
+    if position.date and position.day_passes:
         return delta(out, position.date, position.day_passes)
     return base(out, max(position.days, default=INITIAL))
 

@@ -17,12 +17,18 @@ class Point(NamedTuple):
     passes: int
     date: str | None
     last_finished: str | None
+    skipped_days: int
 
     @classmethod
     def at(cls, commit: int, position: Mapping[str, Any]) -> Self:
-        return cls(
-            commit, position["passes"], position["date"], max(position["days"], default=None)
-        )
+        finished = max(position["days"], default=None)
+        skipped = len(position.get("skipped_days", ()))
+        return cls(commit, position["passes"], position["date"], finished, skipped)
+
+    def precedes(self, other: Self) -> bool:
+        """Whether only a day's end, or the skip of a day, lies between the two."""
+        has_ended = self.date is not None and other.date is None
+        return self.passes == other.passes and (has_ended or self.skipped_days < other.skipped_days)
 
 
 def is_day(when: int | str) -> bool:
@@ -57,16 +63,16 @@ class Timeline:
 
     def add(self, point: Point) -> None:
         """A commit that goes back abandons those after the one that it repeats."""
-        is_day_end = point.date is None
         self.passes = {
             n: other
             for n, other in self.passes.items()
-            if n < point.passes or (n == point.passes and is_day_end and other.date is not None)
+            if n < point.passes or other.precedes(point)
         }
         self.passes.setdefault(point.passes, point)
         finished = point.last_finished or ""
         self.days = {day: other for day, other in self.days.items() if day <= finished}
-        if is_day_end and finished:
+        known = self.days.get(finished)
+        if point.date is None and finished and not (known and known.precedes(point)):
             self.days[finished] = point
 
     def retain(self, commits: Iterable[int]) -> None:
