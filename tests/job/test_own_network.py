@@ -163,9 +163,9 @@ def test_a_folder_is_read_without_the_code_and_never_runs_it(run):
     Path("net.py").write_text(f"{SOURCE}\nopen('ran', 'w').close()\n")
     assert run("train", *DAYS, "--model", "net.py:Noisy", "--out", "run")[0] == 0
     Path("ran").unlink()
-    for command in ("predict", "importance"):
-        status, _, error = run(command, "run", "20260101.csv")
-        assert (status, "pass --model FILE.py:Noisy" in error) == (1, True)
+    status, _, error = run("importance", "run", "20260101.csv")
+    assert (status, "pass --model FILE.py:Noisy" in error) == (1, True)
+    scores = np.loadtxt(run("predict", "run", "20260101.csv")[1].splitlines(), delimiter=",")
     assert run("inspect", "run")[0] == 0
     assert run("report", "run", "--output", "page.html")[0] == 0
     page = Path("page.html").read_text()
@@ -175,6 +175,9 @@ def test_a_folder_is_read_without_the_code_and_never_runs_it(run):
     assert not Path("ran").exists()
     trainer = Trainer.load("run", model="net.py:Noisy")
     assert np.array_equal(served, trainer.box.table.pull(keys))
+    data = trainer.dataset()
+    data.set_filelist(["20260101.csv"])
+    np.testing.assert_allclose(scores, trainer.predict(data), atol=1e-5)
 
 
 @pytest.mark.parametrize(

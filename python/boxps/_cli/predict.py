@@ -83,7 +83,8 @@ def _is_for_graph(commit: Commit, device: str) -> bool:
     has_graph = commit.manifest.get("graph") is not None
     if notes is None and not has_graph:
         raise CheckpointError(
-            f"{commit.path}: this is not a ready-made model, and {why_no_graph(commit)}"
+            f"{commit.path}: this is not a ready-made model, so only the program that saved it can "
+            f"run it: {why_no_graph(commit)}"
         )
     if notes is None or "network" in notes or find_spec("torch") is None:
         return has_graph
