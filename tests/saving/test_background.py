@@ -289,7 +289,8 @@ def test_a_forked_child_neither_waits_for_it_nor_harms_it(tmp_path, monkeypatch)
 @pytest.mark.cpu_only
 def test_python_s_exit_waits_for_it_and_tells_of_a_failure(tmp_path):
     code = """if True:
-        import shutil, threading
+        import atexit, shutil, threading
+        atexit.register(print, "cleaned up", flush=True)
         import boxps
         from boxps._engine.in_flight import SaveInFlight
 
@@ -304,7 +305,24 @@ def test_python_s_exit_waits_for_it_and_tells_of_a_failure(tmp_path):
         shutil.rmtree("lost")
     """
     command = [sys.executable, "-c", code]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (120, "cleaned up\n", 1)
     assert done.stderr.startswith("boxps: a save that nothing waited for has failed: ")
     assert "lost" in done.stderr
     assert len(boxps.BoxWrapper(1).load(tmp_path / "kept")) == 2
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_ctrl_c_as_its_thread_starts_leaves_it_to_be_waited_for(tmp_path, monkeypatch, has_begun):
+    def interrupted(thread, start=threading.Thread.start):
+        if has_begun:
+            start(thread)
+        raise KeyboardInterrupt
+
+    box = boxps.BoxWrapper(1)
+    box.table.push([5], [[1, 1]])
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        box.save(tmp_path, wait=False)
+    monkeypatch.undo()
+    assert "(commit 1): 1 rows" in box.wait_save_done()

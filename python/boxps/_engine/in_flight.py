@@ -7,6 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TextIO
 
 
 @dataclass
@@ -27,9 +28,12 @@ class SaveInFlight:
     def start(self, write: Callable[[], str]) -> None:
         """Runs `write`, which returns a report, on a thread that Python's exit waits for."""
         outcome = _Outcome()
+        once = threading.Lock()
 
         # It keeps `self` alive, whose end tells of an error that nothing has waited for.
         def run(_: SaveInFlight) -> None:
+            if not once.acquire(blocking=False):
+                return
             try:
                 outcome.report = write()
             except BaseException as error:
@@ -39,11 +43,15 @@ class SaveInFlight:
 
         thread = threading.Thread(target=run, args=[self], name="boxps-save", daemon=False)
         try:
+            self._unclaimed.append(outcome)
             thread.start()
         except RuntimeError:
             # Python is exiting, or the system has no thread left.
             run(self)
-        self._unclaimed.append(outcome)
+        except BaseException:
+            # After a Ctrl-C here, the thread may have begun or not.
+            run(self)
+            raise
 
     def keep(self, report: str) -> None:
         """That of a save which could not run in the background."""
@@ -70,3 +78,20 @@ def _print_errors(unclaimed: list[_Outcome], process: int) -> None:
         if outcome.error is not None:
             cause = "".join(traceback.format_exception_only(outcome.error))
             sys.stderr.write(f"boxps: a save that nothing waited for has failed: {cause}")
+            sys.stderr = _FailingAtExit(sys.stderr)
+
+
+class _FailingAtExit:
+    """Python exits with 120 if its last flush fails. `os._exit` would skip its other cleanups."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._is_finalizing = sys.is_finalizing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if self._is_finalizing():
+            raise OSError("a save has failed")
