@@ -142,6 +142,15 @@ def test_a_model_that_cannot_follow_the_click_rate_is_caught():
         SITE.train(3, gate={"click_rate": False, "auc": False}, batch_size=5000)
 
 
+def test_short_passes_without_a_click_add_up_on_the_first_day():
+    site = replace(SITE, records=13_000, pass_rows=2500)
+    for day in (1, 2):
+        site.write(day, clicks_times(0))
+    assert "pass 4 " in (message := stop_of(site, 1)["message"])
+    assert "none of the 10,000 records so far has 'click' = 1" in message
+    assert len(site.train(2, gate=True, accept=[4]).train.warnings) == 1
+
+
 @pytest.mark.parametrize(("value", "words"), [(0, "none of its 10,000"), (1, "all of its 10,000")])
 def test_input_sorted_by_label_is_warned_of_with_no_past_and_no_folder(value, words):
     labels = [value] * 10_000 + [1 - value] * 900

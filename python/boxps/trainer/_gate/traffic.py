@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from boxps.trainer._gate import rates
 from boxps.trainer._gate.findings import Finding, LabelCounts, percent
-from boxps.trainer._gate.past import WEEK, Day, Past, Stretch
+from boxps.trainer._gate.past import STRETCHES, WEEK, Day, Past, Stretch
 from boxps.trainer._gate.rates import Excess, Rate
 
 # With no past, so many records without a click are suspect. Later labels are often far rarer.
@@ -88,7 +88,9 @@ class ClickRates(NamedTuple):
                 f"{percent(excess.usual)}; the limit is {percent(excess.limit)}"
             )
         elif has_one_label and self.limit < math.inf and figure not in today.accepted:
-            problem = _one_label(label, overall, is_first_label)
+            # Without days, only the latest passes are remembered.
+            is_first_day = not self.past.days and (self.has_days or self.past.passes <= STRETCHES)
+            problem = _one_label(label, overall, is_first_label, is_first_day)
 
         def remember() -> None:
             stretch = Stretch(today.records - self.records, today.records, *map(int, rate))
@@ -147,15 +149,24 @@ class ClickRates(NamedTuple):
         return widest / day.records > max(2 * (end - start), 1 / 6)
 
 
-def _one_label(label: LabelCounts, overall: Rate | None, is_first_label: bool) -> str | None:
+def _one_label(
+    label: LabelCounts, overall: Rate | None, is_first_label: bool, is_first_day: bool
+) -> str | None:
     if label.clicks:
         if label.records < _MANY_RECORDS or (overall and overall.value > 0.99):
             return None
         return f"all of its {label.records:,} records have {label.name!r} = 1"
     many = _MANY_FOR_FIRST_LABEL if is_first_label else _MANY_FOR_OTHER_LABELS
-    if overall or label.records < many:
-        return None
-    return f"none of its {label.records:,} records has {label.name!r} = 1"
+    if not overall:
+        records = label.records
+        return (
+            f"none of its {records:,} records has {label.name!r} = 1" if records >= many else None
+        )
+    # Short passes add up, or a first day without clicks would become the norm.
+    clicks, earlier = overall
+    if is_first_day and not clicks and earlier < many <= (records := int(earlier) + label.records):
+        return f"none of the {records:,} records so far has {label.name!r} = 1"
+    return None
 
 
 def _beyond_usual(
