@@ -11,7 +11,7 @@ from traffic_logs import Site, clicks_times, cut_to, date_of, emptied
 
 import boxps
 import boxps.torch
-from boxps.trainer import Job
+from boxps.trainer import Job, run_job
 from helpers import contents
 from launch import start_ranks
 
@@ -100,6 +100,17 @@ def test_a_rollback_lets_a_skipped_day_be_trained_after_all():
     expected = SITE.train(3, out="plain")
     SITE.train(3, skip=[date_of(2)], keep_days=5)
     assert fingerprint(SITE.train(3, resume_from=date_of(1))) == fingerprint(expected)
+
+
+def test_a_rollback_ends_a_stop_and_may_skip_a_day_whose_files_are_gone():
+    SITE.write(2, clicks_times(0, start=2500))
+    with pytest.raises(boxps.GateError, match="pass 5 "):
+        SITE.train(2, gate=True, keep_days=2)
+    shutil.copytree("run", "other")
+    assert SITE.train(1, resume_from=date_of(1)).passes == 3
+    assert not Path("run/stopped.json").exists()
+    shutil.rmtree(Path("logs", date_of(2)))
+    assert run_job(SITE.job(2, out="other", resume_from=4, skip=[date_of(2)])).passes == 4
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])

@@ -69,7 +69,7 @@ def test_a_changed_setting_is_sent_to_init_only_if_that_would_work(command):
 
 def test_a_lost_day_stops_the_job_only_until_it_is_left_out(command):
     status, _, error = command(f"{JOB} 20260101..20260103")
-    assert (status, "leave it out by starting --days after it" in error) == (1, True)
+    assert (status, "leave it out with --skip DAY" in error) == (1, True)
     assert command(f"{JOB} 20260103")[0] == 0
     status, out, error = command(f"{JOB} 20260101..20260104")
     assert (status, "train: 120 records" in out) == (0, True)

@@ -187,6 +187,7 @@ class Run:
             self._state.position.forget_later_skips()
             self._check_can_resume()
             store.roll_back()
+            self._gate.remove_stop_file()
         else:
             store.check_is_latest()
 
@@ -194,7 +195,7 @@ class Run:
         """A rollback cannot be undone, so a command that would fail must not commit one."""
         position = deepcopy(self._state.position)
         date = next(position.days_left(self._dates, self._job.files, self._ranks), None)
-        if date is not None and position.date is not None:
+        if date is not None and position.date is not None and date not in self._job.skip:
             position.begin_day(date, self._select_files(date), self._ranks)
             self._model.require_label(self._data)
             self._loader.preload(self._loader.open_reader(position.bookmark), 1)

@@ -108,7 +108,7 @@ class Gate:
         today = self._today
         today.records += self._records
         today.is_whole = False
-        self._remove_stop_file()
+        self.remove_stop_file()
 
     def skip_day(self) -> None:
         """What is left of it, and its shrink."""
@@ -119,7 +119,7 @@ class Gate:
         self._past.finish_day()
         self._past.sizes = {}
         self.warnings = []
-        self._remove_stop_file()
+        self.remove_stop_file()
 
     def judge_pass(self, date: str, result: Result, totals: Totals, files_read: int) -> Result:
         """`result` has just been taken from `totals`. Returns it with its warnings."""
@@ -130,7 +130,7 @@ class Gate:
         if result.records:
             findings = self._examine(date, self._labels(totals), files_read >= self._file_count)
             self._decide(findings, date, number)
-        self._remove_stop_file()
+        self.remove_stop_file()
         return replace(result, warnings=[one["message"] for one in self.warnings])
 
     def begin_shrink(self, date: str) -> None:
@@ -151,7 +151,7 @@ class Gate:
         self._decide([extremes.shrink(table, self._limits.table_size) for table in tables], date)
         past.sizes = {table.name: table.after for table in tables}
         past.finish_day()
-        self._remove_stop_file()
+        self.remove_stop_file()
 
     def check_model(self, date: str = "", number: int | None = None) -> None:
         """Stops the job if the model that it is about to save is not finite."""
@@ -162,6 +162,17 @@ class Gate:
             more = f" and {len(names) - 3} more" if names[3:] else ""
             problem = f"the model is not finite, in {', '.join(names[:3])}{more}"
             self._stop([Finding("not_finite", None, problem, lambda: None)], date, number)
+
+    def remove_stop_file(self) -> None:
+        """Once the run has got past the stop, or has gone back from it."""
+
+        def remove(file: Location) -> None:
+            if file.info() is not None:
+                files.remove(file)
+
+        if self._may_have_stop_file and (out := self._job.out) is not None:
+            self._ranks.run_on_root(Op.JOB_GATE, lambda: remove(locate(out) / figures.STOPPED))
+        self._may_have_stop_file = False
 
     @property
     def _today(self) -> Day:
@@ -291,15 +302,6 @@ class Gate:
             file = locate(out) / figures.STOPPED
             self._ranks.run_on_root(Op.JOB_GATE, lambda: files.write(file, content))
         raise GateError(message)
-
-    def _remove_stop_file(self) -> None:
-        def remove(file: Location) -> None:
-            if file.info() is not None:
-                files.remove(file)
-
-        if self._may_have_stop_file and (out := self._job.out) is not None:
-            self._ranks.run_on_root(Op.JOB_GATE, lambda: remove(locate(out) / figures.STOPPED))
-        self._may_have_stop_file = False
 
 
 def _period_of(date: str) -> int:

@@ -11,7 +11,7 @@ from boxps._distributed.ranks import Ranks
 from boxps.trainer._job.options import DATE, Job
 
 _POLL_SECONDS = 0.5
-_LATE_DAY = "wait for a late day with --done-marker, or leave it out by starting --days after it"
+_LATE_DAY = "wait for a late day with --done-marker, or leave it out with --skip DAY"
 
 
 def fill(pattern: AnyPath, date: str) -> Location:
