@@ -13,6 +13,7 @@ import boxps
 from boxps import CheckpointError, _saving
 from boxps._data.fs.folder import _RemoteFolder
 from boxps._data.fs.paths import locate
+from boxps.serving import _listings
 from boxps.trainer._history import files
 from boxps.trainer._history.figures import Log
 from boxps.trainer._history.timeline import Timeline
@@ -214,3 +215,30 @@ def test_a_memory_limit_changes_no_comparison(run, box):
     assert json.loads(run(*command, "--memory-limit", "1M")[1]) == whole
     totals = [sum(slot[name] for slot in whole["slots"]) for name in ("added", "removed", "moved")]
     assert totals == [10_000, 5000, 10_000]
+
+
+def test_a_verification_passes_over_an_export_that_is_deleted_meanwhile(run, monkeypatch):
+    def list_and_delete(root, model_folders=_saving.model_folders):
+        monkeypatch.setattr(_saving, "model_folders", model_folders)
+        folders = list(model_folders(root))
+        shutil.rmtree(Path("run/serving", DAYS[0]))
+        return folders
+
+    train(DAYS[1])
+    monkeypatch.setattr(_saving, "model_folders", list_and_delete)
+    meanwhile = run("inspect", "run", "--verify")
+    assert (meanwhile[0], meanwhile) == (0, run("inspect", "run", "--verify"))
+
+
+def test_a_server_passes_over_an_export_that_is_deleted_meanwhile(monkeypatch):
+    def delete_and_list(folder, old, real=_listings._list):
+        if folder.name == "delta-0001":
+            shutil.rmtree(folder.path)
+        return real(folder, old)
+
+    train(DAYS[0])
+    monkeypatch.setattr(_listings, "_list", delete_and_list)
+    with boxps.Server.create_local_server("run/serving") as server:
+        version = boxps.Client(server.target).status()["version"]
+    assert not Path("run/serving", DAYS[0], "delta-0001").exists()
+    assert version == boxps.ServingTable(Path("run/serving", DAYS[0], "base")).version

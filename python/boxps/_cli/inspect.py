@@ -7,7 +7,8 @@ from boxps import _core, _saving
 from boxps._cli import comparison, display, ids
 from boxps._cli import options as common
 from boxps._cli.slot_usage import usage_by_slot
-from boxps._data.fs.paths import locate
+from boxps._data.fs.folder import is_manifest
+from boxps._data.fs.paths import Location, locate
 from boxps._data.schema import normalize_name
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
@@ -212,22 +213,16 @@ def _verify(root: str, as_json: bool) -> None:
     if (run := locate(root)) not in folders and any(map(figures.is_figures, run.children())):
         faults.append(f"{run}: it has the figures of a run, but no manifest-*.json file")
     for path in folders:
-        folder = _saving.for_reading(path)
-        seen = list[str]()
-        for number in folder.numbers():
-            try:
-                outcomes = folder.commit(number).verify(seen)
-                names = [file.name for file in outcomes]
-                found = [file.fault for file in outcomes if file.fault]
-            except CheckpointError as error:
-                names = []
-                found = [str(error)]
-            # A job that is running may have retired it meanwhile.
-            if not found or number in folder.numbers():
-                commits += 1
-                seen += names
-                faults += found
-        files += len(seen)
+        try:
+            own_commits, own_files, own_faults = _verify_folder(path)
+        except (OSError, CheckpointError):
+            # A job that keeps only some days may have deleted the export meanwhile.
+            if path != run and not any(map(is_manifest, path.children())):
+                continue
+            raise
+        commits += own_commits
+        files += own_files
+        faults += own_faults
     if faults:
         raise CheckpointError(
             "\n".join([f"{len(faults)} file(s) are damaged or missing:", *faults])
@@ -236,3 +231,25 @@ def _verify(root: str, as_json: bool) -> None:
         display.print_json({"commits": commits, "files": files})
     else:
         print(f"all is intact: {commits:,} commit(s) and their {files:,} file(s)")
+
+
+def _verify_folder(path: Location) -> tuple[int, int, list[str]]:
+    """The numbers of its commits and files, and its faults."""
+    folder = _saving.for_reading(path)
+    commits = 0
+    seen = list[str]()
+    faults = list[str]()
+    for number in folder.numbers():
+        try:
+            outcomes = folder.commit(number).verify(seen)
+            names = [file.name for file in outcomes]
+            found = [file.fault for file in outcomes if file.fault]
+        except CheckpointError as error:
+            names = []
+            found = [str(error)]
+        # A job that is running may have retired it meanwhile.
+        if not found or number in folder.numbers():
+            commits += 1
+            seen += names
+            faults += found
+    return commits, len(seen), faults

@@ -28,6 +28,7 @@ from boxps.serving._served import (
 
 # What was refused may only have been half copied, so it gets another try after this many polls.
 _RETRY_POLLS = 10
+_SCAN_ATTEMPTS = 3
 # An object store's times are whole seconds, so a manifest may be replaced this soon with no trace.
 _SAME_TIME_SECONDS = 2.0
 # The least time between two polls, however often the watcher is woken.
@@ -361,6 +362,13 @@ class Watcher:
         _log.warning("refused: %s", fault)
 
     def _scan(self) -> Catalog:
+        """Starts over if a job deletes an old export between two listings."""
+        for _ in range(_SCAN_ATTEMPTS - 1):
+            with suppress(FileNotFoundError):
+                return self._scan_once()
+        return self._scan_once()
+
+    def _scan_once(self) -> Catalog:
         """Newest first; in a run, only as far back as a base that has not been refused."""
 
         def read(folder: Location) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -64,7 +65,10 @@ class Location:
 
     def _list(self, with_folders: bool) -> list["Location"]:
         if self.site is None:
-            names = [child.name for child in Path(self.path).iterdir()] if self.is_folder() else []
+            names = []
+            # Another process may delete it between the two calls.
+            with suppress(FileNotFoundError):
+                names = [one.name for one in Path(self.path).iterdir()] if self.is_folder() else []
             return [self / name for name in sorted(names)]
         if self.listed is not None and not self.listed.is_folder:
             return []
