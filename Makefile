@@ -6,7 +6,7 @@ CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*/*.cpp te
 CARGO_INCREMENTAL ?= 1
 DEVELOP := CARGO_INCREMENTAL=$(CARGO_INCREMENTAL) VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
-FIRST_HALF := tests/distributed tests/project tests/input
+FIRST_HALF := tests/distributed tests/project tests/input tests/gate
 STANDIN_TESTS ?= device or cuda or standin
 OLDEST := target/oldest
 TORCHREC := target/torchrec

@@ -6,7 +6,6 @@ import random
 import threading
 
 import numpy as np
-import onnx
 import pyarrow as pa
 import pytest
 import torch
@@ -19,6 +18,8 @@ import boxps.ops
 from boxps import Slot, _saving
 from boxps import torch as layers
 from boxps.torch import Embedding, Sequences, attach_graph, load_state, state_tensors
+
+onnx = pytest.importorskip("onnx")
 
 SLOTS = [
     *(Slot(name, "float32", dense=1) for name in ("label", "share")),

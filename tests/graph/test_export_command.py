@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pyarrow.csv
 import pytest
 
@@ -15,6 +14,8 @@ import shop
 from boxps.trainer import Job, Trainer, run_job
 from fixtures.make_networks import RECORDS
 from helpers import run_python
+
+onnxruntime = pytest.importorskip("onnxruntime")
 
 pytestmark = pytest.mark.cpu_only
 

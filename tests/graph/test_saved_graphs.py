@@ -15,10 +15,11 @@ import shop
 from boxps import _saving
 from boxps._graph.session import GraphSession
 from boxps.torch import attach_graph
-from boxps.torch._export import tracing
 from boxps.trainer import Trainer
 from launch import torchrun
 from networks import NOISY, Noisy, two_labels, write_days
+
+tracing = pytest.importorskip("boxps.torch._export.tracing")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DAYS = ("{date}.csv", "--days", "20260101..20260102", "--label", "click,buy", "--dense", "price")

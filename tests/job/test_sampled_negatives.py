@@ -54,6 +54,7 @@ def assert_is_weighted_right(result, trainer):
 @pytest.mark.device
 @pytest.mark.parametrize("model", ["lr", "dnn"])
 def test_every_way_to_score_gives_the_real_click_rates(run, model):
+    onnxruntime = pytest.importorskip("onnxruntime")
     result = run_job(job(model=model, test=["test.csv"], out="run"))
     assert_is_weighted_right(result.test, result.trainer)
     expected = result.trainer.predict(ITEMS)
@@ -63,7 +64,6 @@ def test_every_way_to_score_gives_the_real_click_rates(run, model):
     found.append(Trainer.load("run").predict(ITEMS))
     found.append(np.float32(run("predict", "run", "items.csv")[1].split()))
     if model == "dnn":
-        onnxruntime = pytest.importorskip("onnxruntime")
         assert run("export", "run", "--output", "model.onnx")[0] == 0
         session = onnxruntime.InferenceSession("model.onnx")
         rows = result.trainer.box.table.pull(boxps.hash_keys("item", list(range(10))))
