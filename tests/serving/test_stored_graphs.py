@@ -1,5 +1,6 @@
 """A graph in a served folder is untrusted, and each version must pass its own probes."""
 
+import json
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._graph import session
 from boxps._graph.stored import GraphInput, Probe, StoredGraph
+from fixtures import make_graph
 from helpers import push, wait_until
 
 onnx = pytest.importorskip("onnx")
@@ -149,3 +151,14 @@ def test_without_the_runtime_rows_are_served_and_predict_names_the_extra(
     assert client.pull(KEYS).any()
     with pytest.raises(boxps.StateError, match=r"boxps\[serve\]"):
         client.predict({"item": ["a"]})
+
+
+def test_a_stored_graph_scores_as_its_trainer_did():
+    folder = Path(make_graph.__file__).with_name("graph")
+    with (
+        boxps.Server.create_local_server(folder / "model") as server,
+        boxps.Client(server.target) as client,
+    ):
+        found = client.predict(make_graph.RECORDS)
+    expected = json.loads((folder / "expected.json").read_text())
+    np.testing.assert_allclose(found, expected, atol=1e-6)
