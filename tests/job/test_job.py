@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -146,9 +147,17 @@ class TestOnAnyDevice:
             }
 
         def follow():
-            """A server needs an export to start on."""
-            wait_until(lambda: any(Path("run").glob("serving/*/*/manifest-*")))
-            return boxps.Server.create_local_server("run", poll_seconds=0.01)
+            """A server needs an export to start on, and a resume may set the only one aside."""
+            started = []
+
+            def start():
+                with suppress(FileNotFoundError, boxps.CheckpointError):
+                    if any(Path("run").glob("serving/*/*/manifest-*")):
+                        started.append(boxps.Server.create_local_server("run", poll_seconds=0.01))
+                return started
+
+            wait_until(start)
+            return started[0]
 
         kills = long_kills if pytestconfig.getoption("--hypothesis-profile") == "long" else 2
         for day in DAYS:
