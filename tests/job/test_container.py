@@ -125,7 +125,7 @@ def own_cgroup(limit):
 @pytest.mark.long
 @pytest.mark.parametrize("limit", [400 * MIB, 700 * MIB])
 def test_in_a_real_cgroup_the_job_is_not_killed_and_the_advice_works(tmp_path, limit):
-    if _container._free_swap():
+    if _container._meminfo("SwapFree"):
         pytest.skip("the job would swap")
     write_new_keys(tmp_path / "log.parquet", 2_000_000, 0)
     train = [sys.executable, "-m", "boxps", "train", "log.parquet", "--model", "fm", "--json"]
