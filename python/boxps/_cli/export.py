@@ -16,6 +16,7 @@ from boxps._graph.stored import OUTPUT, StoredGraph
 from boxps._model import registry, sampling
 from boxps._model.network.stored import export_stored
 from boxps._model.scoring.dense import why_no_graph
+from boxps._model.scoring.features import PULLED_SCALARS
 from boxps._saving import Commit
 from boxps._slot import Slot
 from boxps.errors import CheckpointError
@@ -145,4 +146,4 @@ def _slot(slot: Slot, schema: ReadSettings, is_embedded: bool) -> dict[str, Any]
 
 def _table(entry: dict[str, Any]) -> dict[str, int]:
     widths = {name: entry[name] for name in ("embedx_dim", "expand_embed_dim")}
-    return widths | {"pulled_columns": 3 + sum(widths.values())}
+    return widths | {"pulled_columns": PULLED_SCALARS + sum(widths.values())}
