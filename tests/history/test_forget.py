@@ -406,3 +406,18 @@ def test_the_stored_delta_of_a_forgetting_still_applies():
     box = boxps.BoxWrapper(2)
     box.load(folder / "after/checkpoint")
     np.testing.assert_array_equal(box.table.pull([key, 1, 2, 3]), table.pull([key, 1, 2, 3]))
+
+
+def test_a_count_of_a_criteo_file_is_found_by_its_bucket(forget, run):
+    lines = ["\t".join([str(row % 2), *["100"] * 13, *["0a"] * 26]) for row in range(200)]
+    Path("day.tsv").write_text("\n".join(lines) + "\n")
+    run_job(Job(["day.tsv"], format="criteo", model="lr", out="counts"))
+
+    def is_stored(one):
+        return run("inspect", "counts", "--key", one)[0] == 0
+
+    assert is_stored("i1=100")
+    assert is_stored("i1=log2:6")
+    forget("--key", "i1=100", folder="counts")
+    assert not is_stored("i1=log2:6")
+    assert is_stored("i2=100")

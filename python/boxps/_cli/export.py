@@ -136,10 +136,9 @@ def _slot(slot: Slot, schema: ReadSettings, is_embedded: bool) -> dict[str, Any]
     if slot.dtype == "float32":
         return fields
     is_hashed = slot.hashed and schema.format not in formats.OF_KEYS
-    is_count = schema.format == "criteo" and slot.name.startswith("i")
     hashing = {
         "key_space": (slot.key_space or slot.name) if is_hashed else None,
-        "bucketed": slot.bucketed or is_count,
+        "bucketed": schema.is_bucketed(slot),
     }
     return fields | hashing | ({"table": slot.table, "weight": slot.weight} if is_embedded else {})
 

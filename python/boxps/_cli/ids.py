@@ -63,7 +63,7 @@ def keys_of(name: str | None, values: Sequence[str], schema: dict[str, Any] | No
     settings = ReadSettings.from_stored(schema) if schema else ReadSettings()
     own = (slot for slot in settings.slots if normalize_name(slot.name) == normalize_name(name))
     slot = next(own, None) or Slot(name)
-    if slot.bucketed:
+    if settings.is_bucketed(slot):
         values = [_bucket(value) for value in values]
     elif not slot.hashed or settings.format in formats.OF_KEYS:
         # In another table, the same number is another slot's id.

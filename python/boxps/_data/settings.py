@@ -117,6 +117,10 @@ class ReadSettings:
     def used_slots(self) -> list[UsedSlot]:
         return _core.used_slots(self)
 
+    def is_bucketed(self, slot: Slot) -> bool:
+        """The Criteo reader buckets its counts, `i1` to `i13`, without being told to."""
+        return slot.bucketed or (self.format == "criteo" and slot.name.startswith("i"))
+
     def embedded_names(self) -> list[str]:
         keyed = (slot for slot in self.slots if slot.dtype == "uint64" and slot.dense is None)
         return [slot.name for slot in keyed if slot.used and slot.name not in self.omitted]
