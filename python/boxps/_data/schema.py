@@ -44,7 +44,7 @@ class Header:
 
     def missing_column(self, name: str, role: str = "column") -> DataError:
         hint = self.hint(name) or ("name the label with --label" if role == "label" else "")
-        message = f"{self.origin}: there is no {role} {name!r} among {_format_names(self.names)}"
+        message = f"{self.origin}: there is no {role} {name!r} among {format_names(self.names)}"
         return DataError(f"{message}; {hint}" if hint else message, self.origin, slot=name)
 
 
@@ -100,48 +100,7 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
     return _without_targets(settings, source) if settings.unlabelled else settings
 
 
-def load_warnings(settings: ReadSettings, nearly_unique: Callable[[], list[str]]) -> list[str]:
-    """Warnings about what a load has accepted, though it is probably a mistake."""
-    found = [
-        f"there is no column {pattern!r} to ignore"
-        for pattern in settings.ignore
-        if not any(matches_any(slot.name, [pattern]) for slot in settings.slots)
-        and settings.format != "criteo"
-    ]
-    if settings.is_inferred and settings.format in formats.TABLES and not settings.is_scoring:
-        found += [
-            f"the column {name!r} is nearly unique in each record, as a row id is, and so of "
-            "little use; name it with --ignore, or with --dense if it is a quantity"
-            for name in nearly_unique()
-        ]
-    return found + _split_key_spaces(settings)
-
-
-def _split_key_spaces(settings: ReadSettings) -> list[str]:
-    found = []
-    first: dict[str, Slot] = {}
-    for slot in sorted(settings.embedded_slots(), key=lambda slot: slot.key_space is not None):
-        owner = first.setdefault(normalize_name(slot.key_space or slot.name), slot)
-        if slot.key_space is not None and owner.table != slot.table:
-            found.append(
-                f"slot {slot.name!r} has the key space of {owner.name!r}, but shares no rows with "
-                f"it: it is in the table {slot.table!r}, and that one in {owner.table!r}"
-            )
-    return found
-
-
-def describe_roles(settings: ReadSettings) -> str:
-    """The columns that a model learns from, in one line."""
-    targets = settings.targets
-    features = [slot for slot in settings.slots if slot.used and slot.name not in targets]
-    roles = {
-        "categories": [slot.name for slot in features if slot.dtype == "uint64" and not slot.dense],
-        "dense": [slot.name for slot in features if slot.dtype == "float32"],
-    }
-    return "; ".join(f"{role}: {_format_names(names) or 'none'}" for role, names in roles.items())
-
-
-def _format_names(names: list[str]) -> str:
+def format_names(names: list[str]) -> str:
     more = f" and {len(names) - _SHOWN_NAMES} more" * (len(names) > _SHOWN_NAMES)
     return ", ".join(repr(name[:40]) for name in names[:_SHOWN_NAMES]) + more
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from boxps import _core
 from boxps._batch import Batch, BatchState, Outline
-from boxps._data import schema
+from boxps._data.checks.roles import load_warnings
 from boxps._data.input_shard import InputShard
 from boxps._data.settings import Bookmark, LoadMode, ReadSettings
 from boxps._data.sources.files import CsvOpener
@@ -124,7 +124,7 @@ class Loader:
             more = f", here and in {len(others)} more file(s)" if others else ""
             warnings.warn(f"{message}, and are left unread{more}", DataWarning, stacklevel=1)
         if proposal is not None and proposal.has_new_slots():
-            for message in schema.load_warnings(proposal.settings, self.native.nearly_unique_slots):
+            for message in load_warnings(proposal.settings, self.native.nearly_unique_slots):
                 warnings.warn(message, DataWarning, stacklevel=1)
 
     def end_pass(self, need_save_delta: bool) -> None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from boxps import _arguments, _saving
-from boxps._data import formats, schema
+from boxps._data import formats
+from boxps._data.checks.roles import describe_roles
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import Bookmark
 from boxps._data.sources.files import FileSource
@@ -336,7 +337,7 @@ class Run:
         """A price that is read as an id gives no error, so the user must get to see it."""
         known = self._schema.current
         if known is not None and known.format in formats.TABLES:
-            self._observer.note(schema.describe_roles(known))
+            self._observer.note(describe_roles(known))
 
     def _keep_format(self) -> None:
         """Fixes a text format, so that a later file that is named `.csv` is not read as CSV."""

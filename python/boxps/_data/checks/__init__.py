@@ -1,0 +1,1 @@
+"""Finds input that can be read, but is probably not what was meant."""
