@@ -15,7 +15,7 @@ from boxps.trainer import Trainer
 from boxps.trainer._fit import instance_of
 from boxps.trainer._history import damage
 from boxps.trainer._job import inputs
-from boxps.trainer._job.options import byte_size
+from boxps.trainer._job.options import all_column_names, byte_size
 
 DEFAULT_DEVICE = "cpu"
 RUN_HELP = "the --out folder of boxps train"
@@ -87,8 +87,21 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
     )
     add(
         "--delimiter",
-        metavar="CHAR",
-        help="the character between a CSV's cells (default: detected)",
+        metavar="TEXT",
+        help="what is between a CSV's cells, such as ';' or '::' (default: detected)",
+    )
+    add(
+        "--no-header",
+        dest="header",
+        action="store_false",
+        default=None,
+        help="a CSV's first line is a record; its columns are named 0, 1, ... or by --columns",
+    )
+    add(
+        "--columns",
+        type=all_column_names,
+        metavar="COL,...",
+        help="the names of all columns in order, for a CSV that has no header",
     )
     add(
         "--no-quotes",
@@ -111,6 +124,16 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
     )
 
 
+def add_positive(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--positive",
+        action="append",
+        metavar="VALUE",
+        help="a label that counts as 1, such as yes or '>50K', or a comparison such as '>=4'; all "
+        "others then count as 0; may be repeated",
+    )
+
+
 def add_saved_model(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s DIR FILE [FILE ...] [options]"
     parser.add_argument("dir", metavar="DIR", help=RUN_HELP)
@@ -120,6 +143,7 @@ def add_saved_model(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.py:CLASS",
         help="the class of a network of your own, as for boxps train; no other code is ever run",
     )
+    add_positive(parser)
     add_reading(parser, "the one that was trained on")
     add_tier(parser)
 
@@ -160,7 +184,7 @@ def files_to_score(options: argparse.Namespace) -> list[Location]:
 
 
 def set_files(data: BoxPSDataset, files: list[Location], options: argparse.Namespace) -> None:
-    data.update_settings(**given(options, "format", "pipe_command", *TEXT_OPTIONS))
+    data.update_settings(**given(options, "format", "pipe_command", "positive", *TEXT_OPTIONS))
     loader_of(data).options.source = FileSource(files)
 
 

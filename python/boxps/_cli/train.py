@@ -172,13 +172,15 @@ def _add_columns(parser: argparse.ArgumentParser) -> None:
     rule = (
         "A column is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
     )
-    add = parser.add_argument_group("columns", rule).add_argument
+    group = parser.add_argument_group("columns", rule)
+    add = group.add_argument
     add(
         "--label",
         metavar="COL,...",
         help="the column to predict: 0 and 1, -1 and +1, or false and true; a network takes "
         "several, and the first counts the clicks (default: label)",
     )
+    common.add_positive(group)
     lists = {
         "--ignore": "columns that are not read",
         "--dense": "columns of numbers, used by their size and not as ids",

@@ -11,7 +11,10 @@ from boxps._slot import Slot
 NAMED_ROLES = ("label", "weight", "group", "page_view", "rank", "cmatch")
 LISTED_ROLES = ("ignore", "dense", "bucketed", "keys", "categories")
 ROLES = (*NAMED_ROLES, *LISTED_ROLES, "split")
-TEXT_OPTIONS = ("delimiter", "quotes", "skip_rows", "decimal_comma", "encoding")
+TEXT_OPTIONS = (
+    *("delimiter", "quotes", "skip_rows", "decimal_comma", "encoding"),
+    *("header", "columns"),
+)
 MAX_BAD_SHARE = 0.1
 
 # How a load runs: in one blocking call, or in the background as one pass or as a series of them.
@@ -20,11 +23,12 @@ LoadMode = Literal["awaited", "preload", "passes"]
 # Loading a model must not run a command. The others belong to one run or to one file's dialect.
 _NOT_STORED = {
     *("pipe_command", "skip_bad_lines", "max_bad_share", "threads"),
-    *("delimiter", "skip_rows", "decimal_comma", "encoding"),
+    *("delimiter", "skip_rows", "decimal_comma", "encoding", "header"),
     *("unlabelled", "needs_label", "is_scoring", "unread_label", "revises_slots"),
 }
 
 # Not stored at their defaults, so that a model without them is as the first release wrote it.
+_OPTIONAL = ("earlier_slots", "more_labels", "lists", "positive", "columns")
 _OPTIONAL_IN_SLOT = ("table", "counted", "keep_last")
 
 
@@ -56,6 +60,8 @@ class ReadSettings:
     # The first counts the clicks. Until `schema.resolve`, it may be several, joined by commas.
     label: str | None = None
     more_labels: list[str] = field(default_factory=list)
+    # The labels that count as 1: values such as `yes`, and comparisons such as `>=4`.
+    positive: list[str] = field(default_factory=list)
     weight: str | None = None
     group: str | None = None
     page_view: str | None = None
@@ -73,6 +79,9 @@ class ReadSettings:
     skip_rows: int = 0
     decimal_comma: bool = False
     encoding: str | None = None
+    header: bool = True
+    # The names of the columns, for files that have no header.
+    columns: list[str] = field(default_factory=list)
 
     drop_padding: bool = True
     parse_ins_id: bool = False
@@ -148,7 +157,7 @@ class ReadSettings:
 
     def fields(self) -> dict[str, Any]:
         fields = asdict(self) | {"slots": list(map(_slot_fields, self.slots))}
-        for name in ("earlier_slots", "more_labels", "lists"):
+        for name in _OPTIONAL:
             if not fields[name]:
                 del fields[name]
         return fields

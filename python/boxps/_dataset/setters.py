@@ -1,6 +1,8 @@
 """A dataset's setters, and the keyword form of them."""
 
+import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +12,8 @@ from boxps._batch import RankOffset
 from boxps._data import formats
 from boxps._data.fs import remote
 from boxps._data.fs.paths import AnyPath
+from boxps._data.labels import checked_positive
+from boxps._data.schema import normalize_name
 from boxps._data.settings import MAX_BAD_SHARE, ROLES, TEXT_OPTIONS, join_labels
 from boxps._data.sources.files import FileSource
 from boxps._dataset.loader import HasLoader
@@ -135,6 +139,7 @@ class DatasetSettings(HasLoader):
         self,
         *,
         label: str | Sequence[str] | None = None,
+        positive: str | float | Iterable[str | float] | None = None,
         ignore: Iterable[str] | None = None,
         dense: Iterable[str] | None = None,
         bucketed: Iterable[str] | None = None,
@@ -154,6 +159,8 @@ class DatasetSettings(HasLoader):
         Args:
             label: It holds 0 and 1, -1 and +1, or false and true. Several are a list, or are joined
                 by commas, and the first counts the clicks.
+            positive: The labels that count as 1, such as `"yes"`, or `">=4"` for ratings. All
+                others then count as 0.
             ignore: Those that are not read.
             dense: Numbers, or lists of as many numbers in each record.
             bucketed: Integers, of which each above 2 stands for its power of two.
@@ -165,7 +172,7 @@ class DatasetSettings(HasLoader):
             page_view: With `rank` and `cmatch`, what a logkey would give.
         """
         given = {name: value for name, value in locals().items() if name in ROLES}
-        roles: dict[str, Any] = {}
+        roles: dict[str, Any] = {} if positive is None else {"positive": checked_positive(positive)}
         for name, value in given.items():
             if value is not None and name == "label":
                 roles |= {"label": join_labels(value), "more_labels": []}
@@ -189,23 +196,32 @@ class DatasetSettings(HasLoader):
         skip_rows: int | None = None,
         decimal_comma: bool | None = None,
         encoding: str | None = None,
+        header: bool | None = None,
+        columns: Iterable[str] | None = None,
     ) -> None:
         """Settles what a CSV leaves ambiguous. What is not given stays as it is.
 
         Args:
-            delimiter: By default it is found among comma, tab, semicolon and `|`.
+            delimiter: One character or several. By default it is found among comma, tab,
+                semicolon and `|`.
             quotes: False if a double quote is plain text.
             skip_rows: Lines above the header.
             decimal_comma: Whether numbers are written as `1,5`.
             encoding: That of any text format, if it is not UTF-8.
+            header: False if the first line is a record. The columns are then named `0`, `1` and so
+                on, unless `columns` or the model names them.
+            columns: The names of all columns in order, for files that have no header.
         """
         reading = replace(self._dataset_options.reading)
         if delimiter is not None:
             reading.delimiter = _arguments.instance("delimiter", delimiter, str).replace(
                 "\\t", "\t"
             )
-            if len(reading.delimiter.encode()) != 1 or reading.delimiter in '"\r\n\0':
-                raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}")
+            if not re.fullmatch('[^"\r\n\0\ud800-\udfff]{1,16}', reading.delimiter):
+                raise ValueError(
+                    "delimiter must be 1 to 16 characters, with no double quote or line break, "
+                    f"not {delimiter!r}"
+                )
         if quotes is not None:
             reading.quotes = _arguments.flag("quotes", quotes)
         if skip_rows is not None:
@@ -214,6 +230,13 @@ class DatasetSettings(HasLoader):
             reading.decimal_comma = _arguments.flag("decimal_comma", decimal_comma)
         if encoding is not None:
             reading.encoding = _arguments.instance("encoding", encoding, str).removesuffix("-sig")
+        if header is not None:
+            reading.header = _arguments.flag("header", header)
+        if columns is not None:
+            reading.columns = [name.strip() for name in _arguments.names("columns", columns)]
+            counts = Counter(normalize_name(name) for name in reading.columns if name)
+            if repeated := [name for name, count in counts.items() if count > 1]:
+                raise ValueError(f"columns has the name {repeated[0]!r} more than once")
         self._dataset_options.reading = reading
 
     def set_unlabelled(self, unlabelled: bool) -> None:
@@ -337,7 +360,7 @@ class DatasetSettings(HasLoader):
             settings.pop("skip_bad_lines", self._dataset_options.reading.skip_bad_lines),
             max_share=settings.pop("max_bad_share", self._dataset_options.reading.max_bad_share),
         )
-        self.set_columns(**{name: settings.pop(name, None) for name in ROLES})
+        self.set_columns(**{name: settings.pop(name, None) for name in (*ROLES, "positive")})
         self.set_text_options(**{name: settings.pop(name, None) for name in TEXT_OPTIONS})
         fs_name = settings.pop("fs_name", "")
         fs_ugi = settings.pop("fs_ugi", "")

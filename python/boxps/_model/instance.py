@@ -1,6 +1,6 @@
 """`ModelInstance`: one model of a spec, with its tables and its dense part."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -33,6 +33,7 @@ class ModelInstance:
         placement: Placement,
         *,
         label: str | None = None,
+        positive: Sequence[str] = (),
         device: str,
         threads: int | None,
         seed: int = 0,
@@ -64,6 +65,7 @@ class ModelInstance:
         self.engine.schema.placement = placement
         # Several are joined by commas.
         self.label = label
+        self.positive = list(positive)
         self.cuda_graph = None if cuda_graph is None else _arguments.flag("cuda_graph", cuda_graph)
         # The default batch size grows with it.
         self.records_learned = 0
@@ -129,6 +131,7 @@ class ModelInstance:
         loader = loader_of(dataset)
         reading = loader.options.reading
         reading.label = reading.label or self.label
+        reading.positive = reading.positive or self.positive
         reading.needs_label = True
         settings = loader.read_settings()
         if settings.label is None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from boxps import _arguments, _saving
 from boxps._data.fs.paths import AnyPath
+from boxps._data.labels import checked_positive
 from boxps._data.placement import Placement
 from boxps._data.settings import join_labels
 from boxps._dataset.loader import loader_of
@@ -44,6 +45,7 @@ class Trainer:
         model_options: Keywords for a network's class. Checkpoints store them, as JSON.
         label: The column or slot that holds 0 or 1. By default the dataset's, or else `label`. A
             network also takes a list of them.
+        positive: The labels that count as 1, as for a dataset's `set_columns`.
         dim: The width of the vectors, 8 by default. A network also takes widths by column, such as
             `{"*": 8, "user": 32}`, and keeps each other width in a table such as `"dim32"`.
         share: For a column such as a history, the column whose rows it reads. It counts no shows.
@@ -65,6 +67,7 @@ class Trainer:
         *,
         model_options: Mapping[str, Any] | None = None,
         label: str | Sequence[str] | None = None,
+        positive: str | float | Sequence[str | float] = (),
         dim: int | Mapping[str, int] | None = None,
         share: Mapping[str, str] | None = None,
         keep_last: Mapping[str, int] | None = None,
@@ -81,6 +84,7 @@ class Trainer:
             spec,
             Placement.of(spec.dim, dim, share, keep_last),
             label=None if label is None else join_labels(label),
+            positive=checked_positive(positive),
             device=device,
             threads=threads,
             seed=seed,

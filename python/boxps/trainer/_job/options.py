@@ -43,7 +43,7 @@ BY_COLUMN = {"dim": "user,item=32", "share": "history=item", "keep_last": "histo
 # The command line has an option for each, so a job file may have them outside its config.
 _IN_CONFIG = ("keep_checkpoints", "memory_limit", "ssd_path")
 _READING = (
-    *("format", "label", "weight", "group", "split", *LISTED_ROLES, *TEXT_OPTIONS),
+    *("format", "label", "positive", "weight", "group", "split", *LISTED_ROLES, *TEXT_OPTIONS),
     *("parse_ins_id", "parse_content", "parse_logkey", "drop_padding"),
     *("pipe_command", "skip_bad_lines", "max_bad_share"),
 )
@@ -58,6 +58,11 @@ def byte_size(text: str) -> int:
 
 def column_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def all_column_names(text: str) -> list[str]:
+    """An empty name keeps its place, and leaves that column out."""
+    return [name.strip() for name in text.split(",")]
 
 
 def by_column(option: str, items: Iterable[object]) -> dict[str, Any]:
@@ -139,6 +144,7 @@ class Job:
     slots: Sequence[Slot] | AnyPath = ()
     format: str | None = None
     label: str | Sequence[str] | None = None
+    positive: str | float | Sequence[str | float] = ()
     ignore: Sequence[str] = ()
     dense: Sequence[str] = ()
     bucketed: Sequence[str] = ()
@@ -152,6 +158,8 @@ class Job:
     skip_rows: int = 0
     decimal_comma: bool = False
     encoding: str | None = None
+    header: bool = True
+    columns: Sequence[str] = ()
     parse_ins_id: bool = False
     parse_content: bool = False
     parse_logkey: bool = False
@@ -275,6 +283,11 @@ class Job:
         _arguments.local_path("a job file", path)
         with _toml.settings_of(path) as stored:
             options = {name.replace("-", "_"): value for name, value in stored.items()}
+            for name in ("header", "quotes"):
+                if f"no_{name}" in options:
+                    options[name] = not _arguments.flag(f"no_{name}", options.pop(f"no_{name}"))
+            if isinstance(options.get("columns"), str):
+                options["columns"] = all_column_names(options["columns"])
             config = dict(_arguments.instance("config", options.pop("config", {}), dict))
             config |= {name: options.pop(name) for name in _IN_CONFIG if name in options}
             if isinstance(config.get("memory_limit"), str):

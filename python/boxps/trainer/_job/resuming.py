@@ -92,7 +92,7 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """With the model first, since the others' defaults follow from it."""
     model = settings["model"]
     defaults = {"model": model, "dim": MODELS[model].dim if model in MODELS else DIM, **_OPTIONAL}
-    defaults["negative_rate"] = 1
+    defaults |= {"negative_rate": 1, "positive": [], "columns": []}
     return defaults | {"export_dtype": export_dtype_in(settings)} | settings
 
 
