@@ -48,6 +48,7 @@ __all__ = [
     "GpuSteps",
     "Imported",
     "Input",
+    "KeySurvey",
     "Location",
     "Metric",
     "Model",
@@ -56,6 +57,7 @@ __all__ = [
     "QueuedSteps",
     "Ranks",
     "Reader",
+    "RecentKeys",
     "Request",
     "RequestParser",
     "Reservoirs",
@@ -317,6 +319,12 @@ class RequestParser:
     def parse_batches(self, batches: Sequence[Any], origin: str) -> Request: ...
 
 @final
+class RecentKeys:
+    def __new__(cls) -> Self: ...
+    def add(self, request: Request, rows: dict[str, NDArray[np.float32]]) -> None: ...
+    def counts(self) -> str | None: ...
+
+@final
 class Request:
     def __len__(self) -> int: ...
     def padded_size(self) -> int: ...
@@ -438,6 +446,11 @@ class Reservoirs:
 class Survey:
     def __new__(cls, wrapper: BoxWrapper) -> Self: ...
     def finish(self) -> list[tuple[str, int, int, bool, int, int, int]]: ...
+
+@final
+class KeySurvey:
+    def __new__(cls, wrapper: BoxWrapper, records: int, parts: int, label: str | None) -> Self: ...
+    def finish(self) -> str: ...
 
 @final
 class Dataset:

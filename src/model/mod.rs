@@ -7,11 +7,13 @@
 mod dense;
 mod interactions;
 mod on_gpu;
+mod recent_keys;
 mod served;
 #[cfg(test)]
 mod tests;
 
 pub use on_gpu::QueuedSteps;
+pub use recent_keys::RecentKeys;
 pub use served::{PulledSlots, keys_to_pull};
 
 use dense::DensePart;

@@ -17,6 +17,11 @@ pub fn keys_to_pull(request: &Request, table: &str) -> Vec<u64> {
     bags_in(request, table).map(|bags| bags.keys).collect::<Vec<_>>().concat()
 }
 
+/// Whether a pulled row is that of a key that the table lacks.
+pub(super) fn is_unknown(row: &[f32]) -> bool {
+    row.iter().all(|&it| it == 0.0)
+}
+
 /// The slots of one table, each with a row for each of its keys.
 pub struct PulledSlots<'a> {
     slots: Vec<(Bags<'a>, &'a [f32])>,
@@ -45,10 +50,17 @@ impl<'a> PulledSlots<'a> {
     /// For each slot, the number of its keys, and of those that the table lacks.
     pub fn count_unknown(&self) -> impl Iterator<Item = [u64; 2]> {
         self.slots.iter().map(|(bags, rows)| {
-            let unknown =
-                rows.chunks_exact(self.width).filter(|row| row.iter().all(|&it| it == 0.0));
+            let unknown = rows.chunks_exact(self.width).filter(|row| is_unknown(row));
             [bags.keys.len() as u64, unknown.count() as u64]
         })
+    }
+
+    pub(super) fn slots(&self) -> &[(Bags<'a>, &'a [f32])] {
+        &self.slots
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.width
     }
 
     pub fn columns(&self, has_counts: bool) -> usize {

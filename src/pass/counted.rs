@@ -38,6 +38,11 @@ impl CountedOccurrences {
         self.bitmaps[self.bitmap_of[slot]][record / 64] >> (record % 64) & 1 == 1
     }
 
+    /// Whether any record of that slot has been counted.
+    pub fn has_any(&self, slot: usize) -> bool {
+        self.bitmaps[self.bitmap_of[slot]].iter().any(|&word| word != 0)
+    }
+
     /// Of the chosen slots of these records.
     pub fn status(&self, records: RecordIndices<'_>, is_chosen: &[bool]) -> CountStatus {
         let mut status = CountStatus::default();

@@ -33,7 +33,7 @@ pub use dataset::{Dataset, DonorSource, Shuffle};
 pub use gradients::{Counting, Gradient, StepOptions};
 pub use load::{LoadReport, SharedReader};
 pub use on_gpu::CapturedStep;
-pub use survey::{SlotCounts, Survey};
+pub use survey::{KeyCounts, SlotCounts, Spellings, Survey, SurveyPlan};
 pub use sweep::{BatchSizes, Sweep};
 pub use wrapper::Wrapper;
 

@@ -44,9 +44,9 @@ mod extension {
         pass::batch::{Batch, Blame, Location, Sweep},
         pass::dataset::{Bookmark, PyDataset, Reservoirs, TrailingGarbage},
         pass::on_gpu::{CapturedStep, GpuSteps},
-        pass::survey::PySurvey,
+        pass::survey::{KeySurvey, PySurvey},
         pass::wrapper::{BoxWrapper, PyOmpTeam},
-        request::{Request, RequestParser},
+        request::{RecentKeys, Request, RequestParser},
         saving::background::{CopiedSave, SparePieces, copy_save},
         saving::calls::{
             Imported, Written, WrittenBase, export_paddle, forget_checkpoints, import_columns,

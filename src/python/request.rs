@@ -1,5 +1,6 @@
 //! `RequestParser` and `Request`: the records of one call to a server, as a model's inputs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use numpy::{
@@ -12,8 +13,9 @@ use pyo3::types::PyBytes;
 use super::arrays::{Outputs, values};
 use super::input::arrow::{PyBatch, take_batch};
 use super::input::settings::Settings;
+use super::pass::survey::to_json;
 use crate::input::{self, JsonLayout};
-use crate::model::{PulledSlots, keys_to_pull};
+use crate::model::{self, PulledSlots, keys_to_pull};
 
 type Flat<'py, T> = Bound<'py, PyArray1<T>>;
 
@@ -63,6 +65,35 @@ impl Request {
         rows: &'a PyReadonlyArray2<'_, f32>,
     ) -> PyResult<PulledSlots<'a>> {
         Ok(PulledSlots::new(&self.core, table, values(rows)?, rows.shape()[1])?)
+    }
+}
+
+#[pyclass(module = "boxps._core", frozen)]
+pub struct RecentKeys(model::RecentKeys);
+
+#[pymethods]
+impl RecentKeys {
+    #[new]
+    fn new() -> Self {
+        Self(model::RecentKeys::default())
+    }
+
+    /// `rows` are those of each table.
+    fn add(
+        &self,
+        request: &Request,
+        rows: BTreeMap<String, PyReadonlyArray2<'_, f32>>,
+    ) -> PyResult<()> {
+        let chosen = self.0.choose(request.core.len());
+        for (table, rows) in rows.iter().filter(|_| !chosen.is_empty()) {
+            self.0.add(&request.pulled(table, rows)?, &chosen);
+        }
+        Ok(())
+    }
+
+    /// Each slot's name and counts, as JSON. `None` if no record has come since the call before.
+    fn counts(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        py.detach(|| self.0.counts().map(|counts| to_json(&counts)).transpose())
     }
 }
 

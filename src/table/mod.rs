@@ -55,6 +55,7 @@ pub use lifecycle::ageing::Ageing;
 pub use lifecycle::changes::Since;
 pub use lifecycle::journal::{LatestExport, PreviousExport};
 pub use lifecycle::marks::Unmarked;
+pub use lifecycle::outlook::{Absence, Outlook};
 pub use lifecycle::record::{RecordBlock, RecordFormat, RecordHeader};
 pub use partition::{KeyPartition, owner};
 pub use pass_rows::PassRows;

@@ -4,7 +4,7 @@ use super::access::PassGuard;
 use super::kernels::gather::{AddInitialVectors, Gather};
 use super::kernels::update::Update;
 use super::store::index::NO_ROW;
-use super::{Bags, Gradients, PinId, PinnedRows, RowGroups, Step, Table};
+use super::{Bags, Gradients, PinId, PinnedRows, RecordHeader, RowGroups, Step, Table};
 use crate::error::{Error, Result};
 
 /// The right to use some rows by number. It keeps them pinned, and keeps all other calls off them.
@@ -53,12 +53,16 @@ impl PassRows {
         if pin == Some(self.pinned.row_numbers().id()) { Ok(()) } else { Err(not_pinned()) }
     }
 
-    /// Whether the table has each of these keys of the pass. No rows may be coming back from a GPU.
-    pub(crate) fn which_exist(&self, keys: &[u64]) -> Vec<bool> {
+    /// Of each of these keys of the pass, if it exists. No rows may be coming back from a GPU.
+    pub(crate) fn headers(&self, keys: &[u64]) -> Vec<Option<RecordHeader>> {
         let mut numbers = vec![NO_ROW; keys.len()];
         self.table().look_up(keys, &mut numbers, |_| ());
         let rows = self.guard.read_token().rows();
-        numbers.into_iter().map(|row| row != NO_ROW && rows.head(row).exists()).collect()
+        let header = |(&key, row)| {
+            let head = (row != NO_ROW).then(|| rows.head(row)).filter(|head| head.exists())?;
+            Some(RecordHeader::of_head(key, head, &[]))
+        };
+        keys.iter().zip(numbers).map(header).collect()
     }
 
     /// Writes one pulled row per bag, on this thread.

@@ -2,12 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from boxps._data import formats
 from boxps._data.fs.paths import Location
+from boxps._model.rates import percent
 from boxps.trainer import Result
 from boxps.trainer._history.figures import strict_json
 
@@ -58,6 +59,21 @@ def pass_line(title: str, result: Result) -> None:
         f"feed {result.feed_seconds:.2f}s, wait {result.wait_seconds:.2f}s, "
         f"train {result.compute_seconds:.2f}s"
     )
+
+
+def unknown_keys(shares: Mapping[str, float], expected: Mapping[str, float]) -> None:
+    """One line, with the highest shares first."""
+    ranked = sorted((name for name in shares if shares[name]), key=lambda name: -shares[name])
+    parts = [
+        f"{name if name.isprintable() else repr(name)} {percent(shares[name])}"
+        + (f" ({percent(expected[name])})" if name in expected else "")
+        for name in ranked
+    ]
+    if others := len(shares) - len(ranked):
+        parts.append(f"none in {others} other slot(s)" if ranked else "none")
+    if parts:
+        against = " (in training)" if expected.keys() & ranked else ""
+        note(f"unknown keys{against}: {', '.join(parts)}")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,17 +2,21 @@
 
 import argparse
 import sys
+from collections.abc import Mapping
 from contextlib import closing, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
 from boxps import _saving
+from boxps._cli import display
 from boxps._cli import options as common
 from boxps._data.fs.paths import Location, locate
 from boxps._graph import session
 from boxps._model import defaults
 from boxps._model.scoring.dense import why_no_graph
 from boxps._model.scoring.passes import GraphCheckpoint, Predictions, predict_passes
+from boxps._model.skew.check import warn
+from boxps._model.skew.verdict import SlotVerdict, result_fields
 from boxps._saving import Commit
 from boxps.errors import CheckpointError
 from boxps.trainer._history.files import replacing
@@ -24,7 +28,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The lines are in the order of the records, which need no label. A model of several "
         "labels gives one probability for each, with commas between. A network is scored "
-        "through its stored graph, with neither torch nor --model."
+        "through its stored graph, with neither torch nor --model. Each slot's share of unknown "
+        "keys goes to stderr, with a warning if it is far above that of training."
     )
     common.add_saved_model(parser)
     parser.add_argument("--output", metavar="FILE", help="the file to write (default: stdout)")
@@ -70,9 +75,15 @@ def _predictions(options: argparse.Namespace, files: list[Location]) -> Predicti
 
     if checkpoint := _saving.read_latest(options.dir, load_with_graph):
         common.set_files(checkpoint.dataset, files, options)
-        return checkpoint.predict(pass_rows)
+        return checkpoint.predict(pass_rows, _report_keys)
     model, data = common.load_model(options)
-    return predict_passes(model, data, pass_rows, model.stepping)
+    return predict_passes(model, data, pass_rows, model.stepping, _report_keys)
+
+
+def _report_keys(verdicts: Mapping[str, SlotVerdict]) -> None:
+    fields = result_fields(verdicts)
+    display.unknown_keys(fields["unknown_keys"], fields["expected_unknown_keys"])
+    warn(verdicts)
 
 
 def _is_for_graph(commit: Commit, device: str) -> bool:

@@ -366,11 +366,13 @@ def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, second
                 **_scores("train", trained),
                 "test_rows": tested.records if tested else 0,
                 **_scores("test", tested),
+                "test_unknown_keys": tested and tested.unknown_keys,
+                "expected_unknown_keys": tested and tested.expected_unknown_keys,
                 **({"labels": labels} if labels else {}),
                 "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
                 "skipped_batches": trained.skipped_batches,
                 "skipped_records": trained.skipped_records,
-                "warnings": trained.warnings,
+                "warnings": trained.warnings + (tested.warnings if tested else []),
                 "seconds": seconds,
                 "fingerprint": fingerprint,
             }
@@ -378,7 +380,8 @@ def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, second
         return
     print(f"train: {display.records(trained)}, {display.scores(trained)}")
     if tested:
-        print(f"test:  {display.records(tested)}, {display.scores(tested)}")
+        print(f"test:  {display.records(tested)}, {display.scores(tested)}", flush=True)
+        display.unknown_keys(tested.unknown_keys, tested.expected_unknown_keys)
     print(f"model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
 
 

@@ -13,6 +13,7 @@ from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
 from boxps._model import defaults, sampling, torch_transfer
+from boxps._model.skew.baseline import Baseline
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
@@ -69,6 +70,7 @@ class ModelInstance:
         self.cuda_graph = None if cuda_graph is None else _arguments.flag("cuda_graph", cuda_graph)
         # The default batch size grows with it.
         self.records_learned = 0
+        self.key_baseline = Baseline()
         # The commit that `Trainer.load` has read.
         self.origin: Commit | None = None
         self._dense: DenseModel | None = None
@@ -163,6 +165,7 @@ class ModelInstance:
         """What a commit of this model stores beside the rows."""
         notes: dict[str, Any] = {"model": self.spec.name, "label": self.label}
         notes["records"] = self.records_learned
+        notes |= self.key_baseline.notes()
         if self.placement != Placement(self.spec.dim):
             notes["placement"] = vars(self.placement)
         if self.negative_rate:
@@ -205,6 +208,7 @@ class ModelInstance:
         self.label = notes["label"]
         stored = _stored(notes, tensors)._replace(has_optimizer=with_optimizer)
         self._dense = self.spec.restore(self.dataset(), notes["label"], stored)
+        self.key_baseline = Baseline.from_notes(notes)
         self.records_learned = notes["records"]
 
     def inherit_dense(
@@ -216,6 +220,7 @@ class ModelInstance:
     ) -> None:
         """As `restore_dense`, for the dataset's slots."""
         self._dense = self.spec.inherit(dataset, str(self.label), _stored(notes, tensors), changes)
+        self.key_baseline = Baseline.from_notes(notes).inherited(changes)
         self.records_learned = notes["records"]
 
 

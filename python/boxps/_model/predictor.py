@@ -1,6 +1,6 @@
 """`Predictor`: all that one version of a served model needs to score a request, but its rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -12,6 +12,9 @@ from boxps._model import defaults
 from boxps._model.scoring.dense import DensePart, load_dense_part, refusing
 from boxps._model.scoring.features import PULLED_SCALARS, Floats, RequestFeatures
 from boxps._model.scoring.records import RecordReader
+from boxps._model.skew.baseline import Baseline
+from boxps._model.skew.counts import KeyCounts
+from boxps._model.skew.verdict import SlotVerdict, judge
 from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
@@ -37,6 +40,8 @@ class _Scoring(NamedTuple):
     embedded: tuple[str, ...]
     # Those of the widest table.
     row_bytes: int
+    baseline: Baseline
+    is_export: bool
 
 
 class Predictor:
@@ -62,8 +67,10 @@ class Predictor:
             no_rows = {name: np.empty((0, width), np.float32) for name, width in widths.items()}
             no_records = reader.from_json(b'{"instances": []}', 0)
             dense.check_inputs(RequestFeatures(no_records, reader.slots, no_rows))
+            baseline = Baseline.from_notes(commit.notes["trainer"])
         embedded = tuple(name for names in reader.embedded.values() for name in names)
-        return cls(_Scoring(reader, dense, embedded, 4 * max(widths.values())))
+        is_export = commit.manifest["kind"] != "checkpoint"
+        return cls(_Scoring(reader, dense, embedded, 4 * max(widths.values()), baseline, is_export))
 
     @property
     def reader(self) -> RecordReader:
@@ -78,21 +85,30 @@ class Predictor:
         """The slots whose keys it pulls."""
         return self._scoring.embedded
 
-    def predict(self, request: _core.Request, pull: Pull) -> Prediction:
-        reader, dense, embedded, row_bytes = self._scoring
+    def judge(self, counts: Mapping[str, KeyCounts]) -> dict[str, SlotVerdict]:
+        """The keys of recent requests, against what this version's training saw."""
+        if isinstance(scoring := self._scoring_or_cause, str):
+            return {}
+        own = {name: counts[name] for name in self.embedded if name in counts}
+        return judge(own, scoring.baseline, is_export=scoring.is_export)
+
+    def predict(self, request: _core.Request, pull: Pull, recent: _core.RecentKeys) -> Prediction:
+        """It adds a sample of the request's keys to `recent`."""
+        reader, dense, embedded, row_bytes, *_ = self._scoring
         if not (records := len(request)):
             nothing = np.empty((0, len(dense.labels)), np.float32)
             return Prediction(nothing, np.zeros(2 * len(embedded), np.uint64))
         size = request.padded_size() * row_bytes
         if records > defaults.SCORING_BATCH or (records > 1 and size > _PART_BYTES):
             halves = (0, records // 2), (records // 2, records)
-            first, second = (self.predict(request.slice(*half), pull) for half in halves)
+            first, second = (self.predict(request.slice(*half), pull, recent) for half in halves)
             values = np.concatenate([first.values, second.values])
             return Prediction(values, first.key_counts + second.key_counts)
         if size > _RECORD_BYTES:
             raise ValueError(f"one record's rows take {size:,} bytes, over {_RECORD_BYTES:,}")
         rows = {name: pull(request.keys(name), name) for name in reader.embedded or [DEFAULT_TABLE]}
         counts = np.concatenate([request.count_unknown(*one) for one in rows.items()])
+        recent.add(request, rows)
         values = dense.predict(RequestFeatures(request, reader.slots, rows))
         if len(values) != records:
             raise StateError(f"the network gives {len(values)} predictions for {records} records")

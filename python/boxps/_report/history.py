@@ -38,6 +38,12 @@ def named(line: Line, field: str) -> dict[str, Line]:
     return {name: own for name, own in pairs if isinstance(own, dict)}
 
 
+def numbers(line: Line, field: str) -> dict[str, float]:
+    """A field that has a number for each slot."""
+    found = line.get(field)
+    return {name: number(found, name) for name in found} if isinstance(found, dict) else {}
+
+
 def objects(line: Line, field: str) -> list[Line]:
     found = line.get(field)
     return [one for one in found if isinstance(one, dict)] if isinstance(found, list) else []

@@ -22,7 +22,7 @@ _SHOWN_EVENTS = 200
 
 
 def render(run: History) -> str:
-    sections = [_stop(run), _summary(run), _events(run)]
+    sections = [_stop(run), _skew(run), _summary(run), _events(run)]
     labels = run.by_label()
     # With the end of their sections' titles.
     views = {f": {_text(label)}": own for label, own in labels.items()} or {"": run}
@@ -33,7 +33,11 @@ def render(run: History) -> str:
         ]
         sections += [_table_size(run), _tables(run), _time(run)]
     sections += [_importance(run), _days(run)]
-    sections += [*(_tests(own, of) for of, own in views.items()), _settings(run)]
+    sections += [
+        *(_tests(own, of) for of, own in views.items()),
+        _unknown_keys(run),
+        _settings(run),
+    ]
     style = files(__package__).joinpath("style.css").read_text("utf-8")
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -119,9 +123,18 @@ def _summary(run: History) -> str:
 def _stop(run: History) -> str:
     if run.stop is None:
         return ""
-    messages = (_text(one.get("message")) for one in history.objects(run.stop, "warnings"))
-    items = "".join(f"<li>{message}</li>" for message in messages)
     title = f"The gate has stopped the job at {_text(_place(run.stop))}"
+    return _alert(title, history.objects(run.stop, "warnings"))
+
+
+def _skew(run: History) -> str:
+    found = history.objects(run.tests[-1], "warnings") if run.tests else []
+    title = "The latest test's values differ from those of training"
+    return _alert(title, found) if found else ""
+
+
+def _alert(title: str, warnings: list[Line]) -> str:
+    items = "".join(f"<li>{_text(one.get('message'))}</li>" for one in warnings)
     return f'<section class="stop"><h3>{title}</h3><ul>{items}</ul></section>\n'
 
 
@@ -330,6 +343,22 @@ def _tests(run: History, of: str) -> str:
     if math.isnan(mean(run.tests, "wuauc")):
         header, rows = header[:-1], [row[:-1] for row in rows]
     return _section(f"Tests{of}", "", _table(header, rows))
+
+
+def _unknown_keys(run: History) -> str:
+    test = run.tests[-1] if run.tests else {}
+    if not (shares := history.numbers(test, "unknown_keys")):
+        return ""
+    expected = history.numbers(test, "expected_unknown_keys")
+    rows = [
+        (slot, figure(shares[slot], ".1%"), figure(expected.get(slot, math.nan), ".1%"))
+        for slot in sorted(shares, key=lambda slot: -shares[slot])
+    ]
+    note = (
+        f"The share of each slot's keys that the model has no row for, in {_files(test)}. One far "
+        "above that of training means that the values are spelled otherwise."
+    )
+    return _section("Unknown keys", note, _table(("Slot", "In the test", "In training"), rows))
 
 
 def _settings(run: History) -> str:

@@ -135,9 +135,10 @@ class Client:
         return predictions.reshape(-1, labels) if labels > 1 else predictions
 
     def status(self) -> dict[str, Any]:
-        """The `keys`, `counters` and `faults` of all tasks, and each one's own in `tasks`.
+        """The `keys`, `counters`, `faults` and `warnings` of all tasks, and each one's in `tasks`.
 
-        `tables` has the keys of each table. `version` is `None` while the tasks differ.
+        `tables` has the keys of each table. `version` is `None` while the tasks differ. A task
+        also has each slot's `unknown_keys` in its latest requests, and `expected_unknown_keys`.
         """
         replies = self._call(
             Action("status"), dict.fromkeys(range(len(self._tasks)), b""), self._deadline()
@@ -155,6 +156,7 @@ class Client:
             "tables": dict(tables),
             "counters": dict(counters),
             "faults": [fault for task in tasks for fault in task["faults"]],
+            "warnings": [warning for task in tasks for warning in task.get("warnings", [])],
             "tasks": tasks,
         }
 

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from boxps import _core
 from boxps._model.predictor import Predictor
+from boxps._model.skew.verdict import SlotVerdict
 from boxps._slot import Slot
 from boxps.serving import _requests, _wire
 from boxps.serving._connection import Deadline
 from boxps.serving._peers import OtherVersionError, Peers
 from boxps.serving._served import LiveTables, SavedModel
+from boxps.serving._skew import SkewWatch
 from boxps.serving._watcher import Watcher
 
 T = TypeVar("T")
@@ -71,6 +73,7 @@ class Scorer:
         self._counters = Counter[str]()
         # By the slots that they count, which seldom differ between versions.
         self._key_counts: dict[tuple[str, ...], NDArray[np.uint64]] = {}
+        self._skew = SkewWatch()
 
     @property
     def model(self) -> LiveTables | SavedModel:
@@ -143,6 +146,11 @@ class Scorer:
                     )
         return totals
 
+    def check_keys(self) -> dict[str, SlotVerdict]:
+        """Of the latest requests. A slot that has newly gone wrong is logged."""
+        model = self.model
+        return {} if isinstance(model, LiveTables) else self._skew.check(*model.current())
+
     def poll_now(self) -> None:
         if isinstance(self._source, Watcher):
             self._source.wake()
@@ -157,7 +165,7 @@ class Scorer:
             request = parse(predictor)
             try:
                 values, counts = predictor.predict(
-                    request, partial(self._pull, model, version, deadline)
+                    request, partial(self._pull, model, version, deadline), self._skew.recent
                 )
                 break
             except OtherVersionError as error:

@@ -188,7 +188,9 @@ class Server:
             atexit.register(self.stop)
             if isinstance(source, Watcher):
                 self._watcher = source
-                self._watching = threading.Thread(target=self._watch, args=[source], daemon=True)
+                self._watching = threading.Thread(
+                    target=self._watch, args=[source, scorer], daemon=True
+                )
                 self._watching.start()
 
     def stop(self) -> None:
@@ -250,9 +252,10 @@ class Server:
         targets = [f"{scheme}://{address}" for address in self._addresses]
         return Peers(targets, self._partition, self._token, self._tls_roots)
 
-    def _watch(self, watcher: Watcher) -> None:
+    def _watch(self, watcher: Watcher, scorer: "Scorer") -> None:
         while True:
             watcher.wait(self._poll_seconds)
+            scorer.check_keys()
             if self._is_stopping.is_set():
                 return
             watcher.refresh()

@@ -14,6 +14,7 @@ from pyarrow import flight
 from boxps import _arguments, _failures
 from boxps._engine import arrow
 from boxps._model.scoring.features import PULLED_SCALARS
+from boxps._model.skew.verdict import result_fields
 from boxps.errors import StateError
 from boxps.serving import _requests, _wire
 from boxps.serving._scorer import Scorer
@@ -131,6 +132,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
             **self._partition._asdict(),
             "counters": scorer.counters(),
             "faults": scorer.faults(),
+            **result_fields(scorer.check_keys()),
         }
         return Reply(status)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from boxps._distributed.ranks import Ranks
 from boxps._engine.metric import DEFAULT_BUCKETS, accumulator_of
+from boxps._model.skew.verdict import SlotVerdict, result_fields
 from boxps._saving import Tensors
 from boxps.metrics import Metric
 from boxps.trainer import _weighted
@@ -80,6 +81,9 @@ class Result:
             if there is a weight column or a `negative_rate`. The others count each record once.
         labels: With several labels, the figures of each by name. The others are the first label's.
         warnings: What a job's gate has found in the pass. Of a whole run, the latest 20.
+            Of a test, the slots that have far more unknown keys than in training, or are empty.
+        unknown_keys: Of a test, each slot's share of keys that the model has no row for.
+        expected_unknown_keys: The shares that training has measured on its own fresh records.
     """
 
     auc: float
@@ -103,10 +107,13 @@ class Result:
     weighted_copc: float = math.nan
     labels: dict[str, "Result"] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    unknown_keys: dict[str, float] = field(default_factory=dict)
+    expected_unknown_keys: dict[str, float] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release's pickles have neither.
-        vars(self).update({"labels": {}, "warnings": []} | state)
+        # The first release's pickles have none of these.
+        later = {"labels": {}, "warnings": [], "unknown_keys": {}, "expected_unknown_keys": {}}
+        vars(self).update(later | state)
 
 
 @dataclass
@@ -125,6 +132,8 @@ class Totals:
     others: list["Totals"] = field(default_factory=list)
     # All figures of `metric` at the latest `take`.
     taken: dict[str, float] = field(default_factory=dict)
+    # Only of a test.
+    slots: dict[str, SlotVerdict] = field(default_factory=dict)
 
     def by_label(self, labels: list[str]) -> list["Totals"]:
         """What has the metrics of each of these labels."""
@@ -144,6 +153,7 @@ class Totals:
     def take(self) -> Result:
         """The figures so far. It then starts anew."""
         figures: dict[str, Any] = {name: self.sums[name] for name in _COUNTS + TIMES}
+        figures |= result_fields(self.slots)
         result = Result(**figures, **self._take_scores(), skipped_examples=self.examples)
         if self.labels:
             others = [replace(result, **other._take_scores()) for other in self.others]  # noqa: SLF001

@@ -45,6 +45,12 @@ impl Slot {
     pub fn empty_key(&self) -> u64 {
         self.space().key(b"")
     }
+
+    /// The keys that cells with these texts give, if the slot hashes its values.
+    pub fn keys_of<const N: usize>(&self, texts: [&str; N]) -> [u64; N] {
+        let space = self.space();
+        texts.map(|text| space.key(text.as_bytes()))
+    }
 }
 
 impl Records {

@@ -4,6 +4,7 @@ pub mod ageing;
 pub mod changes;
 pub mod journal;
 pub mod marks;
+pub mod outlook;
 pub mod record;
 pub mod scan;
 mod snapshot;

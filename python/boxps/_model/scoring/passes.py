@@ -1,6 +1,6 @@
 """Predictions for a dataset's records, pass by pass, for `Trainer.predict` and `boxps predict`."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,9 @@ from boxps._model.instance import ModelInstance, stored_dataset
 from boxps._model.sampling import for_real_traffic
 from boxps._model.scoring.dense import load_dense_part
 from boxps._model.scoring.features import BatchFeatures, Floats
+from boxps._model.skew.baseline import Baseline
+from boxps._model.skew.check import KeyCheck, warn
+from boxps._model.skew.verdict import SlotVerdict
 from boxps._model.steps import OpenStepper, prediction_names
 from boxps._saving import Commit
 from boxps.dataset import BoxPSDataset
@@ -24,15 +27,23 @@ from boxps.wrapper import BoxWrapper
 
 # Each batch's: [B], or with several labels [B, labels].
 Predictions = Generator[Floats, None, None]
+# Is told of each slot's unknown keys, after the last batch.
+OnChecked = Callable[[Mapping[str, SlotVerdict]], None]
 
 
 def predict_passes(
-    model: ModelInstance, dataset: BoxPSDataset, pass_rows: int, stepping: OpenStepper
+    model: ModelInstance,
+    dataset: BoxPSDataset,
+    pass_rows: int,
+    stepping: OpenStepper,
+    on_checked: OnChecked = warn,
 ) -> Predictions:
     labels = labels_of(model)
+    check = KeyCheck(model.key_baseline)
     loader = loader_of(dataset)
     with _unlabelled_passes(dataset, pass_rows) as passes:
         for _ in passes:
+            check.watch(dataset)()
             batches = loader.sweep(defaults.SCORING_BATCH, looks_ahead=True)
             with stepping(loader.bind(), model.context(labels)) as stepper:
                 for batch in batches:
@@ -40,6 +51,7 @@ def predict_passes(
                     columns = [read_floats(outputs, name) for name in prediction_names(labels)]
                     predictions = np.stack(columns, 1) if labels[1:] else columns[0]
                     yield for_real_traffic(predictions, model.negative_rate)
+    on_checked(check.verdicts())
 
 
 def labels_of(model: ModelInstance) -> list[str]:
@@ -62,18 +74,22 @@ class GraphCheckpoint:
         )
         checkpoints.load(engine, commit)
         box.set_test_mode(True)
+        self._baseline = Baseline.from_notes(commit.notes["trainer"])
         self.dataset = stored_dataset(box)
         # In a loop of one's own, only the network may have known which slot is the label.
         reading = loader_of(self.dataset).options.reading
         reading.label = reading.label or ",".join(self._dense.labels)
 
-    def predict(self, pass_rows: int) -> Predictions:
+    def predict(self, pass_rows: int, on_checked: OnChecked) -> Predictions:
         loader = loader_of(self.dataset)
+        check = KeyCheck(self._baseline, self._dense.slots)
         with _unlabelled_passes(self.dataset, pass_rows) as passes:
             for _ in passes:
+                check.watch(self.dataset)()
                 for batch in loader.sweep(defaults.SCORING_BATCH, looks_ahead=True):
                     predictions = self._dense.predict(BatchFeatures(batch))
                     yield predictions if self._dense.labels[1:] else predictions[:, 0]
+        on_checked(check.verdicts())
 
 
 @contextmanager

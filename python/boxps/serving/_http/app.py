@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from boxps._model.skew.verdict import messages
 from boxps.errors import StateError
 from boxps.serving._http import descriptions, limits
 from boxps.serving._http.metrics import Metrics
@@ -207,7 +208,7 @@ class App:
             fields = descriptions.metadata(self._name, signature)
         else:
             version = self._scorer.version()
-            fields = descriptions.status(version)
+            fields = descriptions.status(version, messages(self._scorer.check_keys()))
         if route.version not in (None, version):
             return failure(404, f"that version is not served; this server has {version}")
         return success(fields)

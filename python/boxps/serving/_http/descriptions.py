@@ -8,8 +8,9 @@ _DTYPES = {"id": "DT_STRING", "key": "DT_UINT64", "number": "DT_FLOAT"}
 _ANY_SIZE = -1
 
 
-def status(version: str) -> dict[str, Any]:
-    no_error = {"error_code": "OK", "error_message": ""}
+def status(version: str, warnings: list[str]) -> dict[str, Any]:
+    # Strict clients refuse a field that the message does not have.
+    no_error = {"error_code": "OK", "error_message": "\n".join(warnings)}
     state = {"version": version, "state": "AVAILABLE", "status": no_error}
     return {"model_version_status": [state]}
 

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
+from boxps._model.skew.verdict import result_fields
 from boxps.errors import StateError
 from boxps.serving._http.replies import Reply
 from boxps.serving._scorer import Scorer
@@ -93,6 +94,18 @@ class _ModelCollector(Collector):
             ),
             {slot: counts.unknown / counts.keys for slot, counts in slots if counts.keys},
         )
+        verdicts = self._scorer.check_keys()
+        shares = result_fields(verdicts)
+        gauges = {
+            "recent_unknown_ratio": ("That share in the latest requests.", shares["unknown_keys"]),
+            "expected_unknown_ratio": ("That share in training.", shares["expected_unknown_keys"]),
+            "skewed": (
+                "1 if far more keys are unknown than in training, or the slot has gone empty.",
+                {slot: float(verdict.problem is not None) for slot, verdict in verdicts.items()},
+            ),
+        }
+        for name, (meaning, values) in gauges.items():
+            yield _filled(GaugeMetricFamily(f"boxps_slot_{name}", meaning, labels=by_slot), values)
 
 
 def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[str, float]) -> Metric:

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from boxps._model import rates
+from boxps._model.rates import Rate, percent
 from boxps._slot import DEFAULT_TABLE
-from boxps.trainer._gate import rates
-from boxps.trainer._gate.findings import Finding, LabelCounts, SlotCounts, TableCounts, percent
+from boxps.trainer._gate.findings import Finding, LabelCounts, SlotCounts, TableCounts
 from boxps.trainer._gate.past import Past
-from boxps.trainer._gate.rates import Rate
 
 # A slot with fewer distinct keys in a sample may be a month or an hour.
 _MANY_KEYS = 30

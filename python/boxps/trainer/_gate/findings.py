@@ -60,7 +60,3 @@ class Finding(NamedTuple):
             "label": self.subject if self.check in ("click_rate", "calibration", "auc") else None,
             "message": f"{place}: {self.problem}",
         }
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from boxps import _arguments
-from boxps.trainer._gate.rates import Rate, pooled
+from boxps._model.rates import Rate, pooled
 
 WEEK = 7
 # The most stretches that a day's passes are merged into.

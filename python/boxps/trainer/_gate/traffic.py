@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from boxps.trainer._gate import rates
-from boxps.trainer._gate.findings import Finding, LabelCounts, percent
+from boxps._model import rates
+from boxps._model.rates import Excess, Rate, percent
+from boxps.trainer._gate.findings import Finding, LabelCounts
 from boxps.trainer._gate.past import STRETCHES, WEEK, Day, Past, Stretch
-from boxps.trainer._gate.rates import Excess, Rate
 
 # With no past, so many records without a click are suspect. Later labels are often far rarer.
 _MANY_FOR_FIRST_LABEL = 10_000

@@ -95,10 +95,13 @@ class Recorder:
         bins = totals.calibrations()
         result = totals.take()
         line = {"pass": passes, "files": list(map(str, tested)), **_scores(result, bins)}
+        keys = {name: getattr(result, name) for name in ("unknown_keys", "expected_unknown_keys")}
+        keys |= {"warnings": [{"message": it} for it in result.warnings]} if result.warnings else {}
+        line |= keys
 
         def write() -> None:
-            # An earlier release wrote no counts of skipped batches.
-            known = (dict.fromkeys(SKIPPED, 0) | one for one in TESTS.read(self._out))
+            # An earlier release wrote no counts of skipped batches or unknown keys.
+            known = (dict.fromkeys(SKIPPED, 0) | keys | one for one in TESTS.read(self._out))
             if json.loads(figures.strict_json(line)) not in known:
                 TESTS.truncate(self._out, passes - 1)
                 TESTS.append(self._out, line)

@@ -17,6 +17,8 @@ from boxps._dataset.stream import end_any_pass, stream_passes
 from boxps._engine.metric import accumulator_of
 from boxps._model import defaults
 from boxps._model.instance import ModelInstance
+from boxps._model.skew.baseline import Baseline
+from boxps._model.skew.check import KeyCheck, warn
 from boxps._model.steps import OpenStepper, Variables, prediction_names
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
@@ -49,10 +51,12 @@ def train_passes(
     start: Bookmark | None = None,
     stepping: OpenStepper | None = None,
     watcher: PassWatcher | None = None,
+    is_repeat: bool = False,
 ) -> Generator[None, None, None]:
     """Yields after each pass has ended, when the model may be saved. Close it when done.
 
     A pass's figures are added to `totals`, and to `pass_totals`, which the caller must then `take`.
+    `is_repeat` is for a later epoch, whose records say nothing of how many keys fresh ones lack.
     """
     pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
     if batch_size is not None:
@@ -69,6 +73,7 @@ def train_passes(
         on_progress=on_progress,
         stepping=stepping or model.stepping,
         watcher=watcher,
+        keys=None if is_repeat else model.key_baseline,
     )
     return runner.passes(pass_rows, start)
 
@@ -79,8 +84,14 @@ def evaluate(
     pass_rows: int,
     on_progress: OnProgress | None,
     stepping: OpenStepper | None = None,
+    *,
+    checks_keys: bool = True,
 ) -> Totals:
-    """Scores all the dataset's files. Neither the model nor its table changes."""
+    """Scores all the dataset's files. Neither the model nor its table changes.
+
+    Without `checks_keys`, unknown keys are neither counted nor warned of.
+    """
+    check = KeyCheck(model.key_baseline)
     pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
     totals = Totals(model.engine.ranks)
     was_testing = model.engine.native.is_testing
@@ -96,11 +107,14 @@ def evaluate(
             by_user=totals,
             on_progress=on_progress,
             stepping=stepping or model.stepping,
+            keys=check if checks_keys else None,
         )
         for _ in runner.passes(pass_rows, None):
             pass
     finally:
         model.box.set_test_mode(was_testing)
+    totals.slots = check.verdicts()
+    warn(totals.slots)
     return totals
 
 
@@ -127,6 +141,8 @@ class _PassRunner:
     on_progress: OnProgress | None
     stepping: OpenStepper
     watcher: PassWatcher | None = None
+    # What counts the passes' unknown keys.
+    keys: Baseline | KeyCheck | None = None
 
     def passes(self, pass_rows: int, start: Bookmark | None) -> Generator[None, None, None]:
         waiting_since = perf_counter()
@@ -144,6 +160,7 @@ class _PassRunner:
         if self.watcher and not self.watcher.begin_pass(load.records):
             end_any_pass(self.dataset)
             return
+        count_keys = self.keys and self.keys.watch(self.dataset)
         earlier = self.totals[0].sums
         bad_records = BadRecords(
             max_share=self.settings.max_bad_share if self.settings.skip_bad_lines else None,
@@ -170,6 +187,8 @@ class _PassRunner:
             if isinstance(feed, WeightedFeed):
                 feed.flush()
         bad_records.end_sweep(model.engine.ranks, load.records)
+        if count_keys:
+            count_keys()
         if self.watcher:
             self.watcher.end_pass()
         end_any_pass(self.dataset)

@@ -84,3 +84,7 @@ def outside(rate: Rate, usual: Sequence[Rate], limit: float, slack: float = 0.5)
 
 def _is_certain(one: Rate, other: Rate) -> bool:
     return deviations(one, other) > CERTAIN
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

@@ -1,0 +1,1 @@
+"""Whether the records that a model scores are spelled as those that it has learned from."""
