@@ -323,9 +323,10 @@ fn a_line_with_only_a_form_feed_is_blank_wherever_the_chunks_end() {
 fn csv_lines_that_each_close_a_quote_and_open_another_take_linear_time() {
     let split = Box::new(|_: &[u8]| unreachable!());
     let file = CsvFile {
-        delimiter: b',',
+        delimiter: vec![b','],
         has_quotes: true,
         has_empty_records: false,
+        has_header: false,
         header_lines: 0,
         header_cells: 2,
         split,

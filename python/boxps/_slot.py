@@ -25,7 +25,8 @@ class Slot:
         column: Its name in a table or a format of pairs, if that is not `name`.
         hashed: False if its values are keys already.
         bucketed: Whether its values are integers, and each above 2 stands for its power of two.
-        separator: The text that divides one cell into several values.
+        separator: The text that divides one cell into several values. `"[]"` stands for lists in
+            brackets, such as `['a', 'b']`.
         table: For an embedded slot, the name of its table among the wrapper's `tables`.
         counted: False if its keys learn but count no shows or clicks, as suits a history.
         keep_last: Only this many of a record's values are read: the last ones, with their weights.

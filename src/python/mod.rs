@@ -38,7 +38,7 @@ mod extension {
         input::keys::{hash_texts, owners},
         input::reader::Reader,
         input::settings::{UsedSlot, used_slots},
-        input::sources::{Input, file_digest, slots_in},
+        input::sources::{Input, file_digest, indices_in, measure_list, median_sizes, slots_in},
         metrics::{Metric, Sample},
         model::{DenseParameters, Model, ModelState, QueuedSteps, Scored},
         pass::batch::{Batch, Blame, Location, Sweep},

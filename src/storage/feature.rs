@@ -29,10 +29,20 @@ pub enum Feature {
     Labels,
     /// A delta drops keys that it gives only as digests.
     Forgotten,
+    /// Labels are 1 if they are among those that the schema names.
+    PositiveLabels,
+    /// A slot's cells of text are lists in brackets.
+    ListCells,
+    /// The weights of keys are scaled as they are read.
+    ScaledWeights,
+    /// A slot of libsvm or libffm reads values, or one index.
+    IndexValues,
+    /// Slots that were declared as dense integers are embedded.
+    DenseIds,
 }
 
 impl Feature {
-    const ALL: [Self; 16] = [
+    const ALL: [Self; 21] = [
         Self::Layers,
         Self::Decays,
         Self::Float16,
@@ -49,6 +59,11 @@ impl Feature {
         Self::NegativeRate,
         Self::Labels,
         Self::Forgotten,
+        Self::PositiveLabels,
+        Self::ListCells,
+        Self::ScaledWeights,
+        Self::IndexValues,
+        Self::DenseIds,
     ];
 
     pub fn named(name: &str) -> Option<Self> {
@@ -74,6 +89,11 @@ impl Feature {
             Self::NegativeRate => "negative_rate",
             Self::Labels => "labels",
             Self::Forgotten => "forgotten",
+            Self::PositiveLabels => "positive_labels",
+            Self::ListCells => "list_cells",
+            Self::ScaledWeights => "scaled_weights",
+            Self::IndexValues => "index_values",
+            Self::DenseIds => "dense_ids",
         }
     }
 
@@ -86,6 +106,9 @@ impl Feature {
                 | Self::EagerVectors
                 | Self::UncountedSlots
                 | Self::RowWiseAdaGrad
+                | Self::PositiveLabels
+                | Self::IndexValues
+                | Self::DenseIds
         )
     }
 }

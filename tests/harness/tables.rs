@@ -55,9 +55,10 @@ pub fn csv(bytes: &[u8]) {
     let file = move || {
         let split = Box::new(move |text: &[u8]| Ok(split(text, delimiter, has_quotes)));
         CsvFile {
-            delimiter,
+            delimiter: vec![delimiter],
             has_quotes,
             has_empty_records: false,
+            has_header: true,
             header_lines: 1,
             header_cells: 3,
             split,

@@ -94,8 +94,8 @@ def test_quotes_can_be_plain_text(read, write):
     ("content", "message"),
     [
         (b"PK\3\4\0\0", "spreadsheet"),
-        (b"PAR1\0\0", "--format parquet"),
-        ("1,a\n0,b\n", "the first line must name the columns"),
+        (b"PAR1\0\0", "end its name with .parquet"),
+        ("1,a\n0,b\n", "--no-header"),
         ("1" + "\t5" * 39 + "\n", "--format criteo"),
         ("clicked,a\n1,b\n", "no label 'click' among 'clicked', 'a'; name the label with --label"),
         ("click,a,A\n1,b,c\n", "2 columns are named"),
@@ -176,6 +176,7 @@ def test_whatever_python_s_writer_saves_is_read_back(read, write, rows, delimite
 
 
 @given(st.lists(st.sampled_from([*'01a,,""\n\n\r \t;\0', "\ufeff", "\udcff"])), st.booleans())
+@pytest.mark.filterwarnings("ignore:.*looks like a record")
 def test_noise_gives_records_or_a_data_error(read, write, noise, has_header):
     text = ("label,a\n" * has_header + "".join(noise)).encode(errors="surrogateescape")
     try:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from boxps import _saving
-from boxps._data import formats
 from boxps._data.fs.paths import locate
 from boxps._data.settings import ReadSettings
 from boxps._graph.session import GraphSession, has_runtime, with_weights
@@ -131,15 +130,21 @@ def _type(value: Any) -> dict[str, Any]:
 
 
 def _slot(slot: Slot, schema: ReadSettings, is_embedded: bool) -> dict[str, Any]:
-    fields = {"column": slot.column or slot.name, "dtype": slot.dtype, "dense": slot.dense}
+    fields: dict[str, Any] = {
+        "column": slot.column or slot.name,
+        "dtype": slot.dtype,
+        "dense": slot.dense,
+    }
     fields |= {"separator": slot.separator, "keep_last": slot.keep_last}
     if slot.dtype == "float32":
         return fields
-    is_hashed = slot.hashed and schema.format not in formats.OF_KEYS
+    rule = schema.key_rule(slot)
     hashing = {
-        "key_space": (slot.key_space or slot.name) if is_hashed else None,
-        "bucketed": schema.is_bucketed(slot),
+        "key_space": None if rule == "raw" else slot.key_space or slot.name,
+        "bucketed": rule == "bucketed",
     }
+    if slot.weight and schema.scales_weights:
+        fields["weight_exponents"] = schema.weight_exponents.get(slot.name, {})
     return fields | hashing | ({"table": slot.table, "weight": slot.weight} if is_embedded else {})
 
 

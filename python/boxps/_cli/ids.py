@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from boxps import _arguments
-from boxps._data import formats
 from boxps._data.fs.paths import Location
 from boxps._data.keys import hash_keys
 from boxps._data.schema import normalize_name
@@ -63,9 +62,10 @@ def keys_of(name: str | None, values: Sequence[str], schema: dict[str, Any] | No
     settings = ReadSettings.from_stored(schema) if schema else ReadSettings()
     own = (slot for slot in settings.slots if normalize_name(slot.name) == normalize_name(name))
     slot = next(own, None) or Slot(name)
-    if settings.is_bucketed(slot):
+    rule = settings.key_rule(slot)
+    if rule == "bucketed":
         values = [_bucket(value) for value in values]
-    elif not slot.hashed or settings.format in formats.OF_KEYS:
+    elif rule == "raw":
         # In another table, the same number is another slot's id.
         table = slot.table if slot.name in settings.embedded_names() else None
         return SlotKeys(_raw_keys(f"an id of {slot.name!r}, which is not hashed,", values), table)

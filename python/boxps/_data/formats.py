@@ -33,7 +33,12 @@ def family(format: str | None) -> str | None:
 
 
 def of_file(file: Location) -> str | None:
-    extensions = [part for part in file.name.lower().split(".")[1:] if part not in _COMPRESSIONS]
+    return of_name(file.name)
+
+
+def of_name(path: str) -> str | None:
+    parts = path.rpartition("/")[2].lower().split(".")
+    extensions = [part for part in parts[1:] if part not in _COMPRESSIONS]
     return _EXTENSIONS.get(extensions[-1]) if extensions else None
 
 

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 def hash_keys(key_space: str, values: Any) -> NDArray[np.uint64]:
     """The keys that a reader gives these values in a slot with this key space.
 
-    `values` is a list, or a NumPy or Arrow array, of text, bytes, integers, whole floats,
-    booleans or nulls. `7`, `7.0` and `" 7"` are one key; `None`, NaN and `""` are another.
+    `values` is a list, or a NumPy or Arrow array, of text, bytes, integers, whole floats or
+    decimals, dates, booleans or nulls.
+    `7`, `7.0` and `" 7"` are one key; `None`, NaN and `""` are another.
     """
     # pyarrow takes longer to import than the rest of boxps, and training does not need it.
     import pyarrow as pa
@@ -63,11 +64,24 @@ def _as_text(array: pa.Array) -> pa.Array:
         floats = array.to_numpy(zero_copy_only=False)
         is_null = np.isnan(floats)
         array = pa.array(_whole_numbers(np.where(is_null, 0, floats)), mask=is_null)
-    elif pa.types.is_temporal(kind) or pa.types.is_decimal(kind) or pa.types.is_nested(kind):
+    elif pa.types.is_decimal(kind):
+        array = _whole_decimals(array)
+    elif pa.types.is_date(kind):
+        array = array.cast(pa.large_string())
+    elif pa.types.is_temporal(kind) or pa.types.is_nested(kind):
         raise DataError(f"values of type {kind} are not ids")
     if pa.types.is_integer(array.type) or pa.types.is_boolean(array.type):
         array = array.cast(pa.large_string())
     return array.cast(pa.large_binary()).fill_null(b"")
+
+
+def _whole_decimals(decimals: pa.Array) -> pa.Array:
+    import pyarrow as pa
+
+    try:
+        return decimals.cast(pa.decimal256(76, 0)).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        raise DataError(f"values of type {decimals.type} with a fraction are not ids") from None
 
 
 def _whole_numbers(floats: NDArray[Any]) -> NDArray[np.int64]:

@@ -1,14 +1,15 @@
 """Completes a dataset's settings: its format, its slots, and the role of each."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
+from boxps import _core
 from boxps._data import formats
 from boxps._data.fs.globs import has_wildcard
-from boxps._data.settings import ROLES, ReadSettings
+from boxps._data.settings import LIST_SEPARATOR, ROLES, ReadSettings
 from boxps._slot import Slot
 from boxps.errors import DataError, StateError
 
@@ -22,6 +23,7 @@ _LABELS = {
     "feasign:slot": ("label", "click", "1"),
     "multislot": ("label", "click"),
 }
+_PLAIN_LABELS = {"0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "false", "true"}
 _PADDLE_DENSE = "dense_feature"
 _UNSUPPORTED_ROLES = {
     "criteo": ("page_view", "weight", "dense", "bucketed", "keys", "split"),
@@ -41,6 +43,16 @@ class Header:
     # Advice to add to the error for a missing column.
     hint: Callable[[str], str] = lambda name: ""
     has_lists: Callable[[str], bool] = lambda name: False
+    # A CSV column's first cells that are not empty.
+    texts: Callable[[str], list[str]] = lambda name: []
+    # The same of any column of text, but none if it is cheaply seen to have no list in brackets.
+    list_texts: Callable[[str], list[str]] = lambda name: []
+    # Whether the names are the settings' or the columns' positions, and not the file's.
+    is_given: bool = False
+    # By normalized name, the slots that start as something else than a plain category.
+    settled: Mapping[str, Slot] = field(default_factory=dict)
+    # By normalized field and index, the power of two that brings its usual weight near to 1.
+    weight_exponents: Mapping[str, dict[str, int]] = field(default_factory=dict)
 
     def missing_column(self, name: str, role: str = "column") -> DataError:
         hint = self.hint(name) or ("name the label with --label" if role == "label" else "")
@@ -77,6 +89,12 @@ def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> Re
     for role in _UNSUPPORTED_ROLES.get(str(settings.format), ()):
         if getattr(settings, role):
             raise ValueError(f"the {settings.format} format has no {role} columns")
+    if settings.positive and settings.format == "criteo":
+        raise ValueError("the criteo format's labels are 0 and 1, so it takes no --positive")
+    if settings.columns and settings.format not in (*formats.TABLES, "criteo"):
+        raise ValueError(f"--columns names those of a CSV, and the format is {settings.format}")
+    if known is not None:
+        settings = _with_remembered(settings, known)
     if (settings.rank or settings.cmatch) and not settings.page_view:
         raise ValueError("a rank or cmatch column needs a page_view column")
     if settings.slots:
@@ -108,16 +126,29 @@ def format_names(names: list[str]) -> str:
 def _format(own: ReadSettings, source: Source, known: ReadSettings | None) -> str:
     # In Paddle, the command's usual job is to turn any file into MultiSlot.
     format = None if own.slots and (own.pipe_command or not source.is_set) else source.format()
+    if format is None and (own.columns or not own.header) and not (known and known.format):
+        return "csv"
     if format is None and own.slots:
         return "multislot"
     if format is None and known is not None:
         format = known.format
+    if format is None and own.delimiter:
+        return "csv"
     if format is None:
         raise StateError(
             "the files' names do not tell their format; name it with --format or set_format(), as "
             f"one of {', '.join(formats.FORMATS)}; MultiSlot needs --slots or set_use_var()"
         )
     return format
+
+
+def _with_remembered(own: ReadSettings, known: ReadSettings) -> ReadSettings:
+    """The model's positive labels and the names of its columns, unless the dataset has its own."""
+    labels = normalize_name(own.joined_labels or known.joined_labels or "")
+    has_same_labels = labels == normalize_name(known.joined_labels or "")
+    positive = known.positive if has_same_labels and own.format != "criteo" else []
+    columns = known.columns if own.format in formats.TABLES else []
+    return replace(own, positive=own.positive or positive, columns=own.columns or columns)
 
 
 def _is_inferred_alike(own: ReadSettings, known: ReadSettings) -> bool:
@@ -184,7 +215,22 @@ def _revise(own: ReadSettings, known: ReadSettings, header: Header) -> ReadSetti
         "split": {name: text for name, text in known.split.items() if is_present(name)},
     }
     roles = {role: value for role, value in inherited.items() if not getattr(own, role)}
-    return _infer(replace(own, **roles), replace(header, names=names, sample=sample))
+    own = replace(own, **roles)
+
+    def list_texts(name: str) -> list[str]:
+        if (slot := earlier.get(normalize_name(name))) is None:
+            return header.list_texts(name)
+        return ["[]"] if slot.separator == LIST_SEPARATOR else []
+
+    settled = dict(header.settled)
+    if known.reads_values and own.dense == known.dense:
+        settled |= {
+            name: Slot(slot.name, slot.dtype, slot.dense, weight=slot.weight)
+            for name, slot in earlier.items()
+        }
+    given = own.columns or (header.names if header.is_given else [])
+    header = replace(header, names=names, sample=sample, list_texts=list_texts, settled=settled)
+    return _infer(replace(own, columns=given), header)
 
 
 def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
@@ -203,6 +249,8 @@ def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
         names = sorted(seen.values(), key=_natural_order)
         if settings.format == "slot:value" and _PADDLE_DENSE in names:
             settings = replace(settings, dense=settings.dense or [_PADDLE_DENSE])
+    if header.is_given and not settings.columns:
+        settings = _with_positions(settings, header)
     page_view = [name for name in (settings.page_view, settings.rank, settings.cmatch) if name]
     # A batch has these under the names that the user gave.
     spelling = {
@@ -211,7 +259,8 @@ def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
         if name
     }
     slots = {
-        normalize_name(name): Slot(spelling.get(normalize_name(name), name))
+        normalize_name(name): header.settled.get(normalize_name(name))
+        or Slot(spelling.get(normalize_name(name), name))
         for name in names
         if normalize_name(name) not in map(normalize_name, page_view)
     }
@@ -222,7 +271,35 @@ def _infer(settings: ReadSettings, header: Header) -> ReadSettings:
         return replace(settings, lists=list(filter(header.has_lists, settings.embedded_names())))
     keys = [slot for slot in settings.slots if slot.used and not slot.dense]
     weighted = [replace(s, weight=f"{s.name}_weight") if s in keys else s for s in settings.slots]
-    return replace(settings, slots=weighted + [Slot(f"{s.name}_weight", "float32") for s in keys])
+    weights = [Slot(f"{slot.name}_weight", "float32") for slot in keys]
+    exponents = {
+        slot.name: own
+        for slot in keys
+        if (own := header.weight_exponents.get(normalize_name(slot.name))) and not slot.bucketed
+    }
+    return replace(settings, slots=weighted + weights, weight_exponents=exponents)
+
+
+def _with_positions(settings: ReadSettings, header: Header) -> ReadSettings:
+    """For columns that are named by position. The label is the first, unless that is in doubt."""
+    settings = replace(settings, columns=header.names)
+    if settings.label is not None or not settings.needs_label:
+        return settings
+
+    def could_be_label(name: str) -> bool:
+        values = set(map(normalize_name, header.texts(name)))
+        if not settings.positive:
+            return bool(values) and values <= _PLAIN_LABELS
+        return not values.isdisjoint(map(normalize_name, settings.positive))
+
+    likely = list(filter(could_be_label, header.names))
+    if likely[:1] == header.names[:1] and header.names[-1] not in likely[1:]:
+        return replace(settings, label=likely[0])
+    raise DataError(
+        f"{header.origin}: with --no-header, name the label by its position from 0, as in --label "
+        f"{(likely or header.names)[-1]}, or name all columns with --columns",
+        header.origin,
+    )
 
 
 def _natural_order(name: str) -> list[tuple[int, str]]:
@@ -291,20 +368,34 @@ def _with_role(slot: Slot, settings: ReadSettings, header: Header) -> Slot:
         return replace(slot, dense=slot.dense or 1, used=True)
     listed = [*settings.dense, *settings.bucketed, *settings.keys, *settings.split]
     is_left_out = settings.categories and not matches_any(name, [*settings.categories, *listed])
-    if is_left_out or matches_any(name, settings.ignore) or not slot.used:
+    # The indices of a dense field are named by the field.
+    is_index = settings.is_inferred and slot.dtype == "float32"
+    if (is_left_out and not is_index) or matches_any(name, settings.ignore) or not slot.used:
         if name != settings.group:
             return replace(slot, used=False)
         return replace(slot, dense=1, used=True, key_space=slot.key_space or name)
-    for pattern, separator in settings.split.items():
-        slot = replace(slot, separator=separator) if matches_any(name, [pattern]) else slot
-    if matches_any(name, settings.dense):
+    if slot.separator == LIST_SEPARATOR or _are_lists(header.list_texts(name)):
+        slot = replace(slot, separator=LIST_SEPARATOR)
+    else:
+        for pattern, separator in settings.split.items():
+            slot = replace(slot, separator=separator) if matches_any(name, [pattern]) else slot
+    if matches_any(name, settings.dense) and slot.weight is None:
         return replace(slot, dtype="float32", dense=slot.dense or _width(header.sample(name), slot))
     if matches_any(name, settings.bucketed):
         return replace(slot, bucketed=True)
     return replace(slot, hashed=False) if matches_any(name, settings.keys) else slot
 
 
+def _are_lists(texts: list[str]) -> bool:
+    """Whether all are lists as a program writes them, or its word for a missing one."""
+    measures = (_core.measure_list(text) or (0, False) for text in texts)
+    return all(is_certain for _, is_certain in measures) and any("[" in text for text in texts)
+
+
 def _width(sample: object, slot: Slot) -> int:
+    is_list = isinstance(sample, str) and slot.separator == LIST_SEPARATOR
+    if is_list and (measured := _core.measure_list(str(sample))):
+        return max(measured[0], 1)
     if isinstance(sample, str) and slot.separator:
         sample = [part for part in sample.split(slot.separator) if part.strip()]
     return max(len(sample), 1) if isinstance(sample, list) else 1
@@ -324,6 +415,7 @@ def _without_targets(settings: ReadSettings, source: Source) -> ReadSettings:
         settings,
         slots=slots,
         unread_label=settings.label,
+        unread_targets=targets,
         label=None,
         more_labels=[],
         weight=None,

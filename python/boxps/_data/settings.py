@@ -6,6 +6,8 @@ from itertools import count
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from boxps import _arguments, _core
+from boxps._data import formats
+from boxps._data.labels import positive_by_label
 from boxps._slot import Slot
 
 NAMED_ROLES = ("label", "weight", "group", "page_view", "rank", "cmatch")
@@ -16,6 +18,13 @@ TEXT_OPTIONS = (
     *("header", "columns"),
 )
 MAX_BAD_SHARE = 0.1
+# As a slot's separator, it stands for lists in brackets, such as `['a', 'b']`.
+LIST_SEPARATOR = "[]"
+
+# How the values of a slot of integers become keys. A raw value is its own key.
+KeyRule = Literal["hashed", "bucketed", "raw"]
+
+_CRITEO_COUNTS = {f"i{number}" for number in range(1, 14)}
 
 # How a load runs: in one blocking call, or in the background as one pass or as a series of them.
 LoadMode = Literal["awaited", "preload", "passes"]
@@ -24,11 +33,14 @@ LoadMode = Literal["awaited", "preload", "passes"]
 _NOT_STORED = {
     *("pipe_command", "skip_bad_lines", "max_bad_share", "threads"),
     *("delimiter", "skip_rows", "decimal_comma", "encoding", "header"),
-    *("unlabelled", "needs_label", "is_scoring", "unread_label", "revises_slots"),
+    *("unlabelled", "needs_label", "is_scoring", "unread_label", "unread_targets", "revises_slots"),
 }
 
 # Not stored at their defaults, so that a model without them is as the first release wrote it.
-_OPTIONAL = ("earlier_slots", "more_labels", "lists", "positive", "columns")
+_OPTIONAL = (
+    *("earlier_slots", "more_labels", "lists", "positive", "columns"),
+    *("scales_weights", "weight_exponents", "reads_values", "embeds_dense_ids"),
+)
 _OPTIONAL_IN_SLOT = ("table", "counted", "keep_last")
 
 
@@ -90,6 +102,8 @@ class ReadSettings:
     unlabelled: bool = False
     # The label's name, if `unlabelled` has cleared `label`.
     unread_label: str | None = None
+    # The labels, and then the weight and the group, which it has cleared.
+    unread_targets: list[str] = field(default_factory=list)
     skip_bad_lines: bool = False
     max_bad_share: float = MAX_BAD_SHARE
     threads: int | None = None
@@ -105,6 +119,16 @@ class ReadSettings:
     # For `--init`: slots are found in the data again, though the model has some.
     revises_slots: bool = False
 
+    # Set by `recipe.with_recipe`.
+    # Whether a key's weight is divided by 2 to its exponent, and beyond ±1 read as ±(1 + ln |v|).
+    scales_weights: bool = False
+    # By slot and index. All others are 0.
+    weight_exponents: dict[str, dict[str, int]] = field(default_factory=dict)
+    # Whether a dense slot of libsvm or libffm takes values, and a slot may stand for one index.
+    reads_values: bool = False
+    # Whether some embedded slot was declared as dense.
+    embeds_dense_ids: bool = False
+
     @property
     def has_all_slots(self) -> bool:
         """Whether a new column is an error. Otherwise training would silently ignore it."""
@@ -119,6 +143,10 @@ class ReadSettings:
         return ",".join(self.labels) or None
 
     @property
+    def positive_by_label(self) -> list[list[str]]:
+        return positive_by_label(self.positive, self.labels)
+
+    @property
     def targets(self) -> list[str]:
         """The slots that a loss reads, and that are therefore no features."""
         return [*self.labels, *filter(None, [self.weight])]
@@ -126,9 +154,20 @@ class ReadSettings:
     def used_slots(self) -> list[UsedSlot]:
         return _core.used_slots(self)
 
-    def is_bucketed(self, slot: Slot) -> bool:
-        """The Criteo reader buckets its counts, `i1` to `i13`, without being told to."""
-        return slot.bucketed or (self.format == "criteo" and slot.name.startswith("i"))
+    def key_rule(self, slot: Slot) -> KeyRule:
+        """What the core's readers do with the slot. Nothing else in the package works that out."""
+        if self.format == "multislot":
+            return "raw"
+        # Criteo's counts are bucketed without being declared so, and nothing else of it is.
+        if (
+            slot.name.strip().lower() in _CRITEO_COUNTS
+            if self.format == "criteo"
+            else slot.bucketed
+        ):
+            return "bucketed"
+        is_plain_number = slot.dense is not None and slot.key_space is None
+        is_raw = self.format in formats.OF_KEYS or not slot.hashed or is_plain_number
+        return "raw" if is_raw else "hashed"
 
     def embedded_names(self) -> list[str]:
         keyed = (slot for slot in self.slots if slot.dtype == "uint64" and slot.dense is None)

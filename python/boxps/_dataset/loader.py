@@ -9,6 +9,7 @@ from boxps import _core
 from boxps._batch import Batch, BatchState, Outline
 from boxps._data.checks.roles import load_warnings
 from boxps._data.input_shard import InputShard
+from boxps._data.labels import one_class_warning
 from boxps._data.settings import Bookmark, LoadMode, ReadSettings
 from boxps._data.sources.files import CsvOpener
 from boxps._dataset import records_hook
@@ -45,6 +46,8 @@ class Loader:
         self.generation = 0
         self._embedded: list[Slot] = []
         self._load_has_hook = False
+        # Until the first pass of a load has come: each label, and what counts as 1 in it.
+        self._unchecked_labels: list[tuple[str, list[str]]] = []
         self._proposal: Proposal | None = None
 
     def bind(self) -> BoxWrapper:
@@ -98,6 +101,7 @@ class Loader:
         engine.preload(self.native, reader.native, limit)
         self.label = reader.settings.label or "label"
         self.labels = reader.settings.labels
+        self._unchecked_labels = [*zip(self.labels, reader.settings.positive_by_label, strict=True)]
         self.generation += 1
         self._embedded = reader.settings.embedded_slots()
         self._proposal = engine.schema.propose(reader.settings)
@@ -123,8 +127,16 @@ class Loader:
             )
             more = f", here and in {len(others)} more file(s)" if others else ""
             warnings.warn(f"{message}, and are left unread{more}", DataWarning, stacklevel=1)
+        self._warn_of_one_class()
         if proposal is not None and proposal.has_new_slots():
             for message in load_warnings(proposal.settings, self.native.nearly_unique_slots):
+                warnings.warn(message, DataWarning, stacklevel=1)
+
+    def _warn_of_one_class(self) -> None:
+        labels, self._unchecked_labels = self._unchecked_labels, []
+        for label, positive in labels:
+            counts = self.native.count_positives(label) if positive else (0, 0)
+            if message := one_class_warning(label, positive, *counts):
                 warnings.warn(message, DataWarning, stacklevel=1)
 
     def end_pass(self, need_save_delta: bool) -> None:

@@ -56,12 +56,17 @@ _NOT_DESCRIBED = (
     "pipe_command",
     "is_inferred",
     "unread_label",
+    "unread_targets",
     "needs_label",
     "is_scoring",
     "omitted",
     "slot_ids",
     "earlier_slots",
     "revises_slots",
+    "scales_weights",
+    "weight_exponents",
+    "reads_values",
+    "embeds_dense_ids",
 )
 
 
@@ -166,7 +171,8 @@ class DatasetSettings(HasLoader):
             bucketed: Integers, of which each above 2 stands for its power of two.
             keys: Integers that are keys already, and are not hashed.
             categories: If given, columns that are named nowhere are ignored.
-            split: For each column of several values, the text that divides them.
+            split: For each column of several values, the text that divides them, or `"[]"` for
+                lists in brackets that are not detected.
             weight: What the ready-made models multiply each record's loss by.
             group: The user, for the ready-made models' AUC per user.
             page_view: With `rank` and `cmatch`, what a logkey would give.

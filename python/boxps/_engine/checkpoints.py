@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from boxps import _arguments, _container, _core, _saving
-from boxps._data.settings import ReadSettings
+from boxps._data.settings import LIST_SEPARATOR, ReadSettings
 from boxps._engine.engine import Engine
 from boxps._engine.stored_tables import stored_config
 from boxps._saving import Commit, Extras, Saved
@@ -50,11 +50,18 @@ def extras_for(
 
 def _features_of(schema: ReadSettings | None) -> tuple[str, ...]:
     """Those without which a reader would take the stored slots for others."""
-    slots = [slot for slot in schema.slots if slot.used] if schema else []
+    if schema is None:
+        return ()
+    slots = [slot for slot in schema.slots if slot.used]
     is_used = {
         "keep_last": any(slot.keep_last is not None for slot in slots),
         "uncounted_slots": any(not slot.counted for slot in slots),
-        "labels": schema is not None and bool(schema.more_labels),
+        "labels": bool(schema.more_labels),
+        "positive_labels": bool(schema.positive),
+        "list_cells": any(slot.separator == LIST_SEPARATOR for slot in slots),
+        "scaled_weights": schema.scales_weights,
+        "index_values": schema.reads_values,
+        "dense_ids": schema.embeds_dense_ids,
     }
     return tuple(name for name in is_used if is_used[name])
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from boxps._data.placement import Placement
+from boxps._data.recipe import with_recipe
 from boxps._data.settings import ReadSettings
 from boxps._slot import Slot
 
@@ -27,6 +28,8 @@ class InputSchema:
         self.slot_tables: dict[str, str] = {}
         # Only a ready-made model's wrapper has one.
         self.placement: Placement | None = None
+        # Any other model gets its input as the files have it.
+        self.is_ready_made = False
 
     @property
     def current(self) -> ReadSettings | None:
@@ -67,6 +70,7 @@ class InputSchema:
 
     def complete(self, settings: ReadSettings) -> ReadSettings:
         """Gives resolved slots their tables, and the numbers that their rows have had so far."""
+        settings = with_recipe(settings, self._current, is_ready_made=self.is_ready_made)
         if self.placement is not None:
             settings = self.placement.apply(settings)
         return settings if self._slot_ids else settings.numbered_after(self._current)

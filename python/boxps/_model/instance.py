@@ -64,6 +64,7 @@ class ModelInstance:
         )
         self.engine = engine_of(self.box)
         self.engine.schema.placement = placement
+        self.engine.schema.is_ready_made = not spec.is_own
         # Several are joined by commas.
         self.label = label
         self.positive = list(positive)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._data import formats
 from boxps._data.schema import normalize_name
-from boxps._data.settings import ReadSettings
+from boxps._data.settings import KeyRule, ReadSettings
 from boxps._slot import DEFAULT_TABLE, Slot
 
 
@@ -21,7 +20,11 @@ class Input(NamedTuple):
     width: int
     # What its rows store; `None` if it is dense.
     number: int | None
-    is_hashed: bool
+    key_rule: KeyRule
+
+    @property
+    def is_hashed(self) -> bool:
+        return self.key_rule != "raw"
 
     @property
     def name(self) -> str:
@@ -44,22 +47,21 @@ class Input(NamedTuple):
         """Equal if what one has learned holds for the other."""
         if not self.is_embedded:
             return normalize_name(self.name), self.width
-        return normalize_name(self.name), self.is_hashed and self.space, self.slot.bucketed
+        return normalize_name(self.name), self.is_hashed and self.space, self.key_rule
 
 
 def inputs_of(settings: ReadSettings, widths: Mapping[str, int]) -> list[Input]:
     """In declared order. `widths` are those of the tables."""
     numbers = settings.slot_numbers()
     embedded = set(settings.embedded_names())
-    hashes = settings.format not in formats.OF_KEYS
     inputs = []
     for slot in settings.slots:
         is_feature = slot.used and slot.name not in settings.targets
         if slot.name in embedded:
-            is_hashed = slot.bucketed or (hashes and slot.hashed)
-            inputs.append(Input(slot, widths[slot.table], numbers[slot.name], is_hashed))
+            rule = settings.key_rule(slot)
+            inputs.append(Input(slot, widths[slot.table], numbers[slot.name], rule))
         elif is_feature and slot.dtype == "float32" and slot.dense:
-            inputs.append(Input(slot, slot.dense, None, is_hashed=False))
+            inputs.append(Input(slot, slot.dense, None, "raw"))
     return inputs
 
 

@@ -56,6 +56,11 @@ class ModelSpec(ABC):
     # Whether vectors get their gradient only from products with each other.
     has_only_pairs: ClassVar[bool]
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it is a user's, of which boxps knows only what the class shows."""
+        return False
+
     def with_options(self, options: Mapping[str, Any]) -> "ModelSpec":
         """With keywords for its class."""
         raise ValueError(f"{self.name} takes no --model-option; only a network does")

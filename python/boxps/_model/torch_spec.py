@@ -34,7 +34,6 @@ class TorchSpec(ModelSpec):
 
     @property
     def is_own(self) -> bool:
-        """Whether it is a user's, of which boxps knows only what the class shows."""
         return not isinstance(self.network, str)
 
     def with_options(self, options: Mapping[str, Any]) -> ModelSpec:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxps import _core
+from boxps._data.settings import KeyRule
 from boxps._model.predictor import Predictor
 from boxps._model.skew.verdict import SlotVerdict
 from boxps._slot import Slot
@@ -107,7 +108,9 @@ class Scorer:
 
     def signature(self) -> Signature:
         version, predictor = self.model.current()
-        columns = {one.name: one for one in map(_column, predictor.reader.slots.values())}
+        reader = predictor.reader
+        found = [_column(slot, reader.key_rule(slot)) for slot in reader.slots.values()]
+        columns = {one.name: one for one in found}
         return Signature(version, list(columns.values()), predictor.labels)
 
     def version(self) -> str:
@@ -198,9 +201,8 @@ class Scorer:
         return rows
 
 
-def _column(slot: Slot) -> Column:
+def _column(slot: Slot, rule: KeyRule) -> Column:
     name = slot.column or slot.name
     if slot.dtype == "float32":
         return Column(name, "number", slot.dense)
-    is_hashed = slot.bucketed or (slot.hashed and not (slot.dense and slot.key_space is None))
-    return Column(name, "id" if is_hashed else "key", slot.dense)
+    return Column(name, "key" if rule == "raw" else "id", slot.dense)

@@ -2,7 +2,9 @@
 
 use std::hint::select_unpredictable;
 
+use super::labels::LabelRule;
 use super::line_parser::quoted;
+use super::list_cells::{Items, LIST_SEPARATOR, NO_LIST};
 use super::number::integer_bits;
 use crate::error::{Result, require};
 use crate::input::records::chunk::{Chunk, MAX_VALUES};
@@ -75,19 +77,27 @@ impl Cell<'_> {
 
     /// NaN if it is empty.
     #[inline]
-    fn number(self, decimal_comma: bool) -> Result<f32, &'static str> {
+    pub(super) fn number(self, decimal_comma: bool) -> Result<f32, &'static str> {
+        match self {
+            Self::Integer(value) => Ok(value as f32),
+            // Parsed as a float64 first, as a dataframe does, so that CSV and Parquet give the same
+            // bits.
+            _ => self.wide_number(decimal_comma).map(|value| value as f32),
+        }
+    }
+
+    #[inline]
+    pub(super) fn wide_number(self, decimal_comma: bool) -> Result<f64, &'static str> {
         let text = match self {
-            Self::Integer(value) => return Ok(value as f32),
-            Self::Float(value, _) => return Ok(value as f32),
+            Self::Integer(value) => return Ok(value as f64),
+            Self::Float(value, _) => return Ok(value),
             Self::Text(text) => text.trim_ascii(),
         };
         let with_point = || {
             let swapped = text.iter().map(|&byte| if byte == b',' { b'.' } else { byte });
             fast_float2::parse::<f64, _>(swapped.collect::<Vec<_>>()).ok()
         };
-        // Parsed as a float64 first, as a dataframe does, so that CSV and Parquet give the same
-        // bits.
-        let value = match fast_float2::parse::<f64, _>(text) {
+        Ok(match fast_float2::parse::<f64, _>(text) {
             _ if text.is_empty() => f64::NAN,
             _ if decimal_comma && text.contains(&b'.') => {
                 return Err("has a point, which beside --decimal-comma could group thousands");
@@ -101,20 +111,7 @@ impl Cell<'_> {
                 return Err("is not a number; if that is a decimal comma, pass --decimal-comma");
             }
             _ => return Err("is not a number"),
-        };
-        Ok(value as f32)
-    }
-
-    #[inline]
-    pub fn label(self, decimal_comma: bool) -> Result<bool, &'static str> {
-        match self {
-            Self::Text([digit @ (b'0' | b'1')]) => Ok(*digit == b'1'),
-            _ => match self.number(decimal_comma) {
-                Ok(1.0) => Ok(true),
-                Ok(0.0 | -1.0) => Ok(false),
-                _ => Err("is not a label; use 0 and 1, -1 and +1, or false and true"),
-            },
-        }
+        })
     }
 }
 
@@ -175,17 +172,28 @@ impl Buckets {
 pub struct CellOptions {
     /// The names of the slots with each record's labels.
     pub labels: Vec<String>,
+    /// For each of `labels`, the values and comparisons that make it 1, if it has any.
+    pub positive: Vec<Vec<String>>,
     pub decimal_comma: bool,
+    /// The slots that have been typed lists, and whose cells of text are therefore lists too.
+    pub lists: Vec<String>,
+    /// Whether a float slot of libsvm or libffm takes a token's value, and a slot may be named
+    /// after one index. Otherwise it takes the index, as it did in the first release.
+    pub reads_values: bool,
 }
 
 impl CellOptions {
-    pub fn is_label(&self, slot: &Slot) -> bool {
-        slot.used && slot.dense == Some(1) && self.labels.contains(&slot.name)
+    /// `None` unless the slot is a label.
+    pub(super) fn label_rule(&self, slot: &Slot) -> Option<LabelRule> {
+        let number = self.labels.iter().position(|label| *label == slot.name)?;
+        let positive = self.positive.get(number).map_or(&[][..], Vec::as_slice);
+        (slot.used && slot.dense == Some(1))
+            .then(|| LabelRule::new(&slot.name, positive, self.decimal_comma))
     }
 }
 
 enum Conversion {
-    Label,
+    Label(Box<LabelRule>),
     Weight,
     Float,
     /// An integer that is stored unhashed. It may drop 0 as padding.
@@ -228,6 +236,7 @@ pub struct SlotWriter {
     place: Place,
     conversion: Conversion,
     separator: Option<Vec<u8>>,
+    had_lists: bool,
     decimal_comma: bool,
 }
 
@@ -243,8 +252,8 @@ impl SlotWriter {
             let space = slot.space();
             // Keys and their weights lose their padding together, once both have been read.
             let drops_zero = padding == Some(true) && !is_dense && slot.weight.is_none();
-            let conversion = match slot.dtype {
-                _ if options.is_label(slot) => Conversion::Label,
+            let label = options.label_rule(slot).map(|rule| Conversion::Label(rule.into()));
+            let conversion = label.unwrap_or_else(|| match slot.dtype {
                 DataType::Float32 if Some(place) == weight.as_ref() => Conversion::Weight,
                 DataType::Float32 => Conversion::Float,
                 _ if slot.bucketed => Conversion::Bucketed(Box::new(Buckets::new(space))),
@@ -255,7 +264,7 @@ impl SlotWriter {
                     Conversion::Integer { drops_zero }
                 }
                 _ => Conversion::Hashed(space),
-            };
+            });
             let separator = slot.separator.clone().map(String::into_bytes);
             require!(
                 separator.as_ref().is_none_or(|text| !text.is_empty()),
@@ -265,6 +274,7 @@ impl SlotWriter {
                 slot: number,
                 place: place.clone(),
                 conversion,
+                had_lists: separator.is_none() && options.lists.contains(&slot.name),
                 separator,
                 decimal_comma: options.decimal_comma,
             })
@@ -279,9 +289,28 @@ impl SlotWriter {
         cells: impl Iterator<Item = Cell<'a>>,
         chunk: &mut Chunk,
     ) -> Result<(), String> {
+        self.write_divided(cells, self.separator.as_deref(), chunk)
+    }
+
+    /// As [`Self::write`], for the one cell of a column that is not a typed list.
+    #[inline(always)]
+    pub fn write_cell(&self, cell: Cell<'_>, chunk: &mut Chunk) -> Result<(), String> {
+        let is_list =
+            self.had_lists && matches!(cell, Cell::Text(text) if Items::of(text).is_some());
+        let separator = if is_list { Some(LIST_SEPARATOR) } else { self.separator.as_deref() };
+        self.write_divided([cell].into_iter(), separator, chunk)
+    }
+
+    #[inline(always)]
+    fn write_divided<'a>(
+        &self,
+        cells: impl Iterator<Item = Cell<'a>>,
+        separator: Option<&[u8]>,
+        chunk: &mut Chunk,
+    ) -> Result<(), String> {
         let mut count = 0;
         for cell in cells {
-            match (cell, &self.separator) {
+            match (cell, separator) {
                 (Cell::Text(text), Some(separator)) => {
                     self.split(text, separator, &mut count, chunk)?
                 }
@@ -315,7 +344,7 @@ impl SlotWriter {
     /// `None` unless each cell gives exactly one key.
     pub fn key_rule(&self) -> Option<KeyRule<'_>> {
         match &self.conversion {
-            _ if self.separator.is_some() => None,
+            _ if self.separator.is_some() || self.had_lists => None,
             Conversion::Hashed(space) => Some(KeyRule::Hashed(*space)),
             Conversion::Bucketed(buckets) => Some(KeyRule::Bucketed(buckets)),
             Conversion::Integer { drops_zero: false } => Some(KeyRule::Integer),
@@ -330,6 +359,15 @@ impl SlotWriter {
         count: &mut usize,
         chunk: &mut Chunk,
     ) -> Result<(), String> {
+        if separator == LIST_SEPARATOR && NO_LIST.contains(&text.trim_ascii()) {
+            return Ok(());
+        }
+        if let Some(mut items) = Items::of(text).filter(|_| separator == LIST_SEPARATOR) {
+            return items.try_for_each(|item| match item {
+                Ok(item) => self.add(item.cell(), count, chunk),
+                Err(problem) => Err(format!("{} {problem}", quoted(text))),
+            });
+        }
         let mut start = 0;
         for end in memchr::memmem::find_iter(text, separator).chain([text.len()]) {
             if !text[start..end].trim_ascii().is_empty() {
@@ -367,10 +405,8 @@ impl SlotWriter {
                 None if !is_dense_integer => {}
                 value => integers.push(value.unwrap_or(0)),
             },
-            Conversion::Label if is_dense_integer => {
-                integers.push(cell.label(self.decimal_comma)?.into())
-            }
-            Conversion::Label => floats.push(cell.label(self.decimal_comma)?.into()),
+            Conversion::Label(rule) if is_dense_integer => integers.push(rule.label(cell)?.into()),
+            Conversion::Label(rule) => floats.push(rule.label(cell)?.into()),
             Conversion::Weight => match cell.number(self.decimal_comma)? {
                 weight @ 0.0..=1e6 => floats.push(weight),
                 _ => return Err("is not a weight from 0 to 1e6"),

@@ -116,7 +116,7 @@ impl ColumnarParser {
         }
         for (writer, SourceColumn { array, lists }) in columns {
             let outcome = match lists {
-                None => writer.write([array.cell(row)].into_iter(), chunk),
+                None => writer.write_cell(array.cell(row), chunk),
                 Some(lists) => writer
                     .write((lists[row]..lists[row + 1]).map(|at| array.cell(at as usize)), chunk),
             };

@@ -1,6 +1,7 @@
 //! Criteo's click logs: a label, 13 integers and 26 categories, separated by tabs.
 
 use super::cells::{Buckets, Cell};
+use super::labels::zero_or_one;
 use super::line_parser::{LineParser, first_line, quoted};
 use crate::error::{Error, Result, require};
 use crate::input::records::chunk::{Chunk, ParseError};
@@ -183,10 +184,10 @@ fn field_ends(line: &[u8]) -> [usize; FIELDS] {
 
 #[inline]
 fn label(cell: &[u8]) -> Result<bool, &'static str> {
-    Cell::Text(cell).label(false).map_err(|_| {
+    zero_or_one(Cell::Text(cell), false).ok_or(
         "is not a label; without a header, a Criteo file is UTF-8 text whose lines each start with \
-         0 or 1 and a tab"
-    })
+         0 or 1 and a tab",
+    )
 }
 
 /// Whether a file with this beginning has a header, and so must be read as CSV.

@@ -17,18 +17,20 @@ const MAX_QUOTED_BYTES: usize = 16 << 20;
 const LONG_ROW_BYTES: usize = 1 << 20;
 
 /// Splits complete rows into columns. Returns `None` if any has more or fewer cells than the
-/// header.
+/// header. If the file's delimiter has several bytes, it gets the rows with commas and quotes.
 pub type Splitter = Box<dyn Fn(&[u8]) -> Result<Option<SourceBatch>> + Send + Sync>;
 
 /// Reads a file's header, given its name and its first lines.
 pub type CsvOpener = Arc<dyn Fn(&Path, &[u8]) -> Result<CsvFile> + Send + Sync>;
 
 pub struct CsvFile {
-    pub delimiter: u8,
+    /// Not empty, and without a quote or a line break.
+    pub delimiter: Vec<u8>,
     pub has_quotes: bool,
     /// Whether a row of empty cells is a record. If there is a label column, such a row is blank.
     pub has_empty_records: bool,
-    /// The lines up to and including the header.
+    pub has_header: bool,
+    /// The lines before the first record.
     pub header_lines: usize,
     pub header_cells: usize,
     pub split: Splitter,
@@ -108,11 +110,7 @@ impl CsvFile {
                     (line_len(text), Some(RowError::StrayQuote))
                 }
             };
-            let is_filler = |byte: &u8| match [self.delimiter, b'"'].contains(byte) {
-                true => !self.has_empty_records,
-                false => byte.is_ascii_whitespace(),
-            };
-            if error.is_some() || !text[start..start + len].iter().all(is_filler) {
+            if error.is_some() || !self.is_blank(&text[start..start + len]) {
                 rows.push(Row { start: start as u32, end: (start + len) as u32, line, error });
             }
             start += len;
@@ -121,12 +119,34 @@ impl CsvFile {
         (rows, start, line)
     }
 
+    fn is_blank(&self, mut row: &[u8]) -> bool {
+        while let [byte, rest @ ..] = row {
+            row = match row.strip_prefix(&*self.delimiter).or((*byte == b'"').then_some(rest)) {
+                Some(rest) if !self.has_empty_records => rest,
+                None if byte.is_ascii_whitespace() => rest,
+                _ => return false,
+            };
+        }
+        true
+    }
+
+    /// Whether the text, which does not begin within a delimiter, ends with one.
+    fn ends_with_delimiter(&self, text: &[u8]) -> bool {
+        match &*self.delimiter {
+            [byte] => text.last() == Some(byte),
+            // Of `:::`, only the first two are the delimiter `::`.
+            delimiter => memchr::memmem::find_iter(text, delimiter)
+                .last()
+                .is_some_and(|at| at + delimiter.len() == text.len()),
+        }
+    }
+
     fn row_end(&self, text: &mut [u8], lines: &mut u32) -> RowEnd {
         let mut at = 0;
         let mut error = None;
-        let is_space = |byte: &&u8| b" \t".contains(byte) && **byte != self.delimiter;
+        let is_space = |byte: &&u8| b" \t".contains(byte) && !self.delimiter.contains(byte);
         while let Some(found) = memchr::memchr3(b'\n', b'\r', b'"', &text[at..]) {
-            let mark = at + found;
+            let (searched_from, mark) = (at, at + found);
             let byte = text[at + found];
             at = mark + 1;
             if byte == b'\n' {
@@ -139,7 +159,9 @@ impl CsvFile {
                 continue;
             }
             let first = mark - text[..mark].iter().rev().take_while(is_space).count();
-            if !self.has_quotes || (first > 0 && text[first - 1] != self.delimiter) {
+            if !self.has_quotes
+                || (first > 0 && !self.ends_with_delimiter(&text[searched_from.min(first)..first]))
+            {
                 continue;
             }
             // To pyarrow, a quote after a space is plain text. Inside the cell, the space is trimmed.
@@ -155,8 +177,8 @@ impl CsvFile {
                     _ => break,
                 }
             }
-            let next = text[at..].iter().find(|byte| !is_space(byte));
-            if next.is_some_and(|byte| ![self.delimiter, b'\r', b'\n'].contains(byte)) {
+            let next = &text[at + text[at..].iter().take_while(is_space).count()..];
+            if !(matches!(next, [] | [b'\r' | b'\n', ..]) || next.starts_with(&self.delimiter)) {
                 return RowEnd::At(at, Some(RowError::StrayQuote));
             }
         }
@@ -215,6 +237,11 @@ impl CsvFile {
         let valid = || rows.iter().filter(|row| row.error.is_none()).map(|row| &text[row.span()]);
         let batch = match valid().map(<[u8]>::len).sum() {
             0 => Some(SourceBatch::default()),
+            len if self.delimiter.len() > 1 => {
+                let mut rewritten = Vec::with_capacity(len);
+                valid().for_each(|row| self.write_with_commas(row, &mut rewritten));
+                (self.split)(&rewritten)?
+            }
             len if len == text.len() => (self.split)(text)?,
             len => {
                 let mut joined = Vec::with_capacity(len);
@@ -227,28 +254,49 @@ impl CsvFile {
 
     fn mark_wrong_cell_counts(&self, text: &[u8], rows: &mut [Row], longer_than: usize) {
         for row in rows.iter_mut().filter(|row| row.span().len() > longer_than) {
-            if row.error.is_none() && self.count_cells(&text[row.span()]) != self.header_cells {
+            if row.error.is_none() && self.cells(&text[row.span()]).count() != self.header_cells {
                 row.error = Some(RowError::WrongCellCount);
             }
         }
     }
 
-    /// Counts the cells of a row that [`Self::find_rows`] accepted. A quote counts only at a cell's
-    /// start.
-    fn count_cells(&self, row: &[u8]) -> usize {
-        let mut cells = 1;
-        let mut start = 0;
-        let mut is_quoted = false;
-        for at in memchr::memchr2_iter(self.delimiter, b'"', row) {
-            if row[at] == b'"' {
-                // A doubled quote closes the cell and opens it again.
-                is_quoted ^= self.has_quotes && row[start] == b'"';
-            } else if !is_quoted {
-                cells += 1;
-                start = at + 1;
+    /// The cells of a row that [`Self::find_rows`] accepted, with their quotes. A quote counts only
+    /// at a cell's start.
+    fn cells<'a>(&'a self, row: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        let mut rest = Some(row);
+        std::iter::from_fn(move || {
+            let text = rest.take()?;
+            let mut is_quoted = false;
+            for at in memchr::memchr2_iter(self.delimiter[0], b'"', text) {
+                if text[at] == b'"' {
+                    // A doubled quote closes the cell and opens it again.
+                    is_quoted ^= self.has_quotes && text[0] == b'"';
+                } else if !is_quoted && text[at..].starts_with(&self.delimiter) {
+                    rest = Some(&text[at + self.delimiter.len()..]);
+                    return Some(&text[..at]);
+                }
             }
+            Some(text)
+        })
+    }
+
+    /// pyarrow takes only a delimiter of one byte.
+    fn write_with_commas(&self, row: &[u8], out: &mut Vec<u8>) {
+        let line_break = row.iter().rev().take_while(|byte| b"\r\n".contains(byte)).count();
+        for (number, cell) in self.cells(&row[..row.len() - line_break]).enumerate() {
+            out.extend((number > 0).then_some(b','));
+            let is_quoted = self.has_quotes && cell.starts_with(b"\"");
+            if is_quoted || memchr::memchr2(b',', b'"', cell).is_none() {
+                out.extend_from_slice(cell);
+                continue;
+            }
+            out.push(b'"');
+            for &byte in cell {
+                out.extend(std::iter::repeat_n(byte, 1 + usize::from(byte == b'"')));
+            }
+            out.push(b'"');
         }
-        cells
+        out.push(b'\n');
     }
 
     fn explain(&self, error: RowError, row: &[u8]) -> String {
@@ -265,9 +313,10 @@ impl CsvFile {
                 "it is not UTF-8; name the file's encoding, as in --encoding cp1252".into()
             }
             RowError::WrongCellCount => {
-                let cells = self.count_cells(row);
+                let cells = self.cells(row).count();
                 let expected = self.header_cells;
-                format!("it has {cells} cell(s), and the header has {expected}")
+                let first = if self.has_header { "the header" } else { "the first row" };
+                format!("it has {cells} cell(s), and {first} has {expected}")
             }
         }
     }

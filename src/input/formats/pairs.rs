@@ -1,6 +1,7 @@
 //! The formats whose lines are tokens with colons: PaddleRec's two, libsvm and libffm.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::iter::repeat;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use super::line_parser::{LineParser, first_line, quoted};
 use crate::error::{Result, require};
 use crate::input::io::lines::MAX_LINE_BYTES;
 use crate::input::records::chunk::{Chunk, MAX_VALUES, ParseError};
-use crate::input::{Prefix, Schema};
+use crate::input::{DataType, Prefix, Schema};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notation {
@@ -28,7 +29,64 @@ const FEATURES: &[u8] = b"features";
 /// A slot's name in the file, a value, and that value's weight.
 type Token<'a> = (&'a [u8], &'a [u8], Option<&'a [u8]>);
 
+/// The indices that one field of libsvm or libffm has in some lines.
+#[derive(Default)]
+pub struct FieldIndices {
+    pub indices: BTreeSet<String>,
+    /// Whether a value's place in its line does not tell its index: some line has several, and the
+    /// lines differ.
+    pub is_ragged: bool,
+}
+
 impl Notation {
+    /// The indices of each of `fields`, which are in lowercase.
+    pub fn indices_in(self, text: &[u8], fields: &[String]) -> Vec<FieldIndices> {
+        let numbers: HashMap<_, _> =
+            fields.iter().enumerate().map(|(at, name)| (name.as_bytes(), at)).collect();
+        let mut layouts = vec![BTreeSet::new(); fields.len()];
+        for line in text.split(|&byte| byte == b'\n') {
+            let mut own = BTreeMap::<usize, Vec<&[u8]>>::new();
+            for (field, index, _) in self.tokens(line).flatten() {
+                if let Some(&number) = numbers.get(&*field.to_ascii_lowercase()) {
+                    own.entry(number).or_default().push(index);
+                }
+            }
+            for (number, indices) in own {
+                layouts[number].insert(indices);
+            }
+        }
+        let summary = |layouts: BTreeSet<Vec<&[u8]>>| {
+            let indices: BTreeSet<_> = layouts.iter().flatten().collect();
+            FieldIndices {
+                indices: indices.iter().map(|it| String::from_utf8_lossy(it).into()).collect(),
+                is_ragged: layouts.len() > 1 && layouts.iter().any(|indices| indices.len() > 1),
+            }
+        };
+        layouts.into_iter().map(summary).collect()
+    }
+
+    /// The field, the index and the median size of the values other than 0, for each index that has
+    /// `least` of those. The most frequent come first.
+    pub fn median_sizes(self, text: &[u8], least: usize) -> Vec<(String, String, f32)> {
+        let mut sizes = HashMap::<_, Vec<f32>>::new();
+        let tokens = text.split(|&byte| byte == b'\n').flat_map(|line| self.tokens(line).flatten());
+        for (field, index, value) in tokens {
+            let size = value.and_then(|text| Cell::Text(text).number(false).ok()).map(f32::abs);
+            if let Some(size) = size.filter(|size| size.is_normal()) {
+                sizes.entry((field, index)).or_default().push(size);
+            }
+        }
+        let mut frequent: Vec<_> =
+            sizes.into_iter().filter(|(_, all)| all.len() >= least).collect();
+        frequent.sort_unstable_by_key(|(name, all)| (Reverse(all.len()), *name));
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        let median = |((field, index), mut all): (_, Vec<f32>)| {
+            let middle = all.len() / 2;
+            (text(field), text(index), *all.select_nth_unstable_by(middle, f32::total_cmp).1)
+        };
+        frequent.into_iter().map(median).collect()
+    }
+
     fn has_comments(self) -> bool {
         matches!(self, Self::Libsvm | Self::Libffm)
     }
@@ -95,8 +153,8 @@ fn split_at_colon(word: &[u8]) -> Option<(&[u8], &[u8])> {
     word.iter().position(|&byte| byte == b':').map(|colon| (&word[..colon], &word[colon + 1..]))
 }
 
-/// Indices into the writers: that of a slot's values, unless it is unused, and that of their
-/// weights.
+/// Indices into the writers: the one that takes a token's value or index, and the one that takes
+/// the number after an index.
 #[derive(Clone, Copy)]
 struct Target(Option<usize>, Option<usize>);
 
@@ -110,6 +168,8 @@ pub struct Pairs {
     positions: HashMap<Vec<u8>, usize>,
     /// Whether an undeclared slot is an error. Otherwise it is ignored.
     is_strict: bool,
+    /// Whether some slot is named after one index: `INDEX` in libsvm, `FIELD:INDEX` in libffm.
+    has_index_slots: bool,
     drop_padding: bool,
 }
 
@@ -131,6 +191,7 @@ impl Pairs {
             writers.iter().enumerate().map(|(at, writer)| (writer.slot, at)).collect();
         let mut targets = Vec::new();
         let mut positions = HashMap::new();
+        let mut has_index_slots = false;
         for (number, slot) in schema.slots().iter().enumerate() {
             let pair = schema.weighted().iter().find(|pair| pair.slot == number);
             let weights =
@@ -138,11 +199,31 @@ impl Pairs {
             let name = slot.column.as_ref().unwrap_or(&slot.name).trim_ascii().to_ascii_lowercase();
             let is_new = positions.insert(name.clone().into_bytes(), targets.len()).is_none();
             require!(is_new, "two slots are read from '{name}'");
-            targets.push((name.into_bytes(), Target(by_slot.get(&number).copied(), weights)));
+            let own = by_slot.get(&number).copied();
+            let takes_values =
+                options.reads_values && slot.dtype == DataType::Float32 && name.as_bytes() != LABEL;
+            let target = if takes_values { Target(None, own) } else { Target(own, weights) };
+            has_index_slots |= match notation {
+                Notation::Libsvm => {
+                    ![LABEL, FEATURES].contains(&name.as_bytes()) && !name.ends_with("_weight")
+                }
+                _ => name.contains(':'),
+            };
+            targets.push((name.into_bytes(), target));
         }
+        has_index_slots &= options.reads_values;
         let schema = Arc::clone(schema);
         let drop_padding = padding == Some(true);
-        Ok(Self { notation, schema, writers, targets, positions, is_strict, drop_padding })
+        Ok(Self {
+            notation,
+            schema,
+            writers,
+            targets,
+            positions,
+            is_strict,
+            has_index_slots,
+            drop_padding,
+        })
     }
 
     /// Finds a slot by name. Nearly every token has the previous token's slot, or the next one.
@@ -153,6 +234,19 @@ impl Pairs {
             let position = self.positions.get(name);
             position.or_else(|| self.positions.get(&name.to_ascii_lowercase())).copied()
         })
+    }
+
+    /// Finds the slot that is named after this token's index. Its parts are slices of `line`.
+    fn index_position(
+        &self,
+        line: &[u8],
+        (field, index, weight): Token<'_>,
+        last: usize,
+    ) -> Option<usize> {
+        weight.filter(|_| self.has_index_slots)?;
+        let offset = |part: &[u8]| part.as_ptr().addr() - line.as_ptr().addr();
+        let start = offset(if self.notation == Notation::Libsvm { index } else { field });
+        self.position(&line[start..offset(index) + index.len()], last)
     }
 
     /// Refuses a line that is over the limit before all of its cells have been collected.
@@ -179,7 +273,8 @@ impl Pairs {
                     format!("{} is not of the form {}", quoted(word), self.notation.shape()),
                 )
             })?;
-            let Some(position) = self.position(name, last) else {
+            let of_index = self.index_position(line, (name, value, weight), last);
+            let Some(position) = of_index.or_else(|| self.position(name, last)) else {
                 if self.is_strict {
                     return Err(ParseError::new(
                         None,

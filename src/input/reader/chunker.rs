@@ -348,6 +348,7 @@ impl RawChunk {
             }
         };
         chunk.lines += lines;
+        chunk.scale_weights(schema);
         chunk.keep_last(schema);
         chunk.drop_trivial_ends();
         Ok(())

@@ -263,6 +263,18 @@ impl Chunk {
         Ok(())
     }
 
+    /// Call it once, when all records have been added.
+    pub fn scale_weights(&mut self, schema: &Schema) {
+        let widths = schema.widths();
+        for (pair, scale) in schema.scaled() {
+            for record in 0..self.records {
+                let keys = self.keys.span(record * widths.keys + pair.keys);
+                let weights = self.floats.span(record * widths.floats + pair.floats);
+                scale.apply(&self.keys.values[keys], &mut self.floats.values[weights]);
+            }
+        }
+    }
+
     /// Cuts each slot that has a `keep_last` to that length.
     pub fn keep_last(&mut self, schema: &Schema) {
         let Widths { keys, ints, floats, .. } = schema.widths();

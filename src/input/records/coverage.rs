@@ -54,6 +54,16 @@ impl Slot {
 }
 
 impl Records {
+    /// How many records have a label other than 0 in this slot.
+    pub fn count_positives(&self, label: &str) -> usize {
+        let is_positive = |&record: &usize| match self.schema.place(label) {
+            Place::DenseFloats(cells) => self.dense_floats.cell(record, cells.start) != [0.0],
+            Place::DenseInts(cells) => self.dense_ints.cell(record, cells.start) != [0],
+            _ => false,
+        };
+        (0..self.len()).filter(is_positive).count()
+    }
+
     /// The declared slots that a model can read: the embedded, the dense and those of floats.
     pub fn feature_slots(&self) -> impl Iterator<Item = (&Slot, &Place)> {
         let schema = &self.schema;

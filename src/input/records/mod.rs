@@ -15,6 +15,7 @@ pub mod origins;
 pub mod rank_offset;
 pub mod schema;
 pub mod slot_data;
+pub mod weight_scale;
 
 use std::ops::Range;
 use std::sync::Arc;

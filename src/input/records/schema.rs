@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::weight_scale::{Exponents, WeightScale};
 use crate::error::{Error, Result, require};
 use crate::input::KeySpace;
 
@@ -122,6 +123,8 @@ pub struct SchemaOptions {
     pub slot_ids: Vec<u32>,
     /// The dense float slot that multiplies each record's loss.
     pub record_weight: Option<String>,
+    /// `None` leaves the weights of keys as the input has them.
+    pub weight_exponents: Option<Exponents>,
 }
 
 /// A slot's cells within one of the columns of [`super::Records`].
@@ -167,6 +170,8 @@ pub struct Schema {
     prefix: Prefix,
     first_declared: usize,
     weighted: Vec<WeightedSlot>,
+    /// For each of `weighted`, or empty.
+    weight_scales: Vec<WeightScale>,
     slot_ids: Vec<u32>,
     record_weight: Option<String>,
 }
@@ -174,7 +179,8 @@ pub struct Schema {
 impl Schema {
     pub fn new(declared: Vec<Slot>, options: SchemaOptions) -> Result<Self> {
         require!(!declared.is_empty(), "a record needs at least one slot");
-        let SchemaOptions { prefix, omitted, mut slot_ids, record_weight } = options;
+        let SchemaOptions { prefix, omitted, mut slot_ids, record_weight, weight_exponents } =
+            options;
         let mut slots = prefix.slots(&declared);
         let first_declared = slots.len();
         slots.extend(declared);
@@ -198,6 +204,7 @@ impl Schema {
             prefix,
             first_declared,
             weighted,
+            weight_scales: Vec::new(),
             slot_ids,
             record_weight,
         };
@@ -208,6 +215,11 @@ impl Schema {
             schema.embedded_names().collect::<Vec<_>>().join(", ")
         );
         schema.weighted = schema.pair_weights()?;
+        if let Some(exponents) = weight_exponents {
+            let scale =
+                |pair: &WeightedSlot| WeightScale::new(&schema.slots[pair.slot], &exponents);
+            schema.weight_scales = schema.weighted.iter().map(scale).collect();
+        }
         Ok(schema)
     }
 
@@ -266,6 +278,11 @@ impl Schema {
 
     pub fn weighted(&self) -> &[WeightedSlot] {
         &self.weighted
+    }
+
+    /// The slots whose weights are scaled as they are read.
+    pub(in crate::input) fn scaled(&self) -> impl Iterator<Item = (&WeightedSlot, &WeightScale)> {
+        self.weighted.iter().zip(&self.weight_scales)
     }
 
     /// The number that rows store for each embedded slot.

@@ -267,9 +267,17 @@ impl Request {
         found.map(|field| &self.fields[field]).ok_or_else(missing)
     }
 
-    /// Checks each slot's weights against its keys, and then drops padding and applies `keep_last`.
+    /// Scales and checks each slot's weights, and then drops padding and applies `keep_last`.
     fn finish(mut self, origin: &str) -> Result<Self> {
         let parser = Arc::clone(&self.parser);
+        for (pair, scale) in parser.schema.scaled() {
+            if let [Some(keys), Some(weights)] =
+                [pair.slot, pair.weight_slot].map(|at| parser.fields[at])
+                && let Ok([keys, weights]) = self.fields.get_disjoint_mut([keys, weights])
+            {
+                scale.apply(&keys.chunk.keys.values, &mut weights.chunk.floats.values);
+            }
+        }
         for pair in parser.schema.weighted() {
             let [Some(keys), Some(weights)] =
                 [pair.slot, pair.weight_slot].map(|at| parser.fields[at])

@@ -5,8 +5,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::input::{
-    self, CellOptions, DataType, DecodeOptions, Format, Notation, Place, Prefix, ReadOptions,
-    SchemaOptions,
+    self, CellOptions, DataType, DecodeOptions, Exponents, Format, Notation, Place, Prefix,
+    ReadOptions, SchemaOptions,
 };
 use crate::simd::Simd;
 use crate::table::TableSet;
@@ -56,6 +56,11 @@ pub struct Settings {
     slots: Vec<Slot>,
     drop_padding: bool,
     labels: Vec<String>,
+    positive_by_label: Vec<Vec<String>>,
+    lists: Vec<String>,
+    scales_weights: bool,
+    weight_exponents: Exponents,
+    reads_values: bool,
     weight: Option<String>,
     page_view: Option<String>,
     decimal_comma: bool,
@@ -127,11 +132,19 @@ impl TryFrom<Settings> for ReadOptions {
                 omitted: settings.omitted,
                 slot_ids: settings.slot_ids,
                 record_weight: settings.weight,
+                weight_exponents: settings.scales_weights.then_some(settings.weight_exponents),
             },
             drop_padding: settings.drop_padding,
             skip_bad_lines: settings.skip_bad_lines,
             threads: settings.threads.unwrap_or(usize::MAX),
-            cells: CellOptions { labels: settings.labels, decimal_comma: settings.decimal_comma },
+            cells: CellOptions {
+                labels: settings.labels,
+                positive: settings.positive_by_label,
+                decimal_comma: settings.decimal_comma,
+                lists: settings.lists,
+
+                reads_values: settings.reads_values,
+            },
             has_all_slots: settings.has_all_slots,
             max_bad_share: settings.max_bad_share,
             decoding,

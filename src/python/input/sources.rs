@@ -1,6 +1,6 @@
 //! `Input`, and the calls by which the core reads through the package's `_data/sources`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::Read;
 use std::path::PathBuf;
@@ -13,8 +13,8 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::arrow::{PyBatch, take_batch};
 use super::settings::{Settings, format};
 use super::stream::open_stream;
-use crate::error::{Error, Result};
-use crate::input::{self, BatchEnd, CsvFile, CsvOpener, Format};
+use crate::error::{Error, Result, require};
+use crate::input::{self, BatchEnd, CsvFile, CsvOpener, FieldIndices, Format};
 use crate::python::callback::call_back;
 use crate::python::gil::{LONG, interruptible};
 use crate::runtime::lock;
@@ -22,9 +22,10 @@ use crate::runtime::lock;
 /// The fields of the package's `CsvFile`.
 #[derive(FromPyObject)]
 struct PyCsvFile {
-    delimiter: u8,
+    delimiter: String,
     has_quotes: bool,
     has_empty_records: bool,
+    has_header: bool,
     header_lines: usize,
     header_cells: usize,
     split: Py<PyAny>,
@@ -45,6 +46,7 @@ pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
             delimiter,
             has_quotes,
             has_empty_records,
+            has_header,
             header_lines,
             header_cells,
             split,
@@ -60,7 +62,16 @@ pub fn csv_opener(open: Py<PyAny>) -> CsvOpener {
                 |batch| batch.extract::<Option<_>>()?.map(take_batch).transpose(),
             )
         });
-        Ok(CsvFile { delimiter, has_quotes, has_empty_records, header_lines, header_cells, split })
+        require!(!delimiter.is_empty(), "a delimiter cannot be empty");
+        Ok(CsvFile {
+            delimiter: delimiter.into_bytes(),
+            has_quotes,
+            has_empty_records,
+            has_header,
+            header_lines,
+            header_cells,
+            split,
+        })
     })
 }
 
@@ -137,6 +148,41 @@ pub fn slots_in(
         Format::Pairs(notation) => py.detach(|| notation.slots_in(text, most)),
         _ => BTreeMap::new(),
     })
+}
+
+/// For each field of libsvm or libffm, its indices and whether its lines are ragged.
+#[pyfunction]
+pub fn indices_in(
+    py: Python<'_>,
+    name: &str,
+    text: &[u8],
+    fields: Vec<String>,
+) -> PyResult<Vec<(BTreeSet<String>, bool)>> {
+    let found = match format(name)? {
+        Format::Pairs(notation) => py.detach(|| notation.indices_in(text, &fields)),
+        _ => Vec::new(),
+    };
+    Ok(found.into_iter().map(|FieldIndices { indices, is_ragged }| (indices, is_ragged)).collect())
+}
+
+/// For the indices of libsvm or libffm that occur `least` times, the most frequent first.
+#[pyfunction]
+pub fn median_sizes(
+    py: Python<'_>,
+    name: &str,
+    text: &[u8],
+    least: usize,
+) -> PyResult<Vec<(String, String, f32)>> {
+    Ok(match format(name)? {
+        Format::Pairs(notation) => py.detach(|| notation.median_sizes(text, least)),
+        _ => Vec::new(),
+    })
+}
+
+/// The length of the list that a cell spells, and whether it is beyond doubt one.
+#[pyfunction]
+pub fn measure_list(cell: &str) -> Option<(usize, bool)> {
+    input::measure_list(cell.as_bytes())
 }
 
 /// XXH3-128 of a local file.

@@ -164,6 +164,11 @@ impl PyDataset {
         Ok(py.detach(|| self.0.records().map(|records| records.nearly_unique_slots()))?)
     }
 
+    /// How many of this rank's records have that label set, and how many records it has.
+    fn count_positives(&self, py: Python<'_>, label: &str) -> PyResult<(usize, usize)> {
+        Ok(py.detach(|| self.0.records().map(|it| (it.count_positives(label), it.len())))?)
+    }
+
     /// Where the next pass of its stream begins.
     fn bookmark(&self, py: Python<'_>) -> PyResult<Bookmark> {
         let end = py.detach(|| self.0.report())?.end;

@@ -14,7 +14,10 @@ from boxps._data.sources.projection import project_columns
 class Splitter:
     def __init__(self, layout: Layout, settings: ReadSettings) -> None:
         self._layout = layout
-        self._has_quotes = settings.quotes
+        # The core rewrites rows whose delimiter pyarrow would not take.
+        is_rewritten = len(layout.delimiter.encode()) > 1
+        self._delimiter = "," if is_rewritten else layout.delimiter
+        self._has_quotes = settings.quotes or is_rewritten
         self._projection = project_columns(settings, layout.header)
         # The header's own names may be empty or repeated.
         self._names = [str(position) for position in range(len(layout.header.names))]
@@ -35,7 +38,7 @@ class Splitter:
             column_names=self._names, use_threads=False, block_size=len(text) + 1
         )
         parsing = pyarrow.csv.ParseOptions(
-            delimiter=self._layout.delimiter, quote_char='"' if self._has_quotes else False
+            delimiter=self._delimiter, quote_char='"' if self._has_quotes else False
         )
         try:
             table = pyarrow.csv.read_csv(pa.BufferReader(text), reading, parsing, self._conversion)

@@ -1,6 +1,7 @@
 """A dataset's files, as inputs for the core."""
 
 import codecs
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +14,11 @@ from boxps._data.fs.folder import open_stream
 from boxps._data.fs.paths import Location
 from boxps._data.fs.table_logs import TableFinder
 from boxps._data.input_shard import InputShard
-from boxps._data.schema import MAX_INFERRED_SLOTS, Header, normalize_name
+from boxps._data.schema import Header, normalize_name
 from boxps._data.settings import LoadMode, ReadSettings
 from boxps._data.sources.header import HEADER_BYTES, read_layout
-from boxps.errors import DataError, StateError
+from boxps._data.sources.pairs import pairs_header
+from boxps.errors import DataError, DataWarning, StateError
 
 # How much of the first file is scanned for the slots of a format of pairs.
 _SLOTS_BYTES = 16 << 20
@@ -45,7 +47,7 @@ class FileSource:
                 read = partial(parquet_header, file)
                 return remote.interruptibly(read) if file.site else read()
             if settings.format in formats.PAIRS:
-                header = _slots_of_pairs(file, self._head(file, _SLOTS_BYTES, settings), settings)
+                header = pairs_header(str(file), self._head(file, _SLOTS_BYTES, settings), settings)
             else:
                 layout = read_layout(str(file), self._head(file, HEADER_BYTES, settings), settings)
                 header = layout.header if layout else None
@@ -78,7 +80,8 @@ class FileSource:
             if _is_parquet(file, settings):
                 from boxps._data.sources.parquet import parquet_input
 
-                inputs.append(parquet_input(file, settings, partial(shard.has, number)))
+                is_own = partial(shard.has, number)
+                inputs.append(parquet_input(file, settings, is_own, is_first=number == 0))
             else:
                 inputs.append(self._text(file, settings))
         self._peeked.clear()
@@ -131,23 +134,14 @@ def _is_parquet(file: Location, settings: ReadSettings) -> bool:
     return (formats.of_file(file) or settings.format) == "parquet"
 
 
-def _slots_of_pairs(file: Location, head: bytes, settings: ReadSettings) -> Header | None:
-    if not head.strip():
-        return None
-    if not (counts := _core.slots_in(str(settings.format), head, MAX_INFERRED_SLOTS)):
-        message = f"{file}: none of its first lines is in the {settings.format} format"
-        raise DataError(message, str(file))
-    widths = {normalize_name(name): count for name, count in counts.items()}
-    return Header(str(file), list(counts), lambda name: [0] * widths.get(normalize_name(name), 1))
-
-
 class CsvFile(NamedTuple):
     """What the core must know of one CSV to find its rows, and what splits them into columns."""
 
-    delimiter: int
+    delimiter: str
     has_quotes: bool
     # Whether a row of empty cells is a record, as it is in a file without a label.
     has_empty_records: bool
+    has_header: bool
     header_lines: int
     header_cells: int
     split: Callable[[bytes], Any]
@@ -164,6 +158,8 @@ class CsvOpener:
 
         if (layout := read_layout(origin, head, self.settings)) is None:
             raise DataError(f"{origin}: there is no header in its first lines", origin)
+        if layout.doubt:
+            warnings.warn(f"{origin}: its first line {layout.doubt}", DataWarning, stacklevel=1)
         settings = self.settings
         names = map(normalize_name, layout.header.names)
         has_no_label = (
@@ -172,5 +168,11 @@ class CsvOpener:
         split = Splitter(layout, settings)
         cells = len(layout.header.names)
         return CsvFile(
-            ord(layout.delimiter), settings.quotes, has_no_label, layout.lines, cells, split
+            layout.delimiter,
+            settings.quotes,
+            has_no_label,
+            layout.has_header,
+            layout.lines,
+            cells,
+            split,
         )

@@ -19,7 +19,7 @@ from boxps._data.digest import digest_of_json
 from boxps._data.input_shard import InputShard
 from boxps._data.schema import Header
 from boxps._data.settings import LoadMode, ReadSettings
-from boxps._data.sources import arrays, snapshots, tables
+from boxps._data.sources import arrays, binary_ids, snapshots, tables
 from boxps._data.sources.projection import ProjectedColumn, project_columns
 from boxps.errors import DataError, DataWarning, StateError
 
@@ -227,6 +227,7 @@ class ArrowSource:
         self, settings: ReadSettings, shard: InputShard, mode: LoadMode
     ) -> list[_core.Input]:
         self._warn_if_refilled()
+        self._warn_of_binary_ids(settings)
         read = partial(self._section_batches, settings, shard)
         batches = read()
         self._is_consumed = self._one_shot is not None
@@ -238,6 +239,13 @@ class ArrowSource:
         elif mode == "passes":
             batches = snapshots.snapshot(batches, snapshots.STREAM_BYTES, read)
         return [tables.as_input(_ORIGIN, batches)]
+
+    def _warn_of_binary_ids(self, settings: ReadSettings) -> None:
+        table, projection, _ = self._project(settings)
+        for column in projection:
+            at = column.position
+            if at is not None and column.is_hashed and binary_ids.is_binary(table.type_of(at)):
+                binary_ids.warn(table.first_rows(at), column.name, _ORIGIN)
 
     def _warn_if_refilled(self) -> None:
         """Later loads are meant to see new values, but for the first that may be a mistake."""

@@ -12,7 +12,7 @@ from boxps import _core
 from boxps._data.fs.paths import Location
 from boxps._data.schema import Header
 from boxps._data.settings import ReadSettings
-from boxps._data.sources import arrays, tables
+from boxps._data.sources import arrays, binary_ids, tables
 from boxps._data.sources.projection import project_columns
 from boxps.errors import DataError
 
@@ -58,12 +58,33 @@ def parquet_header(file: Location) -> Header:
             return next((batch[0] for batch in batches), None)
 
     with _open_parquet(file) as parquet:
-        schema = parquet().schema_arrow
-    return tables.header_of(str(file), schema.names, first_rows, schema.types.__getitem__)
+        opened = parquet()
+        schema = opened.schema_arrow
+        plain = _without_brackets(opened.metadata)
+    names = schema.names
+    return tables.header_of(
+        str(file), names, first_rows, schema.types.__getitem__, lambda at: names[at] not in plain
+    )
+
+
+def _without_brackets(metadata: Any) -> set[str]:
+    """The columns whose statistics show text that is no list, which spares reading them."""
+    if not metadata.num_row_groups:
+        return set()
+    group = metadata.row_group(0)
+    chunks = map(group.column, range(group.num_columns))
+    return {
+        chunk.path_in_schema
+        for chunk in chunks
+        if chunk.physical_type == "BYTE_ARRAY"
+        and (bounds := chunk.statistics) is not None
+        and bounds.has_min_max
+        and not bounds.max_raw.lstrip().startswith(b"[")
+    }
 
 
 def parquet_input(
-    file: Location, settings: ReadSettings, is_own: Callable[[int], bool]
+    file: Location, settings: ReadSettings, is_own: Callable[[int], bool], *, is_first: bool
 ) -> _core.Input:
     """Each row group is a section."""
 
@@ -87,6 +108,10 @@ def parquet_input(
                 reader = parquet(metadata=metadata, read_dictionary=dictionary_columns)
                 yield number, arrays.EMPTY
                 for batch in reader.iter_batches(size, [number], wanted, settings.threads != 1):
+                    for column in projection if is_first and not rows else ():
+                        if column.position is not None and column.is_hashed:
+                            array = batch.column(header.names[column.position])
+                            binary_ids.warn(array, column.name, header.origin)
                     rows += batch.num_rows
                     yield number, arrays.to_batch(batch, header.names, projection, header.origin)
             if rows != metadata.num_rows:

@@ -1,6 +1,6 @@
 """Maps a dataset's slots to the columns of one file or table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boxps._data.schema import Header, matches_any, normalize_name
 from boxps._data.settings import ReadSettings
@@ -14,6 +14,8 @@ class ProjectedColumn:
     name: str
     position: int | None
     constant: int = 0
+    is_number: bool = False
+    is_hashed: bool = False
 
 
 def project_columns(settings: ReadSettings, header: Header) -> list[ProjectedColumn]:
@@ -26,6 +28,7 @@ def project_columns(settings: ReadSettings, header: Header) -> list[ProjectedCol
         found = [] if name is None else positions.get(normalize_name(name), [])
         if len(found) > 1:
             message = f"{header.origin}: {len(found)} columns are named {name!r}"
+            message += f"; {hint}" if (hint := header.hint(str(name))) else ""
             raise DataError(message, header.origin, slot=name)
         if not found and constant is None:
             raise header.missing_column(str(name))
@@ -43,7 +46,10 @@ def project_columns(settings: ReadSettings, header: Header) -> list[ProjectedCol
     for slot in settings.slots:
         if slot.used:
             is_optional = settings.is_scoring and slot.name == settings.weight
-            projection.append(find(slot.column or slot.name, 1 if is_optional else None))
+            column = find(slot.column or slot.name, 1 if is_optional else None)
+            is_number = slot.dtype == "float32"
+            is_hashed = not is_number and settings.key_rule(slot) == "hashed"
+            projection.append(replace(column, is_number=is_number, is_hashed=is_hashed))
     if settings.has_all_slots:
         known = {
             "",

@@ -39,8 +39,9 @@ def header_of(
     names: list[str],
     first_rows: Callable[[int], pa.Array | None],
     type_of: Callable[[int], pa.DataType],
+    may_have_lists: Callable[[int], bool] = lambda position: True,
 ) -> Header:
-    """The two functions take a column's position."""
+    """The functions take a column's position."""
     positions = {normalize_name(name): at for at, name in reversed(list(enumerate(names)))}
 
     def has_lists(name: str) -> bool:
@@ -51,9 +52,14 @@ def header_of(
         column = first_rows(positions[normalize_name(name)])
         return None if column is None else arrays.first_value(column[:SAMPLE_ROWS])
 
+    def list_texts(name: str) -> list[str]:
+        at = positions[normalize_name(name)]
+        column = first_rows(at) if arrays.is_text(type_of(at)) and may_have_lists(at) else None
+        return [] if column is None else arrays.list_texts(column[:SAMPLE_ROWS])
+
     is_index = re.compile(r"__index_level_\d+__").fullmatch
     named = ["" if is_index(name) else name for name in names]
-    return Header(origin, named, first_value, has_lists=has_lists)
+    return Header(origin, named, first_value, has_lists=has_lists, list_texts=list_texts)
 
 
 def as_input(origin: str, batches: Iterator[SectionBatch]) -> _core.Input:

@@ -7,8 +7,9 @@ from typing import Any
 from boxps import _core
 from boxps._data import formats
 from boxps._data.schema import Header, normalize_name
-from boxps._data.settings import ReadSettings
+from boxps._data.settings import KeyRule, ReadSettings
 from boxps._data.sources.projection import ProjectedColumn, project_columns
+from boxps._slot import Slot
 
 _ARROW = "the Arrow data"
 
@@ -33,7 +34,13 @@ class RecordReader:
             raise ValueError(f"it reads the slot {min(unknown)!r}, which its records lack")
         wanted |= {slot.weight for slot in schema.slots if slot.name in wanted and slot.weight}
         slots = [replace(slot, used=slot.name in wanted) for slot in schema.slots]
-        self._settings = ReadSettings(schema.format, slots, omitted=schema.omitted)
+        self._settings = ReadSettings(
+            schema.format,
+            slots,
+            omitted=schema.omitted,
+            scales_weights=schema.scales_weights,
+            weight_exponents=schema.weight_exponents,
+        )
         self._native = _core.RequestParser(self._settings, lists, has_padding)
         self._project = lru_cache(1)(_Projector(self._settings))
         self.slots = {slot.name: slot for slot in slots if slot.used}
@@ -44,6 +51,9 @@ class RecordReader:
         for slot in self.slots.values():
             name = normalize_name(slot.column or slot.name)
             self.columns[name] = self.columns.get(name, False) or bool(slot.separator)
+
+    def key_rule(self, slot: Slot) -> KeyRule:
+        return self._settings.key_rule(slot)
 
     def from_json(self, body: bytes, max_records: int) -> _core.Request:
         return self._native.parse_json(body, max_records)
@@ -71,8 +81,8 @@ def as_table(schema: ReadSettings) -> ReadSettings:
     """Whatever format the model was trained on, records come with a column for each slot."""
     if schema.format in (*formats.TABLES, "criteo"):
         return schema
-    is_hashed = schema.format not in formats.OF_KEYS
-    slots = [replace(slot, hashed=slot.hashed and is_hashed) for slot in schema.slots]
+    raw = {slot.name for slot in schema.slots if schema.key_rule(slot) == "raw"}
+    slots = [replace(s, hashed=False, bucketed=False) if s.name in raw else s for s in schema.slots]
     return replace(
         schema,
         format="parquet",

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use self::fast_path::{PlainFloats, PlainKeys};
 use super::cells::{Cell, CellOptions};
+use super::labels::LabelRule;
 use super::line_parser::{LineParser, quoted};
 use super::number::integer_bits;
 use crate::input::records::chunk::{Chunk, ChunkColumn, MAX_VALUES, ParseError};
@@ -21,7 +22,7 @@ const PADDING_FLOAT: f32 = 1e-6;
 struct SlotGroup {
     slots: Range<usize>,
     drops_padding: bool,
-    is_label: bool,
+    label: Option<LabelRule>,
 }
 
 pub struct MultiSlot {
@@ -55,8 +56,8 @@ impl MultiSlot {
                     group.slots.end += 1;
                 }
                 _ => {
-                    let is_label = options.is_label(&schema.slots()[slot]);
-                    groups.push(SlotGroup { slots: slot..slot + 1, drops_padding, is_label });
+                    let label = options.label_rule(&schema.slots()[slot]);
+                    groups.push(SlotGroup { slots: slot..slot + 1, drops_padding, label });
                 }
             }
         }
@@ -153,8 +154,8 @@ impl LineParser for MultiSlot {
         for group in &self.groups {
             let first = group.slots.start;
             let place = &places[group.slots.start];
-            if group.is_label {
-                line = parse_label(place, line, chunk)
+            if let Some(rule) = &group.label {
+                line = parse_label(rule, place, line, chunk)
                     .map_err(|cause| ParseError::new(first, cause))?;
                 continue;
             }
@@ -180,11 +181,16 @@ impl LineParser for MultiSlot {
     }
 }
 
-fn parse_label<'a>(place: &Place, start: Line<'a>, chunk: &mut Chunk) -> Result<Line<'a>, String> {
+fn parse_label<'a>(
+    rule: &LabelRule,
+    place: &Place,
+    start: Line<'a>,
+    chunk: &mut Chunk,
+) -> Result<Line<'a>, String> {
     let mut line = start;
     let token = line.count().filter(|&count| count == 1).and_then(|_| line.token());
     let cell = Cell::Text(token.ok_or_else(|| explain(start, place))?);
-    let label = cell.label(false).map_err(|problem| format!("{} {problem}", cell.shown()))?;
+    let label = rule.label(cell).map_err(|problem| format!("{} {problem}", cell.shown()))?;
     match place {
         Place::DenseInts(_) => chunk.dense_ints.values.push(label.into()),
         _ => chunk.dense_floats.values.push(label.into()),
