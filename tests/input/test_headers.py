@@ -134,6 +134,7 @@ def test_a_header_is_not_taken_for_a_record_in_silence(read, write):
         (saved([NAMES, *ROWS], ";"), ("--delimiter", ","), "--delimiter ';'"),
         (saved(ROWS, "~"), ("--no-header",), "--delimiter '~'"),
         (saved(ROWS, "::"), ("--columns", "label,a,b"), "--delimiter ::"),
+        ("# May\n# all\n" + saved(ROWS), ("--columns", "label,a,b"), "--skip-rows 2"),
         ("1 3:1 9:0.5\n0 4:1\n", (), "--format libsvm"),
         ("1 0:3:1 1:9:0.5\n0 0:4:1\n", (), "--format libffm"),
         ("1 3:1 9:0.5\n0 4:1\n", ("--format", "libffm"), "--format libsvm"),
@@ -143,7 +144,7 @@ def test_a_header_is_not_taken_for_a_record_in_silence(read, write):
         (saved([NAMES, *ROWS, NAMES, *ROWS]), (), "--skip-bad-lines"),
         (saved([NAMES, *ROWS, ["", 1, 2]]), (), "--skip-bad-lines"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_following_the_hint_mends_the_error(run, write, text, given, mends):
     path = write(text, ".csv")

@@ -5,6 +5,7 @@ import re
 import shlex
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from boxps._data import formats
 from boxps._data.schema import Header, format_names, normalize_name
@@ -84,7 +85,9 @@ class _Sample:
 
     def check_text(self, *, has_own_replacement: bool) -> None:
         first = self._lines[0]
-        if "\0" in first:
+        # A record may have a stray NUL, and UTF-16 has one in most of its characters.
+        expects_header = self._settings.header and not self._settings.columns
+        if first.count("\0") > (0 if expects_header else len(first) // 4):
             raise self._refuse(f"it is not UTF-8 text; if it is text, {_ENCODING} utf-16le")
         if "\ufffd" in first and not has_own_replacement:
             raise self._refuse(f"it is not UTF-8; {_ENCODING} cp1252")
@@ -213,6 +216,11 @@ class _Sample:
         if known:
             cause += f", and there are {len(known)} columns: {format_names(known)}"
         hint = self._delimiter_hint() or "name all of this file's, in order, with --columns"
+        for before, row in pairwise(self._rows):
+            if len(row.cells) == len(known):
+                above = self._start + before.last_line
+                hint = f"if the records begin after line {above}, pass --skip-rows {above}"
+                break
         return self._refuse(f"{cause}; {hint}")
 
     def _refuse(self, cause: str) -> DataError:
