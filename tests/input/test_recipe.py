@@ -127,3 +127,9 @@ def test_a_stored_model_reads_its_files_as_it_did(tmp_path, name):
     np.testing.assert_allclose(trainer.predict(data)[:2], before, 1e-6)
     trainer.fit(data)
     np.testing.assert_allclose(trainer.predict(data)[:2], after, 1e-6)
+
+
+def test_a_run_from_a_model_that_read_indices_learns_their_values_afresh(write):
+    path = write(make_reading.KINDS["dense.libffm"][0], ".ffm")
+    changes = run_job(Job([path], init=STORED / "dense")).changes
+    assert changes == ["dropped the dense column '1'", "added the dense column '1'"]

@@ -15,7 +15,9 @@ def with_recipe(
     is_for_pairs = is_ready_made and settings.format in formats.WITH_WEIGHTS
     scales = is_for_pairs if known is None else known.scales_weights
     scales &= any(slot.weight for slot in settings.slots)
-    reads_indices = known is not None and _needs_values(known) and not known.reads_values
+    # A run that starts from such a model is a new one, and learns those columns afresh.
+    is_continued = known is not None and not settings.revises_slots
+    reads_indices = known and is_continued and _needs_values(known) and not known.reads_values
     settings = replace(
         settings,
         scales_weights=scales,

@@ -229,8 +229,8 @@ def _revise(own: ReadSettings, known: ReadSettings, header: Header) -> ReadSetti
             for name, slot in earlier.items()
         }
     given = own.columns or (header.names if header.is_given else [])
-    header = replace(header, names=names, sample=sample, list_texts=list_texts, settled=settled)
-    return _infer(replace(own, columns=given), header)
+    revised = replace(header, names=names, sample=sample, list_texts=list_texts, settled=settled)
+    return _infer(replace(own, columns=given), revised)
 
 
 def _infer(settings: ReadSettings, header: Header) -> ReadSettings:

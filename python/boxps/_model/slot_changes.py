@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from boxps._data import formats
 from boxps._data.schema import normalize_name
 from boxps._data.settings import KeyRule, ReadSettings
 from boxps._slot import DEFAULT_TABLE, Slot
@@ -21,6 +22,8 @@ class Input(NamedTuple):
     # What its rows store; `None` if it is dense.
     number: int | None
     key_rule: KeyRule
+    # Whether it is a dense field of libsvm or libffm, as the first release read those.
+    has_indices: bool = False
 
     @property
     def is_hashed(self) -> bool:
@@ -46,7 +49,7 @@ class Input(NamedTuple):
     def identity(self) -> tuple[object, ...]:
         """Equal if what one has learned holds for the other."""
         if not self.is_embedded:
-            return normalize_name(self.name), self.width
+            return normalize_name(self.name), self.width, self.has_indices
         return normalize_name(self.name), self.is_hashed and self.space, self.key_rule
 
 
@@ -54,6 +57,7 @@ def inputs_of(settings: ReadSettings, widths: Mapping[str, int]) -> list[Input]:
     """In declared order. `widths` are those of the tables."""
     numbers = settings.slot_numbers()
     embedded = set(settings.embedded_names())
+    has_indices = settings.format in formats.WITH_WEIGHTS and not settings.reads_values
     inputs = []
     for slot in settings.slots:
         is_feature = slot.used and slot.name not in settings.targets
@@ -61,7 +65,7 @@ def inputs_of(settings: ReadSettings, widths: Mapping[str, int]) -> list[Input]:
             rule = settings.key_rule(slot)
             inputs.append(Input(slot, widths[slot.table], numbers[slot.name], rule))
         elif is_feature and slot.dtype == "float32" and slot.dense:
-            inputs.append(Input(slot, slot.dense, None, "raw"))
+            inputs.append(Input(slot, slot.dense, None, "raw", has_indices))
     return inputs
 
 
