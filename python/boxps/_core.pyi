@@ -518,10 +518,42 @@ class Model:
     def check_pass(self, batch: Batch, learn: bool) -> None: ...
     def state(self) -> ModelState: ...
     def restore(
-        self, scalars: list[float], features: list[float], means: list[float], missed: list[float]
+        self,
+        scalars: list[float],
+        features: list[float],
+        means: list[float],
+        missed: list[float],
+        curves: tuple[list[float], list[int], list[float], list[float]],
+        inner_pairs: list[float],
     ) -> None: ...
+    def feature_cells(self, batch: Batch) -> list[int]: ...
     def score(self, pooled: _Floats, features: _Floats) -> _Floats: ...
     def dense_parameters(self) -> DenseParameters: ...
+
+@final
+class CurveSettings:
+    KNOTS: Final[int]
+    POINTS: Final[int]
+    LARGEST_VALUE: Final[float]
+    SPIKE_RATE: Final[float]
+    SIGNIFICANCE: Final[float]
+    USUAL_CURVES: Final[int]
+
+@final
+class PassWatch:
+    def __new__(cls) -> Self: ...
+    def records_if_new(self, batch: Batch) -> int | None: ...
+
+def sketch_pass(
+    wrapper: BoxWrapper,
+    batch: Batch,
+    size: int,
+    cells: list[int],
+    sketches: _Floats,
+    curved: list[int],
+    knots: _Floats,
+) -> NDArray[np.float64]: ...
+def list_lengths(wrapper: BoxWrapper, batch: Batch, size: int) -> list[float]: ...
 
 @final
 class Dump:
@@ -582,6 +614,8 @@ class ModelState:
     features: Final[list[float]]
     means: Final[list[float]]
     missed: Final[list[float]]
+    curves: Final[tuple[list[float], list[int], list[float], list[float]]]
+    inner_pairs: Final[list[float]]
 
 @final
 class DenseParameters:

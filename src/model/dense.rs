@@ -121,19 +121,18 @@ impl DensePart {
     }
 
     /// The loss's slope and curvature in the bias, and then its slope in each weight, given the
-    /// standardized values.
+    /// standardized values and the weighted errors.
     pub fn gradient_sums(
         &self,
         values: &[f32],
         predictions: &[f32],
-        labels: &[f32],
+        errors: &[f32],
         weights: &[f32],
     ) -> Vec<f64> {
         let width = self.features.len();
         let mut gradients = vec![0f32; width];
         let (mut slope, mut curvature) = (0.0, 0.0);
-        for (record, (&prediction, &label)) in predictions.iter().zip(labels).enumerate() {
-            let error = (prediction - label) * weights[record];
+        for (record, (&prediction, &error)) in predictions.iter().zip(errors).enumerate() {
             slope += f64::from(error);
             curvature += f64::from(prediction * (1.0 - prediction) * weights[record]);
             for (gradient, value) in gradients.iter_mut().zip(&values[record * width..]) {

@@ -35,6 +35,8 @@ pub struct Score<'a> {
     pub pooled: &'a mut [f32],
     /// As long as one record of `pooled`.
     pub means: &'a [f32],
+    /// For each slot, the factor on the pairs among its own keys. It may be empty, for all 0.
+    pub inner_pairs: &'a [f32],
     /// Of one pulled row.
     pub width: usize,
     /// The dense part's logits on entry, and the predictions on return.
@@ -50,14 +52,23 @@ impl Kernel for Score<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let Self { pooled, means, width, logits, labels, damping, gradient_scale } = self;
+        let Self { pooled, means, inner_pairs, width, logits, labels, damping, gradient_scale } =
+            self;
+        // Where the vector of each such slot starts.
+        let starts = (VECTOR..).step_by(width);
+        let lists: Vec<_> = starts.zip(inner_pairs).filter(|(_, factor)| **factor != 0.0).collect();
+        let mut pooled_lists = vec![0.0; lists.len() * (width - VECTOR)];
         let record_len = means.len();
         let mut totals = vec![0.0; width - VECTOR];
         for (record, (logit, label)) in logits.iter_mut().zip(labels).enumerate() {
             let rows = &mut pooled[record * record_len..][..record_len];
             let linear: f32 = rows.chunks_exact(width).map(|row| row[EMBED_W]).sum();
-            let sum =
-                *logit + damping * (linear + damping * pairs::<V>(rows, means, width, &mut totals));
+            let mut products = pairs::<V>(rows, means, width, &mut totals);
+            let copies = pooled_lists.chunks_exact_mut(totals.len().max(1));
+            for (&(start, &factor), copy) in lists.iter().zip(copies) {
+                products += factor * half_square::<V>(&rows[start..][..totals.len()], copy);
+            }
+            let sum = *logit + damping * (linear + damping * products);
             *logit = 1.0 / (1.0 + libm::expf(-sum));
             let Some(scale) = gradient_scale else { continue };
             let slope = (*logit - label) * scale * damping;
@@ -78,8 +89,32 @@ impl Kernel for Score<'_> {
                     },
                 );
             }
+            for (&(start, factor), copy) in
+                lists.iter().zip(pooled_lists.chunks_exact(totals.len()))
+            {
+                for (gradient, value) in rows[start..].iter_mut().zip(copy) {
+                    *gradient += slope * damping * factor * value;
+                }
+            }
         }
     }
+}
+
+/// Half the squared norm of a pooled vector, which it also copies. That is the sum over all pairs
+/// of the slot's keys, plus a term for each key alone, which its embed_w learns to offset.
+#[inline(always)]
+fn half_square<V: Lanes>(vector: &[f32], copy: &mut [f32]) -> f32 {
+    let mut squares = V::splat(0.0);
+    V::for_spans(
+        vector.len(),
+        #[inline(always)]
+        |span| {
+            let values = V::load(&vector[span.clone()]);
+            values.store(&mut copy[span]);
+            squares = squares + values * values;
+        },
+    );
+    squares.sum() / 2.0
 }
 
 /// Centres the vectors, and returns the sum of the dot products of all their pairs. Leaves their

@@ -2,19 +2,24 @@
 //! regression.
 //!
 //! The logit is a bias, plus a weight for each dense float, plus each key's embed_w, plus the dot
-//! product of the pooled vectors of every pair of slots.
+//! product of the pooled vectors of every pair of slots. A trainer's model also has a curve for
+//! each dense float, and pairs among the keys of one slot.
 
+mod curves;
 mod dense;
 mod interactions;
 mod on_gpu;
 mod recent_keys;
 mod served;
+mod sketch;
 #[cfg(test)]
 mod tests;
 
+pub use curves::{Curves, KNOTS, SIGNIFICANCE, SPIKE_RATE, USUAL_CURVES};
 pub use on_gpu::QueuedSteps;
 pub use recent_keys::RecentKeys;
 pub use served::{PulledSlots, keys_to_pull};
+pub use sketch::{LARGEST_VALUE, POINTS, Point, Sketch};
 
 use dense::DensePart;
 use interactions::{Score, SlotMeans};
@@ -45,7 +50,10 @@ pub struct FactorizationMachine {
     /// Multiplies every pooled row; see [`USUAL_KEYS`].
     damping: f32,
     dense: DensePart,
+    curves: Curves,
     means: SlotMeans,
+    /// See [`Score::inner_pairs`].
+    inner_pairs: Vec<f32>,
     /// The pulled rows, which are then overwritten with their gradient.
     pooled: Vec<f32>,
 }
@@ -64,6 +72,8 @@ pub struct ModelState {
     pub features: Vec<f64>,
     pub means: Vec<f32>,
     pub missed: Vec<f64>,
+    pub curves: Curves,
+    pub inner_pairs: Vec<f32>,
 }
 
 pub struct Scored {
@@ -80,7 +90,9 @@ impl FactorizationMachine {
             label,
             damping: 1.0,
             dense: DensePart::default(),
+            curves: Curves::default(),
             means: SlotMeans::default(),
+            inner_pairs: Vec::new(),
             pooled: Vec::new(),
         }
     }
@@ -171,13 +183,17 @@ impl FactorizationMachine {
             width > 0
                 && means.len().is_multiple_of(width)
                 && pooled.len() == records * means.len()
+                && (records == 0 || self.inner_pairs.len() * width <= means.len())
                 && (self.dense.is_new() || features.len() == records * self.dense.width()),
             "the model was trained on other slots than these"
         );
+        let positions = self.curves.read(features, records, simd)?;
         let mut predictions = self.dense.logits(features, records);
+        self.curves.add_to(&mut predictions, &positions);
         simd.run(Score {
             pooled,
             means,
+            inner_pairs: &self.inner_pairs,
             width,
             logits: &mut predictions,
             labels: &vec![0.0; records],
@@ -200,15 +216,18 @@ impl FactorizationMachine {
             features,
             means: self.means.values.clone(),
             missed: self.dense.missed.clone(),
+            curves: self.curves.clone(),
+            inner_pairs: self.inner_pairs.clone(),
         }
     }
 
     pub fn restore(
         &mut self,
-        ModelState { scalars, features, means, missed }: ModelState,
+        ModelState { scalars, features, means, missed, curves, inner_pairs }: ModelState,
     ) -> Result<()> {
         let [bias, seen, sampled, damping, observed] = scalars;
         self.dense = DensePart::from_state([bias, seen, sampled], &features, missed)?;
+        (self.curves, self.inner_pairs) = (curves, inner_pairs);
         self.damping = damping as f32;
         self.means = SlotMeans { values: means, seen: (observed as u32) as usize };
         Ok(())
@@ -233,7 +252,12 @@ impl FactorizationMachine {
             self.means.values.len() / width,
             record_len / width
         );
+        require!(
+            self.inner_pairs.len() * width <= record_len,
+            "the model has pairs for more slots than this batch has"
+        );
         self.dense.check_width(columns)?;
+        let positions = self.curves.read(&mut features, batch.len(), table.simd())?;
         self.pooled.resize(batch.len() * record_len, 0.0);
         let spec = PullSpec { is_training: learn, ..WITHOUT_COUNTS };
         wrapper.pull(batch, spec, OutputArray::Host(&mut self.pooled))?;
@@ -241,12 +265,14 @@ impl FactorizationMachine {
             self.observe(batch, wrapper, &features, columns)?;
         }
         let mut predictions = self.dense.logits(&mut features, batch.len());
+        self.curves.add_to(&mut predictions, &positions);
         let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN)).max(1);
         let mut pooled = self.pooled.chunks_mut((size * record_len).max(1));
         let parts = predictions.chunks_mut(size).zip(labels.chunks(size));
         let parts = parts.map(|(logits, labels)| Score {
             pooled: pooled.next().unwrap_or_default(),
             means: &self.means.values,
+            inner_pairs: &self.inner_pairs,
             width,
             logits,
             labels,
@@ -271,9 +297,17 @@ impl FactorizationMachine {
         let options = StepOptions::default();
         let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
         if learn && !is_skipped {
-            let mut sums = self.dense.gradient_sums(&features, &predictions, &labels, &weights);
+            let errors = predictions.iter().zip(&labels).zip(&weights);
+            let errors: Vec<_> =
+                errors.map(|((it, label), weight)| (it - label) * weight).collect();
+            let mut sums = self.dense.gradient_sums(&features, &predictions, &errors, &weights);
+            let of_weights = sums.len();
+            sums.extend(positions.gradient_sums(&errors));
+            // A rank may have no record.
+            sums.resize(of_weights + self.curves.learned.len(), 0.0);
             wrapper.ranks().sum(Op::DENSE_GRADIENTS, &mut sums)?;
-            self.dense.learn(&sums, batch.step_len());
+            self.dense.learn(&sums[..of_weights], batch.step_len());
+            self.curves.learn(&sums[of_weights..]);
         }
         Ok(Scored { predictions, labels, is_skipped })
     }
@@ -343,18 +377,25 @@ impl FactorizationMachine {
         Ok(labels)
     }
 
-    /// The dense features record by record, and how many of those a record has.
-    fn read_features(&self, records: &Records, chosen: RecordIndices<'_>) -> (Vec<f32>, usize) {
-        let width = records.schema.widths().dense_floats;
+    /// Where its dense features are among a record's dense floats.
+    pub fn feature_cells(&self, records: &Records) -> Vec<usize> {
         let label = records.schema.place(&self.label);
         let weight = records.schema.weight_cell();
         let is_feature =
             |&cell: &usize| *label != Place::DenseFloats(cell..cell + 1) && weight != Some(cell);
-        let cells: Vec<_> = (0..width).filter(is_feature).collect();
+        (0..records.schema.widths().dense_floats).filter(is_feature).collect()
+    }
+
+    /// The dense features record by record, and how many of those a record has.
+    fn read_features(&self, records: &Records, chosen: RecordIndices<'_>) -> (Vec<f32>, usize) {
+        let (width, cells) = (records.schema.widths().dense_floats, self.feature_cells(records));
+        // Each stretch of neighbours is copied at once.
+        let stretches = cells.chunk_by(|one, next| one + 1 == *next);
+        let stretches: Vec<_> = stretches.map(|it| it[0]..it[0] + it.len()).collect();
         let values = &*records.dense_floats.values;
         let mut features = Vec::with_capacity(chosen.len() * cells.len());
         for record in chosen.iter().map(|record| &values[record * width..][..width]) {
-            features.extend(cells.iter().map(|&cell| record[cell]));
+            stretches.iter().for_each(|cells| features.extend_from_slice(&record[cells.clone()]));
         }
         (features, cells.len())
     }

@@ -3,12 +3,13 @@
 //! They only detect a bad record or gradient, and then do nothing. The same step on the host says what
 //! is wrong with it.
 
+use super::curves;
 use super::dense::{self, DensePart};
 use super::interactions::{MEAN_WINDOW, SlotMeans};
 use super::{
     FactorizationMachine, Learning, SAMPLED_RECORDS, Scored, WITHOUT_COUNTS, blame_record,
 };
-use crate::device::cuda::{ModelInput, ModelOnGpu, ModelRates, ModelValues};
+use crate::device::cuda::{FixedValues, ModelInput, ModelOnGpu, ModelRates, ModelValues};
 use crate::device::{DeviceArray, InputArray, OutputArray, PullSpec};
 use crate::error::Result;
 use crate::input::{Place, Records};
@@ -45,19 +46,32 @@ impl FactorizationMachine {
         };
         let ([bias, seen, sampled], features) = self.dense.state();
         let head = [bias, seen, sampled, self.means.seen as f64];
-        let values = ModelValues { head, features, means: self.means.values.clone() };
+        let knots = bytemuck::cast_slice(&self.curves.learned).to_vec();
+        let values = ModelValues { head, features, means: self.means.values.clone(), knots };
+        let segments = self.curves.segments();
+        let fixed = FixedValues {
+            missed: &self.dense.missed,
+            fences: self.curves.fences.as_flattened(),
+            curve_features: &self.curves.columns,
+            segments: bytemuck::cast_slice(segments.as_flattened()),
+            inner_pairs: &self.inner_pairs,
+        };
         let rates = ModelRates {
             learning_rate: dense::LEARNING_RATE,
             bias_share: dense::BIAS_SHARE,
             min_bias_curvature: dense::MIN_BIAS_CURVATURE,
             max_bias_curvature: dense::MAX_BIAS_CURVATURE,
+            smooth_rate: curves::SMOOTH_RATE * self.curves.damping(),
+            spike_rate: curves::SPIKE_RATE * self.curves.damping(),
+            significance: curves::SIGNIFICANCE,
+            largest_value: super::LARGEST_VALUE,
+            stride: curves::STRIDE as u32,
             max_deviations: dense::MAX_DEVIATIONS,
             damping: self.damping,
             mean_window: MEAN_WINDOW as u32,
             sampled_records: SAMPLED_RECORDS as u32,
         };
-        let model =
-            ModelOnGpu::upload(&gpu, &values, &self.dense.missed, rates, input, learns, room)?;
+        let model = ModelOnGpu::upload(&gpu, &values, fixed, rates, input, learns, room)?;
         Ok(Some(QueuedSteps { model, learning }))
     }
 
@@ -70,7 +84,9 @@ impl FactorizationMachine {
     ) -> Result<Taken> {
         let outcome = steps.model.wait(wants_predictions)?;
         wrapper.confirm(outcome.losses.len())?;
-        let ModelValues { head: [bias, seen, sampled, observed], features, means } = outcome.values;
+        let ModelValues { head: [bias, seen, sampled, observed], features, means, knots } =
+            outcome.values;
+        bytemuck::cast_slice_mut(&mut self.curves.learned).copy_from_slice(&knots);
         let missed = self.dense.missed.clone();
         self.dense = DensePart::from_state([bias, seen, sampled], &features, missed)?;
         self.means = SlotMeans { values: means, seen: observed as usize };
@@ -111,6 +127,8 @@ impl FactorizationMachine {
             (0..widths.dense_floats).filter(|&it| ![float_label, weight].contains(&Some(it)));
         let fits = !self.dense.is_new()
             && features.count() == self.dense.width()
+            && [0, self.dense.width()].contains(&self.curves.fences.len())
+            && [0, widths.keys].contains(&self.inner_pairs.len())
             && widths.keys * width == self.means.values.len()
             && schema.embedded().all(|slot| slot.table.is_none());
         let (float_width, int_width) = (widths.dense_floats, widths.dense_ints);

@@ -47,12 +47,14 @@ fn assert_close(actual: impl Into<f64>, expected: f64) {
 }
 
 /// The sparse part of one record's logit, pair by pair.
-fn sparse_logit(rows: &[f64], means: &[f64], width: usize, damping: f64) -> f64 {
+fn sparse_logit(rows: &[f64], means: &[f64], inner: &[f32], width: usize, damping: f64) -> f64 {
     let centred =
         |slot, column| damping * (rows[slot * width + column] - means[slot * width + column]);
     let mut logit = 0.0;
     for slot in 0..rows.len() / width {
         logit += damping * rows[slot * width];
+        let square = (1..width).map(|at| centred(slot, at).powi(2)).sum::<f64>();
+        logit += f64::from(inner.get(slot).copied().unwrap_or(0.0)) * square / 2.0;
         for other in 0..slot {
             logit += (1..width).map(|at| centred(slot, at) * centred(other, at)).sum::<f64>();
         }
@@ -63,6 +65,7 @@ fn sparse_logit(rows: &[f64], means: &[f64], width: usize, damping: f64) -> f64 
 #[test]
 fn predictions_and_row_gradients_match_the_definition_on_every_simd_path() {
     const SLOTS: usize = 4;
+    const INNER_PAIRS: [f32; SLOTS] = [0.0, 1.0, 0.0, 0.25];
     const DAMPING: f32 = 0.75;
     const SCALE: f32 = 0.5;
     let labels = [1.0, 0.0, 0.0];
@@ -78,6 +81,7 @@ fn predictions_and_row_gradients_match_the_definition_on_every_simd_path() {
             simd.run(Score {
                 pooled: &mut gradient,
                 means: &means,
+                inner_pairs: &INNER_PAIRS,
                 width,
                 logits: &mut predictions,
                 labels: &labels,
@@ -87,7 +91,7 @@ fn predictions_and_row_gradients_match_the_definition_on_every_simd_path() {
             for (record, rows) in widen(&rows).chunks(record_len).enumerate() {
                 let logit = |rows: &[f64]| {
                     f64::from(dense_logits[record])
-                        + sparse_logit(rows, &widen(&means), width, DAMPING.into())
+                        + sparse_logit(rows, &widen(&means), &INNER_PAIRS, width, DAMPING.into())
                 };
                 assert_close(predictions[record], sigmoid(logit(rows)));
                 let loss = |rows: &[f64]| f64::from(SCALE) * log_loss(logit(rows), labels[record]);
@@ -147,7 +151,8 @@ fn dense_gradients_match_finite_differences() -> Result<()> {
 
     let logits = dense.logits(&mut values.clone(), labels.len());
     let predictions: Vec<_> = logits.iter().map(|&logit| sigmoid(logit.into()) as f32).collect();
-    let sums = dense.gradient_sums(&values, &predictions, &labels, &weights);
+    let errors: Vec<_> = (0..4).map(|at| (predictions[at] - labels[at]) * weights[at]).collect();
+    let sums = dense.gradient_sums(&values, &predictions, &errors, &weights);
     let curvature = slope(|point| slope(loss, point, 0), &point, 0);
     let expected =
         [slope(loss, &point, 0), curvature, slope(loss, &point, 1), slope(loss, &point, 2)];
@@ -194,7 +199,7 @@ fn a_restored_model_scores_its_rows_as_defined_and_has_learned_an_interaction() 
     assert_eq!(scored.labels, [0.0, 1.0, 1.0, 0.0]);
     for (record, rows) in widen(&rows).chunks(2 * WIDTH).enumerate() {
         let prediction = scored.predictions[record];
-        assert_close(prediction, sigmoid(bias + sparse_logit(rows, &means, WIDTH, 1.0)));
+        assert_close(prediction, sigmoid(bias + sparse_logit(rows, &means, &[], WIDTH, 1.0)));
         assert!((prediction - scored.labels[record]).abs() < 0.2, "{:?}", scored.predictions);
     }
     Ok(())

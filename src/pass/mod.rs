@@ -14,6 +14,7 @@ mod gradients;
 mod load;
 mod on_gpu;
 mod refusal;
+mod sample;
 mod step;
 mod survey;
 mod sweep;

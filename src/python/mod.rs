@@ -19,6 +19,7 @@ mod model;
 mod pass;
 mod request;
 mod saving;
+mod sketch;
 mod table;
 
 #[pyo3::pymodule(name = "_core")]
@@ -56,6 +57,7 @@ mod extension {
         saving::serving::{ServingTable, widen_export},
         saving::storage::{Commit, Folder, VerifiedFile},
         saving::transfer::{count_unshown, transfer},
+        sketch::{CurveSettings, PassWatch, list_lengths, sketch_pass},
         table::{SlotUsage, Snapshot, SnapshotColumn, Table},
     };
 

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use super::pass::batch::Batch;
 use super::pass::wrapper::BoxWrapper;
 use crate::metrics::log_loss;
-use crate::model::{self, FactorizationMachine, Learning};
+use crate::model::{self, Curves, FactorizationMachine, Learning};
 use crate::simd::Simd;
 
 /// One batch's predictions, made before any learning, its labels, and their mean log loss.
@@ -24,7 +24,12 @@ pub struct ModelState {
     features: Vec<f64>,
     means: Vec<f32>,
     missed: Vec<f64>,
+    curves: CurveLists,
+    inner_pairs: Vec<f32>,
 }
+
+/// The fences, the columns that have curves, their knots, and what has been learned at those.
+type CurveLists = (Vec<f32>, Vec<u32>, Vec<f32>, Vec<f64>);
 
 #[pyclass(module = "boxps._core", frozen, get_all)]
 pub struct DenseParameters {
@@ -145,8 +150,12 @@ impl Model {
     }
 
     fn state(&self) -> ModelState {
-        let model::ModelState { scalars, features, means, missed } = self.0.state();
-        ModelState { scalars, features, means, missed }
+        let model::ModelState { scalars, features, means, missed, curves, inner_pairs } =
+            self.0.state();
+        let Curves { fences, columns, knots, learned } = curves;
+        let learned = bytemuck::cast_slice(&learned).to_vec();
+        let curves = (fences.into_flattened(), columns, knots.into_flattened(), learned);
+        ModelState { scalars, features, means, missed, curves, inner_pairs }
     }
 
     fn restore(
@@ -155,8 +164,18 @@ impl Model {
         features: Vec<f64>,
         means: Vec<f32>,
         missed: Vec<f64>,
+        curves: CurveLists,
+        inner_pairs: Vec<f32>,
     ) -> PyResult<()> {
-        Ok(self.0.restore(model::ModelState { scalars, features, means, missed })?)
+        let (fences, columns, knots, learned) = curves;
+        let curves = Curves::new(&fences, &columns, &knots, &learned)?;
+        let state = model::ModelState { scalars, features, means, missed, curves, inner_pairs };
+        Ok(self.0.restore(state)?)
+    }
+
+    /// Where its dense features are among a record's dense floats.
+    fn feature_cells(&self, batch: &Batch) -> PyResult<Vec<usize>> {
+        Ok(self.0.feature_cells(batch.0.pass()?.records()))
     }
 
     fn dense_parameters(&self) -> DenseParameters {

@@ -39,10 +39,14 @@ pub enum Feature {
     IndexValues,
     /// Slots that were declared as dense integers are embedded.
     DenseIds,
+    /// A ready-made model has fences and curves for its dense floats.
+    DenseCurves,
+    /// A ready-made model takes pairs among the keys of one slot.
+    InnerPairs,
 }
 
 impl Feature {
-    const ALL: [Self; 21] = [
+    const ALL: [Self; 23] = [
         Self::Layers,
         Self::Decays,
         Self::Float16,
@@ -64,6 +68,8 @@ impl Feature {
         Self::ScaledWeights,
         Self::IndexValues,
         Self::DenseIds,
+        Self::DenseCurves,
+        Self::InnerPairs,
     ];
 
     pub fn named(name: &str) -> Option<Self> {
@@ -94,6 +100,8 @@ impl Feature {
             Self::ScaledWeights => "scaled_weights",
             Self::IndexValues => "index_values",
             Self::DenseIds => "dense_ids",
+            Self::DenseCurves => "dense_curves",
+            Self::InnerPairs => "inner_pairs",
         }
     }
 

@@ -313,7 +313,7 @@ def test_a_network_that_the_first_release_cannot_load_says_so(before, after, is_
     commits = [json.loads(path.read_text())["commit"] for path in manifests]
     assert len({commit["kind"] for commit in commits}) > 1
     for commit in commits:
-        added = set(commit["requires"]) - {"layers", "decays"}
+        added = set(commit["requires"]) - {"layers", "decays", "dense_curves"}
         assert added == ({"refitted_network"} if is_refitted else set())
 
 

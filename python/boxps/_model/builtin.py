@@ -1,7 +1,7 @@
 """The model that runs entirely in Rust and needs no torch: its class, stepper and spec."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,9 +11,12 @@ import numpy as np
 from boxps import _arguments, _core
 from boxps._batch import Batch, state_of
 from boxps._data.placement import Placement
+from boxps._dataset.dense_fit import KNOTS, DenseFit
+from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._engine.engine import engine_of
-from boxps._model.slot_changes import SlotChanges
+from boxps._model import builtin_tensors
+from boxps._model.slot_changes import SlotChanges, inputs_of
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import (
     MAX_QUEUED,
@@ -43,6 +46,9 @@ class FactorizationMachine:
     def __init__(self, *, label: str = "label") -> None:
         self._label = _arguments.instance("label", label, str)
         self._native = _core.Model(label)
+        # Only a trainer's model has these, and one that has loaded such a model's tensors.
+        self._dense_fit: DenseFit | None = None
+        self._passes = _core.PassWatch()
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         """Scores the batch, and learns nothing."""
@@ -57,20 +63,50 @@ class FactorizationMachine:
             "features": np.array(state.features).reshape(-1, 4),
             "slot_means": np.array(state.means, np.float32),
         }
-        return tensors | {"feature_starts": np.array(state.missed)} if state.missed else tensors
+        if state.missed:
+            tensors["feature_starts"] = np.array(state.missed)
+        if state.inner_pairs:
+            tensors["inner_pairs"] = np.array(state.inner_pairs, np.float32)
+        if self._dense_fit is not None:
+            tensors |= {name: array.copy() for name, array in self._dense_fit._asdict().items()}
+            learned = np.array(state.curves[3])
+            tensors["curves"] = learned.reshape(-1, KNOTS, builtin_tensors.KNOT_NUMBERS)
+        return tensors
 
     def load_state_dict(self, tensors: Mapping[str, Any]) -> None:
         """Takes what `state_dict` gave. Other tensors are ignored."""
-        names = ("scalars", "features", "slot_means")
+        names = ["scalars", "features", "slot_means"]
+        if "fences" in tensors:
+            names += [*DenseFit._fields, "curves"]
         if missing := [name for name in names if name not in tensors]:
             raise ValueError(
                 f"these are not the built-in model's tensors: they lack {missing[0]!r}"
             )
-        arrays = [*(tensors[name] for name in names), tensors.get("feature_starts", ())]
-        self._native.restore(*(np.ravel(array).tolist() for array in arrays))
+
+        def listed(name: str) -> Any:
+            return np.ravel(tensors.get(name, ())).tolist()
+
+        self._native.restore(
+            listed("scalars"),
+            listed("features"),
+            listed("slot_means"),
+            listed("feature_starts"),
+            (listed("fences"), listed("curve_columns"), listed("knots"), listed("curves")),
+            listed("inner_pairs"),
+        )
+        self._dense_fit = DenseFit.from_tensors(tensors)
+
+    def _follow_pass(self, batch: Batch) -> None:
+        """Comes before each step that learns. All ranks call it."""
+        native = state_of(batch).native
+        if (records := self._passes.records_if_new(native)) is not None:
+            tensors = self.state_dict()
+            cells = self._native.feature_cells(native)
+            if changed := builtin_tensors.fitted_to_pass(tensors, batch, records, cells):
+                self.load_state_dict(tensors | changed)
 
     def _stepper(self, context: SweepContext, *, checks_pass: bool) -> "_BuiltInStepper":
-        return _BuiltInStepper(self._native, self._label, context, checks_pass)
+        return _BuiltInStepper(self._native, self._label, self._follow_pass, context, checks_pass)
 
 
 def native_of(model: FactorizationMachine) -> _core.Model:
@@ -110,6 +146,9 @@ class BuiltInSpec(ModelSpec):
                 "and dcn have a head for each"
             )
 
+    def requires(self, tensors: Mapping[str, Any]) -> list[str]:
+        return builtin_tensors.required_features(tensors)
+
     def check_installed(self) -> None:
         """It needs no other library."""
 
@@ -117,32 +156,22 @@ class BuiltInSpec(ModelSpec):
         """It runs on its wrapper's threads."""
 
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
-        return DenseModel(FactorizationMachine(label=label))
+        loader = loader_of(dataset)
+        widths = {name: table.width for name, table in loader.engine.settings.items()}
+        model = FactorizationMachine(label=label)
+        added = builtin_tensors.new(inputs_of(loader.read_settings(), widths))
+        model.load_state_dict(model.state_dict() | added)
+        return DenseModel(model)
 
     def inherit(
         self, dataset: BoxPSDataset, label: str, stored: StoredModel, changes: SlotChanges
     ) -> DenseModel:
         if changes.keeps_shape:
             return self.restore(dataset, label, stored)
-        tensors = stored.tensors
-        _, seen, sampled, *_ = tensors["scalars"]
-        if not seen:
+        if not stored.tensors["scalars"][1]:
             return self.build(dataset, label)
-        old, new = ([one for one in side if one.is_embedded] for side in (changes.old, changes.new))
-        parts = np.split(tensors["slot_means"], max(len(old), 1))
-        old_means = dict(zip((one.name for one in old), parts, strict=False))
-        means = np.zeros((len(new), 1 + (new[0].width if new else 0)), np.float32)
-        for mean, one in zip(means, new, strict=True):
-            if was := changes.kept.get(one.name):
-                mean[: 1 + was.width] = old_means[was.name]
-        # The last row is for the new dense floats.
-        sources = changes.dense_sources()
-        features = np.vstack([tensors["features"], np.zeros(4)])[sources]
-        starts = tensors.get("feature_starts", np.zeros(len(tensors["features"])))
-        starts = np.append(starts, sampled)[sources]
-        fitted = {"features": features, "slot_means": means}
-        fitted["feature_starts"] = starts if starts.any() else np.empty(0)
-        return self.restore(dataset, label, StoredModel(tensors | fitted))
+        fitted = builtin_tensors.for_slots(stored.tensors, changes)
+        return self.restore(dataset, label, StoredModel(fitted))
 
     def stepping(
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext
@@ -161,6 +190,7 @@ class BuiltInSpec(ModelSpec):
 class _BuiltInStepper:
     native: _core.Model
     label: str
+    follow_pass: Callable[[Batch], None]
     context: SweepContext
     # A rank that met a bad label in a step would leave the others waiting. So all ranks check
     # their entire pass before the first step,
@@ -174,6 +204,8 @@ class _BuiltInStepper:
         context = self.context
         if self.checks_pass or self.checks_batches:
             self._check(batch)
+        if context.is_training:
+            self.follow_pass(batch)
         state = state_of(batch)
         scored = self.native.step(
             state.engine.native, state.native, context.is_training, context.update_sparse

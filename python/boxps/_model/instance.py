@@ -12,7 +12,7 @@ from boxps._dataset.loader import loader_of
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
-from boxps._model import defaults, sampling, torch_transfer
+from boxps._model import defaults, sampling
 from boxps._model.skew.baseline import Baseline
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
@@ -184,10 +184,8 @@ class ModelInstance:
         is_used = {
             "negative_rate": bool(self.negative_rate),
             "own_network": bool(network),
-            "refitted_network": self.dense.description is None
-            and torch_transfer.is_refitted(tensors),
         }
-        requires = (*extras.requires, *filter(is_used.get, is_used))
+        requires = (*extras.requires, *filter(is_used.get, is_used), *self.spec.requires(tensors))
         return extras._replace(requires=requires, graph=graph)
 
     def restore(self, commit: Commit) -> Tensors:

@@ -13,6 +13,7 @@ from boxps._engine.pulls import Gradient, Pull
 from boxps._model.steps import Model, SweepContext
 from boxps._model.torch_stepper import TorchStepper
 from boxps.torch import _implicit, _replicas
+from boxps.torch._curves import Curves
 from boxps.torch._dense import Standardize
 from boxps.torch._models import DNN
 from boxps.torch._sparse_step import Counts
@@ -102,7 +103,7 @@ class ShardedStepper(TorchStepper):
 
     def _statistics(self) -> list[Tensor]:
         """Buffers that a step may change in its own way on each rank, such as a running mean."""
-        # `Standardize` keeps its own buffers the same on all ranks.
-        others = (module for module in self._modules if not isinstance(module, Standardize))
+        # These two keep their own buffers the same on all ranks.
+        others = (it for it in self._modules if not isinstance(it, Standardize | Curves))
         buffers = (buffer for module in others for buffer in module.buffers(recurse=False))
         return [buffer.detach() for buffer in buffers if buffer.is_floating_point()]

@@ -133,6 +133,13 @@ class SlotChanges:
         kept = (now for _, now in self.pairs() if now.is_embedded)
         return added.is_embedded and any(now.rows == added.rows for now in kept)
 
+    def had_dense(self) -> bool:
+        return not all(one.is_embedded for one in self.old)
+
+    def dense_widths(self) -> list[int]:
+        """Of the new dense slots."""
+        return [one.width for one in self.new if not one.is_embedded]
+
     def dense_sources(self) -> NDArray[np.intp]:
         """For each dense float, its position among the old ones, or -1 if it is new."""
 

@@ -69,6 +69,10 @@ class ModelSpec(ABC):
         """The keywords of `Trainer` that give it its options, if it has any."""
         return {}
 
+    def requires(self, tensors: Mapping[str, Any]) -> list[str]:
+        """The manifest's features that a reader needs for these tensors of its dense model."""
+        return []
+
     def check_labels(self, labels: list[str]) -> None:  # noqa: B027  Most take any.
         """Raises if it cannot learn all of them."""
 

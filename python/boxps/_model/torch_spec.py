@@ -15,6 +15,7 @@ from boxps._model import torch_transfer
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
+from boxps._model.torch_transfer import Recipe
 from boxps._saving import Tensors
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError
@@ -44,6 +45,9 @@ class TorchSpec(ModelSpec):
     def stored_options(self) -> dict[str, Any]:
         return {"model_options": dict(self.options)} if self.options else {}
 
+    def requires(self, tensors: Mapping[str, Any]) -> list[str]:
+        return [] if self.is_own else torch_transfer.required_features(tensors)
+
     def check_installed(self) -> None:
         network = self._class()
         from boxps._model.network import building
@@ -57,10 +61,10 @@ class TorchSpec(ModelSpec):
         torch.set_num_threads(threads)
 
     def build(self, dataset: BoxPSDataset, label: str) -> DenseModel:
-        return self._build(dataset, label, None)
+        return self._build(dataset, label, Recipe(has_curves=not self.is_own))
 
     def restore(self, dataset: BoxPSDataset, label: str, stored: StoredModel) -> DenseModel:
-        dense = self._build(dataset, label, torch_transfer.projected_width(stored.tensors))
+        dense = self._build(dataset, label, Recipe.of(stored.tensors))
         if dense.description is not None and stored.description is not None:
             self._check_is_same(stored.description, dense.description)
             in_force = {"settings": stored.description["settings"]}
@@ -83,11 +87,7 @@ class TorchSpec(ModelSpec):
         if changes.keeps_shape:
             return self.restore(dataset, label, stored)
         tensors = stored.tensors
-        projected_width = torch_transfer.projected_width(tensors)
-        if projected_width is None and any(map(changes.reads_old_rows, changes.added())):
-            # Only a projection can keep such a slot out of the pairs until it has learned.
-            projected_width = 0
-        dense = self._build(dataset, label, projected_width)
+        dense = self._build(dataset, label, Recipe.of(tensors).after(changes))
         fresh = self.to_tensors(dense, with_optimizer=True)
         arrays = {name: _arguments.array(tensor) for name, tensor in fresh.items()}
         parameters = [f"model.{name}" for name, _ in dense.model.named_parameters()]
@@ -131,14 +131,14 @@ class TorchSpec(ModelSpec):
         network = self.network
         return getattr(boxps.torch, network) if isinstance(network, str) else network
 
-    def _build(self, dataset: BoxPSDataset, label: str, projected_width: int | None) -> DenseModel:
+    def _build(self, dataset: BoxPSDataset, label: str, recipe: Recipe) -> DenseModel:
         import torch
 
         from boxps._model.network import building, description
         from boxps.torch import SparseOptimizer
         from boxps.torch._export.batch import Layout
         from boxps.torch._export.keeper import GraphKeeper
-        from boxps.torch._models import project
+        from boxps.torch._models import add_curves, project
         from boxps.torch._randomness import seeded
 
         loader = loader_of(dataset)
@@ -151,8 +151,10 @@ class TorchSpec(ModelSpec):
         with seeded((box.config.seed,)):
             torch.default_generator.manual_seed(box.config.seed)
             model = self._class()(dataset, **options)
-            if projected_width is not None:
-                project(model, projected_width)
+            if recipe.projected_width is not None:
+                project(model, recipe.projected_width)
+            if recipe.has_curves:
+                add_curves(model, recipe.dense_fit)
             building.check_module(model)
             building.move(model, box)
             optimizer, schedule = building.optimizers_of(model)
@@ -187,7 +189,7 @@ class TorchSpec(ModelSpec):
                 f"--init cannot tell which weights of {self.name} belong to which column, so it "
                 f"needs the same columns and widths, but this job has {found}"
             )
-        dense = self._build(dataset, label, torch_transfer.projected_width(stored.tensors))
+        dense = self._build(dataset, label, Recipe.of(stored.tensors))
         old, new = (one.description or {"tensors": {}} for one in (stored, dense))
         if differences := description.tensor_changes(old, new):
             raise CheckpointError(

@@ -6,28 +6,57 @@ rows and columns. One that would meet a value at once starts at zero, and has a 
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from boxps._dataset.dense_fit import DenseFit, rows_or_zeros
 from boxps._model.slot_changes import Input, SlotChanges, by_table
 from boxps._saving import Tensors
 
 _PROJECTION = "model.projections.{}"
+_CURVES = "model._curves."
 # The tensors that have the network's inputs along one axis, and that axis.
 _READERS = re.compile(r"model\.(first|crosses\.\d+\.0|crossed)\.weight")
 _WRITERS = re.compile(r"model\.crosses\.\d+\.1\.(weight|bias)")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def projected_width(tensors: Tensors) -> int | None:
-    """That of a stored DeepFM's pairs, if it has projections."""
-    first = tensors.get(_PROJECTION.format(0))
-    return None if first is None else first.shape[2] - 1
+class Recipe(NamedTuple):
+    """What a ready-made network has besides that which its class gives it."""
+
+    has_curves: bool
+    # By default new.
+    dense_fit: DenseFit | None = None
+    # That of a DeepFM's pairs, if it has projections.
+    projected_width: int | None = None
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> Self:
+        fit, first = DenseFit.from_tensors(tensors, _CURVES), tensors.get(_PROJECTION.format(0))
+        return cls(fit is not None, fit, None if first is None else first.shape[2] - 1)
+
+    def after(self, changes: SlotChanges) -> Self:
+        fit, width = self.dense_fit, self.projected_width
+        if fit is not None:
+            fit, _ = fit.for_columns(changes.dense_sources(), changes.dense_widths())
+        if width is None and any(map(changes.reads_old_rows, changes.added())):
+            # Only a projection can keep such a slot out of the pairs until it has learned.
+            width = 0
+        has_curves = self.has_curves or not changes.had_dense()
+        return self._replace(has_curves=has_curves, dense_fit=fit, projected_width=width)
 
 
-def is_refitted(tensors: Mapping[str, Any]) -> bool:
+def required_features(tensors: Mapping[str, Any]) -> list[str]:
+    is_used = {
+        "refitted_network": _is_refitted(tensors),
+        "dense_curves": f"{_CURVES}knots" in tensors,
+    }
+    return list(filter(is_used.get, is_used))
+
+
+def _is_refitted(tensors: Mapping[str, Any]) -> bool:
     """Whether `fit_tensors` has given them a shape that the first release cannot load."""
     count = tensors.get("model.standardize.count")
     projects_one_table = _PROJECTION.format(0) in tensors and _PROJECTION.format(1) not in tensors
@@ -59,9 +88,10 @@ def fit_tensors(
 
     fitted = fresh | {"model._extra_state": old["model._extra_state"]}
     fitted |= _statistics(old, changes) | _projections(old, fresh, changes)
+    fitted |= _curves(old, fresh, changes)
     for number, name in enumerate(parameters):
         # They come last, so the other parameters keep their numbers. Their moments start afresh.
-        if name.startswith(_PROJECTION.format("")):
+        if name.startswith((_PROJECTION.format(""), _CURVES)):
             continue
         fitted[name] = moved(name, old[name], fresh[name])
         if (step := f"optimizer.{number}.step") in old:
@@ -99,6 +129,16 @@ def _statistics(old: Tensors, changes: SlotChanges) -> Tensors:
         else:
             fitted[name] = old[name]
     return fitted
+
+
+def _curves(old: Tensors, fresh: Tensors, changes: SlotChanges) -> Tensors:
+    """What they have learned. The fresh network already has their knots."""
+    if (fit := DenseFit.from_tensors(old, _CURVES)) is None:
+        return {}
+    _, sources = fit.for_columns(changes.dense_sources(), changes.dense_widths())
+    names = (name for name in fresh if name.startswith(_CURVES))
+    learned = (name for name in names if name.removeprefix(_CURVES) not in DenseFit._fields)
+    return {name: rows_or_zeros(old[name], sources) for name in learned}
 
 
 def _projections(old: Tensors, fresh: Tensors, changes: SlotChanges) -> Tensors:

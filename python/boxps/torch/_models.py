@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 from boxps import _arguments
 from boxps._batch import Batch, dense_view, state_of
 from boxps._data.variables import read_floats
+from boxps._dataset.dense_fit import DenseFit
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
 from boxps._slot import DEFAULT_TABLE
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
+from boxps.torch._curves import Curves
 from boxps.torch._dense import Standardize
 from boxps.torch._embedding import Embedding
 from boxps.torch._export.batch import GraphBatch, is_in_export
@@ -78,7 +81,9 @@ class DNN(nn.Module):
             for table, names in embedded.items()
         ]
         self._sparse_widths = [slots * columns for slots, columns in self._shapes]
-        self._dense_width = sum(slot.dense or 0 for slot in floats)
+        self._dense_widths = [slot.dense for slot in floats if slot.dense]
+        self._dense_width = sum(self._dense_widths)
+        self._curves: Curves | None = None
         self.standardize = Standardize(self._dense_width)
         widths = [_arguments.integer("each of hidden", width, 1) for width in hidden]
         inputs = sum(self._sparse_widths) + self._dense_width
@@ -99,13 +104,12 @@ class DNN(nn.Module):
         # Other ranks wait for this one's collective calls, so there the labels are checked last.
         if ranks.is_alone:
             _check_labels(batch, self._labels)
-        dense = rows[0].new_empty(len(batch), 0)
-        if self._dense:
-            dense = self.standardize(
-                torch.cat([dense_view(batch, name) for name in self._dense], 1), batch
-            )
-        # Under autocast, half precision would leave too few different predictions.
-        logit = self._logit(rows, dense).to(rows[0].dtype)
+        curves = self._curves if self.training and torch.is_grad_enabled() else None
+        if curves is not None:
+            curves.follow_pass(batch, self._dense, self.standardize)
+        floats = [dense_view(batch, name) for name in self._dense]
+        dense = torch.cat(floats, 1) if floats else rows[0].new_empty(len(batch), 0)
+        logit, passed = self._logit_of_floats(rows, dense, batch)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
         if all(name in batch for name in self._labels):
             if (state := state_of(batch)).label not in batch:
@@ -122,6 +126,9 @@ class DNN(nn.Module):
                 logit, labels.to(rows[0]), weights
             )
             outputs["loss"] = loss * len(columns) if columns[1:] else loss
+            if curves is not None and passed is not None and self._is_started:
+                errors = outputs["pred"] - labels.to(rows[0])
+                curves.learn_spikes(passed, errors if weights is None else errors * weights, ranks)
             self._start_from(labels, ranks)
         if not ranks.is_alone:
             _check_labels(batch, self._labels)
@@ -131,9 +138,24 @@ class DNN(nn.Module):
         """All dense slots are one input, since each input costs a server time."""
         dense = rows[0].new_zeros(len(batch), 0)
         if self._dense:
-            dense = self.standardize(batch.read("dense", self._dense), batch)
-        logit = self._logit(rows, dense)
+            dense = batch.read("dense", self._dense)
+        logit, _ = self._logit_of_floats(rows, dense, batch)
         return {"logit": logit, "pred": logit.sigmoid()}
+
+    def _logit_of_floats(
+        self, rows: list[Tensor], dense: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor | None]:
+        """From the floats as they were read. Also returns where they lie on any curves."""
+        passed = None
+        if self._curves is not None:
+            dense, passed = self._curves(dense, self.standardize, batch)
+        elif self._dense:
+            dense = self.standardize(dense, batch)
+        # Under autocast, half precision would leave too few different predictions.
+        logit = self._logit(rows, dense).to(rows[0].dtype)
+        if self._curves is not None and passed is not None:
+            logit = logit + self._curves.spike_logits(passed)
+        return logit, passed
 
     def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
         """[B, labels], from each table's pooled rows [B, S, 1 + D + E] and floats [B, n]."""
@@ -160,6 +182,17 @@ class DNN(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         """For `load_state_dict`."""
         self._is_started = bool(state)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # The tensors say whether it has curves, whoever has built it.
+        named = {name: it for name, it in state.items() if name.startswith(f"{prefix}_curves.")}
+        arrays = {name: _arguments.array(tensor) for name, tensor in named.items()}
+        fit = DenseFit.from_tensors(arrays, f"{prefix}_curves.")
+        if fit is None and f"{prefix}standardize.mean" in state:
+            self._curves = None
+        elif fit is not None and self._curves is None:
+            add_curves(self, fit)
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _start_from(self, labels: Tensor, ranks: Ranks) -> None:
         """Where clicks are rare, small steps would take thousands of batches to find their rate."""
@@ -251,6 +284,13 @@ def project(model: nn.Module, least_width: int) -> None:
     """Gives a DeepFM projections to at least that width, whatever its tables."""
     if isinstance(model, DeepFM):
         model._project(least_width)  # noqa: SLF001  It is not public.
+
+
+def add_curves(model: nn.Module, fit: DenseFit | None) -> None:
+    """Gives a ready-made network's dense floats fences and curves: new ones, or of that shape."""
+    if isinstance(model, DNN) and (widths := model._dense_widths):  # noqa: SLF001  It is not public.
+        curves = Curves(fit or DenseFit.new(widths), len(labels_of(model)))
+        model._curves = curves.to(model.last.bias.device).train(model.training)  # noqa: SLF001
 
 
 def labels_of(model: nn.Module) -> list[str]:

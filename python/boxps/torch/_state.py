@@ -56,10 +56,13 @@ def load_state(
     dense = _dense(optimizer)
     if dense is not None and _SETTINGS not in tensors:
         raise ValueError("these tensors were saved without an optimizer")
+    before = set(model.parameters())
     with rows_left_out():
         model.load_state_dict(named(MODEL_PREFIX))
     if dense is None:
         return
+    # A ready-made network gets its curves, which come last, from a trainer's tensors.
+    dense.param_groups[-1]["params"] += [it for it in model.parameters() if it not in before]
     settings = json.loads(bytes(tensors[_SETTINGS].tolist()))
     entries: list[Any] = [(*name.split(".", 1), value) for name, value in named(_OPTIMIZER).items()]
     state: dict[int, dict[str, Any]] = {}

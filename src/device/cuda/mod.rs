@@ -17,7 +17,7 @@ mod table;
 use std::sync::{Arc, Mutex};
 
 pub use driver::{DriverInfo, GpuInfo, PTX, probe};
-pub(crate) use model::{ModelInput, ModelOnGpu, ModelRates, ModelValues};
+pub(crate) use model::{FixedValues, ModelInput, ModelOnGpu, ModelRates, ModelValues};
 pub(crate) use resident::{Carry, StagedPass};
 
 use driver::Owned;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::Cuda;
 use super::driver::Owned;
 use super::params::{
-    BIAS_SUMS, MAX_LANES, Model, ModelLearn, ModelObserve, ModelScore, ModelSums, NO_COLUMN,
-    SCALING_BYTES, THREADS,
+    BIAS_SUMS, KNOT_DOUBLES, KNOTS, MAX_LANES, Model, ModelLearn, ModelObserve, ModelScore,
+    ModelSums, NO_COLUMN, SCALING_BYTES, THREADS,
 };
 use super::queue::{Queue, Stream};
 use super::scratch::{ArenaLayout, Scratch, no_room_for_batch};
@@ -29,11 +29,22 @@ pub struct ModelInput {
 }
 
 /// The bias, the records seen and sampled, and the records in the means; four numbers for each
-/// feature; and the means of a record's rows.
+/// feature; the means of a record's rows; and five numbers for each knot of each curve.
 pub struct ModelValues {
     pub head: [f64; 4],
     pub features: Vec<f64>,
     pub means: Vec<f32>,
+    pub knots: Vec<f64>,
+}
+
+/// What no step changes. The kernels' `Model` says what each is, and any may be empty.
+#[derive(Clone, Copy)]
+pub struct FixedValues<'a> {
+    pub missed: &'a [f64],
+    pub fences: &'a [f32],
+    pub curve_features: &'a [u32],
+    pub segments: &'a [f32],
+    pub inner_pairs: &'a [f32],
 }
 
 /// One step's arrays.
@@ -69,13 +80,14 @@ impl ModelOnGpu {
     pub fn upload(
         cuda: &Arc<Cuda>,
         values: &ModelValues,
-        missed: &[f64],
+        fixed: FixedValues<'_>,
         rates: ModelRates,
         input: ModelInput,
         learns: bool,
         room @ [steps, records]: [usize; 2],
     ) -> Result<Self> {
-        let ModelValues { head, features, means } = values;
+        let ModelValues { head, features, means, knots } = values;
+        let curves = fixed.curve_features.len();
         let bytes: Vec<u8> = [
             bytemuck::cast_slice(head),
             bytemuck::cast_slice(features),
@@ -88,26 +100,42 @@ impl ModelOnGpu {
             arena.add::<u32>(2),
             arena.add::<u8>(bytes.len()),
             arena.add::<u8>(bytes.len()),
-            arena.add::<f64>(missed.len()),
             arena.add::<[u8; SCALING_BYTES]>(features),
-            arena.add::<f64>(BIAS_SUMS + features),
+            arena.add::<f64>(BIAS_SUMS + features + curves * KNOTS),
             arena.add::<f64>(steps),
             arena.add::<f32>(records),
         ];
+        let uploads: [&[u8]; 6] = [
+            bytemuck::cast_slice(fixed.missed),
+            bytemuck::cast_slice(fixed.fences),
+            bytemuck::cast_slice(fixed.curve_features),
+            bytemuck::cast_slice(fixed.segments),
+            bytemuck::cast_slice(fixed.inner_pairs),
+            bytemuck::cast_slice(knots),
+        ];
+        let targets = uploads.map(|bytes| arena.add::<u8>(bytes.len()));
         cuda.on(Stream::Own, |_, queue| {
             let memory = queue.context().allocate(arena.bytes())?;
             let memory = memory.ok_or_else(|| no_room_for_batch(queue, &arena))?;
-            let [gate, state, observed, at_missed, scalings, sums, loss, predictions] =
+            let [gate, state, observed, scalings, sums, loss, predictions] =
                 places.map(|place| place.within(memory.handle));
             queue.fill(gate, 0, size_of::<[u32; 2]>())?;
             queue.upload(state, &bytes)?;
-            queue.upload(at_missed, missed)?;
+            let targets = targets.map(|place| place.within(memory.handle));
+            targets.iter().zip(uploads).try_for_each(|(&to, bytes)| queue.upload(to, bytes))?;
+            let [missed, fences, curve_features, segments, inner_pairs, knots] = targets;
             let column = |column: Option<usize>| column.map_or(NO_COLUMN, |column| column as u32);
             let job = Model {
                 rates,
                 state,
                 observed,
-                missed: at_missed,
+                missed,
+                fences,
+                curve_features,
+                segments,
+                inner_pairs,
+                knots,
+                curves: curves as u32,
                 scalings,
                 predictions,
                 sums,
@@ -149,9 +177,10 @@ impl ModelOnGpu {
             arena.add::<u64>(records * job.int_width as usize),
             arena.add::<f32>(records * job.record_len as usize),
             arena.add::<f32>(records),
+            arena.add::<f32>(records * job.curves as usize),
         ];
         let scratch = self.cuda.on(Stream::Own, |_, queue| self.scratch.fit(queue, &arena))?;
-        let [floats, ints, pooled, labels] = places.map(|place| place.within(scratch));
+        let [floats, ints, pooled, labels, positions] = places.map(|place| place.within(scratch));
         let (loss, predictions) = (job.loss + 8 * step as u64, job.predictions + 4 * first as u64);
         let stream = self.cuda.own_stream();
         let array = |address, len| DeviceArray { address, len, stream };
@@ -162,6 +191,7 @@ impl ModelOnGpu {
                 pooled,
                 predictions,
                 labels,
+                positions,
                 loss,
                 records: records as u32,
                 ..job
@@ -175,7 +205,8 @@ impl ModelOnGpu {
 
     /// Predicts and, if the model learns, overwrites the rows with their gradient.
     pub fn score(&self, ModelBatch { job: model, .. }: ModelBatch) -> Result<()> {
-        let sums = if model.learns == 0 { 1 } else { BIAS_SUMS + model.features as usize };
+        let gradients = model.features as usize + model.curves as usize * KNOTS;
+        let sums = if model.learns == 0 { 1 } else { BIAS_SUMS + gradients };
         self.cuda.on(Stream::Own, |_, queue| {
             queue.launch(ModelObserve { model }, self.state_threads(), THREADS)?;
             queue.launch(
@@ -189,7 +220,7 @@ impl ModelOnGpu {
 
     /// Ends the step, after its push.
     pub fn learn(&mut self, ModelBatch { job: model, .. }: ModelBatch) -> Result<()> {
-        let threads = self.state_threads();
+        let threads = self.state_threads() + model.curves as usize;
         self.cuda
             .on(Stream::Own, |_, queue| queue.launch(ModelLearn { model }, threads, THREADS))?;
         self.queued = [self.queued[0] + 1, self.queued[1] + model.records as usize];
@@ -207,8 +238,9 @@ impl ModelOnGpu {
             let head = std::array::from_fn(|at| features[at]);
             features.drain(..4);
             let means = read(queue, job.state + 8 * doubles as u64, job.record_len as usize)?;
+            let knots = read(queue, job.knots, job.curves as usize * KNOTS * KNOT_DOUBLES)?;
             let outcome = ModelOutcome {
-                values: ModelValues { head, features, means },
+                values: ModelValues { head, features, means, knots },
                 losses: read(queue, job.loss, steps)?,
                 predictions: read(
                     queue,

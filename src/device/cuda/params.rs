@@ -20,8 +20,10 @@ pub const LARGE_PIECE: usize = PIECE * PIECE;
 pub const SCALARS_BYTES: usize = 32;
 pub const IS_CHANGED: u32 = 4;
 pub const NO_COLUMN: u32 = u32::MAX;
-pub const SCALING_BYTES: usize = 16;
+pub const SCALING_BYTES: usize = 32;
 pub const BIAS_SUMS: usize = 3;
+pub const KNOTS: usize = 33;
+pub const KNOT_DOUBLES: usize = 5;
 
 /// The one parameter of the kernel with this name.
 pub trait KernelParams: Pod {
@@ -118,14 +120,16 @@ structs! {
     }
     ModelRates {
         learning_rate: f64, bias_share: f64, min_bias_curvature: f64, max_bias_curvature: f64,
+        smooth_rate: f64, spike_rate: f64, significance: f64, largest_value: f32, stride: u32,
         max_deviations: f32, damping: f32, mean_window: u32, sampled_records: u32
     }
     Model {
         rates: ModelRates, state: u64, observed: u64, missed: u64, scalings: u64, floats: u64,
         ints: u64, pooled: u64, predictions: u64, labels: u64, sums: u64, loss: u64, gate: u64,
-        steps: u64, records: u32, float_width: u32, int_width: u32, features: u32, width: u32,
-        record_len: u32, float_label: u32, int_label: u32, weight_column: u32, learns: u32,
-        lanes: u32, padding: u32
+        steps: u64, fences: u64, curve_features: u64, segments: u64, knots: u64, positions: u64,
+        inner_pairs: u64, records: u32, float_width: u32, int_width: u32, features: u32,
+        width: u32, record_len: u32, float_label: u32, int_label: u32, weight_column: u32,
+        learns: u32, lanes: u32, curves: u32
     }
     ModelObserve for "model_observe" { model: Model }
     ModelScore for "model_score" { model: Model }

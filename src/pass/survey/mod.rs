@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub use counts::{KeyCounts, Spellings};
 
-use self::sample::{Sample, SampledKeys};
+pub(super) use self::sample::Sample;
+use self::sample::SampledKeys;
 use super::wrapper::{OpenPass, no_open_pass};
 use super::{Pass, Wrapper};
 use crate::distributed::Op;

@@ -9,7 +9,7 @@ use crate::random;
 use crate::runtime::Pool;
 use crate::table::KeyPartition;
 
-pub(super) struct Sample<'a> {
+pub(in crate::pass) struct Sample<'a> {
     pub data: &'a RankData,
     /// Over all ranks.
     pub size: usize,
@@ -36,14 +36,16 @@ type Occurrence = [u64; 2];
 impl Sample<'_> {
     /// This rank's among every `step`-th record of the sample.
     pub fn own_records(&self, step: usize) -> Vec<usize> {
-        let own = |number| {
-            let position = self.position(number);
-            let record = self.records_before(position);
-            let is_own = record < self.data.records.len()
-                && (self.has_all() || self.data.position(record) == position);
-            is_own.then_some(record)
-        };
-        (0..self.size).step_by(step).filter_map(own).collect()
+        (0..self.size).step_by(step).filter_map(|number| self.own_record(number)).collect()
+    }
+
+    /// That record of the sample, if this rank has it.
+    pub fn own_record(&self, number: usize) -> Option<usize> {
+        let position = self.position(number);
+        let record = self.records_before(position);
+        let is_own = record < self.data.records.len()
+            && (self.has_all() || self.data.position(record) == position);
+        is_own.then_some(record)
     }
 
     /// This rank's first record of that part.
@@ -52,7 +54,7 @@ impl Sample<'_> {
     }
 
     /// Those of every `step`-th record. It also counts the records, in the parts of `counts`.
-    pub fn keys(
+    pub(super) fn keys(
         &self,
         step: usize,
         keys_per_cell: usize,
