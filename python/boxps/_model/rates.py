@@ -60,6 +60,16 @@ def deviations(one: Rate, other: Rate) -> float:
     return math.sqrt(max(2 * sum(terms), 0))
 
 
+def differ(
+    share: float, among: float, other: float, other_among: float, limit: float = CERTAIN
+) -> bool:
+    """Two shares, each of so many. The rarer outcome is the one whose count is nearly Poisson."""
+    return any(
+        deviations(Rate(one * among, among), Rate(two * other_among, other_among)) > limit
+        for one, two in ((share, other), (1 - share, 1 - other))
+    )
+
+
 def below(rate: Rate, usual: Rate, limit: float, slack: float = 0.5) -> Excess | None:
     """Real traffic may explain `limit**slack`, and chance must not explain the rest."""
     if rate.value * limit < usual.value and _is_certain(rate, usual.times(limit**-slack)):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from boxps import _arguments, _core
 from boxps._engine.engine import engine_of
-from boxps._model.rates import Rate
+from boxps._model.rates import Rate, differ
 from boxps._model.skew.counts import KeyCounts, finish
 from boxps._model.slot_changes import SlotChanges
 from boxps.dataset import BoxPSDataset
@@ -19,23 +19,31 @@ from boxps.dataset import BoxPSDataset
 # A part is no less than this fraction of all records so far.
 _PARTS = 5
 # One record in this many is sampled, but for each part no fewer and no more than the bounds.
-_STRIDE = 64
-_SAMPLE_BOUNDS = 128, 512
+_STRIDE = 512
+_SAMPLE_BOUNDS = 256, 1024
 # The estimates forget what lies further back than so many sampled records.
 _MEMORY = 4096
 # A share falls as the model learns, so what it was with half of the records counts 1/2**8.
 _FORGETTING = 8
 # Below this, a slot has all its keys, and earlier parts say as much as the latest.
 _SETTLED = 0.01
+# So many unknown keys must be due, for few or none to mean that the records are not fresh.
+_FOR_FEW = 10
+_FOR_NONE = 3
 
-# What marks a slot as one whose values change with time, such as a date.
+# A part with fewer keys tells nothing of a change.
 _LEAST_KEYS = 60
-_JUMP = 0.4
+# A share that rises by this much and so many deviations is a peak, as of a new day's new items,
+_RISE = 0.03
+_LIKELY = 3
+# and by this much, of a slot whose values all change with time.
+_JUMP = 0.3
+# So is one with few values, of which a fifth are new and come five times each, as dates do.
 _FEW_VALUES = 40
 _WAVE_SHARE = 0.05
 _WAVE_REPEATS = 5
-# The mark lasts until there are so many times the records.
-_MARK_LASTS = 3
+# A peak is remembered until there are so many times the records.
+_PEAK_LASTS = 3
 
 
 @dataclass
@@ -57,14 +65,16 @@ class SlotBaseline:
     # The chance that two occurrences are of one key, and the most keys in a pass's sample.
     collision: float = 0
     distinct: int = 0
-    # `records` when the slot's values last changed as dates do, or 0.
-    changed_at: int = 0
+    # The share of unknown keys when it last rose, or 1 for values that change with time, and
+    # `records` then.
+    peak: float = 0
+    peak_at: int = 0
     # Whether the model has left the slot out of every pass.
     is_unread: bool = False
 
     @property
-    def changes_with_time(self) -> bool:
-        return self.records < _MARK_LASTS * self.changed_at
+    def recent_peak(self) -> float:
+        return self.peak if self.records < _PEAK_LASTS * self.peak_at else 0
 
     def least_unknown(self) -> float:
         """The lowest share that fresh records can have now.
@@ -72,7 +82,7 @@ class SlotBaseline:
         A key of frequency p is unseen after n records with a chance of (1 - p)**n. By Jensen's
         inequality, k times the records leave at least the k-th power of the share.
         """
-        if not self.draws or self.changes_with_time:
+        if not self.draws or self.recent_peak:
             return 0
         least = Rate(self.unknown * self.draws, self.draws).lower_bound()
         return float(least ** (self.records / self.before))
@@ -80,16 +90,20 @@ class SlotBaseline:
     def watch_for_change(self, part: KeyCounts, records: int) -> None:
         if part.keys < _LEAST_KEYS:
             return
-        share = part.unknown_share
-        has_jumped = self.draws >= _LEAST_KEYS and share > self.unknown + _JUMP
+        share, earlier = part.unknown_share, self.recent_peak
+        has_risen = share > self.unknown + _RISE and (
+            self.draws > 0 and differ(share, part.filled, self.unknown, self.draws, _LIKELY)
+        )
         # Chance does not keep frequent values out of so many records.
         is_wave = (
-            part.distinct <= _FEW_VALUES
-            and share >= max(_WAVE_SHARE, _FEW_VALUES / self.records)
-            and part.unknown >= _WAVE_REPEATS * part.distinct_unknown
+            (part.distinct <= _FEW_VALUES or share >= 0.5)
+            and share >= max(_WAVE_SHARE, part.distinct / self.records)
+            and part.unknown >= _WAVE_REPEATS * part.distinct_unknown >= part.distinct
         )
-        if has_jumped or is_wave:
-            self.changed_at = self.records + records
+        peak = 1 if is_wave or share > self.unknown + _JUMP else share
+        if (has_risen or is_wave) and peak > earlier / 2:
+            self.peak = _rounded(max(peak, (peak + earlier) / 2))
+            self.peak_at = self.records + records
 
     def add(self, part: KeyCounts, records: int) -> None:
         """`part` is a sample of so many records."""
@@ -185,7 +199,7 @@ def _is_repeated(pairs: list[tuple[SlotBaseline, KeyCounts]]) -> bool:
     ]
     expected = sum(least * part.filled for least, part in shares)
     found = sum(part.unknown_share * part.filled for _, part in shares)
-    return found < expected / 2 and (not found or expected >= 10)
+    return found < expected / 2 and expected >= (_FOR_FEW if found else _FOR_NONE)
 
 
 def _rounded(value: float) -> float:

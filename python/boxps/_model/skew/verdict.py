@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from boxps._model import rates
-from boxps._model.rates import Rate, percent
+from boxps._model.rates import Rate, differ, percent
 from boxps._model.skew.baseline import Baseline, SlotBaseline
 from boxps._model.skew.counts import KeyCounts
 
@@ -88,11 +87,13 @@ def _respelled(name: str, own: KeyCounts, usual: SlotBaseline, expected: float) 
         is_blatant &= own.sampled_filled >= _LEAST_DRAWS
         return f"{found}; {_cause(share, text)}" if is_blatant else None
     draws = own.sampled_filled if text else _independent_draws(own, usual)
-    bound = limit(expected)
-    if draws < _LEAST_DRAWS or expected > _MOSTLY_NEW or share <= bound:
+    # No day brings a new boolean.
+    highest = expected if text else max(expected, usual.recent_peak)
+    bound = limit(highest)
+    if draws < _LEAST_DRAWS or highest > _MOSTLY_NEW or share <= bound:
         return None
     # Chance must not explain the rest, if real traffic explains a quarter of the way.
-    if not _differ(share, draws, expected + (bound - expected) / 4, usual.draws):
+    if not differ(share, draws, highest + (bound - highest) / 4, usual.draws):
         return None
     return f"{found}, against {percent(expected)} in training; {_cause(share, text)}"
 
@@ -101,7 +102,7 @@ def _independent_draws(own: KeyCounts, usual: SlotBaseline) -> float:
     """The candidates of one request have one user, and so say no more of users than one record."""
     is_constant = usual.collision >= _NEARLY_ALL and usual.filled >= _NEARLY_ALL
     is_flag = usual.distinct == 1 and not is_constant
-    if usual.changes_with_time or is_constant or (own.distinct == 1 and not is_flag):
+    if is_constant or (own.distinct == 1 and not is_flag):
         return 0
     collision = Rate(own.equal_pairs, max(own.pairs, 1)).lower_bound()
     # With groups of equal records, it exceeds that of training by one over their number.
@@ -116,22 +117,12 @@ def _emptied(name: str, own: KeyCounts, usual: SlotBaseline) -> str | None:
     draws = own.sampled if usual.filled >= _NEARLY_ALL else own.sampled / _GROUP
     if own.sampled < _LEAST_DRAWS or share > min(usual.filled / 2, usual.filled - 0.05):
         return None
-    if not _differ(share, draws, usual.filled, usual.sampled):
+    if not differ(share, draws, usual.filled, usual.sampled):
         return None
     return (
         f"the slot {name!r} is empty in {percent(1 - share)} of the records, against "
         f"{percent(1 - usual.filled)} in training; is its column missing, renamed or no longer "
         "filled in?"
-    )
-
-
-def _differ(share: float, draws: float, usual: float, usual_draws: float) -> bool:
-    """By more than chance. The rarer outcome is the one whose count is nearly Poisson."""
-    sides = ((share, usual), (1 - share, 1 - usual))
-    return any(
-        rates.deviations(Rate(one * draws, draws), Rate(other * usual_draws, usual_draws))
-        > rates.CERTAIN
-        for one, other in sides
     )
 
 
@@ -145,7 +136,7 @@ def _cause(share: float, text: str | None) -> str:
     if text is None:
         return (
             f"{'its' if share >= _NEARLY_ALL else 'some of its'} values are probably spelled "
-            "otherwise than in training, such as 1234 for 01234, or in another case or type"
+            "otherwise than in training, as 1234 is for 01234, unless they are really new"
         )
     if text.lower() in _BOOLEANS:
         return (
