@@ -14,10 +14,10 @@ use crate::runtime::lock;
 /// The records that are kept of each slot.
 const WINDOW: usize = 4096;
 /// The most that one request gives. Its candidates share a user, who must not fill the window.
-const PER_REQUEST: usize = 256;
+const PER_REQUEST: usize = 128;
 const PER_CONSTANT_SLOT: usize = 32;
 const PER_CONTEXT: usize = 8;
-/// Between two calls of `counts`, ever fewer records are sampled once so many have been.
+/// Between two calls of `counts`, ever fewer requests are sampled once they have given so many.
 const QUOTA: usize = 1024;
 
 /// One key of a record's list, which stands for all of them.
@@ -32,10 +32,11 @@ struct Cell {
 #[derive(Clone)]
 struct SlotWindow {
     spellings: Spellings,
+    empty_key: u64,
     cells: VecDeque<Cell>,
 }
 
-/// Any number of threads may share it. Adding never waits, and under load it copies next to nothing.
+/// Any number of threads may share it. Adding never waits.
 #[derive(Default)]
 pub struct RecentKeys {
     slots: Mutex<HashMap<String, SlotWindow>>,
@@ -48,25 +49,24 @@ pub struct RecentKeys {
 }
 
 impl RecentKeys {
-    /// Which of the next request's records to add.
+    /// Which of the next request's records to add. Under load, mostly none.
     pub fn choose(&self, records: usize) -> Vec<usize> {
         let count = records.min(PER_REQUEST);
         let first = self.offered.fetch_add(count, Ordering::Relaxed);
         let lately = self.lately.fetch_add(count, Ordering::Relaxed);
         let stride = lately.max(self.earlier.load(Ordering::Relaxed)) / QUOTA + 1;
-        let chosen = (0..count).filter_map(|number| {
-            let draw = |seed| random::draw(seed, first.wrapping_add(number) as u64);
+        let draw = |number: usize| random::draw(first as u64, number as u64);
+        if random::below(draw(count), stride) > 0 {
+            return Vec::new();
+        }
+        let record = |number| {
             let (start, end) = (number * records / count, (number + 1) * records / count);
-            (random::below(draw(0), stride) == 0)
-                .then(|| start + random::below(draw(1), end - start))
-        });
-        chosen.collect()
+            start + random::below(draw(number), end - start)
+        };
+        (0..count).map(record).collect()
     }
 
     pub fn add(&self, pulled: &PulledSlots<'_>, chosen: &[usize]) {
-        if chosen.is_empty() {
-            return;
-        }
         let Ok(mut slots) = self.slots.try_lock() else { return };
         self.has_changed.store(true, Ordering::Relaxed);
         let seed = self.offered.load(Ordering::Relaxed) as u64;
@@ -74,17 +74,22 @@ impl RecentKeys {
             let name = &bags.slot.name;
             if !slots.contains_key(name) {
                 let (spellings, cells) = (Spellings::of(bags.slot), VecDeque::new());
-                slots.insert(name.clone(), SlotWindow { spellings, cells });
+                slots.insert(
+                    name.clone(),
+                    SlotWindow { spellings, empty_key: bags.slot.empty_key(), cells },
+                );
             }
-            let Some(SlotWindow { cells, .. }) = slots.get_mut(name) else { continue };
+            let Some(SlotWindow { cells, empty_key, .. }) = slots.get_mut(name) else { continue };
             let chosen = &chosen[..chosen.len().min(limit_of(bags, chosen))];
             cells.drain(..(cells.len() + chosen.len()).saturating_sub(WINDOW));
-            let empty = bags.slot.empty_key();
             cells.extend(chosen.iter().map(|&record| {
                 let span = bags.span(record);
-                let at = span.start + random::below(random::draw(seed, record as u64), span.len());
+                let at = match span.len() {
+                    0 | 1 => span.start,
+                    len => span.start + random::below(random::draw(seed, record as u64), len),
+                };
                 match bags.keys.get(at) {
-                    Some(&key) if !span.is_empty() && key != empty => {
+                    Some(&key) if !span.is_empty() && key != *empty_key => {
                         let row = &rows[at * pulled.width()..][..pulled.width()];
                         Cell { key, len: span.len() as u32, is_unknown: is_unknown(row) }
                     }

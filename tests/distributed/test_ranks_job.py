@@ -8,6 +8,7 @@ import pytest
 
 import boxps
 from boxps.trainer import Trainer
+from boxps.trainer._fit import instance_of
 from helpers import criteo_text
 from launch import start_ranks, torchrun
 from shop import MIXED_FLAGS, write_log
@@ -32,6 +33,8 @@ def test_two_ranks_count_each_criteo_record_once_and_report_once(criteo, report)
     assert (result["ranks"], result["rows"], result["test_rows"]) == (2, 30_157, 7540)
     assert (result["keys"], lines.count("pass 1:")) == (alone["keys"], 1)
     assert result["test_auc"] >= 0.748
+    for shares in ("test_unknown_keys", "expected_unknown_keys"):
+        assert (len(result[shares]), result[shares]) == (39, alone[shares])
     assert result["test_logloss"] == pytest.approx(alone["test_logloss"], abs=1e-5)
 
 
@@ -62,6 +65,9 @@ def test_a_killed_rank_stops_the_others_and_a_restart_resumes(tmp_path, report):
         assert line["log_loss"] == pytest.approx(other["log_loss"], abs=1e-4)
     again = report(*job, tmp_path / "run", "--format", "criteo")
     assert (again["resumed_passes"], again["fingerprint"]) == (24, resumed["fingerprint"])
+
+    baselines = (instance_of(Trainer.load(tmp_path / it)).key_baseline for it in ("run", "alone"))
+    assert next(baselines).slots == next(baselines).slots != {}
 
     exports = tmp_path / "run" / "serving"
     served = boxps.ServingTable(exports / "20260101" / "base")

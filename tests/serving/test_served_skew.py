@@ -58,7 +58,7 @@ def test_a_respelled_slot_is_logged_once_and_shown_until_it_is_mended(
         assert gauges['boxps_slot_recent_unknown_ratio{slot="is_new"}'] == shares["is_new"]
         assert gauges['boxps_slot_expected_unknown_ratio{slot="user"}'] == expected["user"]
 
-        wait_until(lambda: len(client.predict(TEST[:256])) and not client.status()["warnings"])
+        wait_until(lambda: len(client.predict(TEST[:128])) and not client.status()["warnings"])
 
 
 def test_one_request_shows_a_slot_that_has_gone_empty_even_at_the_stop(tmp_path, caplog):

@@ -16,6 +16,7 @@ pub use counts::{KeyCounts, Spellings};
 
 pub(super) use self::sample::Sample;
 use self::sample::SampledKeys;
+use super::step::OpenTable;
 use super::wrapper::{OpenPass, no_open_pass};
 use super::{Pass, Wrapper};
 use crate::distributed::Op;
@@ -106,7 +107,11 @@ impl Survey {
         };
         let mut unchecked = sample.keys(step, keys_per_cell, &mut counts, ranks, pool)?;
         if parts > 1 {
-            earlier::count(&sample, &mut unchecked, ranks, pool)?;
+            let keeps_all = |table: &OpenTable| {
+                table.rows.table().outlook(click_rate).absence(None, 1).from_export == 0.0
+            };
+            let enough = if open.tables.iter().all(keeps_all) { 1 } else { u64::MAX };
+            earlier::count(&sample, &mut unchecked, enough, ranks, pool)?;
         }
         let (wrapper, pass) = (Arc::clone(wrapper), Arc::downgrade(&open.pass));
         let records = sample.size;
