@@ -1,6 +1,7 @@
 """Every ready-made model and example network, served by a process that cannot import torch."""
 
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -117,8 +118,10 @@ def test_served_predictions_are_the_trainer_s(serve, name):
 
     pyarrow.csv.write_csv(records(), "new.csv")
     command = [sys.executable, "-c", WITHOUT_TORCH, "predict", "run", "new.csv"]
-    lines = subprocess.check_output(command, text=True).splitlines()
-    np.testing.assert_allclose(np.loadtxt(lines, delimiter=","), expected, rtol=0, atol=1e-5)
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    found = np.loadtxt(done.stdout.splitlines(), delimiter=",")
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+    assert re.fullmatch(r"unknown keys \(in training\): .*item 0.5% \(0%\).*\n", done.stderr)
 
 
 def test_with_neither_library_predict_asks_for_the_extra_and_not_for_torch(tmp_path, monkeypatch):

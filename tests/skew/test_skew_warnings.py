@@ -153,10 +153,12 @@ def test_the_commands_and_the_report_show_it(tmp_path, run):
     assert result["test_unknown_keys"]["<zip>"] == pytest.approx(share)
     assert (status, result["expected_unknown_keys"]["<zip>"]) == (0, 0)
     (warning,) = (one for one in result["warnings"] if "unknown" in one)
-    for command in (("train", train, "--test", test, "--out", out), ("predict", out, test)):
-        status, text, error = run(*command)
-        assert (status, error.count(f"warning: {warning}\n"), "unknown" in text) == (0, 1, False)
-        assert re.search(shares, error), error
+    _, text, error = run("train", train, "--test", test, "--out", out)
+    assert re.search(shares, text), text
+    assert error.count(f"warning: {warning}\n") == 1
+    status, text, error = run("predict", out, test)
+    assert re.search(shares, error), error
+    assert (status, error.count(f"warning: {warning}\n"), len(text.split())) == (0, 1, len(TEST))
 
     page = pytest.importorskip("boxps._report.page")
     history = page.history.read(locate(out))

@@ -61,8 +61,8 @@ def pass_line(title: str, result: Result) -> None:
     )
 
 
-def unknown_keys(shares: Mapping[str, float], expected: Mapping[str, float]) -> None:
-    """One line, with the highest shares first."""
+def unknown_keys(shares: Mapping[str, float], expected: Mapping[str, float]) -> str:
+    """One line, with the highest shares first. There must be some."""
     ranked = sorted((name for name in shares if shares[name]), key=lambda name: -shares[name])
     parts = [
         f"{name if name.isprintable() else repr(name)} {percent(shares[name])}"
@@ -71,9 +71,8 @@ def unknown_keys(shares: Mapping[str, float], expected: Mapping[str, float]) -> 
     ]
     if others := len(shares) - len(ranked):
         parts.append(f"none in {others} other slot(s)" if ranked else "none")
-    if parts:
-        against = " (in training)" if expected.keys() & ranked else ""
-        note(f"unknown keys{against}: {', '.join(parts)}")
+    against = " (in training)" if expected.keys() & ranked else ""
+    return f"unknown keys{against}: {', '.join(parts)}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -82,7 +82,8 @@ def _predictions(options: argparse.Namespace, files: list[Location]) -> Predicti
 
 def _report_keys(verdicts: Mapping[str, SlotVerdict]) -> None:
     fields = result_fields(verdicts)
-    display.unknown_keys(fields["unknown_keys"], fields["expected_unknown_keys"])
+    if shares := fields["unknown_keys"]:
+        display.note(display.unknown_keys(shares, fields["expected_unknown_keys"]))
     warn(verdicts)
 
 

@@ -380,8 +380,9 @@ def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, second
         return
     print(f"train: {display.records(trained)}, {display.scores(trained)}")
     if tested:
-        print(f"test:  {display.records(tested)}, {display.scores(tested)}", flush=True)
-        display.unknown_keys(tested.unknown_keys, tested.expected_unknown_keys)
+        print(f"test:  {display.records(tested)}, {display.scores(tested)}")
+    if tested and tested.unknown_keys:
+        print(f"       {display.unknown_keys(tested.unknown_keys, tested.expected_unknown_keys)}")
     print(f"model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
 
 
