@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import boxps
 import standin
+import warm_python
 from boxps._cli import main
 from boxps._dataset.loader import loader_of
 from helpers import DEVICE, USE_DEVICE, column, multislot_text
@@ -29,6 +30,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     settings.load_profile(config.getoption("--hypothesis-profile") or "short")
     exec(USE_DEVICE)
+    warm_python.is_enabled = DEVICE == "cpu" and config.getoption("--hypothesis-profile") != "long"
     if (descriptor := config.getoption("--results-fd")) is not None:
         config.pluginmanager.register(LiveResults(descriptor))
 

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 import boxps
+import warm_python
 
 GOLDEN = Path(__file__).parent / "golden"
 DEVICE = os.environ.get("BOXPS_TEST_DEVICE", "cpu")
@@ -95,9 +96,10 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def run_python(code, *arguments):
+def run_python(code, *arguments, uses_torch=False):
     """Runs a script in a process of its own, which must end by itself and cleanly."""
-    command = [sys.executable, "-c", USE_DEVICE + textwrap.dedent(code), *map(str, arguments)]
+    python = warm_python.executable() if uses_torch else sys.executable
+    command = [python, "-c", USE_DEVICE + textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout

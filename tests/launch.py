@@ -3,12 +3,13 @@
 import contextlib
 import datetime
 import os
-import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import warm_python
 
 TESTS = Path(__file__).parent
 LOOPBACK = "127.0.0.1"
@@ -27,13 +28,16 @@ def loopback_store(port=0):
     return store_on(listener, datetime.timedelta(seconds=120), multi_tenant=True)
 
 
-def _start(arguments, env):
+def _start(arguments, env, python=None):
+    python = python or warm_python.executable()
     # Without OMP_NUM_THREADS, torchrun sets it and says so on stderr.
     env = {"OMP_NUM_THREADS": "1", **os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
     # Scripts in the folders below import the helpers from here.
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(TESTS)]))
+    # Torchrun starts its ranks with it.
+    env["PYTHON_EXEC"] = python
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [python, *map(str, arguments)],
         env={name: str(value) for name, value in env.items()},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -42,20 +46,9 @@ def _start(arguments, env):
     )
 
 
-def _descendants(pid):
-    children = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            children += map(int, listing.read_text().split())
-    return [*children, *(further for child in children for further in _descendants(child))]
-
-
 def _end(process):
-    """Torchrun gives each rank a session of its own, so no process group holds them all."""
     if process.poll() is None:
-        for pid in [process.pid, *_descendants(process.pid)]:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        warm_python.kill_with_descendants(process.pid)
 
 
 def torchrun(ranks, *arguments, timeout=120, env=None):
@@ -80,12 +73,14 @@ def torchrun_on_machines(machines, *arguments, timeout=240):
         place = ("--nnodes", machines, "--node-rank", machine, "--local-addr", LOOPBACK)
         return torchrun(1, *place, *arguments, timeout=timeout, env=env | {"MACHINE": machine})
 
+    # Or each thread would start a server.
+    warm_python.executable()
     with ThreadPoolExecutor(machines) as threads:
         return list(threads.map(run, range(machines)))
 
 
 @contextlib.contextmanager
-def start_ranks(ranks, *arguments, env=None):
+def start_ranks(ranks, *arguments, env=None, python=None):
     """Gives a list of `python *arguments` processes, with torchrun's variables but no agent.
 
     So nothing ends the others when one dies. Their stdout and stderr are text pipes, and those
@@ -106,7 +101,7 @@ def start_ranks(ranks, *arguments, env=None):
     with contextlib.ExitStack() as stack:
         processes = []
         for rank in range(ranks):
-            process = _start(arguments, {"RANK": rank, "LOCAL_RANK": rank, **shared})
+            process = _start(arguments, {"RANK": rank, "LOCAL_RANK": rank, **shared}, python)
             processes.append(stack.enter_context(process))
             stack.callback(_end, process)
         yield processes

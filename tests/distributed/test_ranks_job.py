@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -115,7 +116,9 @@ boxps._distributed.world.join()
 os.environ["BOXPS_RANK_TIMEOUT"] = "3"
 sys.exit(boxps._cli.main())
 """
-    with start_ranks(2, "-c", script, *TRAIN[2:], *job, *waits) as (first, second):
+    # The signal must reach the rank itself.
+    ranks = start_ranks(2, "-c", script, *TRAIN[2:], *job, *waits, python=sys.executable)
+    with ranks as (first, second):
         wait_for_line(first, "waiting for")
         second.send_signal(signal.SIGSTOP)
         _, error = first.communicate(timeout=60)

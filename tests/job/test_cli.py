@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import boxps
+import warm_python
 
 LINES = "".join(f"{n % 2}\t{n % 7}" + "\t" * 13 + f"{n % 4}\n" for n in range(400))
 
@@ -138,5 +139,5 @@ def test_without_a_driver_cuda_is_an_error_and_the_doctor_says_why(run, write):
 def test_the_gpu_benchmark_runs():
     script = Path(__file__).parents[2] / "benches" / "gpu.py"
     options = ["--device", "cpu", "--records", "64", "--batch-sizes", "32", "--vocabulary", "999"]
-    figures = json.loads(subprocess.check_output([sys.executable, script, *options]))
+    figures = json.loads(subprocess.check_output([warm_python.executable(), script, *options]))
     assert figures["zipf, batch 32"]["step_over_embedding_bag"] > 0

@@ -108,7 +108,9 @@ print("ends", ends.count(-signal.SIGKILL), attempt("run", None), attempt("whole"
 def test_a_run_that_is_killed_ends_with_the_unbroken_run_s_bits(kills):
     write_days(".", records=200 * kills)
     flags = (*DAYS, "--model", NOISY, "--threads", 1)
-    printed = run_python(KILLS, *map(str, (Path(networks.__file__).parent, kills, *flags)))
+    printed = run_python(
+        KILLS, *map(str, (Path(networks.__file__).parent, kills, *flags)), uses_torch=True
+    )
     assert printed.splitlines()[-1] == f"ends {kills} 0 0"
     assert bits("run") == bits("whole")
 

@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import boxps
+import warm_python
 from boxps.serving import Client, Server
 from boxps.trainer import Job, Trainer, run_job
 from helpers import DEVICE, USE_DEVICE, contents, key_of
@@ -54,7 +54,9 @@ boxps._cli.train._Terminal.pass_done = lambda _, n, *__: n == 4 and os.kill(os.g
 boxps._cli.main()
 """
     arguments = ["train", *map(str, command), "--out", "run"]
-    killed = subprocess.run([sys.executable, "-c", USE_DEVICE + script, *arguments], check=False)
+    killed = subprocess.run(
+        [warm_python.executable(), "-c", USE_DEVICE + script, *arguments], check=False
+    )
     assert killed.returncode == -signal.SIGKILL
     resumed = report(*command, "--out", "run", "--memory-limit", "2M", "--ssd-path", "ssd")
     assert resumed | {"seconds": 0} == expected | {"resumed_passes": 4}

@@ -56,7 +56,8 @@ def test_the_examples_of_a_page_run_in_order_and_print_what_they_say(page, tmp_p
     monkeypatch.chdir(tmp_path)
     code = "\n".join(written_in("python")[page])
     assert promised(code)
-    assert run_python(code).splitlines() == promised(code)
+    uses_torch = bool(re.search("import torch|from torch", code))
+    assert run_python(code, uses_torch=uses_torch).splitlines() == promised(code)
 
 
 @pytest.mark.cpu_only

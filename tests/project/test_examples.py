@@ -12,7 +12,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def run(name):
     return run_python(
-        f"import runpy; runpy.run_path({str(EXAMPLES / name)!r}, run_name='__main__')"
+        f"import runpy; runpy.run_path({str(EXAMPLES / name)!r}, run_name='__main__')",
+        uses_torch=True,
     )
 
 
