@@ -6,7 +6,11 @@ CXX_SOURCES := $(wildcard src/device/cuda/kernels/*.cu* tests/standin/*/*.cpp te
 CARGO_INCREMENTAL ?= 1
 DEVELOP := CARGO_INCREMENTAL=$(CARGO_INCREMENTAL) VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --locked --quiet
 ON_STANDIN := LD_LIBRARY_PATH=$(STANDIN) BOXPS_TEST_DEVICE=cuda
-FIRST_HALF := tests/distributed tests/project tests/input tests/gate
+# `test-cpu` in parts, for CI to run side by side. The part `rest` has all other folders.
+PART_job := job graph history
+PART_ranks := distributed project gate nn
+PART_serving := serving saving
+NAMED_FOLDERS := $(PART_job) $(PART_ranks) $(PART_serving)
 STANDIN_TESTS ?= device or cuda or standin
 OLDEST := target/oldest
 TORCHREC := target/torchrec
@@ -15,7 +19,7 @@ FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
 .PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-saves bench-tables bench-precision bench-serving bench-ranking bench-ranks fuzz
-.PHONY: test test-rust test-cpu test-cpu-first test-cpu-second test-standin test-long test-races test-gpu test-oldest test-torchrec
+.PHONY: test test-rust test-cpu test-cpu-rest test-standin test-long test-races test-gpu test-oldest test-torchrec
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,7 +36,7 @@ demo: $(VENV)/.ready
 	$(DEVELOP)
 	$(BIN)/boxps demo
 
-test: test-cpu-second test-cpu-first test-standin test-rust
+test: test-cpu-job test-cpu-ranks test-standin test-cpu-serving test-cpu-rest test-rust
 
 test-rust:
 	cargo test --locked
@@ -40,12 +44,11 @@ test-rust:
 test-cpu: install
 	$(BIN)/pytest $(ARGS)
 
-# `test-cpu` in two halves that take about as long, for CI to run side by side.
-test-cpu-first: install
-	$(BIN)/pytest $(FIRST_HALF) $(ARGS)
+test-cpu-%: install
+	$(BIN)/pytest $(addprefix tests/,$(PART_$*)) $(ARGS)
 
-test-cpu-second: install
-	$(BIN)/pytest $(addprefix --ignore=,$(FIRST_HALF)) $(ARGS)
+test-cpu-rest: install
+	$(BIN)/pytest $(addprefix --ignore=tests/,$(NAMED_FOLDERS)) $(ARGS)
 
 # The tests that concern a device, with device="cuda" and a stand-in for the driver. It needs x86-64 Linux.
 test-standin: install
