@@ -44,3 +44,12 @@ def predictions(trainer, path):
 
 def rows_by_key(table):
     return {row["key"]: row for row in table.to_arrow().to_pylist()}
+
+
+def noisy_log(count, seed, ids=300):
+    """Only the item tells of the label, so later epochs learn the other columns' noise."""
+    random = np.random.default_rng(seed)
+    item = random.integers(0, 6, count)
+    label = (random.random(count) < 0.2 + 0.1 * item).astype(int)
+    noise = {name: random.integers(0, ids, count) for name in ("user", "page", "city")}
+    return pa.table({"label": label, "item": item, **noise})

@@ -115,6 +115,13 @@ def days(day: datetime.date | None) -> int | None:
     return None if day is None else (day - EPOCH).days
 
 
+def share_below_one(name: str, value: float) -> float:
+    number(name, value)
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {value}")
+    return float(value)
+
+
 def array(values: Any) -> NDArray[Any]:
     """Also takes a torch tensor, on any device and with any gradient, without importing torch."""
     if hasattr(values, "detach"):

@@ -53,6 +53,7 @@ ops! {
     SEND_RECORDS = "an exchange of records",
     ROUTE_KEYS = "the agreement on keys",
     COUNT_KEYS = "a count of keys",
+    SAMPLE_LABELS = "a count of labels",
     SURVEY_KEYS = "a sample of a pass's keys",
     SURVEY_COUNTS = "the counts of a pass's sample",
 

@@ -7,9 +7,11 @@
 //! | `records` | The schema, the columns in memory, and their shuffles |
 //! | `sharding` | Which rank parses what, and how records move between ranks |
 //! | `reader` | Drives those four. Start at [`Reader::read`] |
+//! | `cache` | Parsed records on disk, for shuffles and epochs |
 //! | `request` | The records of one call to a server, from JSON or Arrow batches |
 //! | `options` | The reader's settings |
 
+mod cache;
 mod formats;
 mod io;
 mod options;
@@ -18,6 +20,7 @@ mod records;
 mod request;
 mod sharding;
 
+pub use cache::{Epoch, EpochOptions, Part, RecordCache};
 pub use formats::Format;
 pub use formats::arrays::{Array, SourceBatch, SourceColumn};
 pub use formats::cells::CellOptions;
@@ -27,8 +30,8 @@ pub use formats::pairs::{FieldIndices, Notation};
 pub use io::compression::{Codec, Decompressor};
 pub use io::file::{ByteStream, DecodeOptions};
 pub use options::ReadOptions;
-pub use reader::Reader;
 pub use reader::source::{BatchEnd, Input};
+pub use reader::{PassSource, Reader};
 pub use records::bookmark::Bookmark;
 pub use records::chunk::MAX_VALUES;
 pub use records::column::{Column, Shape};

@@ -67,21 +67,32 @@ impl Batch {
 
     /// The same step without one of this rank's records. All ranks call it together.
     pub fn without(&self, record: Option<usize>, tables: &TableSet) -> Result<Self> {
-        let pass = self.pass()?;
         let own = self.records();
         let kept = (0..self.len()).filter(|&at| Some(at) != record).map(|at| own.get(at) as u32);
-        let order = Order { records: kept.collect(), page_views: None };
-        let positions = 0..order.records.len();
-        let rest =
-            Self::new(self.pass.clone(), self.caches.len(), Some(Arc::new(order)), positions, None);
-        let Some(old) = self.plans.first() else { return Ok(rest) };
-        let mut batches = [(rest, old.step.first)];
+        let first_rank = self.plans.first().map_or(0, |plan| plan.step.first);
+        Self::of_records(&self.pass()?, kept.collect(), first_rank, tables)
+    }
+
+    /// A step of these of this rank's records. All ranks call it together.
+    pub(super) fn of_records(
+        pass: &Arc<Pass>,
+        records: Vec<u32>,
+        first_rank: usize,
+        tables: &TableSet,
+    ) -> Result<Self> {
+        let positions = 0..records.len();
+        let order = Some(Arc::new(Order { records, page_views: None }));
+        let batch = Self::new(Arc::downgrade(pass), tables.tables().len(), order, positions, None);
         let ranks = tables.ranks();
+        if ranks.is_alone() {
+            return Ok(batch);
+        }
+        let mut batches = [(batch, first_rank)];
         ranks.all_or_error(Op::SWEEP, || {
-            plan_exchanges(&mut batches, &pass, ranks, tables.runtime().pool())
+            plan_exchanges(&mut batches, pass, ranks, tables.runtime().pool())
         })?;
-        let [(rest, _)] = batches;
-        Ok(rest)
+        let [(batch, _)] = batches;
+        Ok(batch)
     }
 
     pub fn len(&self) -> usize {

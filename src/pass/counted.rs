@@ -29,9 +29,9 @@ pub struct CountedOccurrences {
 
 impl CountedOccurrences {
     /// For one table, which has that many slots.
-    pub fn new(records: usize, slots: usize) -> Self {
-        let words = records.div_ceil(64);
-        Self { bitmaps: vec![vec![0; words]], bitmap_of: vec![0; slots] }
+    pub fn new(records: usize, slots: usize, are_counted: bool) -> Self {
+        let word = if are_counted { u64::MAX } else { 0 };
+        Self { bitmaps: vec![vec![word; records.div_ceil(64)]], bitmap_of: vec![0; slots] }
     }
 
     pub fn contains(&self, record: usize, slot: usize) -> bool {

@@ -10,14 +10,14 @@ use super::{Pass, RankData};
 use crate::device::cuda::{Carry, StagedPass};
 use crate::distributed::{Channel, Op};
 use crate::error::{Error, Result};
-use crate::input::{Bookmark, Reader, Records, Skipped};
+use crate::input::{Bookmark, PassSource, Records, Skipped};
 use crate::runtime::{Cancel, lock};
 use crate::table::{PinnedRows, RowNumbers, Table, TableSet};
 
 const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A reader that several datasets take passes from, one after another.
-pub type SharedReader = Arc<Mutex<Reader>>;
+pub type SharedReader = Arc<Mutex<dyn PassSource>>;
 
 /// What one load has read, summed over all ranks.
 #[derive(Clone, Debug, Default)]

@@ -163,7 +163,7 @@ impl Wrapper {
         let mut tables = Vec::new();
         for (number, pin) in pinned.iter().enumerate() {
             let Some(rows) = pin.open_pass()? else { return Ok(None) };
-            let counted = nothing_counted(start.data, number);
+            let counted = counted_before(start.data, number);
             tables.push(OpenTable { rows, counted, pushes: 0, unconfirmed: 0 });
         }
         let mut open =
@@ -210,7 +210,7 @@ impl Wrapper {
         for (number, (table, pinned)) in open.tables.iter_mut().zip(pinned).enumerate() {
             table.rows.switch_to(pinned)?;
             if table.pushes == 0 {
-                table.counted = nothing_counted(data, number);
+                table.counted = counted_before(data, number);
             }
         }
         // Not cancelled, since that too would end the pass.
@@ -319,8 +319,13 @@ fn open_devices(tables: &TableSet, gpu: Option<&Arc<Cuda>>) -> Vec<Box<dyn Devic
     (0..tables.tables().len()).map(open).collect()
 }
 
-fn nothing_counted(data: &RankData, table: usize) -> CountedOccurrences {
-    CountedOccurrences::new(data.records.len(), data.tables[table].slots.len())
+fn counted_before(data: &RankData, table: usize) -> CountedOccurrences {
+    let records = &data.records;
+    CountedOccurrences::new(
+        records.len(),
+        data.tables[table].slots.len(),
+        records.origins.is_repeat,
+    )
 }
 
 impl OpenPass {

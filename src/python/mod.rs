@@ -36,6 +36,7 @@ mod extension {
         dump::Dump,
         found::{BagTable, Found},
         hooks::{call_hook, get_hook, register_hook, unregister_hook},
+        input::cache::RecordCache,
         input::keys::{hash_texts, owners},
         input::reader::Reader,
         input::settings::{UsedSlot, used_slots},

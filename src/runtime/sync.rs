@@ -13,7 +13,7 @@ use std::sync::{
 use std::thread;
 use std::time::Duration;
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     acquire(|| mutex.lock(), || mutex.try_lock())
 }
 

@@ -43,10 +43,12 @@ pub enum Feature {
     DenseCurves,
     /// A ready-made model takes pairs among the keys of one slot.
     InnerPairs,
+    /// A job's checkpoint from the middle of its epochs.
+    Epochs,
 }
 
 impl Feature {
-    const ALL: [Self; 23] = [
+    const ALL: [Self; 24] = [
         Self::Layers,
         Self::Decays,
         Self::Float16,
@@ -70,6 +72,7 @@ impl Feature {
         Self::DenseIds,
         Self::DenseCurves,
         Self::InnerPairs,
+        Self::Epochs,
     ];
 
     pub fn named(name: &str) -> Option<Self> {
@@ -102,6 +105,7 @@ impl Feature {
             Self::DenseIds => "dense_ids",
             Self::DenseCurves => "dense_curves",
             Self::InnerPairs => "inner_pairs",
+            Self::Epochs => "epochs",
         }
     }
 

@@ -18,6 +18,7 @@ from boxps._model.registry import MODELS
 from boxps.dataset import BoxPSDataset
 from boxps.serving import Client, Server, _http
 from boxps.trainer import Result, Trainer
+from boxps.trainer._fit import instance_of
 
 HELP = "train logistic regression and a better model on a few days of synthetic clicks"
 
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
     settings.setdefault("device", common.DEFAULT_DEVICE)
     trainers = {model: Trainer(model, sharded=False, **settings) for model in ("lr", options.model)}
     for trainer in trainers.values():
-        common.limit_threads(trainer)
+        common.limit_threads(instance_of(trainer))
     display.note(
         f"Generating {_TRAINING_DAYS + 1} days of synthetic clicks, {_RECORDS_PER_DAY:,} records "
         "each. They are made up:\nevery id has a planted effect, and so do three pairs of slots. "

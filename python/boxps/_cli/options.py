@@ -169,7 +169,7 @@ def load_model(options: argparse.Namespace) -> tuple[ModelInstance, BoxPSDataset
         config=tier(options),
         sharded=False,
     )
-    limit_threads(trainer)
+    limit_threads(instance_of(trainer))
     data = trainer.dataset()
     set_files(data, files, options)
     trainer.box.set_test_mode(True)
@@ -193,7 +193,6 @@ def check_output(output: Location, run: AnyPath) -> None:
         raise ValueError(f"--output would overwrite {output}, which is a part of the saved model")
 
 
-def limit_threads(trainer: Trainer) -> None:
+def limit_threads(model: ModelInstance) -> None:
     """Makes the model's library use no more threads than its wrapper does."""
-    model = instance_of(trainer)
     model.spec.limit_threads(model.engine.native.threads)

@@ -4,6 +4,7 @@ import argparse
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -18,15 +19,23 @@ from boxps._cli.options import given, positive
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import MAX_BAD_SHARE
 from boxps._distributed.launch import find_ranks
+from boxps._model.instance import ModelInstance
 from boxps._model.registry import MODELS
 from boxps._saving import EXPORT_DTYPES
 from boxps.config import _keywords
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import Job, JobResult, Result, _daily
 from boxps.trainer._fit import instance_of
+from boxps.trainer._job.job_file import as_toml
+from boxps.trainer._job.observer import Observer
 from boxps.trainer._job.options import BY_COLUMN, ROW_DTYPES, Days, by_column, column_names
 
 HELP = "train a model on click logs, and score it on others"
+
+# A file with such a name is given as `./0.1`.
+_SHARE = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-[0-9]+)?%?")
+# An input of fewer records is likely to gain from more epochs.
+_SMALL_INPUT = 1_000_000
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -91,6 +100,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="on a GPU, replay a network's step without running its Python (default: only for a "
         "ready-made one)",
     )
+    _add_training(parser)
     _add_columns(parser)
     _add_tables(parser)
     _add_gate(parser)
@@ -165,6 +175,56 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         default=None,
         help="the same as --export-dtype float16",
+    )
+
+
+def _add_training(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("epochs and tuning").add_argument
+    add(
+        "--tune",
+        action="store_true",
+        default=None,
+        help="choose the epochs, rates, width and regularization on validation data, train with "
+        "them, and print them as a job file; what you set yourself is kept",
+    )
+    add(
+        "--valid",
+        nargs="+",
+        action="extend",
+        metavar="FILE|SHARE",
+        help="files to score after each epoch, or the share of the records to hold out for that, "
+        "such as 0.1",
+    )
+    add(
+        "--epochs",
+        type=positive,
+        metavar="N",
+        help="sweeps over the records; with --valid, it stops once they no longer help, and keeps "
+        "the best model (default: 1)",
+    )
+    add(
+        "--shuffle",
+        action="store_true",
+        default=None,
+        help="mix all the records, through a temporary file (default: the order of the files)",
+    )
+    add(
+        "--hidden",
+        type=lambda text: list(map(positive, text.split(","))),
+        metavar="N,...",
+        help="the widths of a network's hidden layers (default: 256,128)",
+    )
+    add(
+        "--learning-rate",
+        type=float,
+        metavar="R",
+        help="a network's rate (default: 0.001), or that of lr and fm (default: 0.1)",
+    )
+    add(
+        "--dropout",
+        type=float,
+        metavar="P",
+        help="the share of a network's embedded inputs that each step drops (default: 0)",
     )
 
 
@@ -295,10 +355,10 @@ def run(options: argparse.Namespace) -> None:
     if not (is_root := find_ranks(None).is_root):
         warnings.simplefilter("ignore", DataWarning)
     job = _job(options)
-    observer = _Terminal() if is_root else _daily.Observer()
-    training = _daily.Run(job, observer)
-    common.limit_threads(training.trainer)
-    result = training.complete()
+    observer = _Terminal() if is_root else _Quiet()
+    if (job.epochs or 1) > 1 and not (job.valid or job.tune):
+        observer.note(f"training all {job.epochs} epochs; with --valid, it would keep the best")
+    result = _daily.Run(job, observer).complete()
     _check(result.train, job.files, observer.note)
     if result.test is not None:
         _check(result.test, job.test, observer.note)
@@ -306,11 +366,18 @@ def run(options: argparse.Namespace) -> None:
     keys = instance_of(result.trainer).total_keys()
     fingerprint = instance_of(result.trainer).fingerprint()
     if is_root:
-        _print(result, keys, fingerprint, options.json, perf_counter() - start)
+        tuned = as_toml(result.job) if job.tune and result.job else None
+        _print(result, keys, fingerprint, tuned, options.json, perf_counter() - start)
+    is_one_sweep = not (job.epochs or job.tune or job.days or job.init)
+    if is_one_sweep and result.train.records < _SMALL_INPUT and not result.resumed_passes:
+        observer.note("hint: on so few records, --tune may find a better model than one sweep")
 
 
 def _job(options: argparse.Namespace) -> Job:
     options.files = options.files or None
+    if options.valid and not options.valid[1:] and _SHARE.fullmatch(options.valid[0]):
+        text = options.valid[0]
+        options.valid = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     options.model_options = options.model_options and dict(options.model_options)
     options.split = options.split and dict(options.split)
     for name, items in given(options, *BY_COLUMN).items():
@@ -334,12 +401,20 @@ def _job(options: argparse.Namespace) -> Job:
     return replace(Job(**settings), device=options.device or common.DEFAULT_DEVICE)
 
 
-class _Terminal(_daily.Observer):
+class _Quiet(Observer):
+    def model_made(self, model: ModelInstance) -> None:
+        common.limit_threads(model)
+
+
+class _Terminal(_Quiet):
     def note(self, text: str) -> None:
         display.note(text)
 
     def pass_done(self, number: int, date: str, result: Result) -> None:
-        display.pass_line(f"pass {number}" + (f" ({date})" if date else ""), result)
+        place = ", ".join(filter(None, [date, f"epoch {result.epoch}" * (result.epoch > 1)]))
+        display.pass_line(f"pass {number}" + (f" ({place})" if place else ""), result)
+        if result.valid is not None:
+            self.note(f"epoch {result.epoch}: valid {display.scores(result.valid)}")
 
     def progress(
         self, title: str, files: list[Location]
@@ -347,12 +422,17 @@ class _Terminal(_daily.Observer):
         return display.progress_bar(title, files)
 
 
-def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, seconds: float) -> None:
+def _print(
+    result: JobResult, keys: int, fingerprint: str, tuned: str | None, as_json: bool, seconds: float
+) -> None:
     trained = result.train
     tested = result.test
+    valid = trained.valid
     if as_json:
         labels = {
-            label: _scores("train", own) | _scores("test", tested and tested.labels.get(label))
+            label: _scores("train", own)
+            | _scores("test", tested and tested.labels.get(label))
+            | (_scores("valid", valid.labels[label]) if valid else {})
             for label, own in trained.labels.items()
         }
         display.print_json(
@@ -364,6 +444,8 @@ def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, second
                 "passes": result.passes,
                 "resumed_passes": result.resumed_passes,
                 **_scores("train", trained),
+                **({"epochs": trained.epoch} if result.job and result.job.epochs else {}),
+                **({"valid_rows": valid.records, **_scores("valid", valid)} if valid else {}),
                 "test_rows": tested.records if tested else 0,
                 **_scores("test", tested),
                 "test_unknown_keys": tested and tested.unknown_keys,
@@ -375,19 +457,24 @@ def _print(result: JobResult, keys: int, fingerprint: str, as_json: bool, second
                 "warnings": trained.warnings + (tested.warnings if tested else []),
                 "seconds": seconds,
                 "fingerprint": fingerprint,
+                **({} if tuned is None else {"job": tuned}),
             }
         )
         return
-    print(f"train: {display.records(trained)}, {display.scores(trained)}")
-    if tested:
-        print(f"test:  {display.records(tested)}, {display.scores(tested)}")
+    # With a job file, all else is a comment, so that the output can be saved as it is.
+    start = "" if tuned is None else "# "
+    for title, scored in {"train": trained, "valid": valid, "test": tested}.items():
+        if scored is not None:
+            figures = f"{display.records(scored)}, {display.scores(scored)}"
+            print(f"{start}{title + ':':6} {figures}", flush=True)
     if tested and tested.unknown_keys:
-        print(f"       {display.unknown_keys(tested.unknown_keys, tested.expected_unknown_keys)}")
-    print(f"model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
+        print(f"{start:7}{display.unknown_keys(tested.unknown_keys, tested.expected_unknown_keys)}")
+    print(f"{start}model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")
+    print(tuned or "", end="")
 
 
 def _scores(stage: str, result: Result | None) -> dict[str, Any]:
-    names = ("auc", "log_loss", *(("copc", "uauc", "wuauc") if stage == "test" else ()))
+    names = ("auc", "log_loss", *(("copc", "uauc", "wuauc") if stage != "train" else ()))
     if result and display.is_weighted(result):
         names = (*names, "weighted_auc", "weighted_log_loss", "weighted_copc")
     return {

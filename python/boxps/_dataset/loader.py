@@ -1,7 +1,7 @@
 """`Loader`: loads a dataset's records, and cuts them into batches."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import NamedTuple
 
@@ -166,7 +166,10 @@ class Loader:
         )
         page_views = options.pv_batch_size if of_page_views else None
         batches = self.native.sweep(batch_size or options.batch_size, page_views, looks_ahead)
-        shared = self.engine, options.rank_offset, self.label, Outline()
+        return self.wrap(batches)
+
+    def wrap(self, batches: Iterable[_core.Batch]) -> Iterator[Batch]:
+        shared = self.engine, self.options.rank_offset, self.label, Outline()
         # Not a generator, which an error or Ctrl-C in one batch would end for good.
         return map(Batch, map(BatchState, batches, *map(repeat, shared)))
 

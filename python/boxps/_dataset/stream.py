@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from boxps import _core
 from boxps._data.settings import Bookmark, LoadMode
-from boxps._dataset.loader import HasLoader, loader_of
+from boxps._dataset.loader import HasLoader, Reader, loader_of
 from boxps.errors import StateError
 
 
@@ -28,11 +28,21 @@ DatasetT = TypeVar("DatasetT", bound=Streamable)
 
 
 def stream_passes(
-    dataset: DatasetT, pass_rows: int, start: Bookmark | None = None, mode: LoadMode = "awaited"
+    dataset: DatasetT,
+    passes: int | Reader,
+    start: Bookmark | None = None,
+    mode: LoadMode = "awaited",
 ) -> Generator[DatasetT, None, None]:
-    """`dataset.passes`, which may start at a bookmark."""
+    """`dataset.passes`, which may start at a bookmark.
+
+    `passes` is the number of records in each, or a cache's reader, in place of the dataset's input.
+    """
     loader = loader_of(dataset)
-    reader = loader.open_reader(start, mode)
+    if isinstance(passes, Reader):
+        # It ignores a limit, but only a load that has one reuses the last pass's memory.
+        reader, pass_rows = passes, 1
+    else:
+        reader, pass_rows = loader.open_reader(start, mode), passes
     loader.preload(reader, pass_rows)
     generation = loader.generation
     spare = _core.Dataset()

@@ -44,6 +44,7 @@ class Op(Enum):
     DENSE_GRADIENTS = "the dense gradients"
     STATISTICS = "the running statistics"
     BASE_RATE = "the base rate"
+    CALIBRATION = "the refit of the bias"
     UNSCORED_RECORDS = "the records without a prediction"
     FIND_BAD_RECORD = "the search for a bad record"
     LOCATE_BATCH = "the place of a batch"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from boxps import _arguments, _core
 from boxps._batch import Batch, state_of
@@ -15,7 +16,7 @@ from boxps._dataset.dense_fit import KNOTS, DenseFit
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._engine.engine import engine_of
-from boxps._model import builtin_tensors
+from boxps._model import builtin_tensors, defaults
 from boxps._model.slot_changes import SlotChanges, inputs_of
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import (
@@ -28,6 +29,7 @@ from boxps._model.steps import (
     warn_of_no_graph,
 )
 from boxps._saving import Tensors
+from boxps.config import Config
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.wrapper import BoxWrapper
@@ -149,6 +151,9 @@ class BuiltInSpec(ModelSpec):
     def requires(self, tensors: Mapping[str, Any]) -> list[str]:
         return builtin_tensors.required_features(tensors)
 
+    def config(self, seed: int) -> Config:
+        return defaults.config(seed, self.learning_rate)
+
     def check_installed(self) -> None:
         """It needs no other library."""
 
@@ -177,6 +182,11 @@ class BuiltInSpec(ModelSpec):
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext
     ) -> AbstractContextManager[Stepper]:
         return builtin_stepping(dense.model, box, context)
+
+    def shift_bias(self, dense: DenseModel, shifts: NDArray[np.float64]) -> None:
+        tensors = dense.model.state_dict()
+        tensors["scalars"][0] += shifts[0]
+        dense.model.load_state_dict(tensors)
 
     def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> Tensors:
         """Its optimizer's state is in the same tensors as its weights, so it is always there."""

@@ -1,7 +1,7 @@
 """`ModelInstance`: one model of a spec, with its tables and its dense part."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from boxps._dataset.loader import loader_of
 from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
-from boxps._model import defaults, sampling
+from boxps._model import sampling
+from boxps._model.registry import MODELS
 from boxps._model.skew.baseline import Baseline
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
@@ -49,7 +50,7 @@ class ModelInstance:
             raise TypeError(
                 f"config must be a dict of Config's keywords, not {type(config).__name__}"
             )
-        settings = replace(defaults.config(seed), **_keywords(config or {}))
+        settings = replace(spec.config(seed), **_keywords(config or {}))
         self.spec = spec
         self.placement = placement = spec.fit_placement(placement)
         tables = {name: TableSpec(width) for name, width in placement.tables().items()}
@@ -72,6 +73,8 @@ class ModelInstance:
         # The default batch size grows with it.
         self.records_learned = 0
         self.key_baseline = Baseline()
+        # A user's network has no bias that is known, and a stored run keeps its recipe.
+        self.refits_bias = spec.name in MODELS
         # The commit that `Trainer.load` has read.
         self.origin: Commit | None = None
         self._dense: DenseModel | None = None
@@ -99,6 +102,21 @@ class ModelInstance:
         self._dense = self.spec.build(dataset, str(self.label))
         self._built_for = loader_of(dataset).read_settings().used_slots()
 
+    def build_for(self, settings: ReadSettings) -> None:
+        """For records that another model with the same tables has parsed."""
+        self.engine.schema.adopt(settings)
+        self.label = settings.joined_labels
+        self.build(self.dataset())
+
+    @contextmanager
+    def testing(self) -> Iterator[None]:
+        was_testing = self.engine.native.is_testing
+        self.box.set_test_mode(True)
+        try:
+            yield
+        finally:
+            self.box.set_test_mode(was_testing)
+
     def needs_building(self, settings: ReadSettings) -> bool:
         """Also if it was built for data that then failed to load, and that had other slots."""
         if self._built_for is None or self.records_learned or self.engine.schema.current:
@@ -120,7 +138,7 @@ class ModelInstance:
             labels=tuple(labels),
             weight=weight if is_training and dense.description is not None else None,
             schedule=dense.schedule if is_training else None,
-            seed=None if dense.description is None else seed,
+            seed=seed if dense.description is not None or self.spec.has_dropout else None,
         )
 
     def stepping(self, box: BoxWrapper, context: SweepContext) -> AbstractContextManager[Stepper]:
@@ -165,8 +183,7 @@ class ModelInstance:
     ) -> Extras:
         """What a commit of this model stores beside the rows."""
         notes: dict[str, Any] = {"model": self.spec.name, "label": self.label}
-        notes["records"] = self.records_learned
-        notes |= self.key_baseline.notes()
+        notes |= self.training_notes()
         if self.placement != Placement(self.spec.dim):
             notes["placement"] = vars(self.placement)
         if self.negative_rate:
@@ -207,8 +224,22 @@ class ModelInstance:
         self.label = notes["label"]
         stored = _stored(notes, tensors)._replace(has_optimizer=with_optimizer)
         self._dense = self.spec.restore(self.dataset(), notes["label"], stored)
-        self.key_baseline = Baseline.from_notes(notes)
+        self._restore_training_notes(notes)
+
+    def go_back(self, notes: Mapping[str, Any], tensors: Tensors) -> None:
+        """Gives the dense model, in place, an earlier state of its own."""
+        self.spec.load_tensors(self.dense, tensors)
+        self._restore_training_notes(notes)
+
+    def training_notes(self) -> dict[str, Any]:
+        """What training goes by, besides the rows and the tensors."""
+        refit = {"refits_bias": True} if self.refits_bias else {}
+        return {"records": self.records_learned, **self.key_baseline.notes(), **refit}
+
+    def _restore_training_notes(self, notes: Mapping[str, Any]) -> None:
         self.records_learned = notes["records"]
+        self.key_baseline = Baseline.from_notes(notes)
+        self.refits_bias = notes.get("refits_bias", False)
 
     def inherit_dense(
         self,

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from boxps import _arguments, _saving
@@ -65,6 +66,40 @@ def spec_of(model: str | type, options: Mapping[str, Any] | None) -> ModelSpec:
     else:
         spec = TorchSpec(model.__name__, model.__name__, DIM, model)
     return spec.with_options(plain_options(options)) if options else spec
+
+
+def network_options(hidden: Sequence[int] | None, dropout: float | None) -> dict[str, Any]:
+    """The keywords of a network's class that have options of their own, if they are given."""
+    options: dict[str, Any] = {}
+    if hidden is not None:
+        widths = [hidden] if isinstance(hidden, int) else _arguments.items("hidden", hidden)
+        options["hidden"] = [_arguments.integer("each of hidden", width, 1) for width in widths]
+    if dropout is not None:
+        options["dropout"] = _arguments.share_below_one("dropout", dropout)
+    return options
+
+
+def checked_learning_rate(rate: float | None) -> float | None:
+    if rate is None:
+        return None
+    _arguments.number("learning_rate", rate)
+    if not 1e-9 <= rate <= 100:
+        raise ValueError(f"learning_rate must be from 1e-9 to 100, such as 0.01, and not {rate}")
+    return float(rate)
+
+
+def with_settings(
+    spec: ModelSpec, hidden: Sequence[int] | None, dropout: float | None, rate: float | None
+) -> ModelSpec:
+    """With those of `Trainer`'s keywords."""
+    earlier = spec.stored_options().get("model_options", {})
+    for name in (options := network_options(hidden, dropout)):
+        if not isinstance(spec, TorchSpec):
+            raise ValueError(f"{spec.name} has no layers, so it takes no --{name}; a network does")
+        if earlier.get(name, options[name]) != options[name]:
+            raise ValueError(f"--{name} contradicts --model-option {name}={earlier[name]}")
+    spec = spec.with_options(plain_options(earlier | options)) if options else spec
+    return replace(spec, learning_rate=checked_learning_rate(rate))
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:

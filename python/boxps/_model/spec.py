@@ -3,13 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from boxps._data.placement import Placement
+from boxps._model import defaults
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Tensors
+from boxps.config import Config
 from boxps.dataset import BoxPSDataset
 from boxps.wrapper import BoxWrapper
 
@@ -45,11 +50,13 @@ class ModelSpec(ABC):
         name: What commits store: a ready-made model's, as `--model` takes it, or a class's.
         title: For people to read.
         dim: The width of a key's vector, unless the user gives another.
+        learning_rate: The user's, if any.
     """
 
     name: str
     title: str
     dim: int
+    learning_rate: float | None = field(default=None, kw_only=True)
 
     # Whether its dense model scores the batches of any wrapper, and without torch.
     is_servable: ClassVar[bool]
@@ -72,6 +79,14 @@ class ModelSpec(ABC):
     def requires(self, tensors: Mapping[str, Any]) -> list[str]:
         """The manifest's features that a reader needs for these tensors of its dense model."""
         return []
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.stored_options().get("model_options", {}).get("dropout"))
+
+    def config(self, seed: int) -> Config:
+        """The tables' settings, unless the user gives others."""
+        return defaults.config(seed)
 
     def check_labels(self, labels: list[str]) -> None:  # noqa: B027  Most take any.
         """Raises if it cannot learn all of them."""
@@ -109,6 +124,10 @@ class ModelSpec(ABC):
         self, dense: DenseModel, box: BoxWrapper, context: SweepContext
     ) -> AbstractContextManager[Stepper]:
         """What trains or scores the batches of one sweep."""
+
+    @abstractmethod
+    def shift_bias(self, dense: DenseModel, shifts: NDArray[np.float64]) -> None:
+        """Adds one to each label's logits. Only a ready-made model is asked to."""
 
     @abstractmethod
     def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> dict[str, Any]:

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from boxps import _arguments
 from boxps._container import threads_within_quota
 from boxps._dataset.loader import loader_of
 from boxps._engine.engine import engine_of
-from boxps._model import torch_transfer
+from boxps._model import defaults, torch_transfer
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
@@ -43,16 +46,17 @@ class TorchSpec(ModelSpec):
         return replace(self, options=options)
 
     def stored_options(self) -> dict[str, Any]:
-        return {"model_options": dict(self.options)} if self.options else {}
+        given = {"model_options": dict(self.options), "learning_rate": self.learning_rate}
+        return {name: value for name, value in given.items() if value}
 
     def requires(self, tensors: Mapping[str, Any]) -> list[str]:
         return [] if self.is_own else torch_transfer.required_features(tensors)
 
     def check_installed(self) -> None:
-        network = self._class()
+        network = self.network_class()
         from boxps._model.network import building
 
-        building.check_class(network, self.options)
+        building.check_class(network, self.options, self.learning_rate)
 
     def limit_threads(self, threads: int) -> None:
         import torch
@@ -79,7 +83,17 @@ class TorchSpec(ModelSpec):
     ) -> DenseModel:
         if self.is_own:
             return self._inherit_weights(dataset, label, stored, changes)
-        if stored.options != self.options:
+        dense = self._inherit_ready_made(dataset, label, stored, changes)
+        # The optimizer's stored settings would otherwise stay in force.
+        for group in dense.optimizer.param_groups:
+            group["lr"] = self.learning_rate or defaults.NETWORK_RATE
+        return dense
+
+    def _inherit_ready_made(
+        self, dataset: BoxPSDataset, label: str, stored: StoredModel, changes: SlotChanges
+    ) -> DenseModel:
+        # No tensor depends on it.
+        if {**stored.options, "dropout": 0} != {**self.options, "dropout": 0}:
             raise CheckpointError(
                 f"--init: {self.name} has the options {dict(stored.options)}, and this job has "
                 f"{dict(self.options)}"
@@ -110,6 +124,10 @@ class TorchSpec(ModelSpec):
         ):
             yield stepper
 
+    def shift_bias(self, dense: DenseModel, shifts: NDArray[np.float64]) -> None:
+        bias = dense.model.last.bias.data
+        bias += bias.new_tensor(shifts)
+
     def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> dict[str, Any]:
         from boxps.torch import state_tensors
 
@@ -125,7 +143,7 @@ class TorchSpec(ModelSpec):
         if dense.schedule is not None:
             dense.schedule.load_tensors(tensors)
 
-    def _class(self) -> type:
+    def network_class(self) -> type:
         import boxps.torch
 
         network = self.network
@@ -150,14 +168,14 @@ class TorchSpec(ModelSpec):
             options["label"] = labels
         with seeded((box.config.seed,)):
             torch.default_generator.manual_seed(box.config.seed)
-            model = self._class()(dataset, **options)
+            model = self.network_class()(dataset, **options)
             if recipe.projected_width is not None:
                 project(model, recipe.projected_width)
             if recipe.has_curves:
                 add_curves(model, recipe.dense_fit)
             building.check_module(model)
             building.move(model, box)
-            optimizer, schedule = building.optimizers_of(model)
+            optimizer, schedule = building.optimizers_of(model, self.learning_rate)
         described = description.describe(model, optimizer, schedule) if self.is_own else None
         sparse = SparseOptimizer(box, optimizer, clicks=labels[0])
         graph = GraphKeeper(model, Layout.of(settings, loader.engine, labels))

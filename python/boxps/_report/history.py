@@ -18,6 +18,7 @@ from boxps._engine.job_folders import run_notes
 from boxps.errors import CheckpointError, DataError, DataWarning
 from boxps.trainer._history import figures as _figures
 from boxps.trainer._history.figures import Line
+from boxps.trainer._results import SCORES
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -183,10 +184,24 @@ class History:
 
     @property
     def recent(self) -> list[Line]:
-        """The last tenth of the records, in whole passes: the model as it is now."""
-        records = np.nancumsum(column(self.passes, "records")[::-1])
-        count = 1 + int(np.searchsorted(records, total(self.passes, "records") / 10))
-        return self.passes[-count:]
+        """The last tenth of the unseen records, in whole passes: the model as it is now."""
+        passes = [line for line in self.passes if not is_repeated(line)]
+        records = np.nancumsum(column(passes, "records")[::-1])
+        count = 1 + int(np.searchsorted(records, total(passes, "records") / 10))
+        return passes[-count:]
+
+    @property
+    def validations(self) -> list[Line]:
+        """Each epoch's, with the `pass`, `date` and `epoch` that it follows."""
+        lines = []
+        for line in self.passes:
+            if isinstance(valid := line.get("valid"), dict):
+                weighted = {name: valid.get(f"weighted_{name}") for name in SCORES}
+                place = {name: line.get(name) for name in ("pass", "date", "epoch")}
+                lines.append(
+                    valid | {n: it for n, it in weighted.items() if it is not None} | place
+                )
+        return lines
 
 
 def grouped(lines: Sequence[Line], max_groups: int) -> list[Sequence[Line]]:
@@ -206,6 +221,7 @@ def read(folder: Location) -> History:
         log.read(folder, damaged.append) for log in (_figures.DAYS, _figures.TESTS, _figures.PASSES)
     )
     passes, tests = (list(map(_for_real_traffic, lines)) for lines in (passes, tests))
+    passes = list(map(_unless_repeated, passes))
     rollbacks = _figures.ROLLBACKS.read(folder, damaged.append)
     importance = _figures.read_importance(folder, damaged.append)
     stop = _figures.read_stop(folder)
@@ -227,6 +243,20 @@ def _for_real_traffic(line: Line) -> Line:
     if not isinstance(weighted := line.get("weighted"), dict):
         return line
     return line | weighted | {"clicks": float(_bins([weighted])[:, 1].sum())}
+
+
+def _unless_repeated(line: Line) -> Line:
+    """A later epoch scores records that have been learned, which says nothing of the model."""
+    if not is_repeated(line):
+        return line
+    labels = {
+        label: _unless_repeated(own | {"epoch": 2}) for label, own in named(line, "labels").items()
+    }
+    return line | dict.fromkeys((*SCORES, "calibration")) | {"labels": labels, "weighted": None}
+
+
+def is_repeated(line: Line) -> bool:
+    return number(line, "epoch") > 1
 
 
 def _days(passes: list[Line], days: list[Line]) -> list[Day]:

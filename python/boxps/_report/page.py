@@ -32,7 +32,7 @@ def render(run: History) -> str:
             part(own, of) for of, own in views.items() for part in (_quality, _calibration)
         ]
         sections += [_table_size(run), _tables(run), _time(run)]
-    sections += [_importance(run), _days(run)]
+    sections += [_epochs(run), _importance(run), _days(run)]
     sections += [
         *(_tests(own, of) for of, own in views.items()),
         _unknown_keys(run),
@@ -81,7 +81,12 @@ def _summary(run: History) -> str:
     tiles = []
     # A test is of the model as it is now only if no pass has followed.
     is_tested = run.tests and run.tests[-1]["pass"] >= (run.passes or run.tests)[-1]["pass"]
-    if lines := run.tests[-1:] if is_tested else run.recent:
+    kept = [line for line in run.validations if line.get("is_best")]
+    if kept and not is_tested:
+        source = f"on the validation of epoch {count(number(kept[-1], 'epoch'))}"
+        names = {"AUC": "auc", "Log loss": "log_loss", "Clicks / predicted": "copc"}
+        tiles += [(title, figure(number(kept[-1], it)), source) for title, it in names.items()]
+    elif lines := run.tests[-1:] if is_tested else run.recent:
         source = "on the test" if is_tested else _span(lines)
         loss = mean(lines, "log_loss")
         entropy = figure(history.ratio(loss, history.constant_log_loss(lines)), ".3f")
@@ -186,7 +191,10 @@ def _quality(run: History, of: str) -> str:
         note += f" A point is the mean of {size:,} passes, and the band is their range."
     if len(run.passes) == 1:
         note += " There is only one pass; a smaller --pass-rows gives more points."
-    if undefined := sum(math.isnan(number(line, "auc")) for line in run.passes):
+    unseen = [line for line in run.passes if not history.is_repeated(line)]
+    if len(unseen) < len(run.passes):
+        note += " The passes of later epochs repeat records, and are left out."
+    if undefined := sum(math.isnan(number(line, "auc")) for line in unseen):
         note += f" There is no AUC for {undefined:,} pass(es), which did not have both labels."
     if skipping := [line["pass"] for line in run.passes if number(line, "skipped_batches") > 0]:
         shown = ", ".join(map(str, skipping[-_SHOWN_PASSES:]))
@@ -218,6 +226,24 @@ def _calibration(run: History, of: str) -> str:
             "A calibrated model is on the diagonal. Bars are two standard errors.",
             partial(charts.calibration, run),
         ),
+    )
+
+
+def _epochs(run: History) -> str:
+    if not (lines := run.validations[-_SHOWN_EVENTS:]):
+        return ""
+    rows = [
+        (
+            _place(line),
+            count(number(line, "epoch")),
+            *(figure(number(line, name)) for name in ("auc", "log_loss", "copc")),
+            "yes" if line.get("is_best") else "",
+        )
+        for line in lines
+    ]
+    header = ("After", "Epoch", "AUC", "Log loss", "Clicks / predicted", "Best so far")
+    return _section(
+        "Validation", "The run keeps the model of its best epoch.", _table(header, rows)
     )
 
 

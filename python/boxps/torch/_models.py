@@ -44,6 +44,7 @@ class DNN(nn.Module):
         label: The name of a slot with `dense=1` that holds 0 or 1, or a list of them. By default
             the dataset's labels, or else `label`.
         hidden: The widths of the hidden layers.
+        dropout: The share of the pooled rows' values that each training step sets to zero.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class DNN(nn.Module):
         *,
         label: str | Sequence[str] | None = None,
         hidden: Sequence[int] = (256, 128),
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         loader = loader_of(_arguments.instance("dataset", dataset, BoxPSDataset))
@@ -72,6 +74,7 @@ class DNN(nn.Module):
         } or {DEFAULT_TABLE: []}
         floats = [slot for slot in slots if slot.dtype == "float32" and slot.name not in targets]
         self._labels = labels
+        self._dropout = _arguments.share_below_one("dropout", dropout)
         self._dense = [slot.name for slot in floats if slot.dense]
         box = loader.bind()
         self._embeddings = nn.ModuleList(Embedding(box, names) for names in embedded.values())
@@ -100,6 +103,8 @@ class DNN(nn.Module):
         rows = [embedding(batch) for embedding in self._embeddings]
         if isinstance(batch, GraphBatch):
             return self._score_inputs(rows, batch)
+        if self._dropout and self.training:
+            rows = [nn.functional.dropout(part, self._dropout) for part in rows]
         ranks = state_of(batch).engine.ranks
         # Other ranks wait for this one's collective calls, so there the labels are checked last.
         if ranks.is_alone:
@@ -217,8 +222,9 @@ class DeepFM(DNN):
         *,
         label: str | Sequence[str] | None = None,
         hidden: Sequence[int] = (256, 128),
+        dropout: float = 0.0,
     ) -> None:
-        super().__init__(dataset, label=label, hidden=hidden)
+        super().__init__(dataset, label=label, hidden=hidden, dropout=dropout)
         # With several labels, each learns how much the factorization machine says of it.
         heads = len(self._labels)
         self.scales = nn.Parameter(torch.ones(heads)) if heads > 1 else None
@@ -260,10 +266,11 @@ class DCN(DNN):
         *,
         label: str | Sequence[str] | None = None,
         hidden: Sequence[int] = (256, 128),
+        dropout: float = 0.0,
         crosses: int = 2,
         rank: int = 32,
     ) -> None:
-        super().__init__(dataset, label=label, hidden=hidden)
+        super().__init__(dataset, label=label, hidden=hidden, dropout=dropout)
         width = self.first.in_features
         rank = _arguments.integer("rank", rank, 1)
         self.crosses = nn.ModuleList(

@@ -1,7 +1,7 @@
 """Runs a job day by day and pass by pass."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,17 +15,21 @@ from boxps._data.sources.files import FileSource
 from boxps._dataset.loader import loader_of
 from boxps._distributed.operations import Op
 from boxps._model import sampling
+from boxps._model.best import BestModel
 from boxps._saving import Commit
 from boxps.dataset import BoxPSDataset
 from boxps.trainer._fit import Trainer, instance_of
 from boxps.trainer._gate.gate import Gate
 from boxps.trainer._history.store import RunState, Store
 from boxps.trainer._history.tensorboard import Board
-from boxps.trainer._job import container, initial, inputs, origin, resuming
-from boxps.trainer._job.options import Days, Job, dataset_settings
+from boxps.trainer._job import container, initial, inputs, origin, resuming, setup
+from boxps.trainer._job.observer import Observer
+from boxps.trainer._job.options import Days, Job, epoch_plan
 from boxps.trainer._job.position import DayFiles
+from boxps.trainer._loop.epochs import CachedInput, EndOfPass, Epochs, EpochState
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
 from boxps.trainer._results import Result, Totals
+from boxps.trainer._tune import space, tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ class JobResult:
         test: `None` if the job has no test files.
         resumed_passes: Those of the `passes` that an earlier call had trained.
         changes: A line for each way in which this call has changed the model of `init`.
+        job: The job as it was run. After `tune`, it has the chosen settings instead.
     """
 
     trainer: Trainer
@@ -45,30 +50,7 @@ class JobResult:
     passes: int
     resumed_passes: int
     changes: list[str] = field(default_factory=list)
-
-
-class Observer:
-    """Is told what a run does, and by default says nothing of it.
-
-    A save is reported by the thread that has written it, while the next pass trains.
-    """
-
-    def __init__(self, on_pass: Callable[[Result], None] | None = None) -> None:
-        self._on_pass = on_pass
-        # A user's function may look at the folder, or raise to stop the job at that very pass.
-        self.waits_for_saves = on_pass is not None
-
-    def note(self, text: str) -> None:
-        pass
-
-    def pass_done(self, number: int, date: str, result: Result) -> None:
-        if self._on_pass:
-            self._on_pass(result)
-
-    def progress(
-        self, title: str, files: list[Location]
-    ) -> AbstractContextManager[OnProgress | None]:
-        return nullcontext()
+    job: Job | None = None
 
 
 def run_job(job: Job, *, on_pass: Callable[[Result], None] | None = None) -> JobResult:
@@ -85,33 +67,23 @@ class Run:
 
     def __init__(self, job: Job, observer: Observer) -> None:
         inputs.check(job)
-        self._job = job
+        tuned = tuning.choose(job, observer) if job.tune else {}
+        self._job = job = space.with_choice(job, tuned) if job.tune else job
         self._observer = observer
         self._dates = Days(job.days)
-        self.trainer = Trainer(
-            job.model,
-            model_options=job.model_options,
-            cuda_graph=job.cuda_graph,
-            negative_rate=job.negative_rate,
-            dim=job.dim,
-            share=job.share,
-            keep_last=job.keep_last,
-            device=job.device,
-            threads=job.threads,
-            seed=job.seed,
-            config={**job.config, "dtype": job.row_dtype} if job.row_dtype else job.config,
-        )
+        self._plan = epoch_plan(job)
+        self.trainer = setup.trainer_of(job, observer)
         self._model = instance_of(self.trainer)
         self._ranks = self._model.engine.ranks
         self._schema = self._model.engine.schema
-        self._data = BoxPSDataset(self._model.box)
-        self._data.update_settings(**dataset_settings(job), shared_input=True)
+        self._data = setup.dataset_of(job, self._model)
         self._loader = loader_of(self._data)
         reading = self._loader.options.reading
         settings = resuming.fixed_settings(job, self._model, reading)
         init = None if job.init is None else locate(job.init).absolute()
         self._gate: Gate = Gate(job, self._model, lambda: self._state.position, observer.note)
-        self._state = RunState(settings, init, Totals(self._ranks), self._gate)
+        self._state = RunState(settings, init, Totals(self._ranks), self._gate, dict(tuned))
+        self._state.position.holds_deltas = self._plan.stops_early
         self._store: Store | None = None
         # `--init` is loaded once the first files have come, since their columns decide how.
         self._pending_init: AnyPath | None = None
@@ -149,11 +121,12 @@ class Run:
                 sampling.warn_if_unsampled(tested.weighted_copc, self._model.negative_rate)
         return JobResult(
             trainer=self.trainer,
-            train=replace(state.totals.take(), warnings=self._gate.messages),
+            train=state.epochs.add_to(replace(state.totals.take(), warnings=self._gate.messages)),
             test=tested,
             passes=state.position.passes,
             resumed_passes=resumed,
             changes=self._changes,
+            job=job,
         )
 
     def _may_save_in_background(self) -> bool:
@@ -195,6 +168,8 @@ class Run:
     def _check_can_resume(self) -> None:
         """A rollback cannot be undone, so a command that would fail must not commit one."""
         position = deepcopy(self._state.position)
+        if self._store is not None:
+            self._store.check_best_is_kept()
         date = next(position.days_left(self._dates, self._job.files, self._ranks), None)
         if date is not None and position.date is not None and date not in self._job.skip:
             position.begin_day(date, self._select_files(date), self._ranks)
@@ -222,6 +197,7 @@ class Run:
         """Its files are not looked at, and the table does not age."""
         position = self._state.position
         position.skipped_days.append(date)
+        self._state.epochs = EpochState()
         self._gate.skip_day()
         # Before there is a model, the first checkpoint will have the day.
         if self._store is not None and self._model.is_built:
@@ -254,8 +230,11 @@ class Run:
             position.begin_day(date, files, self._ranks) if self._store else DayFiles(files, [], {})
         )
         self._gate.begin_day(date, files)
-        with self._observer.progress("training", files[len(position.files) :]) as on_progress:
-            self._train_passes(date, day, on_progress)
+        if self._plan.needs_cache:
+            self._train_cached(date, day)
+        else:
+            with self._observer.progress("training", files[len(position.files) :]) as on_progress:
+                self._train_passes(date, day, on_progress)
         self._keep_format()
         if date and self._store is not None:
             position.advance(day.end, day, self._ranks)
@@ -273,7 +252,7 @@ class Run:
             self._data,
             self._state.totals,
             pass_totals,
-            pass_rows=self._job.pass_rows,
+            self._job.pass_rows,
             batch_size=self._job.batch_size,
             on_progress=on_progress,
             start=position.bookmark if self._store else None,
@@ -283,22 +262,94 @@ class Run:
             if self._store is not None:
                 self._model.export_graph()
             for _ in passes:
-                position.passes += 1
                 end = self._loader.bookmark()
-                if self._gate.is_skipping:
-                    self._skip_pass(day, end)
-                    continue
-                position.day_passes += 1
-                self._board.note_sizes(position.passes)
-                bins = pass_totals.calibrations() if self._store else []
-                result = self._gate.judge_pass(date, pass_totals.take(), pass_totals, end.files)
-                if position.passes == 1:
-                    self._note_roles()
-                report = partial(self._report_pass, position.passes, date, result)
-                if self._store is None:
-                    report()
-                else:
-                    self._store.save_pass(result, bins, day, end, report)
+                self._end_pass(date, day, pass_totals, end, end.files, EndOfPass())
+
+    def _train_cached(self, date: str, day: DayFiles) -> None:
+        """Files that have been added since an earlier call get epochs of their own."""
+        state = self._state
+        if state.epochs.is_open:
+            self._train_epochs(date, day, len(state.position.files))
+        if (first := len(state.position.files)) < len(day.files):
+            state.epochs = EpochState(True, self._model.records_learned, first)
+            self._train_epochs(date, day, len(day.files))
+
+    def _train_epochs(self, date: str, day: DayFiles, file_count: int) -> None:
+        job, plan, store, state = self._job, self._plan, self._store, self._state.epochs
+        files = day.files[state.first_file : file_count]
+        data = self._read_into_cache(date, files, is_whole_day=files == day.files)
+        end = Bookmark(file_count)
+        if store is not None:
+            # From here on a resume checks them all, since every pass may have some of each.
+            self._state.position.advance(end, day, self._ranks)
+            self._model.export_graph()
+        pass_totals = Totals(self._ranks)
+        passes = Epochs(self._model, self._data, data, plan, state, job.batch_size).passes(
+            self._state.totals,
+            pass_totals,
+            lambda epoch: self._observer.progress(f"epoch {epoch}", files),
+            self._gate,
+        )
+        with closing(BestModel(self._model)) as best, closing(passes):
+            for ended in passes:
+                files_read = len(day.files) if ended.ends_epoch else 0
+                self._end_pass(date, day, pass_totals, end, files_read, ended)
+                if store is None and state.needs_keeping:
+                    best.keep()
+            if not state.is_at_best:
+                self._observer.note(f"going back to epoch {state.best}, which was the best")
+                (store or best).go_back()
+        if state.is_open:
+            state.is_open = False
+            # The end of a day has a checkpoint of its own.
+            if store is not None and not date and state.finished:
+                self._gate.check_model()
+                store.save_skip()
+
+    def _read_into_cache(self, date: str, files: list[Location], is_whole_day: bool) -> CachedInput:
+        def valid() -> BoxPSDataset:
+            dataset = setup.dataset_of(self._job, self._model)
+            found = inputs.find_valid(self._job, date, self._ranks)
+            loader_of(dataset).options.source = FileSource(found)
+            return dataset
+
+        # The present source may have a pipe open, at which `--init` has looked.
+        if not is_whole_day:
+            self._loader.options.source = FileSource(files)
+        with self._observer.progress("reading", files) as on_progress:
+            return CachedInput.read(
+                self._model, self._data, self._plan, self._job.pass_rows, valid, on_progress
+            )
+
+    def _end_pass(
+        self,
+        date: str,
+        day: DayFiles,
+        pass_totals: Totals,
+        end: Bookmark,
+        files_read: int,
+        ended: EndOfPass,
+    ) -> None:
+        position = self._state.position
+        position.passes += 1
+        if self._gate.is_skipping:
+            self._skip_pass(day, end)
+            return
+        position.day_passes += 1
+        self._board.note_sizes(position.passes)
+        bins = pass_totals.calibrations() if self._store else []
+        result = ended.add_to(pass_totals.take())
+        if ended.epoch == 1:
+            result = self._gate.judge_pass(date, result, pass_totals, files_read)
+        else:
+            self._gate.judge_repeated_pass(date)
+        if position.passes == 1:
+            self._note_roles()
+        report = partial(self._report_pass, position.passes, date, result)
+        if self._store is None:
+            report()
+        else:
+            self._store.save_pass(result, bins, day, end, report)
 
     def _report_pass(self, number: int, date: str, result: Result) -> None:
         self._board.add_pass(number, result)

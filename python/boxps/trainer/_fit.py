@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from boxps._distributed.launch import find_ranks
 from boxps._engine.own_saves import OwnSave
 from boxps._engine.stored_tables import stored_tables
 from boxps._model import any_model, defaults, registry
+from boxps._model.best import BestModel
 from boxps._model.instance import ModelInstance, check_is_same_kind, stored_placement
 from boxps._model.scoring.passes import labels_of, predict_passes
 from boxps._model.scoring.records import as_table
@@ -28,6 +30,7 @@ from boxps._stored_config import from_stored
 from boxps._table_spec import resolve
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError, StateError
+from boxps.trainer._loop.epochs import CachedInput, EpochPlan, Epochs, EpochState
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
 from boxps.trainer._results import Result, Totals
 from boxps.wrapper import BoxWrapper
@@ -43,6 +46,9 @@ class Trainer:
             also `"dnn"`, `"deepfm"` or `"dcn"`, or a network of your own: its class, or
             `"din.py:DIN"`. `docs/guide/own-network.md` says what that must do.
         model_options: Keywords for a network's class. Checkpoints store them, as JSON.
+        hidden: With `dropout`, the same as that keyword in `model_options`.
+        learning_rate: For a network, that of Adam, 0.001 by default. For `lr` and `fm`, that of
+            the keys' weights, 0.1 by default; their vectors' is 0.3 times that.
         label: The column or slot that holds 0 or 1. By default the dataset's, or else `label`. A
             network also takes a list of them.
         positive: The labels that count as 1, as for a dataset's `set_columns`.
@@ -66,6 +72,9 @@ class Trainer:
         model: str | type = "lr",
         *,
         model_options: Mapping[str, Any] | None = None,
+        hidden: Sequence[int] | None = None,
+        learning_rate: float | None = None,
+        dropout: float | None = None,
         label: str | Sequence[str] | None = None,
         positive: str | float | Sequence[str | float] = (),
         dim: int | Mapping[str, int] | None = None,
@@ -80,6 +89,7 @@ class Trainer:
         negative_rate: float | None = None,
     ) -> None:
         spec = registry.spec_of(model, model_options)
+        spec = registry.with_settings(spec, hidden, dropout, learning_rate)
         self._model_instance = ModelInstance(
             spec,
             Placement.of(spec.dim, dim, share, keep_last),
@@ -130,7 +140,8 @@ class Trainer:
             check_is_same_kind(spec, commit)
             # A subclass need not take the keywords that its models do not use.
             placed = stored_placement(spec, notes).options(spec.dim)
-            placed |= {it: notes[it] for it in ("model_options", "negative_rate") if it in notes}
+            keywords = ("model_options", "learning_rate", "negative_rate")
+            placed |= {it: notes[it] for it in keywords if it in notes}
             placed |= {} if cuda_graph is None else {"cuda_graph": cuda_graph}
             trainer = cls(
                 stored,
@@ -181,9 +192,12 @@ class Trainer:
         pass_rows: int = defaults.PASS_ROWS,
         batch_size: int | None = None,
         on_pass: Callable[[Result], None] | None = None,
+        valid: BoxPSDataset | float | Any = None,
+        epochs: int = 1,
+        shuffle: bool = False,
         _on_progress: OnProgress | None = None,
     ) -> Result:
-        """Streams the dataset's files once, and learns from them.
+        """Streams the dataset's files, and learns from them.
 
         Args:
             dataset: Its files, format and slots are used; it is left empty. Or a pandas, Polars or
@@ -191,25 +205,48 @@ class Trainer:
             pass_rows: Records in a pass.
             batch_size: By default it grows from 16 to 4096 with the number of records.
             on_pass: Called with the figures of each pass, once it has ended.
+            valid: A dataset or table to score after each epoch, or the share of the records to hold
+                out for that. Training then stops after three epochs in a row that do not improve
+                its AUC, and goes back to the best model.
+            epochs: The most sweeps over the records, which are parsed only once.
+            shuffle: Whether each epoch has all records in a new order, which follows from `seed`.
         """
-        ranks = self._model_instance.engine.ranks
-        totals = Totals(ranks)
-        pass_totals = Totals(ranks) if on_pass else None
-        passes = train_passes(
-            self._model_instance,
-            self._as_dataset(dataset, is_training=True),
-            totals,
-            pass_totals,
-            pass_rows=pass_rows,
-            batch_size=batch_size,
-            on_progress=_on_progress,
-            stepping=self._stepping,
+        model = self._model_instance
+        plan = EpochPlan.of(epochs, shuffle, valid)
+        dataset = self._as_dataset(dataset, is_training=True)
+        totals = Totals(model.engine.ranks)
+        pass_totals = Totals(model.engine.ranks) if on_pass else None
+        if not plan.needs_cache:
+            passes = train_passes(
+                model,
+                dataset,
+                totals,
+                pass_totals,
+                pass_rows,
+                batch_size=batch_size,
+                on_progress=_on_progress,
+                stepping=self._stepping,
+            )
+            with closing(passes):
+                for _ in passes:
+                    if on_pass and pass_totals:
+                        on_pass(pass_totals.take())
+            return totals.take()
+        as_valid = partial(self._as_dataset, valid, is_training=False)
+        data = CachedInput.read(model, dataset, plan, pass_rows, as_valid)
+        state = EpochState(True, model.records_learned)
+        ends = Epochs(model, dataset, data, plan, state, batch_size, self._stepping).passes(
+            totals, pass_totals, lambda _: nullcontext(_on_progress)
         )
-        with closing(passes):
-            for _ in passes:
+        with closing(BestModel(model)) as best, closing(ends):
+            for ended in ends:
+                if state.needs_keeping:
+                    best.keep()
                 if on_pass and pass_totals:
-                    on_pass(pass_totals.take())
-        return totals.take()
+                    on_pass(ended.add_to(pass_totals.take()))
+            if not state.is_at_best:
+                best.go_back()
+        return state.add_to(totals.take())
 
     def evaluate(
         self, dataset: BoxPSDataset | Any, *, pass_rows: int = defaults.PASS_ROWS
@@ -237,13 +274,9 @@ class Trainer:
             raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
         labels = labels_of(model)
         none = np.empty((0, len(labels)) if labels[1:] else 0, np.float32)
-        was_testing = model.engine.native.is_testing
-        model.box.set_test_mode(True)
-        try:
+        with model.testing():
             batches = predict_passes(model, dataset, pass_rows, self._stepping)
             return np.concatenate([none, *batches])
-        finally:
-            model.box.set_test_mode(was_testing)
 
     def _as_dataset(self, data: Any, *, is_training: bool) -> Any:
         """A table gets the roles that the model has. Anything else is left to later checks."""

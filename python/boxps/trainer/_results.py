@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from boxps import _arguments
 from boxps._distributed.ranks import Ranks
 from boxps._engine.metric import DEFAULT_BUCKETS, accumulator_of
 from boxps._model.skew.verdict import SlotVerdict, result_fields
@@ -21,6 +22,7 @@ SCORES = ("auc", "log_loss", "copc", "bucket_error", "uauc", "wuauc")
 SKIPPED = ("skipped_lines", "skipped_batches", "skipped_records")
 _COUNTS = ("records", "new_keys", *SKIPPED)
 TIMES = ("parse_seconds", "feed_seconds", "wait_seconds", "compute_seconds")
+_WEIGHTED_SCORES = ("weighted_auc", "weighted_log_loss", "weighted_copc")
 _HISTOGRAM = ("totals.gaps", "totals.misses", "totals.clicks")
 _WEIGHTED = "totals.weighted"
 # A quarter wide in log odds, and so about as fine at a click rate of 0.1% as at one of 10%.
@@ -84,6 +86,9 @@ class Result:
             Of a test, the slots that have far more unknown keys than in training, or are empty.
         unknown_keys: Of a test, each slot's share of keys that the model has no row for.
         expected_unknown_keys: The shares that training has measured on its own fresh records.
+        epoch: That of a pass, from 1. Of a whole run, the one whose model was kept; its other
+            figures are the first epoch's, since later ones score records that have been learned.
+        valid: The validation after that epoch. Of an epoch's passes, only the last has it.
     """
 
     auc: float
@@ -109,11 +114,27 @@ class Result:
     warnings: list[str] = field(default_factory=list)
     unknown_keys: dict[str, float] = field(default_factory=dict)
     expected_unknown_keys: dict[str, float] = field(default_factory=dict)
+    epoch: int = 1
+    valid: "Result | None" = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release's pickles have none of these.
         later = {"labels": {}, "warnings": [], "unknown_keys": {}, "expected_unknown_keys": {}}
         vars(self).update(later | state)
+
+
+def stored_scores(result: Result) -> dict[str, Any]:
+    """As JSON can hold them, and without the times, which differ among ranks."""
+    scores = {name: getattr(result, name) for name in (*SCORES, *_WEIGHTED_SCORES, *_COUNTS)}
+    labels = {label: stored_scores(own) for label, own in result.labels.items()}
+    known = {name: value for name, value in scores.items() if math.isfinite(value)}
+    return known | ({"labels": labels} if labels else {})
+
+
+def restored_scores(stored: dict[str, Any]) -> Result:
+    fields: dict[str, Any] = dict.fromkeys(SCORES, math.nan) | dict.fromkeys(TIMES, 0.0) | stored
+    fields["labels"] = {name: restored_scores(it) for name, it in stored.get("labels", {}).items()}
+    return Result(**_arguments.known_fields(Result, fields), skipped_examples=[])
 
 
 @dataclass
@@ -149,6 +170,9 @@ class Totals:
     def add(self, figures: dict[str, Any], examples: list[str]) -> None:
         self.sums.update(figures)
         self.examples = [*self.examples, *examples][:EXAMPLES]
+
+    def add_times(self, other: "Totals") -> None:
+        self.sums.update({name: other.sums[name] for name in TIMES})
 
     def take(self) -> Result:
         """The figures so far. It then starts anew."""

@@ -23,6 +23,30 @@ use crate::runtime::{Cancel, Pool};
 
 const SKIPPED_AT_ONCE: u64 = 1 << 16;
 
+/// What a load takes its records from: files, or a cache of them.
+pub trait PassSource: Send {
+    /// As [`Reader::read`].
+    fn read(
+        &mut self,
+        limit: Option<usize>,
+        recycled: Option<Records>,
+        pool: &Pool,
+        cancel: &Cancel,
+    ) -> Result<Records>;
+}
+
+impl PassSource for Reader {
+    fn read(
+        &mut self,
+        limit: Option<usize>,
+        recycled: Option<Records>,
+        pool: &Pool,
+        cancel: &Cancel,
+    ) -> Result<Records> {
+        Self::read(self, limit, recycled, pool, cancel)
+    }
+}
+
 /// Reads one list of inputs, a pass at a time.
 pub struct Reader {
     parser: ParallelParser,

@@ -12,6 +12,7 @@ pub mod donors;
 pub mod keys;
 pub mod order;
 pub mod origins;
+pub mod packing;
 pub mod rank_offset;
 pub mod schema;
 pub mod slot_data;

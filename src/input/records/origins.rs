@@ -79,6 +79,18 @@ impl LineIndex {
         }
     }
 
+    /// Adds the index of records that begin at `start`.
+    pub fn append(&mut self, other: &Self, start: usize) {
+        let known = self.files.len();
+        let shift = |run: &LineRun| LineRun {
+            position: start + run.position,
+            file: known + run.file,
+            ..*run
+        };
+        self.runs.extend(other.runs.iter().map(shift));
+        self.files.extend_from_slice(&other.files);
+    }
+
     /// Merges the indexes of ranks that read separate inputs. This rank's records begin at `start`.
     pub fn join(&self, start: usize, ranks: &Ranks) -> Result<Self> {
         // A path that is not UTF-8 could not be sent.
@@ -86,14 +98,8 @@ impl LineIndex {
         let own = (start, files.collect::<Vec<_>>(), self.runs.clone());
         let mut all = Self::default();
         for (start, files, runs) in ranks.all_gather(Op::LOAD_ORIGINS, own)? {
-            let known = all.files.len();
-            let shift = |run: LineRun| LineRun {
-                position: start + run.position,
-                file: known + run.file,
-                ..run
-            };
-            all.runs.extend(runs.into_iter().map(shift));
-            all.files.extend(files.into_iter().map(|(path, rows)| (path.into(), rows)));
+            let files = files.into_iter().map(|(path, rows)| (path.into(), rows)).collect();
+            all.append(&Self { files, runs }, start);
         }
         Ok(all)
     }
@@ -123,12 +129,17 @@ pub enum Positions {
 pub struct Origins {
     pub(in crate::input) index: Arc<LineIndex>,
     pub(in crate::input) positions: Positions,
+    /// For a pass from a cache, whose index is of the whole input: where each position is in that.
+    pub(in crate::input) in_input: Option<Arc<[usize]>>,
+    /// An earlier epoch has had these records, and has counted their shows and clicks.
+    pub is_repeat: bool,
 }
 
 impl Origins {
     /// `None` for records that were not read from any input.
     pub fn locate(&self, record: usize) -> Option<Location<'_>> {
         let position = self.position(record);
+        let position = self.in_input.as_ref().map_or(position, |in_input| in_input[position]);
         let LineIndex { files, runs } = &*self.index;
         let run = runs[..runs.partition_point(|run| run.position <= position)].last()?;
         let (path, is_row) = files.get(run.file)?;

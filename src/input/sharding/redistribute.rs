@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytemuck::Pod;
-
-use crate::distributed::{Op, Ranks, cast};
-use crate::error::{Error, Result};
-use crate::input::records::chunk::{Chunk, ChunkColumn};
+use crate::distributed::{Op, Ranks};
+use crate::error::Result;
+use crate::input::records::chunk::Chunk;
 use crate::input::records::origins::Positions;
-use crate::input::{Column, Origins, Prefix, Records};
+use crate::input::records::packing::{
+    read_array, read_records, write_array, write_records, write_slice,
+};
+use crate::input::{Origins, Prefix, Records};
 use crate::random;
 use crate::runtime::Cancel;
 
@@ -67,7 +68,7 @@ pub fn redistribute(
     local.skipped = records.skipped.clone();
     local.text_bytes = records.text_bytes;
     local.end = records.end;
-    let Origins { index, positions } = &records.origins;
+    let Origins { index, positions, .. } = &records.origins;
     let index = match (positions, &global_positions.runs[..]) {
         (Positions::AsRead, [own]) if global_positions.is_concatenated => {
             Arc::new(index.join(own.start, ranks)?)
@@ -111,26 +112,8 @@ pub fn redistribute(
         true => Positions::RoundRobin { rank: ranks.rank(), ranks: ranks.count() },
         false => Positions::Listed(Arc::new(listed)),
     };
-    local.origins = Origins { index, positions };
+    local.origins = Origins { index, positions, ..records.origins.clone() };
     Ok(local)
-}
-
-/// A message is a series of arrays. Each is prefixed with its size, and padded to 8 bytes.
-fn write_array(message: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
-    let start = message.len() + 8;
-    message.resize(start, 0);
-    fill(message);
-    let bytes = (message.len() - start) as u64;
-    message[start - 8..start].copy_from_slice(&bytes.to_le_bytes());
-    message.resize(message.len().next_multiple_of(8), 0);
-}
-
-fn read_array<'a, T: Pod>(message: &mut &'a [u8]) -> Result<&'a [T]> {
-    let mut next = || {
-        let bytes = u64::from_le_bytes(message.split_off(..8)?.try_into().ok()?) as usize;
-        message.split_off(..bytes.next_multiple_of(8))?.get(..bytes)
-    };
-    cast(next().ok_or_else(|| Error::Rank("another rank sent truncated records".into()))?)
 }
 
 fn pack(
@@ -139,30 +122,8 @@ fn pack(
     round_offsets: &[u32],
     message: &mut Vec<u8>,
 ) -> Result<()> {
-    fn column<T: Pod>(column: &Column<T>, chosen: &[usize], message: &mut Vec<u8>) -> Result<()> {
-        let shape = &column.shape;
-        let values = &*column.values;
-        let spans = chosen.iter().map(|&record| shape.span(record..record + 1));
-        if spans.clone().map(|span| span.len()).sum::<usize>() > u32::MAX as usize {
-            return Err(Error::Exhausted(
-                "the records are too long to send to another rank".into(),
-            ));
-        }
-        write_array(message, |message| {
-            spans.for_each(|span| message.extend_from_slice(bytemuck::cast_slice(&values[span])));
-        });
-        write_array(message, |message| {
-            let mut end = 0u32;
-            let offsets = chosen.iter().filter_map(|&record| shape.offsets(record..record + 1));
-            for cell in offsets.flat_map(|offsets| offsets.windows(2)) {
-                end += cell[1].wrapping_sub(cell[0]);
-                message.extend_from_slice(&end.to_le_bytes());
-            }
-        });
-        Ok(())
-    }
     message.clear();
-    write_array(message, |message| message.extend_from_slice(bytemuck::cast_slice(round_offsets)));
+    write_slice(message, round_offsets);
     write_array(message, |message| {
         // A record that moves for the first time was read at the position that it has now.
         if !matches!(records.origins.positions, Positions::AsRead) {
@@ -170,28 +131,14 @@ fn pack(
                 .extend(chosen.iter().flat_map(|&at| records.origins.position(at).to_le_bytes()));
         }
     });
-    column(&records.keys, chosen, message)?;
-    column(&records.ints, chosen, message)?;
-    column(&records.floats, chosen, message)?;
-    column(&records.texts, chosen, message)?;
-    column(&records.dense_ints, chosen, message)?;
-    column(&records.dense_floats, chosen, message)
+    write_records(message, records, chosen)
 }
 
 /// Returns the records' offsets in the round and, if they have moved before, their original
 /// positions.
 fn unpack<'a>(mut message: &'a [u8], chunk: &mut Chunk) -> Result<(&'a [u32], &'a [usize])> {
-    fn column<T: Pod>(message: &mut &[u8], cells: &mut ChunkColumn<T>) -> Result<()> {
-        read_array::<T>(message)?.clone_into(&mut cells.values);
-        read_array::<u32>(message).map(|ends| ends.clone_into(&mut cells.ends))
-    }
     let round_offsets = read_array(&mut message)?;
     let original_positions = read_array(&mut message)?;
-    column(&mut message, &mut chunk.keys)?;
-    column(&mut message, &mut chunk.ints)?;
-    column(&mut message, &mut chunk.floats)?;
-    column(&mut message, &mut chunk.texts)?;
-    column(&mut message, &mut chunk.dense_ints)?;
-    column(&mut message, &mut chunk.dense_floats)?;
+    read_records(&mut message, chunk)?;
     Ok((round_offsets, original_positions))
 }

@@ -1,6 +1,7 @@
 //! Readers, their settings, and the records that Python supplies or takes.
 
 pub mod arrow;
+pub mod cache;
 pub mod keys;
 pub mod reader;
 pub mod settings;

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use numpy::{PyArray3, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
+use numpy::{PyArray1, PyArray3, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -209,6 +209,17 @@ impl BoxWrapper {
     fn pushed_tables(&self, py: Python<'_>) -> PyResult<Vec<bool>> {
         let core = self.core()?;
         Ok(py.detach(|| core.pushed_tables()))
+    }
+
+    /// The sample, how many records each of its own stands for, and the count of the rarest label.
+    fn sample_by_label<'py>(
+        &self,
+        py: Python<'py>,
+        labels: Vec<String>,
+    ) -> PyResult<(Batch, Bound<'py, PyArray1<f64>>, f64)> {
+        let wrapper = self.core()?;
+        let sample = py.detach(|| wrapper.sample_by_label(&labels))?;
+        Ok((Batch(sample.batch), PyArray1::from_vec(py, sample.multiples), sample.rarest))
     }
 
     fn set_test_mode(&self, is_test: bool) -> PyResult<()> {

@@ -11,19 +11,23 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from boxps import _arguments
+from boxps._model import defaults
 from boxps._model.network.schedule import Schedule
 from boxps.torch._optimizer import SparseOptimizer
 from boxps.wrapper import BoxWrapper
 
-_LEARNING_RATE = 1e-3
 
-
-def check_class(network: type, options: Mapping[str, Any]) -> None:
+def check_class(network: type, options: Mapping[str, Any], learning_rate: float | None) -> None:
     name = network.__name__
     if not issubclass(network, nn.Module):
         raise ValueError(f"{name} must be a subclass of torch.nn.Module")
     if network.__init__ is nn.Module.__init__:
         raise ValueError(f"{name} needs an __init__(self, dataset)")
+    if learning_rate is not None and hasattr(network, "configure_optimizers"):
+        raise ValueError(
+            f"{name}.configure_optimizers sets its own rate, so --learning-rate would do nothing; "
+            "pass one to the class with --model-option"
+        )
     signature = inspect.signature(network.__init__)
     try:
         signature.bind("self", "dataset", **options)
@@ -67,11 +71,13 @@ def move(model: nn.Module, box: BoxWrapper) -> None:
         model.to(box.device)
 
 
-def optimizers_of(model: nn.Module) -> tuple[Optimizer | None, Schedule | None]:
+def optimizers_of(
+    model: nn.Module, learning_rate: float | None
+) -> tuple[Optimizer | None, Schedule | None]:
     if (configure := getattr(model, "configure_optimizers", None)) is None:
         parameters = list(model.parameters())
-        adam = torch.optim.Adam(parameters, _LEARNING_RATE, fused=True) if parameters else None
-        return adam, None
+        rate = learning_rate or defaults.NETWORK_RATE
+        return torch.optim.Adam(parameters, rate, fused=True) if parameters else None, None
     method = f"{type(model).__name__}.configure_optimizers"
     given = configure()
     is_pair = isinstance(given, tuple | list) and len(given) == 2

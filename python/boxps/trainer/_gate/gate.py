@@ -133,6 +133,12 @@ class Gate:
         self.remove_stop_file()
         return replace(result, warnings=[one["message"] for one in self.warnings])
 
+    def judge_repeated_pass(self, date: str) -> None:
+        """That of a later epoch, whose records have been judged already."""
+        self.warnings = []
+        self.check_model(date, self._position().passes)
+        self.remove_stop_file()
+
     def begin_shrink(self, date: str) -> None:
         """A day without any pass has had its size checked by none."""
         today = self._today
@@ -289,7 +295,7 @@ class Gate:
         lines += [f"  - {one.problem}" for one in problems[:_SHOWN_PROBLEMS]]
         if more := problems[_SHOWN_PROBLEMS:]:
             lines.append(f"  - and {len(more)} more")
-        lines += _ways_on(problems[0].check, date, number)
+        lines += _ways_on(problems[0].check, date, number, (self._job.epochs or 1) == 1)
         message = "\n".join(lines)
         if (out := self._job.out) is not None:
             stop = {
@@ -314,7 +320,7 @@ def _place(date: str, number: int | None) -> str:
     return f"pass {number} ({date})" if date else f"pass {number}"
 
 
-def _ways_on(check: str, date: str, number: int | None) -> list[str]:
+def _ways_on(check: str, date: str, number: int | None, may_skip_pass: bool) -> list[str]:
     if number is None and check == "not_finite":
         return ["Start from a checkpoint that is finite, with --resume-from or --init."]
     if number is None:
@@ -324,10 +330,12 @@ def _ways_on(check: str, date: str, number: int | None) -> list[str]:
         }
     else:
         ways = {f"--skip {date}": "to leave out the rest of the day"} if date else {}
-        ways[f"--skip {number}"] = "to leave out only this pass"
+        ways |= {f"--skip {number}": "to leave out only this pass"} if may_skip_pass else {}
         if check != "not_finite":
             ways[f"--accept {number}"] = "to train on this pass, and take it as normal"
             ways |= {f"--accept {date}": "to do so for the whole day"} if date else {}
+    if not ways:
+        return ["Repair the input and run the same command again, or lower --learning-rate."]
     width = max(map(len, ways))
     advice = "Repair the input and run the same command again, or run it once with:"
     return [advice, *(f"  {option:{width}}  {effect}" for option, effect in ways.items())]

@@ -36,8 +36,8 @@ def delta(out: Location, day: str, day_pass: int) -> Location:
 
 def of_checkpoint(out: Location, position: Position) -> Location:
     """The folder of the export that comes just before the checkpoint at that position."""
-    if position.date and position.day_passes:
-        return delta(out, position.date, position.day_passes)
+    if position.date and position.deltas:
+        return delta(out, position.date, position.deltas)
     return base(out, max(position.days, default=INITIAL))
 
 
@@ -47,7 +47,7 @@ def orphans(out: Location, position: Position | None) -> Iterator[Orphan]:
     current = set[Location]()
     if position is not None:
         finished = {INITIAL, *position.days}
-        current = {delta(out, str(position.date), n + 1) for n in range(position.day_passes)}
+        current = {delta(out, str(position.date), n + 1) for n in range(position.deltas)}
     days = [day for day in (out / SERVING).children() if DAY.fullmatch(day.name)]
     for day in sorted(days, key=lambda day: (day.name != INITIAL, day.name), reverse=True):
         exports = [] if day.name in finished else day.children()

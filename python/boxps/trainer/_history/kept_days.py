@@ -37,15 +37,21 @@ class KeptDays:
         self._ranks.run_on_root(Op.JOB_HISTORY, self._log_rollback)
         return self._count
 
-    def before_checkpoint(self, number: int, position: Position, is_rollback: bool) -> Line:
-        """Says which commits it must not retire. Returns what it adds to the run's notes."""
+    def before_checkpoint(
+        self, number: int, position: Position, is_rollback: bool, best: int | None
+    ) -> Line:
+        """Says which commits it must not retire, such as that of the `best` epoch.
+
+        Returns what it adds to the run's notes.
+        """
         notes: dict[str, Any] = {}
+        pinned = [] if best is None else [best]
         if self._count:
             notes["keep_days"] = self._count
             self._timeline.add(Point.at(number, vars(position)))
-            if self._ranks.is_root:
-                days = list(self._timeline.days.values())[-self._count :]
-                self._folder.pin([point.commit for point in days])
+            pinned += [point.commit for point in self._timeline.days.values()][-self._count :]
+        if self._ranks.is_root:
+            self._folder.pin(pinned)
         if is_rollback:
             now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
             passes = {"from_pass": self._passes, "to_pass": position.passes}

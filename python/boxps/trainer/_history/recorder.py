@@ -15,7 +15,15 @@ from boxps._engine.engine import engine_of
 from boxps.trainer._history import figures, files
 from boxps.trainer._history.figures import DAYS, PASSES, TESTS, Line, Log
 from boxps.trainer._job.position import Position
-from boxps.trainer._results import SCORES, SKIPPED, TIMES, Calibration, Result, Totals
+from boxps.trainer._results import (
+    SCORES,
+    SKIPPED,
+    TIMES,
+    Calibration,
+    Result,
+    Totals,
+    stored_scores,
+)
 from boxps.trainer._weighted import WeightedScores
 from boxps.wrapper import BoxWrapper
 
@@ -72,9 +80,14 @@ class Recorder:
         result: Result,
         bins: list[Calibration],
         warnings: list[Line],
+        is_best: bool,
     ) -> PendingLine:
         line = {"pass": position.passes, "date": position.date or None, **_scores(result, bins)}
         line |= {name: round(getattr(result, name), 6) for name in TIMES}
+        if result.epoch > 1 or result.valid is not None:
+            line["epoch"] = result.epoch
+        if result.valid is not None:
+            line["valid"] = stored_scores(result.valid) | {"is_best": is_best}
         return self._prepare(PASSES, line | {"new_keys": result.new_keys}, warnings)
 
     def prepare_day(

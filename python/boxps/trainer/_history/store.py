@@ -36,6 +36,7 @@ from boxps.trainer._history.kept_days import KeptDays
 from boxps.trainer._history.recorder import PendingLine, Recorder
 from boxps.trainer._job.position import DayFiles, Position
 from boxps.trainer._job.resuming import export_dtype_in
+from boxps.trainer._loop.epochs import EpochState
 from boxps.trainer._results import Calibration, Result, Totals
 
 
@@ -47,6 +48,10 @@ class RunState:
     init: str | None
     totals: Totals
     gate: Gate
+    # What `--tune` has chosen.
+    tuned: dict[str, Any]
+    # Those of the latest input.
+    epochs: EpochState = field(default_factory=EpochState)
     position: Position = field(default_factory=Position)
 
 
@@ -128,6 +133,8 @@ class Store:
         state.totals.restore(notes["totals"], tensors)
         state.position = Position(**_arguments.known_fields(Position, notes["position"]))
         state.init = notes["init"]
+        state.tuned = notes.get("tuned", {})
+        state.epochs = EpochState(**_arguments.known_fields(EpochState, notes.get("epochs", {})))
         state.gate.restore(notes.get("gate"))
         self._recorder.latest = notes.get("figures", {})
         self._resumed = deepcopy(state.position)
@@ -138,6 +145,25 @@ class Store:
         self._save_checkpoint(self._checkpoint_extras(rolled_back=True))
         self.kept_days.after_rollback()
         self._clean_up()
+
+    def check_best_is_kept(self) -> None:
+        epochs = self._state.epochs
+        kept = self._ranks.run_on_root(Op.JOB_LATEST_COMMIT, self.folder.numbers)
+        if epochs.is_open and epochs.commit not in (None, *kept):
+            raise CheckpointError(
+                f"{self.out}: the best model up to that pass, of epoch {epochs.best}, is no longer "
+                "kept; resume from another pass"
+            )
+
+    def go_back(self) -> None:
+        """To the model of the best epoch. The run keeps its position and its figures."""
+        self.wait()
+        number = self._state.epochs.commit
+        commit = Commit(
+            self._ranks.all_or_error(Op.COMMIT_OPEN, lambda: self.folder.commit(number))
+        )
+        tensors = checkpoints.load(self._engine, commit).tensors
+        self._model.go_back(commit.notes["trainer"], tensors)
 
     def start(self) -> None:
         if self._has_lock and not self._is_clean:
@@ -169,7 +195,7 @@ class Store:
         )
 
     def save_skip(self) -> None:
-        """Commits a position that has moved past some input, with the model as it was."""
+        """Commits a position that has moved on, without a pass that was trained."""
         cleanup = self._begin_save()
         # The latest line has been written, and is not this position's.
         self._recorder.latest = {}
@@ -187,11 +213,13 @@ class Store:
         """Saves the pass that has just ended at that place in the files."""
         position = self._state.position
         cleanup = self._begin_save()
-        line = self._recorder.prepare_pass(position, result, bins, self._state.gate.warnings)
+        line = self._recorder.prepare_pass(
+            position, result, bins, self._state.gate.warnings, self._state.epochs.is_at_best
+        )
         position.advance(end, files, self._ranks)
         delta = None
-        if position.date:
-            path = exports.delta(self.out, position.date, position.day_passes)
+        if position.date and position.deltas:
+            path = exports.delta(self.out, position.date, position.deltas)
             delta = _Export(path, self._export_extras())
             origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
             _core.set_lineage(self._engine.table.native, int(digest(os.fsencode(origin)), 16))
@@ -377,6 +405,10 @@ class Store:
     def _checkpoint_extras(self, rolled_back: bool = False) -> Extras:
         state = self._state
         totals = state.totals.stored()
+        epochs = state.epochs
+        if epochs.needs_keeping:
+            epochs.commit = self.latest + 1
+        best = epochs.commit if epochs.is_open else None
         run = {
             "settings": state.settings,
             "init": state.init,
@@ -385,6 +417,9 @@ class Store:
             "rolled_back": rolled_back,
             "figures": self._recorder.latest,
             "gate": state.gate.stored(),
-            **self.kept_days.before_checkpoint(self.latest + 1, state.position, rolled_back),
+            **self.kept_days.before_checkpoint(self.latest + 1, state.position, rolled_back, best),
+            **({"tuned": state.tuned} if state.tuned else {}),
+            **({"epochs": vars(epochs)} if epochs != EpochState() else {}),
         }
-        return self._model.extras(self._model.tensors() | totals.tensors, None, run=run)
+        extras = self._model.extras(self._model.tensors() | totals.tensors, None, run=run)
+        return extras._replace(requires=(*extras.requires, "epochs")) if epochs.is_open else extras

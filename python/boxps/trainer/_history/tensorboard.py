@@ -10,7 +10,7 @@ from boxps._distributed.operations import Op
 from boxps._engine.engine import engine_of
 from boxps.trainer._history.figures import PASSES, Line
 from boxps.trainer._history.recorder import table_sizes
-from boxps.trainer._results import SCORES, SKIPPED, TIMES, Result
+from boxps.trainer._results import SCORES, SKIPPED, TIMES, Result, restored_scores, stored_scores
 from boxps.trainer._weighted import WeightedScores
 from boxps.wrapper import BoxWrapper
 
@@ -71,6 +71,8 @@ class Board:
 
     def _add_pass(self, line: Line) -> None:
         scalars = _scores("train", line) | {tag: line.get(name) for name, tag in _TAGS.items()}
+        if valid := line.get("valid"):
+            scalars |= _scores("valid", _as_line(restored_scores(valid)))
         for name, sizes in line.get("tables", {}).items():
             scalars[f"table/keys/{name}"] = sizes["keys"]
         warnings = [warning["message"] for warning in line.get("warnings", [])]
@@ -101,6 +103,7 @@ def _as_line(result: Result) -> Line:
     return vars(result) | {
         "weighted": {name: getattr(result, f"weighted_{name}") for name in WeightedScores._fields},
         "labels": {label: _as_line(own) for label, own in result.labels.items()},
+        "valid": result.valid and stored_scores(result.valid),
         "warnings": [{"message": message} for message in result.warnings],
     }
 

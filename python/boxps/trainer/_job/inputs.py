@@ -8,7 +8,7 @@ from boxps._data.fs import globs, paths, remote
 from boxps._data.fs.paths import AnyPath, Location
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
-from boxps.trainer._job.options import DATE, Job
+from boxps.trainer._job.options import DATE, Job, valid_files
 
 _POLL_SECONDS = 0.5
 _LATE_DAY = "wait for a late day with --done-marker, or leave it out with --skip DAY"
@@ -35,9 +35,14 @@ def expand_day(patterns: Iterable[AnyPath], date: str) -> list[Location]:
         raise
 
 
+def find_valid(job: Job, date: str, ranks: Ranks) -> list[Location]:
+    return ranks.all_or_error(Op.JOB_FIND_FILES, lambda: expand_day(valid_files(job), date))
+
+
 def check(job: Job) -> None:
     """What can be known before any day has come. A missing file must not wait for the training."""
-    fixed = [path for path in (*job.files, *job.test) if not job.days or DATE not in str(path)]
+    named = (*job.files, *valid_files(job), *job.test)
+    fixed = [path for path in named if not job.days or DATE not in str(path)]
     expand(fixed)
     if job.out is None:
         return

@@ -16,13 +16,14 @@ from boxps._data.placement import OTHERS, Placement
 from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps._dataset.setters import DatasetSettings
 from boxps._model import defaults
-from boxps._model.registry import plain_options
+from boxps._model.registry import checked_learning_rate, network_options, plain_options
 from boxps._model.sampling import checked_rate
 from boxps._saving import EXPORT_DTYPES
 from boxps._slot import Slot
 from boxps.config import _keywords
 from boxps.trainer._gate.settings import Limits, days_and_passes
 from boxps.trainer._history.timeline import is_day
+from boxps.trainer._loop.epochs import EpochPlan, is_share
 
 DATE = "{date}"
 ROW_DTYPES = ("float32", "float16")
@@ -112,10 +113,14 @@ class Job:
     Attributes:
         files: Files, globs or folders, local or remote, read in order.
         test: Those to score at the end. In them, `{date}` is the last day.
+        valid: Files to score after each epoch, in which `{date}` is the day that trains; or the
+            share of `files` to hold out. With `epochs` and `shuffle`, as for `Trainer.fit`.
+        tune: Whether to choose the epochs, rates, width and regularization that are not given, on
+            `valid` or else on a fifth of the first day's files. `epochs` is then the most to try.
         format: With `label` and all up to `max_bad_share`, as for a dataset's `update_settings`.
         slots: As for `set_use_var`, or the path of a Paddle feed description.
-        model: With `model_options`, `dim`, `share`, `keep_last`, `device`, `cuda_graph`, `threads`,
-            `seed` and `config`, as for `Trainer`.
+        model: With `model_options`, `hidden`, `learning_rate`, `dropout`, `dim`, `share`,
+            `keep_last`, `device`, `cuda_graph`, `threads`, `seed` and `config`, as for `Trainer`.
         row_dtype: `"float32"` or `"float16"`, in place of the config's `dtype`.
         pass_rows: With `batch_size`, as for `Trainer.fit`.
         out: A folder that gets a checkpoint after each pass, and from which the job resumes.
@@ -141,6 +146,10 @@ class Job:
     files: Sequence[AnyPath]
     _: KW_ONLY
     test: Sequence[AnyPath] = ()
+    valid: Sequence[AnyPath] | float = ()
+    epochs: int | None = None
+    shuffle: bool = False
+    tune: bool = False
     slots: Sequence[Slot] | AnyPath = ()
     format: str | None = None
     label: str | Sequence[str] | None = None
@@ -169,6 +178,9 @@ class Job:
     max_bad_share: float = MAX_BAD_SHARE
     model: str | type = "lr"
     model_options: Mapping[str, Any] | None = None
+    hidden: Sequence[int] | None = None
+    learning_rate: float | None = None
+    dropout: float | None = None
     dim: int | Mapping[str, int] | None = None
     share: Mapping[str, str] | None = None
     keep_last: Mapping[str, int] | None = None
@@ -196,7 +208,7 @@ class Job:
     skip: Sequence[str | int] = ()
 
     def __post_init__(self) -> None:
-        for name in ("files", "test"):
+        for name in ("files", "test", *([] if is_share(self.valid) else ["valid"])):
             paths = _arguments.items(name, getattr(self, name))
             object.__setattr__(self, name, [_arguments.path(f"each of {name}", p) for p in paths])
         for name in ("out", "init", "done_marker"):
@@ -225,6 +237,7 @@ class Job:
         if self.tensorboard is not None:
             _arguments.local_path("tensorboard", self.tensorboard)
         self._check_gate()
+        self._check_training()
         placement = Placement.of(defaults.DIM, self.dim, self.share, self.keep_last)
         patterns = {name: getattr(self, name) or () for name in (*LISTED_ROLES, "split")} | {
             "dim": placement.widths,
@@ -268,6 +281,18 @@ class Job:
         if _arguments.flag("float16", self.float16) and self.export_dtype not in (None, "float16"):
             raise ValueError(f"--float16 contradicts --export-dtype {self.export_dtype}")
 
+    def _check_training(self) -> None:
+        epochs = epoch_plan(self).epochs
+        object.__setattr__(self, "hidden", network_options(self.hidden, self.dropout).get("hidden"))
+        checked_learning_rate(self.learning_rate)
+        if _arguments.flag("tune", self.tune) and self.init is not None:
+            raise ValueError("--tune compares new models, so it takes no --init; tune without it")
+        if (epochs > 1 or self.tune) and (named := [it for it in self.skip if not is_day(it)]):
+            raise ValueError(
+                f"--skip {named[0]} names a pass, whose records the other --epochs would train on; "
+                "skip its day, or repair the input"
+            )
+
     def _check_gate(self) -> None:
         Limits.of(self.gate)
         for name in ("accept", "skip"):
@@ -296,7 +321,7 @@ class Job:
                 meant = _arguments.closest(min(unknown), known)
                 hint = f"is it {meant!r}?" if meant else f"those are: {', '.join(known)}"
                 raise ValueError(f"{min(unknown)!r} is not an option; {hint}")
-            for name in ("files", "test", *LISTED_ROLES):
+            for name in ("files", "test", "valid", *LISTED_ROLES):
                 if isinstance(text := options.get(name), str):
                     options[name] = column_names(text) if name in LISTED_ROLES else [text]
             for name in BY_COLUMN.keys() & options.keys():
@@ -334,3 +359,12 @@ class Job:
 def dataset_settings(job: Job) -> dict[str, Any]:
     """The keywords for a dataset's `update_settings`."""
     return {name: getattr(job, name) for name in _READING} | {"use_var": job.slots}
+
+
+def valid_files(job: Job) -> Sequence[AnyPath]:
+    return job.valid if isinstance(job.valid, Sequence) else ()
+
+
+def epoch_plan(job: Job) -> EpochPlan:
+    valid = job.valid if is_share(job.valid) else job.valid or None
+    return EpochPlan.of(1 if job.epochs is None else job.epochs, job.shuffle, valid)

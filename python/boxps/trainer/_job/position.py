@@ -51,6 +51,7 @@ class Position:
         files: Those of its files that have been trained in full.
         records: Those trained from the file after these, with their `digest`.
         skipped_days: Those that `--skip` has left out, in full or in part.
+        holds_deltas: The run may go back to an earlier epoch, so it exports only each day's base.
     """
 
     passes: int = 0
@@ -61,10 +62,16 @@ class Position:
     records: int = 0
     digest: int = 0
     skipped_days: list[str] = field(default_factory=list)
+    holds_deltas: bool = False
 
     def __post_init__(self) -> None:
         # A checkpoint has them as lists.
         self.files = [TrainedFile(*stored) for stored in self.files]
+
+    @property
+    def deltas(self) -> int:
+        """How many the day under way has exported."""
+        return self.day_passes if self.date and not self.holds_deltas else 0
 
     @property
     def bookmark(self) -> Bookmark:

@@ -18,7 +18,7 @@ from boxps._stored_config import to_stored
 from boxps.config import Config
 from boxps.errors import CheckpointError
 from boxps.trainer._history.timeline import Timeline
-from boxps.trainer._job.options import Job
+from boxps.trainer._job.options import Job, epoch_plan
 
 _ADVICE = "run it as before, or name a new --out"
 # After a change to one of these, `--init` refuses the model too.
@@ -34,6 +34,9 @@ def fixed_settings(job: Job, model: ModelInstance, reading: ReadSettings) -> dic
     command = reading.pipe_command
     of_table = to_stored(model.box.config)
     del of_table["keep_checkpoints"]
+    plan = epoch_plan(job)
+    epochs: dict[str, Any] = {"epochs": plan.epochs, "shuffle": plan.shuffle}
+    epochs |= {"valid": "files" if plan.has_valid_data else plan.held_out or None}
     return {
         "model": model.spec.name,
         **{name: getattr(job, name) for name in ("pass_rows", "batch_size")},
@@ -48,6 +51,7 @@ def fixed_settings(job: Job, model: ModelInstance, reading: ReadSettings) -> dic
         **model.spec.stored_options(),
         **({"export_dtype": "int8"} if job.export_dtype == "int8" else {}),
         **({"negative_rate": model.negative_rate} if model.negative_rate else {}),
+        **(epochs if plan.needs_cache else {}),
     }
 
 
@@ -93,6 +97,7 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     model = settings["model"]
     defaults = {"model": model, "dim": MODELS[model].dim if model in MODELS else DIM, **_OPTIONAL}
     defaults |= {"negative_rate": 1, "positive": [], "columns": []}
+    defaults |= {"epochs": 1, "shuffle": False, "valid": None, "learning_rate": None}
     return defaults | {"export_dtype": export_dtype_in(settings)} | settings
 
 

@@ -13,6 +13,7 @@ from boxps import _arguments
 from boxps._batch import Batch, state_of
 from boxps._data.settings import Bookmark, ReadSettings
 from boxps._data.variables import read_floats, read_ids
+from boxps._dataset.loader import Reader, loader_of
 from boxps._dataset.stream import end_any_pass, stream_passes
 from boxps._engine.metric import accumulator_of
 from boxps._model import defaults
@@ -23,6 +24,7 @@ from boxps._model.steps import OpenStepper, Variables, prediction_names
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.trainer._loop.bad_records import BadRecords
+from boxps.trainer._loop.calibration import BiasRefit
 from boxps.trainer._loop.queued import AnyFeed, Feed
 from boxps.trainer._loop.sweep import SweepOptions, Tally, sweep
 from boxps.trainer._loop.weighted import WeightedFeed
@@ -44,27 +46,28 @@ def train_passes(
     dataset: BoxPSDataset,
     totals: Totals,
     pass_totals: Totals | None,
+    passes: int | Reader,
     *,
-    pass_rows: int,
     batch_size: int | None,
     on_progress: OnProgress | None,
     start: Bookmark | None = None,
     stepping: OpenStepper | None = None,
     watcher: PassWatcher | None = None,
+    is_shuffled: bool = False,
     is_repeat: bool = False,
 ) -> Generator[None, None, None]:
     """Yields after each pass has ended, when the model may be saved. Close it when done.
 
+    `passes` is the number of records in each, or a cache's reader, in place of the dataset's input.
     A pass's figures are added to `totals`, and to `pass_totals`, which the caller must then `take`.
     `is_repeat` is for a later epoch, whose records say nothing of how many keys fresh ones lack.
     """
-    pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
     if batch_size is not None:
         batch_size = _arguments.integer("batch_size", batch_size, 1)
     runner = _PassRunner(
         model,
         dataset,
-        _prepare(model, dataset),
+        _settings_of(model, dataset, passes),
         is_training=True,
         batch_size=batch_size,
         totals=[totals] if pass_totals is None else [totals, pass_totals],
@@ -75,13 +78,13 @@ def train_passes(
         watcher=watcher,
         keys=None if is_repeat else model.key_baseline,
     )
-    return runner.passes(pass_rows, start)
+    return runner.passes(passes, start)
 
 
 def evaluate(
     model: ModelInstance,
     dataset: BoxPSDataset,
-    pass_rows: int,
+    passes: int | Reader,
     on_progress: OnProgress | None,
     stepping: OpenStepper | None = None,
     *,
@@ -92,15 +95,12 @@ def evaluate(
     Without `checks_keys`, unknown keys are neither counted nor warned of.
     """
     check = KeyCheck(model.key_baseline)
-    pass_rows = _arguments.integer("pass_rows", pass_rows, 1)
     totals = Totals(model.engine.ranks)
-    was_testing = model.engine.native.is_testing
-    model.box.set_test_mode(True)
-    try:
+    with model.testing():
         runner = _PassRunner(
             model,
             dataset,
-            _prepare(model, dataset),
+            _settings_of(model, dataset, passes),
             is_training=False,
             batch_size=defaults.SCORING_BATCH,
             totals=[totals],
@@ -109,16 +109,22 @@ def evaluate(
             stepping=stepping or model.stepping,
             keys=check if checks_keys else None,
         )
-        for _ in runner.passes(pass_rows, None):
+        for _ in runner.passes(passes, None):
             pass
-    finally:
-        model.box.set_test_mode(was_testing)
     totals.slots = check.verdicts()
     warn(totals.slots)
     return totals
 
 
-def _prepare(model: ModelInstance, dataset: BoxPSDataset) -> ReadSettings:
+def _settings_of(model: ModelInstance, dataset: BoxPSDataset, passes: int | Reader) -> ReadSettings:
+    if isinstance(passes, Reader):
+        return passes.settings
+    _arguments.integer("pass_rows", passes, 1)
+    return prepare(model, dataset)
+
+
+def prepare(model: ModelInstance, dataset: BoxPSDataset) -> ReadSettings:
+    """Builds the model for the dataset's slots, unless it has been built."""
     if _arguments.instance("dataset", dataset, BoxPSDataset).box is not model.box:
         raise ValueError("the dataset must be made with BoxPSDataset(trainer.box)")
     settings = model.require_label(dataset)
@@ -144,10 +150,10 @@ class _PassRunner:
     # What counts the passes' unknown keys.
     keys: Baseline | KeyCheck | None = None
 
-    def passes(self, pass_rows: int, start: Bookmark | None) -> Generator[None, None, None]:
+    def passes(self, passes: int | Reader, start: Bookmark | None) -> Generator[None, None, None]:
         waiting_since = perf_counter()
-        with closing(stream_passes(self.dataset, pass_rows, start)) as passes:
-            for _ in passes:
+        with closing(stream_passes(self.dataset, passes, start)) as stream:
+            for _ in stream:
                 self._run_pass(waiting_since)
                 yield
                 waiting_since = perf_counter()
@@ -173,6 +179,9 @@ class _PassRunner:
             if self.on_progress:
                 self.on_progress(load.text_bytes * state_of(batch).native.step_len() / load.records)
 
+        refit = None
+        if self.is_training and model.refits_bias:
+            refit = BiasRefit(model, loader_of(self.dataset), self.settings, self.stepping)
         if self.is_training:
             model.records_learned += load.records
         context = model.context(
@@ -187,6 +196,8 @@ class _PassRunner:
             if isinstance(feed, WeightedFeed):
                 feed.flush()
         bad_records.end_sweep(model.engine.ranks, load.records)
+        if refit:
+            refit.finish()
         if count_keys:
             count_keys()
         if self.watcher:

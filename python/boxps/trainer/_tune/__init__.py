@@ -1,0 +1,1 @@
+"""`--tune`: chooses a job's epochs and settings on validation data."""
