@@ -18,7 +18,7 @@ OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-saves bench-tables bench-precision bench-serving bench-ranking bench-ranks fuzz
+.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-saves bench-tables bench-precision bench-accuracy bench-serving bench-ranking bench-ranks fuzz
 .PHONY: test test-rust test-cpu test-cpu-rest test-standin test-long test-races test-gpu test-oldest test-torchrec
 
 $(VENV)/.ready: pyproject.toml
@@ -158,6 +158,11 @@ bench-tables: install
 # Needs public data, as in: make bench-precision ARGS="--criteo day.tsv --frappe frappe/"
 bench-precision: install
 	$(BIN)/python benches/precision.py $(ARGS)
+
+# Needs public data, as in: make bench-accuracy ARGS="--frappe frappe/ --census census/"
+bench-accuracy: install
+	$(BIN)/python -m pip install --quiet --group accuracy
+	$(BIN)/python benches/accuracy.py $(ARGS)
 
 # Needs redis-server on the PATH.
 bench-serving: install

@@ -144,3 +144,27 @@ time.sleep(0.5 if data.box.rank else 60)
 """
     with start_ranks(2, "-c", script, pipe) as (_, leaver):
         assert (leaver.communicate(timeout=50), leaver.returncode) == (("", ""), 0)
+
+
+def test_ranks_shuffle_hold_out_and_stop_as_one_process_does(tmp_path, report):
+    (tmp_path / "a.tsv").write_text(criteo_text(1500, 1))
+    job = (tmp_path / "a.tsv", "--model", "fm", "--learning-rate", 1, "--pass-rows", 400)
+    job += ("--shuffle", "--valid", 0.3, "--epochs", 12, "--test", tmp_path / "a.tsv")
+    (result, lines), alone = report_of(2, *job), report(*job, "--format", "criteo")
+    assert lines.count("going back") == 1
+    for name in ("rows", "valid_rows", "epochs", "passes", "keys"):
+        assert result[name] == alone[name]
+    for name in ("train_logloss", "valid_logloss", "test_logloss", "test_copc"):
+        assert result[name] == pytest.approx(alone[name], abs=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["fm", "dnn"])
+def test_ranks_tune_together_and_another_number_resumes(tmp_path, report, model):
+    write_log(tmp_path / "a.csv", 600, 0)
+    job = (tmp_path / "a.csv", "--format", "csv", "--dense", "price,age", "--model", model)
+    job += ("--tune", "--epochs", 3, "--valid", 0.3, "--batch-size", 100, "--out", tmp_path / "run")
+    result, lines = report_of(2, *job)
+    assert lines.count("tune 1:") == 1
+    again = report(*job)
+    assert (again["job"], again["fingerprint"]) == (result["job"], result["fingerprint"])
