@@ -21,6 +21,8 @@ const WINDOW_ERROR: f64 = 0.05;
 pub struct ClickMetrics {
     /// Records without and with a click, by equal steps of the prediction.
     buckets: Buffer<[u64; 2]>,
+    /// A bit for each bucket that has any. A small pass leaves nearly all of them empty.
+    is_used: Vec<u64>,
     sums: Sums,
 }
 
@@ -91,12 +93,13 @@ impl ClickMetrics {
             (1..=MAX_BUCKETS).contains(&buckets),
             "bucket_size must be from 1 to {MAX_BUCKETS}, not {buckets}"
         );
-        Ok(Self { buckets: Buffer::zeroed(buckets)?, sums: Sums::default() })
+        let is_used = vec![0; buckets.div_ceil(64)];
+        Ok(Self { buckets: Buffer::zeroed(buckets)?, is_used, sums: Sums::default() })
     }
 
     pub fn add(&mut self, Sample { predictions, labels, .. }: &Sample) {
         let buckets = &mut *self.buckets;
-        let sums = &mut self.sums;
+        let (is_used, sums) = (&mut *self.is_used, &mut self.sums);
         let count = buckets.len();
         let bucket =
             |prediction: f32| ((f64::from(prediction) * count as f64) as usize).min(count - 1);
@@ -106,7 +109,9 @@ impl ClickMetrics {
                 prefetch(&buckets[bucket(prediction)]);
             }
             for (&prediction, &label) in predictions.iter().zip(labels) {
-                buckets[bucket(prediction)][usize::from(label == 1.0)] += 1;
+                let at = bucket(prediction);
+                buckets[at][usize::from(label == 1.0)] += 1;
+                is_used[at / 64] |= 1 << (at % 64);
                 let error = (f64::from(prediction) - f64::from(label)).abs();
                 sums.predicted += f64::from(prediction);
                 sums.absolute_error += error;
@@ -118,18 +123,22 @@ impl ClickMetrics {
 
     /// The bits of the sums; then the number and the two counts of each bucket that has any.
     pub fn state(&self) -> Vec<u64> {
-        let used = self.buckets.iter().filter(|[unclicked, clicked]| unclicked | clicked != 0);
-        let len = 4 + 3 * used.count();
-        // Every bucket is written, and an unused one overwritten: no branch could be predicted.
-        let mut state = vec![0; len + 3];
-        state[..4].copy_from_slice(&bytemuck::cast::<_, [u64; 4]>(self.sums));
-        let mut end = 4;
-        for (&[unclicked, clicked], bucket) in self.buckets.iter().zip(0..) {
-            state[end..end + 3].copy_from_slice(&[bucket, unclicked, clicked]);
-            end += 3 * usize::from(unclicked | clicked != 0);
+        let used: u32 = self.is_used.iter().map(|word| word.count_ones()).sum();
+        let mut state = Vec::with_capacity(4 + 3 * used as usize);
+        state.extend(bytemuck::cast::<_, [u64; 4]>(self.sums));
+        for (bucket, [unclicked, clicked]) in self.used() {
+            state.extend([bucket as u64, unclicked, clicked]);
         }
-        state.truncate(len);
         state
+    }
+
+    /// The buckets that have any records, in rising order.
+    fn used(&self) -> impl Iterator<Item = (usize, [u64; 2])> {
+        let numbers = self.is_used.iter().zip((0..).step_by(64)).flat_map(|(&word, first)| {
+            let rests = std::iter::successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)));
+            rests.take_while(|&rest| rest != 0).map(move |it| first + it.trailing_zeros() as usize)
+        });
+        numbers.map(|number| (number, self.buckets[number]))
     }
 
     /// Adds the state of another with as many buckets.
@@ -143,6 +152,8 @@ impl ClickMetrics {
             let [negatives, clicks] = &mut self.buckets[bucket as usize];
             *negatives = negatives.saturating_add(unclicked);
             *clicks = clicks.saturating_add(clicked);
+            self.is_used[bucket as usize / 64] |=
+                u64::from(unclicked | clicked != 0) << (bucket % 64);
         }
         let own: &mut [f64; 4] = bytemuck::cast_mut(&mut self.sums);
         own.iter_mut().zip(sums).for_each(|(own, &other)| *own += f64::from_bits(other));
@@ -151,7 +162,7 @@ impl ClickMetrics {
 
     pub fn summary(&self) -> ClickSummary {
         let pairs @ PairCounts { negatives, clicks, .. } =
-            PairCounts::of(self.buckets.iter().copied());
+            PairCounts::of(self.used().map(|(_, counts)| counts));
         let size = negatives + clicks;
         ClickSummary {
             auc: pairs.auc(),
@@ -170,16 +181,23 @@ impl ClickMetrics {
         let (mut error, mut weight) = (0.0, 0.0);
         let mut start = f64::NEG_INFINITY;
         let (mut records, mut clicks, mut expected) = (0.0, 0.0, 0.0);
-        for (index, &[unclicked, clicked]) in self.buckets.iter().enumerate() {
-            let prediction = index as f64 / self.buckets.len() as f64;
-            if prediction - start > WINDOW_WIDTH {
-                (start, records, clicks, expected) = (prediction, 0.0, 0.0, 0.0);
+        let (len, mut next) = (self.buckets.len() as f64, 0);
+        for (index, [unclicked, clicked]) in self.used() {
+            // A window may also start at an empty bucket, but none does before its width is past.
+            while next <= index {
+                let prediction = next as f64 / len;
+                if prediction - start > WINDOW_WIDTH {
+                    (start, records, clicks, expected) = (prediction, 0.0, 0.0, 0.0);
+                }
+                let near_end = ((start + WINDOW_WIDTH) * len) as usize;
+                next = near_end.saturating_sub(1).min(index).max(next + 1);
             }
+            let prediction = index as f64 / len;
             let count = unclicked as f64 + clicked as f64;
             records += count;
             clicks += clicked as f64;
             expected += count * prediction;
-            if count > 0.0 && ((1.0 - expected / records) / expected).sqrt() < WINDOW_ERROR {
+            if ((1.0 - expected / records) / expected).sqrt() < WINDOW_ERROR {
                 error += (clicks / expected - 1.0).abs() * records;
                 weight += records;
                 start = f64::NEG_INFINITY;
