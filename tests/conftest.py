@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -56,6 +57,14 @@ def pytest_collection_modifyitems(config, items):
     is_wanted = {item: not unwanted & {mark.name for mark in item.iter_markers()} for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])
     items[:] = [item for item in items if is_wanted[item]]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def modules_are_not_collected():
+    """Each collection of garbage would go through all of torch, for a third of a second."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def alone(monkeypatch):
     assert not dist.is_initialized()
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 3])
 def test_the_operators_between_ranks(ranks):
     # The last plugin spends a second on collecting garbage.
     options = ["-qx", "--noconftest", "-p", "no:cacheprovider", "-p", "no:unraisableexception"]

@@ -125,6 +125,8 @@ def test_the_example_of_a_loop_of_one_s_own(run):
     data = boxps.BoxPSDataset(box := boxps.BoxWrapper(4, threads=1))
     data.init(label="label", batch_size=100)
     data.set_filelist([example["write_clicks"](Path("log.csv"), 600, 1)])
+    # Some initial weights leave its few hidden units dead.
+    torch.manual_seed(0)
     model = example["Network"](box, ["user", "ad", "site"])
     attach_graph(model, data)
     box.save("untrained")

@@ -25,7 +25,9 @@ def train(run):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("model", ["dnn", "deepfm", "dcn"])
+@pytest.mark.parametrize(
+    "model", ["deepfm", *(pytest.param(m, marks=pytest.mark.long) for m in ("dnn", "dcn"))]
+)
 def test_the_networks_learn_real_clicks(train, criteo, model):
     assert train(*criteo, "--model", model)["test_auc"] >= 0.745
 

@@ -133,7 +133,12 @@ def test_predict_and_importance_use_the_saved_model(train, run, model):
 class TestOnAnyDevice:
     @pytest.mark.parametrize(
         ("tier", "long_kills"),
-        [((), 200), (("--memory-limit", "1300K", "--ssd-path", "ssd"), 50)],
+        [
+            ((), 200),
+            pytest.param(
+                ("--memory-limit", "1300K", "--ssd-path", "ssd"), 50, marks=pytest.mark.long
+            ),
+        ],
         ids=["saves in the background", "SSD tier"],
     )
     def test_it_survives_being_killed_at_random_moments(
