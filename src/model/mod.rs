@@ -13,6 +13,8 @@ mod recent_keys;
 mod served;
 mod sketch;
 #[cfg(test)]
+mod sketch_tests;
+#[cfg(test)]
 mod tests;
 
 pub use curves::{Curves, KNOTS, SIGNIFICANCE, SPIKE_RATE, USUAL_CURVES};
