@@ -17,7 +17,7 @@ from boxps import Slot, _saving
 from boxps.torch import DCN, DNN, DeepFM, Embedding
 from boxps.trainer import Trainer
 from boxps.trainer._fit import instance_of
-from fixtures.make_networks import KINDS, RECORDS
+from fixtures.make_networks import KINDS
 from networks import Noisy, two_labels
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "networks"
@@ -172,6 +172,7 @@ def test_a_stored_network_scores_as_it_did_and_goes_on(tmp_path, name):
         assert set(commit.manifest["requires"]) == {"layers", "decays", *KINDS[name].requires}
     expected = json.loads((folder / "expected.json").read_text())
     trainer = Trainer.load(folder, model=KINDS[name].model)
-    assert np.allclose(trainer.predict(RECORDS), expected["scores"], atol=1e-6)
-    trainer.fit(RECORDS)
-    assert np.allclose(trainer.predict(RECORDS), expected["after_another_pass"], atol=1e-5)
+    records = KINDS[name].records
+    assert np.allclose(trainer.predict(records), expected["scores"], atol=1e-6)
+    trainer.fit(records)
+    assert np.allclose(trainer.predict(records), expected["after_another_pass"], atol=1e-5)
