@@ -50,7 +50,8 @@ def settings_of(job: Job, model: ModelInstance) -> list[Setting]:
         known = [*of_vectors, _WEIGHT_RATE, _WEIGHT_L2]
         return [it for it in known if not _is_given(it.name, job, job.learning_rate is not None)]
     network = spec.network_class()
-    known = [_VECTOR_RATE, _DIM]
+    # A network's time grows with its inputs, and a wider vector gains it little.
+    known = [_VECTOR_RATE, _DIM._replace(values=_DIM.values[:-1])]
     if not hasattr(network, "configure_optimizers"):
         known.append(_LEARNING_RATE)
     keyword = inspect.signature(network).parameters.get("dropout")

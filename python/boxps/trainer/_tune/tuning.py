@@ -17,7 +17,7 @@ from boxps._model.torch_spec import TorchSpec
 from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError, DataWarning, RankError
 from boxps.trainer._fit import instance_of
-from boxps.trainer._job import inputs, setup
+from boxps.trainer._job import container, inputs, setup
 from boxps.trainer._job.observer import Observer
 from boxps.trainer._job.options import Days, Job
 from boxps.trainer._loop.epochs import (
@@ -53,7 +53,7 @@ def choose(job: Job, observer: Observer) -> Choice:
         observer.note(f"tune: keeping what the run began with: {space.describe(earlier)}")
         return earlier
     tuner = _Tuner(job, observer)
-    with closing(tuner), warnings.catch_warnings():
+    with closing(tuner), container.within_limits(job), warnings.catch_warnings():
         # The run itself gives them, once.
         warnings.simplefilter("ignore", DataWarning)
         return tuner.choose()
