@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 
 import boxps
 from boxps import DataError, DataWarning
+from boxps._data.settings import ReadSettings
+from boxps._model.scoring.records import RecordReader
 from helpers import keyed
 
 pytestmark = pytest.mark.cpu_only
@@ -79,6 +81,21 @@ def test_a_model_of_either_form_scores_the_other(run, report, write, tmp_path):
         assert report(trained, "--out", tmp_path / f"run{number}")["keys"] == 3
         scores |= {run("predict", tmp_path / f"run{number}", file)[1] for file in files}
     assert [len(set(text.split())) for text in scores] == [2]
+
+
+def test_a_request_may_have_lists_or_their_text(read):
+    items = ["NA", None, "[1]"]
+    slots = [boxps.Slot("x", separator="[]")]
+    expected = boxps.hash_keys("x", items).tolist()
+    assert read({"x": [items]}, use_var=slots)["x"] == [expected]
+    reader = RecordReader(ReadSettings("csv", slots), ["x"])
+    for value in (items, repr(items)):
+        body = json.dumps({"instances": [{"x": value}, {"x": None}]}).encode()
+        for request in (
+            reader.from_json(body, 2),
+            reader.from_arrow(pa.table({"x": [value, None]})),
+        ):
+            assert request.keys("default").tolist() == expected
 
 
 def test_decimals_and_dates_give_the_keys_of_their_text(read):

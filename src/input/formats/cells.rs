@@ -292,6 +292,17 @@ impl SlotWriter {
         self.write_divided(cells, self.separator.as_deref(), chunk)
     }
 
+    /// As [`Self::write`], for the items of a typed list, which are not lists again.
+    #[inline(always)]
+    pub fn write_items<'a>(
+        &self,
+        items: impl Iterator<Item = Cell<'a>>,
+        chunk: &mut Chunk,
+    ) -> Result<(), String> {
+        let separator = self.separator.as_deref().filter(|&text| text != LIST_SEPARATOR);
+        self.write_divided(items, separator, chunk)
+    }
+
     /// As [`Self::write`], for the one cell of a column that is not a typed list.
     #[inline(always)]
     pub fn write_cell(&self, cell: Cell<'_>, chunk: &mut Chunk) -> Result<(), String> {

@@ -117,8 +117,10 @@ impl ColumnarParser {
         for (writer, SourceColumn { array, lists }) in columns {
             let outcome = match lists {
                 None => writer.write_cell(array.cell(row), chunk),
-                Some(lists) => writer
-                    .write((lists[row]..lists[row + 1]).map(|at| array.cell(at as usize)), chunk),
+                Some(lists) => writer.write_items(
+                    (lists[row]..lists[row + 1]).map(|at| array.cell(at as usize)),
+                    chunk,
+                ),
             };
             outcome.map_err(|cause| ParseError::new(writer.slot, cause))?;
         }

@@ -327,7 +327,7 @@ impl<'a> JsonReader<'a> {
                 continue;
             }
             let cells = [if has_fraction { number(text) } else { Cell::Text(text) }].into_iter();
-            append(self.parser, &mut self.request, &mut self.columns, column, cells)?;
+            append(self.parser, &mut self.request, &mut self.columns, column, cells, false)?;
         }
         self.offset = end;
         *json = Jiter::new(&body[end..]).with_allow_inf_nan();
@@ -350,7 +350,14 @@ impl<'a> JsonReader<'a> {
             peek if peek.is_num() => number(json.known_number_bytes(peek)?),
             peek => return self.read_other(json, peek, column),
         };
-        Ok(append(self.parser, &mut self.request, &mut self.columns, column, [cell].into_iter())?)
+        Ok(append(
+            self.parser,
+            &mut self.request,
+            &mut self.columns,
+            column,
+            [cell].into_iter(),
+            false,
+        )?)
     }
 
     /// For a value that does not simply follow its column's last.
@@ -382,7 +389,14 @@ impl<'a> JsonReader<'a> {
         state.has_empty_cells |= !is_list && !missing.is_empty();
         let cells = (!is_list).then_some(Cell::Text(b"")).into_iter();
         missing.into_iter().try_for_each(|_| {
-            append(self.parser, &mut self.request, &mut self.columns, column, cells.clone())
+            append(
+                self.parser,
+                &mut self.request,
+                &mut self.columns,
+                column,
+                cells.clone(),
+                is_list,
+            )
         })
     }
 
@@ -413,7 +427,8 @@ impl<'a> JsonReader<'a> {
             Item::Text(span) => Cell::Text(&self.text[span.clone()]),
             Item::Float(value) => Cell::Float(*value, EXACT_BELOW),
         });
-        Ok(append(self.parser, &mut self.request, &mut self.columns, column, cells)?)
+        let is_list = peek == Peek::Array;
+        Ok(append(self.parser, &mut self.request, &mut self.columns, column, cells, is_list)?)
     }
 
     fn read_item(
@@ -485,11 +500,12 @@ fn append<'a>(
     columns: &mut [ColumnState],
     column: usize,
     cells: impl Iterator<Item = Cell<'a>> + Clone,
+    is_list: bool,
 ) -> Result<()> {
     let state = &mut columns[column];
     for &field in &parser.columns.fields[column] {
         parser
-            .append(field, cells.clone(), &mut request.fields[field].chunk)
+            .append(field, cells.clone(), is_list, &mut request.fields[field].chunk)
             .map_err(|cause| bad_value(parser, field, *state, cause))?;
     }
     state.records += 1;

@@ -136,7 +136,8 @@ impl RequestParser {
         (0..rows).try_for_each(|row| {
             let span = lists.as_ref().map_or(row..row + 1, |at| at[row] as usize..at[row + 1] as _);
             let cells = span.map(|at| array.cell(at));
-            self.append(field, cells.filter(|cell| !(drops_nulls && cell.is_null())), chunk)
+            let cells = cells.filter(|cell| !(drops_nulls && cell.is_null()));
+            self.append(field, cells, lists.is_some(), chunk)
         })
     }
 
@@ -145,9 +146,11 @@ impl RequestParser {
         &self,
         field: usize,
         cells: impl Iterator<Item = Cell<'a>>,
+        is_list: bool,
         chunk: &mut Chunk,
     ) -> Result<(), String> {
-        self.writers[field].write(cells, chunk)?;
+        let writer = &self.writers[field];
+        if is_list { writer.write_items(cells, chunk) } else { writer.write(cells, chunk) }?;
         chunk.records += 1;
         match chunk.keys.values.len() + chunk.ints.values.len() + chunk.floats.values.len() {
             MAX_CHUNK_VALUES.. => Err("the records have 2^31 values or more".into()),
