@@ -127,7 +127,7 @@ class KnotMove(NamedTuple):
 
     def interpolated(self, heights: NDArray[Any]) -> NDArray[np.float64]:
         knots, firsts = np.unique(self.old, return_index=True)
-        return np.interp(self.new, knots, heights[firsts])
+        return np.asarray(np.interp(self.new, knots, heights[firsts]))
 
     def kept(self, values: NDArray[Any]) -> NDArray[Any]:
         """Zeros for each knot that is new."""
