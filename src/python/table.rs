@@ -9,9 +9,12 @@ use pyo3::types::{IntoPyDict, PyDict};
 
 use super::arrays::{optional_values, values};
 use super::gil::{LONG, interruptible};
+use super::saving::calls::dtype_named;
+use crate::device::cuda::RowFormat;
 use crate::error::Result;
 use crate::runtime::Cancel;
-use crate::table::{self, KeyGradients, Room, TableSet};
+use crate::saving::CheckpointFormat;
+use crate::table::{self, ExportFormat, KeyGradients, RecordFormat, Room, TableSet};
 
 /// A copy of rows, as records of these columns.
 #[pyclass(module = "boxps._core", frozen, get_all)]
@@ -164,6 +167,23 @@ impl Table {
     /// Of embed_w, and of the vectors.
     fn set_learning_rates(&self, rates: [f32; 2]) -> PyResult<()> {
         Ok(self.core()?.set_learning_rates(rates)?)
+    }
+
+    /// The bytes of one row in each place that it can be: without its vector, and with it.
+    fn row_sizes(&self, export_dtype: &str) -> PyResult<BTreeMap<&'static str, [usize; 2]>> {
+        let layout = self.core()?.layout();
+        let dtype = dtype_named(export_dtype)?;
+        let records = [false, true].map(|has_vector| RecordFormat::new(layout, has_vector));
+        let apart = if layout.is_vector_inline { 0 } else { 4 * layout.vector_len() };
+        let checkpoint = |record| CheckpointFormat::new(record, layout.dtype).record_bytes();
+        let export = |record| ExportFormat::of(record, dtype).record_bytes();
+        Ok(BTreeMap::from([
+            ("ram", [layout.row_bytes(), layout.row_bytes() + apart]),
+            ("index", [table::MEAN_INDEX_BYTES_PER_KEY; 2]),
+            ("gpu", [4 * RowFormat::new(layout).stride; 2]),
+            ("checkpoint", records.each_ref().map(checkpoint)),
+            ("export", records.each_ref().map(export)),
+        ]))
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -12,7 +12,7 @@ use crate::table::{Dtype, RecordFormat};
 
 /// The format of one row group of a checkpoint.
 #[derive(Clone)]
-pub(super) struct CheckpointFormat {
+pub struct CheckpointFormat {
     /// Of the same records in memory, where every weight is a float32.
     pub in_memory: RecordFormat,
     dtype: Dtype,

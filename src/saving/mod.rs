@@ -32,6 +32,7 @@ mod widen;
 
 pub use background::{CopiedSave, ExportRequest, SaveRequest, copy};
 pub use checkpoint::save;
+pub use checkpoint_record::CheckpointFormat;
 pub use export::{BaseOptions, save_base, save_delta};
 pub use import::{Columns, Imported, import_columns};
 pub use layer_buffer::SparePieces;

@@ -63,6 +63,7 @@ pub use pins::{PinId, PinnedRows, RowNumbers};
 pub use serving::{ExportFormat, Growth, ServingRows};
 pub use set::TableSet;
 pub use store::dtype::Dtype;
+pub use store::index::MEAN_INDEX_BYTES_PER_KEY;
 pub use store::layout::{COUNTS, Head, Layout, MAX_WIDTH, PULLED_SCALARS};
 pub(crate) use tier::not_beside_open_pass;
 pub use tier::{Room, Tier};

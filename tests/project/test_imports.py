@@ -17,7 +17,7 @@ PYTHON = [
     *("optim", "config", "_stored_config", "hooks", "_slot", "_table_spec"),
     *("_data", "_distributed", "ops", "_saving", "_graph", "_engine"),
     *("metrics", "_batch", "_table", "_wrapper", "wrapper", "_dataset", "dataset"),
-    *("torch", "nn", "_model", "trainer", "serving", "_report"),
+    *("torch", "nn", "_model", "trainer", "_plan", "serving", "_report"),
     *("_moved", "__init__", "_cli", "__main__"),
 ]
 

@@ -18,6 +18,7 @@ from boxps._cli import (
     forget,
     importance,
     inspect,
+    plan,
     predict,
     report,
     serve,
@@ -38,6 +39,7 @@ def make_parser() -> Parser:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for module in (
         demo,
+        plan,
         train,
         predict,
         serve,

@@ -16,6 +16,7 @@ from boxps import _arguments, _toml
 from boxps._cli import display
 from boxps._cli import options as common
 from boxps._cli.options import given, positive
+from boxps._data.checks.records import CONSTANT_LABEL
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import MAX_BAD_SHARE
 from boxps._distributed.launch import find_ranks
@@ -73,19 +74,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="records in a step, over all ranks (default: 16 to 4096, growing with the input)",
     )
-    add(
-        "--skip-bad-lines",
-        action="store_true",
-        default=None,
-        help="count lines that are not records, or would break a step, and continue, instead of "
-        "stopping at the first",
-    )
-    add(
-        "--max-bad-share",
-        type=float,
-        metavar="SHARE",
-        help=f"the share of all lines that --skip-bad-lines may skip (default: {MAX_BAD_SHARE})",
-    )
+    add_bad_lines(parser)
     add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
     add(
         "--config",
@@ -228,6 +217,23 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_bad_lines(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--skip-bad-lines",
+        action="store_true",
+        default=None,
+        help="count lines that are not records, or would break a step, and continue, instead of "
+        "stopping at the first",
+    )
+    add(
+        "--max-bad-share",
+        type=float,
+        metavar="SHARE",
+        help=f"the share of all lines that --skip-bad-lines may skip (default: {MAX_BAD_SHARE})",
+    )
+
+
 def _add_columns(parser: argparse.ArgumentParser) -> None:
     rule = (
         "A column is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
@@ -359,7 +365,8 @@ def run(options: argparse.Namespace) -> None:
     if (job.epochs or 1) > 1 and not (job.valid or job.tune):
         observer.note(f"training all {job.epochs} epochs; with --valid, it would keep the best")
     result = _daily.Run(job, observer).complete()
-    _check(result.train, job.files, observer.note)
+    warned = instance_of(result.trainer).warned_of
+    _check(result.train, job.files, observer.note, CONSTANT_LABEL in dict(warned))
     if result.test is not None:
         _check(result.test, job.test, observer.note)
     # All ranks take part in these two.
@@ -482,7 +489,9 @@ def _scores(stage: str, result: Result | None) -> dict[str, Any]:
     }
 
 
-def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]) -> None:
+def _check(
+    result: Result, files: Sequence[AnyPath], note: Callable[[str], None], has_warned: bool = False
+) -> None:
     names = str(locate(files[0])) + (f" and {len(files) - 1} more" if files[1:] else "")
     if skipped := display.skipped(result):
         note(f"skipped {skipped}, starting with:")
@@ -491,5 +500,5 @@ def _check(result: Result, files: Sequence[AnyPath], note: Callable[[str], None]
     if not result.records:
         raise DataError(f"there are no records in {names}")
     for label, own in (result.labels or {"label": result}).items():
-        if math.isnan(own.auc):
+        if math.isnan(own.auc) and (result.labels or not has_warned):
             note(f"warning: every record in {names} has the same {label}, so there is no AUC")

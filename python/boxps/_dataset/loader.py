@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from boxps import _core
 from boxps._batch import Batch, BatchState, Outline
+from boxps._data.checks.first_records import FirstRecords, first_records
 from boxps._data.checks.roles import load_warnings
 from boxps._data.input_shard import InputShard
 from boxps._data.labels import one_class_warning
@@ -44,6 +45,8 @@ class Loader:
         self.labels: list[str] = []
         # Rises with each load, which lets a stale `passes()` detect a reload.
         self.generation = 0
+        # Those of a trainer's latest input, unless it was resumed or another rank has looked.
+        self.first_records: FirstRecords | None = None
         self._embedded: list[Slot] = []
         self._load_has_hook = False
         # Until the first pass of a load has come: each label, and what counts as 1 in it.
@@ -89,6 +92,9 @@ class Loader:
 
         def open_native() -> _core.Reader:
             shard = InputShard(ranks.rank, ranks.count) if is_shared else InputShard()
+            if settings.needs_label and not settings.is_scoring and mode == "awaited":
+                looks = shard.rank == 0 and not (start and (start.files or start.records))
+                self.first_records = first_records(source, settings) if looks else None
             opened = source.inputs(settings, shard, mode)
             csv = CsvOpener(settings)
             return _core.Reader(opened, settings, csv, hook, start, ranks.native, is_shared)
@@ -129,7 +135,7 @@ class Loader:
             warnings.warn(f"{message}, and are left unread{more}", DataWarning, stacklevel=1)
         self._warn_of_one_class()
         if proposal is not None and proposal.has_new_slots():
-            for message in load_warnings(proposal.settings, self.native.nearly_unique_slots):
+            for message in load_warnings(proposal.settings, self._row_ids):
                 warnings.warn(message, DataWarning, stacklevel=1)
 
     def _warn_of_one_class(self) -> None:
@@ -138,6 +144,11 @@ class Loader:
             counts = self.native.count_positives(label) if positive else (0, 0)
             if message := one_class_warning(label, positive, *counts):
                 warnings.warn(message, DataWarning, stacklevel=1)
+
+    def _row_ids(self) -> list[str]:
+        first = self.first_records
+        unique = self.native.nearly_unique_slots()
+        return [name for name in unique if not (first and first.explains_uniqueness(name))]
 
     def end_pass(self, need_save_delta: bool) -> None:
         has_pass = self.box is not None and self.native.has_open_pass()

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from boxps import _core
 from boxps._data import schema
+from boxps._data.checks.first_records import Peekable
 from boxps._data.digest import digest_of_json
 from boxps._data.input_shard import InputShard
 from boxps._data.settings import LoadMode, ReadSettings
@@ -15,7 +16,7 @@ from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError
 
 
-class Source(schema.Source, Protocol):
+class Source(schema.Source, Peekable, Protocol):
     def is_empty(self) -> bool: ...
     def inputs(
         self, settings: ReadSettings, shard: InputShard, mode: LoadMode, /

@@ -32,6 +32,7 @@ class Op(Enum):
     CHOOSE_SLOTS = "the choice of slots"
     COMPARE_INPUTS = "the start of a load"
     DATASET_SETTINGS = "a dataset's settings"
+    CHECK_INPUT = "the checks of the input"
     OPEN_READER = "the opening of a load"
 
     # Sweeps.

@@ -77,6 +77,8 @@ class ModelInstance:
         self.refits_bias = spec.name in MODELS
         # The commit that `Trainer.load` has read.
         self.origin: Commit | None = None
+        # The checks of its input that have warned, each with its column.
+        self.warned_of: set[tuple[str, str]] = set()
         self._dense: DenseModel | None = None
         self._built_for: list[UsedSlot] | None = None
 

@@ -388,7 +388,8 @@ class Run:
         """A price that is read as an id gives no error, so the user must get to see it."""
         known = self._schema.current
         if known is not None and known.format in formats.TABLES:
-            self._observer.note(describe_roles(known))
+            first = self._loader.first_records
+            self._observer.note(describe_roles(known, first.kinds if first else {}))
 
     def _keep_format(self) -> None:
         """Fixes a text format, so that a later file that is named `.csv` is not read as CSV."""

@@ -18,6 +18,7 @@ use std::sync::{Arc, Mutex};
 
 pub use driver::{DriverInfo, GpuInfo, PTX, probe};
 pub(crate) use model::{FixedValues, ModelInput, ModelOnGpu, ModelRates, ModelValues};
+pub use resident::RowFormat;
 pub(crate) use resident::{Carry, StagedPass};
 
 use driver::Owned;

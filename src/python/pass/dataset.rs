@@ -1,5 +1,6 @@
 //! `Dataset`: one dataset's passes.
 
+use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
@@ -7,10 +8,13 @@ use pyo3::types::PyDict;
 
 use super::batch::Sweep;
 use super::wrapper::BoxWrapper;
+use crate::error::Result;
+use crate::indices::RecordIndices;
 use crate::input::{self, Grouping};
 use crate::pass::{BatchSizes, Dataset, DonorSource, Shuffle};
 use crate::python::gil::{SLICE, interruptible};
 use crate::python::input::reader::Reader;
+use crate::python::input::slot_data::PySlotData;
 use crate::table::MAX_WIDTH;
 
 /// The AUC runner's samples of records, which last from pass to pass.
@@ -167,6 +171,27 @@ impl PyDataset {
     /// How many of this rank's records have that label set, and how many records it has.
     fn count_positives(&self, py: Python<'_>, label: &str) -> PyResult<(usize, usize)> {
         Ok(py.detach(|| self.0.records().map(|it| (it.count_positives(label), it.len())))?)
+    }
+
+    /// Those slots of every `step`-th of this rank's records, from `start` up to `end`.
+    fn sample<'py>(
+        &self,
+        py: Python<'py>,
+        slots: Vec<String>,
+        start: usize,
+        end: usize,
+        step: NonZeroUsize,
+    ) -> PyResult<Vec<PySlotData<'py>>> {
+        let sampled = py.detach(|| {
+            let records = self.0.records()?;
+            let chosen = (start..end.min(records.len())).step_by(step.get());
+            let chosen: Vec<_> = chosen.map(|record| record as u32).collect();
+            let places = slots.iter().map(|name| records.schema.used_place(name));
+            let data =
+                places.map(|place| Ok(records.slot_data(place?, RecordIndices::Listed(&chosen))));
+            data.collect::<Result<Vec<_>>>()
+        })?;
+        Ok(sampled.into_iter().map(|data| PySlotData::new(py, data)).collect())
     }
 
     /// Where the next pass of its stream begins.

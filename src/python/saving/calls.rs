@@ -44,7 +44,7 @@ pub struct Destination<'py> {
     extras: PyExtras<'py>,
 }
 
-pub(super) fn dtype_named(name: &str) -> Result<ExportDtype> {
+pub fn dtype_named(name: &str) -> Result<ExportDtype> {
     let found = ExportDtype::ALL.into_iter().find(|dtype| dtype.name() == name);
     found.ok_or_else(|| Error::Argument(format!("there is no dtype named '{name}'")))
 }

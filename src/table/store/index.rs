@@ -22,6 +22,9 @@ const MIN_BUCKETS: usize = 64;
 pub const MIN_BYTES: usize = MIN_BUCKETS * size_of::<Bucket>();
 pub const MAX_BYTES_PER_KEY: f64 =
     (size_of::<Bucket>() / KEYS_PER_BUCKET * GROWTH_PERCENT) as f64 / 100.0;
+/// Halfway between two growths.
+pub const MEAN_INDEX_BYTES_PER_KEY: usize =
+    (size_of::<Bucket>() / KEYS_PER_BUCKET * (100 + GROWTH_PERCENT)).div_ceil(200);
 
 /// The row number of a key that is not there.
 pub const NO_ROW: u32 = u32::MAX;

@@ -60,6 +60,18 @@ class FileSource:
         heads: Iterator[bytes] = (self._head(file, _SLOTS_BYTES, settings) for file in files)
         return next(filter(None, map(bytes.lstrip, heads)), b"").partition(b"\n")[0]
 
+    def starts(
+        self, settings: ReadSettings, size: int, columns: set[str]
+    ) -> Iterator[tuple[str, bytes | dict[str, Any]]]:
+        for file in self._files():
+            if _is_parquet(file, settings):
+                from boxps._data.sources.parquet import first_arrays
+
+                read = partial(first_arrays, file, columns)
+                yield str(file), remote.interruptibly(read) if file.site else read()
+            else:
+                yield str(file), self._head(file, size, settings)
+
     def is_empty(self) -> bool:
         infos = (file.info() for file in (self._files() if self.is_set else []))
         return all(info and info.stamp and not info.size for info in infos)

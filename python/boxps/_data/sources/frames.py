@@ -17,7 +17,7 @@ from boxps import _core
 from boxps._data import formats
 from boxps._data.digest import digest_of_json
 from boxps._data.input_shard import InputShard
-from boxps._data.schema import Header
+from boxps._data.schema import Header, normalize_name
 from boxps._data.settings import LoadMode, ReadSettings
 from boxps._data.sources import arrays, binary_ids, snapshots, tables
 from boxps._data.sources.projection import ProjectedColumn, project_columns
@@ -210,6 +210,14 @@ class ArrowSource:
             if pa.types.is_floating(kind) and not is_gapped:
                 names.append(name)
         return names
+
+    def starts(
+        self, settings: ReadSettings, size: int, columns: set[str]
+    ) -> Iterator[tuple[str, dict[str, pa.Array]]]:
+        table = self._open(settings)
+        named = (it for it in enumerate(table.names) if normalize_name(it[1]) in columns)
+        first = {name: table.first_rows(position) for position, name in named}
+        yield _ORIGIN, {name: rows for name, rows in first.items() if rows is not None}
 
     def is_empty(self) -> bool:
         return self._one_shot is None and not len(self._data)

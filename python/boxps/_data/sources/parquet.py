@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from boxps import _core
 from boxps._data.fs.paths import Location
-from boxps._data.schema import Header
+from boxps._data.schema import Header, normalize_name
 from boxps._data.settings import ReadSettings
 from boxps._data.sources import arrays, binary_ids, tables
 from boxps._data.sources.projection import project_columns
@@ -81,6 +81,21 @@ def _without_brackets(metadata: Any) -> set[str]:
         and bounds.has_min_max
         and not bounds.max_raw.lstrip().startswith(b"[")
     }
+
+
+def first_arrays(file: Location, columns: set[str]) -> dict[str, pa.Array]:
+    """The first rows of the columns with those normalized names."""
+    with _open_parquet(file) as parquet:
+        # Not a whole row group, even of a remote file.
+        opened = parquet(buffer_size=_COLUMN_BUFFER_BYTES, pre_buffer=False)
+        metadata = opened.metadata
+        names = {name for name in opened.schema_arrow.names if normalize_name(name) in columns}
+        for number in range(metadata.num_row_groups):
+            size, _ = _read_options(file, metadata.row_group(number), names)
+            size = min(size, tables.CHECKED_ROWS)
+            for batch in opened.iter_batches(size, [number], sorted(names), use_threads=False):
+                return dict(zip(batch.schema.names, batch.columns, strict=True))
+    return {}
 
 
 def parquet_input(

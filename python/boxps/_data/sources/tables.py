@@ -12,6 +12,8 @@ from boxps._data.sources import arrays
 
 # The rows that are looked at for the length of a dense column's lists.
 SAMPLE_ROWS = 1000
+# The most whose cells are checked against their columns' roles.
+CHECKED_ROWS = 4096
 
 # A section's index, and a batch of its rows; or `None` if another rank reads the section.
 SectionBatch = tuple[int, arrays.Batch | None]

@@ -25,6 +25,7 @@ from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.trainer._loop.bad_records import BadRecords
 from boxps.trainer._loop.calibration import BiasRefit
+from boxps.trainer._loop.input_checks import InputChecks
 from boxps.trainer._loop.queued import AnyFeed, Feed
 from boxps.trainer._loop.sweep import SweepOptions, Tally, sweep
 from boxps.trainer._loop.weighted import WeightedFeed
@@ -64,10 +65,12 @@ def train_passes(
     """
     if batch_size is not None:
         batch_size = _arguments.integer("batch_size", batch_size, 1)
+    settings = _settings_of(model, dataset, passes)
+    checks = InputChecks(model, loader_of(dataset), settings, checks_order=not is_shuffled)
     runner = _PassRunner(
         model,
         dataset,
-        _settings_of(model, dataset, passes),
+        settings,
         is_training=True,
         batch_size=batch_size,
         totals=[totals] if pass_totals is None else [totals, pass_totals],
@@ -77,6 +80,7 @@ def train_passes(
         stepping=stepping or model.stepping,
         watcher=watcher,
         keys=None if is_repeat else model.key_baseline,
+        checks=None if is_repeat else checks,
     )
     return runner.passes(passes, start)
 
@@ -149,6 +153,7 @@ class _PassRunner:
     watcher: PassWatcher | None = None
     # What counts the passes' unknown keys.
     keys: Baseline | KeyCheck | None = None
+    checks: InputChecks | None = None
 
     def passes(self, passes: int | Reader, start: Bookmark | None) -> Generator[None, None, None]:
         waiting_since = perf_counter()
@@ -157,6 +162,8 @@ class _PassRunner:
                 self._run_pass(waiting_since)
                 yield
                 waiting_since = perf_counter()
+        if self.checks:
+            self.checks.finish()
 
     def _run_pass(self, waiting_since: float) -> None:
         model = self.model
@@ -167,6 +174,8 @@ class _PassRunner:
             end_any_pass(self.dataset)
             return
         count_keys = self.keys and self.keys.watch(self.dataset)
+        if self.checks:
+            self.checks.add_pass(load.records)
         earlier = self.totals[0].sums
         bad_records = BadRecords(
             max_share=self.settings.max_bad_share if self.settings.skip_bad_lines else None,

@@ -1,0 +1,101 @@
+"""Finds columns whose cells do not suit their role."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from boxps._data import formats
+from boxps._data.checks import evidence, names
+from boxps._data.checks.cells import Cells
+from boxps._data.checks.findings import Finding, as_pattern, shell_word, shown
+from boxps._data.checks.kinds import Kind, kind_of
+from boxps._data.schema import normalize_name
+from boxps._data.settings import ReadSettings
+
+# Fewer values, such as half stars or versions, are learned well enough as ids.
+MANY_FRACTIONS = 40
+MANY_LISTS = 16
+MANY_INTEGERS = 100
+# A quantity is reported if its size explains this much more of the label than its ids do, and
+# half as much again.
+LARGE_GAIN = 0.08
+
+
+def category_kinds(cells: Cells, settings: ReadSettings) -> dict[str, Kind]:
+    """The kind of each column whose cells are hashed as they stand."""
+    if not (formats.family(settings.format) == "table" or settings.format == "slot:value"):
+        return {}
+    return {
+        slot.name: kind_of(cells.of(slot.column or slot.name))
+        for slot in settings.embedded_slots()
+        if slot.hashed and not slot.bucketed and slot.separator is None
+    }
+
+
+def check_kinds(
+    kinds: dict[str, Kind], cells: Cells, settings: ReadSettings, records: int
+) -> Iterator[Finding]:
+    """`records` is the size of the first pass."""
+    meant = set(map(normalize_name, settings.categories))
+    for name, kind in kinds.items():
+        # Whoever declares a slot, or names it as a category, has chosen its role.
+        if not settings.is_inferred or normalize_name(name) in meant:
+            continue
+        column = f"the column {name!r}"
+        example = shown(kind.example)
+        if kind.name == "fraction" and kind.distinct >= MANY_FRACTIONS:
+            remedy = "--dense" + ", and pass --decimal-comma" * bool(kind.separator)
+            cause = f"has fractions such as {example}, and each is taken for an id of its own"
+            yield Finding(
+                f"fractions{kind.separator}", name, f"{column} {cause}; name it with {remedy}"
+            )
+        elif kind.name == "rounded id":
+            yield Finding(
+                "rounded",
+                name,
+                f"{column} has rounded numbers such as {example}, so ids that differ have become "
+                "one; export it again as text or integers, or name it with --ignore, or with "
+                "--dense if it is a quantity",
+            )
+        elif kind.name in ("list", "python list") and kind.distinct >= MANY_LISTS:
+            option = shell_word(f"{as_pattern(name)}={separator_of(kind)}")
+            cause = f"has lists such as {example}, and each whole list is taken for one id"
+            yield Finding(f"lists of {name}", name, f"{column} {cause}; pass --split {option}")
+        elif kind.name == "integer" and _is_quantity(name, kind, cells, settings, records):
+            yield Finding(
+                "quantities",
+                name,
+                f"{column} has numbers whose size predicts the label, but each is taken for an id "
+                "of its own; name it with --dense, or with --bucketed if it is a count",
+            )
+
+
+def separator_of(kind: Kind) -> str:
+    """What `--split` takes for a column of lists."""
+    return "[]" if kind.name == "python list" else kind.separator
+
+
+def _is_quantity(name: str, kind: Kind, cells: Cells, settings: ReadSettings, records: int) -> bool:
+    labels, values = cells.of(settings.label or ""), cells.of(name)
+    if kind.distinct < MANY_INTEGERS or names.is_id(name) or len(labels) != len(values):
+        return False
+    seen_once = list(Counter(values).values()).count(1)
+    if 2 * seen_once < len(values) and records > 20 * kind.distinct:
+        return False
+    gains = evidence.gains(evidence.as_numbers(values), evidence.as_classes(labels))
+    return gains.by_size >= max(LARGE_GAIN, gains.as_ids / 2) + gains.noise
+
+
+def has_three_labels(cells: list[str]) -> bool:
+    return {-1.0, 0.0, 1.0} <= set(evidence.as_numbers(list(set(cells))).tolist())
+
+
+def check_labels(cells: Cells, settings: ReadSettings) -> Iterator[Finding]:
+    for label in [] if settings.positive or settings.format == "criteo" else settings.labels:
+        if has_three_labels(cells.of(label)):
+            yield Finding(
+                "three labels",
+                label,
+                f"the label {label!r} has three values, -1, 0 and 1, and both -1 and 0 count as "
+                "negative; if one of them means unknown, leave out its records, and otherwise say "
+                "which are positive, as with --positive 1",
+            )

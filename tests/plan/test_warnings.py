@@ -1,0 +1,214 @@
+"""`train` warns of input that would give a useless model, and of no other."""
+
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from mistaken_logs import FORMATS, clean_log, clicks, feed_description, write_as
+
+import boxps
+from boxps._data.checks.kinds import kind_of
+from boxps.trainer import Job, Trainer, run_job
+from launch import torchrun
+
+pytestmark = pytest.mark.cpu_only
+
+RANDOM = np.random.default_rng(5)
+PRICES = RANDOM.uniform(0, 20, 2000).round(2)
+TAGS = [[f"g{tag}" for tag in RANDOM.choice(30, 1 + n % 3, replace=False)] for n in range(2000)]
+LARGE_IDS = RANDOM.choice(RANDOM.integers(10**17, 10**18, 50), 2000)
+
+
+@pytest.fixture
+def warned(run):
+    def train(*arguments):
+        status, _, error = run("train", *arguments)
+        assert status == 0, error
+        return [line for line in error.splitlines() if line.startswith("warning:")]
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("cells", "said", "remedy"),
+    [
+        (PRICES, "--dense", ["--dense", "x"]),
+        (PRICES, "--dense", ["--categories", "x,*"]),
+        (
+            [f"{p:.2f}".replace(".", ",") for p in PRICES],
+            "--decimal-comma",
+            ["--dense", "x", "--decimal-comma"],
+        ),
+        (["|".join(tags) for tags in TAGS], "--split 'x=|'", ["--split", "x=|"]),
+        ([" ".join(tags) for tags in TAGS], "--split 'x= '", ["--split", "x= "]),
+        (["\x02".join(tags) for tags in TAGS], r"--split $'x=\x02'", ["--split", "x=\x02"]),
+        ([f"[{', '.join(tags)}]" for tags in TAGS], "--split 'x=[]'", ["--split", "x=[]"]),
+        ([f"{number:g}" for number in LARGE_IDS], "--ignore", ["--ignore", "x"]),
+    ],
+)
+def test_values_that_are_no_ids_get_one_warning_whose_option_ends_it(
+    warned, write, cells, said, remedy
+):
+    arguments = write_as(write, clean_log().assign(x=cells), "csv")
+    (warning,) = warned(*arguments, "--pass-rows", 300)
+    assert "column 'x'" in warning
+    assert said in warning
+    assert warned(*arguments, *remedy) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells"),
+    [
+        ("text", [f"{n:x}e{n * 7:05}" for n in range(1, 200)]),
+        ("text", [f"City {n}, S{n % 9}" for n in range(200)]),
+        ("text", [f"10.0.{n % 13}.{n}" for n in range(200)]),
+        ("text", [f"/shop/c{n % 9}/p{n}" for n in range(200)]),
+        ("text", [f"{n * 7919:,}" for n in range(200)]),
+        ("text", [f"c{n % 9}|s{n}" for n in range(200)]),
+        ("time", [f"2026-01-01 10:{n // 60:02}:{n % 60:02}" for n in range(200)]),
+        ("integer", [f"{n}.0" for n in range(200)] + ["", "NA"]),
+        ("integer", [str(n * 1000) for n in range(200)] + ["1e+05", "1.5e+07"]),
+        ("fraction", ["1.5e-05", "0.25", "3"]),
+        ("rounded id", ["1.23457E+17", "1.23458E+17", "4711"]),
+        ("rounded id", [f"{10**17 + 16 * n}.0" for n in range(50)]),
+        ("list", [",".join(map(str, range(n, 2 * n % 11 + n + 1))) for n in range(200)]),
+    ],
+)
+def test_kinds_that_look_alike_are_told_apart(kind, cells):
+    assert kind_of(cells).name == kind
+
+
+def test_many_columns_of_fractions_make_one_warning_and_are_all_in_the_line_of_roles(run, write):
+    texts = {f"t{n}": "a" for n in range(14)}
+    numbers = {f"p{n}": PRICES[:200] + n for n in range(14)}
+    frame = clean_log(200).assign(**texts, **numbers, **{f"d{n}": 1 for n in range(14)})
+    _, _, error = run("train", *write_as(write, frame, "csv"), "--dense", "d*")
+    assert error.count("warning:") == 1
+    (roles,) = (line for line in error.splitlines() if line.startswith("categories:"))
+    assert [name for name in frame if f"'{name}'" not in roles] == ["label", *list(texts)[9:]]
+    assert "and 5 more of text" in roles
+
+
+def test_whole_numbers_are_warned_of_only_if_their_size_predicts_the_label(warned, write):
+    frame = clean_log().assign(x=np.random.default_rng(0).integers(0, 3000, 2000))
+    assert warned(*write_as(write, frame, "parquet")) == []
+    frame["label"] = clicks((frame.x - 1500) / 400)
+    (warning,) = warned(*write_as(write, frame, "parquet"))
+    assert "'x'" in warning
+    assert "--dense" in warning
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_sorted_input_and_three_labels_are_found_in_every_format(warned, write, format):
+    frame = clean_log(1200)
+    assert warned(*write_as(write, frame, format)) == []
+    for column in ("label", "user"):
+        (warning,) = warned(*write_as(write, frame.sort_values(column, kind="stable"), format))
+        assert f"'{column}'" in warning
+        assert "--shuffle" in warning
+    frame.loc[::5, "label"] = -1
+    arguments = write_as(write, frame, format)
+    (warning,) = warned(*arguments)
+    assert "'label' has three values" in warning
+    assert warned(*arguments, "--positive", 1) == []
+
+
+@pytest.mark.parametrize("column", ["label", "item"])
+def test_an_order_that_shows_only_across_files_and_passes_is_found_once(warned, write, column):
+    files = [write_as(write, part, "csv")[0] for _, part in clean_log().groupby(column)]
+    # The gate also notes each pass whose click rate is odd.
+    (warning,) = (it for it in warned(*files, "--pass-rows", 200) if "--shuffle" in it)
+    assert f"'{column}'" in warning
+    assert warned(*files, "--pass-rows", 500, "--shuffle") == []
+
+
+def test_a_sort_by_a_dense_column_or_with_rare_clicks_is_found(warned, write):
+    frame = clean_log().assign(price=PRICES, label=clicks((10 - PRICES) / 4)).sort_values("price")
+    assert "'price'" in warned(*write_as(write, frame, "csv"), "--dense", "price")[0]
+    rare = clean_log(10_000).assign(label=np.arange(10_000) < 30)
+    assert "by its label" in warned(*write_as(write, rare, "csv"))[0]
+
+
+@pytest.mark.parametrize("names", [("day", "hour", "session_id"), ("c1", "c2", "c3")])
+def test_logs_in_time_order_get_no_warning(warned, write, names):
+    frame = clean_log(7200)
+    at = np.arange(len(frame))
+    day, hour, session = names
+    frame[day], frame[hour], frame[session] = 20260101 + at // 2400, at // 100 % 24, at // 6
+    frame["user"] = np.repeat(np.random.default_rng(0).integers(0, 10**6, 1200), 6)
+    frame["label"] = clicks(np.cos(frame.item) + 0.3 * np.sin(frame[hour] / 4) - 1)
+    assert warned(*write_as(write, frame, "csv"), "--pass-rows", 1000) == []
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "said"),
+    [
+        ({}, ["--ignore", "user,item,site"], "no column besides the label"),
+        ({"label": 0}, [], "every record has the same label"),
+        ({"user": 1, "item": 2, "site": 3}, [], "every record has the same features"),
+        ({"dwell": lambda it: it.label * it.user}, [], "'dwell' gives the label away"),
+        ({"stars": lambda it: 3 * it.label + it.user % 3}, ["--dense", "stars"], "'stars' gives"),
+    ],
+)
+def test_input_from_which_nothing_can_be_learned(warned, write, columns, options, said):
+    (warning,) = warned(*write_as(write, clean_log().assign(**columns), "csv"), *options)
+    assert said in warning
+
+
+def test_declared_slots_that_yield_no_keys(warned, write):
+    kinds = {
+        "dense_id": ("uint64", "true"),
+        "zeros": ("uint64", "false"),
+        "rare": ("uint64", "false"),
+    }
+    kinds |= {"label": ("uint64", "true"), "price": ("float", "false")}
+    feed = write(feed_description((name, *kind) for name, kind in kinds.items()))
+    lines = (f"1 7 1 0 1 {int(n == 398)} 1 {n % 2} 1 0.5\n" for n in range(400))
+    arguments = write("".join(lines)), "--slots", feed, "--pass-rows", 150
+    found = warned(*arguments)
+    assert [warning.split("'")[1] for warning in found] == ["dense_id", "price", "zeros"]
+    assert warned(*arguments, "--keys", "dense_id", "--dense", "price", "--ignore", "zeros") == []
+
+
+def test_a_pipe_and_a_reader_are_checked_and_lose_no_record(pipe):
+    frame = clean_log().assign(tags=["|".join(tags) for tags in TAGS])
+    writer = threading.Thread(target=pipe.write_text, args=[frame.to_csv(index=False)])
+    writer.start()
+    with pytest.warns(boxps.DataWarning, match="--split"):
+        piped = run_job(Job([pipe], format="csv"))
+    writer.join()
+    trainer = Trainer()
+    with pytest.warns(boxps.DataWarning, match="--split"):
+        result = trainer.fit(pa.Table.from_pandas(frame).to_reader(300))
+    assert (
+        (result.records, result.auc) == (piped.train.records, piped.train.auc) == (2000, result.auc)
+    )
+    # A model is told once.
+    trainer.fit(frame)
+
+
+def test_a_later_day_is_checked_too(warned, tmp_path):
+    for day in (1, 2, 3):
+        frame = clean_log(seed=day)
+        frame = frame if day == 1 else frame.sort_values("label")
+        frame.to_csv(tmp_path / f"2026010{day}.csv", index=False)
+    job = tmp_path / "{date}.csv", "--days", "20260101..20260103", "--out", tmp_path / "run"
+    assert sum("--shuffle" in warning for warning in warned(*job)) == 1
+
+
+@pytest.mark.long
+def test_several_ranks_warn_once(write):
+    frame = clean_log().assign(price=PRICES).sort_values("user")
+    done = torchrun(2, "-m", "boxps", "train", *write_as(write, frame, "csv"), "--pass-rows", 300)
+    assert done.returncode == 0, done.stderr
+    assert [done.stderr.count(text) for text in ("warning:", "--dense", "'user', so")] == [2, 1, 1]
+
+
+def test_the_public_logs_get_no_warning(warned, real_data):
+    assert warned(real_data / "census/test.csv.gz", "--dense", "n*") == []
+    assert warned(real_data / "criteo/criteo_merged.tsv", "--format", "criteo") == []
+    assert warned(real_data / "criteo/variants/pandas_floats_crlf.csv") == []
+    assert warned(real_data / "libsvm", "--format", "libsvm") == []
+    bandit = "--label", "click", "--ignore", "timestamp", "--dense", "propensity_score"
+    assert warned(real_data / "open-bandit", *bandit) == []
