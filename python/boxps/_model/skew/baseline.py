@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from boxps import _arguments, _core
-from boxps._engine.engine import engine_of
+from boxps._dataset.loader import loader_of
 from boxps._model.rates import Rate, differ
 from boxps._model.skew.counts import KeyCounts, finish
 from boxps._model.slot_changes import SlotChanges
@@ -164,7 +164,7 @@ class Baseline:
 
     def watch(self, dataset: BoxPSDataset) -> Callable[[], None]:
         """Before the first step of its open pass. Call the result after the last."""
-        engine, records = engine_of(dataset.box), dataset.load_report.records
+        engine, records = loader_of(dataset).engine, dataset.load_report.records
         label = engine.schema.current and engine.schema.current.label
         earlier = min((it.records for it in self.slots.values() if not it.is_unread), default=0)
         parts = max(min(_PARTS * records // max(earlier + records, 1), records), 1)

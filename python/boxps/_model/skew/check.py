@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 
 from boxps import _core
-from boxps._engine.engine import engine_of
+from boxps._dataset.loader import loader_of
 from boxps._model.skew.baseline import Baseline
 from boxps._model.skew.counts import NO_RECORDS, KeyCounts, finish
 from boxps._model.skew.verdict import SlotVerdict, judge, messages
@@ -26,7 +26,7 @@ class KeyCheck:
     def watch(self, dataset: BoxPSDataset) -> Callable[[], None]:
         """For its open pass. Call the result before that ends."""
         records = dataset.load_report.records
-        survey = _core.KeySurvey(engine_of(dataset.box).native, _SAMPLE, 1, None)
+        survey = _core.KeySurvey(loader_of(dataset).engine.native, _SAMPLE, 1, None)
 
         def add() -> None:
             for name, (own,), _ in finish(survey):
