@@ -119,7 +119,12 @@ class Result:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # The first release's pickles have none of these.
-        later = {"labels": {}, "warnings": [], "unknown_keys": {}, "expected_unknown_keys": {}}
+        later: dict[str, Any] = {
+            "labels": {},
+            "warnings": [],
+            "unknown_keys": {},
+            "expected_unknown_keys": {},
+        }
         vars(self).update(later | state)
 
 
