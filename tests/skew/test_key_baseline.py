@@ -8,8 +8,6 @@ import pytest
 import boxps
 from boxps.trainer import Job, Trainer, run_job
 from boxps.trainer._fit import instance_of
-from boxps.trainer._loop.passes import evaluate, train_passes
-from boxps.trainer._results import Totals
 from helpers import DEVICE
 from skew_logs import HAS_ROW_ID, log, trained, unknown_share
 
@@ -69,13 +67,18 @@ def test_records_that_come_again_do_not_lower_it():
     trainer.fit(frame.sample(frac=1, random_state=0), pass_rows=2000, batch_size=1000)
     assert stored(trainer) == first
 
-    model = instance_of(trainer)
-    fresh = trainer._as_dataset(TEST.drop(columns="row"), is_training=True)
-    options = {"pass_rows": 4000, "batch_size": 1000, "on_progress": None}
-    list(train_passes(model, fresh, Totals(model.engine.ranks), None, **options, is_repeat=True))
-    assert stored(trainer) == first
-    odd = trainer._as_dataset(frame.assign(zip=frame["item"]), is_training=False)
-    assert evaluate(model, odd, 6000, None, checks_keys=False).take().unknown_keys == {}
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_later_epochs_neither_lower_it_nor_warn_again(shuffle):
+    # Admission leaves each epoch some unknown keys, so its records do not look repeated.
+    once, thrice = (Trainer(config={"admit_probability": 0.1}) for _ in range(2))
+    options = {"shuffle": shuffle, "pass_rows": 3000, "batch_size": 1000}
+    valid = TEST[:500].assign(zip=TEST["zip"].astype(int))
+    for trainer, epochs in ((once, 1), (thrice, 3)):
+        with pytest.warns(boxps.DataWarning) as caught:
+            trainer.fit(TRAIN, valid=valid, epochs=epochs, **options)
+        assert sum("the slot 'zip'" in str(one.message) for one in caught) == 1
+    assert stored(thrice) == stored(once) != {}
 
 
 @pytest.mark.device
