@@ -107,7 +107,7 @@ impl PassSource for Epoch {
     ) -> Result<Records> {
         let pass = self.passes.next().unwrap_or_default();
         let load = |piece: &Piece| cancel.check().and_then(|()| self.load(piece));
-        let pieces = pool.map(pass.pieces.iter(), load).into_iter().collect::<Result<Vec<_>>>()?;
+        let pieces = pool.map(pass.pieces.iter(), load).collect::<Result<Vec<_>>>()?;
         let mut entries = Vec::new();
         for (piece, number) in pieces.iter().zip(0u32..) {
             entries.extend(piece.records.iter().map(|&(position, own)| (position, number, own)));
