@@ -38,8 +38,11 @@ demo: $(VENV)/.ready
 
 test: test-cpu-job test-cpu-ranks test-standin test-cpu-serving test-cpu-rest test-rust
 
+# The unit tests take seconds, and a minute to optimize. Unoptimized kernels need a large stack.
 test-rust:
-	cargo test --locked
+	RUST_MIN_STACK=268435456 cargo test --locked --lib --config profile.dev.package.boxps.opt-level=0
+	cargo test --locked --test '*'
+	cargo test --locked --doc
 
 test-cpu: install
 	$(BIN)/pytest $(ARGS)
