@@ -3,6 +3,7 @@
 import gzip
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import boxps
+from boxps._data import formats, recipe
 from boxps.trainer import FactorizationMachine, Job, Trainer, run_job, train_from_dataset
 from boxps.trainer._fit import instance_of
+from boxps.trainer._loop.calibration import BiasRefit
 from launch import torchrun
 
 cpu_only = pytest.mark.cpu_only
@@ -21,7 +24,13 @@ TRAIN = ("--pass-rows", 400, "--batch-size", 100)
 
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
+    """As in a run of the first release, libffm's weights are raw, and so can break a step.
+
+    Nor is the bias refitted, which would make a model depend on where its passes end.
+    """
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(recipe, "formats", SimpleNamespace(WITH_WEIGHTS=(), PAIRS=formats.PAIRS))
+    monkeypatch.setattr(BiasRefit, "finish", lambda _: None)
 
 
 def ffm(name, count, poison=None):
@@ -244,8 +253,11 @@ def test_a_record_that_a_hook_returned_is_given_no_line(hook):
 
 
 _ON_RANKS = """
-import json, sys, numpy as np, boxps
+import json, sys, types, numpy as np, boxps
+from boxps._data import formats, recipe
 from boxps.trainer import Job, run_job
+
+recipe.formats = types.SimpleNamespace(WITH_WEIGHTS=(), PAIRS=formats.PAIRS)
 
 def outcome(work):
     try:

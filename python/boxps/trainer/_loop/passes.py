@@ -205,7 +205,8 @@ class _PassRunner:
             if isinstance(feed, WeightedFeed):
                 feed.flush()
         bad_records.end_sweep(model.engine.ranks, load.records)
-        if refit:
+        # Records that broke their steps say little of the click rate.
+        if refit and 2 * (report.skipped_records + bad_records.skipped_lines) < load.records:
             refit.finish()
         if count_keys:
             count_keys()
