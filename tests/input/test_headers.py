@@ -190,3 +190,18 @@ def test_a_long_delimiter_is_found_from_the_left_and_a_bad_row_by_its_line(read,
     assert plain["a"] == keyed("a", '"x,y')
     with pytest.raises(DataError, match=r"line 3: it has 3 cell.s., and the first row has 2"):
         read(write("1::a\n::\n0::b::c\n", ".csv"), delimiter="::", columns=["label", "a"])
+
+
+def test_the_label_that_is_suggested_for_ratings_is_not_their_time(run, write):
+    path = write("".join(f"{n % 9},{n % 5 + 1},{978300760 + n}\n" for n in range(40)), ".csv")
+    assert "--label 1," in run("train", path, "--no-header", "--positive", ">=4")[2]
+
+
+def test_a_title_above_only_the_test_file_costs_no_record_in_silence(run, write):
+    records = "".join(f"{n % 2}, {20 + n % 7}, j{n % 3}\n" for n in range(40))
+    plain, titled = write(records, ".csv"), write(f"|1x3 Cross validator\n{records}", ".csv")
+    arguments = "train", plain, "--no-header", "--test", titled
+    assert "--skip-rows 1" in run(*arguments)[2]
+    status, _, error = run(*arguments, "--skip-rows", 1)
+    assert (status, error.count("warning:")) == (0, 1)
+    assert f"{plain}: its first line looks like a record" in error

@@ -95,17 +95,31 @@ RATINGS = clean_log(300).assign(label=lambda it: 1 + (it.user + it.item) % 5).to
         (CSV.replace(",", "::"), "--delimiter ::"),
         (f"Clicks of January\n{CSV}", "--skip-rows 1"),
         (CSV.encode("utf-16"), "--encoding utf-16"),
+        (CSV.replace(",7\n", ",télé\n").encode("cp1252"), "--encoding cp1252"),
+        ("0,1,2,3\n" + CSV.partition("\n")[2].replace(",", ",u"), ".csv --label 0"),
         (f"{CSV}1,2\n", "--skip-bad-lines"),
         (WORDS, "--positive '>50K'"),
         (RATINGS, "--positive '>=3'"),
         (CSV.replace("\n0,1", "\n-1,1"), "--positive 1"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_file_that_train_would_refuse_gets_its_option(plan, follow, write, content, options):
     planned = plan(write(content, ".csv"))
     assert options in planned["command"]
     assert follow(planned)["rows"] == 300
+
+
+def test_a_column_with_cells_that_are_no_numbers_is_not_dropped_in_silence(plan, follow, write):
+    prices = np.random.default_rng(0).uniform(0, 20, 1000).round(2)
+    frame = clean_log(1000).assign(label=clicks((10 - prices) / 4), price=prices.astype(str))
+    frame.loc[::200, "price"] = "inf"
+    trained = follow(plan(*write_as(write, frame, "csv")))
+    assert (trained["rows"], trained["train_auc"] > 0.7) == (995, True)
+    frame.loc[::5, "price"] = "?"
+    (warning,) = plan(*write_as(write, frame, "csv"))["warnings"]
+    assert "'price'" in warning
+    assert "'?'" in warning
 
 
 def test_the_users_own_options_stay(plan, follow, write):
@@ -178,6 +192,7 @@ def test_remote_files_are_sampled_and_no_secret_is_printed(plan, bucket, monkeyp
         ("a,b\nx,y\nz,w\nu,v\n", ".csv", "--label"),
         ("1 1 2 7 8\n", ".txt", "--slots"),
         ("label,a\n" + "1,2,3\n" * 50 + "1,2\n", ".csv", "lines are bad"),
+        ("label,a\n" + ",x\n0,y\n1,z\n" * 30, ".csv", "--max-bad-share 0.4"),
     ],
 )
 def test_what_cannot_be_planned_is_an_error_that_says_why(run, write, content, extension, said):

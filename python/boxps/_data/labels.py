@@ -43,8 +43,9 @@ def one_class_warning(label: str, positive: list[str], positives: int, records: 
     if not positive or not records or 0 < positives < records:
         return None
     options = " ".join(f"--positive {shlex.quote(value)}" for value in positive)
+    is_list = not positives and any("," in value for value in positive)
     return (
         f"{options} matches {'every' if positives else 'no'} value of {label!r} in the first "
         f"{records:,} record(s), so they are all of one class; compare it with the labels as the "
-        "files spell them"
+        f"files spell them{'. For several values, repeat the option' * is_list}"
     )

@@ -295,9 +295,12 @@ def _with_positions(settings: ReadSettings, header: Header) -> ReadSettings:
     likely = list(filter(could_be_label, header.names))
     if likely[:1] == header.names[:1] and header.names[-1] not in likely[1:]:
         return replace(settings, label=likely[0])
+    # A rating has few values, and the time after it has many.
+    counts = {name: len(set(header.texts(name))) for name in header.names}
+    fewest = min(reversed(header.names), key=lambda name: (counts[name] < 2, counts[name]))
     raise DataError(
         f"{header.origin}: with --no-header, name the label by its position from 0, as in --label "
-        f"{(likely or header.names)[-1]}, or name all columns with --columns",
+        f"{likely[-1] if likely else fewest}, or name all columns with --columns",
         header.origin,
     )
 

@@ -66,7 +66,23 @@ def find_dialect(advice: Advice, files: list[Location]) -> tuple[Sample, str]:
         elif "encoding" in hint:
             sample = read_sample(files, replace(advice.reading(), format=format))
     assert format is not None
+    if format in formats.TABLES and not advice.job.encoding and _is_legacy_text(sample):
+        advice.amend(_NOTES["encoding"].format("cp1252"), encoding="cp1252")
+        sample = read_sample(files, replace(advice.reading(), format=format))
     return sample, format
+
+
+def _is_legacy_text(sample: Sample) -> bool:
+    """Excel's plain CSV is such, and its header is often ASCII. A pipe cannot be read again."""
+    broken = sound = 0
+    for piece in sample.pieces:
+        if isinstance(piece.content, bytes) and not piece.content.isascii():
+            if not ((info := piece.file.info()) and info.stamp):
+                return False
+            valid = piece.content.decode(errors="ignore")
+            broken += len(piece.content) - len(valid.encode())
+            sound += len(valid) - len(valid.encode("ascii", errors="ignore"))
+    return broken > sound
 
 
 def _sniff(origin: str, head: bytes) -> str:
@@ -133,7 +149,7 @@ _NOTES = {
 
 def _options_in(text: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if match := re.search(r"pass --skip-rows (\d+)", text):
+    if match := re.search(r"--skip-rows (\d+)", text):
         options["skip_rows"] = int(match[1])
     if match := re.search(r"as in --encoding ([\w-]+)", text):
         options["encoding"] = match[1]

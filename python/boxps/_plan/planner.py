@@ -1,5 +1,6 @@
 """Makes the plan: from files and the user's options, to columns, a job and a forecast."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from boxps._data.checks.cells import Cells, cells_of_arrays, cells_of_text, is_c
 from boxps._data.checks.findings import as_pattern, messages
 from boxps._data.checks.first_records import first_records
 from boxps._data.checks.kinds import NULLS, Kind, kind_of
+from boxps._data.labels import one_class_warning
 from boxps._data.placement import Placement
 from boxps._data.schema import MAX_INFERRED_SLOTS, matches_any, normalize_name
 from boxps._data.settings import ReadSettings
@@ -36,6 +38,8 @@ _TEXT_BYTES = 16 << 20
 # As in the loader's own check for row ids.
 _UNIQUE_RECORDS = (100, 1 << 16)
 _UNIQUE_SHARE = 0.98
+# The share of the records that a column of fractions is worth.
+_MAX_SKIPPED = 0.02
 
 
 @dataclass(frozen=True)
@@ -165,7 +169,12 @@ class _Planner:
         summary = parsed.samples.summary()._replace(without_keys=[])
         found = list(records.check_variety([summary], str(settings.label)))
         found += roles.check_features(settings) if advice.job.model in MODELS else []
-        self.warnings = messages(found) + roles.load_warnings(settings, list)
+        labels = parsed.slots[str(settings.label)].values > 0
+        label, positives = str(settings.label), int(labels.sum())
+        if one_class := one_class_warning(label, settings.positive, positives, len(labels)):
+            found = [it for it in found if it.check != records.CONSTANT_LABEL]
+            self.warnings.append(one_class)
+        self.warnings += messages(found) + roles.load_warnings(settings, list)
         return parsed
 
     def _resolve(self) -> ReadSettings:
@@ -210,6 +219,7 @@ class _Planner:
         fractions = {
             name: self._kind(name) for name in choices if self._kind(name).name == "fraction"
         }
+        choices |= dict.fromkeys(self._dense_but_for_a_few(fractions), Choice("dense"))
         commas = [
             n for n, kind in fractions.items() if kind.separator and choices[n].role == "dense"
         ]
@@ -220,6 +230,18 @@ class _Planner:
         for name, choice in choices.items():
             self._give(name, choice)
 
+    def _dense_but_for_a_few(self, fractions: dict[str, Kind]) -> list[str]:
+        """Columns with so few cells such as `inf` that their records can be skipped."""
+        names = []
+        spare = len(self._cells) * min(self._advice.job.max_bad_share / 2, _MAX_SKIPPED)
+        for name, kind in fractions.items():
+            if kind.stray and kind.distinct >= values.MANY_FRACTIONS:
+                strays = sum(not kind.reads(cell) for cell in self._cells.of(name))
+                if strays <= spare:
+                    spare -= strays
+                    names.append(name)
+        return names
+
     def _parse(self) -> Parsed:
         advice = self._advice
         parsed = parsing.parse(advice.job, self._format, self._sample)
@@ -228,7 +250,12 @@ class _Planner:
         count = sum(parsed.records)
         share = parsed.bad_lines / max(count + parsed.bad_lines, 1)
         if share > advice.job.max_bad_share and (parsed.bad_lines > 20 or not count):
-            raise DataError(f"{share:.0%} of the lines are bad, such as {parsed.first_bad_line}")
+            most = min(math.ceil(share * 10 + 0.5) / 10, 1)
+            remedy = f". To skip so many, pass --skip-bad-lines --max-bad-share {most:g}"
+            raise DataError(
+                f"{share:.0%} of the lines are bad, such as {parsed.first_bad_line}"
+                + remedy * bool(count)
+            )
         if not count:
             raise DataError(f"there are no records in {self._first.file}")
         if parsed.bad_lines:
@@ -263,14 +290,20 @@ class _Planner:
                 if _is_nearly_unique(parsed.slots[name]):
                     useless[name] = "it is nearly unique in each record, as a row id is"
         first = first_records(parsing.source_of(self._first), settings)
+        unmended = []
         for finding in values.check_kinds(first.kinds, first.cells, settings, sum(parsed.records)):
-            useless.setdefault(finding.column, "its cells are of several kinds")
+            if finding.check in (values.STRAYS, values.FORMATTED):
+                useless.pop(finding.column, None)
+                unmended.append(finding)
+            else:
+                useless.setdefault(finding.column, "its cells are of several kinds")
         for finding in records.check_leaks(parsed.samples):
             useless[finding.column] = "it gives the label away"
         for name, reason in useless.items():
             if self._is_open(slots[name], settings):
                 self._give(name, Choice("ignore", reason))
                 parsed.samples.forget(name)
+        self.warnings += messages(it for it in unmended if it.column not in useless)
 
     def describe(self, parsed: Parsed) -> list[Column]:
         settings = parsed.settings

@@ -50,9 +50,7 @@ def choose_role(
             return Choice("ignore", "its lists of numbers differ in length")
         if kind.is_numeric:
             return Choice("dense")
-        return (
-            Choice("category") if is_few else Choice("ignore", "some of its cells are no numbers")
-        )
+        return Choice("category", "" if is_few else "some of its cells are no numbers")
     if kind.name in ("list", "python list"):
         return _choose_for_lists(kind, cells.of(name))
     if kind.name == "integer" and kind.distinct >= _MANY_NUMBERS and not lengths:

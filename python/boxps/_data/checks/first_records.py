@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from boxps._data import formats
+from boxps._data.checks import names
 from boxps._data.checks.cells import Cells, cells_of_arrays, cells_of_text
 from boxps._data.checks.kinds import Kind
 from boxps._data.checks.values import category_kinds
@@ -34,6 +35,8 @@ class FirstRecords(NamedTuple):
     def explains_uniqueness(self, name: str) -> bool:
         """Whether another warning has better advice for this column than that for a row id."""
         kind = self.kinds.get(name)
+        if kind is not None and kind.name == "formatted number":
+            return not names.is_id(name)
         return kind is not None and kind.name in ("fraction", "rounded id", "list", "python list")
 
 

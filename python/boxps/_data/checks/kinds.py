@@ -3,12 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import filterfalse, islice
 from typing import Literal
 
 KindName = Literal[
-    "empty", "boolean", "integer", "fraction", "rounded id", "time", "list", "python list", "text"
+    "empty",
+    "boolean",
+    "integer",
+    "fraction",
+    "formatted number",
+    "rounded id",
+    "time",
+    "list",
+    "python list",
+    "text",
 ]
 
 # What a dense column takes as a missing number.
@@ -21,9 +30,17 @@ _INTEGER = re.compile(r"[-+]?\d+(\.0*)?")
 _NUMBER = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d{1,3})?|\d+([eE][-+]\d{1,3})?)")
 _WITH_COMMA = re.compile(r"[-+]?\d+(,\d+)?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})*(\.\d+)?|0")
+_CURRENCY = "[$€£¥₹]"
+# As a spreadsheet saves a cell: with a currency, a percent sign, or both kinds of separator.
+_FORMATTED = re.compile(
+    rf"[-(]?({_CURRENCY}\s*-?\d[\d.,]*|\d[\d.,]*\s*(%|{_CURRENCY}))\)?"
+    r"|-?[1-9]\d{0,2}((,\d{3})+\.|(\.\d{3})+,)\d+"
+)
 _EXPONENT = re.compile(r"\d[.,](\d+)[eE]\+?(\d{1,2})|\d{17,}\.0")
 _TIME = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?\b.*|\d\d?[-/.]\d\d?[-/.]\d{4}\b.*|\d\d?:\d\d:\d\d.*")
 _PYTHON_LIST = re.compile(r"\[.*\]", re.DOTALL)
+# Python's tuples and sets, SQL's arrays, and Scala's `List(a, b)`.
+_ENCLOSED = re.compile(r"[A-Za-z]*[({](.*)[)}]", re.DOTALL)
 # Ordinary text hardly ever has the first of these, and often has the last.
 _PLAIN_SEPARATORS = ("|", "^", "\x01", "\x02", "\x03", "\t")
 _PUNCTUATION = (";", ",", " ", "#", "~", "&", "+", "/", ":")
@@ -40,10 +57,17 @@ class Kind:
     separator: str = ""
     # Whether a dense column could read every cell.
     is_numeric: bool = False
+    # In a column of numbers, a cell that it could not read.
+    stray: str = ""
 
     @property
     def is_text(self) -> bool:
-        return self.name not in ("empty", "integer", "fraction", "rounded id")
+        return self.name not in ("empty", "integer", "fraction", "formatted number", "rounded id")
+
+    def reads(self, cell: str) -> bool:
+        """Whether a dense column could."""
+        pattern = _WITH_COMMA if self.separator else _NUMBER
+        return bool(pattern.fullmatch(cell)) or cell.lower() in NULLS
 
 
 def kind_of(cells: Sequence[str]) -> Kind:
@@ -53,11 +77,11 @@ def kind_of(cells: Sequence[str]) -> Kind:
     # Evenly, since the first values of a sorted column are all alike.
     values = distinct[:: len(distinct) // _JUDGED_VALUES + 1]
     name, example, separator = _classify(values)
-    pattern = _WITH_COMMA if separator else _NUMBER
-    is_numeric = name in ("integer", "fraction", "rounded id") and all(
-        map(pattern.fullmatch, distinct)
-    )
-    return Kind(name, example, len(distinct), separator, is_numeric)
+    kind = Kind(name, example, len(distinct), separator)
+    if name not in ("integer", "fraction", "rounded id"):
+        return kind
+    stray = next(filterfalse(kind.reads, distinct), "")
+    return replace(kind, is_numeric=not stray, stray=stray)
 
 
 def _classify(values: list[str]) -> tuple[KindName, str, str]:
@@ -76,8 +100,19 @@ def _classify(values: list[str]) -> tuple[KindName, str, str]:
         return "time", values[0], ""
     if most(_PYTHON_LIST):
         return "python list", max(values[:20], key=lambda value: "," in value), ""
-    if most(_THOUSANDS) and len({value.find(",") for value in values} - {-1}) > 1:
-        return "text", values[0], ""
+    formatted = list(filter(_FORMATTED.fullmatch, values))
+    plain = [value for value in values if _NUMBER.fullmatch(value) or _WITH_COMMA.fullmatch(value)]
+    if formatted and len({*formatted, *plain}) >= _MOST * len(values):
+        return "formatted number", formatted[0], ""
+    # Lists of ids of three digits have their first comma in one place, and so may fractions.
+    places = {value.find(",") for value in values}
+    if most(_THOUSANDS) and len(places) > 1 and places != {-1, 3}:
+        return "formatted number", next(value for value in values if "," in value), ""
+    if most(_ENCLOSED):
+        matches = filter(None, map(_ENCLOSED.fullmatch, values))
+        inner = [re.sub("['\"]", "", match[1]) for match in matches]
+        if _is_list(inner, ","):
+            return "list", next(value for value in values if "," in value), ","
     if most(_WITH_COMMA) and not _is_pairs(values):
         return "fraction", next((value for value in values if "," in value), values[0]), ","
     for separator in (*_PLAIN_SEPARATORS, *_PUNCTUATION):
@@ -124,6 +159,9 @@ def _is_list(values: list[str], separator: str) -> bool:
     is_ragged = len(set(map(len, lists))) > 1
     if separator in _PLAIN_SEPARATORS:
         return is_unordered or is_ragged
+    # Such as `21:52`, `16:9` or `300/250`.
+    if separator in ":/" and not is_ragged:
+        return False
     are_ids = all(re.fullmatch(r"[\w.-]*\d[\w.-]*", item) for item in items)
     if are_ids and is_ragged and separator in ";, ":
         return True

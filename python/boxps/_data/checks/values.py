@@ -18,6 +18,8 @@ MANY_INTEGERS = 100
 # A quantity is reported if its size explains this much more of the label than its ids do, and
 # half as much again.
 LARGE_GAIN = 0.08
+# The checks whose remedy is in the file, and in no option.
+STRAYS, FORMATTED = "stray cells", "formatted numbers"
 
 
 def category_kinds(cells: Cells, settings: ReadSettings) -> dict[str, Kind]:
@@ -45,9 +47,16 @@ def check_kinds(
         if kind.name == "fraction" and kind.distinct >= MANY_FRACTIONS:
             remedy = "--dense" + ", and pass --decimal-comma" * bool(kind.separator)
             cause = f"has fractions such as {example}, and each is taken for an id of its own"
-            yield Finding(
-                f"fractions{kind.separator}", name, f"{column} {cause}; name it with {remedy}"
-            )
+            check = STRAYS if kind.stray else f"fractions{kind.separator}"
+            yield Finding(check, name, f"{column} {cause}; name it with {remedy}{_if_stray(kind)}")
+        elif kind.name == "formatted number":
+            if kind.distinct >= MANY_FRACTIONS and not names.is_id(name):
+                yield Finding(
+                    FORMATTED,
+                    name,
+                    f"{column} has formatted numbers such as {example}, and each is taken for an "
+                    "id of its own; export it again as plain numbers, and name it with --dense",
+                )
         elif kind.name == "rounded id":
             yield Finding(
                 "rounded",
@@ -62,11 +71,19 @@ def check_kinds(
             yield Finding(f"lists of {name}", name, f"{column} {cause}; pass --split {option}")
         elif kind.name == "integer" and _is_quantity(name, kind, cells, settings, records):
             yield Finding(
-                "quantities",
+                STRAYS if kind.stray else "quantities",
                 name,
                 f"{column} has numbers whose size predicts the label, but each is taken for an id "
-                "of its own; name it with --dense, or with --bucketed if it is a count",
+                "of its own; name it with --dense, or with --bucketed if it is a count"
+                + _if_stray(kind),
             )
+
+
+def _if_stray(kind: Kind) -> str:
+    return (
+        f"; first make cells such as {shown(kind.stray)} empty or plain numbers, or else pass "
+        "--skip-bad-lines to leave their records out"
+    ) * bool(kind.stray)
 
 
 def separator_of(kind: Kind) -> str:

@@ -55,7 +55,9 @@ def detect_delimiter(
         is_promised = is_tsv and delimiter == "\t" and (first > 1 or has_names or has_width)
         is_even = 2 * later.count(first) >= len(later)
         evenness = (True, is_even, first, 0) if first > 1 else (False, False, first, sum(later))
-        return has_names, is_promised, has_width, *evenness
+        # The first line may be a title.
+        has_width_later = width > 1 and 2 * later.count(width) > len(later)
+        return has_names, is_promised, has_width, has_width_later, *evenness
 
     return max(DELIMITERS, key=score)
 

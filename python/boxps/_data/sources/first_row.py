@@ -79,6 +79,8 @@ class FirstRow:
     def could_be_record(self) -> bool:
         if any(one.has_numbers and one.starts_unlike_the_rest for one in self._filled):
             return False
+        if self._counts_columns() and self._is_unlike_the_rest():
+            return False
         return self._is_as_wide and any(column.starts_with_value for column in self._filled)
 
     def looks_like_record(self, labels: Collection[str]) -> bool:

@@ -79,6 +79,7 @@ class _Sample:
             line[:HEADER_BYTES].rstrip("\r") + "\n" for line in lines[start:][:_TEXT_LINES]
         ]
         self._lines = self._text[:_SAMPLE_LINES]
+        self._first_line = lines[0][:HEADER_BYTES].rstrip("\r") + "\n"
         self._slots = [slot.column or slot.name for slot in settings.slots]
         labels = settings.joined_labels or settings.unread_label or "label"
         self._labels = [*labels.split(","), *settings.labels]
@@ -131,7 +132,16 @@ class _Sample:
                 f"--no-header, or pass --skip-rows {with_header.lines}"
             )
             return replace(layout, doubt=doubt)
+        if settings.skip_rows and self._skips_record():
+            doubt = "looks like a record, but --skip-rows leaves it out, as it does in every file"
+            return replace(layout, doubt=doubt)
         return layout
+
+    def _skips_record(self) -> bool:
+        rows = dialect.split_rows([self._first_line], self._delimiter, self._settings.quotes)
+        if not rows or len(rows[0].cells) != len(self._cells):
+            return False
+        return FirstRow(rows[0].cells, [row.cells for row in self._rows]).looks_like_record([])
 
     @cached_property
     def _delimiter(self) -> str:
