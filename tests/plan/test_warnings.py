@@ -140,6 +140,13 @@ def test_a_sort_by_a_dense_column_or_with_rare_clicks_is_found(warned, write):
     assert "by its label" in warned(*write_as(write, rare, "csv"))[0]
 
 
+def test_a_sort_by_a_time_that_is_not_the_logs_own_is_found(warned, write):
+    years = np.arange(2000) // 50
+    frame = clean_log().assign(birth_year=1960 + years, label=clicks((years - 20) / 8))
+    (warning,) = warned(*write_as(write, frame, "csv"))
+    assert "sorted by the column 'birth_year'" in warning
+
+
 @pytest.mark.parametrize("names", [("day", "hour", "session_id"), ("c1", "c2", "c3")])
 def test_logs_in_time_order_get_no_warning(warned, write, names):
     frame = clean_log(7200)

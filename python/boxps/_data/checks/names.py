@@ -6,6 +6,10 @@ _TIME = re.compile(
     r"time|hour|day|week|month|year|minute|stamp|(?<!candi)(?<!vali)date|period|quarter|season"
     r"|\b(ts|dt|ds|hr|hh|dow|hod|sec|seconds?|epoch|at|ymd)\b"
 )
+_OTHER_TIME = re.compile(
+    r"birth|lifetime|holiday|release|dwell|watch|spent"
+    r"|\b(since|until|per|minutes|hours|days|weeks|months|years)\b"
+)
 _REQUEST = re.compile(
     r"session|request|search|query|impression|visit|auction|slate|page ?view"
     r"|\b(pv|req|qid|sid|log ?id|log ?key|imp|row|index|seq|batch|part|shard|file)\b"
@@ -23,6 +27,11 @@ def _words(name: str) -> str:
 
 def is_time(name: str) -> bool:
     return bool(_TIME.search(_words(name)))
+
+
+def is_other_time(name: str) -> bool:
+    """Such as a year of birth or a duration, which need not be when the record was logged."""
+    return bool(_OTHER_TIME.search(_words(name)))
 
 
 def is_request(name: str) -> bool:

@@ -75,7 +75,7 @@ def _sorting_column(
             edges = np.quantile(values, np.linspace(0, 1, _DENSE_GROUPS + 1)[1:-1])
             found.append(_runs(name, np.searchsorted(edges, values), labels, stride))
     grouped = [runs for runs in found if runs is not None]
-    times = [runs for runs in grouped if _is_time(runs.name, cells)]
+    times = [runs for runs in grouped if _is_time(runs, cells)]
     # What changes only as the day or the hour does, such as the weather, follows the time.
     time_steps = max((runs.number for runs in times if runs.is_sorted), default=0)
     harmful = [
@@ -118,7 +118,10 @@ def _is_harmful(runs: _Runs, cells: Cells) -> bool:
     return moves_label and runs.mean_length >= _VERY_LONG_RUN
 
 
-def _is_time(name: str, cells: Cells) -> bool:
+def _is_time(runs: _Runs, cells: Cells) -> bool:
+    name = runs.name
+    if names.is_other_time(name) and runs.label_variance >= _HARMFUL:
+        return False
     first = cells.of(name)[:10]
     return names.is_time(name) or (
         bool(first) and not names.is_id(name) and all(map(_TIME.fullmatch, first))
