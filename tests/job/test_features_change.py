@@ -56,6 +56,7 @@ NARROW = {"ignore": ["history", "hour", "age"]}
         ("deepfm", {"dim": {"*": 2, "item": 6}}, {"dim": 9}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:100% of the keys in the slot")
 def test_additions_and_widenings_leave_the_scores_and_then_learn(model, before, after):
     old = train("a", model=model, out="old", **NARROW, **before).trainer
     start = train("empty", model=model, init="old", **after)

@@ -150,9 +150,25 @@ def test_a_resume_refuses_other_input_or_options():
     for name, value in {"epochs": 19, "shuffle": False, "valid": 0.1}.items():
         with pytest.raises(CheckpointError, match=f"trained with {name} = "):
             run_job(Job(["a.csv"], out="run", **STOPPING | {name: value}))
-    Path("a.csv").write_text(Path("a.csv").read_text() + "1,1,1,1,1\n")
-    with pytest.raises(DataError, match=r"a\.csv has changed"):
-        run_job(Job(["a.csv"], out="run", **STOPPING))
+    for name, words in {"valid.csv": "--valid have changed", "a.csv": "a.csv has changed"}.items():
+        Path(name).write_text(Path(name).read_text() + "1,1,1,1,1\n")
+        with pytest.raises(DataError, match=words):
+            run_job(Job(["a.csv"], out="run", **STOPPING))
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("*.csv", "--valid", "valid.csv"), "valid.csv is trained on too"),
+        (("a.csv", "--valid", "valid.csv", "--test", "./valid.csv"), "also a --test file"),
+        (("a.csv", "--valid", 0.02, "--epochs", 2), "matter of chance"),
+        (("a.csv", "--valid", "valid.csv", "--ignore", "item"), "no better than chance"),
+    ],
+)
+def test_validation_that_proves_nothing_is_warned_of(run, flags, words):
+    status, _, error = run("train", *flags)
+    assert (status, error.count(words)) == (0, 1)
+    assert "warning" not in run("train", "a.csv", "--valid", "valid.csv", "--epochs", 2)[2]
 
 
 def test_a_rollback_needs_the_best_model_of_its_time():

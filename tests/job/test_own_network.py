@@ -251,7 +251,7 @@ def test_a_job_file_names_a_module_and_its_options(report, monkeypatch):
 def test_a_ready_made_class_is_that_model_and_takes_options():
     job = replace(JOB, days="20260101", label="click", ignore=["buy"])
     run_job(replace(job, model=DeepFM))
-    assert _saving.open_commit("run").manifest["requires"] == ["layers", "decays"]
+    assert _saving.open_commit("run").manifest["requires"] == ["layers", "decays", "dense_curves"]
     assert run_job(replace(job, model="deepfm")).resumed_passes == 3
     run_job(replace(job, model="dcn", model_options={"hidden": (5, 3)}, out="small"))
     assert Trainer.load("small").model.last.in_features == 3

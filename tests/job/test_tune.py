@@ -108,6 +108,8 @@ def test_a_run_keeps_its_choice_from_day_to_day(run, report, monkeypatch):
     resumed = report(*flags, "--out", "run", "--days", "20260101..20260102")
     assert resumed["resumed_passes"] > 0
     assert resumed["fingerprint"] == whole["fingerprint"]
+    report("train.csv", "--out", "plain")
+    assert "began without --tune" in run("train", "train.csv", "--out", "plain", "--tune")[2]
 
 
 @pytest.mark.long

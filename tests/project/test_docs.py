@@ -64,6 +64,7 @@ def test_the_examples_of_a_page_run_in_order_and_print_what_they_say(page, tmp_p
 def test_the_command_lines_are_accepted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("ageing.toml").touch()
+    Path("tuned.toml").touch()
     script = "".join(text for texts in written_in("sh").values() for text in texts)
     lines = re.findall(r"(?:^|-m |/)boxps (.*)", script.replace("\\\n", ""), re.MULTILINE)
     commands = [make_parser().parse_args(shlex.split(line, comments=True)) for line in lines]

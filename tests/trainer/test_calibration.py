@@ -7,6 +7,7 @@ import pytest
 
 import boxps
 from boxps.trainer import Trainer
+from boxps.trainer._fit import instance_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::boxps.DataWarning")
 
@@ -88,3 +89,19 @@ def test_census_is_calibrated_in_any_order(model, real_data):
         data.set_columns(dense=["n*"])
         trainer.fit(data)
         assert 0.93 <= trainer.evaluate(test).copc <= 1.07
+
+
+@pytest.mark.parametrize("pass_rows", [300, 4000])
+def test_ids_that_never_return_do_not_make_the_bias_run_away(pass_rows):
+    def with_sessions(count, seed):
+        frame = log(count, seed)
+        numbers = 10**6 * seed + np.arange(count)
+        for size in (1, 4, 200):
+            frame = frame.append_column(f"session{size}", [numbers // size])
+        return frame
+
+    trainer, plain = Trainer("fm"), Trainer("fm")
+    instance_of(plain).refit = None
+    results = [one.fit(with_sessions(24_000, 0), pass_rows=pass_rows) for one in (trainer, plain)]
+    assert results[0].log_loss == pytest.approx(results[1].log_loss, abs=1e-6)
+    assert copc(trainer, with_sessions(20_000, 1)) == pytest.approx(1, abs=0.12)

@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import boxps
 from boxps import DataError
+from boxps.torch import DNN
 from boxps.trainer import Trainer
 from helpers import LABEL, key_of
 from shop import noisy_log, rows_by_key, shop_log
@@ -209,6 +210,20 @@ def test_the_rate_of_a_built_in_model_is_that_of_its_table():
     config = Trainer("fm", learning_rate=0.5).box.config
     assert config.optimizer.learning_rate == 0.5
     assert config.embedx_optimizer.learning_rate == pytest.approx(0.15)
+    tuned = {"optimizer": {"name": "Ftrl", "learning_rate": 0.3, "l2": 7}}
+    rule = Trainer("lr", learning_rate=0.5, config=tuned).box.config.optimizer
+    assert rule == boxps.optim.Ftrl(learning_rate=0.5, l2=7)
+
+
+@pytest.mark.cpu_only
+def test_a_network_that_takes_one_width_gets_a_number():
+    class Narrow(DNN):
+        def __init__(self, dataset, *, hidden=16):
+            super().__init__(dataset, hidden=[hidden, 2 * hidden])
+
+    trainer = Trainer(Narrow, hidden=[3])
+    trainer.fit(shop_log(20, 0))
+    assert trainer.model.last.in_features == 6
 
 
 @pytest.mark.parametrize(

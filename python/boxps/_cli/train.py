@@ -37,6 +37,7 @@ HELP = "train a model on click logs, and score it on others"
 _SHARE = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-[0-9]+)?%?")
 # An input of fewer records is likely to gain from more epochs.
 _SMALL_INPUT = 1_000_000
+_PERFECT_AUC = 0.999
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -367,6 +368,11 @@ def run(options: argparse.Namespace) -> None:
     result = _daily.Run(job, observer).complete()
     warned = instance_of(result.trainer).warned_of
     _check(result.train, job.files, observer.note, CONSTANT_LABEL in dict(warned))
+    if (valid := result.train.valid) and valid.auc < 0.5 + valid.records**-0.5:
+        observer.note(
+            f"warning: the validation AUC of {valid.auc:.4f} is no better than chance; boxps plan "
+            "shows how each column is read"
+        )
     if result.test is not None:
         _check(result.test, job.test, observer.note)
     # All ranks take part in these two.
@@ -376,7 +382,8 @@ def run(options: argparse.Namespace) -> None:
         tuned = as_toml(result.job) if job.tune and result.job else None
         _print(result, keys, fingerprint, tuned, options.json, perf_counter() - start)
     is_one_sweep = not (job.epochs or job.tune or job.days or job.init)
-    if is_one_sweep and result.train.records < _SMALL_INPUT and not result.resumed_passes:
+    is_small = result.train.records < _SMALL_INPUT and not result.resumed_passes
+    if is_one_sweep and is_small and (result.test or result.train).auc < _PERFECT_AUC:
         observer.note("hint: on so few records, --tune may find a better model than one sweep")
 
 
@@ -402,7 +409,12 @@ def _job(options: argparse.Namespace) -> Job:
     if options.job is not None:
         return Job.from_toml(options.job, **settings)
     if "files" not in settings:
-        options.usage_error("name the files to train on, or a --job")
+        taken = (
+            "; --valid has taken all that follow it"
+            if isinstance(options.valid, list) and options.valid[1:]
+            else ""
+        )
+        options.usage_error(f"name the files to train on, or a --job{taken}")
     if options.files[0].endswith(".toml"):
         options.usage_error("a job file goes after --job")
     return replace(Job(**settings), device=options.device or common.DEFAULT_DEVICE)
@@ -458,7 +470,7 @@ def _print(
                 "test_unknown_keys": tested and tested.unknown_keys,
                 "expected_unknown_keys": tested and tested.expected_unknown_keys,
                 **({"labels": labels} if labels else {}),
-                "skipped_lines": trained.skipped_lines + (tested.skipped_lines if tested else 0),
+                "skipped_lines": sum(it.skipped_lines for it in (trained, valid, tested) if it),
                 "skipped_batches": trained.skipped_batches,
                 "skipped_records": trained.skipped_records,
                 "warnings": trained.warnings + (tested.warnings if tested else []),

@@ -151,8 +151,13 @@ class BuiltInSpec(ModelSpec):
     def requires(self, tensors: Mapping[str, Any]) -> list[str]:
         return builtin_tensors.required_features(tensors)
 
-    def config(self, seed: int) -> Config:
-        return defaults.config(seed, self.learning_rate)
+    def config(self, seed: int, given: Mapping[str, Any]) -> Config:
+        """The user's rate also wins over that of a rule which is given, as a tuned job's is."""
+        config = replace(defaults.config(seed, self.learning_rate), **given)
+        if self.learning_rate is None:
+            return config
+        rule = replace(config.optimizer, learning_rate=self.learning_rate)
+        return replace(config, optimizer=rule)
 
     def check_installed(self) -> None:
         """It needs no other library."""

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from boxps import _arguments
 from boxps._data.placement import Placement
@@ -24,6 +26,13 @@ from boxps.config import _keywords
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError, StateError
 from boxps.wrapper import BoxWrapper
+
+
+class Refit(NamedTuple):
+    """What has been added to each label's bias, after a pass of so many records."""
+
+    shifts: list[float]
+    records: int
 
 
 class ModelInstance:
@@ -50,7 +59,7 @@ class ModelInstance:
             raise TypeError(
                 f"config must be a dict of Config's keywords, not {type(config).__name__}"
             )
-        settings = replace(spec.config(seed), **_keywords(config or {}))
+        settings = spec.config(seed, _keywords(config or {}))
         self.spec = spec
         self.placement = placement = spec.fit_placement(placement)
         tables = {name: TableSpec(width) for name, width in placement.tables().items()}
@@ -74,7 +83,7 @@ class ModelInstance:
         self.records_learned = 0
         self.key_baseline = Baseline()
         # A user's network has no bias that is known, and a stored run keeps its recipe.
-        self.refits_bias = spec.name in MODELS
+        self.refit = Refit([], 0) if spec.name in MODELS else None
         # The commit that `Trainer.load` has read.
         self.origin: Commit | None = None
         # The checks of its input that have warned, each with its column.
@@ -233,15 +242,22 @@ class ModelInstance:
         self.spec.load_tensors(self.dense, tensors)
         self._restore_training_notes(notes)
 
+    def replace_refit(self, refit: Refit) -> None:
+        """Takes the earlier shifts back. With none, the bias is as training has left it."""
+        for shifts, sign in ((self.refit and self.refit.shifts, -1), (refit.shifts, 1)):
+            if shifts:
+                self.spec.shift_bias(self.dense, sign * np.array(shifts))
+        self.refit = refit
+
     def training_notes(self) -> dict[str, Any]:
         """What training goes by, besides the rows and the tensors."""
-        refit = {"refits_bias": True} if self.refits_bias else {}
+        refit = {} if self.refit is None else {"refit": self.refit._asdict()}
         return {"records": self.records_learned, **self.key_baseline.notes(), **refit}
 
     def _restore_training_notes(self, notes: Mapping[str, Any]) -> None:
         self.records_learned = notes["records"]
         self.key_baseline = Baseline.from_notes(notes)
-        self.refits_bias = notes.get("refits_bias", False)
+        self.refit = _stored_refit(notes)
 
     def inherit_dense(
         self,
@@ -253,6 +269,7 @@ class ModelInstance:
         """As `restore_dense`, for the dataset's slots."""
         self._dense = self.spec.inherit(dataset, str(self.label), _stored(notes, tensors), changes)
         self.key_baseline = Baseline.from_notes(notes).inherited(changes)
+        self.refit = _stored_refit(notes) or self.refit
         self.records_learned = notes["records"]
 
 
@@ -271,6 +288,11 @@ def check_is_same_kind(spec: ModelSpec, commit: Commit) -> None:
     notes = commit.notes["trainer"]
     if notes is not None and notes["model"] != spec.name:
         raise CheckpointError(f"{commit.path}: the model is {notes['model']}, not {spec.name}")
+
+
+def _stored_refit(notes: Mapping[str, Any]) -> Refit | None:
+    stored = notes.get("refit")
+    return stored and Refit(stored["shifts"], stored["records"])
 
 
 def _stored(notes: Mapping[str, Any], tensors: Tensors) -> StoredModel:

@@ -73,6 +73,8 @@ def network_options(hidden: Sequence[int] | None, dropout: float | None) -> dict
     options: dict[str, Any] = {}
     if hidden is not None:
         widths = [hidden] if isinstance(hidden, int) else _arguments.items("hidden", hidden)
+        if not widths:
+            raise ValueError("hidden needs the width of at least one layer")
         options["hidden"] = [_arguments.integer("each of hidden", width, 1) for width in widths]
     if dropout is not None:
         options["dropout"] = _arguments.share_below_one("dropout", dropout)
@@ -96,6 +98,8 @@ def with_settings(
     for name in (options := network_options(hidden, dropout)):
         if not isinstance(spec, TorchSpec):
             raise ValueError(f"{spec.name} has no layers, so it takes no --{name}; a network does")
+        if name == "hidden" and spec.takes_one_width() and not options[name][1:]:
+            (options[name],) = options[name]
         if earlier.get(name, options[name]) != options[name]:
             raise ValueError(f"--{name} contradicts --model-option {name}={earlier[name]}")
     spec = spec.with_options(plain_options(earlier | options)) if options else spec

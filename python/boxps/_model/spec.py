@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -84,9 +84,9 @@ class ModelSpec(ABC):
     def has_dropout(self) -> bool:
         return bool(self.stored_options().get("model_options", {}).get("dropout"))
 
-    def config(self, seed: int) -> Config:
-        """The tables' settings, unless the user gives others."""
-        return defaults.config(seed)
+    def config(self, seed: int, given: Mapping[str, Any]) -> Config:
+        """The tables' settings, with the user's keywords."""
+        return replace(defaults.config(seed), **given)
 
     def check_labels(self, labels: list[str]) -> None:  # noqa: B027  Most take any.
         """Raises if it cannot learn all of them."""

@@ -1,6 +1,7 @@
 """The spec of a torch network. Its methods import torch, so that `import boxps` does not."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -51,6 +52,13 @@ class TorchSpec(ModelSpec):
 
     def requires(self, tensors: Mapping[str, Any]) -> list[str]:
         return [] if self.is_own else torch_transfer.required_features(tensors)
+
+    def takes_one_width(self) -> bool:
+        """Whether its keyword `hidden` is a number, and not a list."""
+        keyword = inspect.signature(self.network_class()).parameters.get("hidden")
+        return keyword is not None and (
+            isinstance(keyword.default, int) or keyword.annotation is int
+        )
 
     def check_installed(self) -> None:
         network = self.network_class()
@@ -125,8 +133,12 @@ class TorchSpec(ModelSpec):
             yield stepper
 
     def shift_bias(self, dense: DenseModel, shifts: NDArray[np.float64]) -> None:
+        import torch
+
         bias = dense.model.last.bias.data
         bias += bias.new_tensor(shifts)
+        # Inside a caller's autocast, scoring would still see a cast of the old one.
+        torch.clear_autocast_cache()
 
     def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> dict[str, Any]:
         from boxps.torch import state_tensors

@@ -9,6 +9,7 @@ from functools import partial
 from boxps import _arguments, _saving
 from boxps._data import formats
 from boxps._data.checks.roles import describe_roles
+from boxps._data.digest import digest_of_json
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._data.settings import Bookmark
 from boxps._data.sources.files import FileSource
@@ -18,6 +19,7 @@ from boxps._model import sampling
 from boxps._model.best import BestModel
 from boxps._saving import Commit
 from boxps.dataset import BoxPSDataset
+from boxps.errors import DataError
 from boxps.trainer._fit import Trainer, instance_of
 from boxps.trainer._gate.gate import Gate
 from boxps.trainer._history.store import RunState, Store
@@ -26,6 +28,7 @@ from boxps.trainer._job import container, initial, inputs, origin, resuming, set
 from boxps.trainer._job.observer import Observer
 from boxps.trainer._job.options import Days, Job, epoch_plan
 from boxps.trainer._job.position import DayFiles
+from boxps.trainer._job.stamps import digests_of
 from boxps.trainer._loop.epochs import CachedInput, EndOfPass, Epochs, EpochState
 from boxps.trainer._loop.passes import OnProgress, evaluate, train_passes
 from boxps.trainer._results import Result, Totals
@@ -268,11 +271,26 @@ class Run:
     def _train_cached(self, date: str, day: DayFiles) -> None:
         """Files that have been added since an earlier call get epochs of their own."""
         state = self._state
+        valid_digest = self._digest_valid_files(date)
+        if state.epochs.valid_digest != valid_digest:
+            if state.epochs.is_open:
+                raise DataError(
+                    "the files of --valid have changed in the middle of the epochs, whose scores "
+                    "could then not be compared; put them back, or name a new --out"
+                )
+            state.epochs.scores = {}
         if state.epochs.is_open:
             self._train_epochs(date, day, len(state.position.files))
         if (first := len(state.position.files)) < len(day.files):
-            state.epochs = EpochState(True, self._model.records_learned, first)
+            state.epochs = EpochState(True, self._model.records_learned, first, valid_digest)
             self._train_epochs(date, day, len(day.files))
+
+    def _digest_valid_files(self, date: str) -> str:
+        """Only a job that saves has a use for it."""
+        if self._store is None or not self._plan.has_valid_data:
+            return ""
+        files = inputs.find_valid(self._job, date, self._ranks)
+        return digest_of_json(digests_of(files, self._ranks))
 
     def _train_epochs(self, date: str, day: DayFiles, file_count: int) -> None:
         job, plan, store, state = self._job, self._plan, self._store, self._state.epochs
@@ -297,6 +315,8 @@ class Run:
                 if store is None and state.needs_keeping:
                     best.keep()
             if not state.is_at_best:
+                # The last pass is reported first.
+                self._model.engine.saving.wait()
                 self._observer.note(f"going back to epoch {state.best}, which was the best")
                 (store or best).go_back()
         if state.is_open:

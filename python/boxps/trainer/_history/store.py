@@ -221,8 +221,7 @@ class Store:
         if position.date and position.deltas:
             path = exports.delta(self.out, position.date, position.deltas)
             delta = _Export(path, self._export_extras())
-            origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
-            _core.set_lineage(self._engine.table.native, int(digest(os.fsencode(origin)), 16))
+            self._set_lineage()
 
         def report(_: str) -> None:
             on_saved()
@@ -236,6 +235,7 @@ class Store:
         position = self._state.position
         cleanup = self._begin_save()
         base = _Export(exports.base(self.out, date), self._export_extras(), date)
+        self._set_lineage()
         position.finish_day(date)
         line = self._recorder.prepare_day(position, removed, self._state.gate.warnings)
 
@@ -244,6 +244,11 @@ class Store:
             self._note(f"day {date}: shrink removed {removed:,} keys; {report}")
 
         self._save(cleanup, base, line, on_saved, wait=wait)
+
+    def _set_lineage(self) -> None:
+        """The id of the run's first export follows from it, and is the same after a crash."""
+        origin = _saving.to_json("the settings", [self._state.settings, self._state.init])
+        _core.set_lineage(self._engine.table.native, int(digest(os.fsencode(origin)), 16))
 
     def _save(
         self,

@@ -2,12 +2,14 @@
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable
 
 from boxps._data.fs import globs, paths, remote
 from boxps._data.fs.paths import AnyPath, Location
 from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Ranks
+from boxps.errors import DataWarning
 from boxps.trainer._job.options import DATE, Job, valid_files
 
 _POLL_SECONDS = 0.5
@@ -44,6 +46,7 @@ def check(job: Job) -> None:
     named = (*job.files, *valid_files(job), *job.test)
     fixed = [path for path in named if not job.days or DATE not in str(path)]
     expand(fixed)
+    _warn_of_shared_files(job)
     if job.out is None:
         return
     out = f"{paths.locate(job.out).absolute()}/"
@@ -51,6 +54,24 @@ def check(job: Job) -> None:
         inside = out.removeprefix(f"{folder}/")
         if inside != out and not any(map(globs.is_hidden, inside.split("/"))):
             raise ValueError(f"--out is within {folder}, so its files would be read as input")
+
+
+def _warn_of_shared_files(job: Job) -> None:
+    def places(patterns: Iterable[AnyPath]) -> set[str]:
+        """Those of days that are still to come can only be compared as they are written."""
+        dated = {str(path) for path in patterns if job.days and DATE in str(path)}
+        others = (path for path in patterns if str(path) not in dated)
+        return dated | {file.absolute() for file in expand(others)}
+
+    if not (valid := places(valid_files(job))):
+        return
+    for patterns, effect in (
+        (job.files, "is trained on too, so it favours a model that has learned it by heart"),
+        (job.test, "is also a --test file, so the test is no longer of unseen records"),
+    ):
+        if shared := valid & places(patterns):
+            name = remote.without_credentials(min(shared))
+            warnings.warn(f"--valid: {name} {effect}", DataWarning, stacklevel=1)
 
 
 def wait_for(marker: Location, seconds: float, ranks: Ranks, note: Callable[[str], None]) -> None:

@@ -11,7 +11,7 @@ import tomli_w
 
 from boxps._data.fs import remote
 from boxps.optim import Optimizer
-from boxps.trainer._job.options import Job, valid_files
+from boxps.trainer._job.options import Job
 
 # These are for one call, and would do harm in the next.
 _ONE_OFF = ("resume_from", "accept", "skip")
@@ -22,8 +22,8 @@ def as_toml(job: Job) -> str:
     """Only what differs from the defaults, and nothing that may hold a password."""
     options = {name: _plain(it) for name, it in _changed(job).items() if name not in _ONE_OFF}
     if job.days is None:
-        # A daily run would stop early by stale records, and could not resume in that folder.
-        for name in ("out", *(["valid"] if valid_files(job) else [])):
+        # The epochs are settled, so a daily run need not validate, and has a folder of its own.
+        for name in ("out", "valid"):
             options.pop(name, None)
     for name in filter(options.__contains__, _PATHS):
         options[name] = _without_credentials(options[name])

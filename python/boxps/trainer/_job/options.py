@@ -287,7 +287,7 @@ class Job:
         checked_learning_rate(self.learning_rate)
         if _arguments.flag("tune", self.tune) and self.init is not None:
             raise ValueError("--tune compares new models, so it takes no --init; tune without it")
-        if (epochs > 1 or self.tune) and (named := [it for it in self.skip if not is_day(it)]):
+        if epochs > 1 and not self.tune and (named := [it for it in self.skip if not is_day(it)]):
             raise ValueError(
                 f"--skip {named[0]} names a pass, whose records the other --epochs would train on; "
                 "skip its day, or repair the input"

@@ -2,6 +2,9 @@
 
 The model's weights follow its latest batches, and its mean prediction with them. So a sample of the
 whole pass is scored again, and the bias moved until it predicts as many clicks as the pass had.
+
+The next pass trains without that shift. Otherwise keys that are new each day would learn to cancel
+it, the next refit would add to it, and the bias would run away.
 """
 
 from typing import NamedTuple
@@ -14,14 +17,14 @@ from boxps._data.settings import ReadSettings
 from boxps._data.variables import read_floats
 from boxps._dataset.loader import Loader
 from boxps._distributed.operations import Op
-from boxps._model.instance import ModelInstance
-from boxps._model.steps import OpenStepper
+from boxps._model.instance import ModelInstance, Refit
 
-# With this many clicks, a pass's click rate is known to 2%. A pass with fewer has only a part in
-# the refit, and the rest is what the model predicted for it before it was trained.
+# With this many clicks, a pass's click rate is known to 2%.
 _ENOUGH_CLICKS = 2000
-# As if so many records had shown the bias to be right. It bounds the shift for a pass of one label.
-_PRIOR_CURVATURE = 1.0
+# How sure the learned bias is taken to be, in clicks. After other passes it is right within about
+# 15%, which a pass of few clicks cannot improve on. Otherwise this only bounds the shift.
+_TRUST_AFTER_OTHERS = 50.0
+_LEAST_TRUST = 1.0
 _NEWTON_STEPS = 12
 
 _Floats = NDArray[np.float64]
@@ -39,19 +42,20 @@ class _Scored(NamedTuple):
 class BiasRefit:
     """For the open pass. All ranks make it before the first step, and `finish` after the last."""
 
-    def __init__(
-        self, model: ModelInstance, loader: Loader, settings: ReadSettings, stepping: OpenStepper
-    ) -> None:
+    def __init__(self, model: ModelInstance, loader: Loader, settings: ReadSettings) -> None:
         self._model = model
         self._settings = settings
-        self._stepping = stepping
         sample, self._multiples, rarest = model.engine.native.sample_by_label(settings.labels)
         (self._batch,) = loader.wrap([sample])
         self._is_empty = not sample.step_len()
-        self._earlier = model.records_learned
         self._records = loader.native.report()["records"]
-        needs_past = self._earlier and rarest < _ENOUGH_CLICKS and not self._is_empty
-        self._before = self._score() if needs_past else None
+        self._previous = model.refit.records if model.refit else 0
+        self._has_past = bool(model.records_learned)
+        # The remainder of an input may be odd, so it counts only for its share. The rest is what
+        # the model predicted for it before. Done after every pass, that would add up its errors.
+        is_remainder = 2 * self._records < self._previous and rarest < _ENOUGH_CLICKS
+        self._before = self._score() if is_remainder and not self._is_empty else None
+        model.replace_refit(Refit([], self._records))
 
     def finish(self) -> None:
         if self._is_empty:
@@ -62,17 +66,19 @@ class BiasRefit:
         # The weights' unit must not matter.
         weights = weights * (self._records / weights.sum())
         rates = np.average(labels, 0, weights[:, 0])
+        trust = _TRUST_AFTER_OTHERS if self._has_past else _LEAST_TRUST
         if self._before is not None and self._before.weights.any():
             expected = np.average(self._before.predictions, 0, self._before.weights[:, 0])
             enough = _ENOUGH_CLICKS / np.minimum(expected, 1 - expected).clip(1e-12)
-            share = self._records / enough.clip(self._records, self._records + self._earlier)
-            rates = share * rates + (1 - share) * expected
-        shifts = _shifts_for(predictions, weights, rates * self._records)
-        self._model.spec.shift_bias(self._model.dense, shifts)
+            records = enough.clip(self._records, self._records + self._previous)
+            rates = expected + (rates - expected) * self._records / records
+            trust = trust * self._records / records
+        shifts = _shifts_for(predictions, weights, rates * self._records, trust)
+        self._model.replace_refit(Refit(shifts.tolist(), self._records))
 
     def _score(self) -> _Scored:
         model, batch, names = self._model, self._batch, self._settings.labels
-        with self._stepping(model.box, model.context(names)) as stepper:
+        with model.stepping(model.box, model.context(names)) as stepper:
             outputs = stepper.step(batch) or {}
         rows = np.zeros((len(batch), 2 * len(names) + 1))
         if len(batch):
@@ -91,15 +97,17 @@ class BiasRefit:
         return _Scored(*np.hsplit(rows[np.isfinite(rows).all(1)], [len(names), -1]))
 
 
-def _shifts_for(predictions: _Floats, weights: _Floats, clicks: _Floats) -> _Floats:
+def _shifts_for(
+    predictions: _Floats, weights: _Floats, clicks: _Floats, trust: float | _Floats
+) -> _Floats:
     """What to add to each label's logits, for its predictions to add up to its clicks."""
     shifts = np.zeros(len(clicks))
     for _ in range(_NEWTON_STEPS):
         scaled = predictions * np.exp(shifts)
         moved = scaled / (scaled + (1 - predictions))
         weighted = weights * moved
-        slope = weighted.sum(0) - clicks + _PRIOR_CURVATURE * shifts
-        step = slope / ((weighted * (1 - moved)).sum(0) + _PRIOR_CURVATURE)
+        slope = weighted.sum(0) - clicks + trust * shifts
+        step = slope / ((weighted * (1 - moved)).sum(0) + trust)
         shifts -= step.clip(-1, 1)
         if np.abs(step).max() < 1e-4:
             break

@@ -1,6 +1,7 @@
 """Trains on cached records for several epochs, validates each, and stops once they get worse."""
 
 import math
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from boxps._dataset.loader import Reader, loader_of
 from boxps._model.instance import ModelInstance
 from boxps._model.steps import OpenStepper
 from boxps.dataset import BoxPSDataset
-from boxps.errors import DataError
+from boxps.errors import DataError, DataWarning
 from boxps.trainer._loop.passes import OnProgress, PassWatcher, evaluate, prepare, train_passes
 from boxps.trainer._results import Result, Totals, restored_scores, stored_scores
 
@@ -23,6 +24,7 @@ _MAX_EPOCHS = 10_000
 _PATIENCE = 3
 # which an epoch is only by this much. On a plateau of AUC, the log loss is getting worse.
 LEAST_GAIN = 5e-5
+_FEW_CLICKS = 30
 
 
 def is_share(valid: object) -> TypeGuard[float]:
@@ -43,7 +45,7 @@ class EpochPlan:
     def of(cls, epochs: int, shuffle: bool, valid: object) -> Self:
         if is_share(valid) and not 0 < valid < 1:
             raise ValueError(
-                f"valid must be data, or a share above 0 and below 1 such as 0.1, not {valid}"
+                f"valid must be other records, or a share above 0 and below 1 such as 0.1, not {valid}"
             )
         return cls(
             _arguments.integer("epochs", epochs, 1, _MAX_EPOCHS),
@@ -69,6 +71,7 @@ class EpochState:
         is_open: Whether there is more to train, or a better model to go back to.
         start: The records that the model had learned before, from which the shuffles follow.
         first_file: Of the day's files. Those before it belong to an earlier call.
+        valid_digest: Of a job's validation files.
         finished: The epochs that have ended, and `passes` those of the next.
         best: The epoch whose model is kept, with its `merit`, its `scores` and a job's `commit`.
     """
@@ -76,6 +79,7 @@ class EpochState:
     is_open: bool = False
     start: int = 0
     first_file: int = 0
+    valid_digest: str = ""
     finished: int = 0
     passes: int = 0
     best: int = 0
@@ -231,6 +235,8 @@ class Epochs:
             if epoch > 1:
                 totals.add_times(own_totals)
             ended = self._validate(epoch)
+            if epoch == 1 and ended.valid and self.plan.stops_early:
+                _warn_if_few(ended.valid_clicks)
             state.end_epoch(self.plan, ended.valid)
             yield ended
 
@@ -252,6 +258,16 @@ class Epochs:
         result = totals.take()
         clicks = round(np.nan_to_num(totals.taken["actual_ctr"]) * totals.taken["size"])
         return EndOfPass(epoch, True, result, min(clicks, round(totals.taken["size"]) - clicks))
+
+
+def _warn_if_few(clicks: int) -> None:
+    if clicks < _FEW_CLICKS:
+        warnings.warn(
+            f"the validation data has only {clicks} record(s) of its rarer label, so the epoch "
+            "that is kept is a matter of chance; give --valid more records",
+            DataWarning,
+            stacklevel=1,
+        )
 
 
 def _seed_of(numbers: Sequence[int]) -> int:

@@ -189,8 +189,8 @@ class _PassRunner:
                 self.on_progress(load.text_bytes * state_of(batch).native.step_len() / load.records)
 
         refit = None
-        if self.is_training and model.refits_bias:
-            refit = BiasRefit(model, loader_of(self.dataset), self.settings, self.stepping)
+        if self.is_training and model.refit is not None:
+            refit = BiasRefit(model, loader_of(self.dataset), self.settings)
         if self.is_training:
             model.records_learned += load.records
         context = model.context(

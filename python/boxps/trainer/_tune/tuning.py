@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Generator
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from boxps import _saving
 from boxps._data.fs.paths import Location
@@ -15,7 +16,7 @@ from boxps._engine.job_folders import run_notes, undamaged
 from boxps._model.registry import MODELS
 from boxps._model.torch_spec import TorchSpec
 from boxps.dataset import BoxPSDataset
-from boxps.errors import DataError, DataWarning, RankError
+from boxps.errors import CheckpointError, DataError, DataWarning, RankError
 from boxps.trainer._fit import instance_of
 from boxps.trainer._job import container, inputs, setup
 from boxps.trainer._job.observer import Observer
@@ -64,7 +65,12 @@ def _chosen_before(job: Job) -> Choice | None:
         with suppress(FileNotFoundError):
             folder = _saving.for_reading(job.out or "")
             for commit in undamaged(folder, reversed(folder.numbers())):
-                return dict(run_notes(commit).get("tuned", {}))
+                if not (tuned := run_notes(commit).get("tuned")):
+                    raise CheckpointError(
+                        f"{commit.path}: this run began without --tune, and keeps its settings; "
+                        "name a new --out"
+                    )
+                return dict(tuned)
         return None
 
     if job.out is None:
@@ -89,7 +95,7 @@ class _Tuner:
         job, note = self._job, self._observer.note
         self._data = data = self._read()
         if data.valid is None or not data.training.records:
-            return {}
+            return {"epochs": 1}
         is_network = isinstance(self._reader.spec, TorchSpec)
         epochs = (_NETWORK_RECORDS if is_network else _BUILT_IN_RECORDS) // data.training.records
         self._budget = min(max(epochs, _BUDGET_EPOCHS[0]), _BUDGET_EPOCHS[1])
@@ -174,7 +180,7 @@ class _Tuner:
             self._observer.note(f"tune: {space.describe(choice)} failed: {error}")
 
     def _epochs(self, choice: Choice, shuffle: bool) -> Generator[EndOfPass, None, None]:
-        job = space.with_choice(self._job, choice)
+        job = space.with_choice(replace(self._job, skip=()), choice)
         model = instance_of(setup.trainer_of(job, self._observer))
         try:
             model.build_for(self._data.training.cache.settings)
