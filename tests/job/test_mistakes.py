@@ -36,7 +36,7 @@ def test_every_option_has_a_line_of_help():
     [
         ("train a.csv --lable click", "train: error: --lable is not an option; is it --label?"),
         ("predict run a.csv --out=scores", "--out is not an option; is it --output?"),
-        ("train a.csv --rounds 3", "--rounds is not an option (see boxps train --help)"),
+        ("train a.csv --zigzag 3", "--zigzag is not an option (see boxps train --help)"),
         ("train a.csv --ignore a b", "unexpected arguments: b"),
         ("train job.toml", "a job file goes after --job"),
         ("train --job job.toml --days 2026-01-01", "--days: date must be written YYYYMMDD"),

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import boxps
-from boxps._cli import make_parser, train
+from boxps._cli import make_parser, train, train_options
 from boxps.trainer import Job
 from helpers import free_addresses, run_python
 
@@ -68,7 +68,7 @@ def test_the_command_lines_are_accepted(tmp_path, monkeypatch):
     script = "".join(text for texts in written_in("sh").values() for text in texts)
     lines = re.findall(r"(?:^|-m |/)boxps (.*)", script.replace("\\\n", ""), re.MULTILINE)
     commands = [make_parser().parse_args(shlex.split(line, comments=True)) for line in lines]
-    jobs = [train._job(options) for options in commands if options.run is train.run]
+    jobs = [train_options.job_of(options) for options in commands if options.run is train.run]
     assert len(commands) > len(jobs) > 5
 
 

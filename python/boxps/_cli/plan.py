@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from boxps._cli import display
 from boxps._cli import options as common
-from boxps._cli.train import _add_columns, _add_tables, _job, _model, add_bad_lines
+from boxps._cli.train_options import add_bad_lines, add_columns, add_tables, job_of, model_name
 from boxps._data.checks.findings import shown
 from boxps._plan.command import as_line, as_toml, train_command
 from boxps._plan.planner import Plan, make_plan
@@ -27,7 +27,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the records of one day (default: as many as the files have)",
     )
-    add("--model", type=_model, metavar="MODEL", help="as for boxps train (default: lr)")
+    add("--model", type=model_name, metavar="MODEL", help="as for boxps train (default: lr)")
     common.add_pass_rows(parser)
     add(
         "--config",
@@ -43,13 +43,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add_bad_lines(parser)
     common.add_json(parser)
-    _add_columns(parser)
-    _add_tables(parser)
+    add_columns(parser)
+    add_tables(parser)
     common.add_reading(parser, "by the files' extension, or else by their first lines")
 
 
 def run(options: argparse.Namespace) -> None:
-    plan = make_plan(_job(options), options.day_records, options.delta_dtype)
+    plan = make_plan(job_of(options), options.day_records, options.delta_dtype)
     arguments = train_command(plan.job, common.given(options, "slots", "config"))
     if options.json:
         fields = {name: value for name, value in vars(plan).items() if name != "job"}

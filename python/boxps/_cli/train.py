@@ -1,367 +1,40 @@
 """`boxps train`."""
 
 import argparse
-import ast
-import json
 import math
-import re
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
-from boxps import _arguments, _toml
-from boxps._cli import display
+from boxps._cli import display, train_options
 from boxps._cli import options as common
-from boxps._cli.options import given, positive
 from boxps._data.checks.records import CONSTANT_LABEL
 from boxps._data.fs.paths import AnyPath, Location, locate
-from boxps._data.settings import MAX_BAD_SHARE
 from boxps._distributed.launch import find_ranks
 from boxps._model.instance import ModelInstance
-from boxps._model.registry import MODELS
-from boxps._saving import EXPORT_DTYPES
-from boxps.config import _keywords
 from boxps.errors import DataError, DataWarning
-from boxps.trainer import Job, JobResult, Result, _daily
+from boxps.trainer import JobResult, Result, _daily
 from boxps.trainer._fit import instance_of
 from boxps.trainer._job.job_file import as_toml
 from boxps.trainer._job.observer import Observer
-from boxps.trainer._job.options import BY_COLUMN, ROW_DTYPES, Days, by_column, column_names
 
 HELP = "train a model on click logs, and score it on others"
 
-# A file with such a name is given as `./0.1`.
-_SHARE = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-[0-9]+)?%?")
 # An input of fewer records is likely to gain from more epochs.
 _SMALL_INPUT = 1_000_000
 _PERFECT_AUC = 0.999
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(usage_error=parser.error)
-    parser.usage = "%(prog)s FILE [FILE ...] [options]\n       %(prog)s --job FILE.toml [options]"
-    parser.epilog = "For example: boxps train clicks.csv --label click --test later.csv --out run"
-    add = parser.add_argument
-    add("files", nargs="*", metavar="FILE", help=common.FILES_HELP)
-    add(
-        "--test",
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="files to score after training; may be repeated",
-    )
-    add(
-        "--model",
-        type=_model,
-        metavar="MODEL",
-        help="lr is logistic regression (the default), and fm a factorization machine; dnn, deepfm "
-        "and dcn need torch, as does a network of your own: FILE.py:CLASS or package.module:CLASS",
-    )
-    add(
-        "--model-option",
-        dest="model_options",
-        type=_model_option,
-        action="append",
-        metavar="NAME=VALUE",
-        help="a keyword for the network's class, such as hidden=256,128; may be repeated",
-    )
-    common.add_pass_rows(parser)
-    add(
-        "--batch-size",
-        type=positive,
-        metavar="N",
-        help="records in a step, over all ranks (default: 16 to 4096, growing with the input)",
-    )
-    add_bad_lines(parser)
-    add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
-    add(
-        "--config",
-        metavar="FILE.toml",
-        help="keywords of boxps.Config, such as the table's ageing (default: nothing ages)",
-    )
-    common.add_tier(parser)
-    common.add_common(parser)
-    add(
-        "--cuda-graph",
-        action=argparse.BooleanOptionalAction,
-        help="on a GPU, replay a network's step without running its Python (default: only for a "
-        "ready-made one)",
-    )
-    _add_training(parser)
-    _add_columns(parser)
-    _add_tables(parser)
-    _add_gate(parser)
-    common.add_reading(parser, "by the files' extension")
-
-    add = parser.add_argument_group("saving and resuming").add_argument
-    add(
-        "--out",
-        metavar="DIR",
-        help="save the model and its figures there after each pass; the same command then resumes "
-        "(default: nothing is saved)",
-    )
-    add(
-        "--init",
-        metavar="DIR[@DAY]",
-        help="start a new run from the model in that folder, or from a day that it keeps; it needs "
-        "the same --model and label, and may add columns, drop them and widen them",
-    )
-    add(
-        "--keep-checkpoints",
-        type=positive,
-        metavar="N",
-        help="how many of the latest checkpoints to keep (default: 3)",
-    )
-    add(
-        "--resume-from",
-        type=positive,
-        metavar="PASS|DAY",
-        help="roll --out back to the end of this pass, or of a day such as 20260102, and resume "
-        "from there (default: the latest)",
-    )
-    add(
-        "--keep-days",
-        type=int,
-        metavar="N",
-        help="also keep the last checkpoint of each of the last N days, and delete older exports; "
-        "the run remembers it, and 0 ends it (default: keep no days, and delete no export)",
-    )
-
-    add(
-        "--tensorboard",
-        metavar="DIR",
-        help="write each pass's figures there, for TensorBoard (default: nothing is written)",
-    )
-
-    add = parser.add_argument_group("training day by day").add_argument
-    add(
-        "--days",
-        type=_days,
-        metavar="FIRST..LAST",
-        help="such as 20260101..20260107, or one day; each fills {date} in the paths. It needs "
-        "--out, where it exports a delta for serving after each pass, and a base after each day",
-    )
-    add(
-        "--done-marker",
-        metavar="FILE",
-        help="a file, with {date} in its path, that each day waits for (default: no waiting)",
-    )
-    add(
-        "--wait",
-        type=float,
-        metavar="SECONDS",
-        help="the longest wait for a --done-marker (default: no limit)",
-    )
-    add(
-        "--export-dtype",
-        choices=EXPORT_DTYPES,
-        help="the precision of the vectors that --days exports (default: float32)",
-    )
-    add(
-        "--float16",
-        action="store_true",
-        default=None,
-        help="the same as --export-dtype float16",
-    )
-
-
-def _add_training(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("epochs and tuning").add_argument
-    add(
-        "--tune",
-        action="store_true",
-        default=None,
-        help="choose the epochs, rates, width and regularization on validation data, train with "
-        "them, and print them as a job file; what you set yourself is kept",
-    )
-    add(
-        "--valid",
-        nargs="+",
-        action="extend",
-        metavar="FILE|SHARE",
-        help="files to score after each epoch, or the share of the records to hold out for that, "
-        "such as 0.1",
-    )
-    add(
-        "--epochs",
-        type=positive,
-        metavar="N",
-        help="sweeps over the records; with --valid, it stops once they no longer help, and keeps "
-        "the best model (default: 1)",
-    )
-    add(
-        "--shuffle",
-        action="store_true",
-        default=None,
-        help="mix all the records, through a temporary file (default: the order of the files)",
-    )
-    add(
-        "--hidden",
-        type=lambda text: list(map(positive, text.split(","))),
-        metavar="N,...",
-        help="the widths of a network's hidden layers (default: 256,128)",
-    )
-    add(
-        "--learning-rate",
-        type=float,
-        metavar="R",
-        help="a network's rate (default: 0.001), or that of lr and fm (default: 0.1)",
-    )
-    add(
-        "--dropout",
-        type=float,
-        metavar="P",
-        help="the share of a network's embedded inputs that each step drops (default: 0)",
-    )
-
-
-def add_bad_lines(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--skip-bad-lines",
-        action="store_true",
-        default=None,
-        help="count lines that are not records, or would break a step, and continue, instead of "
-        "stopping at the first",
-    )
-    add(
-        "--max-bad-share",
-        type=float,
-        metavar="SHARE",
-        help=f"the share of all lines that --skip-bad-lines may skip (default: {MAX_BAD_SHARE})",
-    )
-
-
-def _add_columns(parser: argparse.ArgumentParser) -> None:
-    rule = (
-        "A column is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
-    )
-    group = parser.add_argument_group("columns", rule)
-    add = group.add_argument
-    add(
-        "--label",
-        metavar="COL,...",
-        help="the column to predict: 0 and 1, -1 and +1, or false and true; a network takes "
-        "several, and the first counts the clicks (default: label)",
-    )
-    common.add_positive(group)
-    lists = {
-        "--ignore": "columns that are not read",
-        "--dense": "columns of numbers, used by their size and not as ids",
-        "--bucketed": "columns of counts; each count above 2 stands for its power of two",
-        "--keys": "columns of integers that are keys already, and are not hashed",
-        "--categories": "columns of categories; all that no option names are then ignored",
-    }
-    for name, meaning in lists.items():
-        add(name, type=column_names, action="extend", metavar="COL,...", help=meaning)
-    add(
-        "--split",
-        type=_split,
-        action="append",
-        metavar="COL=SEP",
-        help="a column of several values, and the text that divides them; may be repeated",
-    )
-    add("--weight", metavar="COL", help="the column that each record's loss is multiplied by")
-    add(
-        "--negative-rate",
-        type=float,
-        metavar="SHARE",
-        help="the share of the negatives that the logs kept, such as 0.1; predictions are then "
-        "those of the real traffic (default: 1)",
-    )
-    add("--group", metavar="COL", help="the column with the user, for an AUC per user")
-    add("--slots", metavar="FILE", help="a Paddle feed description, with MultiSlot's slots")
-
-
-def _add_tables(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("embeddings", "The first three may be repeated.").add_argument
-    add(
-        "--dim",
-        action="append",
-        metavar="[COL,...=]N",
-        help="the width of those columns' vectors, or of all others; only the networks take mixed "
-        "widths (default: 8)",
-    )
-    add(
-        "--share",
-        action="append",
-        metavar="COL,...=COL",
-        help="as in history=item: the first reads the second's rows, and counts no shows",
-    )
-    add(
-        "--keep-last",
-        action="append",
-        metavar="COL,...=N",
-        help="read only the last N values of a record's list (default: all)",
-    )
-    add(
-        "--row-dtype",
-        choices=ROW_DTYPES,
-        help="the precision of the vectors in memory and in checkpoints (default: float32)",
-    )
-
-
-def _add_gate(parser: argparse.ArgumentParser) -> None:
-    rule = "Each pass is compared with the recent past. By default, an odd one is only warned of."
-    add = parser.add_argument_group("the gate", rule).add_argument
-    add(
-        "--gate",
-        action="store_true",
-        default=None,
-        help="stop with status 3 at such a pass, before any of it is saved or served",
-    )
-    choices = {
-        "--accept": "train on that day or pass whatever the gate finds, and take it as normal",
-        "--skip": "leave out that pass, or what is left of that day",
-    }
-    for name, meaning in choices.items():
-        add(name, action="append", metavar="DAY|PASS", help=f"{meaning}; may be repeated")
-
-
-def _model(text: str) -> str:
-    if text not in MODELS and ":" not in text:
-        raise argparse.ArgumentTypeError(
-            f"invalid choice: {text!r} (choose from {', '.join(MODELS)}, or FILE.py:CLASS)"
-        )
-    return text
-
-
-def _model_option(text: str) -> tuple[str, Any]:
-    """The value is a Python literal or JSON if it reads as one, and otherwise text."""
-    name, equals, value = text.partition("=")
-    if not (equals and name.isidentifier()):
-        raise argparse.ArgumentTypeError(f"must be such as 'hidden=128', not {text!r}")
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError):
-            parsed = parse(value)
-            json.dumps(parsed, allow_nan=False)
-            return name, parsed
-    return name, value
-
-
-def _days(text: str) -> str:
-    try:
-        Days(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
-
-
-def _split(text: str) -> tuple[str, str]:
-    name, _, separator = text.partition("=")
-    if not (name and separator):
-        raise argparse.ArgumentTypeError(f"must be such as 'history=^', not {text!r}")
-    return name, separator
+add_options = train_options.add_options
 
 
 def run(options: argparse.Namespace) -> None:
     start = perf_counter()
     if not (is_root := find_ranks(None).is_root):
         warnings.simplefilter("ignore", DataWarning)
-    job = _job(options)
+    job = train_options.job_of(options)
     observer = _Terminal() if is_root else _Quiet()
     if (job.epochs or 1) > 1 and not (job.valid or job.tune):
         observer.note(f"training all {job.epochs} epochs; with --valid, it would keep the best")
@@ -385,39 +58,6 @@ def run(options: argparse.Namespace) -> None:
     is_small = result.train.records < _SMALL_INPUT and not result.resumed_passes
     if is_one_sweep and is_small and (result.test or result.train).auc < _PERFECT_AUC:
         observer.note("hint: on so few records, --tune may find a better model than one sweep")
-
-
-def _job(options: argparse.Namespace) -> Job:
-    options.files = options.files or None
-    if options.valid and not options.valid[1:] and _SHARE.fullmatch(options.valid[0]):
-        text = options.valid[0]
-        options.valid = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    options.model_options = options.model_options and dict(options.model_options)
-    options.split = options.split and dict(options.split)
-    for name, items in given(options, *BY_COLUMN).items():
-        try:
-            setattr(options, name, by_column(name, items))
-        except ValueError as error:
-            options.usage_error(f"--{str(error).replace(name, name.replace('_', '-'), 1)}")
-    config = {}
-    if options.config is not None:
-        _arguments.local_path("--config", options.config)
-        with _toml.settings_of(options.config) as config:
-            _keywords(config)
-    settings = given(options, *vars(options).keys() & Job.__dataclass_fields__.keys())
-    settings["config"] = config | common.tier(options) | given(options, "keep_checkpoints")
-    if options.job is not None:
-        return Job.from_toml(options.job, **settings)
-    if "files" not in settings:
-        taken = (
-            "; --valid has taken all that follow it"
-            if isinstance(options.valid, list) and options.valid[1:]
-            else ""
-        )
-        options.usage_error(f"name the files to train on, or a --job{taken}")
-    if options.files[0].endswith(".toml"):
-        options.usage_error("a job file goes after --job")
-    return replace(Job(**settings), device=options.device or common.DEFAULT_DEVICE)
 
 
 class _Quiet(Observer):

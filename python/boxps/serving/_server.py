@@ -255,7 +255,11 @@ class Server:
     def _watch(self, watcher: Watcher, scorer: "Scorer") -> None:
         while True:
             watcher.wait(self._poll_seconds)
-            scorer.check_keys()
+            try:
+                scorer.check_keys()
+            # It only warns, and must not keep the server from its next version.
+            except Exception:
+                _log.exception("the check of unknown keys has failed")
             if self._is_stopping.is_set():
                 return
             watcher.refresh()

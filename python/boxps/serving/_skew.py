@@ -33,7 +33,7 @@ class SkewWatch:
         with self._lock:
             if (counted := self.recent.counts()) is not None:
                 self._counts = {name: KeyCounts.of(own) for name, own in json.loads(counted)}
-            if counted is not None or version != self._version:
+            if self._counts and (counted is not None or version != self._version):
                 self._verdicts = predictor.judge(self._counts)
                 self._version = version
             self._log_new_problems()

@@ -45,7 +45,7 @@ class EpochPlan:
     def of(cls, epochs: int, shuffle: bool, valid: object) -> Self:
         if is_share(valid) and not 0 < valid < 1:
             raise ValueError(
-                f"valid must be other records, or a share above 0 and below 1 such as 0.1, not {valid}"
+                f"valid must be records, or a share above 0 and below 1 such as 0.1, not {valid}"
             )
         return cls(
             _arguments.integer("epochs", epochs, 1, _MAX_EPOCHS),
