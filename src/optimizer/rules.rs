@@ -144,10 +144,21 @@ impl Optimizer {
     pub fn state_for_weights(&self, weights: &[f32], state: &mut [f32]) {
         state.fill(0.0);
         self.initialize(state);
-        // FTRL derives a weight from its state, and would forget one that the state does not imply.
+        self.imply_weights(weights, state);
+    }
+
+    /// FTRL derives a weight from its state and its settings, and would forget one that those do
+    /// not imply. The sums of squares stay.
+    pub fn imply_weights(&self, weights: &[f32], state: &mut [f32]) {
         if let Rule::Ftrl { beta, l1, l2 } = self.rule {
-            for (linear, &weight) in state.iter_mut().zip(weights).filter(|(_, w)| **w != 0.0) {
-                *linear = -weight * (beta / self.learning_rate + l2) - l1.copysign(weight);
+            let (linears, g2sums) = state.split_at_mut(weights.len());
+            for ((linear, g2sum), &weight) in linears.iter_mut().zip(&*g2sums).zip(weights) {
+                *linear = if weight == 0.0 {
+                    linear.clamp(-l1, l1)
+                } else {
+                    let curvature = (beta + g2sum.sqrt()) / self.learning_rate + l2;
+                    -weight * curvature - l1.copysign(weight)
+                };
             }
         }
     }

@@ -41,6 +41,8 @@ pub struct TableRoutes {
     /// For the rows with slot 0 and no shows, as an import leaves those of an unknown slot. `None`
     /// if training makes such rows too.
     pub of_unknown_slot: Option<Vec<Route>>,
+    /// For embed_w and for the vectors, whether their rule now has other settings.
+    pub is_retuned: [bool; 2],
 }
 
 /// What became of this rank's rows.
@@ -187,7 +189,8 @@ fn fill(
                     ..old
                 };
                 let target = &mut targets[route.table];
-                target.add(header, format, record, route).map_err(|weight| {
+                let is_retuned = source.routes.is_retuned;
+                target.add(header, format, record, route, is_retuned).map_err(|weight| {
                     stored.refuse(format!(
                         "key {} has the weight {weight}, which is too large for float16",
                         old.key
@@ -290,6 +293,7 @@ impl Target<'_> {
         from: &RecordFormat,
         old: &[f32],
         route: &Route,
+        is_retuned: [bool; 2],
     ) -> Result<(), f32> {
         let group = usize::from(from.has_vector);
         let to = &self.exclusive.table().formats()[group];
@@ -318,6 +322,9 @@ impl Target<'_> {
                     to[..old_width].copy_from_slice(from);
                 }
                 state[runs * width..].copy_from_slice(shared);
+                if is_retuned[number.min(1)] {
+                    optimizer.imply_weights(weights, state);
+                }
             }
         }
         Ok(())

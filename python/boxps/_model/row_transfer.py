@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from boxps import _core
 from boxps._distributed.operations import Op
 from boxps._engine.engine import Engine
+from boxps._engine.stored_tables import stored_tables
 from boxps._model.slot_changes import Input, SlotChanges
 from boxps._saving import Commit
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
+from boxps.optim import Ftrl
 
 # For random columns that meet each other in a pair, so that their products are lost in rounding.
 _FAINT = 0.01
@@ -35,6 +38,16 @@ class TableRoutes(NamedTuple):
     of_other_slots: list[Route]
     # For rows with slot 0 and no shows, as imported ones have. `None` if training makes such rows.
     of_unknown_slot: list[Route] | None
+    # For embed_w and for the vectors, whether FTRL's state must be made anew from the weights.
+    is_retuned: tuple[bool, bool] = (False, False)
+
+
+class Retuning(NamedTuple):
+    """FTRL derives a weight from its state and these settings, so others would move the weight."""
+
+    of_vectors: bool
+    old: Ftrl
+    new: Ftrl
 
 
 class Transferred(NamedTuple):
@@ -47,6 +60,7 @@ class Transferred(NamedTuple):
     of_unknown_slot: list[tuple[int, list[str]]]
     # Copies of such rows that gave way to another row of their key.
     superseded: int = 0
+    retunings: tuple[Retuning, ...] = ()
 
 
 def stored_widths(commit: Commit) -> dict[str, int]:
@@ -66,12 +80,37 @@ def transfer_rows(
     widths = {name: table.embedx_dim for name, table in engine.settings.items()}
     random = _random_columns(changes, engine.config.initial_range) if needs_random_columns else {}
     routes = [_routes(commit, name, changes, widths, random) for name in commit.tables]
-    if widths == stored_widths(commit) and all(map(_moves_nothing, routes)):
+    retunings = []
+    for at, table in enumerate(routes):
+        retunings += (own := _retunings(engine, commit, table))
+        parts = {retuning.of_vectors for retuning in own}
+        routes[at] = table._replace(is_retuned=(False in parts, True in parts))
+    if widths == stored_widths(commit) and all(map(_moves_nothing, routes)) and not retunings:
         _core.load(engine.table.native, commit.native)
         return Transferred(Counter(), [])
     dropped, *others = _core.transfer(engine.table.native, commit.native, routes)
-    parts = engine.ranks.all_gather(Op.TABLE_LEN, lambda: [list(dropped.items()), *others])
-    return _summed(parts, routes)
+    of_ranks = engine.ranks.all_gather(Op.TABLE_LEN, lambda: [list(dropped.items()), *others])
+    return _summed(of_ranks, routes)._replace(retunings=tuple(dict.fromkeys(retunings)))
+
+
+def _retunings(engine: Engine, commit: Commit, table: TableRoutes) -> list[Retuning]:
+    stored = stored_tables(commit)
+    config = stored.tables[table.name].config if table.name in stored.tables else stored.config
+    lists = [*table.by_slot.values(), table.of_other_slots, table.of_unknown_slot or []]
+    entry = commit.tables[table.name]
+    has_vectors = bool(entry["embedx_dim"] + entry["expand_embed_dim"])
+    found = []
+    for target in dict.fromkeys(route.table for routes in lists for route in routes):
+        for of_vectors in (False, True)[: 1 + has_vectors]:
+            old, new = (
+                (it.embedx_optimizer if of_vectors else None) or it.optimizer
+                for it in (config or stored.config, engine.settings[target].config)
+            )
+            if not (isinstance(old, Ftrl) and isinstance(new, Ftrl)):
+                continue
+            if replace(old, weight_bounds=new.weight_bounds) != new:
+                found.append(Retuning(of_vectors, old, new))
+    return found
 
 
 def _summed(parts: list[Any], routes: list[TableRoutes]) -> Transferred:

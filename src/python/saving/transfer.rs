@@ -26,6 +26,7 @@ pub struct TableRoutes {
     by_slot: BTreeMap<u32, Vec<Route>>,
     of_other_slots: Vec<Route>,
     of_unknown_slot: Option<Vec<Route>>,
+    is_retuned: [bool; 2],
 }
 
 /// Returns the fields of `Transferred`.
@@ -44,12 +45,12 @@ pub fn transfer(
         };
         routes.into_iter().map(convert).collect()
     };
-    let convert = |TableRoutes { name, by_slot, of_other_slots, of_unknown_slot }| {
+    let convert = |TableRoutes { name, by_slot, of_other_slots, of_unknown_slot, is_retuned }| {
         let by_slot = by_slot.into_iter().map(|(slot, routes)| Ok((slot, numbered(routes)?)));
         let by_slot = by_slot.collect::<PyResult<_>>()?;
         let of_other_slots = numbered(of_other_slots)?;
         let of_unknown_slot = of_unknown_slot.map(numbered).transpose()?;
-        Ok(saving::TableRoutes { name, by_slot, of_other_slots, of_unknown_slot })
+        Ok(saving::TableRoutes { name, by_slot, of_other_slots, of_unknown_slot, is_retuned })
     };
     let routes = routes.into_iter().map(convert).collect::<PyResult<Vec<_>>>()?;
     let saving::Transferred { dropped, of_unknown_slot, superseded } =

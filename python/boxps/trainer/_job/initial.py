@@ -53,10 +53,10 @@ def start(model: ModelInstance, dataset: BoxPSDataset, commit: Commit) -> list[s
     )
     engine.schema.adopt(settings)
     _warn_of_parted_keys(changes, drops_rows=notes is not None)
-    of_imports = _report_unknown_slots(rows)
+    of_rows = _report_unknown_slots(rows) + list(map(_describe_retuning, rows.retunings))
     if notes is None or known is None:
         model.build(dataset)
-        return _describe_tables(engine, commit, widths) + of_imports
+        return _describe_tables(engine, commit, widths) + of_rows
     model.inherit_dense(dataset, notes, tensors, changes)
     _warn_of_missing_columns(changes, settings)
     lines = changes.describe(rows.dropped)
@@ -70,7 +70,7 @@ def start(model: ModelInstance, dataset: BoxPSDataset, commit: Commit) -> list[s
         lines.append(f"{model.spec.name} keeps its weights, and its optimizer starts afresh")
     if known.weight != settings.weight:
         lines.append(f"the weight column is now {settings.weight}, and was {known.weight}")
-    return lines + _describe_tables(engine, commit, {}) + of_imports
+    return lines + _describe_tables(engine, commit, {}) + of_rows
 
 
 def warn_of_imported_rows(engine: Engine, commit: Commit) -> None:
@@ -175,6 +175,17 @@ def _report_unknown_slots(rows: row_transfer.Transferred) -> list[str]:
             f"{rows.superseded:,} row(s) of no known slot gave way to others of their keys"
         )
     return lines
+
+
+def _describe_retuning(retuning: row_transfer.Retuning) -> str:
+    old, new = vars(retuning.old), vars(retuning.new)
+    changes = [
+        f"{name.replace('_', ' ')} is now {new[name]:g}, and was {old[name]:g}"
+        for name in ("learning_rate", "beta", "l1", "l2")
+        if old[name] != new[name]
+    ]
+    part = "vectors" if retuning.of_vectors else "keys' weights"
+    return f"the {part} keep their values; their {'; their '.join(changes)}"
 
 
 def _describe_tables(engine: Engine, commit: Commit, widths: dict[str, int]) -> list[str]:
