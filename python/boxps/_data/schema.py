@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Protocol
 
 from boxps import _core
@@ -76,11 +77,16 @@ def normalize_name(name: str) -> str:
 
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
-    return any(
-        normalize_name(name) == normalize_name(one)
-        or fnmatchcase(normalize_name(name), normalize_name(one))
-        for one in patterns
-    )
+    names, wildcards = _names_and_wildcards(tuple(patterns))
+    name = normalize_name(name)
+    return name in names or any(fnmatchcase(name, one) for one in wildcards)
+
+
+@lru_cache(maxsize=32)
+def _names_and_wildcards(patterns: tuple[str, ...]) -> tuple[frozenset[str], list[str]]:
+    """A role may list thousands of columns, and each column is looked for in it."""
+    names = frozenset(map(normalize_name, patterns))
+    return names, [name for name in names if not set("*?[").isdisjoint(name)]
 
 
 def resolve(own: ReadSettings, source: Source, known: ReadSettings | None) -> ReadSettings:
