@@ -116,10 +116,10 @@ def test_a_column_with_cells_that_are_no_numbers_is_not_dropped_in_silence(plan,
     frame.loc[::200, "price"] = "inf"
     trained = follow(plan(*write_as(write, frame, "csv")))
     assert (trained["rows"], trained["train_auc"] > 0.7) == (995, True)
-    frame.loc[::5, "price"] = "?"
+    frame.loc[::5, "price"] = "tbd"
     (warning,) = plan(*write_as(write, frame, "csv"))["warnings"]
     assert "'price'" in warning
-    assert "'?'" in warning
+    assert "'tbd'" in warning
 
 
 def test_the_users_own_options_stay(plan, follow, write):

@@ -47,7 +47,7 @@ def warned(run):
         ([str(tuple(tags)) for tags in TAGS], "--split x=,", ["--split", "x=,"]),
         ([f"{{{','.join(tags)}}}" for tags in TAGS], "--split x=,", ["--split", "x=,"]),
         ([f"${price:.2f}" for price in PRICES], "as plain numbers", ["--ignore", "x"]),
-        (["?", *PRICES[1:]], "'?' empty", ["--ignore", "x"]),
+        (["tbd", *PRICES[1:]], "'tbd' empty", ["--ignore", "x"]),
         ([f"{number:g}" for number in LARGE_IDS], "--ignore", ["--ignore", "x"]),
     ],
 )
@@ -229,3 +229,51 @@ def test_the_public_logs_get_no_warning(warned, real_data):
     assert warned(real_data / "libsvm", "--format", "libsvm") == []
     bandit = "--label", "click", "--ignore", "timestamp", "--dense", "propensity_score"
     assert warned(real_data / "open-bandit", *bandit) == []
+
+
+@pytest.mark.parametrize("options", [["--shuffle"], ["--shuffle", "--pass-rows", 2000]])
+def test_three_labels_are_found_however_far_apart(warned, write, options):
+    frame = clean_log(12_000)
+    frame.loc[::5, "label"] = -1
+    frame = frame.sort_values("label", ascending=False)
+    (warning,) = warned(*write_as(write, frame, "csv"), *options)
+    assert "'label' has three values" in warning
+    assert warned(*write_as(write, frame[frame.label != 0], "csv"), *options) == []
+
+
+@pytest.mark.parametrize(("format", "prefix"), [("libsvm", ""), ("libffm", "4:")])
+def test_values_with_an_offset_are_sent_to_dense(run, warned, write, format, prefix):
+    random = np.random.default_rng(0)
+    years, counts = random.integers(1990, 2011, 1000), random.integers(1, 100, 1000)
+    lines = (
+        f"{label} {prefix}7:{year} {prefix}8:{count} {prefix}9:3\n"
+        for label, year, count in zip(clicks((years - 2000) / 3), years, counts, strict=True)
+    )
+    arguments = [write("".join(lines)), "--format", format]
+    (warning,) = warned(*arguments)
+    assert warning.endswith(f"pass --dense {prefix}7")
+    assert warned(*arguments, "--dense", f"{prefix}7") == []
+    assert f"--dense {prefix}7" in run("plan", *arguments)[1]
+
+
+def test_a_csvs_options_are_not_ignored_in_silence_on_parquet(warned, write):
+    frame = clean_log(300)
+    parquet = write_as(write, frame, "parquet")
+    names = ",".join(f"c{number}" for number in range(frame.shape[1]))
+    for option in (["--no-header"], ["--columns", names]):
+        (warning,) = warned(*parquet, *option)
+        assert f"{option[0]} is for a CSV" in warning
+    text = write(frame.to_csv(index=False, header=False), ".csv")
+    assert warned(*parquet, text, "--no-header", "--columns", ",".join(frame)) == []
+
+
+def test_missing_numbers_may_be_spelt_in_many_ways_but_a_class_may_be_none(write):
+    def scores(nulls):
+        prices = [*nulls * 10, *PRICES[:200]]
+        lines = (f"{'buy' if n % 3 else 'none'},{price}\n" for n, price in enumerate(prices))
+        path = write("label,x\n" + "".join(lines), ".csv")
+        result = run_job(Job([path], dense=["x"], positive=["buy"], test=[path]))
+        return result.test.log_loss
+
+    assert scores(["?", "None", "#N/A", "<NA>"]) == scores([""] * 4)
+    assert kind_of(["?", "None", "#N/A", "<NA>", "0.5"]).stray == ""

@@ -200,3 +200,13 @@ def test_a_network_built_by_its_class_takes_a_trainer_s_tensors_and_optimizer():
     assert set(optimizer.state) == set(network.parameters())
     network.load_state_dict(plain)
     assert network.state_dict().keys() == plain.keys()
+
+
+def test_many_columns_keep_their_curves_and_too_many_get_a_warning():
+    noise = {f"x{n}": np.roll(OTHER, n + 1) for n in range(1024)}
+    some = dict(list(noise.items())[:130])
+    assert shortfall("lr", 2 * X, x=np.exp(3 * X), **some) < 0.08
+    trainer = Trainer("lr", label="label")
+    with pytest.warns(boxps.DataWarning, match="first 1,024 of 1,025 dense columns.*'x1023'"):
+        trainer.fit(table(X, x=X, **noise)[:64])
+    assert trainer.model.state_dict()["curve_columns"].tolist() == list(range(1024))

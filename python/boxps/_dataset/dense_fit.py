@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from boxps import _core
 from boxps._batch import Batch, state_of
+from boxps._data.checks.roles import MOST_CURVES
 
 KNOTS = _core.CurveSettings.KNOTS
 
 # A wider slot is taken to be an embedding, whose floats get no curves.
 _WIDEST_SLOT = 32
-_MOST_CURVES = 128
+# The most floats of slots of several that get one.
+_MOST_IN_LISTS = 128
 # The fewest and most records of a pass that are sampled, and the most values.
 _SAMPLE = (2048, 32768)
 _SAMPLED_VALUES = 1 << 20
@@ -43,11 +45,13 @@ class DenseFit(NamedTuple):
 
     @classmethod
     def new(cls, widths: Sequence[int]) -> Self:
-        """For dense slots of these widths. If there are too many floats, the widest go without."""
+        """For dense slots of these widths. Single floats come first, and the widest slots last."""
         of_column = np.repeat(widths, widths)
-        limits = range(_WIDEST_SLOT + 1)
-        widest = max(limit for limit in limits if (of_column <= limit).sum() <= _MOST_CURVES)
-        columns = np.flatnonzero(of_column <= widest).astype(np.int64)
+        in_lists = of_column[of_column > 1]
+        room = min(_MOST_IN_LISTS, MOST_CURVES - int((of_column == 1).sum()))
+        limits = range(2, _WIDEST_SLOT + 1)
+        widest = max((limit for limit in limits if (in_lists <= limit).sum() <= room), default=1)
+        columns = np.flatnonzero(of_column <= widest)[:MOST_CURVES].astype(np.int64)
         largest = np.finfo(np.float32).max
         return cls(
             np.zeros((len(of_column), _core.CurveSettings.POINTS, 2), np.float32),

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from boxps import _core
 from boxps._batch import Batch, BatchState, Outline
 from boxps._data.checks.first_records import FirstRecords, first_records
-from boxps._data.checks.roles import load_warnings
+from boxps._data.checks.roles import load_warnings, unused_csv_options
 from boxps._data.input_shard import InputShard
 from boxps._data.labels import one_class_warning
 from boxps._data.settings import Bookmark, LoadMode, ReadSettings
-from boxps._data.sources.files import CsvOpener
+from boxps._data.sources.files import CsvOpener, FileSource
 from boxps._dataset import records_hook
 from boxps._dataset.options import DatasetOptions
 from boxps._distributed import inputs
@@ -135,7 +135,11 @@ class Loader:
             warnings.warn(f"{message}, and are left unread{more}", DataWarning, stacklevel=1)
         self._warn_of_one_class()
         if proposal is not None and proposal.has_new_slots():
-            for message in load_warnings(proposal.settings, self._row_ids):
+            settings, source = proposal.settings, self.options.source
+            unused = unused_csv_options(settings)
+            if unused and isinstance(source, FileSource) and source.has_text(settings):
+                unused = []
+            for message in load_warnings(settings, self._row_ids) + unused:
                 warnings.warn(message, DataWarning, stacklevel=1)
 
     def _warn_of_one_class(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from boxps import _core
 from boxps._data import formats
-from boxps._data.checks import evidence, order, records, roles, values
+from boxps._data.checks import evidence, offsets, order, records, roles, values
 from boxps._data.checks.cells import Cells, cells_of_arrays, cells_of_text, is_csv
 from boxps._data.checks.findings import as_pattern, messages
 from boxps._data.checks.first_records import first_records
@@ -175,6 +175,8 @@ class _Planner:
             found = [it for it in found if it.check != records.CONSTANT_LABEL]
             self.warnings.append(one_class)
         self.warnings += messages(found) + roles.load_warnings(settings, list)
+        if not any(isinstance(piece.content, bytes) for piece in self._sample.pieces):
+            self.warnings += roles.unused_csv_options(settings)
         return parsed
 
     def _resolve(self) -> ReadSettings:
@@ -202,6 +204,8 @@ class _Planner:
         for name in roles.dense_id_slots(settings) if self._advice.job.model in MODELS else []:
             self._advice.amend(keys=[*self._advice.job.keys, as_pattern(name)])
             self._reasons[name] = "it is declared dense, and would yield no keys"
+        for finding in offsets.check_offsets(cells, settings):
+            self._give(finding.column, Choice("dense", "its values vary little beside their size"))
         has_text = formats.family(self._format) == "table" or self._format == "slot:value"
         if not (has_text and settings.is_inferred and len(cells)):
             return
@@ -292,7 +296,7 @@ class _Planner:
         first = first_records(parsing.source_of(self._first), settings)
         unmended = []
         for finding in values.check_kinds(first.kinds, first.cells, settings, sum(parsed.records)):
-            if finding.check in (values.STRAYS, values.FORMATTED):
+            if finding.check in (values.STRAYS, values.FORMATTED, offsets.OFFSETS):
                 useless.pop(finding.column, None)
                 unmended.append(finding)
             else:
@@ -308,10 +312,16 @@ class _Planner:
     def describe(self, parsed: Parsed) -> list[Column]:
         settings = parsed.settings
         weights = {slot.weight for slot in settings.slots}
+        has_indices = any(slot.dtype == "float32" and slot.dense for slot in settings.slots)
+        lines = self._cells.weighted_lines[: len(self._cells)] if has_indices else []
+        of_indices = offsets.values_by_index(lines)
         columns = []
         for slot in (slot for slot in settings.slots if slot.name not in weights):
             cells = self._cells.of(slot.column or slot.name)
             kind = self._kind(slot.column or slot.name)
+            if not cells and (cells := of_indices.get(slot.name, [])):
+                kind = kind_of(cells)
+                cells += [""] * (len(lines) - len(cells))
             filled = [cell for cell in cells if cell.lower() not in NULLS]
             coverage, distinct = len(filled) / max(len(cells), 1), kind.distinct
             if (

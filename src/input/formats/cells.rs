@@ -17,6 +17,8 @@ const NOT_AN_ID: &str = "has a fraction, or is a float too large to be an exact 
 
 /// A missing number, as R, spreadsheets, databases and Hive write it.
 const NULLS: [&[u8]; 4] = [b"na", b"n/a", b"null", b"\\N"];
+/// As Weka, Python, Excel and pandas do. In a label these are words, such as the class `none`.
+const DENSE_NULLS: [&[u8]; 4] = [b"?", b"none", b"#n/a", b"<na>"];
 
 /// One field of the input, before conversion.
 #[derive(Clone, Copy)]
@@ -84,6 +86,16 @@ impl Cell<'_> {
             // bits.
             _ => self.wide_number(decimal_comma).map(|value| value as f32),
         }
+    }
+
+    /// As [`Self::number`], with more ways to be missing.
+    #[inline]
+    fn dense_number(self, decimal_comma: bool) -> Result<f32, &'static str> {
+        let is_null = |text: &[u8]| DENSE_NULLS.iter().any(|null| text.eq_ignore_ascii_case(null));
+        self.number(decimal_comma).or_else(|problem| match self {
+            Self::Text(text) if is_null(text.trim_ascii()) => Ok(f32::NAN),
+            _ => Err(problem),
+        })
     }
 
     #[inline]
@@ -188,7 +200,7 @@ impl CellOptions {
         let number = self.labels.iter().position(|label| *label == slot.name)?;
         let positive = self.positive.get(number).map_or(&[][..], Vec::as_slice);
         (slot.used && slot.dense == Some(1))
-            .then(|| LabelRule::new(&slot.name, positive, self.decimal_comma))
+            .then(|| LabelRule::new(&slot.name, number, positive, self.decimal_comma))
     }
 }
 
@@ -416,13 +428,15 @@ impl SlotWriter {
                 None if !is_dense_integer => {}
                 value => integers.push(value.unwrap_or(0)),
             },
-            Conversion::Label(rule) if is_dense_integer => integers.push(rule.label(cell)?.into()),
-            Conversion::Label(rule) => floats.push(rule.label(cell)?.into()),
+            Conversion::Label(rule) => match rule.label(cell, &mut chunk.label_values)? {
+                label if is_dense_integer => integers.push(label.into()),
+                label => floats.push(label.into()),
+            },
             Conversion::Weight => match cell.number(self.decimal_comma)? {
                 weight @ 0.0..=1e6 => floats.push(weight),
                 _ => return Err("is not a weight from 0 to 1e6"),
             },
-            Conversion::Float => match cell.number(self.decimal_comma)? {
+            Conversion::Float => match cell.dense_number(self.decimal_comma)? {
                 value if value.is_infinite() => return Err("is not a finite float32"),
                 value => floats.push(if value.is_nan() { 0.0 } else { value }),
             },

@@ -53,10 +53,13 @@ pub struct LabelRule {
     /// Whether all of `texts` are comparisons, so that a word cannot be meant as negative.
     needs_numbers: bool,
     decimal_comma: bool,
+    /// The first of its three bits in `Chunk::label_values`, or 0 if none are left for it.
+    first_bit: u64,
 }
 
 impl LabelRule {
-    pub fn new(slot_name: &str, positive: &[String], decimal_comma: bool) -> Self {
+    /// For a record's `number`th label.
+    pub fn new(slot_name: &str, number: usize, positive: &[String], decimal_comma: bool) -> Self {
         let equal = |text: &str| {
             let threshold = Cell::Text(text.as_bytes()).wide_number(false).ok()?;
             Some(Comparison { orders: &[Ordering::Equal], threshold })
@@ -68,13 +71,17 @@ impl LabelRule {
             comparisons: positive.iter().filter_map(comparison).collect(),
             needs_numbers: positive.iter().all(|text| Comparison::parse(text).is_some()),
             decimal_comma,
+            first_bit: if number < u64::BITS as usize / 3 { 1 << (3 * number) } else { 0 },
         }
     }
 
+    /// Also notes the value in `seen`, unless the positive ones are named.
     #[inline]
-    pub fn label(&self, cell: Cell<'_>) -> Result<bool, &'static str> {
+    pub fn label(&self, cell: Cell<'_>, seen: &mut u64) -> Result<bool, &'static str> {
         if self.texts.is_empty() {
-            return zero_or_one(cell, self.decimal_comma).ok_or_else(|| self.explain(cell));
+            let value = plain_value(cell, self.decimal_comma).ok_or_else(|| self.explain(cell))?;
+            *seen |= self.first_bit << (value + 1);
+            return Ok(value == 1);
         }
         self.is_positive(cell)
     }
@@ -134,11 +141,15 @@ fn spells(cell: Cell<'_>, wanted: &str) -> bool {
 /// A label that is 0 or 1, -1 or +1, or false or true.
 #[inline]
 pub fn zero_or_one(cell: Cell<'_>, decimal_comma: bool) -> Option<bool> {
+    plain_value(cell, decimal_comma).map(|value| value == 1)
+}
+
+#[inline]
+fn plain_value(cell: Cell<'_>, decimal_comma: bool) -> Option<i32> {
     match cell {
-        Cell::Text([digit @ (b'0' | b'1')]) => Some(*digit == b'1'),
+        Cell::Text([digit @ (b'0' | b'1')]) => Some((digit - b'0').into()),
         _ => match cell.number(decimal_comma) {
-            Ok(1.0) => Some(true),
-            Ok(0.0 | -1.0) => Some(false),
+            Ok(value @ (-1.0 | 0.0 | 1.0)) => Some(value as i32),
             _ => None,
         },
     }

@@ -191,6 +191,7 @@ fn sum_load_stats(records: &mut Records, ranks: &Ranks) -> Result<()> {
         records.skipped.count += skipped.count;
         records.skipped.examples.extend(skipped.examples);
         records.skipped.garbage.extend(skipped.garbage);
+        records.skipped.label_values |= skipped.label_values;
     }
     records.skipped.examples.truncate(MAX_EXAMPLES);
     Ok(())

@@ -118,6 +118,7 @@ impl<'a> PassBuilder<'a> {
         if let garbage @ 1.. = std::mem::take(&mut chunk.origin.garbage_bytes) {
             self.records.skipped.garbage.push((chunk.origin.path.display().to_string(), garbage));
         }
+        self.records.skipped.label_values |= chunk.label_values;
         self.len += count;
         progress.record = end;
         progress.bookmark.records += count as u64;

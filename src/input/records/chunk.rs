@@ -157,6 +157,8 @@ pub struct Chunk {
     pub records: usize,
     pub lines: u32,
     pub bad_lines: Vec<BadLines>,
+    /// Three bits for each of the first labels: whether it has been -1, 0 and 1.
+    pub label_values: u64,
     pub line_offsets: Vec<LineOffset>,
     pub origin: ChunkOrigin,
     /// The reader's transform has replaced the records.
@@ -181,6 +183,7 @@ impl Chunk {
         self.widths = widths;
         self.skips_bad_lines = skips_bad_lines;
         self.bad_lines.clear();
+        self.label_values = 0;
         self.line_offsets.clear();
         self.drop_partial_record(widths);
         if self.origin.is_overlong {

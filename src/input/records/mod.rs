@@ -36,6 +36,9 @@ pub struct Skipped {
     pub examples: Vec<BadLine>,
     /// The files that had garbage after their last gzip member, and its size in bytes.
     pub garbage: Vec<(String, u64)>,
+    /// The chunks' `label_values`, since the records no longer tell -1 from 0.
+    #[serde(default)]
+    pub label_values: u64,
 }
 
 /// One column for each kind of slot. A record's cells lie together in each, in declared order,

@@ -20,6 +20,7 @@ struct Summary {
     records: usize,
     lines: u32,
     bad_lines: Vec<BadLines>,
+    label_values: u64,
     line_offsets: Vec<LineOffset>,
     is_transformed: bool,
     bytes: usize,
@@ -121,6 +122,7 @@ impl Summary {
             records: chunk.records,
             lines: chunk.lines,
             bad_lines: chunk.bad_lines.clone(),
+            label_values: chunk.label_values,
             line_offsets: chunk.line_offsets.clone(),
             is_transformed: chunk.is_transformed,
             bytes: origin.bytes,
@@ -150,6 +152,7 @@ impl Summary {
         chunk.records = self.records;
         chunk.lines = self.lines;
         chunk.bad_lines = self.bad_lines;
+        chunk.label_values = self.label_values;
         chunk.line_offsets = self.line_offsets;
         chunk.is_transformed = self.is_transformed;
         chunk.is_remote = true;

@@ -206,6 +206,11 @@ impl PyDataset {
         Ok(files.into_iter().map(|(file, size)| TrailingGarbage { file, size }).collect())
     }
 
+    /// Three bits for each label: whether the latest load has read it as -1, as 0 and as 1.
+    fn label_values(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(py.detach(|| self.0.report())?.skipped.label_values)
+    }
+
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let report = py.detach(|| self.0.report())?;
         let examples = report.skipped.examples.iter().map(ToString::to_string);

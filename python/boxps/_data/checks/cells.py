@@ -34,6 +34,8 @@ class Cells:
     lists: dict[str, set[int]] = field(default_factory=dict)
     # The columns of a type that is neither an id nor a number, such as a timestamp or a struct.
     unreadable: set[str] = field(default_factory=set)
+    # The lines of libsvm or libffm, whose columns have only the indices.
+    weighted_lines: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return max(map(len, self.columns.values()), default=0)
@@ -49,6 +51,7 @@ class Cells:
         for name, lengths in other.lists.items():
             self.lists.setdefault(name, set()).update(lengths)
         self.unreadable |= other.unreadable
+        self.weighted_lines += other.weighted_lines
 
 
 def is_csv(head: bytes, settings: ReadSettings) -> bool:
@@ -69,7 +72,10 @@ def cells_of_text(origin: str, head: bytes, settings: ReadSettings, most: int) -
         return _of_rows(CRITEO_COLUMNS, rows, most)
     if settings.format == "multislot":
         return _of_records((_multislot(line, settings) for line in lines), most)
-    return _of_records((_pairs(line, str(settings.format)) for line in lines), most)
+    cells = _of_records((_pairs(line, str(settings.format)) for line in lines), most)
+    if settings.format in formats.WITH_WEIGHTS:
+        cells.weighted_lines = [line for line in text.split("\n") if line.partition("#")[0].strip()]
+    return cells
 
 
 def cells_of_arrays(arrays: Mapping[str, pa.Array], most: int) -> Cells:
@@ -163,7 +169,7 @@ def _add_array(cells: Cells, name: str, array: pa.Array) -> None:
         cells.unreadable.add(name)
         has_text = pa.types.is_temporal(kind) and not (is_list or pa.types.is_interval(kind))
         # Python's own times would need pandas, or the database of time zones.
-        array = array.cast(pa.string()) if has_text else pa.array(["?"] * len(array))
+        array = array.cast(pa.string()) if has_text else pa.array(["..."] * len(array))
         is_list = False
     try:
         values = array.to_pylist()

@@ -21,7 +21,7 @@ KindName = Literal[
 ]
 
 # What a dense column takes as a missing number.
-NULLS = frozenset(("", "na", "n/a", "null", "nan", "\\n"))
+NULLS = frozenset(("", "na", "n/a", "null", "nan", "\\n", "?", "none", "#n/a", "<na>"))
 
 _JUDGED_VALUES = 400
 _MOST = 0.9

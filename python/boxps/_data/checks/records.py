@@ -38,6 +38,8 @@ class Summary(NamedTuple):
     without_keys: list[str]
     # The features' digests, if no record differs from the first.
     constants: list[float] | None
+    # The labels that have been -1, 0 and 1, on any rank.
+    with_three_values: list[str]
 
 
 class LabelCounts:
@@ -76,6 +78,8 @@ class RecordSamples:
         # One record in this many is in the spread sample.
         self.stride = 1
         self.labels = LabelCounts()
+        self._all_labels = [] if settings.format == "criteo" else settings.labels
+        self._label_values = 0
         self.without_keys = [] if settings.is_inferred else list(self.embedded)
 
     def add(self, dataset: _core.Dataset) -> None:
@@ -83,6 +87,7 @@ class RecordSamples:
         if not (count := dataset.records()):
             return
         report = dataset.report()
+        self._label_values |= dataset.label_values()
         most = _SAMPLE_VALUES // (report["keys"] // report["records"] + len(self.dense) + 1) + 1
         names = [self.label, *self.embedded, *self.dense, *self._weights]
         if (missing := min(_HEAD_RECORDS, most) - self.records) > 0 and (
@@ -111,7 +116,9 @@ class RecordSamples:
         varies = any((values != values[0]).any() for values in features.values())
         firsts = None if varies else [values[0].item() for values in features.values()]
         classes = [self.labels.positives < self.labels.records, self.labels.positives > 0]
-        return Summary(self.records, classes, self.without_keys, firsts)
+        seen = self._label_values
+        three = [name for at, name in enumerate(self._all_labels) if seen >> 3 * at & 7 == 7]
+        return Summary(self.records, classes, self.without_keys, firsts, three)
 
 
 def _is_empty(dataset: _core.Dataset, name: str, count: int) -> bool:
@@ -141,9 +148,20 @@ def _joined(first: Digests, second: Digests) -> Digests:
     )
 
 
+def three_labels(label: str) -> Finding:
+    return Finding(
+        "three labels",
+        label,
+        f"the label {label!r} has three values, -1, 0 and 1, and both -1 and 0 count as "
+        "negative; if one of them means unknown, leave out its records, and otherwise say "
+        "which are positive, as with --positive 1",
+    )
+
+
 def check_variety(summaries: list[Summary], label: str) -> Iterator[Finding]:
     """For an input that has been read to its end, or far enough."""
     first, *others = summaries
+    yield from map(three_labels, first.with_three_values)
     records = sum(summary.records for summary in summaries)
     if records < _MIN_RECORDS_FOR_EMPTY:
         return

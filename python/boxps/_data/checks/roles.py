@@ -9,6 +9,9 @@ from boxps._data.schema import matches_any, normalize_name
 from boxps._data.settings import ReadSettings
 from boxps._slot import Slot
 
+# The dense floats of a ready-made model that may have a curve.
+MOST_CURVES = 1024
+
 _SHOWN_NAMES = 12
 # Paddle's logs have these beside the features.
 _COUNTERS = ("show", "click", "clk", "label")
@@ -29,6 +32,20 @@ def load_warnings(settings: ReadSettings, nearly_unique: Callable[[], list[str]]
             for name in nearly_unique()
         ]
     return found + _split_key_spaces(settings)
+
+
+def unused_csv_options(settings: ReadSettings) -> list[str]:
+    """Warnings for an input of which no part is text."""
+    if settings.format != "parquet" or settings.is_scoring or settings.pipe_command:
+        return []
+    # Names that the file has too may be a model's, remembered from a CSV.
+    known = {"", *(normalize_name(slot.column or slot.name) for slot in settings.slots)}
+    has_other_names = not known.issuperset(map(normalize_name, settings.columns))
+    options = ["--columns"] * has_other_names + ["--no-header"] * (not settings.header)
+    return [
+        f"{option} is for a CSV, and has no effect on Parquet, whose columns keep their own names"
+        for option in options
+    ]
 
 
 def _split_key_spaces(settings: ReadSettings) -> list[str]:
@@ -68,6 +85,15 @@ def check_features(settings: ReadSettings) -> Iterator[Finding]:
                 "not read it; declare it dense with its shape, or if it has one value name it "
                 "with --dense, and otherwise with --ignore",
             )
+    scalars = [slot.name for slot in slots if slot.dtype == "float32" and slot.dense == 1]
+    if len(scalars) > MOST_CURVES:
+        yield Finding(
+            "too many curves",
+            "",
+            f"only the first {MOST_CURVES:,} of {len(scalars):,} dense columns get a curve, so "
+            f"those from {scalars[MOST_CURVES]!r} on are only standardized; leave out some with "
+            "--ignore, or take the logarithm of the skewed ones among those",
+        )
     if not (has_features or slots):
         yield Finding(
             "no features",

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from boxps._data import formats
-from boxps._data.checks import evidence, names
+from boxps._data.checks import evidence, names, offsets
 from boxps._data.checks.cells import Cells
 from boxps._data.checks.findings import Finding, as_pattern, shell_word, shown
 from boxps._data.checks.kinds import Kind, kind_of
+from boxps._data.checks.records import three_labels
 from boxps._data.schema import normalize_name
 from boxps._data.settings import ReadSettings
 
@@ -37,6 +38,7 @@ def check_kinds(
     kinds: dict[str, Kind], cells: Cells, settings: ReadSettings, records: int
 ) -> Iterator[Finding]:
     """`records` is the size of the first pass."""
+    yield from offsets.check_offsets(cells, settings)
     meant = set(map(normalize_name, settings.categories))
     for name, kind in kinds.items():
         # Whoever declares a slot, or names it as a category, has chosen its role.
@@ -109,10 +111,4 @@ def has_three_labels(cells: list[str]) -> bool:
 def check_labels(cells: Cells, settings: ReadSettings) -> Iterator[Finding]:
     for label in [] if settings.positive or settings.format == "criteo" else settings.labels:
         if has_three_labels(cells.of(label)):
-            yield Finding(
-                "three labels",
-                label,
-                f"the label {label!r} has three values, -1, 0 and 1, and both -1 and 0 count as "
-                "negative; if one of them means unknown, leave out its records, and otherwise say "
-                "which are positive, as with --positive 1",
-            )
+            yield three_labels(label)

@@ -72,6 +72,9 @@ class FileSource:
             else:
                 yield str(file), self._head(file, size, settings)
 
+    def has_text(self, settings: ReadSettings) -> bool:
+        return not all(_is_parquet(file, settings) for file in self._files())
+
     def is_empty(self) -> bool:
         infos = (file.info() for file in (self._files() if self.is_set else []))
         return all(info and info.stamp and not info.size for info in infos)

@@ -190,7 +190,8 @@ fn parse_label<'a>(
     let mut line = start;
     let token = line.count().filter(|&count| count == 1).and_then(|_| line.token());
     let cell = Cell::Text(token.ok_or_else(|| explain(start, place))?);
-    let label = rule.label(cell).map_err(|problem| format!("{} {problem}", cell.shown()))?;
+    let label = rule.label(cell, &mut chunk.label_values);
+    let label = label.map_err(|problem| format!("{} {problem}", cell.shown()))?;
     match place {
         Place::DenseInts(_) => chunk.dense_ints.values.push(label.into()),
         _ => chunk.dense_floats.values.push(label.into()),
