@@ -355,7 +355,8 @@ def _with_roles(settings: ReadSettings, header: Header) -> ReadSettings:
     )
     for role in ("dense", "bucketed", "keys", "categories", "split"):
         for pattern in getattr(settings, role):
-            if not any(matches_any(name, [pattern]) for name in names):
+            is_name = normalize_name(pattern) in names
+            if not (is_name or any(matches_any(name, [pattern]) for name in names)):
                 raise header.missing_column(pattern, f"--{role} column")
     weights = {slot.weight for slot in settings.slots}
     slots = [s if s.name in weights else _with_role(s, settings, header) for s in settings.slots]
