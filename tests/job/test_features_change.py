@@ -331,12 +331,14 @@ def test_a_wrapper_s_rows_stay_booked_to_a_slot_that_it_no_longer_reads(box, dat
 
 @pytest.mark.parametrize("rate", [0.01, 1.0])
 def test_another_rate_leaves_the_weights_where_they_are(rate):
-    old = train("b", model="fm", out="old").trainer
-    before = predictions(old, "test.csv")
-    # These records push most rows, and are too light to teach anything.
+    train("b", model="fm", out="old")
+    # These records push most rows, and are too light to teach them anything.
     header, *lines = Path("a.csv").read_text().splitlines()
     Path("light.csv").write_text("\n".join([f"{header},w", *(f"{it},1e-9" for it in lines)]))
-    result = train("light", model="fm", init="old", learning_rate=rate, weight="w")
-    assert f"learning rate is now {rate:g}, and was 0.1" in " ".join(result.changes)
-    assert np.corrcoef(predictions(result.trainer, "test.csv"), before)[0, 1] > 0.9999
-    assert not any("rate" in line for line in train("empty", model="fm", init="old").changes)
+    same = train("light", model="fm", init="old", weight="w")
+    other = train("light", model="fm", init="old", weight="w", learning_rate=rate)
+    np.testing.assert_allclose(
+        predictions(other.trainer, "test.csv"), predictions(same.trainer, "test.csv"), 0, 1e-5
+    )
+    assert f"learning rate is now {rate:g}, and was 0.1" in " ".join(other.changes)
+    assert not any("rate" in line for line in same.changes)
