@@ -1,4 +1,4 @@
-"""The options of `boxps train`, some of which `boxps plan` takes too, and the job that they give."""
+"""The options of `boxps train`, some shared with `boxps plan`, and the job that they give."""
 
 import argparse
 import ast
