@@ -8,16 +8,16 @@ use crate::input::{Place, Records};
 use crate::random;
 use crate::runtime::read;
 
-/// The sample has about this many records for each combination of the labels' values,
-const PER_STRATUM: f64 = 8192.0;
-/// of up to this many labels.
+/// A stratum is one combination of the values of up to this many labels.
 const STRATIFIED_LABELS: usize = 2;
+/// Over all ranks.
+const BATCH_RECORDS: f64 = 4096.0;
 /// What a weight column of a table may hold.
 const WEIGHTS: std::ops::RangeInclusive<f32> = 0.0..=1e6;
 
 pub struct LabelSample {
-    pub batch: Batch,
-    /// How many records of the pass each of the batch's stands for.
+    pub batches: Vec<Batch>,
+    /// How many records of the pass each of the batches' stands for.
     pub multiples: Vec<f64>,
     /// The records of the pass that have the rarest value of any label.
     pub rarest: f64,
@@ -26,7 +26,7 @@ pub struct LabelSample {
 impl Wrapper {
     /// Of the open pass, without records whose labels or weight are bad. All ranks call it, and the
     /// sample does not depend on their number.
-    pub fn sample_by_label(&self, labels: &[String]) -> Result<LabelSample> {
+    pub fn sample_by_label(&self, labels: &[String], per_stratum: f64) -> Result<LabelSample> {
         self.check_usable()?;
         let pass = read(&self.state).open.as_ref().ok_or_else(no_open_pass)?.pass.clone();
         let strata = strata(pass.records(), labels);
@@ -38,7 +38,7 @@ impl Wrapper {
         };
         let sizes = count(&mut strata.iter().flatten().copied())?;
         let bounds: Vec<_> =
-            sizes.iter().map(|size| (PER_STRATUM / size * u64::MAX as f64) as u64).collect();
+            sizes.iter().map(|size| (per_stratum / size * u64::MAX as f64) as u64).collect();
         let if_chosen = |(record, stratum): (usize, &Option<u8>)| {
             let draw = random::draw(0, pass.data.position(record) as u64);
             Some((record as u32, stratum.filter(|&it| draw <= bounds[usize::from(it)])?))
@@ -52,8 +52,13 @@ impl Wrapper {
             numbered.filter(|(stratum, _)| stratum >> label & 1 == value).map(|it| it.1).sum()
         };
         let rarest = (0..stratified).flat_map(|label| [0, 1].map(|it| with_value(label, it)));
+        let steps = (sampled.iter().sum::<f64>() / BATCH_RECORDS).ceil() as usize;
+        let batch = |step: usize| {
+            let part = &chosen[step * chosen.len() / steps..(step + 1) * chosen.len() / steps];
+            Batch::of_records(&pass, part.to_vec(), 0, self.tables())
+        };
         Ok(LabelSample {
-            batch: Batch::of_records(&pass, chosen, 0, self.tables())?,
+            batches: (0..steps).map(batch).collect::<Result<_>>()?,
             multiples: of_chosen.into_iter().map(multiple).collect(),
             rarest: rarest.fold(f64::INFINITY, f64::min),
         })

@@ -216,10 +216,12 @@ impl BoxWrapper {
         &self,
         py: Python<'py>,
         labels: Vec<String>,
-    ) -> PyResult<(Batch, Bound<'py, PyArray1<f64>>, f64)> {
+        per_stratum: f64,
+    ) -> PyResult<(Vec<Batch>, Bound<'py, PyArray1<f64>>, f64)> {
         let wrapper = self.core()?;
-        let sample = py.detach(|| wrapper.sample_by_label(&labels))?;
-        Ok((Batch(sample.batch), PyArray1::from_vec(py, sample.multiples), sample.rarest))
+        let sample = py.detach(|| wrapper.sample_by_label(&labels, per_stratum))?;
+        let batches = sample.batches.into_iter().map(Batch).collect();
+        Ok((batches, PyArray1::from_vec(py, sample.multiples), sample.rarest))
     }
 
     fn set_test_mode(&self, is_test: bool) -> PyResult<()> {

@@ -19,6 +19,9 @@ from boxps._dataset.loader import Loader
 from boxps._distributed.operations import Op
 from boxps._model.instance import ModelInstance, Refit
 
+# Such a sample gives the mean prediction to about 2%. A small input can afford to do without one.
+_SAMPLED_PER_LABEL = 8192
+_SCORED_IN_FULL = 1 << 17
 # With this many clicks, a pass's click rate is known to 2%.
 _ENOUGH_CLICKS = 2000
 # How sure the learned bias is taken to be, in clicks. After other passes it is right within about
@@ -45,20 +48,22 @@ class BiasRefit:
     def __init__(self, model: ModelInstance, loader: Loader, settings: ReadSettings) -> None:
         self._model = model
         self._settings = settings
-        sample, self._multiples, rarest = model.engine.native.sample_by_label(settings.labels)
-        (self._batch,) = loader.wrap([sample])
-        self._is_empty = not sample.step_len()
         self._records = loader.native.report()["records"]
+        is_small = model.records_learned + self._records <= _SCORED_IN_FULL
+        sample, self._multiples, rarest = model.engine.native.sample_by_label(
+            settings.labels, self._records if is_small else _SAMPLED_PER_LABEL
+        )
+        self._batches = list(loader.wrap(sample))
         self._previous = model.refit.records if model.refit else 0
         self._has_past = bool(model.records_learned)
         # The remainder of an input may be odd, so it counts only for its share. The rest is what
         # the model predicted for it before. Done after every pass, that would add up its errors.
         is_remainder = 2 * self._records < self._previous and rarest < _ENOUGH_CLICKS
-        self._before = self._score() if is_remainder and not self._is_empty else None
+        self._before = self._score() if is_remainder and sample else None
         model.replace_refit(Refit([], self._records))
 
     def finish(self) -> None:
-        if self._is_empty:
+        if not self._batches:
             return
         predictions, labels, weights = self._score()
         if not weights.any():
@@ -77,19 +82,18 @@ class BiasRefit:
         self._model.replace_refit(Refit(shifts.tolist(), self._records))
 
     def _score(self) -> _Scored:
-        model, batch, names = self._model, self._batch, self._settings.labels
+        model, names, weight = self._model, self._settings.labels, self._settings.weight
+        parts = [np.empty((0, 2 * len(names) + 1))]
         with model.stepping(model.box, model.context(names)) as stepper:
-            outputs = stepper.step(batch) or {}
-        rows = np.zeros((len(batch), 2 * len(names) + 1))
-        if len(batch):
-            weight = self._settings.weight
-            rows[:] = np.column_stack(
-                [
-                    _arguments.array(outputs["pred"]),
-                    *(read_floats(batch, name) for name in names),
-                    self._multiples * (read_floats(batch, weight) if weight else 1),
-                ]
-            )
+            for batch in self._batches:
+                outputs = stepper.step(batch) or {}
+                if len(batch):
+                    labels = (read_floats(batch, name) for name in names)
+                    weights = read_floats(batch, weight) if weight else np.ones(len(batch))
+                    predictions = _arguments.array(outputs["pred"])
+                    parts.append(np.column_stack([predictions, *labels, weights]))
+        rows = np.concatenate(parts)
+        rows[:, -1] *= self._multiples
         ranks = model.engine.ranks
         if not ranks.is_alone:
             of_ranks = ranks.all_gather(Op.CALIBRATION, lambda: rows.ravel().tolist())
