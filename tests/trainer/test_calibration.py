@@ -102,6 +102,8 @@ def test_ids_that_never_return_do_not_make_the_bias_run_away(pass_rows):
 
     trainer, plain = Trainer("fm"), Trainer("fm")
     instance_of(plain).refit = None
-    results = [one.fit(with_sessions(24_000, 0), pass_rows=pass_rows) for one in (trainer, plain)]
-    assert results[0].log_loss == pytest.approx(results[1].log_loss, abs=1e-6)
+    for one in (trainer, plain):
+        one.fit(with_sessions(24_000, 0), pass_rows=pass_rows)
+    weights = (one.box.table.to_arrow().sort_by("key")["embed_w"] for one in (trainer, plain))
+    np.testing.assert_allclose(*weights, atol=1e-5)
     assert copc(trainer, with_sessions(20_000, 1)) == pytest.approx(1, abs=0.12)

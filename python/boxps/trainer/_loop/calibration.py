@@ -18,6 +18,7 @@ from boxps._data.variables import read_floats
 from boxps._dataset.loader import Loader
 from boxps._distributed.operations import Op
 from boxps._model.instance import ModelInstance, Refit
+from boxps._model.steps import Variables, prediction_names
 
 # Such a sample gives the mean prediction to about 2%. A small input can afford to do without one.
 _SAMPLED_PER_LABEL = 8192
@@ -60,7 +61,20 @@ class BiasRefit:
         # the model predicted for it before. Done after every pass, that would add up its errors.
         is_remainder = 2 * self._records < self._previous and rarest < _ENOUGH_CLICKS
         self._before = self._score() if is_remainder and sample else None
+        self._saved_shifts = model.refit.shifts if model.refit else []
         model.replace_refit(Refit([], self._records))
+
+    def as_scored(self, variables: Variables) -> Variables:
+        """A step's. The first has the predictions of the model as it was saved, with its shifts."""
+        shifts, self._saved_shifts = self._saved_shifts, []
+        if not (shifts and len(variables.batch)):
+            return variables
+        names = prediction_names(self._settings.labels)
+        shifted = {
+            name: _shifted(read_floats(variables, name).astype(float), shift).astype(np.float32)
+            for name, shift in zip(names, shifts, strict=True)
+        }
+        return Variables(variables.batch, {**variables.outputs, **shifted})
 
     def finish(self) -> None:
         if not self._batches:
@@ -101,14 +115,18 @@ class BiasRefit:
         return _Scored(*np.hsplit(rows[np.isfinite(rows).all(1)], [len(names), -1]))
 
 
+def _shifted(predictions: _Floats, shifts: float | _Floats) -> _Floats:
+    scaled = predictions * np.exp(shifts)
+    return scaled / (scaled + (1 - predictions))
+
+
 def _shifts_for(
     predictions: _Floats, weights: _Floats, clicks: _Floats, trust: float | _Floats
 ) -> _Floats:
     """What to add to each label's logits, for its predictions to add up to its clicks."""
     shifts = np.zeros(len(clicks))
     for _ in range(_NEWTON_STEPS):
-        scaled = predictions * np.exp(shifts)
-        moved = scaled / (scaled + (1 - predictions))
+        moved = _shifted(predictions, shifts)
         weighted = weights * moved
         slope = weighted.sum(0) - clicks + trust * shifts
         step = slope / ((weighted * (1 - moved)).sum(0) + trust)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -199,7 +198,12 @@ class _PassRunner:
         batch_size = self.batch_size or defaults.batch_size(model.records_learned)
         options = SweepOptions(batch_size=batch_size)
         feeds = self._feeds()
-        tally = Tally(partial(_update_metrics, feeds, bad_records), feeds, on_counted)
+
+        def on_step(batch: Batch, variables: Variables) -> None:
+            scored = refit.as_scored(variables) if refit else variables
+            _update_metrics(feeds, bad_records, batch, scored)
+
+        tally = Tally(on_step, feeds, on_counted)
         report = sweep(self.stepping, self.dataset, context, options, bad_records, tally)
         for feed in feeds:
             if isinstance(feed, WeightedFeed):
