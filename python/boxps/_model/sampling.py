@@ -58,7 +58,11 @@ def warn_if_unsampled(weighted_copc: float, rate: float | None) -> None:
 def for_real_traffic(predictions: NDArray[Float], rate: float | None) -> NDArray[Float]:
     if rate is None:
         return predictions
-    scaled = predictions * predictions.dtype.type(rate)
+    return scale_odds(predictions, predictions.dtype.type(rate))
+
+
+def scale_odds(predictions: NDArray[Float], factors: Float | NDArray[Float]) -> NDArray[Float]:
+    scaled = predictions * factors
     corrected: NDArray[Float] = scaled / (scaled + (1 - predictions))
     return corrected
 

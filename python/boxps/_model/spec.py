@@ -127,7 +127,7 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def shift_bias(self, dense: DenseModel, shifts: NDArray[np.float64]) -> None:
-        """Adds one to each label's logits. Only a ready-made model is asked to."""
+        """Adds each label's shift to its logits. Only a ready-made model is asked to."""
 
     @abstractmethod
     def to_tensors(self, dense: DenseModel, *, with_optimizer: bool) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from typing import Any
 
 import tomli_w
 
-from boxps._data.fs import remote
 from boxps.optim import Optimizer
-from boxps.trainer._job.options import Job
+from boxps.trainer._job.options import Job, without_credentials
 
 # These are for one call, and would do harm in the next.
 _ONE_OFF = ("resume_from", "accept", "skip")
@@ -26,7 +25,7 @@ def as_toml(job: Job) -> str:
         for name in ("out", "valid"):
             options.pop(name, None)
     for name in filter(options.__contains__, _PATHS):
-        options[name] = _without_credentials(options[name])
+        options[name] = without_credentials(options[name])
     remark = ""
     if options.pop("pipe_command", None):
         remark = "# Pass --pipe-command again. It is left out here, since it may hold a password.\n"
@@ -57,9 +56,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _without_credentials(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_without_credentials, value))
-    return remote.without_credentials(value) if isinstance(value, str) else value

@@ -346,14 +346,15 @@ class Job:
 
     def __repr__(self) -> str:
         """Without the pipe command or a path's credentials."""
-
-        def shown(value: object) -> object:
-            if isinstance(value, list):
-                return [shown(item) for item in value]
-            return remote.without_credentials(value) if isinstance(value, str) else value
-
         options = vars(self) | {"pipe_command": self.pipe_command and "..."}
-        return f"Job({', '.join(f'{name}={shown(value)!r}' for name, value in options.items())})"
+        shown = (f"{name}={without_credentials(value)!r}" for name, value in options.items())
+        return f"Job({', '.join(shown)})"
+
+
+def without_credentials(option: object) -> object:
+    if isinstance(option, list):
+        return [without_credentials(item) for item in option]
+    return remote.without_credentials(option) if isinstance(option, str) else option
 
 
 def dataset_settings(job: Job) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from boxps._data.variables import read_floats
 from boxps._dataset.loader import Loader
 from boxps._distributed.operations import Op
 from boxps._model.instance import ModelInstance, Refit
+from boxps._model.sampling import scale_odds
 from boxps._model.steps import Variables, prediction_names
 
 # Such a sample gives the mean prediction to about 2%. A small input can afford to do without one.
@@ -71,7 +72,9 @@ class BiasRefit:
             return variables
         names = prediction_names(self._settings.labels)
         shifted = {
-            name: _shifted(read_floats(variables, name).astype(float), shift).astype(np.float32)
+            name: scale_odds(read_floats(variables, name).astype(float), np.exp(shift)).astype(
+                np.float32
+            )
             for name, shift in zip(names, shifts, strict=True)
         }
         return Variables(variables.batch, {**variables.outputs, **shifted})
@@ -115,18 +118,14 @@ class BiasRefit:
         return _Scored(*np.hsplit(rows[np.isfinite(rows).all(1)], [len(names), -1]))
 
 
-def _shifted(predictions: _Floats, shifts: float | _Floats) -> _Floats:
-    scaled = predictions * np.exp(shifts)
-    return scaled / (scaled + (1 - predictions))
-
-
 def _shifts_for(
     predictions: _Floats, weights: _Floats, clicks: _Floats, trust: float | _Floats
 ) -> _Floats:
     """What to add to each label's logits, for its predictions to add up to its clicks."""
     shifts = np.zeros(len(clicks))
     for _ in range(_NEWTON_STEPS):
-        moved = _shifted(predictions, shifts)
+        factors: _Floats = np.exp(shifts)
+        moved = scale_odds(predictions, factors)
         weighted = weights * moved
         slope = weighted.sum(0) - clicks + trust * shifts
         step = slope / ((weighted * (1 - moved)).sum(0) + trust)
