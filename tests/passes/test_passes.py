@@ -1,7 +1,9 @@
 import datetime
 import sys
+import textwrap
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,6 @@ from helpers import (
     column,
     multislot_text,
     random_records,
-    resident_bytes,
     run_python,
     sweep,
     train,
@@ -272,30 +273,62 @@ def test_a_stream_reads_no_further_than_it_needs_and_can_be_left(write, pipe):
     assert run_python(script, pipe) == "0 False\n"
 
 
+@pytest.fixture
+def measure_memory(monkeypatch):
+    """Runs a script on a file in a new process, and returns the rows of numbers that it prints."""
+    # Otherwise glibc raises it as blocks are freed, and then keeps tens of MB of them by chance.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(128 << 10))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+    prelude = """
+        import sys
+        from helpers import resident_bytes, train
+        def load(box, batch_size):
+            data = boxps.BoxPSDataset(box)
+            data.set_use_var([boxps.Slot("a"), boxps.Slot("b")])
+            data.update_settings(filelist=sys.argv[1:], batch_size=batch_size)
+            data.load_into_memory()
+            return data
+    """
+
+    def measure(script, path):
+        printed = run_python(textwrap.dedent(prelude) + textwrap.dedent(script), path)
+        return np.loadtxt(printed.splitlines(), ndmin=2)
+
+    return measure
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.heavy
-def test_released_records_and_repeated_passes_leave_no_memory_behind(box, dataset):
-    data = dataset(box, ("20 " + "7 " * 20 + "0\n") * 300_000, batch_size=4096, load=False)
-    after_release = []
-    for _ in range(8):
-        data.load_into_memory()
+def test_released_records_and_repeated_passes_leave_no_memory_behind(write, measure_memory):
+    script = """
+        data = load(boxps.BoxWrapper(4, 0, threads=2), batch_size=4096)
+        for _ in range(8):
+            train(data.box, data)
+            loaded = resident_bytes()
+            data.release_memory()
+            print(loaded, resident_bytes())
+            data.load_into_memory()
+    """
+    loaded, released = measure_memory(script, write(("20 " + "7 " * 20 + "0\n") * 300_000)).T
+    assert min(loaded - released) > 300_000 * 20 * 8
+    # A leak of one byte for each key of a pass would make 36 MB.
+    assert released[-1] - released[1] < 8e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.heavy
+def test_scoring_unseen_keys_commits_no_rows(write, measure_memory):
+    script = """
+        box = boxps.BoxWrapper(1024, 0)
+        box.set_test_mode(True)
+        data = load(box, batch_size=100)
+        before = resident_bytes()
         train(box, data)
-        loaded = resident_bytes()
-        data.release_memory()
-        after_release.append(resident_bytes())
-        assert loaded - after_release[-1] > 300_000 * 20 * 8
-    assert after_release[-1] - after_release[1] < 300_000 * 20 * 4
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.heavy
-def test_scoring_unseen_keys_commits_no_rows(dataset):
-    box = boxps.BoxWrapper(1024, 0)
-    box.set_test_mode(True)
-    data = dataset(box, [[[key], []] for key in range(1, 100_001)], batch_size=100)
-    before = resident_bytes()
-    train(box, data)
-    assert resident_bytes() - before < 100_000 * 4096 / 10
+        print(before, resident_bytes())
+    """
+    text = multislot_text([[key], []] for key in range(1, 100_001))
+    ((before, after),) = measure_memory(script, write(text))
+    assert after - before < 100_000 * 4096 / 10
 
 
 def test_an_abandoned_stream_leaves_later_work_alone(box, dataset):
