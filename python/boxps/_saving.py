@@ -82,6 +82,12 @@ class Commit:
             raise CheckpointError(f"{self.path}: its tensors cannot be read: {error}") from None
 
 
+def layer_bytes(layer: Mapping[str, Any]) -> int:
+    """The size of the files of a layer in a manifest."""
+    groups = (layer["removed"], *layer["rows"].values())
+    return sum(file["bytes"] for group in groups for file in group)
+
+
 def for_reading(path: AnyPath | Location) -> _core.Folder:
     return open_folder(locate(path, "the folder"), False)
 

@@ -93,6 +93,7 @@ RATINGS = clean_log(300).assign(label=lambda it: 1 + (it.user + it.item) % 5).to
     [
         (CSV.partition("\n")[2], "--no-header"),
         (CSV.replace(",", "::"), "--delimiter ::"),
+        (CSV.replace(",", "\x01"), "--delimiter"),
         (f"Clicks of January\n{CSV}", "--skip-rows 1"),
         (CSV.encode("utf-16"), "--encoding utf-16"),
         (CSV.replace(",7\n", ",télé\n").encode("cp1252"), "--encoding cp1252"),
@@ -102,7 +103,7 @@ RATINGS = clean_log(300).assign(label=lambda it: 1 + (it.user + it.item) % 5).to
         (RATINGS, "--positive '>=3'"),
         (CSV.replace("\n0,1", "\n-1,1"), "--positive 1"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_that_train_would_refuse_gets_its_option(plan, follow, write, content, options):
     planned = plan(write(content, ".csv"))

@@ -9,6 +9,7 @@ from mistaken_logs import FORMATS, clean_log, clicks, feed_description, write_as
 
 import boxps
 from boxps._data.checks.kinds import kind_of
+from boxps._data.formats import NULLS
 from boxps.trainer import Job, Trainer, run_job
 from launch import torchrun
 
@@ -276,4 +277,5 @@ def test_missing_numbers_may_be_spelt_in_many_ways_but_a_class_may_be_none(write
         return result.test.log_loss
 
     assert scores(["?", "None", "#N/A", "<NA>"]) == scores([""] * 4)
+    assert scores([null.upper() for null in sorted(NULLS)]) == scores([""] * len(NULLS))
     assert kind_of(["?", "None", "#N/A", "<NA>", "0.5"]).stray == ""

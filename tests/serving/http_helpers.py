@@ -98,11 +98,9 @@ class Gate:
         self.bodies = []
 
     def __call__(self, body, version=None):
-        from boxps.serving._scorer import JsonReply
-
         self.bodies.append(body)
         assert self.opened.wait(60)
-        return JsonReply(body, "live", 1)
+        return body
 
     def wait_for(self, count):
         wait_until(lambda: len(self.bodies) >= count)

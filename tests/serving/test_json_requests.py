@@ -60,7 +60,7 @@ def model(tmp_path_factory):
 def ask(model):
     def send(body):
         text = body if isinstance(body, bytes) else json.dumps(body).encode()
-        reply = json.loads(model[1].predict_json(text).body)
+        reply = json.loads(model[1].predict_json(text))
         assert reply.pop("version") == model[1].version()
         ((name, values),) = reply.items()
         assert name == ("outputs" if b'"inputs"' in text else "predictions")
@@ -151,7 +151,7 @@ def test_padding_is_dropped_with_its_weights_before_a_list_is_cut(write, tmp_pat
     data.set_filelist([write(lines)])
     inputs = {"seen": [[5, 6, 0, 0], [7, 0, 5]], "how": [[1, 2, 3, 4], [0.5, 9, 2]]}
     body = json.dumps({"inputs": inputs}).encode()
-    reply = json.loads(scorer_of(trainer, tmp_path / "model").predict_json(body).body)
+    reply = json.loads(scorer_of(trainer, tmp_path / "model").predict_json(body))
     assert np.float32(reply["outputs"]).tolist() == trainer.predict(data).tolist()
 
 
@@ -219,7 +219,7 @@ def test_weights_multiply_their_keys(write, tmp_path):
         {"0": 2, "0_weight": 1, "1": 4, "1_weight": 0.25},
         {"1": 3, "1_weight": 3},
     ]
-    reply = json.loads(scorer.predict_json(json.dumps({"instances": records}).encode()).body)
+    reply = json.loads(scorer.predict_json(json.dumps({"instances": records}).encode()))
     assert np.float32(reply["predictions"]).tolist() == expected.tolist()
     with pytest.raises(ValueError, match=r"row 1, slot '0': it has 2 key.* 1 weight"):
         scorer.predict_json(json.dumps({"instances": [records[0] | {"0_weight": 1}]}).encode())

@@ -17,7 +17,7 @@ from boxps._engine.stored_tables import stored_tables
 from boxps._engine.table import sum_of_fingerprints
 from boxps._model.registry import is_network
 from boxps._model.scoring.dense import why_no_graph
-from boxps._saving import Commit
+from boxps._saving import Commit, layer_bytes
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
 from boxps.trainer._history import figures
@@ -151,16 +151,14 @@ def _summary(number: int, commit: Commit | None) -> dict[str, Any]:
     manifest = commit.manifest
     layers = [entry["layers"][-1] for entry in commit.tables.values()]
     position = run_notes(commit).get("position", {})
-    groups = [group for layer in layers for group in (layer["removed"], *layer["rows"].values())]
-    files = [file for group in groups for file in group]
-    files += [manifest["tensors"], manifest.get("graph")]
+    files = filter(None, [manifest["tensors"], manifest.get("graph")])
     return {
         "commit": number,
         "kind": manifest["kind"],
         "pass": position.get("passes"),
         "date": position.get("date") or max(position.get("days", ()), default=None),
         "keys": sum(entry["keys"] for entry in commit.tables.values()),
-        "new_bytes": sum(file["bytes"] for file in files if file),
+        "new_bytes": sum(map(layer_bytes, layers)) + sum(file["bytes"] for file in files),
         "id": manifest["id"],
         "parent": manifest["parent"],
     }

@@ -10,6 +10,8 @@ PAIRS = ("slot:value", "feasign:slot", *WITH_WEIGHTS)
 # Their values are keys already.
 OF_KEYS = ("multislot", "feasign:slot")
 FORMATS = (*TABLES, *PAIRS, "criteo", "multislot")
+# In lower case, what the core reads as a missing number in a dense column.
+NULLS = frozenset(("", "na", "n/a", "null", "nan", "\\n", "?", "none", "#n/a", "<na>"))
 
 _EXTENSIONS = {name: name for name in (*TABLES, *WITH_WEIGHTS)} | {
     "tab": "tsv",

@@ -8,11 +8,10 @@ from boxps import _arguments
 from boxps._data.schema import matches_any, normalize_name
 from boxps._data.settings import ReadSettings
 from boxps._slot import DEFAULT_TABLE, Slot
+from boxps._table_spec import MAX_WIDTH
 
 # Among the widths, it stands for all columns that are not named.
 OTHERS = "*"
-
-_MAX_WIDTH = 1024
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Placement:
     ) -> Self:
         """From a user's options."""
         widths = {
-            name: _arguments.integer("dim", width, 1, _MAX_WIDTH)
+            name: _arguments.integer("dim", width, 1, MAX_WIDTH)
             for name, width in _by_name(
                 "dim", dim if isinstance(dim, Mapping | None) else {OTHERS: dim}
             ).items()

@@ -104,12 +104,8 @@ def save_base(
     )
 
 
-def save_delta(
-    engine: Engine, to: Destination, dtype: str = "float32", lineage: int | None = None
-) -> _core.Written:
-    """`dtype` and `lineage` count only for a delta that no base has come before."""
-    if lineage is not None:
-        _core.set_lineage(engine.table.native, lineage)
+def save_delta(engine: Engine, to: Destination, dtype: str = "float32") -> _core.Written:
+    """`dtype` counts only for a delta that no base has come before."""
     return _core.save_delta(engine.table.native, to, dtype)
 
 

@@ -17,10 +17,13 @@ SERVING = "serving"
 INITIAL = "init"
 ABANDONED = "abandoned-"
 DAY = re.compile(f"[0-9]{{8}}|{INITIAL}")
+# Patterns: a folder of exports that were set aside, and how the name of a commit's file begins.
+ABANDONED_FOLDER = f"{ABANDONED}[-0-9]+"
+DATA_FILE = "(?P<commit>[0-9]{8,})-[0-9a-f]{16}-"
 
-_AMONG_EXPORTS = re.compile(f"(?P<run>.*)/(?:{SERVING}|{ABANDONED}[-0-9]+)(?:/.*)?", re.DOTALL)
+_AMONG_EXPORTS = re.compile(f"(?P<run>.*)/(?:{SERVING}|{ABANDONED_FOLDER})(?:/.*)?", re.DOTALL)
 _PASS_FIGURES = re.compile(r"passes(-[0-9]+)?\.jsonl")
-_SAVED = re.compile(r"manifest-[0-9]+\.json|[0-9]{8,}-[0-9a-f]{16}-.*")
+_SAVED = re.compile(rf"manifest-[0-9]+\.json|{DATA_FILE}.*")
 
 
 def run_notes(commit: Commit) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._graph.stored import OUTPUT, StoredGraph
+from boxps._graph.stored import OUTPUT, STANDARD_DOMAINS, StoredGraph
 from boxps._saving import Tensors
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 NEEDS_RUNTIME = "scoring a network's graph needs ONNX Runtime, from `pip install 'boxps[serve]'`"
 
 _PROBE_TOLERANCE = 1e-4
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _ONLY_FATAL_LOGS = 4
 
 
@@ -132,7 +131,7 @@ def _check_is_plain(model: "onnx.ModelProto") -> None:
         if isinstance(part, onnx.TensorProto) and (part.data_location or part.external_data):
             raise ValueError(f"its tensor {part.name[:100]!r} refers to another file")
         if isinstance(part, onnx.NodeProto):
-            if not (part.domain in _STANDARD_DOMAINS and onnx.defs.has(part.op_type)):
+            if not (part.domain in STANDARD_DOMAINS and onnx.defs.has(part.op_type)):
                 name = f"{part.domain}::{part.op_type}"
                 raise ValueError(f"it has a custom operator, {name[:100]!r}")
             if part.op_type == "Loop":

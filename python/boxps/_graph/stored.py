@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from boxps._saving import Tensors
 
 OUTPUT = "pred"
+STANDARD_DOMAINS = ("", "ai.onnx")
 _VERSION = 1
 
 Kind = Literal["pooled", "rows", "offsets", "padded", "mask", "dense"]

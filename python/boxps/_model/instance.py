@@ -15,7 +15,6 @@ from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
 from boxps._model import sampling
-from boxps._model.registry import MODELS
 from boxps._model.skew.baseline import Baseline
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
@@ -83,7 +82,7 @@ class ModelInstance:
         self.records_learned = 0
         self.key_baseline = Baseline()
         # A user's network has no bias that is known, and a stored run keeps its recipe.
-        self.refit = Refit([], 0) if spec.name in MODELS else None
+        self.refit = None if spec.is_own else Refit([], 0)
         # The commit that `Trainer.load` has read.
         self.origin: Commit | None = None
         # The checks of its input that have warned, each with its column.

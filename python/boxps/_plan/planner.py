@@ -11,7 +11,8 @@ from boxps._data.checks import evidence, offsets, order, records, roles, values
 from boxps._data.checks.cells import Cells, cells_of_arrays, cells_of_text, is_csv
 from boxps._data.checks.findings import as_pattern, messages
 from boxps._data.checks.first_records import first_records
-from boxps._data.checks.kinds import NULLS, Kind, kind_of
+from boxps._data.checks.kinds import Kind, kind_of
+from boxps._data.formats import NULLS
 from boxps._data.labels import one_class_warning
 from boxps._data.placement import Placement
 from boxps._data.schema import MAX_INFERRED_SLOTS, matches_any, normalize_name

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from boxps._data.checks import evidence, names
 from boxps._data.checks.cells import Cells
 from boxps._data.checks.findings import as_pattern
-from boxps._data.checks.kinds import NULLS, Kind, kind_of
+from boxps._data.checks.kinds import Kind, kind_of
 from boxps._data.checks.values import MANY_FRACTIONS, separator_of
+from boxps._data.formats import NULLS
 from boxps._data.schema import normalize_name
 from boxps._plan.advice import Advice
 

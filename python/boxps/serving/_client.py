@@ -17,10 +17,8 @@ from boxps._slot import DEFAULT_TABLE
 from boxps.errors import StateError
 from boxps.serving import _forks, _wire
 from boxps.serving._definition import Cluster, ServerDef, split_address, tasks_of
-from boxps.serving._wire import Action, Reply
+from boxps.serving._wire import CALLS_PER_TASK, Action, Reply
 from boxps.wrapper import BoxWrapper
-
-_CALLS_PER_TASK = 16
 
 
 class Client:
@@ -53,7 +51,7 @@ class Client:
         self._timeout = timeout
         targets = [_as_target(one, roots is not None) for one in _addresses(target, job_name)]
         self._tasks = [Connection(one, _wire.check_token(token), roots) for one in targets]
-        self._pool = ThreadPoolExecutor(_CALLS_PER_TASK * len(targets), "boxps-client")
+        self._pool = ThreadPoolExecutor(CALLS_PER_TASK * len(targets), "boxps-client")
         self._is_closed = False
         self._turns = count()
 

@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from boxps import _core, _failures
 from boxps.serving._connection import Connection, Deadline
 from boxps.serving._served import KeyPartition
-from boxps.serving._wire import Action, Reply
-
-_CALLS_PER_TASK = 16
+from boxps.serving._wire import CALLS_PER_TASK, Action, Reply
 
 
 class OtherVersionError(Exception):
@@ -35,7 +33,7 @@ class Peers:
             for task, target in enumerate(targets)
             if task != partition.task
         }
-        self._pool = ThreadPoolExecutor(_CALLS_PER_TASK * len(targets), "boxps-peer")
+        self._pool = ThreadPoolExecutor(CALLS_PER_TASK * len(targets), "boxps-peer")
 
     def pull(
         self,

@@ -39,12 +39,6 @@ class Scored(NamedTuple):
     version: str
 
 
-class JsonReply(NamedTuple):
-    body: bytes
-    version: str
-    records: int
-
-
 class Column(NamedTuple):
     name: str
     # An id is hashed, and a key is taken as it is.
@@ -80,13 +74,12 @@ class Scorer:
     def model(self) -> LiveTables | SavedModel:
         return self._source.model if isinstance(self._source, Watcher) else self._source
 
-    def predict_json(self, body: bytes, version: str | None = None) -> JsonReply:
+    def predict_json(self, body: bytes, version: str | None = None) -> bytes:
         """Raises `LookupError` unless `version` is `None` or the one served."""
         request, predictions, labels, version = self._predict(
             lambda predictor: predictor.reader.from_json(body, _wire.MAX_RECORDS), version
         )
-        reply = request.reply(predictions.reshape(-1), labels, version)
-        return JsonReply(reply, version, len(predictions))
+        return request.reply(predictions.reshape(-1), labels, version)
 
     def predict_table(self, records: Any) -> Scored:
         """For an Arrow table from `_requests.read_table`."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from boxps import _core, _saving
 from boxps._data.fs.paths import Location
 from boxps._model.predictor import Predictor
-from boxps._saving import Commit
+from boxps._saving import Commit, layer_bytes
 from boxps.errors import CheckpointError, StateError
 from boxps.serving._rows import ExportRows, TableRows
 
@@ -208,8 +208,7 @@ def _batch_length(deltas: list[Commit]) -> int:
     total = 0
     for count, delta in enumerate(deltas):
         layers = [layer for table in delta.manifest["tables"].values() for layer in table["layers"]]
-        lists = [files for layer in layers for files in (layer["removed"], *layer["rows"].values())]
-        total += sum(file["bytes"] for files in lists for file in files)
+        total += sum(map(layer_bytes, layers))
         if count and total > _BATCH_BYTES:
             return count
     return len(deltas)

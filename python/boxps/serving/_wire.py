@@ -11,6 +11,8 @@ MAX_REQUEST_BYTES = 64 << 20
 MAX_REPLY_BYTES = 512 << 20
 MAX_DECODED_BYTES = 256 << 20
 MAX_RECORDS = 1 << 18
+# The calls that a client, or a task that pulls from others, has under way to each task.
+CALLS_PER_TASK = 16
 
 # How every release's server begins its refusal of an action that it does not know.
 UNKNOWN_ACTION = "the actions are: "

@@ -271,7 +271,13 @@ class Run:
     def _train_cached(self, date: str, day: DayFiles) -> None:
         """Files that have been added since an earlier call get epochs of their own."""
         state = self._state
-        valid_digest = self._digest_valid_files(date)
+        valid: list[Location] = []
+        valid_digest = ""
+        if self._plan.has_valid_data:
+            valid = inputs.find_valid(self._job, date, self._ranks)
+            # A pipe has no digest, and only a job that saves needs one.
+            if self._store is not None:
+                valid_digest = digest_of_json(digests_of(valid, self._ranks))
         if state.epochs.valid_digest != valid_digest:
             if state.epochs.is_open:
                 raise DataError(
@@ -280,22 +286,17 @@ class Run:
                 )
             state.epochs.scores = {}
         if state.epochs.is_open:
-            self._train_epochs(date, day, len(state.position.files))
+            self._train_epochs(date, day, len(state.position.files), valid)
         if (first := len(state.position.files)) < len(day.files):
             state.epochs = EpochState(True, self._model.records_learned, first, valid_digest)
-            self._train_epochs(date, day, len(day.files))
+            self._train_epochs(date, day, len(day.files), valid)
 
-    def _digest_valid_files(self, date: str) -> str:
-        """Only a job that saves has a use for it."""
-        if self._store is None or not self._plan.has_valid_data:
-            return ""
-        files = inputs.find_valid(self._job, date, self._ranks)
-        return digest_of_json(digests_of(files, self._ranks))
-
-    def _train_epochs(self, date: str, day: DayFiles, file_count: int) -> None:
+    def _train_epochs(
+        self, date: str, day: DayFiles, file_count: int, valid: list[Location]
+    ) -> None:
         job, plan, store, state = self._job, self._plan, self._store, self._state.epochs
         files = day.files[state.first_file : file_count]
-        data = self._read_into_cache(date, files, is_whole_day=files == day.files)
+        data = self._read_into_cache(files, valid, is_whole_day=files == day.files)
         end = Bookmark(file_count)
         if store is not None:
             # From here on a resume checks them all, since every pass may have some of each.
@@ -326,11 +327,12 @@ class Run:
                 self._gate.check_model()
                 store.save_skip()
 
-    def _read_into_cache(self, date: str, files: list[Location], is_whole_day: bool) -> CachedInput:
+    def _read_into_cache(
+        self, files: list[Location], valid_files: list[Location], is_whole_day: bool
+    ) -> CachedInput:
         def valid() -> BoxPSDataset:
             dataset = setup.dataset_of(self._job, self._model)
-            found = inputs.find_valid(self._job, date, self._ranks)
-            loader_of(dataset).options.source = FileSource(found)
+            loader_of(dataset).options.source = FileSource(valid_files)
             return dataset
 
         # The present source may have a pipe open, at which `--init` has looked.

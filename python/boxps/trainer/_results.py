@@ -128,6 +128,11 @@ class Result:
         vars(self).update(later | state)
 
 
+def weighted_scores(result: Result) -> dict[str, Any]:
+    """By their names without `weighted_`."""
+    return {name.removeprefix("weighted_"): getattr(result, name) for name in _WEIGHTED_SCORES}
+
+
 def stored_scores(result: Result) -> dict[str, Any]:
     """As JSON can hold them, and without the times, which differ among ranks."""
     scores = {name: getattr(result, name) for name in (*SCORES, *_WEIGHTED_SCORES, *_COUNTS)}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from boxps._data.checks.kinds import NULLS
+from boxps._data.formats import NULLS
 
 # The records' worth of the overall rate that a group's own is mixed with. The best one counts.
 _SMOOTHING = (2, 10, 50)

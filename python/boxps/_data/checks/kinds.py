@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse, islice
 from typing import Literal
 
+from boxps._data.formats import NULLS
+
 KindName = Literal[
     "empty",
     "boolean",
@@ -19,9 +21,6 @@ KindName = Literal[
     "python list",
     "text",
 ]
-
-# What a dense column takes as a missing number.
-NULLS = frozenset(("", "na", "n/a", "null", "nan", "\\n", "?", "none", "#n/a", "<na>"))
 
 _JUDGED_VALUES = 400
 _MOST = 0.9

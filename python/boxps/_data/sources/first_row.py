@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from boxps._data.formats import NULLS
 from boxps._data.schema import normalize_name
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:e[-+]?\d+)?|true|false")
-_MISSING = ("", "?", "-", "na", "n/a", "nan", "null", "none", "\\n")
+_MISSING = NULLS | {"-"}
 # So many rows with so few values make a column one of classes, as a label's is.
 _CLASS_ROWS = 20
 _CLASSES = 3

@@ -197,7 +197,7 @@ class App:
 
     def _answer(self, route: _Route, body: bytes) -> Reply:
         if route.kind == "predict":
-            return Reply(200, self._scorer.predict_json(body, route.version).body)
+            return Reply(200, self._scorer.predict_json(body, route.version))
         if route.kind == "metrics":
             return self.metrics.reply()
         if route.kind == "models":

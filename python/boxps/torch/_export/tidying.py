@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import onnx
 
-from boxps._graph.stored import OUTPUT
+from boxps._graph.stored import OUTPUT, STANDARD_DOMAINS
 
 # Their results follow from their input's shape alone.
 _OF_SHAPE = ("Shape", "Size")
@@ -46,7 +46,7 @@ def tidy(model: onnx.ModelProto, zeros: Collection[str]) -> None:
 def foreign_operators(model: onnx.ModelProto) -> list[str]:
     nodes = _all_nodes(model.graph)
     return sorted(
-        {f"{it.domain}::{it.op_type}" for it in nodes if it.domain not in ("", "ai.onnx")}
+        {f"{it.domain}::{it.op_type}" for it in nodes if it.domain not in STANDARD_DOMAINS}
     )
 
 

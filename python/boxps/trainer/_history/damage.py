@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from boxps import _saving
 from boxps._data.fs.folder import is_manifest
 from boxps._data.fs.paths import Location
-from boxps._engine.job_folders import ABANDONED
+from boxps._engine.job_folders import ABANDONED, DATA_FILE
 from boxps.errors import CheckpointError
 from boxps.trainer._history import exports, figures
 from boxps.trainer._job.position import Position
 
 _NUMBERED = re.compile(
-    r"(?P<data>[0-9]{8,})-[0-9a-f]{16}-[0-9]+\.(?:rows|keys|safetensors|graph|digests|tmp)"
+    rf"{DATA_FILE}[0-9]+\.(?:rows|keys|safetensors|graph|digests|tmp)"
     rf"|{ABANDONED}(?P<aside>[0-9]+)(?:-[0-9]+)?"
 )
 # The export of a lost commit, and the next one, if a crash came before its checkpoint.
@@ -66,7 +66,9 @@ def lost_commit(out: Location, commit: int, position: Position) -> str | None:
 def _traces_of_checkpoints(out: Location) -> Iterator[Location]:
     for child in out.children():
         numbered = _NUMBERED.fullmatch(child.name)
-        is_later = numbered and (int(numbered["data"] or 0) > 1 or int(numbered["aside"] or 0) > 0)
+        is_later = numbered and (
+            int(numbered["commit"] or 0) > 1 or int(numbered["aside"] or 0) > 0
+        )
         if is_later or figures.is_figures(child):
             yield child
     yield from (one.folder for one in exports.orphans(out, None) if not _is_first(one.folder))

@@ -8,14 +8,22 @@ from typing import NamedTuple
 from boxps import _saving
 from boxps._data.fs.folder import is_manifest, move, remove_folder
 from boxps._data.fs.paths import Location
-from boxps._engine.job_folders import ABANDONED, DAY, INITIAL, SERVING, undamaged
+from boxps._engine.job_folders import (
+    ABANDONED,
+    ABANDONED_FOLDER,
+    DATA_FILE,
+    DAY,
+    INITIAL,
+    SERVING,
+    undamaged,
+)
 from boxps._saving import Commit
 from boxps.trainer._history import files
 from boxps.trainer._job.position import Position
 
 _EXPORT = re.compile("base|delta-[0-9]+")
-_ABANDONED = re.compile(f"{ABANDONED}[-0-9]+")
-_DATA = re.compile(r"[0-9]{8,}-[0-9a-f]{16}-[0-9]+\.[a-z]+|\.boxps[-.].*")
+_ABANDONED = re.compile(ABANDONED_FOLDER)
+_DATA = re.compile(rf"{DATA_FILE}[0-9]+\.[a-z]+|\.boxps[-.].*")
 
 
 class Orphan(NamedTuple):

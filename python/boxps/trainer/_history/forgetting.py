@@ -23,7 +23,7 @@ from boxps.trainer._job.position import Position
 
 Schema = dict[str, Any] | None
 
-_ABANDONED = re.compile(f"/{job_folders.ABANDONED}[-0-9]+/")
+_ABANDONED = re.compile(f"/{job_folders.ABANDONED_FOLDER}/")
 _NOTHING_ERASED = "nothing was erased. Restore that file, or delete the manifests that need it"
 
 

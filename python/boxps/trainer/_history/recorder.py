@@ -23,8 +23,8 @@ from boxps.trainer._results import (
     Result,
     Totals,
     stored_scores,
+    weighted_scores,
 )
-from boxps.trainer._weighted import WeightedScores
 from boxps.wrapper import BoxWrapper
 
 _SIZES = ("keys", "vectors", "ram_bytes", "ssd_keys", "ssd_bytes")
@@ -159,6 +159,5 @@ def _scores_of_one(result: Result, bins: Calibration) -> Line:
     scores = {name: getattr(result, name) for name in (*SCORES, *SKIPPED)}
     line: Line = counts | scores | {"calibration": bins.plain}
     if bins.weighted:
-        weighted = {name: getattr(result, f"weighted_{name}") for name in WeightedScores._fields}
-        line["weighted"] = weighted | {"calibration": bins.weighted}
+        line["weighted"] = weighted_scores(result) | {"calibration": bins.weighted}
     return line

@@ -10,8 +10,15 @@ from boxps._distributed.operations import Op
 from boxps._engine.engine import engine_of
 from boxps.trainer._history.figures import PASSES, Line
 from boxps.trainer._history.recorder import table_sizes
-from boxps.trainer._results import SCORES, SKIPPED, TIMES, Result, restored_scores, stored_scores
-from boxps.trainer._weighted import WeightedScores
+from boxps.trainer._results import (
+    SCORES,
+    SKIPPED,
+    TIMES,
+    Result,
+    restored_scores,
+    stored_scores,
+    weighted_scores,
+)
 from boxps.wrapper import BoxWrapper
 
 _TAGS = {
@@ -101,7 +108,7 @@ class Board:
 
 def _as_line(result: Result) -> Line:
     return vars(result) | {
-        "weighted": {name: getattr(result, f"weighted_{name}") for name in WeightedScores._fields},
+        "weighted": weighted_scores(result),
         "labels": {label: _as_line(own) for label, own in result.labels.items()},
         "valid": result.valid and stored_scores(result.valid),
         "warnings": [{"message": message} for message in result.warnings],

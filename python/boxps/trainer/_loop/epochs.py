@@ -23,7 +23,7 @@ _MAX_EPOCHS = 10_000
 # Training stops after this many epochs in a row that are no better than the best,
 _PATIENCE = 3
 # which an epoch is only by this much. On a plateau of AUC, the log loss is getting worse.
-LEAST_GAIN = 5e-5
+_LEAST_GAIN = 5e-5
 _FEW_CLICKS = 30
 
 
@@ -103,7 +103,7 @@ class EpochState:
         self.finished += 1
         self.passes = 0
         merit = None if valid is None else merit_of(valid)
-        if merit is None or self.merit is None or merit > self.merit + LEAST_GAIN:
+        if merit is None or self.merit is None or is_better(merit, self.merit):
             self.best, self.merit = self.finished, merit
             self.scores = {} if valid is None else stored_scores(valid)
         self.is_open = not (self.is_over(plan) and self.is_at_best)
@@ -112,6 +112,10 @@ class EpochState:
         """The result of all epochs, with the one that is kept."""
         valid = restored_scores(self.scores) if self.scores else None
         return replace(result, epoch=max(self.best, 1), valid=valid)
+
+
+def is_better(merit: float, best: float) -> bool:
+    return merit > best + _LEAST_GAIN
 
 
 def merit_of(valid: Result) -> float:

@@ -65,7 +65,9 @@ def train_passes(
     if batch_size is not None:
         batch_size = _arguments.integer("batch_size", batch_size, 1)
     settings = _settings_of(model, dataset, passes)
-    checks = InputChecks(model, loader_of(dataset), settings, checks_order=not is_shuffled)
+    checks = None
+    if not is_repeat:
+        checks = InputChecks(model, loader_of(dataset), settings, checks_order=not is_shuffled)
     runner = _PassRunner(
         model,
         dataset,
@@ -79,7 +81,7 @@ def train_passes(
         stepping=stepping or model.stepping,
         watcher=watcher,
         keys=None if is_repeat else model.key_baseline,
-        checks=None if is_repeat else checks,
+        checks=checks,
     )
     return runner.passes(passes, start)
 

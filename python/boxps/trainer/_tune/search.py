@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from boxps.trainer._loop.epochs import LEAST_GAIN
+from boxps.trainer._loop.epochs import is_better
 from boxps.trainer._tune.space import Choice, Setting
 
 # Trains a new model, and yields its merit after each epoch for as long as it is asked to.
@@ -35,10 +35,9 @@ class Trial:
         return self.merits[self.best_epoch - 1] if self.merits else -float("inf")
 
     def add(self, merit: float) -> None:
-        is_better = merit > self.merit + LEAST_GAIN
+        if is_better(merit, self.merit):
+            self.best_epoch = len(self.merits) + 1
         self.merits.append(merit)
-        if is_better:
-            self.best_epoch = len(self.merits)
 
     def cannot_reach(self, merit: float) -> bool:
         recent = self.merits[-3:]

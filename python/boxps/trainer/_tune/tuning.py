@@ -13,7 +13,6 @@ from boxps._dataset.loader import loader_of
 from boxps._distributed.launch import find_ranks
 from boxps._distributed.operations import Op
 from boxps._engine.job_folders import run_notes, undamaged
-from boxps._model.registry import MODELS
 from boxps._model.torch_spec import TorchSpec
 from boxps.dataset import BoxPSDataset
 from boxps.errors import CheckpointError, DataError, DataWarning, RankError
@@ -174,7 +173,7 @@ class _Tuner:
             raise
         except (ValueError, RuntimeError) as error:
             # A user's network may be written for one width, and a high rate may diverge.
-            is_expected = isinstance(error, DataError) or self._reader.spec.name not in MODELS
+            is_expected = isinstance(error, DataError) or self._reader.spec.is_own
             if not (choice and is_expected):
                 raise
             self._observer.note(f"tune: {space.describe(choice)} failed: {error}")
