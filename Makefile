@@ -14,12 +14,15 @@ NAMED_FOLDERS := $(PART_job) $(PART_ranks) $(PART_serving)
 STANDIN_TESTS ?= device or cuda or standin
 OLDEST := target/oldest
 TORCHREC := target/torchrec
+FIRST_RELEASE := f3e52c6a0b8b625e0ea1cb4e9564b8833815a7d0
+RELEASE_WHEELS ?= target/first-release/wheel
+RELEASE := target/first-release/package
 OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
 .PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-saves bench-tables bench-precision bench-accuracy bench-serving bench-ranking bench-ranks fuzz
-.PHONY: test test-rust test-cpu test-cpu-rest test-standin test-long test-races test-gpu test-oldest test-torchrec
+.PHONY: test test-rust test-cpu test-cpu-rest test-standin test-long test-races test-gpu test-oldest test-torchrec test-release
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -69,6 +72,7 @@ test-long: install
 	$(MAKE) test-races
 	$(MAKE) test-oldest
 	$(MAKE) test-torchrec
+	$(MAKE) test-release
 
 # The thread pool and the row pins under ThreadSanitizer. Needs a nightly toolchain and llvm-symbolizer.
 # Naming the target keeps the flags from build scripts.
@@ -95,6 +99,15 @@ test-torchrec: install
 	$(BIN)/pip --python $(TORCHREC) install --quiet --group torchrec
 	$(BIN)/pip --python $(TORCHREC) install --quiet --no-deps torchrec==1.8.0
 	PYTHONPATH=python $(TORCHREC)/bin/python -m pytest --noconftest tests/nn/test_torchrec.py $(ARGS)
+
+# What a wheel of the first release stores, opened and resumed by this code. It needs git's history.
+test-release: install | $(RELEASE_WHEELS)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(RELEASE) $(RELEASE_WHEELS)/*.whl
+	BOXPS_RELEASE=$(RELEASE) $(BIN)/pytest tests/release/check_stored.py $(ARGS)
+
+$(RELEASE_WHEELS): | $(VENV)/.ready
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $@.partial git+file://$(CURDIR)@$(FIRST_RELEASE)
+	mv $@.partial $@
 
 # Needs a nightly toolchain and cargo-fuzz. Choose as in: make fuzz FUZZ_TARGETS=csv FUZZ_SECONDS=600
 fuzz:
