@@ -19,7 +19,7 @@ pub(crate) use batches::{BatchPlace, Batches};
 pub(crate) use jagged::{DrawAdmission, Jagged, SlotWeights, SparseFeatures, find_wraps};
 pub use lookup::PullSpec;
 pub(crate) use lookup::{BatchCache, Lookup};
-pub use memory::{DenseArrays, DeviceArray, InputArray, OutputArray};
+pub use memory::{DenseArrays, DeviceArray, InputArray, OutputArray, Spacing};
 
 use crate::error::{Error, Result};
 use crate::runtime::Cancel;

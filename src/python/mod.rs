@@ -44,6 +44,7 @@ mod extension {
         metrics::{Metric, Sample},
         model::{DenseParameters, Model, ModelState, QueuedSteps, Scored},
         pass::batch::{Batch, Blame, Location, Sweep},
+        pass::bfloat16::cpu_has_bfloat16,
         pass::dataset::{Bookmark, PyDataset, Reservoirs, TrailingGarbage},
         pass::on_gpu::{CapturedStep, GpuSteps},
         pass::survey::{KeySurvey, PySurvey},

@@ -3,6 +3,7 @@
 //! Every path has sixteen lanes, adds them in the same order and never fuses a multiply with an
 //! add, so all give the same bits.
 
+mod bfloat16;
 mod digits;
 mod halves;
 mod portable;
@@ -14,6 +15,7 @@ mod x86_digits;
 
 use std::ops::{Add, Div, Mul, Range, Sub};
 
+pub use bfloat16::{Bfloat16, Float, Narrow, Widen, has_bfloat16};
 pub use digits::leading_digits;
 pub use halves::noise_at;
 pub use prefetch::{

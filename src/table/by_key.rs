@@ -33,6 +33,8 @@ pub struct KeyGradients<'a> {
 }
 
 impl Gradients for KeyGradients<'_> {
+    type Value = f32;
+
     #[inline(always)]
     fn values(&self, source: u32, width: usize) -> &[f32] {
         &self.values[source as usize * (1 + width)..][..1 + width]

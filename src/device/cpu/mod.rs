@@ -1,6 +1,7 @@
 //! The CPU, which trains in place on the table's own rows.
 
 mod bags;
+mod bfloat16;
 mod reducer;
 mod sums;
 mod terms;
@@ -10,6 +11,7 @@ use std::ops::Range;
 
 use bags::LookupBags;
 pub(super) use bags::OwnedBags;
+use bfloat16::{HostGradient, PooledBfloat16, write_rows};
 pub(super) use reducer::HostReducer;
 use reducer::SummedGradients;
 use sums::UnpackedSums;
@@ -42,7 +44,7 @@ struct HostPush<'a> {
     /// If each record is one key's sum from another rank: its slot id, and its uncounted shows.
     record_slots: Option<&'a [u32]>,
     record_uncounted: Option<&'a [f32]>,
-    gradient: &'a [f32],
+    gradient: HostGradient<'a>,
     columns: usize,
     shows: Option<&'a [f32]>,
     clicks: Cow<'a, [f32]>,
@@ -78,7 +80,7 @@ impl<'a> HostPush<'a> {
         Ok(Self {
             bags: lookup.bags(),
             slots: lookup.slots().map(pushed).collect(),
-            gradient: gradient.on_host()?,
+            gradient: HostGradient::new(gradient, table)?,
             columns: table.layout().columns(lookup.spec.has_counts),
             shows: shows.map(InputArray::on_host).transpose()?,
             clicks: clicks.map_or_else(|| vec![0.0; lookup.records.len()].into(), Cow::from),
@@ -133,7 +135,6 @@ impl Device for Cpu {
     }
 
     fn pull(&self, rows: &PassRows, lookup: Lookup<'_>, out: OutputArray<'_>) -> Result<()> {
-        let out = out.on_host()?;
         let bags = lookup.bags();
         rows.check_pin(lookup.pin_id())?;
         let bags = bags.view();
@@ -142,12 +143,10 @@ impl Device for Cpu {
         // Smaller tasks than a push's: they have no set-up cost, and shorten the wait for the last.
         let (tasks, size) = split_into_tasks(rows.table(), bags);
         let size = if tasks >= 8 { size.div_ceil(4) } else { size };
-        rows.table().pool().for_each(out.chunks_mut(size * width).enumerate(), |(task, out)| {
-            let bags = bags.slice(task * size..task * size + out.len() / width);
+        write_rows(rows.table(), bags, width, size, out, |bags, out| {
             // SAFETY: their pin has been checked.
             unsafe { rows.gather(bags, has_counts, is_training, out) };
-        });
-        Ok(())
+        })
     }
 
     fn check(
@@ -160,9 +159,12 @@ impl Device for Cpu {
         // One sweep over all columns nearly always finds nothing, but cannot allow for weights.
         let mut is_suspect = pushes.iter().any(|push| push.lookup.has_weights());
         for push in pushes {
-            let parts = push.gradient.on_host()?.chunks(GRAIN * table.layout().pulled_width());
-            let mut faults =
-                table.pool().map(parts, |part| table.find_bad_gradient(part, step.scale));
+            let (gradient, len) = (HostGradient::new(push.gradient, table)?, push.gradient.len());
+            let size = GRAIN * table.layout().pulled_width();
+            let mut faults = table.pool().map((0..len).step_by(size), |first| {
+                let positions = first..len.min(first + size);
+                table.find_bad_gradient(gradient.read(positions, &mut Vec::new()), step.scale)
+            });
             is_suspect |= faults.any(|fault| fault.is_some());
         }
         if !is_suspect {
@@ -247,7 +249,13 @@ impl Cpu {
         // SAFETY: the groups have just been filled from bags whose pin has been checked.
         let updated = unsafe {
             match (pooled, summed) {
-                (Some(pooled), _) => rows.update(groups, pooled, step),
+                (Some(pooled), _) => match on_host[0].gradient {
+                    HostGradient::Float32(_) => rows.update(groups, pooled, step),
+                    HostGradient::Bfloat16(gradient, spacing, _) => {
+                        let gap = spacing.gap();
+                        rows.update(groups, PooledBfloat16 { pooled, gradient, gap }, step)
+                    }
+                },
                 (_, Some(summed)) => rows.update(groups, summed, step),
                 _ => rows.update(groups, terms.gradients(), step),
             }
@@ -278,17 +286,18 @@ fn check_and_group(
     let (tasks, size) = split_into_tasks(table, bags);
     let writers = groups.writers(table, tasks, bags.rows.len());
     let block = (CHECK_BLOCK / width).max(1);
-    let parts = push.gradient.chunks(size * width).zip(writers).zip((0..).step_by(size));
-    let refusals = table.pool().map(parts, |((gradient, mut writer), first)| {
-        let mut blocks = gradient.chunks(block * width).zip((first..).step_by(block));
-        blocks.find_map(|(gradient, first)| {
+    let parts = (0..bags.len()).step_by(size).zip(writers);
+    let refusals = table.pool().map(parts, |(first, mut writer)| {
+        let last = bags.len().min(first + size);
+        let mut room = Vec::new();
+        (first..last).step_by(block).find_map(|first| {
             // Grouping is bound by computation and checking by memory, so each block is grouped
             // while the next block's gradient is prefetched.
-            let mut next = gradient.as_ptr_range().end;
-            let end = first + gradient.len() / width;
+            let end = last.min(first + block);
+            let (mut next, value_size) = push.gradient.address_of(end * width);
             for bag in first..end {
-                prefetch_span(Intent::Read, next, width * size_of::<f32>());
-                next = next.wrapping_add(width);
+                prefetch_span(Intent::Read, next, width * value_size);
+                next = next.wrapping_add(width * value_size);
                 let source = bag as u32;
                 match (bags.offsets, push.admits) {
                     (None, None) => writer.add(Occurrence { row: bags.rows[bag], source }),
@@ -297,6 +306,7 @@ fn check_and_group(
                     }
                 }
             }
+            let gradient = push.gradient.read(first * width..end * width, &mut room);
             // One sweep over all columns is fastest, and nearly always finds nothing.
             table.find_bad_gradient(gradient, scale)?;
             gradient.chunks(width).zip(first..).find_map(|(values, bag)| {
@@ -334,17 +344,25 @@ impl<'a> PooledGradients<'a> {
             && bags.view().weights.is_none()
             && push.record_slots.is_none()
             && !push.is_repeat.contains(&true);
+        let gradient = gradient.as_float32().unwrap_or_default();
         is_usual.then_some(Self { gradient, columns: *columns, clicks, slots, reciprocal })
     }
 
     #[inline(always)]
+    fn record_of(&self, bag: u32) -> usize {
+        (((u128::from(bag) + 1) * u128::from(self.reciprocal)) >> 64) as usize
+    }
+
+    #[inline(always)]
     fn record_and_slot(&self, bag: u32) -> (usize, PushedSlot) {
-        let record = (((u128::from(bag) + 1) * u128::from(self.reciprocal)) >> 64) as usize;
+        let record = self.record_of(bag);
         (record, self.slots[bag as usize - record * self.slots.len()])
     }
 }
 
 impl Gradients for PooledGradients<'_> {
+    type Value = f32;
+
     #[inline(always)]
     fn values(&self, bag: u32, width: usize) -> &[f32] {
         let end = (bag as usize + 1) * self.columns;

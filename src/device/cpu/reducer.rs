@@ -1,6 +1,6 @@
 //! The CPU's part in a sharded pull and push, on a batch's distinct keys, numbered from 0.
 
-use super::{Counts, Cpu, HostPush, on_host, split_into_tasks};
+use super::{Counts, Cpu, HostPush, on_host, split_into_tasks, write_rows};
 use crate::device::{Lookup, OutputArray, Push, Reducer, Refusal, SumFormat};
 use crate::error::Result;
 use crate::simd::{Kernel, Lanes};
@@ -20,17 +20,14 @@ impl Reducer for HostReducer {
         lookup: Lookup<'_>,
         out: OutputArray<'_>,
     ) -> Result<()> {
-        let out = out.on_host()?;
         let bags = lookup.bags();
         let bags = bags.view();
         let width = table.layout().pulled_width();
         let columns = table.layout().columns(lookup.spec.has_counts);
         let (_, size) = split_into_tasks(table, bags);
-        table.pool().for_each(out.chunks_mut(size * columns).enumerate(), |(task, out)| {
-            let bags = bags.slice(task * size..task * size + out.len() / columns);
+        write_rows(table, bags, columns, size, out, |bags, out| {
             table.simd().run(PoolBags { rows: fetched, width, columns, bags, out });
-        });
-        Ok(())
+        })
     }
 
     fn sum_by_key(
@@ -82,17 +79,19 @@ impl Kernel for SumByKey<'_> {
         let stride = format.words();
         let keys = sums.len() / stride;
         sums.iter_mut().step_by(stride).for_each(|slot| *slot = NO_SLOT);
+        let mut room = Vec::new();
         for push in pushes {
             let bags = push.bags.view();
             let cells = push.bags.cells();
             let slots = push.slots.len();
             let (mut record, mut slot) = (0, 0);
-            for (bag, gradient) in push.gradient.chunks_exact(push.columns).enumerate() {
+            for bag in 0..bags.len() {
                 if let Some(cells) = cells {
                     (record, slot) = (cells[bag] as usize / slots, cells[bag] as usize % slots);
                 }
                 let Counts { show, click, uncounted, slot: id } = push.counts(record, slot);
-                let gradient = &gradient[push.columns - width..];
+                let end = (bag + 1) * push.columns;
+                let gradient = push.gradient.read(end - width..end, &mut room);
                 for position in bags.start(bag)..bags.start(bag + 1) {
                     let key = (bags.rows[position] as usize).wrapping_sub(first_key);
                     if key >= keys {
@@ -182,7 +181,7 @@ pub(super) struct SummedGradients<'a> {
 impl<'a> SummedGradients<'a> {
     pub fn new(push: &'a HostPush<'_>) -> Option<Self> {
         Some(Self {
-            gradient: push.gradient,
+            gradient: push.gradient.as_float32()?,
             shows: push.shows?,
             clicks: &push.clicks,
             slots: push.record_slots?,
@@ -192,6 +191,8 @@ impl<'a> SummedGradients<'a> {
 }
 
 impl Gradients for SummedGradients<'_> {
+    type Value = f32;
+
     #[inline(always)]
     fn values(&self, record: u32, width: usize) -> &[f32] {
         &self.gradient[record as usize * (1 + width)..][..1 + width]

@@ -102,10 +102,12 @@ impl Task<'_> {
         let cells = push.bags.cells();
         let slots = push.slots.len() as u32;
         let mut term = 0;
+        let mut room = Vec::new();
         for bag in self.bags.clone() {
             let cell = cells.map_or(bag as u32, |cells| cells[bag]);
             let (record, slot) = ((cell / slots) as usize, (cell % slots) as usize);
-            let gradient = &push.gradient[(bag + 1) * push.columns - width..][..width];
+            let end = (bag + 1) * push.columns;
+            let gradient = push.gradient.read(end - width..end, &mut room);
             let Counts { show, click, uncounted, slot: id } = push.counts(record, slot);
             let mut add_term = |positions: Range<usize>, factor: f32| {
                 let values = self.values[term * width..][..width].iter_mut();

@@ -9,6 +9,7 @@ pub const MAX_LANES: usize = 16;
 pub const REFUSED: u64 = 1 << 63;
 pub const REPEAT: u32 = 1 << 31;
 pub const UNCOUNTED: u32 = 1 << 31;
+pub const BFLOAT16: u64 = 1;
 pub const TERM_BYTES: usize = 32;
 pub const QUADS_PER_BLOCK: usize = 4 * THREADS;
 pub const CHECKS_PER_BLOCK: usize = 8 * THREADS;
@@ -68,10 +69,10 @@ structs! {
     }
     Pull for "pull" {
         cells: Cells, out: u64, stride: u32, skipped: u32, width: u32, quads: u32, flags: u32,
-        padding: u32
+        gap: u32
     }
     CountKeys for "count_keys" { cells: Cells, lengths: u64, count: u64 }
-    Gradients { values: u64, shows: u64, clicks: u64, columns: u32, padding: u32 }
+    Gradients { values: u64, shows: u64, clicks: u64, columns: u32, gap: u32 }
     ListKeys for "list_keys" {
         cells: Cells, firsts: u64, rows: u64, terms: u64, gradients: Gradients, to_count: u64,
         admits: u64, header: u32, count: u32

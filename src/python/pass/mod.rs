@@ -1,6 +1,7 @@
 //! Wrappers, datasets and batches.
 
 pub mod batch;
+pub mod bfloat16;
 pub mod dataset;
 pub mod on_gpu;
 pub mod survey;

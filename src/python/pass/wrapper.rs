@@ -8,6 +8,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use super::batch::{Batch, Selection};
+use super::bfloat16::{Bfloat16Input, Bfloat16Output};
 use crate::device::{DeviceArray, InputArray, OutputArray, PullSpec};
 use crate::error::{Result, require};
 use crate::pass::{Counting, Gradient, StepOptions, Wrapper};
@@ -84,9 +85,9 @@ impl PyOmpTeam {
 /// The fields of the package's `DeviceArray`. It takes them from a tensor, which it keeps alive.
 #[derive(Clone, Copy, FromPyObject)]
 pub struct OnDevice {
-    address: u64,
-    length: usize,
-    stream: usize,
+    pub(super) address: u64,
+    pub(super) length: usize,
+    pub(super) stream: usize,
 }
 
 impl OnDevice {
@@ -112,11 +113,17 @@ impl Floats<'_> {
     }
 }
 
+#[derive(FromPyObject)]
+enum GradientValues<'py> {
+    Float32(Floats<'py>),
+    Bfloat16(Bfloat16Input<'py>),
+}
+
 /// The fields of the package's `Gradient`.
 #[derive(FromPyObject)]
 struct PyGradient<'py> {
     pull: Pull<'py>,
-    values: Floats<'py>,
+    values: GradientValues<'py>,
     shows: Option<Floats<'py>>,
     clicks: Option<Floats<'py>>,
 }
@@ -271,6 +278,22 @@ impl BoxWrapper {
         Ok(py.detach(|| core.pull(batch, spec, OutputArray::Device(out)))?)
     }
 
+    /// On a GPU, it only queues the pull.
+    fn pull_bfloat16(
+        &self,
+        py: Python<'_>,
+        what: Pull<'_>,
+        mut out: Bfloat16Output<'_>,
+        team: Option<&PyOmpTeam>,
+    ) -> PyResult<()> {
+        let core = self.core()?;
+        let (slots, shape) = self.select(&what)?;
+        let batch = &what.batch.get().0;
+        let spec = what.spec(&slots);
+        let out = out.array(shape, spec.is_pooled)?;
+        Ok(py.detach(|| OmpTeam::scoped(team.map(|team| team.0), || core.pull(batch, spec, out)))?)
+    }
+
     /// Returns false if a bad gradient was skipped. A `count` of `None` counts what this pass has
     /// not counted yet.
     #[pyo3(signature = (gradients, count, loss_scale, team, gate=None))]
@@ -289,13 +312,18 @@ impl BoxWrapper {
         let mut checked = Vec::new();
         for (gradient, (slots, shape)) in gradients.iter().zip(&selected) {
             let PyGradient { pull, values, shows, clicks } = gradient;
-            if let Floats::Host(array) = values {
+            if let GradientValues::Float32(Floats::Host(array)) = values {
                 check_shape("grad", array.shape(), *shape)?;
             }
             checked.push(Gradient {
                 batch: &pull.batch.get().0,
                 spec: pull.spec(slots),
-                values: values.input()?,
+                values: match values {
+                    GradientValues::Float32(values) => values.input()?,
+                    GradientValues::Bfloat16(values) => {
+                        values.array(*shape, pull.keys.is_none())?
+                    }
+                },
                 shows: shows.as_ref().map(Floats::input).transpose()?,
                 clicks: clicks.as_ref().map(Floats::input).transpose()?,
             });

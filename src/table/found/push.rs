@@ -27,6 +27,7 @@ pub struct BagGradients<'a> {
 }
 
 impl Gradients for BagGradients<'_> {
+    type Value = f32;
     const HAS_EMBED_W: bool = false;
 
     #[inline(always)]

@@ -7,7 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use super::group::Occurrence;
 use super::specialize::RowKernel;
 use crate::simd::{
-    BURST, CACHE_LINE, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch, prefetch_span,
+    BURST, CACHE_LINE, Float, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch,
+    prefetch_span,
 };
 use crate::table::Layout;
 
@@ -16,10 +17,11 @@ pub const NO_SLOT: u32 = u32::MAX;
 
 /// Where a push finds what each occurrence contributes.
 pub trait Gradients: Copy + Sync {
+    type Value: Float;
     const HAS_EMBED_W: bool = true;
 
     /// The gradient of embed_w, if it has one, then of the `width` weights of the vector.
-    fn values(&self, source: u32, width: usize) -> &[f32];
+    fn values(&self, source: u32, width: usize) -> &[Self::Value];
     /// Shows, clicks and slot.
     fn counts(&self, source: u32) -> (f64, f64, u32);
     /// For each source, the shows that the row does not count but `show_scale` still divides by.
@@ -176,7 +178,7 @@ impl ReduceScratch {
                 sum.show += show;
                 sum.click += click;
                 if G::HAS_EMBED_W {
-                    sum.embed += values[0];
+                    sum.embed += values[0].widen();
                 }
                 sum.inverted_slot = sum.inverted_slot.max(!slot);
                 let vector = &mut vectors[number as usize * width..][..width];
@@ -184,7 +186,8 @@ impl ReduceScratch {
                     width,
                     #[inline(always)]
                     |span| {
-                        let term = V::load(&values[usize::from(G::HAS_EMBED_W)..][span.clone()]);
+                        let term: V =
+                            Float::load(&values[usize::from(G::HAS_EMBED_W)..][span.clone()]);
                         (V::load(&vector[span.clone()]) + term).store(&mut vector[span]);
                     },
                 );

@@ -125,10 +125,41 @@ INLINE bool is_refused(const Verdict& verdict) {
     return verdict.gate ? *verdict.gate != 0.0f : (*verdict.status & REFUSED) != 0;
 }
 
+// Marks the address of bfloat16s, which is even.
+constexpr u64 BFLOAT16 = 1;
+
+// An array of floats or of bfloat16s: what a pull writes, or a push reads.
+struct Values {
+    u64 address;
+};
+
+INLINE bool is_bfloat16(Values values) { return values.address & BFLOAT16; }
+
+INLINE unsigned short* as_bfloat16(Values values) {
+    return reinterpret_cast<unsigned short*>(values.address - BFLOAT16);
+}
+
+INLINE float* as_floats(Values values) { return reinterpret_cast<float*>(values.address); }
+
+INLINE Values skip(Values values, u64 count) {
+    return {values.address + count * (is_bfloat16(values) ? 2 : 4)};
+}
+
+INLINE float value_at(Values values, u64 index) {
+    if (!is_bfloat16(values)) return as_floats(values)[index];
+    return __uint_as_float((u32)as_bfloat16(values)[index] << 16);
+}
+
+// With the bits of simd/bfloat16.rs.
+INLINE unsigned short round_to_bfloat16(float value) {
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // What one occurrence of a key adds to a step.
 struct alignas(16) Term {
     // At embed_w's column.
-    const float* gradient;
+    Values gradient;
     float factor;
     float show;
     float click;

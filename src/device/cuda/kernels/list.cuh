@@ -32,12 +32,13 @@ INLINE u32 first_of(const u32* firsts, u32 cell) { return firsts ? firsts[cell] 
 // What a push brings.
 struct Gradients {
     // At embed_w's column of the first row.
-    const float* values;
+    Values values;
     // For each record. Null means one show, or no click.
     const float* shows;
     const float* clicks;
     u32 columns;
-    u32 padding;
+    // The values after each record's that are not the pull's.
+    u32 gap;
 };
 
 // `id` is its slot's, with the UNCOUNTED bit.
@@ -45,7 +46,7 @@ INLINE Term term_of(const Gradients& gradients, u32 row, u32 record, u32 id, boo
     const bool is_counted = !(id & UNCOUNTED);
     const float show = is_repeat ? 0.0f : gradients.shows ? gradients.shows[record] : 1.0f;
     return {
-        gradients.values + (u64)row * gradients.columns,
+        skip(gradients.values, (u64)row * gradients.columns + (u64)record * gradients.gap),
         1.0f,
         is_counted ? show : 0.0f,
         is_repeat || !is_counted || !gradients.clicks ? 0.0f : gradients.clicks[record],
@@ -60,8 +61,8 @@ INLINE Term term_of(const Gradients& gradients, u32 row, u32 record, u32 id, boo
 constexpr u32 SHORT_HEADER = 3;
 constexpr u32 NO_SLOT = 0xffffffffu;
 
-INLINE Term term_of_sum(const float* gradient, u32 words) {
-    const float* header = gradient - words;
+INLINE Term term_of_sum(Values gradient, u32 words) {
+    const float* header = as_floats(gradient) - words;
     const bool is_long = words > SHORT_HEADER;
     const float uncounted = is_long ? header[3] : 0.0f;
     const u32 admits = is_long && header[4] != 0.0f;
@@ -99,7 +100,7 @@ KERNEL list_keys(ListKeys job) {
     const u64 key = cell.begin + (occurrence - first_of(job.firsts, number));
     const Source& source = job.cells.source;
     if (job.header) {
-        const float* gradient = job.gradients.values + (u64)number * job.gradients.columns;
+        const Values gradient = skip(job.gradients.values, (u64)number * job.gradients.columns);
         job.terms[occurrence] = term_of_sum(gradient, job.header);
         // The batch may have the key only in slots that were not pushed.
         if (job.terms[occurrence].slot == NO_SLOT) return;
@@ -178,10 +179,13 @@ KERNEL check_push(CheckPush job) {
         }
     }
     const u64 first = (u64)blockIdx.x * CHECKS_PER_THREAD * THREADS + threadIdx.x;
+    const u32 record_width = job.cells.slot_count * gradients.columns;
     float values[CHECKS_PER_THREAD];
 #pragma unroll
     for (u32 n = 0; n < CHECKS_PER_THREAD; ++n) {
-        values[n] = first + n * THREADS < job.count ? gradients.values[first + n * THREADS] : 0.0f;
+        const u64 position = first + n * THREADS;
+        const u64 gaps = gradients.gap ? position / record_width * gradients.gap : 0;
+        values[n] = position < job.count ? value_at(gradients.values, position + gaps) : 0.0f;
     }
 #pragma unroll
     for (u32 n = 0; n < CHECKS_PER_THREAD; ++n) {

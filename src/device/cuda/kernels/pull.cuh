@@ -9,7 +9,7 @@ constexpr u32 QUADS_PER_BLOCK = QUADS_PER_THREAD * THREADS;
 
 struct Pull {
     Cells cells;
-    float* out;
+    Values out;
     u32 stride;
     // The output has columns `skipped` to `width` of a row, which lie in its first `quads` quads.
     u32 skipped;
@@ -17,7 +17,8 @@ struct Pull {
     u32 quads;
     // If not 0, where a row has its flags. A row without HAS_VECTOR then hides its initial vector.
     u32 flags;
-    u32 padding;
+    // The values of `out` to leave alone after each record's. Only bfloat16s have any.
+    u32 gap;
 };
 
 INLINE float4 load_quad(const Pull& pull, u32 row, u32 quad) {
@@ -85,7 +86,18 @@ KERNEL pull(Pull pull) {
         }
     }
     __syncthreads();
-    float* out = pull.out + (u64)first_cell * (pull.width - pull.skipped) + origin;
-    const u32 count = place_of(pull, end) - origin;
+    const u32 columns = pull.width - pull.skipped, count = place_of(pull, end) - origin;
+    if (is_bfloat16(pull.out)) {
+        const u32 slots = pull.cells.slot_count, record_width = slots * columns;
+        const u32 start = first_cell % slots * columns + origin;
+        unsigned short* out =
+            as_bfloat16(pull.out) + (u64)(first_cell / slots) * (record_width + pull.gap);
+        for (u32 place = threadIdx.x; place < count; place += THREADS) {
+            const u64 gaps = (u64)((start + place) / record_width) * pull.gap;
+            out[start + place + gaps] = round_to_bfloat16(staged[place]);
+        }
+        return;
+    }
+    float* out = as_floats(pull.out) + (u64)first_cell * columns + origin;
     for (u32 place = threadIdx.x; place < count; place += THREADS) out[place] = staged[place];
 }

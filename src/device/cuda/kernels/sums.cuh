@@ -108,8 +108,8 @@ INLINE Scalars sum_scalars(const Runs& runs, Stretch stretch) {
                sum.uncounted + more.uncounted, sum.admits | more.admits};
     };
     const auto on_term = [&](const Term& term) {
-        add({term.show, term.click, term.factor * term.gradient[0], term.slot, term.uncounted,
-             term.admits});
+        add({term.show, term.click, term.factor * value_at(term.gradient, 0), term.slot,
+             term.uncounted, term.admits});
     };
     walk(runs, stretch, [&](u32 piece) { add(runs.piece_scalars[piece]); }, on_term);
     return sum;
@@ -121,18 +121,18 @@ INLINE void sum_columns(const Runs& runs, Stretch stretch, u32 first, u32 count,
     const u32 lanes = runs.lanes;
     for (u32 index = threadIdx.x % lanes; index < count; index += COLUMNS_PER_LANE * lanes) {
         float sums[COLUMNS_PER_LANE] = {};
-        const auto add = [&](const float* vector, float factor) {
+        const auto add = [&](Values vector, float factor) {
 #pragma unroll
             for (u32 n = 0; n < COLUMNS_PER_LANE; ++n) {
                 const u32 column = index + n * lanes;
-                if (column < count) sums[n] += factor * vector[first + column];
+                if (column < count) sums[n] += factor * value_at(vector, first + column);
             }
         };
         const auto on_piece = [&](u32 piece) {
-            add(runs.piece_vectors + (u64)piece * runs.width, 1.0f);
+            add(Values{(u64)(runs.piece_vectors + (u64)piece * runs.width)}, 1.0f);
         };
         walk(runs, stretch, on_piece,
-             [&](const Term& term) { add(term.gradient + 1, term.factor); });
+             [&](const Term& term) { add(skip(term.gradient, 1), term.factor); });
 #pragma unroll
         for (u32 n = 0; n < COLUMNS_PER_LANE; ++n) {
             if (index + n * lanes < count) use(index + n * lanes, sums[n]);

@@ -66,14 +66,21 @@ impl CudaState {
 }
 
 pub fn stream_of_output(out: &OutputArray<'_>) -> Stream {
-    if let OutputArray::Device(array) = out { Stream::Foreign(array.stream) } else { Stream::Own }
+    match out {
+        OutputArray::Device(array) | OutputArray::DeviceBfloat16(array, _) => {
+            Stream::Foreign(array.stream)
+        }
+        OutputArray::Host(_) | OutputArray::HostBfloat16(..) => Stream::Own,
+    }
 }
 
 /// That of the first which is on the GPU.
 pub fn stream_of_inputs<'a>(inputs: impl IntoIterator<Item = InputArray<'a>>) -> Stream {
     let foreign = inputs.into_iter().find_map(|input| match input {
-        InputArray::Device(array) => Some(Stream::Foreign(array.stream)),
-        InputArray::Host(_) => None,
+        InputArray::Device(array) | InputArray::DeviceBfloat16(array, _) => {
+            Some(Stream::Foreign(array.stream))
+        }
+        InputArray::Host(_) | InputArray::HostBfloat16(..) => None,
     });
     foreign.unwrap_or(Stream::Own)
 }

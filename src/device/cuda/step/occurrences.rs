@@ -4,13 +4,15 @@ use super::cells::CellBuffers;
 use super::sort::SortBuffers;
 use super::{Located, Selections};
 use crate::device::cuda::params::{
-    CHECKS_PER_BLOCK, Cells, CheckPush, Gradients, LARGE_PIECE, ListKeys, MAX_LANES, PIECE,
-    REFUSED, Runs, SCALARS_BYTES, Source, SumPieces, TERM_BYTES, THREADS, Verdict,
+    BFLOAT16, CHECKS_PER_BLOCK, Cells, CheckPush, Gradients, LARGE_PIECE, ListKeys, MAX_LANES,
+    PIECE, REFUSED, Runs, SCALARS_BYTES, Source, SumPieces, TERM_BYTES, THREADS, Verdict,
 };
 use crate::device::cuda::queue::Queue;
 use crate::device::cuda::scratch::{ArenaLayout, ArenaOffset};
+use crate::device::memory::not_on_gpu;
 use crate::device::{InputArray, MAX_SHOWS, Push, Refusal};
 use crate::error::Result;
+use crate::simd::{Bfloat16, Float};
 use crate::table::{GRADIENT_BOUND, Layout};
 
 /// A fault is this, or one more than the position of a value among all of the step's gradients.
@@ -36,6 +38,8 @@ impl<'a> StagedInput<'a> {
         match self.input {
             Some(InputArray::Device(array)) => Ok(array.address),
             Some(InputArray::Host(values)) => queue.upload(address, values).map(|()| address),
+            Some(InputArray::DeviceBfloat16(array, _)) => Ok(array.address | BFLOAT16),
+            Some(InputArray::HostBfloat16(..)) => Err(not_on_gpu()),
             None => Ok(0),
         }
     }
@@ -61,7 +65,24 @@ struct Uploaded {
 
 impl Uploaded {
     fn at_embed_w(&self) -> Gradients {
-        Gradients { values: self.gradients.values + 4 * self.ignored as u64, ..self.gradients }
+        let size = if self.gradients.values & BFLOAT16 == 0 { 4 } else { 2 };
+        Gradients { values: self.gradients.values + size * self.ignored as u64, ..self.gradients }
+    }
+
+    fn download_value(
+        &self,
+        queue: &mut Queue<'_>,
+        push: &Push<'_>,
+        position: usize,
+    ) -> Result<f32> {
+        if let InputArray::DeviceBfloat16(array, spacing) = push.gradient {
+            let mut value = [Bfloat16::round(0.0)];
+            queue.download(array.address + 2 * spacing.place_of(position) as u64, &mut value)?;
+            return Ok(value[0].widen());
+        }
+        let mut value = [0.0];
+        queue.download(self.gradients.values + 4 * position as u64, &mut value)?;
+        Ok(value[0])
     }
 }
 
@@ -139,8 +160,13 @@ impl<'a> StepBuffers<'a> {
             let ignored =
                 self.header.unwrap_or(self.layout.columns(push.lookup.spec.has_counts) - width);
             let columns = (ignored + width) as u32;
+            let gap = match push.gradient {
+                // The check divides by a record's width if there is a gap.
+                InputArray::DeviceBfloat16(_, spacing) if spacing.width > 0 => spacing.gap() as u32,
+                _ => 0,
+            };
             let gradients =
-                Gradients { values: values?, shows: shows?, clicks: clicks?, columns, padding: 0 };
+                Gradients { values: values?, shows: shows?, clicks: clicks?, columns, gap };
             let cells = cells.upload(queue, selections, scratch)?;
             self.uploaded.push(Uploaded { cells, gradients, ignored });
         }
@@ -246,10 +272,9 @@ impl<'a> StepBuffers<'a> {
         for (number, (buffers, uploaded)) in self.pushes.iter().zip(&self.uploaded).enumerate() {
             let push = buffers.push;
             if position < push.gradient.len() {
-                let mut value = [0.0];
-                queue.download(uploaded.gradients.values + 4 * position as u64, &mut value)?;
+                let value = uploaded.download_value(queue, push, position)?;
                 let row = position / uploaded.gradients.columns as usize;
-                let value = value[0] * push.lookup.largest_weight(row);
+                let value = value * push.lookup.largest_weight(row);
                 return Ok(Refusal::Gradient { push: number, row, value });
             }
             position -= push.gradient.len();

@@ -4,10 +4,11 @@ use super::cells::CellBuffers;
 use super::{Located, Selections};
 use crate::device::cuda::CudaState;
 use crate::device::cuda::params::{
-    Cells, CountKeys, ListKeys, Pull, QUADS_PER_BLOCK, Source, THREADS,
+    BFLOAT16, Cells, CountKeys, ListKeys, Pull, QUADS_PER_BLOCK, Source, THREADS,
 };
 use crate::device::cuda::queue::Queue;
 use crate::device::cuda::scratch::{ArenaLayout, ArenaOffset};
+use crate::device::memory::not_on_gpu;
 use crate::device::{DeviceArray, Lookup, OutputArray};
 use crate::error::Result;
 
@@ -65,23 +66,28 @@ impl<'a> PullBuffers<'a> {
                 Source { rows: cells.source.rows, numbers, pass_slots: 1, ..Source::default() };
             cells = Cells { source, count, record_count: count, slot_count: 1, ..Cells::default() };
         }
+        let (address, gap) = match out {
+            OutputArray::Device(array) => (array.address, 0),
+            OutputArray::Host(_) => (self.staged.within(scratch), 0),
+            OutputArray::DeviceBfloat16(array, spacing) => {
+                (array.address | BFLOAT16, spacing.gap())
+            }
+            OutputArray::HostBfloat16(..) => return Err(not_on_gpu()),
+        };
         let job = Pull {
             cells,
-            out: match out {
-                OutputArray::Device(array) => array.address,
-                OutputArray::Host(_) => self.staged.within(scratch),
-            },
+            out: address,
             stride: stride as u32,
             skipped: skipped as u32,
             width: width as u32,
             quads: quads as u32,
             flags: flags as u32,
-            padding: 0,
+            gap: gap as u32,
         };
         queue.launch(job, rows * quads, QUADS_PER_BLOCK)?;
         match out {
             OutputArray::Host(values) => queue.download(job.out, values),
-            OutputArray::Device(_) => Ok(()),
+            _ => Ok(()),
         }
     }
 }
