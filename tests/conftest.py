@@ -155,6 +155,17 @@ def box():
 
 
 @pytest.fixture
+def torch_device():
+    """A device whose tensors the kernels use in place, with a stream that is not the default."""
+    import torch
+
+    from standin.tensors import on_gpus
+
+    with on_gpus(0x1230) if standin.controls() else torch.cuda.stream(torch.cuda.Stream()):
+        yield "cuda"
+
+
+@pytest.fixture
 def hook():
     """Registers a function for the length of a test, and returns its id."""
     ids = []

@@ -50,6 +50,14 @@ class Noisy(nn.Module):
         return optimizer, lr_scheduler.SequentialLR(optimizer, stages, [5, 40])
 
 
+def joined_by_torch(embeddings, batch, width):
+    """What `pull_joined` must equal."""
+    with torch.autocast(batch.tensor("label").device.type, enabled=False):
+        rows = torch.cat([embedding(batch).flatten(1) for embedding in embeddings.values()], 1)
+    assert rows.dtype == torch.float32
+    return nn.functional.pad(rows.bfloat16(), (0, width - rows.shape[1]))
+
+
 def two_labels(count, seed):
     """A click follows the item, and a purchase the price."""
     dice = np.random.default_rng(seed)

@@ -1,6 +1,7 @@
 """What is measured against what. `docs/reference/performance.md` describes each job."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from workload import Settings
 
@@ -41,7 +42,7 @@ class Contest:
 
 
 def against(
-    peer: str, job: str, rows: list[Row], workload: str = "zipf", **settings: int
+    peer: str, job: str, rows: list[Row], workload: str = "zipf", **settings: Any
 ) -> Contest:
     ours, theirs = (Side(name, job, Settings(**settings)) for name in ("boxps", peer))
     return Contest(workload, rows, ours, theirs, is_warm=job not in ("load", "regression"))
@@ -99,6 +100,11 @@ _DNN = [
     Row("DNN from raw keys (k records/s)", "speed", "speed"),
     Row("Its time outside torch (%)", "sparse"),
 ]
+_DNN_BF16 = [replace(row, title=row.title.replace(" (", ", in bfloat16 (")) for row in _DNN]
+_DNN_JOB = [
+    Row("DNN job from text, bfloat16 against float32 (k records/s)", "speed", "speed"),
+    Row("Its progressive AUC", "auc", "auc"),
+]
 
 CONTESTS = {
     **{
@@ -118,6 +124,14 @@ CONTESTS = {
     "threads": against_itself("16 threads", threads=16),
     "small": replace(against("fbgemm", "step", _SMALL, batch=32, batches=8192), has_limit=False),
     "dnn": replace(against("dense_part", "dnn", _DNN), has_limit=False),
+    "dnn-bf16": replace(against("dense_part", "dnn", _DNN_BF16, precision="bf16"), has_limit=False),
+    "dnn-job-bf16": Contest(
+        "zipf",
+        _DNN_JOB,
+        Side("boxps", "dnn_job", Settings(precision="bf16")),
+        Side("boxps", "dnn_job"),
+        has_limit=False,
+    ),
     **{f"half{dim}": half_precision("zipf", dim) for dim in (16, 64)},
     "half-uniform": half_precision("uniform", 64),
     "memory": memory(16, "float32"),

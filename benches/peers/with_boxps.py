@@ -68,10 +68,11 @@ def dnn(workload: Workload) -> Iterator[Figures]:
     data.load_into_memory()
     model = DNN(data, hidden=HIDDEN)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    precision = workload.settings.precision
     while True:
         start = perf_counter()
         data.begin_pass()
-        report = boxps.train_from_dataset(model, data, optimizer)
+        report = boxps.train_from_dataset(model, data, optimizer, precision=precision)
         data.end_pass()
         seconds = perf_counter() - start
         sparse = seconds - sum(
@@ -159,6 +160,23 @@ def regression(workload: Workload) -> Iterator[Figures]:
     yield {"speed": workload.records / seconds / 1e3, "log_loss": result.log_loss}
 
 
+def dnn_job(workload: Workload) -> Iterator[Figures]:
+    """From text into an empty table. Its AUC is that of each record before it is learned."""
+    import torch
+
+    torch.set_num_threads(THREADS)
+    # A process's first optimizer imports a second's worth of torch.
+    torch.optim.Adam([torch.zeros(1)])
+    warm_up_memory()
+    start = perf_counter()
+    precision = workload.settings.precision
+    trainer = Trainer("dnn", dim=DIM, hidden=HIDDEN, precision=precision, threads=THREADS)
+    result = trainer.fit(dataset(trainer.box, workload))
+    seconds = perf_counter() - start
+    assert result.records == workload.records
+    yield {"speed": workload.records / seconds / 1e3, "auc": result.auc}
+
+
 def table_memory(workload: Workload) -> Iterator[Figures]:
     """The growth of the whole process while a table fills, at three sizes."""
     keys = splitmix64(np.arange(13_000_000, dtype=np.uint64))
@@ -174,4 +192,4 @@ def table_memory(workload: Workload) -> Iterator[Figures]:
 
 
 if __name__ == "__main__":
-    serve(step, module, raw, dnn, load, regression, table_memory)
+    serve(step, module, raw, dnn, dnn_job, load, regression, table_memory)

@@ -42,6 +42,7 @@ class Settings:
     # Keys that no record has bring the table up to this size.
     keys: int = 0
     dtype: str = "float32"
+    precision: str = "fp32"
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,8 @@ class BatchState:
     dense: DenseValues | None = None
     # Its step is to be replayed for other batches, so the host must read nothing of this one.
     is_at_cursor: bool = False
+    # Whether its sweep has `precision="bf16"`. A user's own autocast does not change the pulls.
+    is_bfloat16: bool = False
     # If it is a set, the names of the variables that are read are added to it.
     read: set[str] | None = None
 

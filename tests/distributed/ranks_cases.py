@@ -26,9 +26,11 @@ import boxps
 import boxps.torch
 import standin
 from boxps import ops
+from boxps.torch import _models
 from boxps.trainer import Trainer
 from helpers import LABEL, USE_DEVICE, multislot_text, sgd_box, wait_until
 from mixed_tables import fingerprints, mixed_box, train_pass
+from networks import joined_by_torch
 from standin.streams import call
 from standin.tensors import on_gpus, traffic
 
@@ -76,6 +78,19 @@ def ready_made(folder, models=("lr", "fm", "dnn")):
         seen[model] = {"rows": rows_of(trainer.box), "dense": dense, "results": [trained, tested]}
         data.load_into_memory()
         seen[model]["best"] = boxps.slot_importance(trainer.model, data)[0]
+    return seen
+
+
+def bfloat16(folder):
+    """The fingerprints after pulls of bfloat16, and after float32 ones that torch has cast."""
+    seen = []
+    for pull in (_models.pull_joined, joined_by_torch):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_models, "pull_joined", pull)
+            trainer = Trainer("dcn", hidden=[8], dim={"*": 4, "b": 6}, precision="bf16", threads=1)
+            data = dataset(trainer.box, [folder / "clicks.txt"])
+            trainer.fit(data, pass_rows=601, batch_size=300)
+        seen.append((fingerprints(trainer.box), trainer.model.first.weight.tolist()))
     return seen
 
 
@@ -542,6 +557,7 @@ def on_nccl(folder):
         seen = ready_made(folder, ["fm", "dnn"]) | {"two tables": two_tables(folder, "cuda")}
         seen |= {
             "own loop": own_loop(folder, "cuda"),
+            "bfloat16": bfloat16(folder),
             "a step's bytes": bytes_of_a_step(folder, calls),
             "is ordered": rows_on_a_late_stream(folder),
         }

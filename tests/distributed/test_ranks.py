@@ -25,7 +25,7 @@ cpu_only = pytest.mark.cpu_only
 
 CLICKS, NUMBERS = ranks_cases.CLICKS, 60_000
 TRAINING = ("ready_made", "own_model", "own_loop", "lone_optimizers", "wrapped_models", "saving")
-TRAINING += ("two_tables",)
+TRAINING += ("two_tables", "bfloat16")
 SHARED = ("delivery", "shuffles", "loading", "loading_tables", "mistakes", "bad_labels")
 CASES = {
     2: (*TRAINING, *SHARED, "split_auc", "busy_at_exit"),
@@ -181,6 +181,18 @@ def test_each_rank_hands_nccl_its_own_gpu(seen, model):
     for part in parts:
         assert part["calls"] >= {"all_to_all_single", "all_reduce", "broadcast"}
         assert part["gathered"] == [0, 1]
+
+
+@pytest.mark.device
+def test_bfloat16_is_pooled_and_summed_as_torch_would_cast_it(seen):
+    for found, expected in seen("bfloat16", 2):
+        assert found == expected
+
+
+@pytest.mark.standin
+def test_bfloat16_is_pooled_and_summed_on_each_rank_s_gpu(seen):
+    for found, expected in (part["bfloat16"] for part in seen("on_nccl", 2)):
+        assert found == expected
 
 
 @pytest.mark.standin

@@ -1,17 +1,8 @@
 import gc
 
 import pytest
-import torch
 
 import standin
-from standin.tensors import on_gpus
-
-
-@pytest.fixture
-def torch_device():
-    """A device whose tensors the kernels use in place, with a stream that is not the default."""
-    with on_gpus(0x1230) if standin.controls() else torch.cuda.stream(torch.cuda.Stream()):
-        yield "cuda"
 
 
 @pytest.fixture

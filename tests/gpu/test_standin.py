@@ -39,7 +39,13 @@ def test_an_unfit_machine_is_an_error_that_the_doctor_shows(controls, capsys, na
 def test_the_doctor_lists_the_driver_and_each_gpu(controls, capsys):
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    gpu = {"name": "stand-in", "capability": "9.0", "bytes": 16 << 30, "problem": None}
+    gpu = {
+        "name": "stand-in",
+        "capability": "9.0",
+        "bytes": 16 << 30,
+        "bf16": True,
+        "problem": None,
+    }
     assert report["driver"] == "12.4"
     assert report["devices"] == [{"device": f"cuda:{n}", **gpu} for n in range(2)]
     assert boxps.BoxWrapper(device="cuda:1").device == "cuda:1"

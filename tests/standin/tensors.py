@@ -165,6 +165,17 @@ def play_cuda(patch: Patch) -> None:
         patch.setattr(torch.cuda, name, answer)
 
 
+def play_autocast(patch: Patch) -> None:
+    """The tensors are really the CPU's, so its autocast stands in for CUDA's."""
+    start, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+    patch.setattr(
+        torch.autocast,
+        "__init__",
+        lambda self, device_type, *rest, **keywords: start(self, "cpu", *rest, **keywords),
+    )
+    patch.setattr(torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled("cpu"))
+
+
 def mend_internals(patch: Patch) -> None:
     """Where torch's own code would see through the pretence."""
     run_backward = torch.autograd._engine_run_backward
@@ -206,5 +217,6 @@ def on_gpus(stream: int = 0) -> Iterator[Calls]:
         patch.setattr(streams.current, "ordinal", 0)
         patch.setattr(graphs.generator, "is_capturing", False)
         play_cuda(patch)
+        play_autocast(patch)
         mend_internals(patch)
         yield play_nccl(patch)

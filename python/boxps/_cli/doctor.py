@@ -10,6 +10,7 @@ from boxps import _core
 from boxps._cli import display
 from boxps._cli import options as common
 from boxps._engine.engine import engine_of
+from boxps._model.precision import gpu_has_bfloat16
 
 HELP = "print the version, and what this machine offers: SIMD, threads, driver and GPUs"
 
@@ -25,6 +26,7 @@ def run(options: argparse.Namespace) -> None:
         "python": platform.python_version(),
         "torch": _version_of("torch"),
         "simd": native.simd,
+        "bf16": _core.cpu_has_bfloat16(),
         "threads": native.threads,
         "ptx_hash": _core.ptx_hash(),
         **_cuda(),
@@ -33,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
         display.print_json(facts)
         return
     print(f"boxps {facts['version']}, Python {facts['python']}, torch {facts['torch'] or 'absent'}")
-    print(f"cpu: {facts['threads']} thread(s), SIMD {facts['simd']}")
+    print(f"cpu: {facts['threads']} thread(s), SIMD {facts['simd']}, {_bf16(facts)}")
     print(f"kernels: PTX {facts['ptx_hash']}")
     print(
         "driver:",
@@ -43,7 +45,11 @@ def run(options: argparse.Namespace) -> None:
         size = f"{gpu['bytes'] / 2**30:.1f} GiB"
         state = gpu["problem"] or "the kernels load"
         kind = f"{gpu['name']}, compute capability {gpu['capability']}"
-        print(f"{gpu['device']}: {kind}, {size}; {state}")
+        print(f"{gpu['device']}: {kind}, {size}, {_bf16(gpu)}; {state}")
+
+
+def _bf16(processor: dict[str, Any]) -> str:
+    return "bf16" if processor["bf16"] else "no bf16"
 
 
 def _cuda() -> dict[str, Any]:
@@ -57,6 +63,7 @@ def _cuda() -> dict[str, Any]:
             "name": gpu.name,
             "capability": f"{gpu.major}.{gpu.minor}",
             "bytes": gpu.bytes,
+            "bf16": gpu_has_bfloat16(gpu),
             "problem": _try_to_open(f"cuda:{number}"),
         }
         for number, gpu in enumerate(driver.gpus)

@@ -12,6 +12,7 @@ from boxps import _arguments, _toml
 from boxps._cli import options as common
 from boxps._cli.options import given, positive
 from boxps._data.settings import MAX_BAD_SHARE
+from boxps._model.precision import PRECISIONS
 from boxps._model.registry import MODELS
 from boxps._saving import EXPORT_DTYPES
 from boxps.config import _keywords
@@ -197,6 +198,12 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="P",
         help="the share of a network's embedded inputs that each step drops (default: 0)",
+    )
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        help="of a network's training steps; bf16 is faster where boxps doctor lists it, and the "
+        "weights stay float32 (default: fp32)",
     )
 
 

@@ -1,5 +1,6 @@
 """Hands tensors to the core by address, when they are on the wrapper's own GPU."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from boxps import _core
 from boxps._engine.engine import Engine
-from boxps._engine.pulls import DeviceArray, Floats
+from boxps._engine.pulls import Bfloat16Columns, DeviceArray, Floats
 
 
 class DenseValues(NamedTuple):
@@ -42,6 +43,18 @@ def by_address(tensor: Tensor) -> DeviceArray:
 def for_core(engine: Engine, tensor: Tensor) -> Floats:
     """As `by_address`, or else the tensor's values on the host."""
     return by_address(tensor) if is_shared(engine, tensor.device) else tensor.cpu().numpy()
+
+
+def takes_bfloat16(engine: Engine, device: torch.device | None) -> bool:
+    """A GPU's rows cross to and from the host only as float32."""
+    return engine.native.ordinal is None or is_shared(engine, device)
+
+
+def bfloat16_columns(engine: Engine, tensor: Tensor, first_column: int) -> Bfloat16Columns:
+    """As `for_core`, of a pull within a tensor that has a row for each record."""
+    is_there = is_shared(engine, tensor.device)
+    bits = by_address(tensor) if is_there else tensor.cpu().view(torch.int16).numpy()
+    return Bfloat16Columns(bits, first_column, math.prod(tensor.shape[1:]))
 
 
 def gather_dense(engine: Engine, batch: _core.Batch, device: torch.device) -> DenseValues:

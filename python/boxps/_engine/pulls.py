@@ -20,7 +20,7 @@ class Pull(NamedTuple):
 
 
 class DeviceArray(NamedTuple):
-    """Contiguous float32 on the wrapper's GPU, and the stream on which it is used."""
+    """Contiguous values on the wrapper's GPU, and the stream on which it is used."""
 
     address: int
     length: int
@@ -30,10 +30,18 @@ class DeviceArray(NamedTuple):
 Floats = NDArray[np.float32] | DeviceArray
 
 
+class Bfloat16Columns(NamedTuple):
+    """A pull's place in a matrix of bfloat16, which has `stride` values for each record."""
+
+    bits: NDArray[np.int16] | DeviceArray
+    first_column: int
+    stride: int
+
+
 class Gradient(NamedTuple):
     """The gradient of one pull, and its records' counts. `None` is one show, or no click."""
 
     pull: Pull
-    values: Floats
+    values: Floats | Bfloat16Columns
     shows: Floats | None = None
     clicks: Floats | None = None

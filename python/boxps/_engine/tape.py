@@ -18,6 +18,8 @@ class PendingGradient(NamedTuple, Generic[BatchT]):
     pull: Pull
     # A torch tensor whose `grad` is the gradient of what was pulled.
     sink: Any
+    # Pulls of bfloat16 may lie side by side in one matrix, and share its sink.
+    first_column: int = 0
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 
 from boxps._batch import Batch
 from boxps._model.builtin import FactorizationMachine, builtin_stepping
+from boxps._model.precision import refuse_bfloat16
 from boxps._model.steps import Model, Scores, Stepper, SweepContext, Wanted, named_outputs
 from boxps.wrapper import BoxWrapper
 
@@ -18,6 +19,7 @@ def stepping(
     if isinstance(model, FactorizationMachine):
         if optimizer is not None:
             raise ValueError("the built-in model has its own optimizer, and takes no other")
+        refuse_bfloat16("the built-in model", context.precision)
         return builtin_stepping(model, box, context)
     if not callable(model):
         raise TypeError(f"model must be a torch module or a function, not {type(model).__name__}")

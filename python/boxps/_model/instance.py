@@ -15,6 +15,7 @@ from boxps._engine import checkpoints
 from boxps._engine.engine import engine_of
 from boxps._engine.table import sum_of_fingerprints
 from boxps._model import sampling
+from boxps._model.precision import FP32
 from boxps._model.skew.baseline import Baseline
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
@@ -145,6 +146,7 @@ class ModelInstance:
             update_sparse=is_training,
             retries_bad_steps=True,
             cuda_graph=self.cuda_graph if is_training else None,
+            precision=self.spec.precision if is_training else FP32,
             labels=tuple(labels),
             weight=weight if is_training and dense.description is not None else None,
             schedule=dense.schedule if is_training else None,

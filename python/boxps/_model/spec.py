@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from boxps._data.placement import Placement
 from boxps._model import defaults
+from boxps._model.precision import FP32, checked_precision, refuse_bfloat16
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.steps import Stepper, SweepContext
 from boxps._saving import Tensors
@@ -51,12 +52,14 @@ class ModelSpec(ABC):
         title: For people to read.
         dim: The width of a key's vector, unless the user gives another.
         learning_rate: The user's, if any.
+        precision: That of its training steps.
     """
 
     name: str
     title: str
     dim: int
     learning_rate: float | None = field(default=None, kw_only=True)
+    precision: str = field(default=FP32, kw_only=True)
 
     # Whether its dense model scores the batches of any wrapper, and without torch.
     is_servable: ClassVar[bool]
@@ -71,6 +74,11 @@ class ModelSpec(ABC):
     def with_options(self, options: Mapping[str, Any]) -> "ModelSpec":
         """With keywords for its class."""
         raise ValueError(f"{self.name} takes no --model-option; only a network does")
+
+    def with_precision(self, precision: str) -> "ModelSpec":
+        """With that of its training steps."""
+        refuse_bfloat16(self.name, checked_precision(precision))
+        return self
 
     def stored_options(self) -> dict[str, Any]:
         """The keywords of `Trainer` that give it its options, if it has any."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from boxps._batch import Batch
 from boxps._distributed.ranks import ALONE, Deferred
+from boxps._model.precision import FP32
 from boxps.wrapper import BoxWrapper
 
 GRADIENT_SUFFIX = "@GRAD"
@@ -47,6 +48,7 @@ class SweepContext:
     retries_bad_steps: bool = False
     # Whether to capture steps on a GPU. By default those of a ready-made network are.
     cuda_graph: bool | None = None
+    precision: str = FP32
     # For a trainer's model: what the columns of its `pred` are of.
     labels: tuple[str, ...] = ()
     # The slot that a user's network must multiply its loss by.

@@ -16,6 +16,7 @@ from boxps._container import threads_within_quota
 from boxps._dataset.loader import loader_of
 from boxps._engine.engine import engine_of
 from boxps._model import defaults, torch_transfer
+from boxps._model.precision import FP32, checked_precision
 from boxps._model.slot_changes import SlotChanges
 from boxps._model.spec import DenseModel, ModelSpec, StoredModel
 from boxps._model.steps import Stepper, SweepContext
@@ -46,8 +47,15 @@ class TorchSpec(ModelSpec):
             raise ValueError(f"{self.name} gets its label from --label, not from --model-option")
         return replace(self, options=options)
 
+    def with_precision(self, precision: str) -> ModelSpec:
+        return replace(self, precision=checked_precision(precision))
+
     def stored_options(self) -> dict[str, Any]:
-        given = {"model_options": dict(self.options), "learning_rate": self.learning_rate}
+        given: dict[str, Any] = {
+            "model_options": dict(self.options),
+            "learning_rate": self.learning_rate,
+            "precision": None if self.precision == FP32 else self.precision,
+        }
         return {name: value for name, value in given.items() if value}
 
     def requires(self, tensors: Mapping[str, Any]) -> list[str]:

@@ -15,6 +15,7 @@ from boxps._engine import gpu_tensors
 from boxps._engine.engine import engine_of
 from boxps._engine.pulls import Pull
 from boxps._engine.tape import SweepMode
+from boxps._model.precision import BF16, warn_if_emulated
 from boxps._model.queued.torch_queue import TorchQueue, TorchStep, has_one_per_record
 from boxps._model.steps import (
     GRADIENT_SUFFIX,
@@ -66,6 +67,10 @@ class TorchStepper:
         self._may_lack_optimizer = self._sparse.dense is None
         first = next(chain(self.module.parameters(), self.module.buffers(), self._trained), None)
         self.device = None if first is None else first.device
+        self._is_bfloat16 = context.precision == BF16
+        self._device_type = "cpu" if self.device is None else self.device.type
+        if self._is_bfloat16:
+            warn_if_emulated(None if self.device is None else self.device.index)
 
     def step(self, batch: Batch) -> dict[str, Any] | None:
         if not self._context.is_training:
@@ -187,9 +192,16 @@ class TorchStepper:
         clock = self._context.clock
         mode.pull_seconds = 0.0
         mode.batches = {batch}
-        outputs = named_outputs(
-            self._model(batch if self.device is None else batch.to(self.device))
-        )
+        state_of(batch).is_bfloat16 = self._is_bfloat16
+        # Disabled, it would also disable a caller's.
+        with (
+            torch.autocast(self._device_type, torch.bfloat16)
+            if self._is_bfloat16
+            else nullcontext()
+        ):
+            outputs = named_outputs(
+                self._model(batch if self.device is None else batch.to(self.device))
+            )
         if self._context.labels:
             outputs |= _predictions(outputs, len(batch), self._context.labels)
         clock.seconds["pull"] += mode.pull_seconds

@@ -11,7 +11,7 @@ from boxps._engine import gpu_tensors
 from boxps._engine.pulls import Pull
 from boxps._engine.tape import PendingGradient
 from boxps.errors import StateError
-from boxps.torch._pulling import pull_values
+from boxps.torch._pulling import pull_values, wants_bfloat16
 from boxps.torch._tokens import blank_token, save_token, token_for, value_of
 
 _CPU = torch.device("cpu")
@@ -39,7 +39,8 @@ def pull_in_graph(
     """`request` is the JSON of the wrapper's `id`, the slots, and whether to take their means."""
     handle = torch.from_numpy(handle_of(batch))
     device = state_of(batch).device or _CPU
-    values: Tensor = _pull(anchor, handle, request, *shape, is_training, device)[0]
+    dtype = torch.bfloat16 if wants_bfloat16(batch) else torch.float32
+    values: Tensor = _pull(anchor, handle, request, *shape, is_training, dtype, device)[0]
     return values
 
 
@@ -62,13 +63,15 @@ def _pull(
     slot_count: int,
     width: int,
     is_training: bool,
+    dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     state = state_of(batch := batch_numbered(int(handle[0])))
     engine, slots, is_mean = json.loads(request)
     if engine != id(state.engine):
         raise StateError("this batch belongs to a pass of another BoxWrapper")
-    values, pull, number = pull_values(batch, Pull(state.native, slots, None, False, is_training))
+    pull = Pull(state.native, slots, None, False, is_training)
+    values, pull, number = pull_values(batch, pull, None, dtype == torch.bfloat16)
     divisors = None
     if is_mean:
         lengths = gpu_tensors.count_keys(state.engine, state.native, slots, state.device)
@@ -81,7 +84,7 @@ def _(
     anchor: Tensor, handle: Tensor, request: str, slot_count: int, width: int, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     shape = handle.shape[0] - 1, slot_count, width
-    return torch.empty(shape, dtype=torch.float32, device=rest[-1]), blank_token()
+    return torch.empty(shape, dtype=rest[-2], device=rest[-1]), blank_token()
 
 
 @torch.library.custom_op("boxps::pull_backward", mutates_args=())
@@ -109,7 +112,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return _pull_backward(gradient.detach(), *ctx.saved_tensors), *[None] * 6
+    return _pull_backward(gradient.detach(), *ctx.saved_tensors), *[None] * 7
 
 
 _pull.register_autograd(_backward, setup_context=_remember)

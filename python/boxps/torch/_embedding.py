@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from boxps import _arguments
-from boxps._batch import Batch, state_of
+from boxps._batch import Batch, BatchState, state_of
 from boxps._engine import gpu_tensors
 from boxps._engine.engine import engine_of
 from boxps._slot import DEFAULT_TABLE
@@ -21,7 +21,15 @@ from boxps.torch._batch_operators import pull_in_graph
 from boxps.torch._export import ragged
 from boxps.torch._export.batch import GraphBatch, is_in_export
 from boxps.torch._optimizer import SparseOptimizer
-from boxps.torch._pulling import offsets_on, pull_pooled, pull_sequences, records_of, untraced
+from boxps.torch._pulling import (
+    offsets_on,
+    pull_pooled,
+    pull_sequences,
+    pull_side_by_side,
+    records_of,
+    untraced,
+    wants_bfloat16,
+)
 from boxps.torch._sparse_step import Clicks
 from boxps.wrapper import BoxWrapper
 
@@ -104,7 +112,8 @@ class Embedding(nn.Module):
 
     The rows are not among the module's parameters. A backward pass leaves their gradients with the
     wrapper, until `step()` applies those of all its pulls at once. In `eval()` mode an unknown key
-    reads zeros, even with `eager_vectors`.
+    reads zeros, even with `eager_vectors`. Rows are float32, or without `counts` bfloat16 in a
+    training step with `precision="bf16"`.
 
     Args:
         box: The wrapper whose batches it will be called with.
@@ -177,18 +186,22 @@ class Embedding(nn.Module):
             return {slot: _GraphSequences(batch, slot, self._counts) for slot in slots}
         return batch.read("pooled", slots, counts=self._counts, pooling=self._pooling)
 
-    @untraced
-    def _pull(self, batch: Batch) -> Any:
+    def _own_state(self, batch: Batch) -> BatchState:
         state = state_of(_arguments.instance("batch", batch, Batch))
         if state.engine is not engine_of(self._box):
             raise StateError("this batch belongs to a pass of another BoxWrapper")
+        return state
+
+    @untraced
+    def _pull(self, batch: Batch) -> Any:
+        state = self._own_state(batch)
+        # Bfloat16 counts no further than 256.
+        is_bfloat16 = wants_bfloat16(batch) and not self._counts
         if self._pooling is None:
             slots = state.native.embedded_names(0) if self._slots is None else self._slots
-            pulled = zip(
-                slots, pull_sequences(batch, slots, self._counts, self.training), strict=True
-            )
-            return {slot: Sequences(*sequences) for slot, sequences in pulled}
-        sums = pull_pooled(batch, self._slots, self._counts, None, self.training)
+            pulled = pull_sequences(batch, slots, self._counts, self.training, is_bfloat16)
+            return {slot: Sequences(*parts) for slot, parts in zip(slots, pulled, strict=True)}
+        sums = pull_pooled(batch, self._slots, self._counts, None, self.training, is_bfloat16)
         if self._pooling == "sum":
             return sums
         lengths = gpu_tensors.count_keys(state.engine, state.native, self._slots, state.device)
@@ -218,3 +231,12 @@ class Embedding(nn.Module):
         with suppress(StateError):
             shown += f", width={self.width}"
         return shown
+
+
+@untraced
+def pull_joined(embeddings: dict[int, Embedding], batch: Batch, width: int) -> Tensor:
+    """As `pull_side_by_side`, for sums without counts."""
+    for embedding in embeddings.values():
+        embedding._own_state(batch)  # noqa: SLF001  It is not public.
+    slots = {first: it._slots for first, it in embeddings.items()}  # noqa: SLF001
+    return pull_side_by_side(batch, slots, width, embeddings[0].training)

@@ -1,8 +1,8 @@
 """Ready-made networks. `docs/guide/training.md` gives the reasons for their settings."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +19,10 @@ from boxps.dataset import BoxPSDataset
 from boxps.errors import DataError
 from boxps.torch._curves import Curves
 from boxps.torch._dense import Standardize
-from boxps.torch._embedding import Embedding
+from boxps.torch._embedding import Embedding, pull_joined
 from boxps.torch._export.batch import GraphBatch, is_in_export
+from boxps.torch._joined import aligned, from_joined, to_joined, write_dense
+from boxps.torch._pulling import wants_bfloat16
 
 
 def _check_labels(batch: Batch, names: list[str]) -> None:
@@ -100,9 +102,9 @@ class DNN(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`logit` and `pred` are [B, labels], and `loss` is the mean over the batch."""
-        rows = [embedding(batch) for embedding in self._embeddings]
         if isinstance(batch, GraphBatch):
-            return self._score_inputs(rows, batch)
+            return self._score_inputs([embedding(batch) for embedding in self._embeddings], batch)
+        rows = self._pull(batch)
         if self._dropout and self.training:
             rows = [nn.functional.dropout(part, self._dropout) for part in rows]
         ranks = state_of(batch).engine.ranks
@@ -113,7 +115,11 @@ class DNN(nn.Module):
         if curves is not None:
             curves.follow_pass(batch, self._dense, self.standardize)
         floats = [dense_view(batch, name) for name in self._dense]
-        dense = torch.cat(floats, 1) if floats else rows[0].new_empty(len(batch), 0)
+        dense = (
+            torch.cat(floats, 1)
+            if floats
+            else rows[0].new_empty(len(batch), 0, dtype=torch.float32)
+        )
         logit, passed = self._logit_of_floats(rows, dense, batch)
         outputs = {"logit": logit, "pred": logit.detach().sigmoid()}
         if all(name in batch for name in self._labels):
@@ -123,21 +129,27 @@ class DNN(nn.Module):
             columns = [dense_view(batch, name) for name in self._labels]
             labels = torch.cat(columns, 1) if columns[1:] else columns[0]
             weights = (
-                dense_view(batch, self._weight).to(rows[0])
+                dense_view(batch, self._weight).to(logit)
                 if self._weight and self._weight in batch
                 else None
             )
-            loss = nn.functional.binary_cross_entropy_with_logits(
-                logit, labels.to(rows[0]), weights
-            )
+            loss = nn.functional.binary_cross_entropy_with_logits(logit, labels.to(logit), weights)
             outputs["loss"] = loss * len(columns) if columns[1:] else loss
             if curves is not None and passed is not None and self._is_started:
-                errors = outputs["pred"] - labels.to(rows[0])
+                errors = outputs["pred"] - labels.to(logit)
                 curves.learn_spikes(passed, errors if weights is None else errors * weights, ranks)
             self._start_from(labels, ranks)
         if not ranks.is_alone:
             _check_labels(batch, self._labels)
         return outputs
+
+    def _pull(self, batch: Batch) -> list[Tensor]:
+        """Each table's pooled rows. In bfloat16 they are one matrix, with room for the floats."""
+        if not (isinstance(batch, Batch) and wants_bfloat16(batch)):
+            return [embedding(batch) for embedding in self._embeddings]
+        starts = accumulate(self._sparse_widths, initial=0)
+        embeddings: dict[int, Any] = dict(zip(starts, self._embeddings, strict=False))
+        return [pull_joined(embeddings, batch, aligned(self.first.in_features))]
 
     def _score_inputs(self, rows: list[Tensor], batch: GraphBatch) -> dict[str, Tensor]:
         """All dense slots are one input, since each input costs a server time."""
@@ -156,8 +168,11 @@ class DNN(nn.Module):
             dense, passed = self._curves(dense, self.standardize, batch)
         elif self._dense:
             dense = self.standardize(dense, batch)
-        # Under autocast, half precision would leave too few different predictions.
-        logit = self._logit(rows, dense).to(rows[0].dtype)
+        if rows[0].ndim == 2:
+            logit = self._logit_of_joined(write_dense(rows[0], dense, sum(self._sparse_widths)))
+        else:
+            # Under autocast, half precision would leave too few different predictions.
+            logit = self._logit(rows, dense).to(rows[0].dtype)
         if self._curves is not None and passed is not None:
             logit = logit + self._curves.spike_logits(passed)
         return logit, passed
@@ -179,6 +194,14 @@ class DNN(nn.Module):
             values = layer(values).relu_()
         logit: Tensor = self.last(values)
         return logit
+
+    def _logit_of_joined(self, joined: Tensor) -> Tensor:
+        """As `_logit`, from bfloat16 to float32."""
+        values = from_joined(self.first, joined).relu_()
+        for layer in self.hidden:
+            values = layer(values).relu_()
+        # Near a rare label's logit, the next bfloat16 has 3% more clicks.
+        return nn.functional.linear(values, self.last.weight).float() + self.last.bias
 
     def get_extra_state(self) -> Tensor:
         """For `state_dict`: whether the last bias has been set from the first batch's clicks."""
@@ -239,6 +262,15 @@ class DeepFM(DNN):
         )
 
     def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
+        machine = self._machine(rows)
+        return super()._logit(rows, dense) + machine
+
+    def _logit_of_joined(self, joined: Tensor) -> Tensor:
+        parts = joined[:, : sum(self._sparse_widths)].float().split(self._sparse_widths, 1)
+        rows = [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        return self._machine(rows) + super()._logit_of_joined(joined)
+
+    def _machine(self, rows: list[Tensor]) -> Tensor:
         alike = rows[0]
         if self.projections:
             parts = zip(rows, self.projections, strict=True)
@@ -247,9 +279,8 @@ class DeepFM(DNN):
             alike = alike.to(rows[0].dtype)
         sums = alike.sum(1)
         pairs = sums[:, 1:].square().sum(1) - alike[..., 1:].square().sum((1, 2))
-        deep = super()._logit(rows, dense)
         machine = (sums[:, 0] + pairs / 2)[:, None]
-        return deep + (machine if self.scales is None else machine * self.scales)
+        return machine if self.scales is None else machine * self.scales
 
 
 class DCN(DNN):
@@ -285,6 +316,13 @@ class DCN(DNN):
             values = torch.addcmul(values, inputs, cross(values))
         logit: Tensor = super()._logit(rows, dense) + self.crossed(values)
         return logit
+
+    def _logit_of_joined(self, joined: Tensor) -> Tensor:
+        values = joined
+        for narrowing, widening in cast(Iterable[Any], self.crosses):
+            crossed = to_joined(widening, from_joined(narrowing, values))
+            values = torch.addcmul(values, joined, crossed)
+        return super()._logit_of_joined(joined) + from_joined(self.crossed, values)
 
 
 def project(model: nn.Module, least_width: int) -> None:

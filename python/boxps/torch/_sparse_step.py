@@ -12,12 +12,13 @@ from boxps._distributed.operations import Op
 from boxps._distributed.ranks import Deferred
 from boxps._engine import gpu_tensors
 from boxps._engine.engine import Engine
-from boxps._engine.pulls import Gradient
+from boxps._engine.pulls import Bfloat16Columns, Floats, Gradient
 from boxps._engine.tape import PendingGradient
 from boxps.errors import DataError, DataWarning, DeviceError, RankError
 from boxps.torch import _implicit, _replicas
 from boxps.torch._gate import Gate
 from boxps.torch._openmp import team_for
+from boxps.torch._pulling import columns_of
 
 Clicks = str | Literal[False] | None
 # By batch, each record's shows and clicks. `None` is one show, or no click.
@@ -131,9 +132,7 @@ class SparseStep:
                 None if column is None else gpu_tensors.for_core(engine, column)
                 for column in counts[entry.batch]
             )
-            gradients.append(
-                Gradient(entry.pull, gpu_tensors.for_core(engine, tensor), shows, clicks)
-            )
+            gradients.append(Gradient(entry.pull, _for_core(engine, entry, tensor), shows, clicks))
         flag = None if gate is None else gate.flag.data_ptr()
         return engine.native.push(gradients, count, loss_scale, team_for(engine), flag)
 
@@ -166,6 +165,17 @@ class SparseStep:
             self._has_looked_for_clicks = True
             _warn_of_no_clicks(batch)
         return None
+
+
+def _for_core(
+    engine: Engine, entry: PendingGradient[Batch], gradient: Tensor
+) -> Floats | Bfloat16Columns:
+    if gradient.dtype != torch.bfloat16:
+        return gpu_tensors.for_core(engine, gradient)
+    if gpu_tensors.takes_bfloat16(engine, gradient.device):
+        return gpu_tensors.bfloat16_columns(engine, gradient, entry.first_column)
+    own = columns_of(engine, entry.pull, gradient.cpu(), entry.first_column)
+    return own.float().contiguous().numpy()
 
 
 def unscale(dense: torch.optim.Optimizer, loss_scale: float) -> None:

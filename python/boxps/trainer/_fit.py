@@ -49,6 +49,7 @@ class Trainer:
         hidden: With `dropout`, the same as that keyword in `model_options`.
         learning_rate: For a network, that of Adam, 0.001 by default. For `lr` and `fm`, that of
             the keys' weights, 0.1 by default; their vectors' is 0.3 times that.
+        precision: For a network, as for `train_from_dataset`. It scores in float32 either way.
         label: The column or slot that holds 0 or 1. By default the dataset's, or else `label`. A
             network also takes a list of them.
         positive: The labels that count as 1, as for a dataset's `set_columns`.
@@ -75,6 +76,7 @@ class Trainer:
         hidden: Sequence[int] | None = None,
         learning_rate: float | None = None,
         dropout: float | None = None,
+        precision: str = "fp32",
         label: str | Sequence[str] | None = None,
         positive: str | float | Sequence[str | float] = (),
         dim: int | Mapping[str, int] | None = None,
@@ -89,7 +91,9 @@ class Trainer:
         negative_rate: float | None = None,
     ) -> None:
         spec = registry.spec_of(model, model_options)
-        spec = registry.with_settings(spec, hidden, dropout, learning_rate)
+        spec = registry.with_settings(spec, hidden, dropout, learning_rate).with_precision(
+            precision
+        )
         self._model_instance = ModelInstance(
             spec,
             Placement.of(spec.dim, dim, share, keep_last),
@@ -116,10 +120,12 @@ class Trainer:
         config: Mapping[str, Any] | None = None,
         sharded: bool | None = None,
         cuda_graph: bool | None = None,
+        precision: str | None = None,
     ) -> Self:
         """The trainer that `save`, or a job, has left in the folder. `config` amends its own.
 
         It runs no code that the folder names, so a network of your own must be given as `model`.
+        It goes on in the `precision` that it was saved with, unless another is given.
         """
         named = None if model is None else registry.resolve(model)
 
@@ -140,9 +146,10 @@ class Trainer:
             check_is_same_kind(spec, commit)
             # A subclass need not take the keywords that its models do not use.
             placed = stored_placement(spec, notes).options(spec.dim)
-            keywords = ("model_options", "learning_rate", "negative_rate")
+            keywords = ("model_options", "learning_rate", "negative_rate", "precision")
             placed |= {it: notes[it] for it in keywords if it in notes}
             placed |= {} if cuda_graph is None else {"cuda_graph": cuda_graph}
+            placed |= {} if precision is None else {"precision": precision}
             trainer = cls(
                 stored,
                 **placed,

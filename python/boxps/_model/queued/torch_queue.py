@@ -238,7 +238,13 @@ class TorchQueue:
     def _fixed_settings(self) -> Any:
         step = self._step
         model = capturable.fixed_settings(step.module, self._optimizer)
-        return model, self._wanted, step.context.update_sparse, step.sparse.clicks
+        return (
+            model,
+            self._wanted,
+            step.context.update_sparse,
+            step.context.precision,
+            step.sparse.clicks,
+        )
 
     def _give_up_graph(self, cause: str) -> None:
         self._uses_graph = False

@@ -16,6 +16,7 @@ from boxps._data.placement import OTHERS, Placement
 from boxps._data.settings import LISTED_ROLES, MAX_BAD_SHARE, TEXT_OPTIONS
 from boxps._dataset.setters import DatasetSettings
 from boxps._model import defaults
+from boxps._model.precision import checked_precision
 from boxps._model.registry import checked_learning_rate, network_options, plain_options
 from boxps._model.sampling import checked_rate
 from boxps._saving import EXPORT_DTYPES
@@ -119,8 +120,9 @@ class Job:
             `valid` or else on a fifth of the first day's files. `epochs` is then the most to try.
         format: With `label` and all up to `max_bad_share`, as for a dataset's `update_settings`.
         slots: As for `set_use_var`, or the path of a Paddle feed description.
-        model: With `model_options`, `hidden`, `learning_rate`, `dropout`, `dim`, `share`,
-            `keep_last`, `device`, `cuda_graph`, `threads`, `seed` and `config`, as for `Trainer`.
+        model: With `model_options`, `hidden`, `learning_rate`, `dropout`, `precision`, `dim`,
+            `share`, `keep_last`, `device`, `cuda_graph`, `threads`, `seed` and `config`, as for
+            `Trainer`.
         row_dtype: `"float32"` or `"float16"`, in place of the config's `dtype`.
         pass_rows: With `batch_size`, as for `Trainer.fit`.
         out: A folder that gets a checkpoint after each pass, and from which the job resumes.
@@ -181,6 +183,7 @@ class Job:
     hidden: Sequence[int] | None = None
     learning_rate: float | None = None
     dropout: float | None = None
+    precision: str = "fp32"
     dim: int | Mapping[str, int] | None = None
     share: Mapping[str, str] | None = None
     keep_last: Mapping[str, int] | None = None
@@ -285,6 +288,7 @@ class Job:
         epochs = epoch_plan(self).epochs
         object.__setattr__(self, "hidden", network_options(self.hidden, self.dropout).get("hidden"))
         checked_learning_rate(self.learning_rate)
+        checked_precision(self.precision)
         if _arguments.flag("tune", self.tune) and self.init is not None:
             raise ValueError("--tune compares new models, so it takes no --init; tune without it")
         if epochs > 1 and not self.tune and (named := [it for it in self.skip if not is_day(it)]):

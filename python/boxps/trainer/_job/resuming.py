@@ -12,6 +12,7 @@ from boxps._data.settings import ReadSettings
 from boxps._engine.job_folders import run_notes
 from boxps._model.defaults import DIM
 from boxps._model.instance import ModelInstance
+from boxps._model.precision import FP32
 from boxps._model.registry import MODELS
 from boxps._saving import Commit
 from boxps._stored_config import to_stored
@@ -96,7 +97,7 @@ def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """With the model first, since the others' defaults follow from it."""
     model = settings["model"]
     defaults = {"model": model, "dim": MODELS[model].dim if model in MODELS else DIM, **_OPTIONAL}
-    defaults |= {"negative_rate": 1, "positive": [], "columns": []}
+    defaults |= {"negative_rate": 1, "positive": [], "columns": [], "precision": FP32}
     defaults |= {"epochs": 1, "shuffle": False, "valid": None, "learning_rate": None}
     return defaults | {"export_dtype": export_dtype_in(settings)} | settings
 

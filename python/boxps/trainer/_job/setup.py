@@ -14,6 +14,7 @@ def trainer_of(job: Job, observer: Observer) -> Trainer:
         hidden=job.hidden,
         learning_rate=job.learning_rate,
         dropout=job.dropout,
+        precision=job.precision,
         cuda_graph=job.cuda_graph,
         negative_rate=job.negative_rate,
         dim=job.dim,

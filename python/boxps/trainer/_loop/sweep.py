@@ -13,6 +13,7 @@ from boxps._distributed.ranks import Deferred
 from boxps._engine import events
 from boxps._engine.metric import accumulator_of
 from boxps._model.any_model import stepping
+from boxps._model.precision import checked_precision
 from boxps._model.steps import (
     Model,
     OpenStepper,
@@ -59,6 +60,7 @@ def train_from_dataset(
     *,
     update_sparse: bool = True,
     cuda_graph: bool | None = None,
+    precision: str = "fp32",
     **options: Unpack[SweepOptions],
 ) -> SweepReport:
     """Trains on every batch of the open pass, and feeds the wrapper's metrics of this phase.
@@ -74,6 +76,8 @@ def train_from_dataset(
         cuda_graph: Whether a step on a GPU is captured as a CUDA graph and replayed, which runs
             none of the model's Python. By default only a ready-made network's is. If it cannot
             be, a warning says why.
+        precision: With `"bf16"`, the model runs under `torch.autocast`, and an `Embedding` without
+            counts gives bfloat16. Weights, rows and their optimizers stay float32.
 
     Keyword Args:
         batch_size: Instead of the dataset's, for batches that are not of page views.
@@ -88,7 +92,12 @@ def train_from_dataset(
     """
     update_sparse = _arguments.flag("update_sparse", update_sparse)
     cuda_graph = None if cuda_graph is None else _arguments.flag("cuda_graph", cuda_graph)
-    context = SweepContext(is_training=True, update_sparse=update_sparse, cuda_graph=cuda_graph)
+    context = SweepContext(
+        is_training=True,
+        update_sparse=update_sparse,
+        cuda_graph=cuda_graph,
+        precision=checked_precision(precision),
+    )
     return sweep(
         partial(stepping, model, optimizer), dataset, context, options, BadRecords(), Tally()
     )
