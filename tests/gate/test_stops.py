@@ -52,6 +52,7 @@ def test_the_command_stops_alike_until_it_is_told_how_to_go_on(run):
     assert sorted(ways) == [
         (option, name) for option in ("--accept", "--skip") for name in (date_of(2), "5")
     ]
+    assert message.removeprefix("boxps: error: ") in run("inspect", "run")[1]
     before = contents("run")
     status, _, error = run(*command(3, "--gate"))
     assert (status, error.endswith(message), contents("run")) == (3, True, before)
@@ -94,6 +95,16 @@ def test_a_skipped_day_leaves_the_model_of_a_run_without_it(bad):
         Path("logs", date_of(1)).rename(Path("logs", date_of(2)))
     plain = SITE.job(3, days=f"{date_of(2)}..{date_of(3)}", out="plain", **options)
     assert fingerprint(result) == fingerprint(boxps.trainer.run_job(plain))
+
+
+def test_inspect_shows_a_bad_day_until_it_is_rolled_back(run):
+    SITE.write(2, clicks_times(0))
+    warned = json.loads(run(*command(2, "--keep-days", 2))[1])["warnings"]
+    assert f"({date_of(2)}): the click rate" in warned[0]
+    assert json.loads(run("inspect", "run", "--json")[1])["warnings"] == warned
+    assert f"warning: {warned[0]}\n" in run("inspect", "run")[1]
+    run(*command(1, "--resume-from", date_of(1)))
+    assert "warning" not in run("inspect", "run")[1]
 
 
 def test_a_rollback_lets_a_skipped_day_be_trained_after_all():

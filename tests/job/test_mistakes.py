@@ -31,6 +31,14 @@ def test_every_option_has_a_line_of_help():
     assert [option for option, line in helps.items() if not line] == []
 
 
+@pytest.mark.cpu_only
+def test_the_first_screen_of_the_help_has_the_common_options(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    screen = command("train --help")[1].splitlines()[:24]
+    flags = {line.split()[0] for line in screen if line.startswith("  --")}
+    assert flags >= {"--label", "--dense", "--test", "--model", "--tune", "--out", "--days"}
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -41,6 +49,7 @@ def test_every_option_has_a_line_of_help():
         ("train job.toml", "a job file goes after --job"),
         ("train --job job.toml --days 2026-01-01", "--days: date must be written YYYYMMDD"),
         (f"{JOB} 20260101 --wait 5", "--wait needs --done-marker"),
+        ("plan {date}.csv", "only by boxps train --days, so name a day"),
         ("predict 20260101.csv .", "name the model's folder first"),
     ],
 )
@@ -85,6 +94,25 @@ def test_a_day_before_the_first_is_refused_even_in_the_middle_of_a_day(command):
     assert advice in command(f"{JOB} 20260102..20260104 --pass-rows 10")[2]
     assert command(f"{JOB} 20260103 --pass-rows 10 --skip-bad-lines")[0] == 0
     assert advice in command(f"{JOB} 20260102..20260104 --pass-rows 10")[2]
+
+
+def test_a_test_on_training_files_is_called_what_it_is(command):
+    assert "trained on too" not in command("train 20260101.csv --label click --test *3.csv")[2]
+    error = command("train *.csv --label click --test ./20260103.csv")[2]
+    assert "20260103.csv is trained on too" in error
+
+
+def test_each_wrong_way_to_undo_a_day_names_the_rollback_that_works(command):
+    job = f"{JOB} 20260101..20260104 --keep-days 5 --skip 20260102"
+    command(job)
+    assert "--resume-from" not in command(job)[2]
+    assert "add --resume-from 20260101" in command(f"{JOB} 20260101")[2]
+    way_back = "go back with --resume-from 20260101"
+    assert way_back in command(f"{job} --skip 20260103")[2]
+    Path("20260103.csv").write_text("click,ad,price\n" + "1,hat,1.5\n0,cap,2.5\n" * 5)
+    assert way_back in command(job)[2]
+    status, out, error = command(f"{job} --resume-from 20260101")
+    assert (status, "train: 90 records" in out, "go back" in error) == (0, True, False)
 
 
 def test_a_wrong_folder_or_key_is_explained(command):

@@ -17,6 +17,7 @@ from boxps._engine.stored_tables import stored_tables
 from boxps._engine.table import sum_of_fingerprints
 from boxps._model.registry import is_network
 from boxps._model.scoring.dense import why_no_graph
+from boxps._report import history as run_history
 from boxps._saving import Commit, layer_bytes
 from boxps._slot import DEFAULT_TABLE
 from boxps.errors import CheckpointError
@@ -26,6 +27,7 @@ from boxps.wrapper import BoxWrapper
 
 HELP = "show a saved model's history, its keys by slot, how they have changed, or one key's row"
 
+_SHOWN_WARNINGS = 10
 _HISTORY = ("commit", "kind", "pass", "date", "keys", "new_bytes", "id")
 _SERVED = ("key", "slot", "show", "click", "embed_w", "has_embedx", "embedx", "expand")
 
@@ -88,12 +90,14 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
         {"date": day, "pass": at.passes, "commit": at.commit} for day, at in timeline.days.items()
     ]
     rollbacks = figures.ROLLBACKS.read(locate(options.dir))
+    warnings = _gate_warnings(locate(options.dir))
+    stop = (figures.read_stop(locate(options.dir)) or {}).get("message")
     dense = _before_forgetting(folder, latest)
     has_graph, no_graph = bool(dense.manifest.get("graph")), _why_it_lacks_a_graph(dense)
     if options.json:
         fields = {"keys": history[-1]["keys"], "history": history, "slots": slots}
         fields |= {"days": days, "passes": list(timeline.passes), "rollbacks": rollbacks}
-        fields |= {"graph": has_graph, "no_graph": no_graph}
+        fields |= {"graph": has_graph, "no_graph": no_graph, "warnings": warnings, "stopped": stop}
         fingerprint = sum_of_fingerprints(table.fingerprint() for table in tables.values())
         display.print_json(fields | {"fingerprint": fingerprint if tables else None})
         return
@@ -104,11 +108,25 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
     for line in rollbacks:
         passes = f"from pass {line.get('from_pass')} to pass {line.get('to_pass')}"
         print(f"commit {line['commit']} rolled back {passes}, at {line.get('time')}")
+    if earlier := warnings[:-_SHOWN_WARNINGS]:
+        print(f"{len(earlier):,} earlier warning(s) are in --json")
+    for warning in warnings[-_SHOWN_WARNINGS:]:
+        print(f"warning: {warning}")
+    if stop:
+        print(f"\n{stop}")
     if slots:
         print()
         display.print_table(list(slots[0]), [list(slot.values()) for slot in slots])
     if has_graph or no_graph:
         print(f"\n{no_graph or 'it has the graph of its network'}")
+
+
+def _gate_warnings(run: Location) -> list[str]:
+    """Of the passes and days that the model has learned from, oldest first."""
+    lines = [*figures.PASSES.read(run), *figures.DAYS.read(run)]
+    lines.sort(key=lambda line: run_history.number(line, "pass"))
+    found = (one for line in lines for one in run_history.objects(line, "warnings"))
+    return [str(one.get("message")) for one in found]
 
 
 def _before_forgetting(folder: _core.Folder, commit: Commit) -> Commit:

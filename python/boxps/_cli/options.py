@@ -1,7 +1,7 @@
 """Options that several commands take."""
 
 import argparse
-from typing import Any
+from typing import Any, TypeAlias
 
 from boxps._data import formats
 from boxps._data.fs.paths import AnyPath, Location, locate
@@ -16,6 +16,9 @@ from boxps.trainer._fit import instance_of
 from boxps.trainer._history import damage
 from boxps.trainer._job import inputs
 from boxps.trainer._job.options import all_column_names, byte_size
+
+# A parser, or a group of its options.
+Options: TypeAlias = argparse._ActionsContainer  # noqa: SLF001
 
 DEFAULT_DEVICE = "cpu"
 RUN_HELP = "the --out folder of boxps train"
@@ -38,34 +41,38 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(f"must be such as 500M or 8G, not {text!r}") from None
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: Options) -> None:
     parser.add_argument(
         "--device", metavar="D", help="where to compute: cpu (the default), cuda or cuda:N"
     )
     add_threads(parser, "; only a torch network's result depends on it")
 
 
-def add_threads(parser: argparse.ArgumentParser, remark: str = "") -> None:
+def add_threads(parser: Options, remark: str = "") -> None:
     meaning = f"threads to use (default: all cores){remark}"
     parser.add_argument("--threads", type=positive, metavar="N", help=meaning)
 
 
-def add_pass_rows(parser: argparse.ArgumentParser) -> None:
+def add_pass_rows(parser: Options) -> None:
     meaning = f"records in a pass; two passes are in memory at a time (default: {PASS_ROWS})"
     parser.add_argument("--pass-rows", type=positive, metavar="N", help=meaning)
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
-    parser.add_argument("--seed", type=int, metavar="N", help="random seed (default: 0)")
+    add_seed(parser)
     add_json(parser)
+
+
+def add_seed(parser: Options) -> None:
+    parser.add_argument("--seed", type=int, metavar="N", help="random seed (default: 0)")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
-def add_tier(parser: argparse.ArgumentParser) -> None:
+def add_tier(parser: Options) -> None:
     parser.add_argument(
         "--memory-limit",
         type=_size,
@@ -77,8 +84,9 @@ def add_tier(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
-    add = parser.add_argument_group("reading files").add_argument
+def add_reading(parser: argparse.ArgumentParser, default_format: str) -> Options:
+    group = parser.add_argument_group("reading files")
+    add = group.add_argument
     add(
         "--format",
         choices=formats.FORMATS,
@@ -122,9 +130,10 @@ def add_reading(parser: argparse.ArgumentParser, default_format: str) -> None:
         metavar="CMD",
         help="a bash command that gets each file on stdin, and whose output is read in its place",
     )
+    return group
 
 
-def add_positive(group: argparse._ActionsContainer) -> None:
+def add_positive(group: Options) -> None:
     group.add_argument(
         "--positive",
         action="append",

@@ -27,13 +27,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the records of one day (default: as many as the files have)",
     )
+    add_columns(parser)
     add("--model", type=model_name, metavar="MODEL", help="as for boxps train (default: lr)")
     common.add_pass_rows(parser)
-    add(
-        "--config",
-        metavar="FILE.toml",
-        help="keywords of boxps.Config, which each forecast starts from",
-    )
     add(
         "--export-dtype",
         dest="delta_dtype",
@@ -41,11 +37,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="the precision of the vectors in a delta (default: float32)",
     )
-    add_bad_lines(parser)
     common.add_json(parser)
-    add_columns(parser)
     add_tables(parser)
-    common.add_reading(parser, "by the files' extension, or else by their first lines")
+    formats = "by the files' extension, or else by their first lines"
+    add_bad_lines(common.add_reading(parser, formats))
 
 
 def run(options: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ import os
 import platform
 from contextlib import suppress
 
+from boxps._cli import display
 from boxps._cli import options as common
 from boxps.serving import Server, ServerDef
 from boxps.serving._http import DEFAULT_NAME
@@ -106,6 +107,9 @@ def run(options: argparse.Namespace) -> None:
         )
         with suppress(SystemExit), server:
             print("\n".join(filter(None, [server.target, server.http_url])), flush=True)
+            if server.http_url:
+                route = f"{server.http_url}/v1/models/{options.name}:predict"
+                display.note(f'to predict, POST {{"instances": [{{COLUMN: VALUE}}]}} to {route}')
             server.join()
         if not has_stopped_cleanly(server):
             # After the grace period or a second SIGTERM, a normal exit would wait for calls again.

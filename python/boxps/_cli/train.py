@@ -17,6 +17,7 @@ from boxps._model.instance import ModelInstance
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import JobResult, Result, _daily
 from boxps.trainer._fit import instance_of
+from boxps.trainer._job import inputs
 from boxps.trainer._job.job_file import as_toml
 from boxps.trainer._job.observer import Observer
 
@@ -38,6 +39,7 @@ def run(options: argparse.Namespace) -> None:
     observer = _Terminal() if is_root else _Quiet()
     if (job.epochs or 1) > 1 and not (job.valid or job.tune):
         observer.note(f"training all {job.epochs} epochs; with --valid, it would keep the best")
+    learned = inputs.shared_file(job, job.files, job.test)
     result = _daily.Run(job, observer).complete()
     warned = instance_of(result.trainer).warned_of
     _check(result.train, job.files, observer.note, CONSTANT_LABEL in dict(warned))
@@ -48,6 +50,8 @@ def run(options: argparse.Namespace) -> None:
         )
     if result.test is not None:
         _check(result.test, job.test, observer.note)
+    if learned:
+        observer.note(f"--test: {learned} is trained on too, so new records will score worse")
     # All ranks take part in these two.
     keys = instance_of(result.trainer).total_keys()
     fingerprint = instance_of(result.trainer).fingerprint()

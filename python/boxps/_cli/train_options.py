@@ -6,6 +6,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from boxps import _arguments, _toml
@@ -27,8 +28,25 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(usage_error=parser.error)
     parser.usage = "%(prog)s FILE [FILE ...] [options]\n       %(prog)s --job FILE.toml [options]"
     parser.epilog = "For example: boxps train clicks.csv --label click --test later.csv --out run"
+    # Wide enough for `--test` to stand beside its help.
+    parser.formatter_class = partial(argparse.HelpFormatter, max_help_position=26)
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="files, globs, folders or URLs, read in order"
+    )
+    add_columns(parser)
+    _add_most_used(parser)
+    _add_training(parser)
+    add_tables(parser)
+    add_bad_lines(common.add_reading(parser, "by the files' extension"))
+    _add_saving(parser)
+    _add_days(parser)
+    _add_gate(parser)
+    _add_resources(parser)
+
+
+def _add_most_used(parser: argparse.ArgumentParser) -> None:
+    """With the first three of `add_columns`, these fill the help's first 24 lines."""
     add = parser.add_argument
-    add("files", nargs="*", metavar="FILE", help=common.FILES_HELP)
     add(
         "--test",
         nargs="+",
@@ -40,52 +58,46 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--model",
         type=model_name,
         metavar="MODEL",
-        help="lr is logistic regression (the default), and fm a factorization machine; dnn, deepfm "
-        "and dcn need torch, as does a network of your own: FILE.py:CLASS or package.module:CLASS",
+        help="lr (the default) or fm; with torch also dnn, deepfm, dcn, or your own network as "
+        "FILE.py:CLASS",
     )
     add(
-        "--model-option",
-        dest="model_options",
-        type=_model_option,
-        action="append",
-        metavar="NAME=VALUE",
-        help="a keyword for the network's class, such as hidden=256,128; may be repeated",
+        "--tune",
+        action="store_true",
+        default=None,
+        help="choose the epochs, rates and width, train with them, and print them as a job file",
     )
-    common.add_pass_rows(parser)
     add(
-        "--batch-size",
-        type=positive,
-        metavar="N",
-        help="records in a step, over all ranks (default: 16 to 4096, growing with the input)",
+        "--out",
+        metavar="DIR",
+        help="save the model there after each pass; the same command then resumes (default: no "
+        "saving)",
     )
-    add_bad_lines(parser)
-    add("--job", metavar="FILE.toml", help="read these options from a file; those given here win")
     add(
-        "--config",
-        metavar="FILE.toml",
-        help="keywords of boxps.Config, such as the table's ageing (default: nothing ages)",
+        "--days",
+        type=_days,
+        metavar="FIRST..LAST",
+        help="train day by day, filling {date} in the paths",
     )
-    common.add_tier(parser)
-    common.add_common(parser)
-    add(
+    add("--job", metavar="FILE.toml", help="read options from a file; those given here win")
+    common.add_json(parser)
+
+
+def _add_resources(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("processors and memory")
+    common.add_device(group)
+    group.add_argument(
         "--cuda-graph",
         action=argparse.BooleanOptionalAction,
         help="on a GPU, replay a network's step without running its Python (default: only for a "
         "ready-made one)",
     )
-    _add_training(parser)
-    add_columns(parser)
-    add_tables(parser)
-    _add_gate(parser)
-    common.add_reading(parser, "by the files' extension")
+    common.add_pass_rows(group)
+    common.add_tier(group)
 
+
+def _add_saving(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("saving and resuming").add_argument
-    add(
-        "--out",
-        metavar="DIR",
-        help="save the model and its figures there after each pass; the same command then resumes "
-        "(default: nothing is saved)",
-    )
     add(
         "--init",
         metavar="DIR[@DAY]",
@@ -112,21 +124,19 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="also keep the last checkpoint of each of the last N days, and delete older exports; "
         "the run remembers it, and 0 ends it (default: keep no days, and delete no export)",
     )
-
     add(
         "--tensorboard",
         metavar="DIR",
         help="write each pass's figures there, for TensorBoard (default: nothing is written)",
     )
 
-    add = parser.add_argument_group("training day by day").add_argument
-    add(
-        "--days",
-        type=_days,
-        metavar="FIRST..LAST",
-        help="such as 20260101..20260107, or one day; each fills {date} in the paths. It needs "
-        "--out, where it exports a delta for serving after each pass, and a base after each day",
+
+def _add_days(parser: argparse.ArgumentParser) -> None:
+    rule = (
+        "--days takes a range such as 20260101..20260107, or one day. It needs --out, where it "
+        "exports a delta for serving after each pass, and a base after each day."
     )
+    add = parser.add_argument_group("training day by day", rule).add_argument
     add(
         "--done-marker",
         metavar="FILE",
@@ -152,14 +162,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_training(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("epochs and tuning").add_argument
-    add(
-        "--tune",
-        action="store_true",
-        default=None,
-        help="choose the epochs, rates, width and regularization on validation data, train with "
-        "them, and print them as a job file; what you set yourself is kept",
-    )
+    rule = "--tune chooses on validation data, and keeps what you set yourself."
+    group = parser.add_argument_group("training", rule)
+    add = group.add_argument
     add(
         "--valid",
         nargs="+",
@@ -180,6 +185,21 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         default=None,
         help="mix all the records, through a temporary file (default: the order of the files)",
+    )
+    add(
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help="records in a step, over all ranks (default: 16 to 4096, growing with the input)",
+    )
+    common.add_seed(group)
+    add(
+        "--model-option",
+        dest="model_options",
+        type=_model_option,
+        action="append",
+        metavar="NAME=VALUE",
+        help="a keyword for the network's class, such as hidden=256,128; may be repeated",
     )
     add(
         "--hidden",
@@ -207,8 +227,8 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_bad_lines(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def add_bad_lines(group: common.Options) -> None:
+    add = group.add_argument
     add(
         "--skip-bad-lines",
         action="store_true",
@@ -225,27 +245,27 @@ def add_bad_lines(parser: argparse.ArgumentParser) -> None:
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
+    """The three that most commands need go among the parser's first options."""
+
+    def add_list(options: common.Options, name: str, meaning: str) -> None:
+        options.add_argument(
+            name, type=column_names, action="extend", metavar="COL,...", help=meaning
+        )
+
+    parser.add_argument("--label", metavar="COL,...", help="the column to predict (default: label)")
+    add_list(parser, "--dense", "columns of numbers; all others are read as ids")
+    add_list(parser, "--ignore", "columns that are not read")
     rule = (
-        "A column is a category unless it is named here. Lists may have wildcards, as in 'price_*'."
+        "A column is a category of ids unless an option names it. Lists may have wildcards, as in "
+        "'price_*'. A label is 0 and 1, -1 and +1, or false and true. A network takes several "
+        "labels, and the first counts the clicks."
     )
-    group = parser.add_argument_group("columns", rule)
+    group = parser.add_argument_group("more on columns", rule)
     add = group.add_argument
-    add(
-        "--label",
-        metavar="COL,...",
-        help="the column to predict: 0 and 1, -1 and +1, or false and true; a network takes "
-        "several, and the first counts the clicks (default: label)",
-    )
     common.add_positive(group)
-    lists = {
-        "--ignore": "columns that are not read",
-        "--dense": "columns of numbers, used by their size and not as ids",
-        "--bucketed": "columns of counts; each count above 2 stands for its power of two",
-        "--keys": "columns of integers that are keys already, and are not hashed",
-        "--categories": "columns of categories; all that no option names are then ignored",
-    }
-    for name, meaning in lists.items():
-        add(name, type=column_names, action="extend", metavar="COL,...", help=meaning)
+    add_list(group, "--bucketed", "columns of counts; each above 2 stands for its power of two")
+    add_list(group, "--keys", "columns of integers that are keys already, and are not hashed")
+    add_list(group, "--categories", "columns of ids; all that no option names are then ignored")
     add(
         "--split",
         type=_split,
@@ -290,6 +310,11 @@ def add_tables(parser: argparse.ArgumentParser) -> None:
         "--row-dtype",
         choices=ROW_DTYPES,
         help="the precision of the vectors in memory and in checkpoints (default: float32)",
+    )
+    add(
+        "--config",
+        metavar="FILE.toml",
+        help="keywords of boxps.Config, such as the table's ageing (default: nothing ages)",
     )
 
 

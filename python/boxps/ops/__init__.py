@@ -4,7 +4,7 @@ try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError(
-        f"boxps.ops needs PyTorch, from `pip install torch`: {_error}", name=_error.name
+        f"boxps.ops needs PyTorch, from `pip install 'boxps[torch]'`: {_error}", name=_error.name
     ) from None
 
 from boxps.ops._base import BackwardGraph, apply

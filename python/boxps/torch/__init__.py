@@ -4,7 +4,8 @@ try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError(
-        f"this part of boxps needs PyTorch, from `pip install torch`: {_error}", name=_error.name
+        f"this part of boxps needs PyTorch, from `pip install 'boxps[torch]'`: {_error}",
+        name=_error.name,
     ) from None
 
 from boxps.torch._cvm import continuous_value_model, fused_seqpool_cvm

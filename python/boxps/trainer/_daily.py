@@ -167,6 +167,8 @@ class Run:
             self._gate.remove_stop_file()
         else:
             store.check_is_latest()
+        for remark in self._state.position.idle_options(self._dates, self._job.skip):
+            self._observer.note(remark)
 
     def _check_can_resume(self) -> None:
         """A rollback cannot be undone, so a command that would fail must not commit one."""

@@ -168,7 +168,10 @@ def _values(array: pa.Array, is_number: bool = False) -> Values:
     if pa.types.is_temporal(kind) or pa.types.is_nested(kind):
         dense = "read it as seconds with --dense, or " * has_seconds
         cause = f"values of type {kind} are not {'numbers' if is_number else 'ids'}"
-        raise TypeError(f"{cause}; {dense}leave the column out with --ignore")
+        raise TypeError(
+            f"{cause}; give them in the form that the model has learned, or for a new model "
+            f"{dense}leave the column out with --ignore"
+        )
     if pa.types.is_boolean(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind):
         return _values(array.cast(pa.string()))
     return _text(array.cast(pa.large_binary()), np.int64)

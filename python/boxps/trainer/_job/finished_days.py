@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from boxps._data.fs.paths import Location
 from boxps._distributed.ranks import Ranks
 from boxps.errors import DataError, DataWarning
-from boxps.trainer._job.stamps import ADVICE, TrainedFile, digests_of, stamps_of
+from boxps.trainer._job.stamps import TrainedFile, digests_of, stamps_of
 
 # Every checkpoint has every entry anew, so a hash is only 48 bits: 8 letters.
 _BYTES = 6
@@ -43,7 +43,9 @@ def describe(files: list[TrainedFile]) -> list[Any]:
     return _Day(stamps_hash, digests_hash, len(files)).with_entries([_entry(*f) for f in files])
 
 
-def check(date: str, stored: list[Any], files: list[Location], ranks: Ranks) -> list[Any]:
+def check(
+    date: str, stored: list[Any], files: list[Location], ranks: Ranks, remedy: str
+) -> list[Any]:
     """Any of a day's files may have been deleted, but those that are left must be as they were.
 
     Returns the day with the stamps that they have now, so that they need not be read again.
@@ -76,7 +78,7 @@ def check(date: str, stored: list[Any], files: list[Location], ranks: Ranks) -> 
                 entries[known] = read[at]
         if not unknown:
             return day.with_entries(entries)
-        raise _changed(date, f"late or changed: {_listed([files[at] for at in unknown])}")
+        raise _changed(date, f"late or changed: {_listed([files[at] for at in unknown])}", remedy)
     if not unknown:
         return stored
     newest = [files[at] for at in sorted(unknown, key=lambda at: -_time(stamps[at]))]
@@ -90,7 +92,9 @@ def check(date: str, stored: list[Any], files: list[Location], ranks: Ranks) -> 
         return stored
     if len(files) == count and _hash_of(digests := digests_of(files, ranks)) == day.digests_hash:
         return describe(list(map(TrainedFile, map(str, files), stamps, digests)))
-    raise _changed(date, f"it had {count} file(s), and the newest now are: {_listed(newest)}")
+    raise _changed(
+        date, f"it had {count} file(s), and the newest now are: {_listed(newest)}", remedy
+    )
 
 
 def _match(
@@ -129,8 +133,8 @@ def _listed(files: list[Location]) -> str:
     return ", ".join(map(str, files[:_MAX_LISTED])) + more
 
 
-def _changed(date: str, which: str) -> DataError:
+def _changed(date: str, which: str, remedy: str) -> DataError:
     return DataError(
         f"the files of day {date} have changed since they were trained on ({which}); put late "
-        f"files with a later day's, or {ADVICE}"
+        f"files with a later day's, or restore the input, or {remedy}"
     )

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from boxps._data.fs import globs, paths, remote
 from boxps._data.fs.paths import AnyPath, Location
@@ -24,7 +24,9 @@ def expand(patterns: Iterable[AnyPath], date: str = "") -> list[Location]:
     filled = [fill(pattern, date) for pattern in patterns]
     for pattern in filled:
         if DATE in pattern.path and not globs.matches(pattern):
-            raise remote.missing(str(pattern), f"; {DATE} needs --days")
+            raise remote.missing(
+                str(pattern), f"; {DATE} is filled only by boxps train --days, so name a day"
+            )
     return globs.expand(filled)
 
 
@@ -56,21 +58,25 @@ def check(job: Job) -> None:
             raise ValueError(f"--out is within {folder}, so its files would be read as input")
 
 
-def _warn_of_shared_files(job: Job) -> None:
-    def places(patterns: Iterable[AnyPath]) -> set[str]:
+def shared_file(job: Job, some: Sequence[AnyPath], others: Sequence[AnyPath]) -> str | None:
+    """One that both of the job's lists name."""
+
+    def places(patterns: Sequence[AnyPath]) -> set[str]:
         """Those of days that are still to come can only be compared as they are written."""
         dated = {str(path) for path in patterns if job.days and DATE in str(path)}
-        others = (path for path in patterns if str(path) not in dated)
-        return dated | {file.absolute() for file in expand(others)}
+        fixed = (path for path in patterns if str(path) not in dated)
+        return dated | {file.absolute() for file in expand(fixed)}
 
-    if not (valid := places(valid_files(job))):
-        return
+    shared = places(some) & places(others) if some and others else None
+    return remote.without_credentials(min(shared)) if shared else None
+
+
+def _warn_of_shared_files(job: Job) -> None:
     for patterns, effect in (
         (job.files, "is trained on too, so it favours a model that has learned it by heart"),
         (job.test, "is also a --test file, so the test is no longer of unseen records"),
     ):
-        if shared := valid & places(patterns):
-            name = remote.without_credentials(min(shared))
+        if name := shared_file(job, valid_files(job), patterns):
             warnings.warn(f"--valid: {name} {effect}", DataWarning, stacklevel=1)
 
 

@@ -115,8 +115,21 @@ class Position:
             Op.JOB_FIND_FILES,
             lambda: [file for pattern in patterns for file in globs.matches(fill(pattern, date))],
         )
-        self.days[date] = finished_days.check(date, self.days[date], files, ranks)
+        remedy = f"{self._way_back_to(date)}, or carry the model on with --init"
+        self.days[date] = finished_days.check(date, self.days[date], files, ranks, remedy)
         return True
+
+    def _way_back_to(self, date: str) -> str:
+        """How a user gets the model as it was before that day."""
+        before = max((day for day in self.days if day < date), default=None)
+        return f"go back with --resume-from {before}" if before else "start again in a new --out"
+
+    def idle_options(self, dates: Days, skip: Iterable[str | int]) -> Iterator[str]:
+        """Remarks on what might be taken for a rollback, and is none."""
+        for day in sorted(self.days.keys() & set(skip) - set(self.skipped_days)):
+            yield f"--skip leaves day {day} in the model; to take it out, {self._way_back_to(day)}"
+        if dates.last in self.days and dates.last < (last := max(self.days)):
+            yield f"the run stays at day {last}; to go back, add --resume-from {dates.last}"
 
     def forget_later_skips(self) -> None:
         """After a rollback, the days that were skipped from here on may be trained after all."""
