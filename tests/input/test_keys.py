@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
@@ -64,6 +65,7 @@ def test_text_follows_the_rule(space, texts):
         (np.array([7, -7, 0], np.int8), ["7", "-7", "0"]),
         (np.array([2**64 - 1], np.uint64), [str(2**64 - 1)]),
         (np.array([7.0, np.nan, -1e15]), ["7", "", "-1000000000000000"]),
+        (torch.tensor([7, -(2**62)]), ["7", str(-(2**62))]),
         (np.array(["a", "b "]), ["a", "b"]),
         ([True, False, None], ["true", "false", ""]),
         ([b"a", None], ["a", ""]),

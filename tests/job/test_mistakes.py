@@ -97,9 +97,9 @@ def test_a_day_before_the_first_is_refused_even_in_the_middle_of_a_day(command):
 
 
 def test_a_test_on_training_files_is_called_what_it_is(command):
-    assert "trained on too" not in command("train 20260101.csv --label click --test *3.csv")[2]
-    error = command("train *.csv --label click --test ./20260103.csv")[2]
-    assert "20260103.csv is trained on too" in error
+    assert "trained on too" not in command("train 20260101.csv --label click --test *3.csv")[1]
+    out = command("train *.csv --label click --test ./20260103.csv")[1]
+    assert "20260103.csv was trained on too" in out
 
 
 def test_each_wrong_way_to_undo_a_day_names_the_rollback_that_works(command):

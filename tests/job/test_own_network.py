@@ -272,6 +272,7 @@ def test_a_ready_made_class_is_that_model_and_takes_options():
         (("--label", "click,Click"), (), "name a column twice"),
         ((), ("logit.sigmoid()", "logit[:, 0]"), "a 'pred' of shape [20, 2]"),
         ((), ("nn.Linear(hidden,", "nn.LazyLinear("), "Noisy.last.weight is lazy"),
+        ((), ("self.last = ", "self.m = nn.Linear(1, 1, device='meta'); self.last = "), "the meta"),
         ((), ("return optimizer, ", "return [optimizer], "), "not list, SequentialLR"),
         (
             (),
@@ -286,3 +287,9 @@ def test_a_mistake_is_named_before_anything_is_saved(run, flags, edit, message):
     status, _, error = run("train", *ONE_DAY, *flags)
     assert (status, message in error) == (1, True), error
     assert not list(Path("run").glob("manifest*"))
+
+
+def test_a_network_that_passes_the_table_by_is_warned_of(run):
+    assert "no row of the table" not in run("train", *ONE_DAY[:-2])[2]
+    Path("net.py").write_text(SOURCE.replace("self.rows(batch)", "self.rows(batch).detach()"))
+    assert "Noisy has trained no row of the table" in run("train", *ONE_DAY[:-2])[2]

@@ -258,4 +258,4 @@ def test_a_mistake_gives_one_message(run, report, box, monkeypatch):
     report("test", "--format", "criteo", "--out", "run")
     assert "absent/a.html: No such file" in run("report", "run", "--output", "absent/a.html")[2]
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install 'boxps[report]'" in run("report", "run")[2]
+    assert "extra 'report': pip install matplotlib" in run("report", "run")[2]

@@ -1,13 +1,18 @@
 """Against TorchRec and FBGEMM, which need a torch of their own: `make test-torchrec` has one."""
 
 import copy
+import re
+import tomllib
 import warnings
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
 
 import boxps
 from boxps.torch import SparseOptimizer
+from boxps.trainer import Trainer
 
 with warnings.catch_warnings(action="ignore"):
     torchrec = pytest.importorskip("torchrec", reason="`make test-torchrec` runs these")
@@ -96,3 +101,16 @@ def test_the_unpooled_collection_converts_and_a_fused_one_is_refused():
     fused = FusedEmbeddingBagCollection(tables(4, 4, 4), torch.optim.SGD, {"lr": 1})
     with pytest.raises(ValueError, match="keeps its rows to itself"):
         boxps.nn.convert(fused)
+
+
+def test_the_manual_s_dlrm_for_the_job_learns_what_only_a_pair_of_ids_tells(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "guide" / "from-pytorch.md").read_text()
+    code, job = re.findall(r"```(?:python title=\S+|toml)\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "ported.py").write_text(code)
+    user, item = torch.randint(20, (2, 20_000), generator=torch.manual_seed(0)).numpy()
+    frame = pa.table({"click": user % 2 == item % 2, "user": user, "item": item})
+    frame = frame.append_column("price", pa.array([1.5] * len(user)))
+    config = tomllib.loads(job)["config"]
+    trainer = Trainer(f"{tmp_path}/ported.py:Ported", label="click", dim=16, config=config)
+    trainer.fit(frame[:19_000])
+    assert trainer.evaluate(frame[19_000:]).auc > 0.99

@@ -58,6 +58,13 @@ def test_the_experts_learn_both_labels_and_need_the_price_for_one(follow):
     assert float(re.search(r"price +([0-9.]+)", printed)[1]) > 0.05
 
 
+def test_the_products_of_dlrm_find_which_users_like_which_items(follow):
+    (auc,) = aucs_of_test(follow("dlrm.py"))
+    clicks = pyarrow.csv.read_csv("test.csv")["click"].to_numpy()
+    assert auc > 0.78
+    assert roc_auc_score(clicks, np.loadtxt("scores.txt")) == pytest.approx(auc, abs=1e-3)
+
+
 def test_a_user_s_scores_are_dot_products_with_the_exported_vectors(follow, run):
     assert aucs_of_test(follow("two_tower.py"))[0] > 0.78
     table = pyarrow.parquet.read_table("vectors.parquet").sort_by("item").to_pydict()

@@ -367,7 +367,7 @@ def test_without_torch_functions_can_be_scored_and_networks_say_what_they_need(w
         print(main(["train", sys.argv[1], "--format", "criteo", "--model", "dnn"]))
     """
     loss, is_imported, message, status = run_python(script, write("1\n")).splitlines()
-    assert (loss, is_imported, "boxps[torch]" in message, status) == (
+    assert (loss, is_imported, "pip install torch" in message, status) == (
         "0.5",
         "False",
         True,

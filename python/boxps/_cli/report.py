@@ -22,7 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if find_spec("matplotlib") is None:
         raise ModuleNotFoundError(
-            "boxps report needs matplotlib, from `pip install 'boxps[report]'`"
+            "boxps report needs matplotlib, which is boxps's extra 'report': pip install matplotlib"
         )
     folder = locate(options.dir, "DIR")
     output = folder / "report.html" if options.output is None else locate(options.output)

@@ -50,18 +50,26 @@ def run(options: argparse.Namespace) -> None:
         )
     if result.test is not None:
         _check(result.test, job.test, observer.note)
-    if learned:
-        observer.note(f"--test: {learned} is trained on too, so new records will score worse")
     # All ranks take part in these two.
     keys = instance_of(result.trainer).total_keys()
     fingerprint = instance_of(result.trainer).fingerprint()
+    if not keys and _has_ids(model := instance_of(result.trainer)) and model.spec.is_own:
+        observer.note(
+            f"warning: {model.spec.name} has trained no row of the table, so no id is aged or "
+            "exported; look a batch's ids up with boxps.torch.Embedding(dataset.box)"
+        )
     if is_root:
         tuned = as_toml(result.job) if job.tune and result.job else None
-        _print(result, keys, fingerprint, tuned, options.json, perf_counter() - start)
+        _print(result, keys, fingerprint, tuned, learned, options.json, perf_counter() - start)
     is_one_sweep = not (job.epochs or job.tune or job.days or job.init)
     is_small = result.train.records < _SMALL_INPUT and not result.resumed_passes
     if is_one_sweep and is_small and (result.test or result.train).auc < _PERFECT_AUC:
         observer.note("hint: on so few records, --tune may find a better model than one sweep")
+
+
+def _has_ids(model: ModelInstance) -> bool:
+    known = model.engine.schema.current
+    return known is not None and bool(known.embedded_names())
 
 
 class _Quiet(Observer):
@@ -86,8 +94,15 @@ class _Terminal(_Quiet):
 
 
 def _print(
-    result: JobResult, keys: int, fingerprint: str, tuned: str | None, as_json: bool, seconds: float
+    result: JobResult,
+    keys: int,
+    fingerprint: str,
+    tuned: str | None,
+    learned: str | None,
+    as_json: bool,
+    seconds: float,
 ) -> None:
+    """`tuned` is the job file of `--tune`, and `learned` a test file that was trained on."""
     trained = result.train
     tested = result.test
     valid = trained.valid
@@ -130,6 +145,8 @@ def _print(
         if scored is not None:
             figures = f"{display.records(scored)}, {display.scores(scored)}"
             print(f"{start}{title + ':':6} {figures}", flush=True)
+    if learned:
+        print(f"{start:7}{learned} was trained on too, so new records will score worse")
     if tested and tested.unknown_keys:
         print(f"{start:7}{display.unknown_keys(tested.unknown_keys, tested.expected_unknown_keys)}")
     print(f"{start}model: {keys:,} keys, fingerprint {fingerprint}, in {seconds:.2f}s")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def hash_keys(key_space: str, values: Any) -> NDArray[np.uint64]:
     """The keys that a reader gives these values in a slot with this key space.
 
-    `values` is a list, or a NumPy or Arrow array, of text, bytes, integers, whole floats or
+    `values` is a list, or a NumPy, torch or Arrow array, of text, bytes, integers, whole floats or
     decimals, dates, booleans or nulls.
     `7`, `7.0` and `" 7"` are one key; `None`, NaN and `""` are another.
     """
@@ -27,6 +27,8 @@ def hash_keys(key_space: str, values: Any) -> NDArray[np.uint64]:
     _arguments.instance("key_space", key_space, str)
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
+    if hasattr(values, "__dlpack__") and not isinstance(values, pa.Array):
+        values = np.asarray(values)
     if isinstance(values, pa.Array):
         texts = _as_text(values)
     elif isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype != object:

@@ -4,7 +4,8 @@ try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError(
-        f"this part of boxps needs PyTorch, from `pip install 'boxps[torch]'`: {_error}",
+        "this part of boxps needs PyTorch, from `pip install 'boxps[torch]'` or, without the "
+        f"export of graphs, `pip install torch`: {_error}",
         name=_error.name,
     ) from None
 

@@ -59,6 +59,11 @@ def check_module(model: nn.Module) -> None:
                 f"{name}.{place} is lazy, but a checkpoint and the ranks need its shape; take that "
                 "from an Embedding's width and dataset.get_feature_slots()"
             )
+        if value.is_meta:
+            raise ValueError(
+                f"{name}.{place} is on the meta device, and so has no values; build layers on the "
+                "CPU, and replace embedding tables with boxps.torch.Embedding(dataset.box)"
+            )
 
 
 def move(model: nn.Module, box: BoxWrapper) -> None:
