@@ -57,9 +57,10 @@ def test_a_run_keeps_its_precision_and_resumes_with_the_same_bits(run, write):
     with pytest.raises(boxps.CheckpointError, match="precision = bf16, and this job has fp32"):
         run_job(replace(JOB, precision="fp32"))
     on_ssd = {"memory_limit": 64 << 20, "ssd_path": "tier"}
-    assert bits(run_job(Job.from_toml(write(as_toml(JOB), ".toml"), config=on_ssd)).trainer) == (
-        bits(whole)
-    )
+    passes = []
+    from_file = Job.from_toml(write(as_toml(JOB), ".toml"), out="run", config=on_ssd)
+    assert bits(run_job(from_file, on_pass=passes.append).trainer) == bits(whole)
+    assert len(passes) == 2
     stored = _saving.open_commit("run").saved().tensors
     assert stored["model.first.weight"].dtype == np.float32
 
