@@ -12,6 +12,7 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 import boxps
+import boxps.nn
 import networks
 from boxps import _saving
 from boxps.torch import DeepFM
@@ -287,6 +288,17 @@ def test_a_mistake_is_named_before_anything_is_saved(run, flags, edit, message):
     status, _, error = run("train", *ONE_DAY, *flags)
     assert (status, message in error) == (1, True), error
     assert not list(Path("run").glob("manifest*"))
+
+
+@pytest.mark.parametrize("kind", [boxps.nn.Embedding, type("Rows", (boxps.nn.Embedding,), {})])
+def test_a_module_with_a_table_of_its_own_is_refused(kind):
+    class Stray(Noisy):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self.own = kind(4)
+
+    with pytest.raises(ValueError, match=r"Stray\.own is of boxps\.nn"):
+        run_job(Job(["20260101.csv"], label="click", dense=["price"], model=Stray))
 
 
 def test_a_network_that_passes_the_table_by_is_warned_of(run):

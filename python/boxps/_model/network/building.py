@@ -46,7 +46,7 @@ def check_module(model: nn.Module) -> None:
     """Refuses at once what would otherwise fail at the first save, or never be trained."""
     name = type(model).__name__
     for place, part in model.named_modules():
-        if type(part).__module__.startswith("boxps.nn."):
+        if any(kind.__module__.startswith("boxps.nn.") for kind in type(part).__mro__):
             raise ValueError(
                 f"{name}.{place} is of boxps.nn, and so has a table of its own, which a job would "
                 "not train or export; look a batch up with boxps.torch.Embedding(dataset.box)"
