@@ -8,9 +8,12 @@ import pytest
 from mistaken_logs import FORMATS, clean_log, clicks, feed_description, write_as
 
 import boxps
+from boxps._data.checks.cells import cells_of_text
 from boxps._data.checks.kinds import kind_of
 from boxps._data.formats import NULLS
+from boxps._data.settings import ReadSettings
 from boxps.trainer import Job, Trainer, run_job
+from helpers import key_of
 from launch import torchrun
 
 pytestmark = pytest.mark.cpu_only
@@ -266,6 +269,30 @@ def test_a_csvs_options_are_not_ignored_in_silence_on_parquet(warned, write):
         assert f"{option[0]} is for a CSV" in warning
     text = write(frame.to_csv(index=False, header=False), ".csv")
     assert warned(*parquet, text, "--no-header", "--columns", ",".join(frame)) == []
+
+
+@pytest.mark.parametrize(
+    ("format", "line"),
+    [
+        ("csv", '{0}," u{1}, x"'),
+        ("criteo", "{0}" + "\t" * 14 + "{1:08x}"),
+        ("multislot", "1 {0} 2 {1} 5"),
+        ("slot:value", "label:{0} c1:u:{1} c1:other"),
+        ("feasign:slot", "{0}:label {1}:c1"),
+        ("libsvm", "{0} qid:3 {1}:0.5 5:1 # 6:1"),
+        ("libffm", "{0} c1:{1}:0.5"),
+    ],
+)
+def test_the_checks_see_the_cells_that_the_core_makes_keys_of(read, write, format, line):
+    """They split lines by themselves, since the core keeps no text."""
+    text = "label,c1\n" * (format == "csv")
+    text += "".join(line.format(n % 2, 100 + n) + "\n" for n in range(20))
+    slots = [boxps.Slot("label", dense=1), boxps.Slot("c1")] * (format == "multislot")
+    name = "features" if format == "libsvm" else "c1"
+    keys = [bag[0] for bag in read(write(text), format=format, use_var=slots)[name]]
+    cells = cells_of_text("", text.encode(), ReadSettings(format, slots), 10_000).of(name)
+    is_raw = format in ("multislot", "feasign:slot")
+    assert [int(cell) if is_raw else key_of(name, cell) for cell in cells] == keys
 
 
 def test_missing_numbers_may_be_spelt_in_many_ways_but_a_class_may_be_none(write):

@@ -42,8 +42,6 @@ class Parsed:
     records: list[int] = field(default_factory=list)
     bad_lines: int = 0
     first_bad_line: str = ""
-    # What the readers have warned of.
-    warnings: list[str] = field(default_factory=list)
 
 
 class _TextSource(FileSource):
@@ -94,9 +92,8 @@ def parse(job: Job, format: str, sample: Sample) -> Parsed:
     """Bad lines are skipped and counted."""
     with (
         _opened(job, format, sample.pieces[0]) as (data, settings),
-        warnings.catch_warnings(record=True) as caught,
+        warnings.catch_warnings(action="ignore", category=DataWarning),
     ):
-        warnings.simplefilter("always", DataWarning)
         loader = loader_of(data)
         parsed = Parsed(settings, RecordSamples(settings))
         names = [slot.name for slot in settings.slots if slot.used]
@@ -119,7 +116,6 @@ def parse(job: Job, format: str, sample: Sample) -> Parsed:
                     lengths = width if offsets is None else np.diff(offsets)
                     parts[name].append(SlotValues(values, lengths.astype(np.int32)))
             data.release_memory()
-    parsed.warnings = list(dict.fromkeys(str(warning.message) for warning in caught))
     for name in names if any(parsed.records) else []:
         own = parts.pop(name)
         values = np.concatenate([part.values for part in own])

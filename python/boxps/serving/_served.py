@@ -83,8 +83,9 @@ class SavedModel:
             self._check(self._native.commit(), self._native.tensors(), self._native.graph())
 
     def _check(self, native: _core.Commit, tensors: bytes, graph: bytes) -> None:
-        version = Commit(native).manifest["id"]
-        self._predictors = self._predictors | {version: _predictor_of(native, tensors, graph)}
+        commit = Commit(native)
+        predictor = _predictor_of(commit, tensors, graph)
+        self._predictors = self._predictors | {commit.manifest["id"]: predictor}
 
     @contextmanager
     def _switching(self) -> Iterator[None]:
@@ -182,7 +183,7 @@ class ServedCheckpoint(SavedModel):
     def __init__(self, commit: Commit, partition: KeyPartition, threads: int | None) -> None:
         native = commit.native
         # First, so that no table is loaded for a version that is refused.
-        predictor = _predictor_of(native, native.tensors(), native.graph())
+        predictor = _predictor_of(Commit(native), native.tensors(), native.graph())
         super().__init__(commit, partition, threads)
         self._predictors = {self.version(): predictor}
 
@@ -196,9 +197,9 @@ class ServedCheckpoint(SavedModel):
             return self._native.apply_checkpoint(commit.native, self._check)
 
 
-def _predictor_of(native: _core.Commit, tensors: bytes, graph: bytes) -> Predictor:
+def _predictor_of(commit: Commit, tensors: bytes, graph: bytes) -> Predictor:
     try:
-        return Predictor.for_serving(Commit(native), tensors, graph)
+        return Predictor.for_serving(commit, tensors, graph)
     except CheckpointError as error:
         raise RefusedVersionError(str(error)) from None
 
