@@ -301,6 +301,15 @@ def test_a_module_with_a_table_of_its_own_is_refused(kind):
         run_job(Job(["20260101.csv"], label="click", dense=["price"], model=Stray))
 
 
+@pytest.mark.cpu_only
+def test_the_command_spares_the_imports_the_collector_and_not_the_training():
+    probe = "import gc; assert gc.isenabled() and gc.get_freeze_count(); values = "
+    Path("net.py").write_text(SOURCE.replace("values = ", probe, 1))
+    code = "import contextlib, sys, boxps._cli\nwith contextlib.redirect_stderr(sys.stdout):\n"
+    code += "    print(boxps._cli.main())"
+    assert run_python(code, "train", *ONE_DAY[:-2], uses_torch=True).endswith("\n0\n")
+
+
 def test_a_network_that_passes_the_table_by_is_warned_of(run):
     assert "no row of the table" not in run("train", *ONE_DAY[:-2])[2]
     Path("net.py").write_text(SOURCE.replace("self.rows(batch)", "self.rows(batch).detach()"))

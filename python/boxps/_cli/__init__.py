@@ -60,6 +60,7 @@ def make_parser() -> Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
     options = make_parser().parse_args(arguments)
+    options.owns_process = arguments is None
     try:
         with (
             _ending_cleanly(),

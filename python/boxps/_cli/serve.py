@@ -1,13 +1,11 @@
 """`boxps serve`."""
 
 import argparse
-import ctypes
 import logging
 import os
-import platform
 from contextlib import suppress
 
-from boxps._cli import display
+from boxps._cli import display, process
 from boxps._cli import options as common
 from boxps.serving import Server, ServerDef
 from boxps.serving._http import DEFAULT_NAME
@@ -17,13 +15,12 @@ HELP = "serve a run or its exports over the network, and take new ones as they a
 
 _TOKEN = "BOXPS_TOKEN"
 _PORT = 8815
-# For each of glibc's variables, its number in `mallopt` and the value to set.
 _MALLOC = {
     # gRPC's threads come and go, and glibc would keep freed memory in an arena for each.
-    "MALLOC_ARENA_MAX": (-8, 1),
+    "MALLOC_ARENA_MAX": 1,
     # Or each large request would pay for fresh pages, which doubles a pull's time.
-    "MALLOC_MMAP_THRESHOLD_": (-3, 8 << 20),
-    "MALLOC_TRIM_THRESHOLD_": (-1, 16 << 20),
+    "MALLOC_MMAP_THRESHOLD_": 8 << 20,
+    "MALLOC_TRIM_THRESHOLD_": 16 << 20,
 }
 
 
@@ -89,7 +86,7 @@ def run(options: argparse.Namespace) -> None:
     default_port = _PORT if options.http is None else 0
     own = f"{host}:{default_port if options.port is None else options.port}"
     tasks = [address.strip() for address in (options.cluster or own).split(",")]
-    _tune_malloc()
+    process.tune_malloc(_MALLOC)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     # SIGTERM arrives as this, and is the usual way to end a server.
     with suppress(SystemExit):
@@ -114,10 +111,3 @@ def run(options: argparse.Namespace) -> None:
         if not has_stopped_cleanly(server):
             # After the grace period or a second SIGTERM, a normal exit would wait for calls again.
             os._exit(0)
-
-
-def _tune_malloc() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        for variable, setting in _MALLOC.items():
-            if variable not in os.environ:
-                ctypes.CDLL(None).mallopt(*setting)

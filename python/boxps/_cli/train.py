@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
-from boxps._cli import display, train_options
+from boxps._cli import display, process, train_options
 from boxps._cli import options as common
 from boxps._data.checks.records import CONSTANT_LABEL
 from boxps._data.fs.paths import AnyPath, Location, locate
 from boxps._distributed.launch import find_ranks
 from boxps._model.instance import ModelInstance
+from boxps._model.registry import is_network
 from boxps.errors import DataError, DataWarning
 from boxps.trainer import JobResult, Result, _daily
 from boxps.trainer._fit import instance_of
@@ -26,6 +27,8 @@ HELP = "train a model on click logs, and score it on others"
 # An input of fewer records is likely to gain from more epochs.
 _SMALL_INPUT = 1_000_000
 _PERFECT_AUC = 0.999
+# Or glibc would give a step's tensors back to the system, and fault them in for the next step.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 128 << 20}
 
 
 add_options = train_options.add_options
@@ -36,7 +39,8 @@ def run(options: argparse.Namespace) -> None:
     if not (is_root := find_ranks(None).is_root):
         warnings.simplefilter("ignore", DataWarning)
     job = train_options.job_of(options)
-    observer = _Terminal() if is_root else _Quiet()
+    tunes_process = options.owns_process and is_network({"model": job.model})
+    observer = (_Terminal if is_root else _Quiet)(tunes_process)
     if (job.epochs or 1) > 1 and not (job.valid or job.tune):
         observer.note(f"training all {job.epochs} epochs; with --valid, it would keep the best")
     learned = inputs.shared_file(job, job.files, job.test)
@@ -73,8 +77,18 @@ def _has_ids(model: ModelInstance) -> bool:
 
 
 class _Quiet(Observer):
+    def __init__(self, tunes_process: bool) -> None:
+        super().__init__()
+        self._tunes_process = tunes_process
+        if tunes_process:
+            process.begin_imports()
+
     def model_made(self, model: ModelInstance) -> None:
         common.limit_threads(model)
+        if self._tunes_process:
+            process.end_imports()
+            if model.box.config.memory_limit is None:
+                process.tune_malloc(_MALLOC)
 
 
 class _Terminal(_Quiet):
