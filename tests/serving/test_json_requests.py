@@ -179,7 +179,7 @@ def with_field(name, text):
         ({"context": {"user": 1}, "instances": [RECORD]}, "'user' is both"),
         ({"context": {"price": "x"}, "instances": []}, "the context, slot 'price'"),
         ({"instances": [RECORD | {"USER": 1}]}, "'user' is given twice"),
-        ({"instances": [{"user": 1}]}, "lacks the column 'Straße'"),
+        ({"instances": [{"user": 1}]}, "lacks the columns 'Straße', .*'price'"),
         ({"inputs": {"user": [1, 2], "price": [1]}}, "'price' has 1 record.* 'user' has 2"),
         ({"inputs": {"user": 1}}, "must be a list"),
         ({"inputs": {"other": [1]}}, "none of the model's columns"),

@@ -12,8 +12,8 @@ use crate::input::records::keys::canonical;
 use crate::input::{DataType, KeySpace, Place, Schema, Slot};
 use crate::simd::leading_digits;
 
-const NOT_AN_ID: &str = "has a fraction, or is a float too large to be an exact id; name the \
-                         column with --dense or --ignore";
+const NOT_AN_ID: &str = "has a fraction, or is a float too large to be an exact id; give it as \
+                         text, or for a new model name the column with --dense or --ignore";
 
 /// A missing number, as R, spreadsheets, databases and Hive write it.
 const NULLS: [&[u8]; 4] = [b"na", b"n/a", b"null", b"\\N"];

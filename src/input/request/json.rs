@@ -24,6 +24,9 @@ const EXACT_BELOW: f64 = (1u64 << 53) as f64;
 /// Room for up to this many records is made at once.
 const RESERVED_RECORDS: usize = 1024;
 
+/// The most columns that an error names.
+const MAX_LISTED: usize = 20;
+
 /// The most values of a request, with each slot of the context counted for each record.
 const MAX_TOTAL_VALUES: usize = 1 << 26;
 
@@ -176,15 +179,25 @@ impl<'a> JsonReader<'a> {
         for column in 0..self.columns.len() {
             let state = self.columns[column];
             if state.records == 0 && len > 0 {
-                let name = &self.parser.columns.names[column];
-                let cause = format!("{ORIGIN} lacks the column '{name}'; send null if it is empty");
-                return Err(Error::Data(cause).into());
+                return Err(self.missing_columns().into());
             }
             if !state.is_shared {
                 self.fill_up_to(column, len)?;
             }
         }
         Ok(layout)
+    }
+
+    fn missing_columns(&self) -> Error {
+        let named = self.parser.columns.names.iter().zip(&self.columns);
+        let missing: Vec<_> =
+            named.filter(|(_, state)| state.records == 0).map(|(name, _)| &**name).collect();
+        let names = missing[..missing.len().min(MAX_LISTED)].join("', '");
+        let more = if missing.len() > MAX_LISTED { " and more" } else { "" };
+        let noun = if missing.len() > 1 { "columns" } else { "column" };
+        Error::Data(format!(
+            "{ORIGIN} lacks the {noun} '{names}'{more}; send null for an empty one"
+        ))
     }
 
     fn read_instances(&mut self, json: &mut Jiter<'a>) -> Result<JsonLayout, Failure> {
