@@ -52,8 +52,9 @@ class DLRM(nn.Module):
         dense = self.bottom(torch.cat([batch.tensor(name) for name in self.dense], 1))
         # A row starts with a scalar weight, which DLRM has no use for.
         vectors = torch.cat([dense[:, None], self.rows(batch)[..., 1:]], 1)
-        products = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        logit = self.top(torch.cat([dense, products], 1))
+        products = (vectors @ vectors.transpose(1, 2)).flatten(1)
+        pairs = products.gather(1, self.pairs.expand(len(products), -1))
+        logit = self.top(torch.cat([dense, pairs], 1))
         outputs = {"pred": logit.sigmoid()}
         if self.label in batch:
             outputs["loss"] = binary_cross_entropy_with_logits(logit, batch.tensor(self.label))

@@ -85,6 +85,19 @@ def memory(dim: int, dtype: str) -> Contest:
     return Contest("zipf", rows, ours, has_limit=False)
 
 
+def dlrm(form: str, precision: str) -> Contest:
+    title = f"DLRM from Parquet to a saved model, {precision}, {form} TorchRec"
+    rows = [
+        Row(f"{title} (k records/s)", "speed", "speed"),
+        Row("Its whole process (s)", "seconds", "seconds"),
+        Row("Its peak memory (MB)", "peak", "peak"),
+        Row("Its test AUC", "auc", "auc"),
+    ]
+    settings = Settings(precision=precision)
+    sides = Side("boxps", "dlrm", settings), Side("torchrec", f"{form}_dlrm", settings)
+    return Contest("zipf", rows, *sides, has_limit=False)
+
+
 _SMALL = [Row("Step, batches of 32 (M keys/s)", "step", "step")]
 _RAW = [Row("Raw-key pull and push (M keys/s)", "speed", "speed")]
 _LOAD = [
@@ -107,6 +120,10 @@ _DNN_JOB = [
 ]
 
 CONTESTS = {
+    "dlrm": dlrm("tuned", "fp32"),
+    "dlrm-bf16": dlrm("tuned", "bf16"),
+    "dlrm-stock": dlrm("stock", "fp32"),
+    "dlrm-stock-bf16": dlrm("stock", "bf16"),
     **{
         f"{workload}{dim}": step(workload, dim)
         for workload in ("zipf", "uniform", "bags")

@@ -1,6 +1,6 @@
 """Runs boxps and its peers in alternation, and prints the ratios. `make bench-peers` calls this.
 
-Each peer gets an environment of its own, and the workloads are generated once; together they take
+The peers get environments of their own, and the workloads are generated once; together they take
 about 15 GB under the cache folder. Linux only.
 """
 
@@ -23,15 +23,23 @@ from workload import Workload
 HERE = Path(__file__).parent
 # The arguments of each call of pip.
 REQUIREMENTS = {
-    "fbgemm": ["torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy"],
+    "fbgemm": [
+        "torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy pyarrow scikit-learn",
+        # TorchRec itself would ask for FBGEMM's build for CUDA.
+        "iopath pyre-extensions tensordict torchmetrics tqdm",
+        "--no-deps torchrec==1.8.0",
+    ],
     "paddle": ["paddlepaddle==3.3.1 setuptools"],
     "tfra": ["tensorflow-recommenders-addons==0.8.1", "--no-deps tf-keras==2.16.0"],
     "vw": ["vowpalwabbit==9.11.9 numpy"],
 }
+# Those that use the environment of another.
+HOSTS = {"torchrec": "fbgemm"}
 ENVIRONMENT = {"FLAGS_enable_pir_api": "0", "TF_USE_LEGACY_KERAS": "1"}
 
 
 def python_of(contestant: str, cache: Path) -> Path:
+    contestant = HOSTS.get(contestant, contestant)
     if contestant not in REQUIREMENTS:
         return Path(sys.executable)
     folder = cache / contestant

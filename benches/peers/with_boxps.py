@@ -1,7 +1,9 @@
 """The jobs in boxps, through its Python API."""
 
+import sys
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from time import perf_counter
 
 import numpy as np
@@ -177,6 +179,21 @@ def dnn_job(workload: Workload) -> Iterator[Figures]:
     yield {"speed": workload.records / seconds / 1e3, "auc": result.auc}
 
 
+def dlrm(workload: Workload) -> Iterator[Figures]:
+    """The command that a user runs. It saves a checkpoint after each pass."""
+    import whole_job
+
+    here = Path(__file__).parent
+    command = [sys.executable, "-m", "boxps"]
+    options = ["--job", here / "dlrm.toml", "--model", f"{here.parents[1]}/examples/dlrm.py:DLRM"]
+    options += ["--precision", workload.settings.precision, "--threads", str(THREADS)]
+    return whole_job.runs(
+        workload,
+        lambda files, model: [*command, "train", *files, *options, "--out", model],
+        lambda files, model: [*command, "predict", model, *files],
+    )
+
+
 def table_memory(workload: Workload) -> Iterator[Figures]:
     """The growth of the whole process while a table fills, at three sizes."""
     keys = splitmix64(np.arange(13_000_000, dtype=np.uint64))
@@ -192,4 +209,4 @@ def table_memory(workload: Workload) -> Iterator[Figures]:
 
 
 if __name__ == "__main__":
-    serve(step, module, raw, dnn, dnn_job, load, regression, table_memory)
+    serve(step, module, raw, dnn, dnn_job, dlrm, load, regression, table_memory)

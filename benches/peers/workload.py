@@ -23,6 +23,9 @@ SLOTS = len(VOCABULARIES)
 ZIPF_EXPONENT = 1.05
 UNIFORM_KEYS = 10**7
 LARGEST_BAG = 20
+PARQUET_FILES = 8
+DENSE_COLUMNS = [f"d{number}" for number in range(DENSE)]
+ID_COLUMNS = [f"s{slot}" for slot in range(SLOTS)]
 
 
 def splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -30,6 +33,15 @@ def splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))
+
+
+def draw_clicks(
+    random: np.random.Generator, keys: NDArray[np.uint64], starts: NDArray[Any]
+) -> NDArray[np.bool_]:
+    """Each key moves its record's click rate a little, so that there is something to learn."""
+    effects = (splitmix64(keys) >> np.uint64(40)) / 2**24 - 0.5
+    logits = np.add.reduceat(effects, starts) - 1.5
+    return random.random(len(starts)) < 1 / (1 + np.exp(-logits))
 
 
 @dataclass(frozen=True)
@@ -95,10 +107,21 @@ class Workload:
     def vw_file(self) -> Path:
         return self.folder / "vw.txt"
 
+    @property
+    def parquet_files(self) -> list[Path]:
+        """Only `zipf` has them. The last is for the test."""
+        return [self.folder / f"part-{part}.parquet" for part in range(PARQUET_FILES)]
+
     def generate(self) -> None:
-        done = self.folder / "done"
-        if done.exists():
-            return
+        stages = {"done": self._write_records}
+        if self.folder.name == "zipf":
+            stages["parquet-done"] = self._write_parquet
+        for name, write in stages.items():
+            if not (done := self.folder / name).exists():
+                write()
+                done.touch()
+
+    def _write_records(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         random = np.random.default_rng(0)
         most = LARGEST_BAG if self.folder.name == "bags" else 1
@@ -110,7 +133,20 @@ class Workload:
         np.save(self.folder / "indices.npy", np.argsort(order).astype(np.int32)[indices])
         np.save(self.folder / "lengths.npy", lengths)
         self._write_text(random, keys, lengths)
-        done.touch()
+
+    def _write_parquet(self) -> None:
+        """The same keys as the text has, with labels and floats of their own."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        random = np.random.default_rng(1)
+        parts = self.array("distinct")[self.array("indices")].reshape(PARQUET_FILES, -1, SLOTS)
+        for file, keys in zip(self.parquet_files, parts, strict=True):
+            clicks = draw_clicks(random, keys.ravel(), np.arange(0, keys.size, SLOTS))
+            columns = {"label": clicks.astype(np.int32)}
+            columns |= {name: random.random(len(keys), np.float32) for name in DENSE_COLUMNS}
+            columns |= zip(ID_COLUMNS, keys.view(np.int64).T, strict=True)
+            pq.write_table(pa.table(columns), file)
 
     def _draw_keys(self, random: np.random.Generator, lengths: NDArray[Any]) -> NDArray[np.uint64]:
         slots = np.repeat(np.tile(np.arange(SLOTS, dtype=np.uint8), self.records), lengths.ravel())
@@ -149,10 +185,7 @@ class Workload:
         for first in range(0, self.records, step):
             sizes = lengths[first : first + step]
             part = keys[starts[first] : starts[first + step]]
-            # Each key moves the click rate a little, so that there is something to learn.
-            effects = (splitmix64(part) >> np.uint64(40)) / 2**24 - 0.5
-            logits = np.add.reduceat(effects, starts[first : first + step] - starts[first]) - 1.5
-            clicks = random.random(step) < 1 / (1 + np.exp(-logits))
+            clicks = draw_clicks(random, part, starts[first : first + step] - starts[first])
             dense = [fractions.take(random.integers(0, 10_000, step)) for _ in range(DENSE)]
             key_texts = pa.array(part).cast(pa.string())
             counts = pa.array(sizes.ravel()).cast(pa.string())
