@@ -27,7 +27,7 @@ jobs:
           args: --release --locked --out dist
           # The oldest glibc that pyarrow's wheels still support. It is ignored on macOS.
           manylinux: "2_28"
-      - run: tools/check_install.sh dist/boxps-*.whl
+      - run: tools/check_install.sh dist/boxps-*.whl report serve tensorboard
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.runner }}
@@ -41,7 +41,7 @@ jobs:
         with:
           command: sdist
           args: --out dist
-      - run: tools/check_install.sh dist/boxps-*.tar.gz
+      - run: tools/check_install.sh dist/boxps-*.tar.gz report
       - uses: actions/upload-artifact@v4
         with:
           name: sdist
