@@ -8,6 +8,7 @@ import torch
 import boxps
 from boxps import Slot
 from boxps.torch import DCN, DNN, DeepFM, Embedding, _models
+from boxps.torch._joined import factorization_machine
 from helpers import LABEL, random_records
 from mixed_tables import fingerprints
 from networks import joined_by_torch
@@ -141,6 +142,20 @@ def test_a_network_s_step_is_within_rounding_of_float32(kind, slots):
     for found, expected in zip(step("bf16"), step("fp32"), strict=True):
         assert found.dtype == np.float32
         assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
+
+
+@pytest.mark.cpu_only
+def test_deepfm_s_pairs_survive_a_row_that_dwarfs_the_others():
+    rows = torch.randn(50, 3, 5, generator=torch.Generator().manual_seed(0))
+    rows[:, 0, 1:] *= 100
+    rows = rows.bfloat16().requires_grad_()
+    exact = rows.detach().double().requires_grad_()
+    products = exact[..., 1:] @ exact[..., 1:].mT
+    expected = exact[..., 0].sum(1) + products.triu(1).sum((1, 2))
+    found = factorization_machine(rows)
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=0.05)
+    torch.autograd.backward([found, expected], [torch.arange(50.0), torch.arange(50.0).double()])
+    torch.testing.assert_close(rows.grad, exact.grad.bfloat16())
 
 
 @pytest.mark.parametrize("value", [float("nan"), -float("inf"), 1e8])

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import boxps
 from boxps.torch import Embedding
 from helpers import multislot_text, random_records
+from mixed_tables import fingerprints
 
 pytestmark = pytest.mark.cpu_only
 
@@ -35,6 +36,28 @@ def opened(dataset):
     (data := dataset(box, text, SLOTS, batch_size=10)).begin_pass()
     torch.manual_seed(0)
     return box, data, TwoPulls(box)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_graph_pulls_bfloat16_only_in_a_sweep_of_that_precision(dataset):
+    torch.compiler.reset()
+    results, seen = [], set()
+    for is_compiled in (False, True):
+        box, data, model = opened(dataset)
+
+        def step(batch, model=model):
+            rows = torch.cat([model.a(batch), model.b(batch)], 2)
+            return {"rows": rows, "loss": (rows.float() - 1).square().mean()}
+
+        run = torch.compile(step, backend="aot_eager", fullgraph=True) if is_compiled else step
+        for precision, dtype in [("bf16", torch.bfloat16), ("fp32", torch.float32)]:
+            boxps.train_from_dataset(
+                run, data, precision=precision, on_batch=lambda _, it: seen.add(it["rows"].dtype)
+            )
+            assert (seen.pop(), seen) == (dtype, set())
+        data.end_pass()
+        results.append(fingerprints(box))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])

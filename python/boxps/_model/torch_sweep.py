@@ -21,6 +21,7 @@ def torch_stepping(
     kind = TorchStepper if box.ranks == 1 else ShardedStepper
     stepper = kind(model, optimizer, box, context)
     tape = engine_of(box).tape
+    _keep_freed_memory()
     modes = {module: module.training for module in stepper.module.modules()}
     if not context.is_training:
         stepper.module.eval()
@@ -34,3 +35,11 @@ def torch_stepping(
         else:
             for module, mode in modes.items():
                 module.training = mode
+
+
+def _keep_freed_memory() -> None:
+    """Else glibc returns a step's tensors to the system, and the next step faults them in again.
+
+    It keeps twice the largest block that has been freed, of up to 32 MiB. This is never touched.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")

@@ -58,7 +58,7 @@ class Curves(nn.Module):
             return dense, None
         with torch.autocast(values.device.type, enabled=False):
             passed = self._passed(values)
-            bends = (passed @ (_GAIN * self.rises)[..., None].to(passed.dtype))[..., 0].T
+            bends = ((_GAIN * self.rises)[:, None].to(passed.dtype) @ passed.mT)[:, 0].T
             if not self._are_all_curved:
                 columns = torch.arange(len(low), device=low.device)
                 bends = bends @ (self.curve_columns[:, None] == columns).to(bends.dtype)
@@ -68,13 +68,13 @@ class Curves(nn.Module):
         """[B, labels]."""
         rises = (self.spikes[:, 1:] - self.spikes[:, :-1]).to(passed.dtype)
         with torch.autocast(passed.device.type, enabled=False):
-            return (passed @ rises).sum(0) + self.spikes[:, 0].sum(0).to(passed.dtype)
+            return (rises.mT @ passed.mT).sum(0).T + self.spikes[:, 0].sum(0).to(passed.dtype)
 
     @torch.no_grad()
     def learn_spikes(self, passed: Tensor, errors: Tensor, ranks: Ranks) -> None:
         """`errors` [B, labels] are the slopes of each record's loss. All ranks call it."""
         with torch.autocast(passed.device.type, enabled=False):
-            beyond = passed.transpose(1, 2) @ errors.to(passed.dtype)
+            beyond = (errors.T.to(passed.dtype) @ passed).mT
         of_all = errors.sum(0).expand(len(beyond), 1, -1)
         beyond = torch.cat([of_all, beyond, torch.zeros_like(of_all)], 1).double()
         gradient = beyond[:, :-1] - beyond[:, 1:]

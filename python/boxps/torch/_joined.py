@@ -52,3 +52,29 @@ def to_joined(layer: nn.Linear, values: Tensor) -> Tensor:
     zeros = aligned(layer.out_features) - layer.out_features
     weight = nn.functional.pad(layer.weight.to(values.dtype), (0, 0, 0, zeros))
     return nn.functional.linear(values, weight, nn.functional.pad(layer.bias, (0, zeros)))
+
+
+class _Machine(torch.autograd.Function):
+    """Autograd would make five float32 copies of the rows for the same gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, narrow: Tensor) -> Tensor:
+        # The difference of squares would lose all of bfloat16's digits.
+        rows = narrow.to(torch.float32, memory_format=torch.contiguous_format)
+        rows[..., 0] = 0
+        sums = rows.sum(1)
+        ctx.save_for_backward(rows, sums)
+        squares: Tensor = torch.linalg.vector_norm(rows, dim=(1, 2)).square()
+        return narrow[..., 0].sum(1, dtype=torch.float32) + (sums.square().sum(1) - squares) / 2
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        rows, sums = ctx.saved_tensors
+        slopes: Tensor = torch.cat([torch.ones_like(sums[:, :1]), sums[:, 1:]], 1)[:, None] - rows
+        return slopes.mul_(gradient[:, None, None]).bfloat16()
+
+
+def factorization_machine(rows: Tensor) -> Tensor:
+    """Float32 [B], from bfloat16 [B, S, 1 + D]: the sum of the weights and of the slots' pairs."""
+    logit: Tensor = _Machine.apply(rows)
+    return logit

@@ -21,7 +21,7 @@ from boxps.torch._curves import Curves
 from boxps.torch._dense import Standardize
 from boxps.torch._embedding import Embedding, pull_joined
 from boxps.torch._export.batch import GraphBatch, is_in_export
-from boxps.torch._joined import aligned, from_joined, to_joined, write_dense
+from boxps.torch._joined import aligned, factorization_machine, from_joined, to_joined, write_dense
 from boxps.torch._pulling import wants_bfloat16
 
 
@@ -262,25 +262,27 @@ class DeepFM(DNN):
         )
 
     def _logit(self, rows: list[Tensor], dense: Tensor) -> Tensor:
-        machine = self._machine(rows)
-        return super()._logit(rows, dense) + machine
-
-    def _logit_of_joined(self, joined: Tensor) -> Tensor:
-        parts = joined[:, : sum(self._sparse_widths)].float().split(self._sparse_widths, 1)
-        rows = [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
-        return self._machine(rows) + super()._logit_of_joined(joined)
-
-    def _machine(self, rows: list[Tensor]) -> Tensor:
-        alike = rows[0]
-        if self.projections:
-            parts = zip(rows, self.projections, strict=True)
-            alike = torch.cat([torch.einsum("bsc,scw->bsw", *part) for part in parts], 1)
-            # The difference of squares below needs more precision than autocast's.
-            alike = alike.to(rows[0].dtype)
+        # The difference of squares needs more precision than autocast's.
+        alike = self._alike(rows).to(rows[0].dtype)
         sums = alike.sum(1)
         pairs = sums[:, 1:].square().sum(1) - alike[..., 1:].square().sum((1, 2))
-        machine = (sums[:, 0] + pairs / 2)[:, None]
-        return machine if self.scales is None else machine * self.scales
+        return super()._logit(rows, dense) + self._for_heads(sums[:, 0] + pairs / 2)
+
+    def _logit_of_joined(self, joined: Tensor) -> Tensor:
+        widths = [*self._sparse_widths, joined.shape[1] - sum(self._sparse_widths)]
+        parts = zip(joined.split(widths, 1), self._shapes, strict=False)
+        alike = self._alike([part.view(len(joined), *shape) for part, shape in parts])
+        return super()._logit_of_joined(joined) + self._for_heads(factorization_machine(alike))
+
+    def _alike(self, rows: list[Tensor]) -> Tensor:
+        """All slots' rows, at one width."""
+        if not self.projections:
+            return rows[0]
+        parts = zip(rows, self.projections, strict=True)
+        return torch.cat([torch.einsum("bsc,scw->bsw", *part) for part in parts], 1)
+
+    def _for_heads(self, machine: Tensor) -> Tensor:
+        return machine[:, None] if self.scales is None else machine[:, None] * self.scales
 
 
 class DCN(DNN):
@@ -321,7 +323,8 @@ class DCN(DNN):
         values = joined
         for narrowing, widening in cast(Iterable[Any], self.crosses):
             crossed = to_joined(widening, from_joined(narrowing, values))
-            values = torch.addcmul(values, joined, crossed)
+            # The backward pass of `addcmul` takes twice as many products.
+            values = (joined * crossed).add_(values)
         return super()._logit_of_joined(joined) + from_joined(self.crossed, values)
 
 
