@@ -103,7 +103,7 @@ impl ClickMetrics {
         let count = buckets.len();
         let bucket =
             |prediction: f32| ((f64::from(prediction) * count as f64) as usize).min(count - 1);
-        let mut ahead = predictions.chunks(BURST).skip(1);
+        let mut ahead = predictions.chunks(BURST).skip(3);
         for (predictions, labels) in predictions.chunks(BURST).zip(labels.chunks(BURST)) {
             for &prediction in ahead.next().unwrap_or_default() {
                 prefetch(&buckets[bucket(prediction)]);

@@ -89,7 +89,13 @@ impl Filter {
             return Err(Error::Argument(message));
         }
         let mut sample = Sample::default();
-        for (record, &label) in labels.iter().enumerate() {
+        let is_filtered = masks.is_some() || positions.is_some();
+        if !is_filtered {
+            sample.predictions = predictions[0].to_vec();
+            sample.labels = labels.to_vec();
+            sample.users = users.unwrap_or_default().to_vec();
+        }
+        for (record, &label) in labels.iter().enumerate().take_while(|_| is_filtered) {
             let is_masked = masks.is_some_and(|masks| match self.mask {
                 Mask::EqualsOne => masks[record] != 1.0,
                 Mask::IsNotZero => masks[record] == 0.0,
@@ -111,7 +117,12 @@ impl Filter {
 }
 
 pub fn check_labels(labels: &[f32]) -> Result<()> {
-    match labels.iter().find(|&&label| label != 0.0 && label != 1.0) {
+    // Without a branch on which of the two a label is, since that cannot be predicted.
+    let is_binary = |&label: &f32| (label == 0.0) | (label == 1.0);
+    if labels.iter().fold(true, |all, label| all & is_binary(label)) {
+        return Ok(());
+    }
+    match labels.iter().find(|label| !is_binary(label)) {
         Some(label) => Err(Error::Data(format!("a label must be 0 or 1, not {label}"))),
         None => Ok(()),
     }

@@ -20,8 +20,9 @@ pub const SIGNIFICANCE: f64 = 2.5;
 pub const USUAL_CURVES: usize = 16;
 
 const SEGMENTS: usize = KNOTS - 1;
-/// Records that are located together.
-const BLOCK: usize = 16;
+/// Records that are located together. Each sum waits for its last term, so several go at once.
+const BLOCK: usize = 16 * CHAINS;
+const CHAINS: usize = 4;
 
 /// What a curve has learned at one knot. Its height there is the sum of the first two.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -197,46 +198,50 @@ impl Kernel for Read<'_> {
         let Self { curves, values, positions } = self;
         let (width, records) = (curves.fences.len(), positions.records);
         let segments = curves.segments();
-        let (lows, highs): (Vec<_>, Vec<_>) = curves.fences.iter().map(|it| (it[0], it[1])).unzip();
-        for (block, rows) in values.chunks_mut(BLOCK * width).enumerate() {
-            let (first, len) = (block * BLOCK, rows.len() / width);
-            for (curve, &column) in curves.columns.iter().enumerate() {
-                let mut cells = [0.0; BLOCK];
-                for (at, cell) in cells.iter_mut().enumerate().take(len) {
-                    *cell = rows[at * width + column as usize];
-                }
-                let out = &mut positions.values[curve * records + first..][..len];
-                V::for_spans(
-                    len,
-                    #[inline(always)]
-                    |span| {
-                        locate(V::load(&cells[span.clone()]), &segments[curve])
-                            .store(&mut out[span])
-                    },
-                );
+        // The fences of a whole block, so that a loop over it need not know of records.
+        let fences = curves.fences.iter().cycle().take(BLOCK.min(records) * width);
+        let (lows, highs): (Vec<_>, Vec<_>) = fences.map(|it| (it[0], it[1])).unzip();
+        for (curve, &column) in curves.columns.iter().enumerate() {
+            let cells = positions.values[curve * records..][..records].iter_mut();
+            for (cell, row) in cells.zip(values.chunks_exact(width)) {
+                *cell = row[column as usize];
             }
-            for row in rows.chunks_exact_mut(width) {
-                V::for_spans(
-                    width,
-                    #[inline(always)]
-                    |span| {
-                        let value = V::load(&row[span.clone()]).max(V::load(&lows[span.clone()]));
-                        value.min(V::load(&highs[span.clone()])).store(&mut row[span]);
-                    },
-                );
+        }
+        for (cells, segments) in positions.values.chunks_exact_mut(records).zip(&segments) {
+            let (blocks, rest) = cells.as_chunks_mut();
+            for block in blocks {
+                locate::<V>(block, segments);
+            }
+            if !rest.is_empty() {
+                let mut block = [0.0; BLOCK];
+                block[..rest.len()].copy_from_slice(rest);
+                locate::<V>(&mut block, segments);
+                rest.copy_from_slice(&block[..rest.len()]);
+            }
+        }
+        for block in values.chunks_mut(lows.len()) {
+            for ((value, &low), &high) in block.iter_mut().zip(&lows).zip(&highs) {
+                *value = Lanes::min(Lanes::max(*value, low), high);
             }
         }
     }
 }
 
-/// Adds up how much of each segment a value has passed.
+/// Replaces each value by the sum of how much of each segment it has passed.
 #[inline(always)]
-fn locate<V: Lanes>(value: V, segments: &[Segment; SEGMENTS]) -> V {
-    let value = value.max(V::splat(-LARGEST_VALUE)).min(V::splat(LARGEST_VALUE));
-    let mut position = V::splat(0.0);
-    for segment in segments {
-        let passed = (value - V::splat(segment.start)) * V::splat(segment.scale);
-        position = position + passed.max(V::splat(0.0)).min(V::splat(1.0));
+fn locate<V: Lanes>(block: &mut [f32; BLOCK], segments: &[Segment; SEGMENTS]) {
+    let mut values = [V::splat(0.0); CHAINS];
+    let mut positions = values;
+    for (value, cells) in values.iter_mut().zip(block.chunks_exact(16)) {
+        *value = V::load(cells).max(V::splat(-LARGEST_VALUE)).min(V::splat(LARGEST_VALUE));
     }
-    position
+    for segment in segments {
+        for (position, &value) in positions.iter_mut().zip(&values) {
+            let passed = (value - V::splat(segment.start)) * V::splat(segment.scale);
+            *position = *position + passed.max(V::splat(0.0)).min(V::splat(1.0));
+        }
+    }
+    for (position, cells) in positions.into_iter().zip(block.chunks_exact_mut(16)) {
+        position.store(cells);
+    }
 }

@@ -52,8 +52,19 @@ impl Kernel for Score<'_> {
 
     #[inline(always)]
     fn run<V: Lanes>(self) {
-        let Self { pooled, means, inner_pairs, width, logits, labels, damping, gradient_scale } =
-            self;
+        // At a constant width, the loops need no masks or bounds checks.
+        match self.width {
+            1 => self.score::<V>(1),
+            9 => self.score::<V>(9),
+            width => self.score::<V>(width),
+        }
+    }
+}
+
+impl Score<'_> {
+    #[inline(always)]
+    fn score<V: Lanes>(self, width: usize) {
+        let Self { pooled, means, inner_pairs, logits, labels, damping, gradient_scale, .. } = self;
         // Where the vector of each such slot starts.
         let starts = (VECTOR..).step_by(width);
         let lists: Vec<_> = starts.zip(inner_pairs).filter(|(_, factor)| **factor != 0.0).collect();
@@ -68,8 +79,7 @@ impl Kernel for Score<'_> {
             for (&(start, &factor), copy) in lists.iter().zip(copies) {
                 products += factor * half_square::<V>(&rows[start..][..totals.len()], copy);
             }
-            let sum = *logit + damping * (linear + damping * products);
-            *logit = 1.0 / (1.0 + libm::expf(-sum));
+            *logit = prediction(*logit, linear, products, damping);
             let Some(scale) = gradient_scale else { continue };
             let slope = (*logit - label) * scale * damping;
             if width == VECTOR {
@@ -98,6 +108,12 @@ impl Kernel for Score<'_> {
             }
         }
     }
+}
+
+/// From the dense part's logit, and the sums of embed_w and of the pairs' dot products.
+#[inline(always)]
+pub fn prediction(dense: f32, linear: f32, products: f32, damping: f32) -> f32 {
+    1.0 / (1.0 + libm::expf(-(dense + damping * (linear + damping * products))))
 }
 
 /// Half the squared norm of a pooled vector, which it also copies. That is the sum over all pairs

@@ -7,6 +7,9 @@
 
 mod curves;
 mod dense;
+mod fused;
+#[cfg(test)]
+mod fused_tests;
 mod interactions;
 mod on_gpu;
 mod recent_keys;
@@ -24,6 +27,7 @@ pub use served::{PulledSlots, keys_to_pull};
 pub use sketch::{LARGEST_VALUE, POINTS, Point, Sketch};
 
 use dense::DensePart;
+use fused::{Fused, pool_first_records};
 use interactions::{Score, SlotMeans};
 
 use crate::device::{InputArray, OutputArray, PullSpec};
@@ -32,7 +36,7 @@ use crate::error::{Error, Result, require};
 use crate::indices::RecordIndices;
 use crate::input::{Place, Records};
 use crate::metrics::check_labels;
-use crate::pass::{Batch, Blame, Gradient, StepOptions, Wrapper, at_line};
+use crate::pass::{Batch, Blame, Gradient, SlotMemory, StepOptions, Wrapper, at_line};
 use crate::simd::Simd;
 
 /// The fewest pulled values that are worth a task.
@@ -56,8 +60,10 @@ pub struct FactorizationMachine {
     means: SlotMeans,
     /// See [`Score::inner_pairs`].
     inner_pairs: Vec<f32>,
-    /// The pulled rows, which are then overwritten with their gradient.
+    /// The pulled rows, which are then overwritten with their gradient. A fused step has only
+    /// those of its sample here.
     pooled: Vec<f32>,
+    slots: SlotMemory,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,6 +91,17 @@ pub struct Scored {
     pub is_skipped: bool,
 }
 
+/// What the sparse part of a step is given, whichever way it is taken.
+#[derive(Clone, Copy)]
+struct SparseStep<'a> {
+    wrapper: &'a Wrapper,
+    batch: &'a Batch,
+    labels: &'a [f32],
+    /// Empty if nothing is learned.
+    weights: &'a [f32],
+    learning: Learning,
+}
+
 impl FactorizationMachine {
     /// `label` names a slot with `dense=1`.
     pub fn new(label: String) -> Self {
@@ -96,6 +113,7 @@ impl FactorizationMachine {
             means: SlotMeans::default(),
             inner_pairs: Vec::new(),
             pooled: Vec::new(),
+            slots: SlotMemory::default(),
         }
     }
 
@@ -260,44 +278,28 @@ impl FactorizationMachine {
         );
         self.dense.check_width(columns)?;
         let positions = self.curves.read(&mut features, batch.len(), table.simd())?;
-        self.pooled.resize(batch.len() * record_len, 0.0);
-        let spec = PullSpec { is_training: learn, ..WITHOUT_COUNTS };
-        wrapper.pull(batch, spec, OutputArray::Host(&mut self.pooled))?;
-        if learn {
-            self.observe(batch, wrapper, &features, columns)?;
-        }
-        let mut predictions = self.dense.logits(&mut features, batch.len());
-        self.curves.add_to(&mut predictions, &positions);
-        let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN)).max(1);
-        let mut pooled = self.pooled.chunks_mut((size * record_len).max(1));
-        let parts = predictions.chunks_mut(size).zip(labels.chunks(size));
-        let parts = parts.map(|(logits, labels)| Score {
-            pooled: pooled.next().unwrap_or_default(),
-            means: &self.means.values,
-            inner_pairs: &self.inner_pairs,
-            width,
-            logits,
-            labels,
-            damping: self.damping,
-            gradient_scale: learn.then_some(1.0 / batch.len() as f32),
-        });
-        table.pool().for_each(parts, |part| table.simd().run(part));
-
         let weights = if learn {
             read_weights(pass.records(), batch.records(), blame_record(batch))?
         } else {
             Vec::new()
         };
-        if pass.records().schema.weight_cell().is_some() {
-            for (gradient, weight) in self.pooled.chunks_mut(record_len.max(1)).zip(&weights) {
-                gradient.iter_mut().for_each(|value| *value *= weight);
+        // It comes between the pull and the scoring, and only once.
+        let mut dense_logits = None;
+        let mut dense_logits = |model: &mut Self| -> Result<Vec<f32>> {
+            if dense_logits.is_none() {
+                if learn {
+                    model.observe(batch, wrapper, &features, columns)?;
+                }
+                let logits = dense_logits.insert(model.dense.logits(&mut features, batch.len()));
+                model.curves.add_to(logits, &positions);
             }
-        }
-        let values = InputArray::Host(&self.pooled);
-        let clicks = Some(InputArray::Host(&labels));
-        let gradient = Gradient { batch, spec: WITHOUT_COUNTS, values, shows: None, clicks };
-        let options = StepOptions::default();
-        let is_skipped = learning == Learning::Everything && !wrapper.push(&[gradient], options)?;
+            Ok(dense_logits.clone().unwrap_or_default())
+        };
+        let step = SparseStep { wrapper, batch, labels: &labels, weights: &weights, learning };
+        let (predictions, is_skipped) = match self.step_fused(step, &mut dense_logits)? {
+            Some(predictions) => (predictions, false),
+            None => self.step_on_arrays(step, &mut dense_logits)?,
+        };
         if learn && !is_skipped {
             let errors = predictions.iter().zip(&labels).zip(&weights);
             let errors: Vec<_> =
@@ -312,6 +314,73 @@ impl FactorizationMachine {
             self.curves.learn(&sums[of_weights..]);
         }
         Ok(Scored { predictions, labels, is_skipped })
+    }
+
+    /// The predictions, or `None` if the step is left to [`Self::step_on_arrays`].
+    fn step_fused(
+        &mut self,
+        SparseStep { wrapper, batch, labels, weights, learning }: SparseStep<'_>,
+        dense_logits: impl FnOnce(&mut Self) -> Result<Vec<f32>>,
+    ) -> Result<Option<Vec<f32>>> {
+        if learning != Learning::Everything {
+            return Ok(None);
+        }
+        let table = &**wrapper.table();
+        let width = table.layout().columns(WITHOUT_COUNTS.has_counts);
+        let mut memory = std::mem::take(&mut self.slots);
+        let outcome = wrapper.step_by_slot(batch, &mut memory, |step| {
+            self.pooled.resize(batch.len().min(SAMPLED_RECORDS) * self.means.values.len(), 0.0);
+            if width > 1 {
+                pool_first_records(step.slots(), width, &mut self.pooled);
+            }
+            let mut logits = dense_logits(self)?;
+            let (means, inner_pairs) = (&self.means.values[..], &self.inner_pairs[..]);
+            let model = Fused { table, means, inner_pairs, width, damping: self.damping };
+            Ok(model.step(step, &mut logits, labels, weights)?.then_some(logits))
+        });
+        self.slots = memory;
+        outcome.map(Option::flatten)
+    }
+
+    /// With a pull and a push, which suit any device, ranks and table. Returns the predictions, and
+    /// whether a bad gradient was skipped.
+    fn step_on_arrays(
+        &mut self,
+        SparseStep { wrapper, batch, labels, weights, learning }: SparseStep<'_>,
+        dense_logits: impl FnOnce(&mut Self) -> Result<Vec<f32>>,
+    ) -> Result<(Vec<f32>, bool)> {
+        let learn = learning != Learning::Nothing;
+        let (table, record_len) = (wrapper.table(), self.means.values.len());
+        self.pooled.resize(batch.len() * record_len, 0.0);
+        let spec = PullSpec { is_training: learn, ..WITHOUT_COUNTS };
+        wrapper.pull(batch, spec, OutputArray::Host(&mut self.pooled))?;
+        let mut predictions = dense_logits(self)?;
+        let size = batch.len().div_ceil(table.pool().task_count(self.pooled.len(), GRAIN)).max(1);
+        let mut pooled = self.pooled.chunks_mut((size * record_len).max(1));
+        let parts = predictions.chunks_mut(size).zip(labels.chunks(size));
+        let parts = parts.map(|(logits, labels)| Score {
+            pooled: pooled.next().unwrap_or_default(),
+            means: &self.means.values,
+            inner_pairs: &self.inner_pairs,
+            width: table.layout().columns(WITHOUT_COUNTS.has_counts),
+            logits,
+            labels,
+            damping: self.damping,
+            gradient_scale: learn.then_some(1.0 / batch.len() as f32),
+        });
+        table.pool().for_each(parts, |part| table.simd().run(part));
+        if learning != Learning::Everything {
+            return Ok((predictions, false));
+        }
+        if batch.pass()?.records().schema.weight_cell().is_some() {
+            for (gradient, weight) in self.pooled.chunks_mut(record_len.max(1)).zip(weights) {
+                gradient.iter_mut().for_each(|value| *value *= weight);
+            }
+        }
+        let values = InputArray::Host(&self.pooled);
+        let clicks = Some(InputArray::Host(labels));
+        let gradient = Gradient { batch, spec: WITHOUT_COUNTS, values, shows: None, clicks };
+        Ok((predictions, !wrapper.push(&[gradient], StepOptions::default())?))
     }
 
     /// Folds the step's sample into the running statistics. Each rank has zeros for the others'
@@ -391,13 +460,11 @@ impl FactorizationMachine {
     /// The dense features record by record, and how many of those a record has.
     fn read_features(&self, records: &Records, chosen: RecordIndices<'_>) -> (Vec<f32>, usize) {
         let (width, cells) = (records.schema.widths().dense_floats, self.feature_cells(records));
-        // Each stretch of neighbours is copied at once.
-        let stretches = cells.chunk_by(|one, next| one + 1 == *next);
-        let stretches: Vec<_> = stretches.map(|it| it[0]..it[0] + it.len()).collect();
         let values = &*records.dense_floats.values;
-        let mut features = Vec::with_capacity(chosen.len() * cells.len());
-        for record in chosen.iter().map(|record| &values[record * width..][..width]) {
-            stretches.iter().for_each(|cells| features.extend_from_slice(&record[cells.clone()]));
+        let mut features = vec![0.0; chosen.len() * cells.len()];
+        for (to, record) in features.chunks_exact_mut(cells.len().max(1)).zip(chosen.iter()) {
+            let record = &values[record * width..][..width];
+            to.iter_mut().zip(&cells).for_each(|(to, &cell)| *to = record[cell]);
         }
         (features, cells.len())
     }

@@ -6,6 +6,7 @@
 mod admission;
 mod batch;
 mod blame;
+mod by_slot;
 mod counted;
 mod dataset;
 mod exchange;
@@ -31,6 +32,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use batch::Batch;
 pub use blame::{Blame, at_line};
+pub use by_slot::{SlotMemory, SlotStep};
 pub use dataset::{Dataset, DonorSource, Shuffle};
 pub use gradients::{Counting, Gradient, StepOptions};
 pub use label_sample::LabelSample;

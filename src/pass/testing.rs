@@ -32,6 +32,12 @@ impl TestPass {
         Ok(Self { wrapper, dataset })
     }
 
+    /// Ends the pass.
+    pub fn fingerprint(self) -> Result<u128> {
+        self.dataset.end_pass(false)?;
+        self.wrapper.table().fingerprint(&Cancel::default())
+    }
+
     pub fn batches(&self, records: usize) -> Result<Vec<Batch>> {
         self.dataset.sweep(BatchSizes { records, page_views: None }, false)?.collect()
     }

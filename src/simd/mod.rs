@@ -12,6 +12,8 @@ mod prefetch;
 mod x86;
 #[cfg(target_arch = "x86_64")]
 mod x86_digits;
+#[cfg(target_arch = "x86_64")]
+mod x86_quads;
 
 use std::ops::{Add, Div, Mul, Range, Sub};
 
@@ -19,7 +21,8 @@ pub use bfloat16::{Bfloat16, Float, Narrow, Widen, has_bfloat16};
 pub use digits::leading_digits;
 pub use halves::noise_at;
 pub use prefetch::{
-    BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch, prefetch_for, prefetch_span,
+    BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, distance_for, prefetch, prefetch_for,
+    prefetch_span,
 };
 
 use crate::error::{Error, Result};
@@ -64,6 +67,27 @@ pub trait Lanes:
     #[inline(always)]
     fn match_keys(keys: &[u64; 5], key: u64) -> u32 {
         (0..5).fold(0, |mask, i| mask | u32::from(keys[i] == key) << i)
+    }
+
+    /// Sets bit `i` where `text[i]` is a space or a control character. Without vectors of bytes this
+    /// and the next two would gain nothing, and so they find nothing.
+    #[inline(always)]
+    fn separators(_text: &[u8; 64]) -> u64 {
+        0
+    }
+
+    /// The values of the last `lens` bytes of each text, at most twenty. `None` unless those are
+    /// all digits, and fit.
+    #[inline(always)]
+    fn four_integers(_texts: [&[u8; 32]; 4], _lens: [usize; 4]) -> Option<[u64; 4]> {
+        None
+    }
+
+    /// The numbers such as `-12.345` that follow the last space in each of these little-endian
+    /// words, or fill it. `None` if any is something else, or has too many digits to be exact.
+    #[inline(always)]
+    fn four_floats(_texts: [u64; 4]) -> Option<[f32; 4]> {
+        None
     }
 
     /// The value and number of the digits at the start of `text`. `None` if there are none or if
@@ -161,13 +185,13 @@ impl Simd {
     #[allow(unsafe_code)]
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
-            Level::Portable => portable::run(kernel),
+            Level::Portable => portable::PortableKernel::run_portable(kernel),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: only `available` makes this value, after detecting the features.
-            Level::Avx2 => unsafe { x86::run_avx2(kernel) },
+            Level::Avx2 => unsafe { x86::X86Kernel::run_avx2(kernel) },
             #[cfg(target_arch = "x86_64")]
             // SAFETY: as above.
-            Level::Avx512 => unsafe { x86::run_avx512(kernel) },
+            Level::Avx512 => unsafe { x86::X86Kernel::run_avx512(kernel) },
         }
     }
 }

@@ -4,10 +4,15 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use super::{Kernel, Lanes};
 
-#[inline(never)]
-pub(super) fn run<K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Portable>()
+/// A method, so that each kernel's code is compiled along with its own module.
+pub(super) trait PortableKernel: Kernel + Sized {
+    #[inline(never)]
+    fn run_portable(self) -> Self::Output {
+        self.run::<Portable>()
+    }
 }
+
+impl<K: Kernel> PortableKernel for K {}
 
 impl Lanes for f32 {
     const COUNT: usize = 1;

@@ -15,6 +15,20 @@ pub const BURST: usize = 32;
 /// [`BURST`] of them the processor would wait, and then leave memory idle while it computes.
 pub const ROW_BURST: usize = 8;
 
+/// How many items to prefetch ahead of a loop that reads that many bytes of each.
+///
+/// Memory can take 200 ns to answer, in which such a loop gets through a hundred items, since most
+/// keys are frequent ones. The bound on the lines keeps them in the L1 cache until they are used.
+#[inline(always)]
+pub const fn distance_for(bytes: usize) -> usize {
+    const LINES_AHEAD: usize = 384;
+    match LINES_AHEAD / bytes.saturating_add(CACHE_LINE / 2).div_ceil(CACHE_LINE) {
+        ..BURST => BURST,
+        items @ BURST..256 => items,
+        _ => 256,
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Intent {
     Read,

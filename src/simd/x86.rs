@@ -10,7 +10,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use super::halves::{
     EXPONENT_BITS, MAX_HALF, MIN_NORMAL_HALF, NOISE_SCALE, NOISE_SHIFT, NOISE_STEP,
 };
-use super::{Kernel, Lanes, x86_digits};
+use super::{Kernel, Lanes, x86_digits, x86_quads};
 
 pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
@@ -27,15 +27,27 @@ pub(super) fn has_avx512() -> bool {
         && is_x86_feature_detected!("avx512bw")
 }
 
-#[target_feature(enable = "avx2,bmi1,bmi2,f16c")]
-pub(super) fn run_avx2<K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Avx2>()
+/// Methods, and not functions, since the compiler puts a method's code with that of its type. So
+/// kernels are optimized in parallel, and an edit of one does not rebuild all.
+pub(super) trait X86Kernel: Kernel + Sized {
+    /// # Safety
+    ///
+    /// [`has_avx2`] must hold.
+    #[target_feature(enable = "avx2,bmi1,bmi2,f16c")]
+    unsafe fn run_avx2(self) -> Self::Output {
+        self.run::<Avx2>()
+    }
+
+    /// # Safety
+    ///
+    /// [`has_avx512`] must hold.
+    #[target_feature(enable = "avx2,bmi1,bmi2,f16c,avx512f,avx512dq,avx512vl,avx512bw")]
+    unsafe fn run_avx512(self) -> Self::Output {
+        self.run::<Avx512>()
+    }
 }
 
-#[target_feature(enable = "avx2,bmi1,bmi2,f16c,avx512f,avx512dq,avx512vl,avx512bw")]
-pub(super) fn run_avx512<K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Avx512>()
-}
+impl<K: Kernel> X86Kernel for K {}
 
 /// What each lane adds to the first one's noise.
 const LANE_NOISE: [u32; 16] = {
@@ -86,6 +98,24 @@ operators!(
 
 macro_rules! number_readers {
     () => {
+        #[inline(always)]
+        fn separators(text: &[u8; 64]) -> u64 {
+            // SAFETY: the features are present.
+            unsafe { x86_quads::separators(text) }
+        }
+
+        #[inline(always)]
+        fn four_integers(texts: [&[u8; 32]; 4], lens: [usize; 4]) -> Option<[u64; 4]> {
+            // SAFETY: the features are present.
+            unsafe { x86_quads::four_integers(texts, lens) }
+        }
+
+        #[inline(always)]
+        fn four_floats(texts: [u64; 4]) -> Option<[f32; 4]> {
+            // SAFETY: the features are present.
+            unsafe { x86_quads::four_floats(texts) }
+        }
+
         #[inline(always)]
         fn leading_integer(text: &[u8; 32]) -> Option<(u64, usize)> {
             // SAFETY: the features are present.

@@ -4,7 +4,9 @@ use super::access::PassGuard;
 use super::kernels::gather::{AddInitialVectors, Gather};
 use super::kernels::update::Update;
 use super::store::index::NO_ROW;
-use super::{Bags, Gradients, PinId, PinnedRows, RecordHeader, RowGroups, Step, Table};
+use super::{
+    Bags, Gradients, PinId, PinnedRows, RecordHeader, RowGroups, RowSums, SlotRows, Step, Table,
+};
 use crate::error::{Error, Result};
 
 /// The right to use some rows by number. It keeps them pinned, and keeps all other calls off them.
@@ -85,6 +87,26 @@ impl PassRows {
         }
     }
 
+    /// Takes the bags, one for each of the slots of each record, slot by slot. `None` if a row is in
+    /// two slots. The table must not have eager vectors.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::gather`].
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn pull_by_slot<'a>(
+        &'a mut self,
+        bags: Bags<'_>,
+        ids: &[u32],
+        slots: &'a mut Vec<SlotRows>,
+    ) -> Option<DisjointSlots<'a>> {
+        let token = self.guard.read_token();
+        slots.resize_with(ids.len(), SlotRows::default);
+        SlotRows::distribute(slots, bags, ids);
+        self.table().pool().for_each(slots.iter_mut(), |slot| slot.pull(token));
+        SlotRows::are_disjoint(slots).then_some(DisjointSlots { rows: self, slots })
+    }
+
     /// Updates every row in the groups once, on all threads.
     ///
     /// # Safety
@@ -102,6 +124,30 @@ impl PassRows {
             // SAFETY: no row is in two groups.
             let token = unsafe { token.for_task() };
             Update { token, lists: &groups.lists(group), gradients, step }.run()
+        })
+    }
+}
+
+/// A batch's slots, which share no row. Nothing can change those while this lives.
+pub struct DisjointSlots<'a> {
+    rows: &'a mut PassRows,
+    slots: &'a [SlotRows],
+}
+
+impl<'a> DisjointSlots<'a> {
+    pub fn slots(&self) -> &'a [SlotRows] {
+        self.slots
+    }
+
+    /// Updates every row once, on all threads, with the sums that `add_up` makes for its slot.
+    #[allow(unsafe_code)]
+    pub fn update(self, step: Step, add_up: impl Fn(usize, RowSums<'_>) + Sync) -> Result<()> {
+        let token = self.rows.guard.write_token();
+        // Backwards, since the rows that were read last are still in the cache.
+        token.table().pool().try_for_each(self.slots.iter().enumerate().rev(), |(number, slot)| {
+            // SAFETY: no row is in two slots.
+            let token = unsafe { token.for_task() };
+            slot.update(token, step, |sums| add_up(number, sums))
         })
     }
 }

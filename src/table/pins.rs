@@ -234,7 +234,9 @@ impl Table {
     ) -> Result<()> {
         let round = keys_per_round(self.pool());
         let mut missing = Bins::default();
-        for (keys, rows) in keys.chunks(round).zip(rows.chunks_mut(round)) {
+        let rounds = keys.chunks(round).zip(rows.chunks_mut(round));
+        let has_grown_ahead = AtomicBool::new(false);
+        for ((keys, rows), later_rounds) in rounds.zip((0..keys.len().div_ceil(round)).rev()) {
             cancel.check()?;
             let tasks = keys.chunks(KEYS_PER_TASK).zip(rows.chunks_mut(KEYS_PER_TASK));
             let tasks = tasks.zip(missing.reset(round / KEYS_PER_TASK, self.shards.len()));
@@ -250,15 +252,31 @@ impl Table {
             let shards = shards.filter(|(shard, _)| missing.bin(*shard).flatten().next().is_some());
             self.pool().try_for_each(shards, |(number, reserved)| {
                 let mut shard = write(&self.shards[number]);
-                missing.bin(number).try_for_each(|keys| {
+                // Growth in the usual small steps would move each key several times. A memory limit
+                // allows for no others, though.
+                let count: usize = missing.bin(number).map(<[_]>::len).sum();
+                if later_rounds > 0 && !self.has_tier() && !shard.index.has_room_for(count) {
+                    let expected = (count * later_rounds / 2).min(2 * shard.index.len());
+                    shard.index.reserve(count + expected)?;
+                    has_grown_ahead.store(true, Ordering::Relaxed);
+                }
+                // Neighbouring shards' lists have their lengths in one cache line.
+                let mut own = std::mem::take(reserved);
+                let outcome = missing.bin(number).try_for_each(|keys| {
                     shard.find_or_reserve(self, keys, |entry, row, is_new| {
                         rows[entry.position as usize].store(row, Ordering::Relaxed);
                         if is_new {
-                            reserved.push(Reservation { key: entry.key, row });
+                            own.push(Reservation { key: entry.key, row });
                         }
                     })
-                })
+                });
+                *reserved = own;
+                outcome
             })?;
+        }
+        if has_grown_ahead.into_inner() {
+            self.pool()
+                .try_for_each(self.shards.iter(), |shard| write(shard).index.shrink_to_fit())?;
         }
         Ok(())
     }

@@ -30,6 +30,46 @@ fn counted(values: &[impl ToString]) -> String {
 
 pub fn multislot(bytes: &[u8]) {
     let dice = &mut Dice(bytes);
+    if dice.below(3) == 2 { multislot_runs(dice) } else { multislot_of_all_kinds(dice) }
+}
+
+/// Runs of floats and of single keys, which have a path of their own where there are vectors.
+fn multislot_runs(dice: &mut Dice<'_>) {
+    let (dense, single) = (1 + dice.below(9), 1 + dice.below(9));
+    let mut slots: Vec<_> = (0..single).map(|at| Slot::keys(&format!("s{at}"))).collect();
+    let dense_at = dice.pick(&[0, single]);
+    slots.insert(dense_at, Slot::dense_floats("dense", dense));
+    let mut options = ReadOptions::new(Format::MultiSlot, slots);
+    options.drop_padding = dice.flag();
+    options.simd = dice.pick(&Simd::available());
+    let (text, records) = dice.lines(|dice| {
+        let (mut fields, mut record) = (Vec::new(), Record::new());
+        for _ in 0..single {
+            let count = 1 + usize::from(dice.below(16) == 15);
+            let mut keys: Vec<_> = (0..count).map(|_| dice.integer()).collect();
+            fields.push(counted(&keys));
+            keys.retain(|&key| !options.drop_padding || key != 0);
+            record.push(keys);
+        }
+        let floats: Vec<_> = (0..dense).map(|_| dice.float()).collect();
+        fields.insert(dense_at, counted(&floats));
+        record.insert(dense_at, bits(&floats));
+        (fields.join(" "), record)
+    });
+    // That path needs some text after the line.
+    let text = text.repeat(8);
+    let records = records.iter().cycle().take(8 * records.len()).cloned().collect();
+    assert_eq!(Chunking::NONE.read(plain(&text), &options, false).unwrap(), Parsed::clean(records));
+
+    let text = dice.ruin(text);
+    let read = |simd| {
+        Chunking::NONE.read(plain(&text), &ReadOptions { simd, ..options.clone() }, true).unwrap()
+    };
+    let results: Vec<_> = Simd::available().into_iter().map(read).collect();
+    results.iter().for_each(|result| assert_eq!(*result, results[0]));
+}
+
+fn multislot_of_all_kinds(dice: &mut Dice<'_>) {
     let slots = vec![
         Slot::dense_floats("label", 1),
         floats("weights"),

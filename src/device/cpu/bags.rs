@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use crate::device::{Lookup, SparseFeatures};
+use crate::error::Result;
 use crate::indices::RecordIndices;
 use crate::simd::{BURST, Intent, burst_ahead, prefetch_span};
-use crate::table::{Bags, PinId};
+use crate::table::{Bags, DisjointSlots, PassRows, PinId, SlotRows};
 
 impl<'a> Lookup<'a> {
     /// Lets `change` give the batch's keys other numbers, which all its later lookups then have.
@@ -22,6 +23,19 @@ impl<'a> Lookup<'a> {
     pub(super) fn pin_id(&self) -> Option<PinId> {
         let pin = self.features.pin_id();
         pin.filter(|_| self.cache.bags.get().is_none_or(|cached| cached.pin == pin))
+    }
+
+    /// All its slots, as [`PassRows::pull_by_slot`] takes them.
+    #[allow(unsafe_code)]
+    pub(crate) fn pull_by_slot<'b>(
+        &self,
+        rows: &'b mut PassRows,
+        slots: &'b mut Vec<SlotRows>,
+    ) -> Result<Option<DisjointSlots<'b>>> {
+        let bags = self.all_bags();
+        rows.check_pin(self.pin_id())?;
+        // SAFETY: their pin has been checked.
+        Ok(unsafe { rows.pull_by_slot(bags, self.features.slot_ids, slots) })
     }
 
     pub(super) fn bags(&self) -> LookupBags<'a> {

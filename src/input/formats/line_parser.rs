@@ -5,6 +5,9 @@ use crate::input::records::chunk::{Chunk, ParseError};
 
 /// The parser of one text format.
 pub trait LineParser: Send + Sync {
+    /// Comes before the lines of each text.
+    fn prepare(&self, _text: &[u8], _chunk: &mut Chunk) {}
+
     /// Appends the record on the line that begins at `start`, and returns where the next line
     /// begins. The line is not blank. After an error, the caller rolls back what was appended.
     fn parse_line(
@@ -27,6 +30,7 @@ impl Chunk {
         let mut start = 0;
         let mut lines = 0;
         let has_comments = parser.has_comments();
+        parser.prepare(text, self);
         while start + PADDING < text.len() {
             let rest = &text[start..];
             let line = || first_line(rest);

@@ -169,6 +169,8 @@ pub struct Chunk {
     pub failure: Option<Error>,
     /// Scratch space that a parser may reuse from line to line.
     pub scratch: Vec<[u32; 3]>,
+    /// The same, for a bitmap of the text.
+    pub separators: Vec<u8>,
     widths: Widths,
     pub skips_bad_lines: bool,
 }

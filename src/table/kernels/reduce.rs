@@ -1,13 +1,14 @@
 //! Adds up one group's occurrences by row, in input order.
 
-use std::hint::select_unpredictable;
+use std::cell::Cell;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::group::Occurrence;
+use super::group::{GROUP_SIZE, Occurrence};
+use super::numbering::DistinctRows;
 use super::specialize::RowKernel;
 use crate::simd::{
-    BURST, CACHE_LINE, Float, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch,
+    CACHE_LINE, Float, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, distance_for, prefetch,
     prefetch_span,
 };
 use crate::table::Layout;
@@ -31,7 +32,7 @@ pub trait Gradients: Copy + Sync {
 
 /// What one step adds up for a row, apart from its vector's gradient.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Sum {
+pub struct Sum {
     pub show: f64,
     pub click: f64,
     pub embed: f32,
@@ -59,24 +60,51 @@ pub(super) struct Totals<'a> {
 #[repr(C, align(64))]
 struct CacheLine([f32; 16]);
 
+/// For each of some rows, its sum and `width` floats of `vectors`.
+pub struct RowSums<'a> {
+    pub sums: &'a mut [Sum],
+    pub vectors: &'a mut [f32],
+}
+
+#[derive(Default)]
+pub(super) struct SumScratch {
+    sums: Vec<Sum>,
+    vectors: Vec<CacheLine>,
+}
+
+impl SumScratch {
+    /// Sums of nothing, as if each row had occurred in that slot.
+    #[inline(always)]
+    pub fn zeroed(&mut self, rows: usize, width: usize, slot: u32) -> RowSums<'_> {
+        let sums = zeroed(&mut self.sums, rows, Sum { inverted_slot: !slot, ..Sum::default() });
+        let lines = zeroed(&mut self.vectors, (rows * width).div_ceil(16), Zeroable::zeroed());
+        RowSums { sums, vectors: bytemuck::cast_slice_mut(lines) }
+    }
+}
+
 /// Working memory that one thread reuses from group to group.
 #[derive(Default)]
 pub(super) struct ReduceScratch {
-    /// An open-addressed map from a row to its place in `rows`, or 0.
-    lookup: Vec<u32>,
-    /// The distinct rows, from place 1 on.
-    rows: Vec<u32>,
-    distinct: usize,
+    pub distinct: DistinctRows,
     /// For each occurrence, the number of its sum and its source.
     terms: Vec<(u32, u32)>,
-    sums: Vec<Sum>,
-    vectors: Vec<CacheLine>,
+    pub sums: SumScratch,
     uncounted: Vec<f64>,
 }
 
 impl ReduceScratch {
-    pub fn capacity(&self) -> usize {
-        self.terms.capacity()
+    /// Lends `work` this thread's.
+    pub fn with<R>(work: impl FnOnce(&mut Self) -> R) -> R {
+        thread_local! {
+            static SCRATCH: Cell<ReduceScratch> = Cell::default();
+        }
+        let mut scratch = SCRATCH.take();
+        let outcome = work(&mut scratch);
+        // One huge group should not keep its memory for ever.
+        if scratch.distinct.capacity().max(scratch.sums.sums.capacity()) <= 64 * GROUP_SIZE {
+            SCRATCH.set(scratch);
+        }
+        outcome
     }
 
     /// Starts a group by finding its distinct rows.
@@ -88,44 +116,26 @@ impl ReduceScratch {
             let lines = list.chunks(CACHE_LINE / size_of::<Occurrence>());
             lines.for_each(|line| prefetch(line.as_ptr()));
         }
-        let entries = (4 * count).next_power_of_two().clamp(2, 1 << 32);
-        let lookup = zeroed(&mut self.lookup, entries, 0);
-        self.rows.resize(count + 1, 0);
         self.terms.resize(count, (0, 0));
-        let rows = &mut *self.rows;
         let mut terms = &mut *self.terms;
-        let shift = 64 - entries.ilog2();
-        let mut distinct = 0;
-        for list in lists {
-            let (these, rest) = terms.split_at_mut(list.len());
-            for (&Occurrence { row, source }, term) in list.iter().zip(these) {
-                // Whether a row is new cannot be predicted, so it must not be a branch. A free
-                // entry leads to place 0, where this makes it match.
-                rows[0] = row;
-                let hash = u64::from(row).wrapping_mul(0xd6e8_feb8_6659_fd93);
-                let mut entry = (hash >> shift) as usize;
-                while rows[lookup[entry] as usize] != row {
-                    entry = (entry + 1) & (entries - 1);
+        self.distinct.refill(
+            count,
+            #[inline(always)]
+            |numbering| {
+                for list in lists {
+                    let these = terms.split_off_mut(..list.len()).unwrap_or_default();
+                    for (&Occurrence { row, source }, term) in list.iter().zip(these) {
+                        *term = (numbering.number(row), source);
+                    }
                 }
-                let is_new = lookup[entry] == 0;
-                rows[distinct as usize + 1] = row;
-                distinct += u32::from(is_new);
-                lookup[entry] = select_unpredictable(is_new, distinct, lookup[entry]);
-                *term = (lookup[entry] - 1, source);
-            }
-            terms = rest;
-        }
-        self.distinct = distinct as usize;
-    }
-
-    pub fn distinct_rows(&self) -> &[u32] {
-        &self.rows[1..=self.distinct]
+            },
+        );
     }
 
     /// Takes [`Occurrence::ADMITS`] off the sources. Returns, for each distinct row, whether any of
     /// its occurrences had that bit, or a click.
     pub fn take_admissions(&mut self, gradients: impl Gradients) -> Vec<bool> {
-        let mut is_admitted = vec![false; self.distinct];
+        let mut is_admitted = vec![false; self.distinct.rows().len()];
         for (number, source) in &mut self.terms {
             let admits = *source & Occurrence::ADMITS != 0;
             *source &= !Occurrence::ADMITS;
@@ -136,13 +146,7 @@ impl ReduceScratch {
 
     /// Drops the other distinct rows, with their occurrences.
     pub fn retain_rows(&mut self, is_kept: &[bool]) {
-        let mut new_numbers = Vec::with_capacity(is_kept.len());
-        self.distinct = 0;
-        for (number, &is_kept) in is_kept.iter().enumerate() {
-            new_numbers.push(self.distinct as u32);
-            self.rows[1 + self.distinct] = self.rows[1 + number];
-            self.distinct += usize::from(is_kept);
-        }
+        let new_numbers = self.distinct.retain(is_kept);
         self.terms.retain_mut(|(number, _)| {
             let old = *number as usize;
             *number = new_numbers[old];
@@ -153,7 +157,7 @@ impl ReduceScratch {
     /// Comes before [`Reduce`], so that its loop need not know of uncounted slots.
     pub fn sum_uncounted(&mut self, gradients: impl Gradients) {
         let Some(shows_of) = gradients.uncounted() else { return self.uncounted.clear() };
-        let sums = zeroed(&mut self.uncounted, self.distinct, 0.0);
+        let sums = zeroed(&mut self.uncounted, self.distinct.rows().len(), 0.0);
         for &(number, source) in &self.terms {
             sums[number as usize] += f64::from(shows_of(source));
         }
@@ -162,12 +166,11 @@ impl ReduceScratch {
     #[inline(always)]
     fn reduce<V: Lanes, G: Gradients>(&mut self, gradients: G, width: usize) -> Totals<'_> {
         let terms = &*self.terms;
-        let sums = zeroed(&mut self.sums, self.distinct, Sum::default());
-        let lines =
-            zeroed(&mut self.vectors, (sums.len() * width).div_ceil(16), Zeroable::zeroed());
-        let vectors: &mut [f32] = bytemuck::cast_slice_mut(lines);
+        let rows = self.distinct.rows();
+        let RowSums { sums, vectors } = self.sums.zeroed(rows.len(), width, NO_SLOT);
+        let distance = distance_for(4 * (1 + width)) / 2;
         for (start, chosen) in (0..).step_by(ROW_BURST).zip(terms.chunks(ROW_BURST)) {
-            for &(_, source) in &terms[burst_ahead(start, ROW_BURST, BURST, terms.len())] {
+            for &(_, source) in &terms[burst_ahead(start, ROW_BURST, distance, terms.len())] {
                 let values = gradients.values(source, width);
                 prefetch_span(Intent::Read, values.as_ptr(), size_of_val(values));
             }
@@ -193,7 +196,7 @@ impl ReduceScratch {
                 );
             }
         }
-        Totals { rows: &self.rows[1..=self.distinct], sums, vectors, uncounted: &self.uncounted }
+        Totals { rows, sums, vectors, uncounted: &self.uncounted }
     }
 }
 

@@ -1,9 +1,8 @@
 //! Applies one group of a push: each of its rows is updated once, from the sum of its gradients.
 
-use std::cell::RefCell;
 use std::sync::atomic::Ordering;
 
-use super::group::{GROUP_SIZE, Occurrence};
+use super::group::Occurrence;
 use super::reduce::{FindDistinctRows, Gradients, Reduce, ReduceScratch, Sum, Totals};
 use super::specialize::RowKernel;
 use crate::error::Result;
@@ -36,10 +35,6 @@ impl Step {
     }
 }
 
-thread_local! {
-    static SCRATCH: RefCell<ReduceScratch> = RefCell::default();
-}
-
 pub(in crate::table) struct Update<'a, G> {
     pub token: WriteToken<'a>,
     pub lists: &'a [&'a [Occurrence]],
@@ -50,19 +45,22 @@ pub(in crate::table) struct Update<'a, G> {
 impl<G: Gradients> Update<'_, G> {
     /// In three kernels, so that the optimizers are not compiled again for each kind of gradient.
     pub fn run(self) -> Result<()> {
+        ReduceScratch::with(|scratch| self.run_in(scratch))
+    }
+
+    fn run_in(self, scratch: &mut ReduceScratch) -> Result<()> {
         let Self { mut token, lists, gradients, step } = self;
         let table = token.table();
-        let mut scratch = SCRATCH.take();
-        table.simd().run(FindDistinctRows { scratch: &mut scratch, lists });
+        table.simd().run(FindDistinctRows { scratch, lists });
         if step.has_admission {
             let mut is_kept = scratch.take_admissions(gradients);
-            visit_heads(token.reborrow(), scratch.distinct_rows(), |place, head| {
+            visit_heads(token.reborrow(), scratch.distinct.rows(), |place, head| {
                 is_kept[place] |= head.exists();
             });
             scratch.retain_rows(&is_kept);
         }
         if table.config.eager_vectors && table.layout.width() > 0 {
-            let rows = scratch.distinct_rows();
+            let rows = scratch.distinct.rows();
             let mut numbers = Vec::new();
             visit_heads(token.reborrow(), rows, |place, head| {
                 numbers.extend((!head.has_vector()).then_some(rows[place]));
@@ -70,19 +68,18 @@ impl<G: Gradients> Update<'_, G> {
             table.simd().run(AddVectors { token: token.reborrow(), numbers: &numbers })?;
         }
         scratch.sum_uncounted(gradients);
-        let totals =
-            table.layout.run_by_width(table.simd(), Reduce { scratch: &mut scratch, gradients });
-        let update = UpdateRows { token: token.reborrow(), totals, step };
-        let growing = table.layout.run(table.simd(), update);
-        // One huge group should not keep its memory for ever.
-        if scratch.capacity() <= 64 * GROUP_SIZE {
-            SCRATCH.set(scratch);
-        }
-        if growing.is_empty() {
-            Ok(())
-        } else {
-            table.simd().run(AddVectors { token, numbers: &growing })
-        }
+        let totals = table.layout.run_by_width(table.simd(), Reduce { scratch, gradients });
+        apply(token, totals, step)
+    }
+}
+
+/// Updates each of the totals' rows.
+pub(super) fn apply(mut token: WriteToken<'_>, totals: Totals<'_>, step: Step) -> Result<()> {
+    let table = token.table();
+    let update = UpdateRows { token: token.reborrow(), totals, step };
+    match &table.layout.run(table.simd(), update)[..] {
+        [] => Ok(()),
+        numbers => table.simd().run(AddVectors { token, numbers }),
     }
 }
 
@@ -257,6 +254,7 @@ impl Kernel for AddVectors<'_> {
         let mut rows = token.rows();
         let mut allocator = VectorAllocator::new(&table.store);
         let mut initial = InitialWeights::new(table.layout, table.config.initial_range);
+        numbers.iter().for_each(|&row| rows.prefetch_seed(row));
         for &row in numbers {
             rows.add_vector(row, &mut allocator)?;
             let weights = initial.draw(rows.seed(row));

@@ -70,12 +70,6 @@ impl Bucket {
         self.rows[position.min(ENTRIES - 1)] | (position as u32 / 32).wrapping_neg()
     }
 
-    /// Prefetches the buckets where nearly all keys that passed this one are.
-    #[inline(always)]
-    pub fn prefetch_following(&self) {
-        (1..=3).for_each(|step| prefetch(std::ptr::from_ref(self).wrapping_add(step)));
-    }
-
     #[inline(always)]
     pub fn has_overflowed(&self) -> bool {
         self.overflow_count != 0
@@ -92,14 +86,17 @@ impl<'a> IndexView<'a> {
         &self.0[random::below(hash, self.0.len())]
     }
 
+    /// The bucket that many after the home bucket. `steps` is below [`MIN_BUCKETS`].
+    #[inline(always)]
+    pub fn beyond_home(self, hash: u64, steps: usize) -> &'a Bucket {
+        let number = random::below(hash, self.0.len()) + steps;
+        &self.0[number.min(number.wrapping_sub(self.0.len()))]
+    }
+
     /// The bucket and entry of the key.
     #[inline(always)]
     fn locate<V: Lanes>(self, key: u64, hash: u64) -> Option<(usize, usize)> {
-        self.locate_from::<V>(key, random::below(hash, self.0.len()))
-    }
-
-    #[inline(always)]
-    fn locate_from<V: Lanes>(self, key: u64, mut number: usize) -> Option<(usize, usize)> {
+        let mut number = random::below(hash, self.0.len());
         for _ in 0..self.0.len() {
             let bucket = &self.0[number];
             let position = bucket.position::<V>(key);
@@ -117,13 +114,6 @@ impl<'a> IndexView<'a> {
     #[inline(always)]
     pub fn find<V: Lanes>(self, key: u64, hash: u64) -> Option<u32> {
         self.locate::<V>(key, hash).map(|(number, position)| self.0[number].rows[position])
-    }
-
-    /// For a key that is not in its home bucket.
-    #[inline(always)]
-    pub fn find_beyond_home<V: Lanes>(self, key: u64, hash: u64) -> Option<u32> {
-        let next = after(random::below(hash, self.0.len()), self.0.len());
-        self.locate_from::<V>(key, next).map(|(number, position)| self.0[number].rows[position])
     }
 }
 
@@ -165,9 +155,9 @@ impl Index {
 
     #[inline(always)]
     pub fn prefetch(&self, key: u64) {
-        let home = self.buckets().home(self.hasher.hash(key));
-        prefetch(home);
-        home.prefetch_following();
+        let home = std::ptr::from_ref(self.buckets().home(self.hasher.hash(key)));
+        // Nearly all keys that have passed their home bucket are in the next two.
+        (0..3).for_each(|steps| prefetch(home.wrapping_add(steps)));
     }
 
     /// Prefetches for a loop over these keys: call it with each position.
@@ -195,7 +185,7 @@ impl Index {
         if let Some(row) = self.buckets().find::<V>(key, hash) {
             return Ok(row);
         }
-        if self.len >= self.buckets.len() * KEYS_PER_BUCKET {
+        if !self.has_room_for(1) {
             self.reserve(1)?;
         }
         let row = allocate()?;
@@ -233,6 +223,10 @@ impl Index {
 
     pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut u32> {
         self.buckets.iter_mut().flat_map(|bucket| &mut bucket.rows[..bucket.len.into()])
+    }
+
+    pub fn has_room_for(&self, extra: usize) -> bool {
+        self.len + extra <= self.buckets.len() * KEYS_PER_BUCKET
     }
 
     /// After this, that many keys can be inserted with no allocation.

@@ -3,14 +3,17 @@
 use super::index::{Hasher, IndexView, NO_ROW};
 use super::shard::Shard;
 use crate::runtime::{Pool, read};
-use crate::simd::{BURST, Intent, Kernel, Lanes, burst_ahead, prefetch, prefetch_span};
+use crate::simd::{BURST, Kernel, Lanes, distance_for, prefetch};
 use crate::table::Table;
 
 /// For the lookup of a whole pass.
 pub const KEYS_PER_TASK: usize = 32 << 10;
 
 /// Keys between two rounds of second looks.
-const BLOCK: usize = 2048;
+const BLOCK: usize = 4096;
+/// The buckets after a key's home that are searched for all of a block's keys together.
+const SHARED_STEPS: usize = 3;
+const AHEAD: usize = distance_for(1);
 
 /// How many of a pass's keys are looked up before the missing ones are inserted.
 pub fn keys_per_round(pool: &Pool) -> usize {
@@ -55,62 +58,71 @@ pub struct IndexLookup<'a, F> {
 impl<F: FnMut(usize)> Kernel for IndexLookup<'_, F> {
     type Output = ();
 
-    /// The main loop looks only in each key's home bucket and has no branch to mispredict. The few
-    /// keys that are not there get a second look, with their next buckets prefetched too.
+    /// Each loop looks in one bucket for each of its keys, and has no branch to mispredict. The few
+    /// keys that may be further on go into the next loop.
     #[inline(always)]
     fn run<V: Lanes>(mut self) {
         let Self { indexes, hasher, .. } = self;
-        let mask = indexes.len() - 1;
-        let mut hashes = [0; 2 * BURST];
-        let mut homes = [indexes[0].home(0); BLOCK];
+        let index_of = |hash: u64| indexes[hash as usize & (indexes.len() - 1)];
+        let mut hashes = [0; BURST];
+        let mut buckets = [indexes[0].home(0); BLOCK + AHEAD];
         let mut unfound = [0u16; BLOCK];
         let mut absent = [0u16; BLOCK];
         let blocks = self.keys.chunks(BLOCK).zip(self.rows.chunks_mut(BLOCK));
         for (block, (keys, rows)) in blocks.enumerate() {
-            let mut count = 0;
-            for start in (0..keys.len()).step_by(BURST) {
-                let ahead = burst_ahead(start, BURST, BURST, keys.len());
-                // The keys come from memory too, and each new page of them would stall the loop.
-                prefetch_span(
-                    Intent::Read,
-                    keys.as_ptr().wrapping_add(start + 8 * BURST),
-                    8 * BURST,
-                );
-                for (hash, &key) in hashes.iter_mut().zip(&keys[ahead.clone()]) {
+            // The keys come from memory too, and each new page of them would stall a loop.
+            let next_keys = keys.as_ptr_range().end;
+            for (keys, homes) in keys.chunks(BURST).zip(buckets.chunks_mut(BURST)) {
+                for (hash, &key) in hashes.iter_mut().zip(keys) {
                     *hash = hasher.hash(key);
                 }
-                for (home, &hash) in homes[ahead].iter_mut().zip(&hashes) {
-                    *home = indexes[hash as usize & mask].home(hash);
-                    prefetch(*home);
-                }
-                for position in start..keys.len().min(start + BURST) {
-                    let row = homes[position % BLOCK].row::<V>(keys[position]);
-                    rows[position] = row;
-                    unfound[count % BLOCK] = position as u16;
-                    count += usize::from(row == NO_ROW);
+                for (home, &hash) in homes.iter_mut().zip(&hashes[..keys.len()]) {
+                    *home = index_of(hash).home(hash);
                 }
             }
-            // Nothing lies beyond a bucket that never overflowed. These keys are set apart first,
-            // again without a branch, since in a new table they are many.
+            buckets[..keys.len().min(AHEAD)].iter().for_each(|&home| prefetch(home));
+            let mut count = 0;
+            let rows = &mut rows[..keys.len().min(BLOCK)];
+            for position in 0..rows.len() {
+                prefetch(buckets[position + AHEAD]);
+                prefetch(next_keys.wrapping_add(position));
+                let row = buckets[position].row::<V>(keys[position]);
+                rows[position] = row;
+                unfound[count % BLOCK] = position as u16;
+                count += usize::from(row == NO_ROW);
+            }
             let mut absent_count = 0;
-            let mut further_count = 0;
-            for index in 0..count {
-                let position = unfound[index];
-                let may_be_further = homes[usize::from(position)].has_overflowed();
-                absent[absent_count % BLOCK] = position;
-                unfound[further_count % BLOCK] = position;
-                absent_count += usize::from(!may_be_further);
-                further_count += usize::from(may_be_further);
-            }
-            for &position in &unfound[..further_count] {
-                homes[usize::from(position)].prefetch_following();
+            for steps in 1..=SHARED_STEPS {
+                // Nothing lies beyond a bucket that never overflowed.
+                for at in 0..std::mem::take(&mut count) {
+                    let position = unfound[at];
+                    let may_be_further = buckets[usize::from(position)].has_overflowed();
+                    absent[absent_count % BLOCK] = position;
+                    unfound[count % BLOCK] = position;
+                    absent_count += usize::from(!may_be_further);
+                    count += usize::from(may_be_further);
+                }
+                for position in unfound[..count].iter().map(|&position| usize::from(position)) {
+                    let hash = hasher.hash(keys[position]);
+                    buckets[position] = index_of(hash).beyond_home(hash, steps);
+                    prefetch(buckets[position]);
+                    if steps > 1 {
+                        prefetch(std::ptr::from_ref(buckets[position]).wrapping_add(1));
+                    }
+                }
+                for at in 0..std::mem::take(&mut count) {
+                    let position = usize::from(unfound[at]);
+                    rows[position] = buckets[position].row::<V>(keys[position]);
+                    unfound[count % BLOCK] = position as u16;
+                    count += usize::from(rows[position] == NO_ROW);
+                }
             }
             for &position in &absent[..absent_count] {
                 (self.missing)(block * BLOCK + usize::from(position));
             }
-            for position in unfound[..further_count].iter().map(|&position| usize::from(position)) {
+            for position in unfound[..count].iter().map(|&position| usize::from(position)) {
                 let hash = hasher.hash(keys[position]);
-                match indexes[hash as usize & mask].find_beyond_home::<V>(keys[position], hash) {
+                match index_of(hash).find::<V>(keys[position], hash) {
                     Some(row) => rows[position] = row,
                     None => (self.missing)(block * BLOCK + position),
                 }

@@ -11,7 +11,9 @@ use super::slab::{Slab, SlabView};
 use crate::error::Result;
 use crate::random;
 use crate::runtime::{Cancel, Pool, lock};
-use crate::simd::{BURST, CACHE_LINE, Intent, ROW_BURST, burst_ahead, prefetch_for, prefetch_span};
+use crate::simd::{
+    CACHE_LINE, Intent, ROW_BURST, burst_ahead, distance_for, prefetch_for, prefetch_span,
+};
 
 /// A row that always reads as zeros, for keys that are not there. Vector 0, which a head of
 /// zeros names, does the same for keys that have no vector.
@@ -52,7 +54,7 @@ impl RowStore {
             vectors_in_use: AtomicU64::new(0),
         };
         // The zero row and the zero vector, each in a block of its own.
-        store.take_rows(&mut Vec::new())?;
+        store.take_rows(BLOCK, &mut Vec::new())?;
         store.vectors.extend(BLOCK)?;
         Ok(store)
     }
@@ -81,17 +83,17 @@ impl RowStore {
         ]
     }
 
-    /// Adds to `free_list` some rows that are zeros but for their seeds, as every row without a
-    /// pushed key is.
-    pub fn take_rows(&self, free_list: &mut Vec<u32>) -> Result<()> {
+    /// Adds to `free_list` up to `count` rows that are zeros but for their seeds, as every row
+    /// without a pushed key is.
+    pub fn take_rows(&self, count: u32, free_list: &mut Vec<u32>) -> Result<()> {
         let mut free = lock(&self.free_rows);
         match free.len() {
             0 => {
                 // In this order there are always at least as many seeds as heads.
-                self.seeds.extend(BLOCK)?;
-                free_list.extend(self.heads.extend(BLOCK)?.rev());
+                self.seeds.extend(count)?;
+                free_list.extend(self.heads.extend(count)?.rev());
             }
-            len => free_list.extend(free.drain(len.saturating_sub(BLOCK as usize)..)),
+            len => free_list.extend(free.drain(len.saturating_sub(count as usize)..)),
         }
         Ok(())
     }
@@ -271,21 +273,27 @@ impl Rows<'_> {
         }
     }
 
+    #[inline(always)]
+    pub fn prefetch_seed(&self, row: u32) {
+        if !self.layout.has_seed_in_head() {
+            prefetch_for(Intent::Read, self.store.seed(row));
+        }
+    }
+
     /// Prefetches for a loop over these rows: call it as each [`ROW_BURST`] of them begins. It covers
     /// heads and `vector_len` words of vectors; a vector that lives apart needs its head first.
     #[inline(always)]
     pub fn prefetch_ahead(&self, intent: Intent, start: usize, rows: &[u32], vector_len: usize) {
         let has_second_stage = vector_len > 0 && !self.layout.is_vector_inline;
-        // Bare heads are used up faster than memory answers.
-        let ahead = if vector_len == 0 { 3 } else { 1 + usize::from(has_second_stage) };
-        for &row in &rows[burst_ahead(start, ROW_BURST, ahead * BURST, rows.len())] {
+        let distance = distance_for(self.layout.head_bytes() + 4 * vector_len);
+        for &row in &rows[burst_ahead(start, ROW_BURST, distance, rows.len())] {
             self.prefetch_head(intent, row, vector_len);
         }
         if has_second_stage {
-            for &row in &rows[burst_ahead(start, ROW_BURST, BURST, rows.len())] {
+            for &row in &rows[burst_ahead(start, ROW_BURST, distance / 2, rows.len())] {
                 self.prefetch_vector(intent, row, vector_len);
                 if self.layout.is_half() && matches!(intent, Intent::Write) {
-                    prefetch_for(Intent::Read, self.store.seed(row));
+                    self.prefetch_seed(row);
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::sync::RwLock;
 
 use super::index::{Hasher, Index};
 use super::layout::{Head, Layout};
-use super::rows::{RowStore, VectorAllocator};
+use super::rows::{BLOCK, RowStore, VectorAllocator};
 use crate::error::Result;
 use crate::runtime::Cancel;
 use crate::simd::{BURST, Intent, Kernel, Lanes, ROW_BURST, burst_ahead, prefetch_span};
@@ -200,10 +200,11 @@ impl<F: FnMut(KeyPosition, u32, bool)> Kernel for Reserve<'_, F> {
     #[inline(always)]
     fn run<V: Lanes>(mut self) -> Result<()> {
         let Self { shard: Shard { index, free_rows, .. }, table, keys, .. } = self;
-
+        // A large shard takes more rows at a time, but a memory limit allows for only one block.
+        let blocks = if table.has_tier() { 1 } else { (index.len() >> 13).clamp(1, 16) };
         for (number, &entry) in keys.iter().enumerate() {
             if number % BURST == 0 {
-                let ahead = &keys[burst_ahead(number, BURST, BURST, keys.len())];
+                let ahead = &keys[burst_ahead(number, BURST, 2 * BURST, keys.len())];
                 ahead.iter().for_each(|entry| index.prefetch(entry.key));
             }
             let mut is_new = false;
@@ -211,7 +212,7 @@ impl<F: FnMut(KeyPosition, u32, bool)> Kernel for Reserve<'_, F> {
                 let row = loop {
                     match free_rows.pop() {
                         Some(row) => break row,
-                        None => table.store.take_rows(free_rows)?,
+                        None => table.store.take_rows(blocks as u32 * BLOCK, free_rows)?,
                     }
                 };
                 table.store.assign(row, entry.key, table.config.seed);

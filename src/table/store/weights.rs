@@ -71,9 +71,17 @@ impl InitialWeights {
         let Self { range, weights, halves } = self;
         let range = *range;
         let seed = random::mix(seed.into());
-        for (index, weight) in weights.iter_mut().enumerate() {
-            let uniform = (random::draw(seed, index as u64) >> 40) as i32 as f32 / (1 << 23) as f32;
-            *weight = uniform * range - range;
+        for (first, weights) in (0..).step_by(8).zip(weights.chunks_mut(8)) {
+            // A loop of this fixed length becomes vector instructions, even for a narrow row.
+            let mut drawn = [0.0; 8];
+            for (index, weight) in (first..).zip(&mut drawn) {
+                let uniform = (random::draw(seed, index) >> 40) as i32 as f32 / (1 << 23) as f32;
+                *weight = uniform * range - range;
+            }
+            match weights.first_chunk_mut() {
+                Some(weights) => *weights = drawn,
+                None => weights.copy_from_slice(&drawn[..weights.len()]),
+            }
         }
         if !halves.is_empty() {
             halves.convert_from_f32_slice(weights);

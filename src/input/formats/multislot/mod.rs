@@ -2,11 +2,13 @@
 
 mod fast_path;
 mod prefix;
+mod quads;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use self::fast_path::{PlainFloats, PlainKeys};
+use self::quads::{FindSeparators, IndexedText, ShortFloats, SingleKeys};
 use super::cells::{Cell, CellOptions};
 use super::labels::LabelRule;
 use super::line_parser::{LineParser, quoted};
@@ -17,6 +19,9 @@ use crate::simd::{Lanes, Simd, leading_digits};
 
 /// Paddle treats a sparse float as padding up to this size.
 const PADDING_FLOAT: f32 = 1e-6;
+
+/// The fewest numbers in a run that are faster to read four at a time.
+const MIN_RUN: usize = 3;
 
 /// Adjacent key slots that are parsed alike, or any other single slot.
 struct SlotGroup {
@@ -69,12 +74,23 @@ impl MultiSlot {
     fn parse_keys<'a>(
         &self,
         &SlotGroup { ref slots, drops_padding, .. }: &SlotGroup,
-        Line(text): Line<'a>,
+        text: IndexedText<'a, '_>,
+        mut line: Line<'a>,
         keys: &mut ChunkColumn<u64>,
     ) -> Result<Line<'a>, (usize, Line<'a>)> {
         let slots = slots.len();
-        let (done, rest) = self.simd.run(PlainKeys { text, slots, drops_padding, keys });
-        let mut line = Line(rest);
+        let mut done = 0;
+        if slots >= MIN_RUN {
+            let at = text.bytes.len() - line.0.len();
+            let end;
+            (done, end) = self.simd.run(SingleKeys { text, at, count: slots, drops_padding, keys });
+            line = Line(&text.bytes[end..]);
+        }
+        if done < slots {
+            let (text, slots) = (line.0, slots - done);
+            let (more, rest) = self.simd.run(PlainKeys { text, slots, drops_padding, keys });
+            (done, line) = (done + more, Line(rest));
+        }
         for slot in done..slots {
             let failure = (slot, line);
             for _ in 0..line.count().ok_or(failure)? {
@@ -92,6 +108,7 @@ impl MultiSlot {
         &self,
         group: &SlotGroup,
         place: &Place,
+        bytes: &'a [u8],
         mut line: Line<'a>,
         chunk: &mut Chunk,
     ) -> Option<Line<'a>> {
@@ -117,6 +134,12 @@ impl MultiSlot {
             Place::DenseFloats(cells) => {
                 let mut count = cells.len();
                 let floats = &mut chunk.dense_floats.values;
+                if count >= MIN_RUN {
+                    let text = IndexedText { bytes, bitmap: &chunk.separators };
+                    let at = bytes.len() - line.0.len();
+                    let (done, end) = self.simd.run(ShortFloats { text, at, count, floats });
+                    (count, line) = (count - done, Line(&bytes[end..]));
+                }
                 while count > 0 {
                     let (done, rest) = self.simd.run(PlainFloats { text: line.0, count, floats });
                     count -= done;
@@ -138,6 +161,10 @@ impl MultiSlot {
 }
 
 impl LineParser for MultiSlot {
+    fn prepare(&self, text: &[u8], chunk: &mut Chunk) {
+        self.simd.run(FindSeparators { text, bitmap: &mut chunk.separators });
+    }
+
     fn parse_line(
         &self,
         text: &[u8],
@@ -159,17 +186,20 @@ impl LineParser for MultiSlot {
                     .map_err(|cause| ParseError::new(first, cause))?;
                 continue;
             }
+            let indexed = IndexedText { bytes: text, bitmap: &chunk.separators };
             let outcome = match place {
-                Place::Keys(_) => self.parse_keys(group, line, &mut chunk.keys),
-                Place::Ints(_) => self.parse_keys(group, line, &mut chunk.ints),
-                _ => self.parse_other(group, place, line, chunk).ok_or((0, line)),
+                Place::Keys(_) => self.parse_keys(group, indexed, line, &mut chunk.keys),
+                Place::Ints(_) => self.parse_keys(group, indexed, line, &mut chunk.ints),
+                _ => self.parse_other(group, place, text, line, chunk).ok_or((0, line)),
             };
             line =
                 outcome.map_err(|(slot, at)| ParseError::new(first + slot, explain(at, place)))?;
         }
         chunk.check_all_weights(schema, self.drop_padding)?;
         // Paddle ignores the rest of the line, which hides a wrong count or a second record.
-        if let Some(token) = line.token() {
+        if !line.0.starts_with(b"\n")
+            && let Some(token) = line.token()
+        {
             let cause = format!(
                 "{} follows the last slot; if the file has more slots, declare them with \
                  used=False",
