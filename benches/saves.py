@@ -22,7 +22,7 @@ import boxps
 from boxps.trainer import Job, run_job
 
 sys.path.insert(0, str(Path(__file__).parent / "peers"))
-from worker import warm_up_memory
+from worker import warm_up
 from workload import DENSE, DIM, RECORDS, SLOTS, THREADS, Workload
 
 DAY = "20260101"
@@ -42,7 +42,7 @@ def time_job(model: str, day: Path, out: Path | None) -> tuple[float, float]:
     width = {} if model == "lr" else {"dim": DIM}
     saving = {"days": DAY, "out": out} if out else {}
     job = Job(files, model=model, slots=slots, threads=THREADS, **width, **saving)
-    warm_up_memory()
+    warm_up(day.glob("*.txt"))
     start, cpu_start = perf_counter(), process_time()
     result = run_job(job)
     seconds = perf_counter() - start, process_time() - cpu_start

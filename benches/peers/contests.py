@@ -45,7 +45,7 @@ def against(
     peer: str, job: str, rows: list[Row], workload: str = "zipf", **settings: Any
 ) -> Contest:
     ours, theirs = (Side(name, job, Settings(**settings)) for name in ("boxps", peer))
-    return Contest(workload, rows, ours, theirs, is_warm=job not in ("load", "regression"))
+    return Contest(workload, rows, ours, theirs, is_warm=job not in ("load", "regression", "fm"))
 
 
 def step(workload: str, dim: int) -> Contest:
@@ -109,6 +109,10 @@ _REGRESSION = [
     Row("Logistic regression from text (k records/s)", "speed", "speed"),
     Row("Its progressive log loss", "log_loss", "log_loss"),
 ]
+_FM = [
+    Row("FM from text, against the first release (k records/s)", "speed", "speed"),
+    Row("Its progressive log loss", "log_loss", "log_loss"),
+]
 _DNN = [
     Row("DNN from raw keys (k records/s)", "speed", "speed"),
     Row("Its time outside torch (%)", "sparse"),
@@ -137,6 +141,7 @@ CONTESTS = {
     "raw": against("tfra", "raw", _RAW, batches=128),
     "load": against("paddle", "load", _LOAD),
     "lr": against("vw", "regression", _REGRESSION),
+    "fm": replace(against("release", "fm", _FM), has_limit=False),
     "large": against_itself("in a table of 50 million keys", keys=50_000_000),
     "threads": against_itself("16 threads", threads=16),
     "small": replace(against("fbgemm", "step", _SMALL, batch=32, batches=8192), has_limit=False),

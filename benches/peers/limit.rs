@@ -20,7 +20,8 @@ const RECORD_BYTES: usize = SLOTS * 12 + 14 * 4;
 const HEAD_BYTES: usize = 48;
 const INDEX_BYTES_PER_KEY: usize = 16;
 const WORDS: usize = CACHE_LINE / 4;
-const AHEAD: usize = 32;
+/// Far enough to hide the misses of the TLB too.
+const AHEAD: usize = 256;
 const NPY_HEADER: usize = 128;
 
 #[derive(serde::Deserialize)]
@@ -182,7 +183,7 @@ fn main() {
     let millions = job.occurrences as f64 / 1e6;
     for _ in stdin().lines() {
         if name == "load" || name == "regression" {
-            // As `warm_up_memory` does.
+            // As `warm_up` does.
             job.page_faults(&Items::new(3 << 20, 1024));
         }
         let pinning = job.page_faults(&index) + job.lookups(&index);

@@ -21,6 +21,7 @@ from worker import Figures
 from workload import Workload
 
 HERE = Path(__file__).parent
+FIRST_RELEASE = "f3e52c6a0b8b625e0ea1cb4e9564b8833815a7d0"
 # The arguments of each call of pip.
 REQUIREMENTS = {
     "fbgemm": [
@@ -30,11 +31,14 @@ REQUIREMENTS = {
         "--no-deps torchrec==1.8.0",
     ],
     "paddle": ["paddlepaddle==3.3.1 setuptools"],
+    "release": [f"git+{HERE.parents[1].absolute().as_uri()}@{FIRST_RELEASE}"],
     "tfra": ["tensorflow-recommenders-addons==0.8.1", "--no-deps tf-keras==2.16.0"],
     "vw": ["vowpalwabbit==9.11.9 numpy"],
 }
 # Those that use the environment of another.
 HOSTS = {"torchrec": "fbgemm"}
+# And those that use the script of another.
+SCRIPTS = {"release": "boxps"}
 ENVIRONMENT = {"FLAGS_enable_pir_api": "0", "TF_USE_LEGACY_KERAS": "1"}
 
 
@@ -59,7 +63,8 @@ def python_of(contestant: str, cache: Path) -> Path:
 def program(contestant: str, cache: Path) -> list[Path]:
     """Installs or builds it first."""
     if contestant != "limit":
-        return [python_of(contestant, cache), HERE / f"with_{contestant}.py"]
+        script = HERE / f"with_{SCRIPTS.get(contestant, contestant)}.py"
+        return [python_of(contestant, cache), script]
     build = ["cargo", "build", "--release", "--locked", "--bench=limit", "--message-format=json"]
     lines = subprocess.check_output(build, cwd=HERE).splitlines()
     return [Path(path) for line in lines if (path := json.loads(line).get("executable"))]

@@ -47,11 +47,9 @@ def runs(
 
 
 def _warm_up(files: list[Path]) -> None:
-    for file in files:
-        file.read_bytes()
     # In a process of its own, since a child's peak memory starts at its parent's.
-    code = "import worker; worker.warm_up_memory()"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
+    code = "import sys, worker; worker.warm_up(sys.argv[1:])"
+    subprocess.run([sys.executable, "-c", code, *files], cwd=Path(__file__).parent, check=True)
 
 
 def _measure(command: list[str | Path], environment: Mapping[str, str]) -> tuple[float, int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 import boxps
 from boxps.trainer import Trainer
-from worker import Figures, resident_bytes, serve, warm_up_memory
+from worker import Figures, resident_bytes, serve, warm_up
 from workload import BATCH, DENSE, DIM, HIDDEN, SLOTS, THREADS, Settings, Workload, splitmix64
 
 
@@ -137,7 +137,7 @@ def raw(workload: Workload) -> Iterator[Figures]:
 def load(workload: Workload) -> Iterator[Figures]:
     """Into an empty table, so the feed pass inserts every key. The index counts as memory."""
     data = dataset(boxps.BoxWrapper(DIM, 0, threads=THREADS), workload)
-    warm_up_memory()
+    warm_up(workload.multislot_files)
     before = resident_bytes()
     start = perf_counter()
     data.load_into_memory()
@@ -152,14 +152,23 @@ def load(workload: Workload) -> Iterator[Figures]:
     }
 
 
-def regression(workload: Workload) -> Iterator[Figures]:
-    warm_up_memory()
+def from_text(model: str, workload: Workload) -> Iterator[Figures]:
+    """One sweep with the default settings, into an empty table."""
+    warm_up(workload.multislot_files)
     start = perf_counter()
-    trainer = Trainer("lr", threads=THREADS)
+    trainer = Trainer(model, threads=THREADS)
     result = trainer.fit(dataset(trainer.box, workload))
     seconds = perf_counter() - start
     assert result.records == workload.records
     yield {"speed": workload.records / seconds / 1e3, "log_loss": result.log_loss}
+
+
+def regression(workload: Workload) -> Iterator[Figures]:
+    return from_text("lr", workload)
+
+
+def fm(workload: Workload) -> Iterator[Figures]:
+    return from_text("fm", workload)
 
 
 def dnn_job(workload: Workload) -> Iterator[Figures]:
@@ -169,7 +178,7 @@ def dnn_job(workload: Workload) -> Iterator[Figures]:
     torch.set_num_threads(THREADS)
     # A process's first optimizer imports a second's worth of torch.
     torch.optim.Adam([torch.zeros(1)])
-    warm_up_memory()
+    warm_up(workload.multislot_files)
     start = perf_counter()
     precision = workload.settings.precision
     trainer = Trainer("dnn", dim=DIM, hidden=HIDDEN, precision=precision, threads=THREADS)
@@ -209,4 +218,4 @@ def table_memory(workload: Workload) -> Iterator[Figures]:
 
 
 if __name__ == "__main__":
-    serve(step, module, raw, dnn, dnn_job, dlrm, load, regression, table_memory)
+    serve(step, module, raw, dnn, dnn_job, dlrm, load, regression, fm, table_memory)

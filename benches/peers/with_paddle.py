@@ -5,7 +5,7 @@ from time import perf_counter
 
 import paddle
 
-from worker import Figures, resident_bytes, serve, warm_up_memory
+from worker import Figures, resident_bytes, serve, warm_up
 from workload import BATCH, DENSE, SLOTS, THREADS, Workload
 
 
@@ -19,7 +19,7 @@ def load(workload: Workload) -> Iterator[Figures]:
     data = paddle.distributed.InMemoryDataset()
     data.init(batch_size=BATCH, thread_num=THREADS, use_var=slots)
     data.set_filelist(workload.multislot_files)
-    warm_up_memory()
+    warm_up(workload.multislot_files)
     before = resident_bytes()
     start = perf_counter()
     data.load_into_memory()

@@ -5,13 +5,13 @@ from time import perf_counter
 
 import vowpalwabbit
 
-from worker import Figures, serve, warm_up_memory
+from worker import Figures, serve, warm_up
 from workload import Workload
 
 
 def regression(workload: Workload) -> Iterator[Figures]:
     options = ["--data", str(workload.vw_file), "--loss_function", "logistic", "-b", "24"]
-    warm_up_memory()
+    warm_up([workload.vw_file])
     start = perf_counter()
     # Given a file, the constructor trains on it.
     model = vowpalwabbit.Workspace(arg_list=options, quiet=True)

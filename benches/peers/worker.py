@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,15 @@ def resident_bytes() -> int:
     return pages * os.sysconf("SC_PAGE_SIZE")
 
 
-def warm_up_memory() -> None:
-    """Touches and frees more memory than a job will use.
+def warm_up(files: Iterable[str | Path] = ()) -> None:
+    """Brings the files into the page cache. Then touches and frees more memory than a job will use.
 
     A virtual machine may hand idle memory back to its host, after which the first touch is up to
     fifty times slower. Without this, whoever runs second would inherit warm memory from the first.
     """
+    for file in files:
+        with Path(file).open("rb") as source, Path(os.devnull).open("wb") as sink:
+            shutil.copyfileobj(source, sink)
     np.ones(3 << 30, np.uint8)
 
 
