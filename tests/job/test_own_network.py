@@ -305,9 +305,11 @@ def test_a_module_with_a_table_of_its_own_is_refused(kind):
 def test_the_command_spares_the_imports_the_collector_and_not_the_training():
     probe = "import gc; assert gc.isenabled() and gc.get_freeze_count(); values = "
     Path("net.py").write_text(SOURCE.replace("values = ", probe, 1))
-    code = "import contextlib, sys, boxps._cli\nwith contextlib.redirect_stderr(sys.stdout):\n"
+    # Handlers run in reverse, so this one sees whether the exit can finalize those objects.
+    code = "import atexit, gc; atexit.register(lambda: print(gc.get_freeze_count()))\n"
+    code += "import contextlib, sys, boxps._cli\nwith contextlib.redirect_stderr(sys.stdout):\n"
     code += "    print(boxps._cli.main())"
-    assert run_python(code, "train", *ONE_DAY[:-2], uses_torch=True).endswith("\n0\n")
+    assert run_python(code, "train", *ONE_DAY[:-2], uses_torch=True).endswith("\n0\n0\n")
 
 
 def test_a_network_that_passes_the_table_by_is_warned_of(run):

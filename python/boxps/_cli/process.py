@@ -1,5 +1,6 @@
 """Settings of the whole process, which only a command may change."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -23,7 +24,7 @@ def tune_malloc(settings: Mapping[str, int]) -> None:
 
 
 def begin_imports() -> None:
-    """The collector would search torch's objects for cycles again and again, and at the exit."""
+    """The collector would search torch's objects for cycles again and again."""
     gc.disable()
 
 
@@ -31,3 +32,5 @@ def end_imports() -> None:
     if not gc.isenabled():
         gc.freeze()
         gc.enable()
+        # Or they would never be finalized: files would go unflushed, and Triton would report leaks.
+        atexit.register(gc.unfreeze)
