@@ -5,6 +5,7 @@ about 15 GB under the cache folder. Linux only.
 """
 
 import argparse
+import compileall
 import functools
 import json
 import os
@@ -139,6 +140,8 @@ def main() -> None:
         parser.error(f"unknown contest: {', '.join(unknown)}")
     contests = [CONTESTS[name] for name in options.contests or CONTESTS]
     cache = options.cache.absolute()
+    # As pip does for the peers.
+    compileall.compile_dir(HERE.parents[1] / "python", quiet=1)
     for contest in contests:
         Workload(cache / "data" / contest.workload).generate()
         for side in contest.sides.values():

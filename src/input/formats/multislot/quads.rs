@@ -163,7 +163,7 @@ impl Kernel for ShortFloats<'_> {
                 let mut bits = text.separators_from(at)?;
                 let mut texts = [u64::from_le_bytes(*b"00000000"); 4];
                 let mut start = 0;
-                for place in 0..4 {
+                for (place, word) in texts.iter_mut().enumerate() {
                     if place > 0 && place == wanted {
                         break;
                     }
@@ -172,7 +172,7 @@ impl Kernel for ShortFloats<'_> {
                     if window[BEHIND + start - 1] != b' ' || end.wrapping_sub(start) > 8 {
                         return None;
                     }
-                    texts[place] = u64::from_le_bytes(*window[..BEHIND + end].last_chunk()?);
+                    *word = u64::from_le_bytes(*window[..BEHIND + end].last_chunk()?);
                     start = end + 1;
                 }
                 Some((V::four_floats(texts)?, start - 1))
