@@ -21,7 +21,7 @@ OLDEST_PYTHON ?= python3.11
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
 FUZZ_SECONDS ?= 45
 
-.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-storage bench-saves bench-tables bench-precision bench-accuracy bench-serving bench-ranking bench-ranks fuzz
+.PHONY: install demo lint lint-rust format kernels dist bench bench-peers bench-scale bench-storage bench-saves bench-tables bench-precision bench-accuracy bench-serving bench-ranking bench-ranks fuzz
 .PHONY: test test-rust test-cpu test-cpu-rest test-standin test-long test-races test-gpu test-oldest test-torchrec test-release
 
 $(VENV)/.ready: pyproject.toml
@@ -158,6 +158,10 @@ bench:
 # Pass options as in: make bench-peers ARGS="zipf16 load --rounds 9"
 bench-peers: install
 	$(BIN)/python benches/peers/run.py $(ARGS)
+
+# Needs Linux, about 25 GB of disk and 12 GB of memory. Choose models as in: make bench-scale ARGS=fm
+bench-scale: install
+	$(BIN)/python benches/scale.py $(ARGS)
 
 # Needs Linux, and about 5 GB of disk. Pass options as in: make bench-storage ARGS="tier --folder /ssd"
 bench-storage: install

@@ -51,6 +51,7 @@ def against(
 def step(workload: str, dim: int) -> Contest:
     rows = [
         Row(f"Step, {workload}, dim {dim} (M keys/s)", "step", "step"),
+        Row("The same, against row-wise AdaGrad alone", "step", "adagrad"),
         Row(f"Warm pass from raw keys, {workload}, dim {dim} (M keys/s)", "pass", "step"),
     ]
     return against("fbgemm", "step", rows, workload, dim=dim)

@@ -38,21 +38,21 @@ def runs(
             # A job of two batches brings the libraries into the page cache.
             pq.write_table(pq.read_table(files[0])[: 2 * BATCH], few := scratch / "few.parquet")
             subprocess.run(train([few], scratch / "trial"), env=environment, check=True)
-            _warm_up(files)
-            seconds, peak = _measure(train(files, scratch / "model"), environment)
+            warm_up(files)
+            seconds, peak = measure(train(files, scratch / "model"), environment)
             scores = subprocess.check_output(score([test], scratch / "model"), env=environment)
         labels = pq.read_table(test, columns=["label"])["label"]
         auc = roc_auc_score(labels, np.array(scores.split(), np.float64))
         yield {"speed": records / seconds / 1e3, "seconds": seconds, "peak": peak / 1e6, "auc": auc}
 
 
-def _warm_up(files: list[Path]) -> None:
+def warm_up(files: list[Path]) -> None:
     # In a process of its own, since a child's peak memory starts at its parent's.
     code = "import sys, worker; worker.warm_up(sys.argv[1:])"
     subprocess.run([sys.executable, "-c", code, *files], cwd=Path(__file__).parent, check=True)
 
 
-def _measure(command: list[str | Path], environment: Mapping[str, str]) -> tuple[float, int]:
+def measure(command: list[str | Path], environment: Mapping[str, str]) -> tuple[float, int]:
     """Its seconds, and its peak of resident bytes."""
     start = perf_counter()
     _, status, usage = os.wait4(os.posix_spawn(command[0], command, environment), 0)
