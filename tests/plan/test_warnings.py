@@ -22,6 +22,7 @@ RANDOM = np.random.default_rng(5)
 PRICES = RANDOM.uniform(0, 20, 2000).round(2)
 TAGS = [[f"g{tag}" for tag in RANDOM.choice(30, 1 + n % 3, replace=False)] for n in range(2000)]
 LARGE_IDS = RANDOM.choice(RANDOM.integers(10**17, 10**18, 50), 2000)
+SECONDS = np.datetime64("2026-01-01T10:00:00") + np.arange(2000)
 
 
 @pytest.fixture
@@ -53,6 +54,8 @@ def warned(run):
         ([f"${price:.2f}" for price in PRICES], "as plain numbers", ["--ignore", "x"]),
         (["tbd", *PRICES[1:]], "'tbd' empty", ["--ignore", "x"]),
         ([f"{number:g}" for number in LARGE_IDS], "--ignore", ["--ignore", "x"]),
+        (SECONDS.astype(str), "has timestamps", ["--ignore", "x"]),
+        (SECONDS[:500].repeat(4).astype(str), "has timestamps", ["--categories", "x,*"]),
     ],
 )
 def test_values_that_are_no_ids_get_one_warning_whose_option_ends_it(
@@ -81,6 +84,7 @@ def test_values_that_are_no_ids_get_one_warning_whose_option_ends_it(
         ("formatted number", [f"{n},50 €" for n in range(200)]),
         ("text", [f"c{n % 9}|s{n}" for n in range(200)]),
         ("time", [f"2026-01-01 10:{n // 60:02}:{n % 60:02}" for n in range(200)]),
+        ("time", [f"{second}Z" for second in SECONDS]),
         ("integer", [f"{n}.0" for n in range(200)] + ["", "NA"]),
         ("integer", [str(n * 1000) for n in range(200)] + ["1e+05", "1.5e+07"]),
         ("fraction", ["1.5e-05", "0.25", "3"]),
@@ -91,6 +95,13 @@ def test_values_that_are_no_ids_get_one_warning_whose_option_ends_it(
 )
 def test_kinds_that_look_alike_are_told_apart(kind, cells):
     assert kind_of(cells).name == kind
+
+
+def test_birthdays_and_times_of_day_are_no_timestamps(warned, write):
+    drawn = np.random.default_rng(0).integers(0, 150, 2000)
+    born = (np.datetime64("1990-01-01") + drawn).astype(str)
+    frame = clean_log().assign(born=born, at=[f"{n % 24}:{n // 24:02}:00" for n in drawn])
+    assert warned(*write_as(write, frame, "csv")) == []
 
 
 def test_many_columns_of_fractions_make_one_warning_and_are_all_in_the_line_of_roles(run, write):

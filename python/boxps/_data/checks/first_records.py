@@ -8,7 +8,7 @@ from boxps._data import formats
 from boxps._data.checks import names
 from boxps._data.checks.cells import Cells, cells_of_arrays, cells_of_text
 from boxps._data.checks.kinds import Kind
-from boxps._data.checks.values import category_kinds
+from boxps._data.checks.values import category_kinds, has_timestamps
 from boxps._data.schema import normalize_name
 from boxps._data.settings import ReadSettings
 
@@ -35,9 +35,12 @@ class FirstRecords(NamedTuple):
     def explains_uniqueness(self, name: str) -> bool:
         """Whether another warning has better advice for this column than that for a row id."""
         kind = self.kinds.get(name)
-        if kind is not None and kind.name == "formatted number":
+        if kind is None:
+            return False
+        if kind.name == "formatted number":
             return not names.is_id(name)
-        return kind is not None and kind.name in ("fraction", "rounded id", "list", "python list")
+        is_listed = kind.name in ("fraction", "rounded id", "list", "python list")
+        return is_listed or has_timestamps(kind)
 
 
 def first_records(source: Peekable, settings: ReadSettings) -> FirstRecords:

@@ -36,7 +36,9 @@ _FORMATTED = re.compile(
     r"|-?[1-9]\d{0,2}((,\d{3})+\.|(\.\d{3})+,)\d+"
 )
 _EXPONENT = re.compile(r"\d[.,](\d+)[eE]\+?(\d{1,2})|\d{17,}\.0")
-_TIME = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?\b.*|\d\d?[-/.]\d\d?[-/.]\d{4}\b.*|\d\d?:\d\d:\d\d.*")
+_TIME = re.compile(
+    r"\d{4}[-/]\d\d?[-/]\d\d?(\b|T\d).*|\d\d?[-/.]\d\d?[-/.]\d{4}\b.*|\d\d?:\d\d:\d\d.*"
+)
 _PYTHON_LIST = re.compile(r"\[.*\]", re.DOTALL)
 # Python's tuples and sets, SQL's arrays, and Scala's `List(a, b)`.
 _ENCLOSED = re.compile(r"[A-Za-z]*[({](.*)[)}]", re.DOTALL)

@@ -16,6 +16,7 @@ from boxps._data.settings import ReadSettings
 MANY_FRACTIONS = 40
 MANY_LISTS = 16
 MANY_INTEGERS = 100
+_MANY_TIMESTAMPS = 100
 # A quantity is reported if its size explains this much more of the label than its ids do, and
 # half as much again.
 LARGE_GAIN = 0.08
@@ -71,6 +72,13 @@ def check_kinds(
             option = shell_word(f"{as_pattern(name)}={separator_of(kind)}")
             cause = f"has lists such as {example}, and each whole list is taken for one id"
             yield Finding(f"lists of {name}", name, f"{column} {cause}; pass --split {option}")
+        elif has_timestamps(kind):
+            yield Finding(
+                "timestamps",
+                name,
+                f"{column} has timestamps such as {example}, and each is taken for an id of its "
+                "own; name it with --ignore, or make an hour or a weekday of it",
+            )
         elif kind.name == "integer" and _is_quantity(name, kind, cells, settings, records):
             yield Finding(
                 STRAYS if kind.stray else "quantities",
@@ -79,6 +87,12 @@ def check_kinds(
                 "of its own; name it with --dense, or with --bucketed if it is a count"
                 + _if_stray(kind),
             )
+
+
+def has_timestamps(kind: Kind) -> bool:
+    """A date alone, such as a birthday, or a time of day alone may well come back."""
+    has_both = kind.name == "time" and kind.example.find(":") > len("1/1/2026")
+    return has_both and kind.distinct >= _MANY_TIMESTAMPS
 
 
 def _if_stray(kind: Kind) -> str:
