@@ -135,6 +135,16 @@ def test_a_processor_that_lacks_it_is_named(run, monkeypatch, is_native):
     assert any("this processor has no bfloat16" in str(it.message) for it in caught) != is_native
 
 
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("always:this processor has no bfloat16")
+def test_the_command_says_so_once_for_all_its_sweeps(run, monkeypatch):
+    monkeypatch.setattr(_core, "cpu_has_bfloat16", lambda: False)
+    options = ("--label", "click", "--dense", "price", "--ignore", "buy", "--hidden", 8)
+    options += ("--model", "dnn", "--precision", "bf16", "--epochs", 2)
+    status, _, error = run("train", "20260101.csv", *options)
+    assert (status, error.count("has no bfloat16")) == (0, 1)
+
+
 @pytest.mark.standin
 @pytest.mark.usefixtures("torch_device")
 def test_a_gpu_that_lacks_it_is_named(monkeypatch):

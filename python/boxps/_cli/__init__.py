@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import boxps
 from boxps import _arguments
@@ -66,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _ending_cleanly(),
             warnings.catch_warnings(action="always", category=boxps.DataWarning),
         ):
-            warnings.showwarning = lambda message, *_, **__: display.note(f"warning: {message}")
+            warnings.showwarning = partial(_show_warning, set())
             options.run(options)
             sys.stdout.flush()
     except BrokenPipeError:
@@ -85,6 +86,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os._exit(_INTERRUPTED)
         return _INTERRUPTED
     return 0
+
+
+def _show_warning(shown: set[str], warning: Warning | str, *_: object, **__: object) -> None:
+    # Python forgets what it has shown whenever a filter changes, as in each export of a graph.
+    if isinstance(warning, boxps.DataWarning) or str(warning) not in shown:
+        shown.add(str(warning))
+        display.note(f"warning: {warning}")
 
 
 @contextmanager
