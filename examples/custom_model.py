@@ -29,7 +29,7 @@ class Network(nn.Module):
     def forward(self, batch: boxps.Batch) -> dict[str, Tensor]:
         logit = self.layers(self.embedding(batch).flatten(1))
         loss = nn.functional.binary_cross_entropy_with_logits(logit, batch.tensor("label"))
-        return {"loss": loss, "pred": logit.sigmoid()}
+        return {"loss": loss, "pred": logit.float().sigmoid()}
 
 
 def write_clicks(path: Path, records: int, day: int) -> Path:

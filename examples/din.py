@@ -33,7 +33,7 @@ class DIN(nn.Module):
         weights = self.attention(pairs).sigmoid() * is_real[..., None]
         interest, item = (weights * seen).sum(1), item[:, 0]
         logit = self.head(torch.cat([interest, item, interest * item], 1))
-        outputs = {"pred": logit.sigmoid()}
+        outputs = {"pred": logit.float().sigmoid()}
         if "click" in batch:
             outputs["loss"] = binary_cross_entropy_with_logits(logit, batch.tensor("click"))
         return outputs

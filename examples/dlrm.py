@@ -55,7 +55,7 @@ class DLRM(nn.Module):
         products = (vectors @ vectors.transpose(1, 2)).flatten(1)
         pairs = products.gather(1, self.pairs.expand(len(products), -1))
         logit = self.top(torch.cat([dense, pairs], 1))
-        outputs = {"pred": logit.sigmoid()}
+        outputs = {"pred": logit.float().sigmoid()}
         if self.label in batch:
             outputs["loss"] = binary_cross_entropy_with_logits(logit, batch.tensor(self.label))
         return outputs

@@ -48,7 +48,7 @@ def pool(batch: boxps.Batch, use_cvm: bool) -> Tensor:
 
 def outputs(logit: Tensor, batch: boxps.Batch) -> dict[str, Tensor]:
     loss = nn.functional.binary_cross_entropy_with_logits(logit, batch.tensor("label"))
-    return {"loss": loss, "pred": logit.sigmoid()}
+    return {"loss": loss, "pred": logit.float().sigmoid()}
 
 
 class Join(nn.Module):

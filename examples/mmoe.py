@@ -32,7 +32,7 @@ class MMoE(nn.Module):
         opinions = torch.stack([expert(inputs).relu() for expert in self.experts], 1)
         mixtures = ((gate(inputs).softmax(1)[..., None] * opinions).sum(1) for gate in self.gates)
         logits = torch.cat([tower(it) for tower, it in zip(self.towers, mixtures, strict=True)], 1)
-        outputs = {"pred": logits.sigmoid()}  # [B, labels]
+        outputs = {"pred": logits.float().sigmoid()}  # [B, labels]
         if self.labels[0] in batch:
             labels = torch.cat([batch.tensor(name) for name in self.labels], 1)
             outputs["loss"] = binary_cross_entropy_with_logits(logits, labels) * len(self.labels)

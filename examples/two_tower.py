@@ -34,7 +34,7 @@ class TwoTower(nn.Module):
 
     def forward(self, batch: boxps.Batch) -> dict[str, Tensor]:
         logit = (self.users(batch) * self.items(batch)).sum(1, keepdim=True)
-        outputs = {"pred": logit.sigmoid()}
+        outputs = {"pred": logit.float().sigmoid()}
         if "click" in batch:
             outputs["loss"] = binary_cross_entropy_with_logits(logit, batch.tensor("click"))
         return outputs
