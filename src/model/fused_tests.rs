@@ -10,7 +10,8 @@ use crate::random::{below, draw};
 use crate::table::{Config, Dtype};
 
 const BATCH: usize = SAMPLED_RECORDS + 45;
-const STEPS: usize = 4;
+const BATCHES: usize = 3;
+const STEPS: usize = 2 * BATCHES;
 
 /// Records with a label, a weight and three slots: of one key, of a few, and of weighted ones. The
 /// record `sharing` has the first slot's most frequent key in the second too.
@@ -24,7 +25,7 @@ fn records(sharing: Option<usize>, largest_weight: f32) -> String {
             line += " 1 1";
         } else {
             // The key 0 is padding, so some bags are empty.
-            let count = 1 + number(3);
+            let count = 1 + number(2);
             line += &format!(" {count}");
             (0..count).for_each(|_| line += &format!(" {}", number(9) * 1000));
         }
@@ -32,7 +33,7 @@ fn records(sharing: Option<usize>, largest_weight: f32) -> String {
         let keys = [0; 2].map(|_| 100 + number(500));
         line + &format!(" 2 {} {} 2 {} {}\n", weights[0], weights[1], keys[0], keys[1])
     };
-    (0..BATCH * STEPS).map(line).collect()
+    (0..BATCH * BATCHES).map(line).collect()
 }
 
 #[derive(Debug, PartialEq)]
@@ -60,7 +61,8 @@ fn train(text: &str, config: Config, slots: SlotMemory) -> Result<(Outcome, Vec<
     let mut model = FactorizationMachine::new("label".into());
     (model.slots, model.inner_pairs) = (slots, vec![0.0, 1.0, 0.25]);
     let (mut predictions, mut skipped, mut are_fused) = (Vec::new(), 0, Vec::new());
-    for batch in pass.batches(BATCH)? {
+    // In the second sweep, shows and clicks no longer count.
+    for batch in pass.batches(BATCH)?.into_iter().chain(pass.batches(BATCH)?) {
         let scored = model.step(&pass.wrapper, &batch, Learning::Everything)?;
         predictions.push(scored.predictions.iter().map(|it| it.to_bits()).collect());
         skipped += usize::from(scored.is_skipped);
@@ -84,8 +86,8 @@ fn a_fused_step_has_the_bits_of_a_pull_and_a_push() -> Result<()> {
     let text = records(None, 1.0);
     let ftrl =
         Optimizer { rule: Rule::Ftrl { beta: 1.0, l1: 0.01, l2: 0.1 }, ..Default::default() };
-    // No vector; less than one register; the usual width; more than the widest register.
-    for dim in [0, 3, 8, 20] {
+    // No vector; less than one register; the usual width; the widest that is fused.
+    for dim in [0, 3, 8, 16] {
         let plain = Config { initial_range: 0.1, ..Config::new(dim, 0) };
         let late_vectors = Config { optimizer: ftrl, embedx_threshold: 2.0, ..plain };
         for config in [plain, late_vectors, Config { dtype: Dtype::Float16, ..plain }] {
@@ -98,7 +100,7 @@ fn a_fused_step_has_the_bits_of_a_pull_and_a_push() -> Result<()> {
 #[test]
 fn a_row_that_is_in_two_slots_ends_the_fusing() -> Result<()> {
     // In the first batch the row is new, and in the third it is marked with its slot.
-    for (batch, expected) in [(0, [false; STEPS]), (2, [true, true, false, false])] {
+    for (batch, expected) in [(0, [false; STEPS]), (2, [true, true, false, false, false, false])] {
         let text = records(Some(batch * BATCH + 7), 1.0);
         assert_eq!(compare(&text, Config::new(8, 0))?.1, expected);
     }

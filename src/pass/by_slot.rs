@@ -12,6 +12,9 @@ use crate::table::{DisjointSlots, RowSums, SlotRows, Step};
 
 /// Smaller batches would cost more in each slot's set-up than they save.
 const MIN_OCCURRENCES_PER_SLOT: usize = 128;
+/// Longer lists and wider rows are faster to pool once, into an array.
+const MAX_KEYS_PER_CELL: f64 = 1.5;
+const MAX_WIDTH: usize = 16;
 /// Steps that do not try, after one whose slots shared a row.
 const PAUSE: u32 = 64;
 
@@ -68,6 +71,7 @@ impl Wrapper {
             || self.is_testing()
             || config.has_admission()
             || config.eager_vectors
+            || table.layout().width() > MAX_WIDTH
         {
             return Ok(None);
         }
@@ -86,6 +90,7 @@ impl Wrapper {
         // A slot is one thread's work.
         if 2 * all.len() < table.pool().threads().min(16)
             || lookup.key_count() < MIN_OCCURRENCES_PER_SLOT * all.len()
+            || lookup.key_count() as f64 > MAX_KEYS_PER_CELL * (batch.len() * all.len()) as f64
             || lookup.features.is_counted.contains(&false)
             || status.has_counted == status.has_uncounted
         {

@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import boxps
@@ -354,3 +355,18 @@ def test_a_cancelled_load_of_a_pipe_takes_nothing_from_the_next(box, dataset, pi
         writer.write("1 5 1 66\n" * 200_000)
     data.wait_preload_done()
     assert data.get_memory_data_size() == 200_000
+
+
+def test_an_index_that_grew_for_more_keys_than_came_shrinks_back():
+    keys = np.arange(1, 400_001)
+
+    def ram_bytes(repeats):
+        box = boxps.BoxWrapper(0, threads=1)
+        data = boxps.BoxPSDataset(box)
+        data.set_use_var([boxps.Slot("a")])
+        data.set_arrow(pa.table({"a": np.concatenate([keys, np.ones(repeats, np.int64)])}))
+        data.load_into_memory()
+        return box.table.stats()["ram_bytes"]
+
+    # An index may have a third more than its 16 bytes a key. The guess here is twice the keys.
+    assert ram_bytes(2_000_000) - ram_bytes(0) < 7 * len(keys)
