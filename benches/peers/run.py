@@ -130,6 +130,14 @@ def report(contest: Contest, figures: dict[str, list[Figures]]) -> None:
         print("|", " | ".join(cells), "|", flush=True)
 
 
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    facts = {name.strip(): value.strip() for name, _, value in (it.partition(":") for it in lines)}
+    names = [f"{it}: {facts[it]}" for it in ("model name", "cpu family", "model") if it in facts]
+    wanted = {"avx2", "avx512f", "avx512_bf16", "amx_bf16"}
+    return ", ".join(names + sorted(wanted & set(facts.get("flags", "").split())))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contests", nargs="*", help=f"some of: {', '.join(CONTESTS)}; default all")
@@ -146,6 +154,7 @@ def main() -> None:
         Workload(cache / "data" / contest.workload).generate()
         for side in contest.sides.values():
             program(side.contestant, cache)
+    print(f"On {processor()}\n")
     print("| Figure (median) | boxps | Peer | Ratio: median (range) | Share of the limit |")
     print("|---|---|---|---|---|")
     for contest in contests:

@@ -19,7 +19,7 @@ from torchrec.models.dlrm import DLRM
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
-from workload import DENSE, DENSE_COLUMNS, ID_COLUMNS, SLOTS
+from workload import DENSE, DENSE_COLUMNS, ID_COLUMNS, SLOTS, VOCABULARIES
 
 JOB = tomllib.loads(Path(__file__).with_name("dlrm.toml").read_text())
 BATCH, DIM, LAYERS = JOB["batch_size"], JOB["dim"], JOB["model_options"]
@@ -33,8 +33,8 @@ def table(name: str, rows: int) -> EmbeddingBagConfig:
     return EmbeddingBagConfig(rows, DIM, name, feature_names=[name], **limits)
 
 
-def unsharded(rows: int) -> DLRM:
-    tables = [table(name, rows) for name in ID_COLUMNS]
+def unsharded(rows: list[int]) -> DLRM:
+    tables = list(map(table, ID_COLUMNS, rows))
     bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
     return DLRM(bags, DENSE, [*LAYERS["bottom"], DIM], [*LAYERS["hidden"], 1], torch.device("cpu"))
 
@@ -43,7 +43,9 @@ class Stock:
     """As TorchRec's example sets it up: a table for each column, which sharding fuses."""
 
     def __init__(self, rows: int, scratch: str) -> None:
-        self.rows = rows // SLOTS
+        # Under Zipf's law, the ids that occur grow more slowly than the vocabulary.
+        shares = np.sqrt(VOCABULARIES)
+        self.rows = (rows * shares // shares.sum()).astype(int).tolist()
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group("gloo", f"file://{scratch}/group", None, 1, 0)
         self.dlrm = unsharded(self.rows)
@@ -89,8 +91,8 @@ class Tuned:
     """The fastest form that was found."""
 
     def __init__(self, rows: int, scratch: str) -> None:
-        self.rows = rows
-        self.model = self.dlrm = unsharded(1)
+        self.rows = [rows] * SLOTS
+        self.model = self.dlrm = unsharded([1] * SLOTS)
         self.dlrm.sparse_arch = OneFeature(rows)
         self.dlrm.inter_arch = Products()
         # The checksum would take most of the save's time.
@@ -113,8 +115,8 @@ def logits_and_labels(
         labels = torch.from_numpy(columns["label"].to_numpy().astype(np.float32))
         # The ids are hashes already, so the remainder is a fair row.
         ids = np.empty((SLOTS, len(labels)), np.int32)
-        for own, name in zip(ids, ID_COLUMNS, strict=True):
-            own[:] = columns[name].to_numpy().view(np.uint64) % form.rows
+        for own, name, rows in zip(ids, ID_COLUMNS, form.rows, strict=True):
+            own[:] = columns[name].to_numpy().view(np.uint64) % rows
         for start in range(0, len(labels), BATCH):
             part = slice(start, start + BATCH)
             features = form.features(ids[:, part], ones[: ids[:, part].size])
