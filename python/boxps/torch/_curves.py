@@ -58,7 +58,9 @@ class Curves(nn.Module):
             return dense, None
         with torch.autocast(values.device.type, enabled=False):
             passed = self._passed(values)
-            bends = ((_GAIN * self.rises)[:, None].to(passed.dtype) @ passed.mT)[:, 0].T
+            # The product is faster with the thin operand first. TorchScript cannot export `mT`.
+            rises = (_GAIN * self.rises)[:, None].to(passed.dtype)
+            bends = (rises @ passed.transpose(1, 2))[:, 0].T
             if not self._are_all_curved:
                 columns = torch.arange(len(low), device=low.device)
                 bends = bends @ (self.curve_columns[:, None] == columns).to(bends.dtype)
@@ -68,7 +70,8 @@ class Curves(nn.Module):
         """[B, labels]."""
         rises = (self.spikes[:, 1:] - self.spikes[:, :-1]).to(passed.dtype)
         with torch.autocast(passed.device.type, enabled=False):
-            return (rises.mT @ passed.mT).sum(0).T + self.spikes[:, 0].sum(0).to(passed.dtype)
+            heights = (rises.transpose(1, 2) @ passed.transpose(1, 2)).sum(0).T
+            return heights + self.spikes[:, 0].sum(0).to(passed.dtype)
 
     @torch.no_grad()
     def learn_spikes(self, passed: Tensor, errors: Tensor, ranks: Ranks) -> None:
