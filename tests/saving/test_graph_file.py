@@ -14,10 +14,10 @@ from helpers import push, sgd_box
 TENSORS = {"w": np.ones(2)}
 
 
-def save(write, box, folder, graph, tensors=TENSORS, **options):
+def save(write, box, folder, graph, tensors=TENSORS):
     extras = checkpoints.extras_for(engine_of(box), tensors, None)._replace(graph=graph)
     with _saving.for_writing(folder) as opened:
-        write(engine_of(box), checkpoints.Destination(opened, extras), **options)
+        write(engine_of(box), checkpoints.Destination(opened, extras))
     return _saving.open_commit(folder)
 
 
@@ -39,10 +39,12 @@ def test_a_graph_is_stored_verified_and_retired(tmp_path):
 
 
 def test_an_export_that_is_repeated_with_a_graph_keeps_its_id_and_gains_the_graph(tmp_path):
-    first, second, third = (
-        save(checkpoints.save_delta, sgd_box(keys=[1]), tmp_path, graph, lineage=7)
-        for graph in (b"", b"graph", b"graph")
-    )
+    def export(graph):
+        box = sgd_box(keys=[1])
+        _core.set_lineage(engine_of(box).table.native, 7)
+        return save(checkpoints.save_delta, box, tmp_path, graph)
+
+    first, second, third = map(export, (b"", b"graph", b"graph"))
     assert first.manifest["id"] == second.manifest["id"]
     assert (second.native.graph(), third.number) == (b"graph", second.number)
 
