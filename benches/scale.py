@@ -1,8 +1,10 @@
 """Measures the time and memory of `boxps train` at ten times the usual size, and with 300 slots."""
 
 import argparse
+import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,8 +12,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-
-import boxps
 
 sys.path.insert(0, str(Path(__file__).parent / "peers"))
 from whole_job import measure, warm_up
@@ -26,6 +26,7 @@ from workload import (
     splitmix64,
 )
 
+BOXPS = [sys.executable, "-m", "boxps"]
 FILE_RECORDS = 1 << 17
 # Records and slots.
 SIZES = [(RECORDS, SLOTS), (10 * RECORDS, SLOTS), (RECORDS // 4, 300)]
@@ -46,7 +47,7 @@ def write_file(path: Path, seed: int, slots: int) -> None:
 
 
 def count_keys(run: Path) -> int:
-    return len(boxps.ServingTable(run))
+    return json.loads(subprocess.check_output([*BOXPS, "inspect", run, "--json"]))["keys"]
 
 
 def main() -> None:
@@ -56,19 +57,19 @@ def main() -> None:
     options = parser.parse_args()
     environment = os.environ | {"OMP_NUM_THREADS": str(THREADS)}
     rows = ["| Model | Records | Slots | Seconds | Keys in the table | Peak memory (MB) |"]
-    # The work is done in others, since a child's peak memory starts at its parent's.
-    with multiprocessing.get_context("spawn").Pool(THREADS, maxtasksperchild=1) as pool:
+    # Others write the files, since a child's peak memory starts at its parent's.
+    with multiprocessing.get_context("spawn").Pool(THREADS) as pool:
         for records, slots in SIZES:
             with tempfile.TemporaryDirectory(dir=options.folder.absolute()) as folder:
                 files = [Path(folder, f"{n:03}.parquet") for n in range(records // FILE_RECORDS)]
                 pool.starmap(write_file, [(file, seed, slots) for seed, file in enumerate(files)])
                 for model in options.models:
                     run = Path(folder, model)
-                    command = [sys.executable, "-m", "boxps", "train", *files, "--dense", "d*"]
+                    command = [*BOXPS, "train", *files, "--dense", "d*"]
                     command += ["--model", model, "--threads", str(THREADS), "--out", run]
                     warm_up(files)
                     seconds, peak = measure(command, environment)
-                    keys = pool.apply(count_keys, [run])
+                    keys = count_keys(run)
                     cells = [model, f"{records:,}", slots, f"{seconds:.1f}", f"{keys:,}"]
                     rows.append(f"| {' | '.join(map(str, cells))} | {peak / 1e6:,.0f} |")
     print(*rows, sep="\n")
