@@ -1,7 +1,7 @@
 """Runs boxps and its peers in alternation, and prints the ratios. `make bench-peers` calls this.
 
 The peers get environments of their own, and the workloads are generated once; together they take
-about 15 GB under the cache folder. Linux only.
+about 16 GB under the cache folder. Linux only.
 """
 
 import argparse
