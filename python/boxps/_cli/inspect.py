@@ -89,9 +89,10 @@ def _show(latest: Commit, options: argparse.Namespace) -> None:
     days = [
         {"date": day, "pass": at.passes, "commit": at.commit} for day, at in timeline.days.items()
     ]
-    rollbacks = figures.ROLLBACKS.read(locate(options.dir))
-    warnings = _gate_warnings(locate(options.dir))
-    stop = (figures.read_stop(locate(options.dir)) or {}).get("message")
+    location = locate(options.dir)
+    rollbacks = figures.ROLLBACKS.read(location)
+    warnings = _gate_warnings(location)
+    stop = (figures.read_stop(location) or {}).get("message")
     dense = _before_forgetting(folder, latest)
     has_graph, no_graph = bool(dense.manifest.get("graph")), _why_it_lacks_a_graph(dense)
     if options.json:
