@@ -182,8 +182,9 @@ class ServedCheckpoint(SavedModel):
 
     def __init__(self, commit: Commit, partition: KeyPartition, threads: int | None) -> None:
         native = commit.native
-        # First, so that no table is loaded for a version that is refused.
-        predictor = _predictor_of(commit, native.tensors(), native.graph())
+        # First, so that no table is loaded for a version that is refused. It is parsed again, since
+        # a catalog's commits have no notes.
+        predictor = _predictor_of(Commit(native), native.tensors(), native.graph())
         super().__init__(commit, partition, threads)
         self._predictors = {self.version(): predictor}
 
