@@ -375,3 +375,31 @@ def test_a_delta_that_meets_the_limit_of_the_address_space_changes_nothing(tmp_p
         print(seen, len(table), table.pull([0])[0, 0])
     """
     assert run_python(script, tmp_path) == "{(True, 1, 100.0)} 17000 50.0\n"
+
+
+@pytest.mark.parametrize("layout", ["run", "flat", "one folder", "checkpoints"])
+@pytest.mark.parametrize("is_all_deleted", [False, True])
+def test_it_goes_back_to_an_older_version_only_if_that_is_not_deleted_too(
+    watch, tmp_path, monkeypatch, layout, is_all_deleted
+):
+    monkeypatch.setattr(_watcher, "_DELETION_SECONDS", math.inf)
+    exports = Exports(tmp_path / "served", "flat" if layout == "checkpoints" else layout)
+    older = exports.box.table.pull(KEYS)
+    newest = exports.base()
+    root = exports.root
+    if layout == "checkpoints":
+        root = newest = root.with_suffix(".model")
+    watcher = watch(root)
+    max(newest.glob("manifest-*")).unlink()
+    for _ in range(3):
+        watcher.refresh()
+        assert exports.is_served_by(watcher)
+    if is_all_deleted:
+        shutil.rmtree(root)
+    monkeypatch.setattr(_watcher, "_DELETION_SECONDS", 0)
+    watcher.refresh()
+    if is_all_deleted:
+        assert (exports.is_served_by(watcher), len(watcher.faults())) == (True, 1)
+    else:
+        assert (watcher.model.rows.pull(KEYS, "default") == older).all()
+        assert (exports.is_served_by(watcher), watcher.faults()) == (False, [])

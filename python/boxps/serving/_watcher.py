@@ -33,6 +33,8 @@ _SCAN_ATTEMPTS = 3
 _SAME_TIME_SECONDS = 2.0
 # The least time between two polls, however often the watcher is woken.
 _WOKEN_POLL_SECONDS = 0.05
+# A folder is deleted file by file, so an older version may be its newest for this long.
+_DELETION_SECONDS = 2.0
 
 _log = logging.getLogger("boxps.serving")
 
@@ -86,6 +88,8 @@ class Watcher:
         self._is_behind = False
         # The folder of the version served, and when to read it once more.
         self._second_read: _Reread | None = None
+        # Since when the folder has had only bases that are older than the one served.
+        self._only_older_since: float | None = None
         self._is_woken = threading.Event()
         refused = -1
         # After a refusal, a run is looked into further back.
@@ -127,15 +131,28 @@ class Watcher:
             self._second_read = None
             has_changed = True
         if was_behind or has_changed or any(map(self._is_due, self._refused)):
-            self._catch_up()
+            self._tried = {_Attempt("scan", self._root)}
+            if self._is_surprising(catalog := self._scan()):
+                self._listings.forget_stale()
+                catalog = self._scan()
+            if self._may_be_half_deleted(catalog):
+                return
+            self._catch_up(catalog)
         self._is_behind = False
 
-    def _catch_up(self) -> None:
-        self._tried = {_Attempt("scan", self._root)}
+    def _may_be_half_deleted(self, catalog: Catalog) -> bool:
+        """Whether only older bases are left, so recently that they may be about to go too."""
+        newest = max((one.age for one in catalog.found if one.base), default=self._age)
+        is_rolled_back = not set(catalog.rollbacks) <= set(self._rollbacks)
+        if newest >= self._age or is_rolled_back:
+            self._only_older_since = None
+            return False
+        if self._only_older_since is None:
+            self._only_older_since = time.monotonic()
+        return time.monotonic() - self._only_older_since < _DELETION_SECONDS
+
+    def _catch_up(self, catalog: Catalog) -> None:
         before = self.model.version()
-        if self._is_surprising(catalog := self._scan()):
-            self._listings.forget_stale()
-            catalog = self._scan()
         self.model.note_times(catalog.times)
         self._choose(catalog)
         if isinstance(self.model, ServedExport):
@@ -181,7 +198,8 @@ class Watcher:
     def _distrust_latest(self, folder: Location) -> None:
         """Makes the next scan read the folder's latest manifest again."""
         if (one := self._known.get(folder)) and one.manifests:
-            self._known[folder] = replace(one, manifests=dict([*one.manifests.items()][:-1]))
+            latest = next(reversed(one.manifests))
+            self._known[folder] = replace(one, manifests=one.manifests | {latest: None})
 
     def _path_to(self, folder: Location) -> Iterator[Location]:
         yield (reached := self._root)
@@ -265,6 +283,7 @@ class Watcher:
         self._rollbacks = catalog.rollbacks
         self._base = base.folder
         self._age = base.age
+        self._only_older_since = None
         self._strays.clear()
         _log.info("serving version %s, from %s", model.version(), base.folder)
 
