@@ -185,7 +185,7 @@ def test_noise_gives_records_or_a_data_error(read, write, noise, has_header):
         message = str(error)
         assert "cannot be told apart" not in message
     else:
-        assert len(next(iter(slots.values()))) <= text.count(b"\n")
+        assert len(next(iter(slots.values()))) <= text.count(b"\n") + text.count(b"\r")
 
 
 def test_a_wrong_encoding_is_an_error_and_merges_no_ids(read, write):

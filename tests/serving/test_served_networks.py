@@ -34,7 +34,8 @@ TABLES = {"dim": {"*": 4, "item": 12, "history": 12}, "share": {"history": "item
 MODELS = {
     "lr": ONE_LABEL,
     "fm": ONE_LABEL,
-    "dnn": ONE_LABEL,
+    # It has no term for pairs, so it needs more and larger steps before its predictions vary.
+    "dnn": {**ONE_LABEL, "batch_size": 32, "learning_rate": 0.01},
     "deepfm": {"label": "click,buy", **TABLES},
     "dcn": {**ONE_LABEL, **TABLES, "row_dtype": "float16"},
     "din.py:DIN": {**ONE_LABEL, "share": {"history": "item"}},
@@ -62,9 +63,8 @@ def train(name, **options):
         dense=["price"],
         split={"history": "^"},
         config={"embedx_threshold": 0},
-        batch_size=256,
         out="run",
-        **MODELS[name] | options,
+        **{"batch_size": 256} | MODELS[name] | options,
     )
     return run_job(job).trainer
 
