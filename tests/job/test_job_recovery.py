@@ -218,7 +218,7 @@ class TestOrphanedExports:
         assert exports(out, "abandoned") == {f"abandoned-1/{name}": orphan}
         assert sum("manifest" in file for file in bucket.contents(f"run/serving/{name}")) == 1
 
-    @pytest.mark.parametrize("out", ["local", LONG_S3], indirect=True)
+    @pytest.mark.parametrize("out", ["local", "s3"], indirect=True)
     def test_a_move_that_is_cut_short_is_finished(self, out, monkeypatch, run):
         def leave_the_manifest(folder, names, target):
             move(folder, [name for name in names if "manifest" not in name], target)

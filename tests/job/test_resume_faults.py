@@ -1,6 +1,7 @@
 """A resume that sets an export aside is itself cut short, at each copy and removal in turn."""
 
 import json
+import re
 from contextlib import suppress
 from itertools import product
 
@@ -23,7 +24,11 @@ def test_the_orphan_is_kept_whole_and_the_new_history_is_served(store, disk, wri
         stores.fill(disk, "copy", contents)
         assert run("inspect", disk.url("copy"), "--verify")[0] == 0
         manifests = ((name, text) for name, text in contents.items() if "/manifest-" in name)
-        return {name: json.loads(text)["commit"]["id"] for name, text in manifests}
+        # Without a lock, the numbers depend on how many commits came before the move.
+        return sorted(
+            (re.sub("-[0-9]+", "", name), json.loads(text)["commit"]["id"])
+            for name, text in manifests
+        )
 
     logs = write("")
     logs.with_name("20260101a.csv").write_text("label,a\n" + "1,x\n0,y\n" * 20)
@@ -39,7 +44,7 @@ def test_the_orphan_is_kept_whole_and_the_new_history_is_served(store, disk, wri
     with store.requests.watched() as log:
         train()
     expected = outcome()
-    assert "abandoned-1/20260101/base/manifest-00000001.json" in expected
+    assert "abandoned/20260101/base/manifest.json" in dict(expected)
     end = max(at for at, (_, path) in enumerate(log) if "abandoned-1" in path)
     moves = [
         at

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from boxps import _saving
@@ -93,10 +93,12 @@ def set_aside(out: Location, found: list[Orphan], commit: int) -> list[Location]
     The newest goes first, so that what is left is always a history that can be served.
     """
     moved = []
+    earlier = _abandoned(out) if found else []
     for orphan in found:
         # A job may crash more than once after the same commit.
         names = (f"{ABANDONED}{commit}" + (f"-{n}" if n > 1 else "") for n in count(1))
-        targets = (out / name / orphan.day / orphan.folder.name for name in names)
+        new = (out / name / orphan.day / orphan.folder.name for name in names)
+        targets = chain(_begun_moves(orphan, earlier), new)
         moved.append(next(target for target in targets if _has_room(target, orphan)))
         move(orphan.folder, orphan.names, moved[-1])
     return moved
@@ -104,7 +106,7 @@ def set_aside(out: Location, found: list[Orphan], commit: int) -> list[Location]
 
 def clear_before(out: Location, day: str) -> None:
     """Deletes the exports of earlier days, abandoned ones too. It can be repeated."""
-    abandoned = [child for child in out.children() if _ABANDONED.fullmatch(child.name)]
+    abandoned = _abandoned(out)
     for parent in (out / SERVING, *abandoned):
         days = [one for one in parent.children() if DAY.fullmatch(one.name)]
         for older in (one for one in days if one.name == INITIAL or one.name < day):
@@ -114,6 +116,21 @@ def clear_before(out: Location, day: str) -> None:
             remove_folder(older)
         if parent in abandoned:
             remove_folder(parent)
+
+
+def _abandoned(out: Location) -> list[Location]:
+    return [child for child in out.children() if _ABANDONED.fullmatch(child.name)]
+
+
+def _begun_moves(orphan: Orphan, abandoned: list[Location]) -> Iterator[Location]:
+    """Where files of its manifests have gone. A job without a lock has made a commit since."""
+    for parent in abandoned:
+        target = parent / orphan.day / orphan.folder.name
+        if moved := [file.name.encode() for file in target.files() if not is_manifest(file)]:
+            manifests = filter(is_manifest, (orphan.folder / name for name in orphan.names))
+            # Searched as text, since a damaged one is set aside too.
+            if any(name in text for text in map(files.read, manifests) for name in moved):
+                yield target
 
 
 def _delete(export: Location) -> None:
