@@ -277,7 +277,12 @@ class Store:
                 report = self._write(export, to, extras, copy)
             if line is not None:
                 behind = 0 if copy is None else perf_counter() - copied
-                self._recorder.append(line, perf_counter() - began - behind, behind)
+                try:
+                    self._recorder.append(line, perf_counter() - began - behind, behind)
+                except OSError:
+                    # A job that has resumed from this commit replaces the same file.
+                    self._check_no_other_writer()
+                    raise
             self._end_save(cleanup)
             on_saved(report)
             return report
