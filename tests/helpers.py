@@ -18,7 +18,9 @@ GOLDEN = Path(__file__).parent / "golden"
 DEVICE = os.environ.get("BOXPS_TEST_DEVICE", "cpu")
 # Makes that device the default, here and in each script that a test runs.
 USE_DEVICE = f"""
+import warnings
 import boxps._cli.options
+warnings.filterwarnings("ignore", "this torch cannot use CUDA")
 boxps._cli.options.DEFAULT_DEVICE = {DEVICE!r}
 for kind in (boxps.BoxWrapper, boxps.trainer.Trainer):
     kind.__init__.__kwdefaults__["device"] = {DEVICE!r}

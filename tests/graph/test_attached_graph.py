@@ -21,6 +21,9 @@ from boxps.torch import Embedding, Sequences, attach_graph, load_state, state_te
 
 onnx = pytest.importorskip("onnx")
 
+IS_OLD_TORCH = torch.__version__ < "2.5"
+needs_second_exporter = pytest.mark.skipif(IS_OLD_TORCH, reason="this torch has only the first")
+
 SLOTS = [
     *(Slot(name, "float32", dense=1) for name in ("label", "share")),
     Slot("price", "float32", dense=2),
@@ -140,6 +143,7 @@ def test_padded_lists(data, tmp_path):
     assert [it.kind for it in graph.inputs] == ["padded", "padded", "mask", "rows", "offsets"]
 
 
+@needs_second_exporter
 def test_values_and_offsets(data, tmp_path, capfd):
     def features(self, batch):
         seen = self.lists(batch)["seen"]
@@ -162,6 +166,7 @@ def test_a_selection_that_nothing_branches_on(data, tmp_path):
 
 
 @pytest.mark.long
+@needs_second_exporter
 def test_a_change_through_a_view_which_the_first_exporter_would_lose(data, tmp_path):
     def features(self, batch):
         sums = self.sums(batch)
@@ -386,7 +391,8 @@ def test_page_views_other_ranks_and_tables_of_modules_are_refused(data):
     with pytest.raises(ValueError, match=r"'rank_offset'.*no page views"):
         attach_graph(model, data)
     model.features = lambda self, batch: torch.distributed.all_reduce(pooled(self, batch))
-    with pytest.raises(ValueError, match=r"torch\.distributed\.all_reduce"):
+    cause = "process group" if IS_OLD_TORCH else r"torch\.distributed\.all_reduce"
+    with pytest.raises(ValueError, match=cause):
         attach_graph(model, data)
     model.features = lambda self, batch: boxps.ops.apply(
         boxps.ops.CollectiveComm(), pooled(self, batch)

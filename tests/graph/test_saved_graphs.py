@@ -177,11 +177,14 @@ class OnTheHost(Noisy):
         return super().forward(batch)
 
 
+@pytest.mark.filterwarnings("always:.*is saved without a graph")
 def test_a_network_without_a_graph_is_reported_before_its_first_step_and_trains(monkeypatch):
     write_days(".", 1)
     monkeypatch.setattr(OnTheHost, "steps", 0)
     warned = []
-    monkeypatch.setattr("warnings.warn", lambda text, **_: warned.append((text, OnTheHost.steps)))
+    monkeypatch.setattr(
+        "warnings.showwarning", lambda it, *_: warned.append((str(it), OnTheHost.steps))
+    )
     job = boxps.trainer.Job(
         files=["20260101.csv"],
         model=OnTheHost,

@@ -197,7 +197,7 @@ def test_the_command_shows_each_epoch(run, report):
     assert "--tune" in run("train", "a.csv")[2].splitlines()[-1]
 
     assert run("report", "run")[0] == 0
-    page = Path("run/report.html").read_text()
+    page = Path("run/report.html").read_text("utf-8")
     assert f"<dt>AUC</dt><dd><b>{result['valid_auc']:.4f}</b>on the validation" in page
 
 

@@ -171,7 +171,7 @@ def test_a_folder_is_read_without_the_code_and_never_runs_it(run):
     scores = np.loadtxt(run("predict", "run", "20260101.csv")[1].splitlines(), delimiter=",")
     assert run("inspect", "run")[0] == 0
     assert run("report", "run", "--output", "page.html")[0] == 0
-    page = Path("page.html").read_text()
+    page = Path("page.html").read_text("utf-8")
     assert all(text in page for text in ("<span>Noisy", "Quality: buy", "Calibration: click"))
     keys = boxps.hash_keys("item", range(20))
     served = boxps.ServingTable("run/serving/20260103/base").pull(keys)

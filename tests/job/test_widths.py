@@ -126,7 +126,7 @@ def test_the_commands_that_read_a_run_see_all_its_tables(report, run):
     kept = json.loads(Path("run/importance.json").read_text())["slots"]
     assert sum(slot["keys"] for slot in kept) == result["keys"]
     assert run("report", "run")[0] == 0
-    assert f"{result['keys']:,}" in Path("run/report.html").read_text()
+    assert f"{result['keys']:,}" in Path("run/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("row_dtype", ["float32", "float16"])

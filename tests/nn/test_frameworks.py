@@ -82,6 +82,8 @@ def test_lightning_resumes_from_its_checkpoint_to_the_same_bits(tmp_path):
 
 
 def test_accelerate_takes_the_steps_of_plain_torch_and_restores_its_state(tmp_path):
+    # accelerate needs a later one than it declares.
+    pytest.importorskip("safetensors", minversion="0.4.3")
     from accelerate import Accelerator
 
     def run(model, is_converted, folder):

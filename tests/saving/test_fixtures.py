@@ -60,7 +60,7 @@ def test_a_run_predicts_as_it_did_and_resumes(expected, model):
 
 def test_a_run_s_figures_are_still_drawn(expected, run):
     assert run("report", "figures") == (0, "figures/report.html\n", "")
-    page = Path("figures/report.html").read_text()
+    page = Path("figures/report.html").read_text("utf-8")
     rows = [re.findall("<td>(.*?)</td>", row) for row in page.split("<tr>")]
     test = json.loads(Path("figures/tests.jsonl").read_text())
     assert ["2026-01-02", "4", "40", "35%"] in [row[:4] for row in rows]

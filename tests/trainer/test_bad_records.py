@@ -169,7 +169,7 @@ def test_a_job_goes_on_past_the_batch_and_shows_it_everywhere(run, model):
     ]
     if model == "fm":
         assert run("report", "run")[0] == 0
-        page = Path("run/report.html").read_text()
+        page = Path("run/report.html").read_text("utf-8")
         assert "50% clicked; 1 batch(es) skipped, with 100 records" in page
         assert "were skipped in pass 2." in page
 
