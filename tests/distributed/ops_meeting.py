@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from boxps import RankError
-from boxps._distributed.world import backends_of
+from boxps._distributed.world import _leave
 from boxps.ops import CollectiveComm, RemoteRecv, RemoteSend, apply
 from launch import LOOPBACK, free_port
 
@@ -21,12 +20,6 @@ for name in "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFN
 def meet(port):
     op = CollectiveComm("ALL_GATHER", addr=LOOPBACK, port=port, rank=RANK, nr_devices=2)
     assert apply(op, torch.tensor([RANK]))[0].tolist() == [0, 1]
-
-
-def leave():
-    backends = backends_of(dist.group.WORLD)
-    dist.destroy_process_group()
-    backends.clear()
 
 
 def agree_on_a_port():
@@ -44,7 +37,7 @@ def listening_addresses():
 meet(int(sys.argv[1]))
 assert listening_addresses() == {"0100007F"}
 second, third = agree_on_a_port(), agree_on_a_port()
-leave()
+_leave(os.getpid())
 
 # Both ranks live, but each waits for something that the other never does.
 os.environ["BOXPS_RANK_TIMEOUT"] = "2"
@@ -52,14 +45,14 @@ meet(second)
 silences = CollectiveComm("ALL_REDUCE_SUM", "never"), RemoteRecv("never", rank_from=0)
 with pytest.raises(RankError, match=r"^(ALL_REDUCE_SUM|RemoteRecv) 'never'.* failed: [^\n]+$"):
     apply(silences[RANK], torch.ones(1))
-leave()
+_leave(os.getpid())
 
 os.environ["BOXPS_RANK_TIMEOUT"] = "600"
 meet(third)
 if RANK == 1:
     # More than a socket holds, so that leaving at once would cut it short.
     apply(RemoteSend("farewell", rank_to=0), torch.arange(4_000_000))
-    leave()
+    _leave(os.getpid())
 else:
     assert apply(RemoteRecv("farewell", rank_from=1))[0].equal(torch.arange(4_000_000))
     with pytest.raises(RankError, match=r"^ALL_TO_ALL 'rows' failed: [^\n]+$"):

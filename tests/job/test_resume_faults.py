@@ -26,7 +26,7 @@ def test_the_orphan_is_kept_whole_and_the_new_history_is_served(store, disk, wri
         manifests = ((name, text) for name, text in contents.items() if "/manifest-" in name)
         # Without a lock, the numbers depend on how many commits came before the move.
         return sorted(
-            (re.sub("-[0-9]+", "", name), json.loads(text)["commit"]["id"])
+            (re.sub("(abandoned|manifest)-[0-9]+", r"\1", name), json.loads(text)["commit"]["id"])
             for name, text in manifests
         )
 
